@@ -1,0 +1,75 @@
+"""The three functions that scripts call."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distcore.config import Config
+from distcore.detect import detect
+from distcore.environment import ClusterEnvironment
+from distcore.errors import ConfigError, DistcoreWarning, PluginError
+from distcore.findings import Finding
+from distcore.read import ConfigLike, job_config, read
+from distcore.registry import get_registry
+from distcore.resolve import Resolution, prepare, resolve
+from distcore.strategy import Strategy
+
+
+def get_environment(name: str | None = None, environ: Mapping[str, str] | None = None) -> ClusterEnvironment:
+    """Where this process runs, read from ``environ`` (default: ``os.environ``). ``name`` forces an environment."""
+    detection = detect(get_registry(), os.environ if environ is None else environ, name)
+    for message in detection.warnings:
+        warnings.warn(message, DistcoreWarning, stacklevel=2)
+    return detection.environment
+
+
+def get_strategy(
+    backend: str | None = None, config: ConfigLike | None = None, *, environment: ClusterEnvironment | None = None
+) -> Strategy:
+    """Check ``config`` against the launched job, and give its backend's Strategy. No framework is imported yet.
+
+    ``config`` is a Config, a mapping or a path; None means the job's, which ``DISTCORE_CONFIG`` names.
+    Raises ConfigError with every finding, and issues the warnings on the main rank.
+    """
+    environment = environment or get_environment()
+    launched = environment if environment.creates_processes_externally else None
+    result = examine(job_config() if config is None else [config], {"backend": backend} if backend else {}, launched)
+    if result.backend is None and result.config.backend is not None:
+        get_registry().find("strategies", result.config.backend)  # a broken plugin raises its own error
+    plan = result.require_plan()
+    if result.backend is None:
+        installed = ", ".join(sorted(cls.name for cls in get_registry().classes("strategies"))) or "none"
+        hint = f"pass backend=, or set backend in the config (installed: {installed})"
+        raise ConfigError(Finding.error("no-backend", "backend", "no backend is named", hint))
+    was_reported = environment.name == "distcore" and config is None and backend is None
+    if environment.global_rank == 0 and not was_reported:
+        for finding in plan.warnings:
+            warnings.warn(str(finding), DistcoreWarning, stacklevel=2)
+    return result.backend(plan, environment)
+
+
+def check(config: ConfigLike | None, backend: str | None = None) -> list[Finding]:
+    """Every finding about the job that ``config`` describes. It looks at neither this machine nor its variables."""
+    return examine([] if config is None else [config], {"backend": backend} if backend else {}).findings
+
+
+def examine(
+    inputs: Sequence[Any],
+    flags: Mapping[str, Any],
+    launched: ClusterEnvironment | None = None,
+    target: str | None = None,
+) -> Resolution:
+    """Read and resolve, giving each finding its file and line. What is wrong with the job is never raised."""
+    plugins = get_registry()
+    try:
+        source = read(plugins, inputs, flags)
+        result = resolve(plugins, prepare(plugins, source.config, source.findings, target), launched)
+    except ConfigError as error:
+        return Resolution(Config(), error.findings)
+    except PluginError as error:
+        return Resolution(Config(), [Finding.error("plugin-failed", "", str(error), "see: distcore plugins")])
+    result.findings = source.located(result.findings)
+    return result

@@ -1,0 +1,51 @@
+"""The ``distcore`` program. A command's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+import click
+
+from distcore.errors import ConfigError, DistcoreError
+from distcore.registry import VERSION
+
+_COMMANDS = ("run", "check", "submit", "env", "plugins", "schema")
+
+
+class _Program(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            from distcore.cli.shared import print_findings
+
+            print_findings(error.findings)
+        except DistcoreError as error:
+            click.echo(f"distcore: error: {error}", err=True)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        sys.exit(1)
+
+
+# torchrun's flags are spelt with dashes or underscores.
+@click.group(
+    cls=_Program,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+)
+@click.version_option(VERSION, prog_name="distcore")
+def main() -> None:
+    """Check, launch and submit distributed training jobs."""

@@ -1,0 +1,126 @@
+"""distcore check"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import click
+
+from distcore.api import examine
+from distcore.cli.picture import picture
+from distcore.cli.shared import (
+    config_flags,
+    config_from_flags,
+    echo,
+    json_flag,
+    print_findings,
+    print_json,
+    print_table,
+)
+from distcore.errors import ConfigError
+from distcore.findings import Finding, errors_in
+from distcore.launchers import Local
+from distcore.plan import Plan
+
+
+@dataclass
+class _Verdict:
+    file: str | None
+    backend: str | None
+    plan: Plan | None
+    native: Any
+    findings: list[Finding]
+    ok: bool
+
+    def to_json(self) -> dict[str, Any]:
+        plan = self.plan
+        return {
+            "ok": self.ok,
+            "file": self.file,
+            "backend": self.backend,
+            **{name: plan and getattr(plan, name) for name in ("strategy", "world_size", "world_source")},
+            **{name: plan and getattr(plan, name)._values() for name in ("parallel", "batch", "resources")},
+            **{name: plan and getattr(plan, name) for name in ("precision", "gradient_clipping")},
+            "native": self.native,
+            "findings": [asdict(finding) for finding in self.findings],
+        }
+
+
+@click.command("check")
+@config_flags
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--ignore", metavar="CODE", multiple=True, help="Leave out the findings with this code.")
+@json_flag
+@click.argument("files", nargs=-1, metavar="[FILE]...")
+def command(files: Sequence[str], strict: bool, ignore: Sequence[str], as_json: bool, **flags: Any) -> None:
+    """Show each file's plan and every finding. It needs no framework, and does not look at this machine."""
+    ignored = {code for group in ignore for code in group.split(",")}
+    with contextlib.redirect_stdout(sys.stderr):  # a plugin that prints must not spoil the JSON
+        verdicts = [_judge(file, flags, strict, ignored) for file in files] or [_judge(None, flags, strict, ignored)]
+    ok = all(verdict.ok for verdict in verdicts)
+    if as_json:
+        results = [verdict.to_json() for verdict in verdicts]
+        print_json(results[0] if len(results) == 1 else {"ok": ok, "results": results})
+    else:
+        _report(verdicts)
+    sys.exit(0 if ok else 1)
+
+
+def _judge(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[str]) -> _Verdict:
+    try:
+        result = examine([] if file is None else [file], config_from_flags(flags))
+    except ConfigError as error:
+        return _Verdict(file, None, None, None, error.findings, ok=False)
+    backend, plan, native = result.backend, result.plan, None
+    if backend and plan and not errors_in(result.findings):
+        with result.guarding(f"the backend {backend.name!r}"):
+            native = backend(plan, Local.detect({})).describe()
+    findings = [finding for finding in result.findings if finding.code not in ignored]
+    findings.sort(key=lambda finding: (finding.severity != "error", finding.line or 0))
+    ok = not (findings if strict else errors_in(findings))
+    return _Verdict(file, result.config.backend, plan, native, findings, ok)
+
+
+def _report(verdicts: list[_Verdict]) -> None:
+    if len(verdicts) > 1:
+        print_table(("ok" if each.ok else "FAILED", each.file, _headline(each.plan)) for each in verdicts)
+        echo("")
+    elif plan := verdicts[0].plan:
+        print_table(_facts(plan))
+        if verdicts[0].native is not None:
+            echo("native     " + json.dumps(verdicts[0].native, indent=2, default=str).replace("\n", "\n" + " " * 11))
+        echo("".join(f"\n{line}" for line in picture(plan)) + "\n")
+    findings = [finding for verdict in verdicts for finding in verdict.findings]
+    print_findings(findings, err=False)
+    errors, failed = len(errors_in(findings)), sum(not verdict.ok for verdict in verdicts)
+    files = f"{len(verdicts) - failed} of {len(verdicts)} files passed, " if len(verdicts) > 1 else ""
+    word = click.style("failed" if failed else "ok", fg="red" if failed else "green", bold=True)
+    echo(f"{word}: {files}{errors} error(s), {len(findings) - errors} warning(s)")
+
+
+def _headline(plan: Plan | None) -> str:
+    return (
+        f"{' '.join(filter(None, (plan.backend, plan.strategy))) or 'no backend'}, {plan.world_size} rank(s)"
+        if plan
+        else ""
+    )
+
+
+def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
+    def listed(values: dict[str, Any]) -> str:
+        return ", ".join(f"{name} {'unknown' if value is None else value}" for name, value in values.items())
+
+    resources, parallel = plan.resources, plan.parallel
+    source = "the smallest that fits" if plan.world_source == "smallest" else f"from the {plan.world_source}"
+    chosen = {name: value for name, value in parallel._values().items() if value != parallel._keys[name].default}
+    yield "backend", (plan.backend or "none named") + (f" ({plan.strategy})" if plan.strategy else "")
+    yield "world", f"{plan.world_size} rank(s), {source}: {resources.nodes} node(s) x {resources.procs_per_node}"
+    yield "parallel", listed({name: value for name, value in chosen.items() if (name, value) != ("shard_size", 1)})
+    yield "batch", listed(plan.batch._values())
+    yield "precision", plan.precision
+    yield "clipping", str(plan.gradient_clipping or "none")

@@ -1,0 +1,30 @@
+"""A picture of a plan's ranks by node and axis. Its cost does not grow with the world."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from distcore.plan import Plan
+
+
+def _ends(count: int, first: int, last: int) -> list[int | None]:
+    """``range(count)``, with None in place of a long middle."""
+    return list(range(count)) if count <= first + last + 1 else [*range(first), None, *range(count - last, count)]
+
+
+def picture(plan: Plan) -> Iterator[str]:
+    layout, procs = plan.layout, plan.resources.procs_per_node or plan.world_size
+    axes = [axis for axis in layout.axes if layout.size(axis) > 1]
+    if not {"replicate", "shard"} <= set(axes):
+        axes = ["data" if axis in ("replicate", "shard") else axis for axis in axes]
+    nodes, width = plan.world_size // procs, max(len(str(plan.world_size - 1)), 3)
+    margin = len(f"node {nodes - 1}")
+    for node in _ends(nodes, 2, 1) if axes else ():
+        if node is None:
+            yield f"... {nodes - 3:,} more nodes"
+            continue
+        ranks = [local if local is None else node * procs + local for local in _ends(procs, 8, 2)]
+        places = [None if rank is None else layout.coordinates(rank) | {"rank": rank} for rank in ranks]
+        for row in ("rank", *axes):
+            cells = " ".join(("..." if place is None else str(place[row])).rjust(width) for place in places)
+            yield f"{f'node {node}' if row == 'rank' else '':{margin}}  {row:9} {cells}"

@@ -1,0 +1,45 @@
+"""Every exception and warning that distcore raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from distcore.findings import Finding, errors_in
+
+
+class DistcoreError(Exception):
+    """The base of distcore's errors. Its text names the cause and the fix."""
+
+
+class ConfigError(DistcoreError, ValueError):
+    """The job's description is wrong. ``findings`` holds every problem, warnings included."""
+
+    def __init__(self, findings: Iterable[Finding] | Finding | str) -> None:
+        if isinstance(findings, str):
+            findings = Finding.error("invalid-config", "", findings)
+        self.findings = [findings] if isinstance(findings, Finding) else list(findings)
+        super().__init__("\n".join(map(str, errors_in(self.findings) or self.findings)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.findings,)
+
+
+class DetectionError(DistcoreError):
+    """The process's variables are malformed or contradict each other."""
+
+
+class LaunchError(DistcoreError):
+    """The job cannot be started or joined here."""
+
+
+class PluginError(DistcoreError):
+    """A plugin, or the framework behind it, is missing or broken."""
+
+
+class SubmitError(DistcoreError):
+    """A cluster did not take a job, or lost track of it."""
+
+
+class DistcoreWarning(UserWarning):
+    """The category of the warnings that distcore issues."""

@@ -1,0 +1,1 @@
+"""A list of processes in, an exit code out."""

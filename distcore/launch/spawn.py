@@ -1,0 +1,125 @@
+"""Start one process: by exec, or, when modules are preloaded, by carrying on in the fork."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from distcore import rank
+from distcore.errors import LaunchError
+from distcore.launch import tree
+from distcore.launch.model import Command, Script, Settings
+
+#: What the launcher handles, and so must set back for its children.
+RELAYED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
+_HANDLED = (*RELAYED, signal.SIGCHLD)
+
+
+class BecomeRank(BaseException):
+    """Unwinds the launcher's stack in a preloaded rank, so that its script ends as any Python program does."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+
+
+def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int:
+    parent = os.getpid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # or the launcher's handlers could swallow the child's first
+    try:
+        pid = os.fork()
+    except OSError:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        raise
+    if pid:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        return pid
+    try:
+        os.setsid()
+        tree.die_with_parent(parent)
+        if not command.takes_stdin:
+            null = os.open(os.devnull, os.O_RDONLY)
+            os.dup2(null, 0)
+            os.close(null)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        signal.set_wakeup_fd(-1)
+        for number in _HANDLED:  # USR2 asks for stacks, and must not kill a script that has none to give
+            signal.signal(number, signal.SIG_IGN if number == signal.SIGUSR2 else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        if not (is_preloaded and command.script):
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            os.execvpe(command.argv[0], list(command.argv), command.env)
+        os.environ.update(command.env)
+        os.close(stdout)
+        os.close(stderr)
+    except BaseException as error:
+        os.write(2, f"cannot start {command.argv[0]}: {error}\n".encode(errors="replace"))
+        os._exit(127)
+    raise BecomeRank(command.script)
+
+
+def preload(commands: Sequence[Command], settings: Settings) -> None:
+    """Import the modules once, under the variables that every rank shares, since many are read only at import."""
+    ranks = [command for command in commands if command.script]
+    script = ranks[0].script
+    assert script is not None
+    _replace_environ(
+        {name: value for name, value in ranks[0].env.items() if all(r.env.get(name) == value for r in ranks)}
+    )
+    # A fork keeps no thread but its own, so a pool that was started here would deadlock the ranks.
+    threads, os.environ["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS"), "1"
+    if sys.path and not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.target))
+    sys.argv = [script.target, *script.arguments]
+    import gc
+
+    gc.disable()  # a collection would leave holes in pages that the ranks could have shared
+    for module in settings.preload:
+        try:
+            importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            raise LaunchError(f"--preload {module} failed: {type(error).__name__}: {error}") from None
+    settings.before_fork()
+    gc.freeze()
+    gc.enable()
+    if threads is None:
+        del os.environ["OMP_NUM_THREADS"]
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def _replace_environ(environ: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - environ.keys():
+        del os.environ[name]
+    os.environ.update(environ)
+
+
+def run_preloaded(script: Script, settings: Settings) -> NoReturn:
+    """Do what ``python -u SCRIPT`` would, in a fork of the launcher."""
+    import runpy
+    import traceback
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, write_through=True)  # type: ignore[union-attr]
+    rank.print_stack_on_request()
+    if "numpy.random" in sys.modules:  # the standard library reseeds itself after a fork
+        sys.modules["numpy.random"].seed()
+    try:
+        settings.after_fork()
+        if script.is_module:
+            runpy.run_module(script.target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script.target, run_name="__main__")
+    except (Exception, KeyboardInterrupt) as error:
+        frames = error.__traceback__
+        for frame, _ in traceback.walk_tb(frames):
+            if frames and frames.tb_next and frame.f_globals["__name__"] in (__name__, "runpy"):
+                frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+    sys.exit(0)

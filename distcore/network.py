@@ -1,0 +1,100 @@
+"""Addresses, interfaces and ports of this host. Nothing here sends a packet, beyond looking up a name."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from distcore.errors import LaunchError
+
+LOOPBACK = "127.0.0.1"
+# Below the kernel's range for outgoing connections, any of which could take a port between our probe and its use.
+_PORTS = range(15000, 29000)
+_SIOCGIFADDR = 0x8915
+_claims: list[socket.socket] = []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """The way to a host: its IP address, and this host's own address and interface on that way."""
+
+    peer: str
+    address: str
+    interface: str | None
+
+
+def route_to(host: str) -> Route:
+    """Find how this host reaches ``host``.
+
+    Debian maps a machine's own name to 127.0.1.1, which no other node can reach. For such a name the route is that
+    of the machine's outward interface. A literal loopback address, or ``localhost``, stays on loopback.
+    """
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), 9, type=socket.SOCK_DGRAM)
+        family, _, _, _, destination = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(destination)
+            peer, address = str(destination[0]), probe.getsockname()[0]
+    except (OSError, UnicodeError) as error:
+        raise LaunchError(f"cannot reach {host!r}: {error}; give an address that every node can reach") from None
+    interfaces = dict(_interfaces())
+    if is_loopback(peer) and host.strip("[]") not in (peer, "localhost"):
+        peer = address = next((own for own in interfaces if not is_loopback(own)), address)
+    return Route(peer=peer, address=address, interface=interfaces.get(address))
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _interfaces() -> Iterator[tuple[str, str]]:
+    """Each address with its interface, the default route's first. Only Linux tells."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    default = [row[0] for row in _table("/proc/net/route") if row[1] == "00000000"]
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for name in sorted((name for _, name in socket.if_nameindex()), key=lambda name: name not in default):
+            with contextlib.suppress(OSError):
+                yield socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]), name
+    for row in _table("/proc/net/if_inet6"):
+        if not (address := ipaddress.IPv6Address(int(row[0], 16))).is_link_local:
+            yield str(address), row[-1]
+
+
+def _table(path: str) -> list[list[str]]:
+    return [line.split() for line in Path(path).read_text().splitlines()] if os.path.exists(path) else []
+
+
+def port_is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+    return True
+
+
+def free_port() -> int:
+    """A free TCP port that no other distcore job on this host is given while this process lives.
+
+    The claim is a UDP socket with the same number, so the TCP port stays open to whoever was meant to have it.
+    """
+    for _ in range(1000):
+        port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
+        claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        with contextlib.suppress(OSError):
+            claim.bind((LOOPBACK, port))
+            if port_is_free(port):
+                _claims.append(claim)
+                return port
+        claim.close()
+    raise LaunchError(f"found no free port from {_PORTS.start} to {_PORTS.stop - 1}; is loopback up?")
