@@ -1,0 +1,1 @@
+"""DeepSpeed ZeRO, offload and pipelines, for distcore."""

@@ -1,0 +1,1 @@
+"""Kubeflow detection and PyTorchJob, PaddleJob and TrainJob submission, for distcore."""

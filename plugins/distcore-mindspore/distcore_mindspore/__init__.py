@@ -1,0 +1,1 @@
+"""MindSpore data-parallel and auto-parallel training, for distcore."""

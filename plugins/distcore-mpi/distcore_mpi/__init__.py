@@ -1,0 +1,1 @@
+"""Open MPI and MPICH detection, for distcore."""

@@ -1,0 +1,1 @@
+"""PaddlePaddle fleet: collective and parameter-server training, for distcore."""

@@ -1,0 +1,1 @@
+"""SageMaker detection, distribution settings and training-job submission, for distcore."""

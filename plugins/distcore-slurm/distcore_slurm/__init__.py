@@ -1,0 +1,1 @@
+"""Slurm detection and sbatch submission, for distcore."""
