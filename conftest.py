@@ -25,6 +25,8 @@ def pytest_configure():
     """The tests may themselves be running in a cluster's job, and must never reach a cloud."""
     for name in filter(LAUNCHER_VARIABLES.fullmatch, list(os.environ)):
         del os.environ[name]
+    if disabled := os.environ.get("DISTCORE_TEST_DISABLE_PLUGINS"):
+        os.environ["DISTCORE_DISABLE_PLUGINS"] = disabled
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_ACCESS_KEY_ID="testing", AWS_SECRET_ACCESS_KEY="testing")
 
 

@@ -11,7 +11,7 @@ import click
 from distcore.errors import ConfigError, DistcoreError
 from distcore.registry import VERSION
 
-_COMMANDS = ("run", "check", "submit", "env", "plugins", "schema")
+_COMMANDS = ("run", "check", "submit", "env", "plugins", "schema", "new-plugin")
 
 
 class _Program(click.Group):

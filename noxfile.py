@@ -1,0 +1,162 @@
+"""Every check and task of the project. Each session has its own virtualenv, since the frameworks' pins conflict."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.download_python = "never"
+nox.options.allow_parallel = True
+
+PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.toml"))
+PROJECTS = [".", *PLUGINS]
+TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
+#: For each cluster, the backends that its tests train with.
+CLUSTERS = {
+    "slurm": ["torch", "lightning", "paddle", "paddle-ps", "mindspore"],
+    "kubeflow": ["torch", "lightning"],
+    "sagemaker": ["torch", "lightning"],
+    "mpi": ["torch", "lightning", "paddle", "mindspore"],
+}
+NO_FRAMEWORK = "not (framework or parameter_server or cluster or packaging)"
+
+
+def install(session: nox.Session, *requirements: str, projects: Sequence[str] = PROJECTS) -> None:
+    """Install the requirements and our own projects, unless this virtualenv already has just these."""
+    folder = Path(session.virtualenv.location)
+    files = ["tests/constraints.txt", *(f"{project}/pyproject.toml" for project in projects), *requirements]
+    recipe = [
+        str(Path.cwd()),
+        *(Path(name).read_text() if name.endswith((".txt", ".toml")) else name for name in files),
+    ]
+    digest = hashlib.sha256("\n".join(recipe).encode()).hexdigest()
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""
+    with open(folder / "installed", "a+") as stamp:
+        fcntl.flock(stamp, fcntl.LOCK_EX)  # a cluster's session may be preparing the same backend
+        stamp.seek(0)
+        if stamp.read() == digest:
+            return
+        pip = ("--compile", "--constraint", "tests/constraints.txt")
+        session.install(*pip, "flit_core", *requirements)
+        session.install(*pip, "--no-build-isolation", *(f"--editable={project}" for project in projects))
+        stamp.truncate(0)
+        stamp.write(digest)
+
+
+def backend_python(session: nox.Session, name: str) -> str:
+    """The interpreter of ``backend(name)``, whose virtualenv other sessions share rather than copy."""
+    envdir = Path(session.virtualenv.location).parent if session.venv_backend != "none" else Path(".nox")
+    arguments = ("--envdir", str(envdir), "--install-only", "--session", f"backend({name})")
+    session.run_install(sys.executable, "-m", "nox", *arguments, external=True, silent=True)
+    return str(envdir.resolve() / f"backend-{name}" / "bin" / "python")
+
+
+def pytest(session: nox.Session, marks: str, *paths: str, backends: Sequence[str] = ()) -> None:
+    env = {f"DISTCORE_TEST_PYTHON_{name.upper().replace('-', '_')}": backend_python(session, name) for name in backends}
+    temporary = f"--override-ini=cache_dir={session.cache_dir / 'pytest' / session.name}"
+    session.run("pytest", temporary, "--durations=5", "-m", marks, *paths, *session.posargs, env=env)
+
+
+@nox.session
+@nox.parametrize(
+    "name",
+    [nox.param(name, id=name) for name in ("lightning", "deepspeed", "torch", "paddle", "paddle-ps", "mindspore")],
+)
+def backend(session: nox.Session, name: str) -> None:
+    """One backend on its real framework."""
+    plugin, _, variant = name.partition("-")
+    tests = f"plugins/distcore-{plugin}/tests"
+    install(session, *TEST_TOOLS, "-r", f"{tests}/requirements{'-' + variant if variant else ''}.txt")
+    pytest(session, "parameter_server" if variant else "framework", tests)
+
+
+@nox.session
+def core(session: nox.Session) -> None:
+    """The core, with no plugin installed."""
+    install(session, *TEST_TOOLS, projects=["."])
+    pytest(session, NO_FRAMEWORK, "tests/core")
+
+
+@nox.session
+def plugins(session: nox.Session) -> None:
+    """Every plugin, with no framework installed."""
+    install(session, *TEST_TOOLS)
+    pytest(session, NO_FRAMEWORK, "tests/together", "plugins")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on all code; strict mypy and import-linter on the source."""
+    install(session, "ruff", "mypy", "import-linter", "pytest", "tomli")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy", "distcore", *map(str, Path("plugins").glob("*/distcore_*")))
+    session.run("lint-imports")
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name) for name in CLUSTERS])
+def cluster(session: nox.Session, name: str) -> None:
+    """One cluster's plugin on the real scheduler, API server or toolkit."""
+    tests = f"plugins/distcore-{name}/tests"
+    install(session, *TEST_TOOLS, "-r", f"{tests}/requirements.txt")
+    pytest(session, "cluster", tests, backends=CLUSTERS[name])
+
+
+@nox.session
+def packaging(session: nox.Session) -> None:
+    """Wheels, sdists and git URLs, installed outside the checkout; third parties' plugins; the tutorial."""
+    install(session, *TEST_TOOLS, "build", "uv", projects=["."])
+    pytest(session, "packaging", "tests/packaging", backends=["lightning"])
+
+
+@nox.session(python="3.10")
+def minimums(session: nox.Session) -> None:
+    """The oldest Python, with the lowest version of each dependency that we declare."""
+    declared = [nox.project.load_toml(f"{project}/pyproject.toml")["project"]["dependencies"] for project in PROJECTS]
+    bounds = [re.match(r"([\w.-]+)>=([\w.]+)", each) for group in declared for each in group]
+    install(session, *TEST_TOOLS, *(f"{b[1]}=={b[2]}" for b in bounds if b and not b[1].startswith("distcore")))
+    pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/together", "plugins")
+    disabled = ",".join(plugin.partition("-")[2] for plugin in PLUGINS)
+    session.env["DISTCORE_TEST_DISABLE_PLUGINS"] = disabled
+    pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/core")
+
+
+@nox.session(python=["3.12", "3.13"])
+def pythons(session: nox.Session) -> None:
+    """The core on the newer Pythons."""
+    install(session, *TEST_TOOLS, projects=["."])
+    pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/core")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site strictly, into site/."""
+    install(session, "mkdocs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(default=False)
+def demo(session: nox.Session) -> None:
+    """Train a digit classifier with Lightning on two processes."""
+    projects = [".", "plugins/distcore-torch", "plugins/distcore-lightning"]
+    install(session, "-r", "examples/lightning/requirements.txt", projects=projects)
+    config, script = "examples/lightning/digits.yaml", "examples/lightning/digits.py"
+    session.run("distcore", "run", "-c", config, *session.posargs, script)
+
+
+@nox.session(default=False, venv_backend="none")
+def bench(session: nox.Session) -> None:
+    """Run the benchmarks that are named, or all. Keep the machine quiet meanwhile."""
+    backends = {"launcher": "torch", "preflight": "torch", "engine": "torch", "engine_deepspeed": "deepspeed"}
+    for name in session.posargs or backends:
+        python = backend_python(session, backends[name])
+        session.run(python, f"benchmarks/{name}.py", env={"PYTHONDONTWRITEBYTECODE": ""}, external=True)
