@@ -1,5 +1,32 @@
 """PyTorch process groups, device meshes and one training loop for every layout, for distcore."""
 
-from distcore_torch.group import ProcessGroupStrategy
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import distcore
 
 __all__ = ["ProcessGroupStrategy"]
+_HOMES = {"ProcessGroupStrategy": "group"}
+
+if TYPE_CHECKING:
+    from distcore_torch.group import ProcessGroupStrategy
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+@distcore.hookimpl
+def distcore_strategies() -> list[type[distcore.Strategy]]:
+    from distcore_torch.strategy import TorchStrategy
+
+    return [TorchStrategy]
+
+
+@distcore.hookimpl
+def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
+    from distcore_torch.parallel import TorchParallelConfig
+
+    return [TorchParallelConfig]
