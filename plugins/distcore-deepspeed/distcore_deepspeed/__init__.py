@@ -1,1 +1,33 @@
 """DeepSpeed ZeRO, offload and pipelines, for distcore."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import distcore
+
+__all__ = ["PRESETS", "build_config", "check_config", "prepare_runtime", "refuse_unsafe_resume"]
+
+if TYPE_CHECKING:
+    from distcore_deepspeed.checks import check_config
+    from distcore_deepspeed.config import PRESETS, build_config
+    from distcore_deepspeed.runtime import prepare_runtime, refuse_unsafe_resume
+else:
+    _HOMES = {
+        "PRESETS": "config",
+        "build_config": "config",
+        "check_config": "checks",
+        "prepare_runtime": "runtime",
+        "refuse_unsafe_resume": "runtime",
+    }
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+@distcore.hookimpl
+def distcore_strategies() -> list[type[distcore.Strategy]]:
+    from distcore_deepspeed.strategy import DeepSpeedStrategy
+
+    return [DeepSpeedStrategy]

@@ -1,0 +1,154 @@
+"""Keep DeepSpeed's compiling of C++ ops short, and free of endless waits.
+
+DeepSpeed has no public switch for any of this, so the module reaches into its op builders and torch's build cache.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import distcore
+
+#: The releases whose NVMe sources are known to compile as one file.
+_JOINABLE = ("0.20.",)
+_BUILD_TIMEOUT = 1800
+_CACHE = "TORCH_EXTENSIONS_DIR"
+_FLAGS = ["-O0", "-fopenmp", "-w"]  # they wait for the disk, and DeepSpeed too builds async_io at -O0
+
+
+@functools.cache
+def guard_builds() -> None:
+    """Skip the op that a CPU job does not need, and never wait on the lock that a killed build left behind."""
+    from deepspeed.comm import torch as backend
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
+    # A faster all-reduce within one CPU node, which takes minutes to compile. gloo gives the same sums.
+    if hasattr(backend, "build_shm_op") and os.environ.get("DS_BUILD_SHM_COMM") != "1":
+        backend.build_shm_op = lambda: None
+    build = OpBuilder.jit_load
+
+    def build_unblocked(builder: Any, *arguments: Any, **keywords: Any) -> Any:
+        folder = _build_folder(builder.name)
+        with _locked(folder), _away_from_lock(folder):
+            return build(builder, *arguments, **keywords)
+
+    OpBuilder.jit_load = build_unblocked
+
+
+@functools.cache
+def load_nvme_ops() -> None:
+    """Load async_io and pin_memory, each compiled as one file: their 13 would parse torch's headers 13 times."""
+    import deepspeed
+    from deepspeed.git_version_info import installed_ops
+    from deepspeed.ops import op_builder
+
+    try:
+        if deepspeed.__version__.startswith(_JOINABLE) and not installed_ops.get("async_io"):
+            builders = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
+            with ThreadPoolExecutor() as pool:
+                for builder, module in zip(builders, pool.map(_load_joined, builders), strict=True):
+                    builder._loaded_ops.setdefault(builder.name, module)
+        op_builder.AsyncIOBuilder().load(verbose=False)
+    except (RuntimeError, ImportError) as error:
+        raise distcore.LaunchError(
+            "offload to NVMe needs DeepSpeed's async_io op, which could not be built; install a C++ compiler, ninja "
+            f"and libaio's headers (apt install g++ libaio-dev)\n{str(error)[-1000:]}"
+        ) from error
+
+
+def _load_joined(builder: Any) -> Any:
+    import torch
+    from torch.utils import cpp_extension
+
+    source = _join([Path(builder.deepspeed_src_path(path)) for path in builder.sources()], builder)
+    # Named by content and not by path, so that virtualenvs with the same versions share one build.
+    identity = f"{source} {_FLAGS} {torch.__version__} {sys.implementation.cache_tag} {os.uname().machine}"
+    name = f"distcore_{builder.name}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    folder = _build_folder(name)
+    with _locked(folder):
+        if (folder / "complete").exists():
+            spec: Any = importlib.util.spec_from_file_location(name, folder / f"{name}.so")
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+        print(f"distcore: compiling DeepSpeed's {builder.name} op, once, in {folder}", file=sys.stderr, flush=True)
+        (folder / "lock").unlink(missing_ok=True)
+        (folder / "joined.cpp").write_text(source, encoding="utf-8")
+        module = cpp_extension.load(
+            name,
+            [str(folder / "joined.cpp")],
+            extra_cflags=_FLAGS + os.environ.get("CFLAGS", "").split(),
+            extra_ldflags=builder.strip_empty_entries(builder.extra_ldflags()) + os.environ.get("LDFLAGS", "").split(),
+            build_directory=str(folder),
+        )
+        (folder / "complete").touch()
+        return module
+
+
+def _join(files: list[Path], builder: Any) -> str:
+    """The sources with each of their own headers pasted in once, since those have no include guards."""
+    folders = [Path(builder.deepspeed_src_path(path)) for path in builder.include_paths()]
+    headers = {header.name: header for folder in folders for header in folder.glob("*.h")}
+    pasted = set()
+
+    def paste(include: re.Match[str]) -> str:
+        name = include[1]
+        if name not in headers:
+            return include[0]
+        if name in pasted:
+            return ""
+        pasted.add(name)
+        return expand(headers[name])
+
+    def expand(file: Path) -> str:
+        return re.sub(r'^#include [<"](\w+\.h)[>"]', paste, file.read_text(encoding="utf-8"), flags=re.MULTILINE)
+
+    # Two files have a private constant of this name.
+    return "\n".join(expand(file).replace("c_library_name", f"{file.stem}_name") for file in files)
+
+
+def _build_folder(name: str) -> Path:
+    from torch.utils.cpp_extension import _get_build_directory
+
+    return Path(_get_build_directory(name, verbose=False))
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """One process builds at a time. Unlike torch's ``lock`` file, this lock dies with its holder."""
+    import filelock  # comes with torch
+
+    try:
+        lock = filelock.FileLock(folder / "distcore.lock").acquire(timeout=_BUILD_TIMEOUT)
+    except filelock.Timeout:
+        raise distcore.LaunchError(
+            f"another process has been compiling in {folder} for {_BUILD_TIMEOUT} s; end it, or set {_CACHE}"
+        ) from None
+    with lock:
+        yield
+
+
+@contextmanager
+def _away_from_lock(folder: Path) -> Iterator[None]:
+    """Where torch's lock is there, build in a folder of our own: a job on another node may really be holding it."""
+    if not (folder / "lock").exists():
+        yield
+        return
+    (folder / "distcore" / folder.name / "lock").unlink(missing_ok=True)
+    outer = os.environ.get(_CACHE)
+    os.environ[_CACHE] = str(folder / "distcore")
+    try:
+        yield
+    finally:
+        del os.environ[_CACHE]
+        os.environ.update({} if outer is None else {_CACHE: outer})
