@@ -1,1 +1,12 @@
 """Open MPI and MPICH detection, for distcore."""
+
+import distcore
+
+__all__: list[str] = []
+
+
+@distcore.hookimpl
+def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
+    from distcore_mpi.environment import MPIEnvironment
+
+    return [MPIEnvironment]
