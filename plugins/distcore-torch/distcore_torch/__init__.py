@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import distcore
 
-__all__ = ["ProcessGroupStrategy"]
-_HOMES = {"ProcessGroupStrategy": "group"}
+__all__ = ["Engine", "EngineStrategy", "ProcessGroupStrategy"]
+_HOMES = {"Engine": "engine", "EngineStrategy": "prepare", "ProcessGroupStrategy": "group"}
 
 if TYPE_CHECKING:
+    from distcore_torch.engine import Engine
     from distcore_torch.group import ProcessGroupStrategy
+    from distcore_torch.prepare import EngineStrategy
 else:
 
     def __getattr__(name: str) -> Any:

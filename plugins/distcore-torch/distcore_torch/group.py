@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
 
@@ -119,6 +119,21 @@ class ProcessGroupStrategy(distcore.Strategy):
             dist.destroy_process_group()
         self._owns_group, self._cpu_group = False, None
 
+    def sampler(
+        self, dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False, pad: bool = True
+    ) -> Any:
+        """A ``DistributedSampler`` by data rank, so that the ranks of one copy of the model see the same samples.
+
+        With ``pad=False`` no sample is repeated to make the shares equal, which suits ``Engine.evaluate``.
+        """
+        from torch.utils.data import DistributedSampler
+
+        ranks, rank = self.plan.layout.size("data"), self.data_rank or 0
+        sampler = DistributedSampler(dataset, ranks, rank, shuffle=shuffle, seed=seed, drop_last=drop_last)
+        if not (pad or drop_last):
+            sampler.total_size, sampler.num_samples = len(dataset), len(range(rank, len(dataset), ranks))
+        return sampler
+
     def _group(self) -> Any:
         import torch.distributed as dist
 
@@ -148,6 +163,17 @@ class ProcessGroupStrategy(distcore.Strategy):
         tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group())
         return float(tensor)
+
+    def _sum(self, values: Sequence[float]) -> Sequence[float]:
+        """Each number added up over every rank, in one collective and without pickling."""
+        if not self.is_distributed:
+            return values
+        import torch
+        import torch.distributed as dist
+
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, group=self._group())
+        return list(tensor.tolist())
 
 
 @functools.cache

@@ -1,0 +1,106 @@
+"""The parts of a model that ``prepare``'s keywords name."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import distcore
+
+Classes = type | str | Iterable[type | str]
+
+
+def refuse(key: str, message: str, hint: str) -> NoReturn:
+    raise distcore.ConfigError(distcore.Finding.error("invalid-value", key, message, hint))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Parts:
+    """``prepare``'s keywords."""
+
+    units: Classes | None = None
+    recompute: bool | Classes = False
+    tensor_plan: Mapping[str, Any] | None = None
+    stages: Callable[[Any], Iterable[Callable[..., Any]]] | None = None
+
+    def find_units(self, model: Any) -> list[Any]:
+        """The submodules to shard one by one, the innermost first."""
+        if self.units is not None:
+            return _instances(model, self.units, "units")
+        # A family's list may name classes that this member lacks.
+        return _instances(model, getattr(model, "_no_split_modules", None) or (), None)
+
+    def apply_recompute(self, model: Any) -> None:
+        """Make the chosen submodules drop their activations. No name in the model changes."""
+        if self.recompute is False:
+            return
+        modules = self.find_units(model) if self.recompute is True else _instances(model, self.recompute, "recompute")
+        if not modules:
+            refuse("recompute", "the model has no units to recompute", "pass units=, or module classes as recompute=")
+        for module in modules:
+            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+
+    def split(self, model: Any, count: int) -> list[Stage]:
+        """The model as ``count`` stages, with about as many parameters in each."""
+        if self.stages is None and type(model).forward is not nn.Sequential.forward:
+            hint = "pass stages=, a function from the model to its layers in the order in which they run"
+            refuse("stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint)
+        if self.stages is not None and (isinstance(self.stages, nn.Module) or not callable(self.stages)):
+            refuse("stages", "expected a function of the model", "pass stages=lambda model: [model.first, ...]")
+        layers = list(model if self.stages is None else self.stages(model))
+        if len(layers) < count:
+            message = f"{len(layers)} layers cannot fill {count} stages"
+            refuse("stages", message, f"give more, or set parallel.pipeline_stage to {len(layers)}")
+        edges = _balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
+        stages = [Stage(layers[start:stop], is_first=start == 0) for start, stop in itertools.pairwise(edges)]
+        staged = {id(parameter) for stage in stages for parameter in stage.parameters()}
+        if left := [name for name, parameter in model.named_parameters() if id(parameter) not in staged]:
+            refuse("stages", f"no layer holds the parameter {left[0]}", "make the module that holds it a layer")
+        if staged - {id(parameter) for parameter in model.parameters()}:
+            refuse("stages", "a layer has parameters that the model lacks", "build layers from the model's submodules")
+        return stages
+
+
+class Stage(nn.Module):  # type: ignore[misc]
+    """Consecutive layers. The model's first gets its arguments; each other gets the tensor or tuple before it."""
+
+    def __init__(self, layers: Sequence[Callable[..., Any]], is_first: bool = False) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
+        self._layers, self._is_first = tuple(layers), is_first
+
+    def forward(self, *inputs: Any) -> Any:
+        first, *others = self._layers
+        value = first(*inputs) if self._is_first or len(inputs) == 1 else first(inputs)
+        for layer in others:
+            value = layer(value)
+        return value
+
+
+def _instances(model: Any, classes: Classes, key: str | None) -> list[Any]:
+    wanted = [classes] if isinstance(classes, type | str) else list(classes)
+
+    def matches(module: Any, cls: type | str) -> bool:
+        return any(base is cls or base.__name__ == cls for base in type(module).__mro__)
+
+    for cls in wanted:
+        if key and not any(matches(module, cls) for module in model.modules()):
+            name, present = getattr(cls, "__name__", str(cls)), {type(module).__name__ for module in model.modules()}
+            refuse(key, f"the model has no module of the class {name}", distcore.did_you_mean(name, present))
+    found = [module for module in model.modules() if module is not model and any(matches(module, c) for c in wanted)]
+    return found[::-1]
+
+
+def _balance(sizes: Sequence[int], count: int) -> list[int]:
+    """Where to cut: at the points nearest to equal shares that leave no stage empty."""
+    totals, edges = [0, *itertools.accumulate(sizes)], [0]
+    for stage in range(1, count):
+        places = range(edges[-1] + 1, len(sizes) - (count - stage) + 1)
+        edges.append(min((abs(totals[place] * count - totals[-1] * stage), -place, place) for place in places)[2])
+    return [*edges, len(sizes)]

@@ -1,0 +1,64 @@
+"""What gives a backend ``prepare``. Like any strategy, it imports no framework."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import distcore
+from distcore_torch.group import ProcessGroupStrategy
+
+if TYPE_CHECKING:
+    from distcore_torch.engine import Engine
+    from distcore_torch.parts import Classes
+
+
+class EngineStrategy(ProcessGroupStrategy):
+    """A backend that has an Engine."""
+
+    @abstractmethod
+    def engine_class(self) -> type[Engine]:
+        """Import the backend's Engine."""
+
+    def prepare(
+        self,
+        model: Any,
+        make_optimizer: Callable[[Any], Any],
+        loss_fn: Callable[..., Any] | None = None,
+        *,
+        units: Classes | None = None,
+        recompute: bool | Classes = False,
+        tensor_plan: Mapping[str, Any] | None = None,
+        stages: Callable[[Any], Iterable[Callable[..., Any]]] | None = None,
+    ) -> Engine:
+        """Lay a model out over the ranks as the config says. It is a collective.
+
+        Args:
+            model: A module, or a function that makes one without every rank holding all of it.
+            make_optimizer: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``.
+            loss_fn: From ``(model, *micro_batch)`` to a mean, or to ``(sum, weight)``.
+            units: The module classes to shard one by one, or their names; by default, ``model._no_split_modules``.
+            recompute: The classes whose activations are computed again in the backward pass; True means the units.
+            tensor_plan: For tensor parallelism, a style for each pattern of submodule names.
+            stages: For a pipeline, from the model to its layers in order; an ``nn.Sequential`` needs none.
+        """
+        if not self.is_set_up:
+            raise distcore.LaunchError("prepare() needs the other ranks; call it inside `with strategy:`")
+        refusals = [
+            distcore.Finding.error(
+                "unsupported-setting",
+                f"parallel.{key}",
+                f"prepare() cannot apply {key}, which depends on the model's own code",
+                f"remove it, or write the loop on the mesh's axis: strategy.native[{key.removesuffix('_parallel')!r}]",
+            )
+            for key in ("context_parallel", "expert_parallel")
+            if getattr(self.plan.parallel, key) > 1
+        ]
+        if refusals:
+            raise distcore.ConfigError(refusals)
+        from distcore_torch.parts import Parts
+
+        with self.importing_framework():
+            parts = Parts(units=units, recompute=recompute, tensor_plan=tensor_plan, stages=stages)
+            return self.engine_class()(self, model, make_optimizer, loss_fn, parts)
