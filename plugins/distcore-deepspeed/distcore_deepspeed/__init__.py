@@ -1,6 +1,7 @@
 """DeepSpeed ZeRO, offload and pipelines, for distcore."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -31,3 +32,25 @@ def distcore_strategies() -> list[type[distcore.Strategy]]:
     from distcore_deepspeed.strategy import DeepSpeedStrategy
 
     return [DeepSpeedStrategy]
+
+
+@distcore.hookimpl
+def distcore_formats() -> list[type[distcore.Format]]:
+    from distcore_deepspeed.format import DeepSpeedJson
+
+    return [DeepSpeedJson]
+
+
+@distcore.hookimpl
+def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
+    from distcore_deepspeed.environment import DeepSpeedLauncher
+
+    return [DeepSpeedLauncher]
+
+
+@distcore.hookimpl
+def distcore_after_fork() -> None:
+    if "deepspeed" in sys.modules:
+        from distcore_deepspeed.ops import guard_builds
+
+        guard_builds()
