@@ -11,3 +11,10 @@ def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
     from distcore_slurm.environment import SlurmEnvironment
 
     return [SlurmEnvironment]
+
+
+@distcore.hookimpl
+def distcore_targets() -> list[type[distcore.Target]]:
+    from distcore_slurm.target import SlurmTarget
+
+    return [SlurmTarget]
