@@ -1,1 +1,58 @@
 """MindSpore data-parallel and auto-parallel training, for distcore."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+import distcore
+
+if TYPE_CHECKING:
+    from distcore_mindspore.strategy import MindSporeStrategy
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "MindSporeStrategy":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return distcore_strategies()[0]
+
+
+__all__ = ["MindSporeStrategy"]
+
+
+@distcore.hookimpl
+def distcore_strategies() -> list[type[distcore.Strategy]]:
+    from distcore_mindspore.strategy import MindSporeStrategy
+
+    return [MindSporeStrategy]
+
+
+@distcore.hookimpl
+def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
+    from distcore_mindspore.parallel import MindSporeParallelConfig
+
+    return [MindSporeParallelConfig]
+
+
+@distcore.hookimpl
+def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
+    from distcore_mindspore.msrun import Msrun
+
+    return [Msrun]
+
+
+@distcore.hookimpl
+def distcore_before_fork() -> list[distcore.Finding]:
+    if "mindspore" not in sys.modules:
+        return []
+    from distcore_mindspore.device import fork_hazards
+
+    return fork_hazards()
+
+
+@distcore.hookimpl
+def distcore_after_fork() -> None:
+    if "mindspore" in sys.modules:
+        from distcore_mindspore.device import renew_after_fork
+
+        renew_after_fork()

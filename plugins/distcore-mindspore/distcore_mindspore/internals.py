@@ -1,0 +1,48 @@
+"""Every use of MindSpore's private API. Each is for something that 2.10 has no public call for.
+
+On a version that lacks one, the function does without, as its docstring says.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import mindspore
+
+VERSION = tuple(int(part) for part in mindspore.__version__.split(".")[:2])
+_ABSENT = (ImportError, AttributeError)
+
+
+def parallel_optimizer_config() -> dict[str, Any]:
+    """The context's ``parallel_optimizer_config``, which can be set but not read. Else nothing, which is the default."""
+    try:
+        from mindspore.parallel._auto_parallel_context import auto_parallel_context
+
+        context = auto_parallel_context()
+        level = 3 if context._context_handle.get_zero3() else 2 if context.get_grad_accumulation_shard() else 1
+        threshold = context.get_parallel_optimizer_threshold()
+    except _ABSENT:
+        return {}
+    return {"optimizer_level": f"level{level}"} | (
+        {"parallel_optimizer_threshold": threshold} if threshold >= 0 else {}
+    )
+
+
+def has_started_runtime() -> bool:
+    """Whether a device has been initialised. Else whether the process has joined a cluster."""
+    with contextlib.suppress(*_ABSENT):
+        from mindspore._c_expression import DeviceContextManager
+
+        context = DeviceContextManager.get_instance().get_device_context(mindspore.get_context("device_target"))
+        if context is not None and context.initialized():
+            return True
+    return bool(mindspore.communication.GlobalComm.INITED)
+
+
+def set_default_device(index: int) -> None:
+    """Do what DEVICE_ID does at import. Unlike ``set_device``, it leaves the script free to choose another."""
+    with contextlib.suppress(*_ABSENT):
+        from mindspore._c_expression import MSContext, ms_ctx_param
+
+        MSContext.get_instance().set_param(ms_ctx_param.device_id, index)

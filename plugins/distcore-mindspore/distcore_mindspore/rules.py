@@ -1,0 +1,130 @@
+"""What MindSpore cannot do with a plan, judged without MindSpore."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import distcore
+from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords, passes_per_step
+
+MODEL_DEGREES = ("model_parallel", "pipeline_stage", "context_parallel", "expert_parallel")
+TARGETS = {"cpu": "CPU", "gpu": "GPU", "npu": "Ascend"}
+_USE_SHARDED = "use the strategy semi_auto_parallel"
+
+
+def check(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    yield from _degrees(plan)
+    yield from _inputs(plan)
+    yield from _schedule(plan)
+    yield from _optimizer_sharding(plan)
+    if plan.resources.accelerator not in ("auto", *TARGETS):
+        message = f"MindSpore has no {plan.resources.accelerator} device"
+        yield distcore.Finding.error("unsupported-setting", "resources.accelerator", message, "use cpu, gpu or npu")
+    if plan.precision == "fp16" and plan.strategy not in SHARDED and passes_per_step(plan) > 1:
+        message = f"under {plan.strategy}, MindSpore's loss scaling for fp16 cannot accumulate gradients"
+        yield distcore.Finding.error("conflicting-keys", "precision", message, f"use bf16, or {_USE_SHARDED}")
+    # Such a plan can still be described, and its keywords built, on a machine that cannot run it.
+    for finding in runtime_limits(plan, TARGETS.get(plan.resources.accelerator), plan.options.mode):
+        yield replace(finding, severity="warning", message=f"{finding.message}; setup() will refuse it")
+
+
+def runtime_limits(plan: distcore.Plan, target: str | None, mode: str | None) -> Iterator[distcore.Finding]:
+    """What that kind of device, in that execution mode, cannot run. None stands for one that is not known yet."""
+    if plan.strategy in SHARDED and target == "CPU":
+        message = f"{plan.strategy} cannot execute on a CPU: MindSpore splits a model only on Ascend and GPU devices"
+        hint = "run it on such devices, or use the strategy data_parallel"
+        yield distcore.Finding.error("unsupported-device", "resources.accelerator", message, hint)
+    if plan.strategy in SHARDED and mode == "pynative":
+        message = f"PyNative mode ignores {plan.strategy}, and would train with nothing sharded"
+        yield distcore.Finding.error("needs-graph-mode", "mindspore.mode", message, "set mindspore.mode to graph")
+    if plan.strategy in REPLICATED and plan.parallel.optimizer_shard and target not in (None, "Ascend"):
+        message = f"under {plan.strategy}, MindSpore shards the optimizer only on Ascend, not on a {target}"
+        hint = f"set zero_stage to 0, or on GPUs {_USE_SHARDED}"
+        yield distcore.Finding.error("unsupported-device", "parallel.zero_stage", message, hint)
+    if plan.precision != "fp32" and target == "CPU":
+        message = f"MindSpore cannot train in {plan.precision} on a CPU"
+        yield distcore.Finding.error("unsupported-device", "precision", message, "set precision to fp32")
+
+
+def _degrees(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    parallel, options, repeats = plan.parallel, plan.options, plan.layout.size("repeat")
+    if options.manual_parallel and plan.strategy != "stand_alone":
+        message = f"manual_parallel leaves the splitting to the model, but {plan.strategy} has MindSpore do it"
+        hint = "remove it, or use the strategy stand_alone"
+        yield distcore.Finding.error("preset-conflict", "mindspore.manual_parallel", message, hint)
+    elif options.manual_parallel:
+        if parallel.pipeline_stage > 1 and plan.layout.size("data") > 1:
+            message = "MindFormers' own layers put stages inside data-parallel copies, and plan.layout the reverse"
+            hint = "take a rank's stage and data share from the model's own groups"
+            yield distcore.Finding.warning("manual-rank-order", "parallel.pipeline_stage", message, hint)
+    elif plan.strategy not in SHARDED:
+        for name in MODEL_DEGREES:
+            if (degree := getattr(parallel, name)) > 1:
+                message = f"{name} is {degree}, but the preset {plan.strategy!r} does not split the model"
+                hint = f"remove {name}, or {_USE_SHARDED}"
+                yield distcore.Finding.error("preset-conflict", f"parallel.{name}", message, hint)
+        if plan.strategy == "stand_alone" and plan.layout.size("data") * repeats > 1:
+            message = f"under 'stand_alone', each of the {plan.world_size} ranks would train a model of its own"
+            yield distcore.Finding.error("preset-conflict", "strategy", message, "use data_parallel, or one rank")
+    if repeats > 1 and not options.allow_repeats:
+        used = plan.world_size // repeats
+        message = f"the degrees fill {used} of the {plan.world_size} devices, and this job must fill them all"
+        hint = f"use {used} ranks, or set data_parallel to {plan.layout.size('data') * repeats}"
+        yield distcore.Finding.error("world-mismatch", "parallel.data_parallel", message, hint)
+
+
+def _inputs(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    options, key = plan.options, "mindspore.dataset_strategy"
+    split = options.dataset_strategy
+    if plan.strategy not in SHARDED:
+        for name in ("full_batch", "dataset_strategy"):
+            if getattr(options, name) not in (None, False, "data_parallel"):
+                message = f"{name} is for the sharded modes, and {plan.strategy} would ignore it"
+                yield distcore.Finding.error("preset-conflict", f"mindspore.{name}", message, f"remove {name}")
+    elif split is not None and options.full_batch not in (None, split == "full_batch"):
+        message = f"dataset_strategy contradicts full_batch: {str(options.full_batch).lower()}"
+        yield distcore.Finding.error("conflicting-keys", key, message, "remove one of them")
+    elif isinstance(split, tuple) and split[0][0] != (data := plan.layout.size("data")):
+        message = f"dataset_strategy cuts the batch into {split[0][0]} parts, but data_parallel is {data}"
+        yield distcore.Finding.error("conflicting-keys", key, message, f"begin each of its lists with {data}")
+    if options.parameter_broadcast and plan.strategy not in REPLICATED:
+        message = f"MindSpore does not broadcast parameters under {plan.strategy}"
+        yield distcore.Finding.error("preset-conflict", "mindspore.parameter_broadcast", message, "remove it")
+
+
+def _schedule(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    if (schedule := plan.options.pipeline_config) is None:
+        return
+    key, name, stages = (
+        "mindspore.pipeline_config.pipeline_scheduler",
+        schedule.pipeline_scheduler,
+        plan.parallel.pipeline_stage,
+    )
+    if name != "1f1b" and not schedule.pipeline_interleave:
+        message = f"the scheduler {name} needs an interleaved pipeline"
+        yield distcore.Finding.error("conflicting-keys", key, message, "set pipeline_interleave to true, or use 1f1b")
+    if name == "zero_bubble_v" and stages < 2:
+        message = "the scheduler zero_bubble_v needs a pipeline"
+        yield distcore.Finding.error("conflicting-keys", key, message, "set pipeline_stage to at least 2")
+    elif name == "zero_bubble_v" and plan.parallel.micro_batch_num < 2 * stages:
+        message = f"zero_bubble_v needs two micro-batches for each of {stages} stages, not {plan.parallel.micro_batch_num} in all"
+        hint = f"set micro_batch_num to at least {2 * stages}"
+        yield distcore.Finding.error("too-few-micro-batches", "parallel.micro_batch_num", message, hint)
+
+
+def _optimizer_sharding(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    parallel = plan.parallel
+    size = context_keywords(plan, None).get("parallel_optimizer_config", {}).get("optimizer_weight_shard_size")
+    if plan.is_set("parallel.shard_size") and size not in (None, parallel.shard_size):
+        key = "mindspore.parallel_optimizer_config.optimizer_weight_shard_size"
+        message = f"optimizer_weight_shard_size is {size}, but parallel.shard_size is {parallel.shard_size}"
+        yield distcore.Finding.error("conflicting-keys", key, message, "remove one of them")
+    if not parallel.optimizer_shard or plan.strategy in SHARDED:
+        return
+    if plan.strategy != "data_parallel" or parallel.zero_stage > 1:
+        message = f"zero_stage is {parallel.zero_stage}, which the preset {plan.strategy!r} cannot apply"
+        yield distcore.Finding.error("preset-conflict", "parallel.zero_stage", message, _USE_SHARDED)
+    elif parallel.shard_size != parallel.data_parallel:
+        message = f"shard_size is {parallel.shard_size}, but the preset 'data_parallel' shards over every rank"
+        yield distcore.Finding.error("preset-conflict", "parallel.shard_size", message, _USE_SHARDED)

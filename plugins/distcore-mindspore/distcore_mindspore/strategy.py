@@ -1,0 +1,154 @@
+"""The MindSpore backend."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+import distcore
+from distcore_mindspore import rules
+from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords
+from distcore_mindspore.msrun import SIMULATION
+from distcore_mindspore.options import MindSporeOptions
+
+T = TypeVar("T")
+
+
+class MindSporeStrategy(distcore.Strategy):
+    """``native`` holds the keywords of ``set_auto_parallel_context``, which ``setup()`` applies."""
+
+    name = "mindspore"
+    Options = MindSporeOptions
+    frameworks = ("mindspore",)
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {name: {} for name in ("stand_alone", *REPLICATED, *SHARDED)}
+    supports = (
+        *(f"parallel.{name}" for name in (*rules.MODEL_DEGREES, "micro_batch_num", "zero_stage", "shard_size")),
+        "batch",
+        "precision",
+        "gradient_clipping",
+    )
+
+    @classmethod
+    def choose_preset(cls, plan: distcore.Plan) -> str:
+        if plan.options.manual_parallel:
+            return "stand_alone"
+        if plan.options.search_mode:
+            return "auto_parallel"
+        if plan.parallel.optimizer_shard or any(getattr(plan.parallel, name) > 1 for name in rules.MODEL_DEGREES):
+            return "semi_auto_parallel"
+        return "data_parallel" if plan.world_size > 1 else "stand_alone"
+
+    @classmethod
+    def check(cls, plan: distcore.Plan) -> Iterable[distcore.Finding]:
+        return rules.check(plan)
+
+    @classmethod
+    def spare_ports(cls, options: Any, workers: int) -> int:
+        return 1
+
+    @classmethod
+    def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
+        from distcore_mindspore import cluster
+
+        return cluster.processes(plan, environment) if _needs_cluster(plan) else super().processes(plan, environment)
+
+    def describe(self) -> dict[str, Any]:
+        return context_keywords(self.plan, self.environment.global_rank)
+
+    def build_native(self) -> dict[str, Any]:
+        keywords = distcore.expand(self.describe())
+        if isinstance(keywords.get("dataset_strategy"), list):
+            keywords["dataset_strategy"] = tuple(map(tuple, keywords["dataset_strategy"]))
+        return keywords
+
+    def setup(self) -> None:
+        from distcore_mindspore import cluster, context, device
+
+        if self.environment.role == "scheduler":  # msrun runs the user's script in that role as well
+            cluster.serve()
+        if not self.is_worker:
+            raise distcore.LaunchError("MindSpore no longer trains with parameter servers; start workers only")
+        self._report([*context.conflicts(self.plan), *device.limits(self.plan)])
+        device.select(self.plan, self.environment)
+        if _needs_cluster(self.plan):
+            self._adopt_rank(cluster.join(self.environment, self.join_timeout))
+        with ExitStack() as undo:
+            undo.enter_context(device.execution_mode(self.plan.options.mode))
+            undo.enter_context(context.applied(self.native))
+            self._undo = undo.pop_all()
+
+    def teardown(self) -> None:
+        from distcore_mindspore import cluster
+
+        cluster.leave(0 if self.is_failing else self.join_timeout)
+        self._undo.close()
+
+    def all_gather(self, value: T) -> list[T]:
+        if self.plan.world_size == 1:
+            return [value]
+        self._require_setup("a collective")
+        if os.environ.get(SIMULATION):  # the other ranks of a dry run do not exist
+            return [value] * self.plan.world_size
+        from distcore_mindspore import collectives
+
+        return collectives.all_gather(value)
+
+    @property
+    def layout(self) -> Any:
+        """One stage's ranks as a ``mindspore.parallel.Layout``, for ``.shard()``.
+
+        Its axes are ``data``, ``context`` and ``model``, then ``repeat`` where the degrees leave ranks over.
+        """
+        with self.importing_framework():
+            from mindspore.parallel import Layout
+
+        axes = ("data", "context", "model", *(["repeat"] if self.plan.layout.size("repeat") > 1 else []))
+        return Layout(tuple(map(self.plan.layout.size, axes)), axes)
+
+    def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+        """A ``TrainOneStepCell`` for ``model``, a cell that gives the mean loss of its inputs; and the optimizer.
+
+        One call of the cell is one update, with the plan's micro-batches, precision and clipping.
+        """
+        self._require_setup("prepare()")
+        from distcore_mindspore import collectives, training
+
+        if self.plan.strategy in REPLICATED and self.plan.world_size > 1 and not os.environ.get(SIMULATION):
+            collectives.copy_from_main(model.get_parameters())
+        return training.build_step(self.plan, model, optimizer), optimizer
+
+    def auto_parallel(self, cell: Any) -> Any:
+        """``cell`` inside a ``mindspore.parallel.AutoParallel`` that has the settings of ``native``."""
+        self._require_setup("auto_parallel()")
+        from distcore_mindspore.auto_parallel import wrap
+
+        return wrap(cell, self.native)
+
+    def _require_setup(self, what: str) -> None:
+        if not self.is_set_up:
+            raise distcore.LaunchError(
+                f"{what} needs the job joined; call it inside 'with strategy:', or after setup()"
+            )
+
+    def _report(self, findings: list[distcore.Finding]) -> None:
+        for finding in findings:
+            if finding.severity == "warning":
+                warnings.warn(str(finding), distcore.DistcoreWarning, stacklevel=2)
+        if any(finding.severity == "error" for finding in findings):
+            raise distcore.ConfigError(findings)
+
+    def _adopt_rank(self, rank: int) -> None:
+        """The scheduler has the last word: it numbers workers that came without an id, or by a rank table."""
+        if rank != self.environment.global_rank:
+            self.environment = replace(self.environment, global_rank=rank, role_rank=rank)
+            self.native["global_rank"] = rank
+            os.environ.update(self.environment.variables())
+
+
+def _needs_cluster(plan: distcore.Plan) -> bool:
+    """Every mode but stand_alone builds communication operators, even for a world of one."""
+    return plan.world_size > 1 or plan.strategy != "stand_alone"
