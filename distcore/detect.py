@@ -50,7 +50,7 @@ def detect(plugins: Plugins, environ: Mapping[str, str], name: str | None = None
 
     # An outer environment's variables are often stale, so what it finds wrong with them does not concern the user.
     notes = [warning for attempt in attempts[: position + 1] for warning in attempt.warnings]
-    if not forced and winner.cls.priority <= PRIORITY_VARIABLES:
+    if not forced and (winner.cls.priority <= PRIORITY_VARIABLES or not winner.reading.creates_processes_externally):
         notes += _unread_signs(plugins, environ, winner.reading)
     outer = [other.reading for other in attempts if other.reading and other.cls.priority < winner.cls.priority]
     if not forced:

@@ -118,6 +118,8 @@ class ClusterEnvironment:
 
     def launch_refusal(self) -> str | None:
         """Why ``distcore run`` must not take this process for a node, with the fix; None where it may."""
+        if self.priority >= PRIORITY_LAUNCHER:
+            return f"a rank launcher ({self.name}) has already started this process; run the script itself under it"
         if not self.creates_processes_externally or self.local_world_size == 1:
             return None
         return (

@@ -17,7 +17,6 @@ LOOPBACK = "127.0.0.1"
 # Below the kernel's range for outgoing connections, any of which could take a port between our probe and its use.
 _PORTS = range(15000, 29000)
 _SIOCGIFADDR = 0x8915
-_claims: list[socket.socket] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +93,7 @@ def free_port() -> int:
         with contextlib.suppress(OSError):
             claim.bind((LOOPBACK, port))
             if port_is_free(port):
-                _claims.append(claim)
+                claim.detach()
                 return port
         claim.close()
     raise LaunchError(f"found no free port from {_PORTS.start} to {_PORTS.stop - 1}; is loopback up?")

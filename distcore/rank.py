@@ -15,7 +15,7 @@ JOIN_TIMEOUT = "DISTCORE_JOIN_TIMEOUT"
 DEFAULT_JOIN_TIMEOUT = 600.0
 
 
-def notify(event: Literal["joining", "joined", "failing"]) -> None:
+def notify(event: Literal["joining", "joined", "stopping", "failing"]) -> None:
     """Tell the launcher, if there is one. It only sharpens the launcher's messages, so it never fails."""
     with contextlib.suppress(KeyError, OSError):
         message = f"{event} {os.environ[PROCESS]}\n".encode()

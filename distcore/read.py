@@ -73,7 +73,7 @@ def job_config() -> list[ConfigLike | Document]:
     if not value.startswith("{"):
         return [value] if value else []
     try:
-        return [parse_text(value, is_json=True)]
+        return [parse_text(value)]
     except ConfigError as error:
         raise ConfigError(replace(finding, file=JOB_CONFIG) for finding in error.findings) from None
 

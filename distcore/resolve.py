@@ -55,7 +55,11 @@ class Resolution:
 def prepare(
     plugins: Plugins, config: Config, findings: Iterable[Finding] = (), target: str | None = None
 ) -> Resolution:
-    """Everything that does not depend on the size of the world."""
+    """Everything that does not depend on the size of the world. One backend's section alone implies that backend."""
+    if config.backend is None:
+        named = {name for name, values in config.sections.items() if values}
+        owners = {cls.name for cls in plugins.classes("strategies")} & named if named else set()
+        config = config.replace(backend=owners.pop()) if len(owners) == 1 and not config._conflicts() else config
     result = Resolution(config, list(findings))
     if config.backend is not None:
         result.backend = _find_backend(plugins, config.backend, result.findings)

@@ -204,7 +204,9 @@ class Strategy(ABC):
         It is a collective, so it turns true on every rank at the same call.
         """
         self._trap.install()
-        return bool(self.all_reduce(float(self._trap.signalled), "max"))
+        if is_stopping := bool(self.all_reduce(float(self._trap.signalled), "max")):
+            rank.notify("stopping")
+        return is_stopping
 
     def __enter__(self: S) -> S:
         self.setup()

@@ -13,6 +13,7 @@ import click
 from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, options, print_findings
 from distcore.config import Config
 from distcore.detect import detect
+from distcore.environment import Variables
 from distcore.errors import ConfigError, LaunchError
 from distcore.findings import errors_in
 from distcore.known import install_hint, missing_plugins
@@ -164,6 +165,7 @@ def _settings(flags: dict[str, Any], plugins: Registry) -> Settings:
         prefix=not flags["no_prefix"],
         log_dir=flags["log_dir"],
         preload=[module for group in flags["preload"] for module in group.replace(",", " ").split()],
+        stopped_code=Variables(os.environ).integer("stopped_code", "DISTCORE_STOPPED_CODE") or 0,
         before_fork=before_fork,
         after_fork=hook("distcore_after_fork"),
     )

@@ -139,7 +139,9 @@ class _Keeper:
             supervisor = self._supervisor = Supervisor(self._loop, self._sinks, self._peers, settings)
             failure = supervisor.run(processes)
             if failure is None:
-                return 0 if self._peers.all_done else 128 + (supervisor.ended_by or signal.SIGKILL)
+                if not self._peers.all_done:
+                    return 128 + (supervisor.ended_by or signal.SIGKILL)
+                return settings.stopped_code if supervisor.is_stopping else 0
             self._say(str(failure))
             attempt += 1
             if attempt > settings.max_restarts or supervisor.ended_by or supervisor.was_warned or self._is_orphan:
@@ -181,6 +183,7 @@ class _Keeper:
         if not numbers:
             self._loop.unwatch(self._signals)
             self._is_orphan = self._is_impatient = True
+            self._peers.hang_up()
         if self._supervisor is None:
             self._is_impatient |= bool({signal.SIGINT, signal.SIGTERM} & set(numbers))
         elif self._is_orphan:

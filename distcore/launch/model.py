@@ -39,6 +39,8 @@ class Settings:
     prefix: bool
     log_dir: str | None
     preload: Sequence[str]
+    #: The exit code of a job that ``should_stop()`` ended, by which a batch script knows to requeue it.
+    stopped_code: int
     #: Run the plugins' hooks of these names.
     before_fork: Callable[[], None]
     after_fork: Callable[[], None]

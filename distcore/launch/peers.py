@@ -41,6 +41,15 @@ class Peers:
             self.all_done = True
             self._send({"event": "all done"})
 
+    def hang_up(self) -> None:
+        for link in list(self.links):
+            self._close(link)
+
+    def _close(self, link: Link) -> None:
+        self._loop.unwatch(link.socket.fileno())
+        self.links.remove(link)
+        link.socket.close()
+
     def _send(self, message: dict[str, Any], but: Link | None = None) -> None:
         for link in self.links:
             if link is not but:
@@ -49,9 +58,7 @@ class Peers:
     def _read(self, link: Link) -> None:
         if link.receive():
             return self._deliver(link)
-        self._loop.unwatch(link.socket.fileno())
-        self.links.remove(link)
-        link.socket.close()
+        self._close(link)
         if not self.all_done:
             reason = "was lost: its launcher was killed, or the network failed"
             self._fail(Failure(name=f"node {link.node}", host=link.host, code=1, reason=reason), link)

@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
@@ -47,8 +48,11 @@ def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         signal.set_wakeup_fd(-1)
-        for number in _HANDLED:  # USR2 asks for stacks, and must not kill a script that has none to give
-            signal.signal(number, signal.SIG_IGN if number == signal.SIGUSR2 else signal.SIG_DFL)
+        # USR2 asks for stacks, and must not kill a script that has none to give. A scheduler sends its warning, USR1,
+        # to every process, and servers must outlast the workers that save.
+        ignored = (signal.SIGUSR2,) if command.is_worker else (signal.SIGUSR2, signal.SIGUSR1)
+        for number in _HANDLED:
+            signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
         if not (is_preloaded and command.script):
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -111,10 +115,17 @@ def run_preloaded(script: Script, settings: Settings) -> NoReturn:
         sys.modules["numpy.random"].seed()
     try:
         settings.after_fork()
+        # runpy's public functions discard __main__ on return, and a file that the script left open is then not flushed.
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
         if script.is_module:
-            runpy.run_module(script.target, run_name="__main__", alter_sys=True)
-        else:
+            runpy._run_module_as_main(script.target)  # type: ignore[attr-defined]  # what `python -m` itself calls
+        elif os.path.isdir(script.target):
             runpy.run_path(script.target, run_name="__main__")
+        else:
+            main.__file__ = os.path.abspath(script.target)
+            with open(main.__file__, "rb") as file:
+                code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
+            exec(code, vars(main))
     except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
         for frame, _ in traceback.walk_tb(frames):

@@ -44,6 +44,8 @@ class Supervisor:
         #: The first signal that asked the job to end, and whether USR1 has come.
         self.ended_by: int | None = None
         self.was_warned = False
+        #: Whether ``should_stop()`` has turned true.
+        self.is_stopping = False
         peers.listen(self._note, self._on_remote_failure)
 
     def run(self, commands: Sequence[Command]) -> Failure | None:
@@ -183,6 +185,8 @@ class Supervisor:
         elif event == "joined" and name.startswith("rank ") and not self._is_joined:
             self._is_joined = True
             self._loop.cancel("join")
+        elif event == "stopping" and not self.is_stopping:
+            self.is_stopping = True
         else:
             return False
         return True

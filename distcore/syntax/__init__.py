@@ -17,6 +17,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _JSON = r'(\{\s*(["}/#]|$)|//|/\*)'
+_FLOW_YAML = r"\s*\{\s*\w"
 _TOML = r"""(\[[\w."' -]+\]\s*(#|$)|[\w."-]+[ \t]*=)"""
 
 
@@ -31,15 +32,15 @@ def parse_file(path: str) -> Document:
         ) from None
     if len(content) > MAX_BYTES:
         raise refusal("file-too-large", "the file is larger than 1 MiB", "check that this is the config file")
-    return parse_text(_decode(content), is_json=path.lower().endswith(".json"))
+    return parse_text(_decode(content))
 
 
-def parse_text(text: str, is_json: bool = False) -> Document:
+def parse_text(text: str) -> Document:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     start = next((line.strip() for line in text.split("\n") if line.strip()[:1] not in ("", "#")), "")
     if not start:
         return Document({})
-    if re.match(_JSON, start) and (is_json or start != "{" or re.search(r'\{\s*["}/]', text)):
+    if re.match(_JSON, start) and not re.match(_FLOW_YAML, text):
         from distcore.syntax.json import parse
     elif re.match(_TOML, start):
         from distcore.syntax.toml import parse

@@ -1,0 +1,122 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from distcore.registry import _registry_without
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay a distribution out as pip does, where this process and its children find it."""
+    site, modules = tmp_path / "site", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+
+    def add(name, source):
+        module, info = f"{name}_plugin", site / f"distcore_{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: distcore-{name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[distcore]\n{name} = {module}\n")
+        (site / f"{module}.py").write_text("import distcore\n" + textwrap.dedent(source))
+        os.utime(site, ns=(0, time.time_ns() + len(modules)))  # importlib caches a folder by its time
+        modules.append(module)
+        _registry_without.cache_clear()
+        return info
+
+    yield add
+    for module in modules:
+        sys.modules.pop(module, None)
+    _registry_without.cache_clear()
+
+
+@pytest.fixture
+def toy(install, tmp_path, monkeypatch):
+    (tmp_path / "collectives").mkdir()
+    monkeypatch.setenv("TOY_FOLDER", str(tmp_path / "collectives"))
+    install("toy", Path(__file__).with_name("toy_plugin.py").read_text())
+
+
+@pytest.fixture
+def script():
+    """Write a rank's script, with the usual imports and its ``rank``."""
+
+    def write(body, name="script.py"):
+        head = "import json, os, signal, subprocess, sys, time\nfrom pathlib import Path\n"
+        head += "rank = int(os.environ.get('RANK', -1))\n"
+        head += "def ready(name=None, pid=None):\n"
+        head += "    draft = Path(f'draft-{os.getpid()}'); draft.write_text(str(pid or os.getpid()))\n"
+        head += "    draft.rename(f'ready-{rank if name is None else name}')\n"
+        head += "def wait_for(name):\n    while not os.path.exists(name): time.sleep(0.01)\n"
+        Path(name).write_text(head + textwrap.dedent(body))
+        return name
+
+    return write
+
+
+@pytest.fixture
+def until():
+    def wait(condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "gave up waiting"
+            time.sleep(0.01)
+        return result
+
+    return wait
+
+
+@pytest.fixture
+def ready(until):
+    """The pids that ``ready()`` in a script has reported, once there are that many."""
+
+    def wait(count):
+        until(lambda: len(list(Path().glob("ready-*"))) >= count)
+        return [int(path.read_text()) for path in sorted(Path().glob("ready-*"))]
+
+    return wait
+
+
+@pytest.fixture
+def is_alive():
+    def check(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return check
+
+
+@pytest.fixture
+def start():
+    """Start ``distcore run`` in the background."""
+    started = []
+
+    def run(*arguments, env=None, through=(), **options):
+        command = [*through, sys.executable, "-m", "distcore", "run", *map(str, arguments)]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        started.append(subprocess.Popen(command, env={**os.environ, **(env or {})}, **options))
+        return started[-1]
+
+    yield run
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture(params=[(), ("--preload", "json")], ids=["exec", "preload"])
+def mode(request):
+    """A preloaded job must survive the same faults."""
+    return request.param

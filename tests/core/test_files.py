@@ -1,0 +1,149 @@
+"""Files as people save them, files that are traps, and fuzz."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+import distcore
+from distcore.api import examine
+from distcore.read import parse_settings
+from distcore.syntax import parse_text
+
+CLEAN = {"precision": "bf16", "gradient_clipping": 0.0001, "parallel": {"model_parallel": 4, "offload": "none"}}
+TEXTS = {
+    "yaml": "# a job\nprecision: bf16\ngradient_clipping: 0.0001\nparallel:\n  model_parallel: 4\n  offload: none\n",
+    "loose-yaml": '---\nprecision: BF16-mixed\ngradient_clipping: 1e-4\nparallel: {model_parallel: "4", offload: no}\nbatch:\n',
+    "merged-yaml": "precision: bf16\ngradient_clipping: 1.e-4\nparallel:\n  <<: {offload: cpu, model_parallel: 4}\n  offload: false",
+    "flow-yaml": "{\n precision: bf16, gradient_clipping: 0.0001, parallel: {model_parallel: 4, offload: off}}",
+    "json": json.dumps(CLEAN, indent="\t"),
+    "one-line-json": json.dumps(CLEAN),
+    "loose-json": '// a job\n{"precision": "bf16", /* "x": 1, */ "gradient_clipping": 1e-4, # small\n'
+    '"parallel": {"model_parallel": 4.0, "offload": "none",},\n}',
+    "toml": '# a job\nprecision = "bf16"\ngradient_clipping = 1e-4\n\n[parallel]\nmodel_parallel = 4\noffload = "none"\n',
+}
+
+
+def refusal(content, name="config"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    (finding,) = distcore.check(name)
+    assert (finding.severity, finding.file) == ("error", name)
+    assert finding.hint
+    return finding
+
+
+@pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
+def test_any_way_of_saving_gives_the_clean_result(text):
+    for name in ("job.yaml", "job.json", "job.TOML", "job"):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+            for newline in ("\n", "\r\n", "\r"):
+                Path(name).write_bytes(text.replace("\n", newline).encode(encoding))
+                assert examine([name], {}).require_plan().config == distcore.Config(**CLEAN)
+
+
+@pytest.mark.parametrize("text", ["", "\n\n", "# nothing yet\n", "---\n", "{}", "parallel:\nenv:\n"])
+def test_an_empty_file_or_section_means_the_defaults(text):
+    Path("job.yaml").write_text(text)
+    assert examine(["job.yaml"], {}).require_plan().config == distcore.Config()
+
+
+@pytest.mark.parametrize("text", ["slurm:\n  time: 12:00:00", "[slurm]\ntime = 12:00:00"])
+def test_an_unquoted_time_stays_text(text):
+    assert parse_text(text).data == {"slurm": {"time": "12:00:00"}}
+
+
+def test_variables_and_leading_zeros_stay_as_typed():
+    data = parse_text("env: {A: 1.10, B: 010, C: True, D: no, E: 1e3}\nslurm: {account: 0123}").data
+    assert data == {"env": {"A": "1.10", "B": "010", "C": "True", "D": "no", "E": "1e3"}, "slurm": {"account": "0123"}}
+
+
+def test_comment_marks_inside_json_strings_are_text():
+    data = {"a": 'hdfs://x/*y*/#z,]"', "b": ["\\"]}
+    assert parse_text(json.dumps(data)).data == data
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "line"),
+    [
+        ("precision: bf16\nprecision: fp16", "repeated-key", 2),
+        ('{"parallel": {\n"zero_stage": 1,\n"zero_stage": 2}}', "repeated-key", 3),
+        ('precision = "bf16"\nprecision = "fp16"\n', "syntax", 2),
+        ('{\n"a": 1,\n"b": BATCH_SIZE\n}', "syntax", 3),
+        ("parallel:\n\tzero_stage: 1", "syntax", 2),
+        ("precision: bf16\n---\nprecision: fp16", "syntax", 3),
+        ("a: &a [*a]", "syntax", 1),
+        ("backend: !!python/object/apply:os.system [touch pwned]", "yaml-tag", 1),
+        (b"backend: caf\xe9", "not-text", 1),
+        (b"\x7fELF\x02\x01\x00\x00", "not-text", None),
+        ("precision: bf16".encode("utf-16-le"), "not-text", None),
+        ("- 1\n- 2", "unrecognised-format", None),
+        ("#" * (1024 * 1024 + 1), "file-too-large", None),
+        ("a: " + "[" * 100_000, "too-complex", None),
+        ('{"a":' * 100_000, "too-complex", None),
+        ("a = " + "[" * 100_000, "too-complex", None),
+        ("a" + ".a" * 100_000 + " = 1", "too-complex", None),
+        (
+            "a0: &a0 [1, 2]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30)),
+            "too-complex",
+            None,
+        ),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_what_cannot_be_read_names_its_cause(content, code, line):
+    finding = refusal(content)
+    assert (finding.code, finding.line) == (code, line)
+    assert not Path("pwned").exists()
+
+
+@pytest.mark.parametrize("path", ["missing.yaml", ".", "nul\0"])
+def test_a_path_that_is_no_file(path):
+    assert [finding.code for finding in distcore.check(path)] == ["unreadable-file"]
+
+
+def test_a_mapping_that_holds_itself():
+    config = {}
+    config["env"] = config
+    assert [finding.code for finding in distcore.check(config)] == ["too-complex"]
+
+
+WORDS = "version backend strategy parallel batch precision gradient_clipping resources env toy slurm zero_stage nodes"
+WORDS += " data_parallel tensor_parallel optimizer_shard shard_size global_size auto tuning servers toy_batch toyqueue"
+words = st.sampled_from(WORDS.split())
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | words
+values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=4))
+marks = st.sampled_from(
+    [*"{}[]:,-&*!|>'\"#%@`=?.\\\n\t ", ": ", "\n  ", "<<", "---", "1", "\\ud800", "/*", "%YAML 1.9"]
+)
+soup = st.lists(words | marks | st.text(max_size=2), max_size=25).map("".join)
+
+
+@given(config=st.dictionaries(words, values, max_size=5))
+def test_fuzzed_mappings_give_only_findings(toy, config):
+    assert all(finding.message and finding.code != "plugin-failed" for finding in distcore.check(config))
+
+
+@given(text=soup)
+def test_fuzzed_files_and_flags_raise_only_our_errors(text):
+    Path("fuzz").write_bytes(text.encode(errors="replace"))
+    assert all(finding.file == "fuzz" for finding in distcore.check("fuzz"))
+    for setting in (text, f"parallel={text}"):
+        with contextlib.suppress(distcore.DistcoreError):
+            examine([], parse_settings([setting]))
+
+
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-9999, 9999) | st.floats(allow_nan=False, allow_infinity=False) | words,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3),
+)
+
+
+@given(value=plain_values)
+def test_yaml_reads_back_what_the_library_writes(value):
+    with open("written", "w") as file:
+        YAML(typ="safe").dump({"a": value, "again": value}, file)
+    assert parse_text(Path("written").read_text()).data == {"a": value, "again": value}

@@ -1,0 +1,211 @@
+"""Jobs on several nodes: launchers on loopback, and in network namespaces of their own."""
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import distcore
+
+SHOW = """
+import distcore
+e = distcore.get_environment()
+print(json.dumps([e.global_rank, e.world_size, e.node_rank, e.local_rank, e.local_world_size, e.job_id, e.main_port]))
+"""
+
+
+@pytest.fixture
+def port():
+    return distcore.free_port()
+
+
+@pytest.fixture
+def node(start, port):
+    def run(rank, *arguments, nodes=2, address="127.0.0.1", **options):
+        place = ["--nodes", nodes, "--node-rank", rank, "--main-address", address, "--main-port", port]
+        return start(*place, "--no-prefix", *arguments, **options)
+
+    return run
+
+
+def finish(*jobs):
+    results = [job.communicate(timeout=120) for job in jobs]
+    return [job.returncode for job in jobs], "".join(out for out, _ in results), [err for _, err in results]
+
+
+def connect(port, until):
+    def attempt():
+        with contextlib.suppress(OSError):
+            return socket.create_connection(("127.0.0.1", port), 30)
+
+    return until(attempt)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_nodes_exchange_their_process_counts(node, script, port, address):
+    codes, out, _ = finish(
+        *(node(rank, "-n", n, script(SHOW), nodes=3, address=address) for rank, n in [(2, 1), (1, 1), (0, 2)])
+    )
+    rows = sorted(map(json.loads, out.splitlines()))
+    assert [row[:5] for row in rows] == [[0, 4, 0, 0, 2], [1, 4, 0, 1, 2], [2, 4, 1, 0, 1], [3, 4, 2, 0, 1]]
+    assert (codes, {(row[5], row[6]) for row in rows}) == ([0, 0, 0], {(rows[0][5], port)})
+
+
+@pytest.mark.parametrize("as_task", [False, True])
+def test_the_place_comes_from_the_environment(start, script, toy, port, as_task):
+    def variables(rank):
+        task = {"TOY_TASK": str(rank), "TOY_TASKS": "2", "TOY_TASKS_HERE": "1"} if as_task else {}
+        return {
+            "TOY_JOB": "j",
+            "TOY_NODES": "2",
+            "TOY_NODE": str(rank),
+            "TOY_MAIN": "localhost",
+            "TOY_PORT": str(port),
+            **task,
+        }
+
+    name = script(SHOW)
+    _, out, _ = finish(*(start("-n", 2, "--no-prefix", name, env=variables(rank)) for rank in (0, 1)))
+    assert sorted(map(json.loads, out.splitlines())) == [[n, 4, n // 2, n % 2, 2, "j", port] for n in range(4)]
+
+
+def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, script, toy):
+    body = """
+        import socket
+        if rank == -1:
+            ready("server")
+            time.sleep(600)
+        print(os.environ["TOY_PORTS"])
+        if rank == 0:
+            socket.create_server(("", int(os.environ["MASTER_PORT"])))
+            ready()
+        else:
+            wait_for("ready-0"), wait_for("ready-server"), time.sleep(1)
+            os.kill(int(Path("ready-server").read_text()), 0)
+    """
+    name = script(body)
+    codes, out, _ = finish(*(node(rank, "--backend", "toy", "--set", "toy.servers=1", name) for rank in (0, 1)))
+    first, second = map(json.loads, out.splitlines())
+    assert (codes, first, len({*first[0], *first[1]})) == ([0, 0], second, 2)
+
+
+@pytest.mark.slow
+def test_a_node_that_does_not_come_is_named(node, script):
+    codes, _, errors = finish(*(node(rank, "--join-timeout", 6, script("ready()"), nodes=3) for rank in (0, 2)))
+    assert codes == [1, 1]
+    assert all("node 1 of 3 did not come" in error for error in errors)
+    assert "node 0 did not come" in finish(node(1, "--join-timeout", 0.5, script("ready()")))[2][0]
+    assert not list(Path().glob("ready-*"))
+
+
+def test_different_configs_are_refused(node, script):
+    name = script("ready()")
+    codes, _, errors = finish(node(0, name), node(1, "--set", "precision=bf16", name))
+    assert (codes, list(Path().glob("ready-*"))) == ([1, 1], [])
+    assert all("different configs, in precision" in error for error in errors)
+
+
+def test_a_node_rank_that_is_taken_is_refused(node, script):
+    codes, _, errors = finish(*(node(rank, script(""), nodes=3) for rank in (0, 1, 1)))
+    assert codes == [1, 1, 1]
+    assert all("node rank that is taken" in error for error in errors)
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, script, culprit):
+    body = f"""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN if {culprit} else signal.SIG_DFL)
+        ready()
+        if rank == {culprit}:
+            for other in range(3):
+                wait_for(f"ready-{{other}}")
+            print("the real cause", file=sys.stderr)
+            sys.exit(7)
+        time.sleep(600)
+    """
+    name = script(body)
+    codes, _, errors = finish(*(node(rank, "--grace", 600, name, nodes=3) for rank in range(3)))
+    assert codes == [7, 7, 7]
+    assert all(f"distcore: rank {culprit} on" in error and "| the real cause" in error for error in errors)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_node_that_is_killed_ends_the_others(node, script, ready, victim):
+    name = script("ready(); time.sleep(600)")
+    jobs = [node(rank, name) for rank in (0, 1)]
+    ready(2)
+    jobs[victim].kill()
+    codes, _, errors = finish(jobs[1 - victim])
+    assert (codes[0] != 0, f"distcore: node {victim} on" in errors[0]) == (True, True)
+
+
+def test_a_rank_on_another_node_that_never_joins_is_named(node, script, toy):
+    name = script("import distcore\nrank and time.sleep(600)\ndistcore.get_strategy('toy').setup()")
+    _, _, errors = finish(node(0, "--join-timeout", 60, name), node(1, "--join-timeout", 3, name))
+    assert all("distcore: rank 1 on" in error and "did not join" in error for error in errors)
+
+
+def test_strangers_and_other_jobs_are_ignored(node, script, port, until):
+    name = script("print(rank)")
+    main = node(0, "--job-id", "ours", name)
+    noise = [
+        b"GET / HTTP/1.1\r\n\r\n",
+        pickle.dumps(os.getcwd) + b"\n",
+        b"[" * 99999 + b"\n",
+        b"x" * (2 << 20),
+        b'{"node": 1}\n',
+    ]
+    with connect(port, until):  # one that stays, and says nothing
+        for data in noise:
+            with connect(port, until) as stranger, contextlib.suppress(ConnectionError):
+                stranger.sendall(data)
+                assert stranger.recv(1) == b""
+        assert "another job" in finish(node(1, "--job-id", "theirs", name))[2][0]
+        assert finish(main, node(1, "--job-id", "ours", name))[:2] == ([0, 0], "0\n1\n")
+
+
+def test_restarts_across_nodes_are_the_clusters(node, script):
+    assert "let the cluster retry" in finish(node(0, "--max-restarts", 1, script("")))[2][0]
+
+
+@pytest.fixture
+def two_hosts(require_programs):
+    """Two namespaces on one cable. As on Debian, each maps its own name to 127.0.1.1."""
+    require_programs("ip", "unshare", root=True)
+    spaces, addresses = [f"distcore-{os.getpid()}-{n}" for n in (0, 1)], ["10.77.9.1", "10.77.9.2"]
+    steps = [f"netns add {space}" for space in spaces]
+    steps += [f"-n {spaces[0]} link add cable type veth peer name cable netns {spaces[1]}"]
+    for n, space in enumerate(spaces):
+        steps += [
+            f"-n {space} addr add {addresses[n]}/24 dev cable",
+            f"-n {space} link set cable up",
+            f"-n {space} link set lo up",
+        ]
+        Path(f"hosts{n}").write_text(f"127.0.0.1 localhost\n127.0.1.1 host{n}\n{addresses[1 - n]} host{1 - n}\n")
+    enter = 'hostname "host$0"; mount --bind "hosts$0" /etc/hosts; exec "$@"'
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [
+            ["ip", "netns", "exec", space, "unshare", "--uts", "--mount", "sh", "-c", enter, str(n)]
+            for n, space in enumerate(spaces)
+        ]
+    finally:
+        for space in spaces:
+            subprocess.run(["ip", "netns", "del", space], check=False)
+
+
+def test_a_host_whose_own_name_is_loopback(node, script, two_hosts):
+    body = """
+        import socket, distcore
+        main = os.environ["MASTER_ADDR"]
+        print(socket.gethostbyname(main), os.environ["GLOO_SOCKET_IFNAME"], distcore.route_to("host0").peer)
+    """
+    name = script(body)
+    codes, out, errors = finish(*(node(rank, name, address="host0", through=two_hosts[rank]) for rank in (0, 1)))
+    assert (codes, out) == ([0, 0], "10.77.9.1 cable 10.77.9.1\n" * 2), errors
