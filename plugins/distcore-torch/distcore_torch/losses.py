@@ -22,6 +22,8 @@ class Losses:
     def __init__(self, function: Callable[..., Any] | None, device: Any, ranks: int, expected: float) -> None:
         self._function, self._device, self._ranks = function, device, ranks
         self.expected = expected
+        #: A further factor for every loss, which keeps fp16 gradients from vanishing.
+        self.scale = 1.0
         self._counted: dict[object, tuple[Any, ...]] = {}
 
     def __len__(self) -> int:
@@ -43,7 +45,7 @@ class Losses:
             return value * 0.0
         value, factor = value if value.itemsize >= 4 else value.float(), 1 if is_pair else weight
         self._counted[micro.key if micro else object()] = (value.detach(), factor, _whole(weight))
-        return value * (factor * self._ranks / self.expected)
+        return value * (factor * self._ranks * self.scale / self.expected)
 
     def take(self) -> tuple[float, float]:
         """This rank's sum and weight since the last call."""

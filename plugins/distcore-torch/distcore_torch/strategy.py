@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import distcore
 from distcore import Finding
-from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.prepare import EngineStrategy
+
+if TYPE_CHECKING:
+    from distcore_torch.engine import Engine
 
 
 class _LazyOptions:
@@ -19,7 +22,7 @@ class _LazyOptions:
         return TorchOptions
 
 
-class TorchStrategy(ProcessGroupStrategy):
+class TorchStrategy(EngineStrategy):
     """``native`` is the job's DeviceMesh, and ``prepare`` gives an Engine on torch's own DDP, FSDP2 and pipelines."""
 
     name = "torch"
@@ -60,6 +63,11 @@ class TorchStrategy(ProcessGroupStrategy):
         if not self.is_set_up:
             raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
         return Mesh(self.device.type, self.plan)
+
+    def engine_class(self) -> type[Engine]:
+        from distcore_torch.torch_engine import TorchEngine
+
+        return TorchEngine
 
     def teardown(self) -> None:
         vars(self).pop("native", None)  # its groups end with the job
