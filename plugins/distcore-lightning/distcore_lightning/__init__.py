@@ -1,6 +1,23 @@
 """PyTorch Lightning and Fabric strategies, for distcore."""
 
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
 import distcore
+
+__all__ = ["LightningStrategy"]
+
+if TYPE_CHECKING:
+    from distcore_lightning.strategy import LightningStrategy
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "LightningStrategy":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from distcore_lightning.strategy import LightningStrategy
+
+        return LightningStrategy
 
 
 @distcore.hookimpl
@@ -8,3 +25,17 @@ def distcore_strategies() -> list[type[distcore.Strategy]]:
     from distcore_lightning.strategy import LightningStrategy
 
     return [LightningStrategy]
+
+
+@distcore.hookimpl
+def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
+    from distcore_lightning.environment import LightningRank
+
+    return [LightningRank]
+
+
+@distcore.hookimpl
+def distcore_after_fork() -> None:
+    """Lightning reads its rank once, at import, so every preloaded rank would run the code that is for rank 0."""
+    if module := sys.modules.get("lightning_utilities.core.rank_zero"):
+        module.rank_zero_only.rank = int(os.environ.get("RANK", 0))

@@ -1,0 +1,110 @@
+"""Every use of Lightning's private API.
+
+Lightning has no public way to learn that a Trainer has finished configuring a strategy, to start its ranks ahead of
+``fit()``, or to switch off its handling of SIGTERM.
+"""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import distcore
+
+_OLDEST, _NEXT_MAJOR = (2, 4), (3, 0)
+
+if TYPE_CHECKING:
+
+    class Mixin(Any):  # type: ignore[misc]
+        """Goes in front of a class from whichever copy of Lightning the script uses."""
+else:
+    Mixin = object
+
+
+def require_known_version(package: str) -> None:
+    version = importlib.import_module(package.partition(".")[0]).__version__
+    release = tuple(int(part) for part in version.split(".")[:2])
+    if release < _OLDEST:
+        raise distcore.PluginError(f"distcore-lightning needs Lightning 2.4 or later, not {version}; upgrade it")
+    if release >= _NEXT_MAJOR:
+        message = f"distcore-lightning is made for Lightning 2, and may not work with {version}"
+        warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)
+
+
+class Connected(Mixin):
+    """Calls ``on_connected`` once a Trainer or Fabric has set the accelerator, devices, nodes and precision."""
+
+    #: The copy of Lightning that the class belongs to.
+    package: str
+    parallel_devices: Any
+    num_nodes: int
+    requested_nodes = 1
+
+    def _configure_launcher(self) -> None:
+        self.requested_nodes = getattr(self, "_num_nodes", None) or self.num_nodes
+        self.on_connected()
+
+    def use_no_launcher(self) -> None:
+        self._launcher = None
+
+    def use_fork_launcher(self) -> None:
+        launchers = importlib.import_module(f"{self.package}.strategies.launchers")
+        self._launcher = launchers._MultiProcessingLauncher(self, start_method="fork")
+
+    def use_script_launcher(self, procs: int, start: Callable[[], list[Any]], is_started: bool) -> None:
+        """Lightning's own launcher, which relays signals and sets thread counts, with ``start`` to make the ranks."""
+        self._launcher = script_launcher(self.package, self.cluster_environment, procs, self.num_nodes)
+        self._launcher.launch = _Launch(self._launcher, start)
+        if is_started:  # a notebook can be a rank; it only cannot be run again as a script
+            self._launcher = None if _is_interactive(self.package) else self._launcher
+
+    def become(self, other: Any) -> None:
+        """Turn into the strategy ``other``, keeping what the Trainer has set, since it already holds this object."""
+        kept = ("_accelerator", "_precision_plugin", "_precision", "_checkpoint_io", "_layer_sync")
+        state = vars(other) | {name: value for name, value in vars(self).items() if name in kept}
+        devices, nodes = self.parallel_devices, self.requested_nodes
+        self.__class__, self.__dict__ = type(other), state
+        self.parallel_devices, self.num_nodes = devices, nodes
+        self._configure_launcher()
+
+    def finish_fabric_config(self) -> None:
+        self._format_config()
+        self._config_initialized = True
+
+    def build_mesh_of(self, data: int, tensor: int) -> None:
+        self._data_parallel_size, self._tensor_parallel_size = data, tensor
+
+
+class _Launch:
+    def __init__(self, launcher: Any, start: Callable[[], list[Any]]) -> None:
+        self._launcher, self._start = launcher, start
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self._launcher.procs = self._start()
+        return type(self._launcher).launch(self._launcher, *arguments, **keywords)
+
+
+def _is_interactive(package: str) -> bool:
+    fabric = "lightning.fabric" if package.startswith("lightning.") else "lightning_fabric"
+    return bool(importlib.import_module(f"{fabric}.utilities.imports")._IS_INTERACTIVE)
+
+
+def script_launcher(package: str, cluster_environment: Any, procs: int, nodes: int) -> Any:
+    """What runs the script again for each further rank, knows Hydra, and ends the job when one of them fails."""
+    launchers = importlib.import_module(f"{package}.strategies.launchers")
+    return launchers._SubprocessScriptLauncher(cluster_environment, procs, nodes)
+
+
+def release_stop_signals() -> None:
+    """Take TERM and USR1 away from a running Trainer, so that a trap for them works now and outlives ``fit()``.
+
+    The Trainer's handler starts a broadcast that the other ranks know nothing of, and then ends the run unsaved.
+    """
+    for handler in getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", ()):
+        originals = getattr(getattr(handler, "__self__", None), "_original_handlers", {})
+        originals.pop(signal.SIGUSR1, None)
+        if signal.SIGTERM in originals:
+            signal.signal(signal.SIGTERM, originals.pop(signal.SIGTERM) or signal.SIG_DFL)

@@ -1,0 +1,46 @@
+"""Lightning is published twice, and each copy refuses the other's objects. Which one does the script use?"""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from types import ModuleType
+
+import distcore
+
+TRAINER = ("pytorch_lightning", "lightning.pytorch")
+FABRIC = ("lightning_fabric", "lightning.fabric")
+
+
+def choose(packages: Sequence[str], named: str | None = None) -> str:
+    """The one that is ``named``; else the one that the calling code refers to; else one that is imported or there."""
+    if named is not None:
+        if named not in packages:
+            message, hint = f"there is no package {named!r}", distcore.did_you_mean(named, packages)
+            raise distcore.ConfigError(distcore.Finding.error("invalid-value", "package", message, hint))
+        return named
+    standalone, unified = packages
+    by_root = {"pytorch_lightning": standalone, "lightning_fabric": standalone, "lightning": unified}
+    imported = {package for root, package in by_root.items() if root in sys.modules}
+    if len(imported) == 1:
+        return imported.pop()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        imports = [name for name in frame.f_code.co_names if name in by_root or name.startswith("lightning.")]
+        for modules in (_homes(frame.f_locals.values()), _homes(frame.f_globals.values()), imports):
+            used = {by_root[root] for module in modules if (root := module.partition(".")[0]) in by_root}
+            if len(used) == 1:
+                return used.pop()
+    return unified if find_spec(standalone) is None and find_spec("lightning") is not None else standalone
+
+
+def _homes(values: Iterable[object]) -> list[str]:
+    """The modules among ``values``, and those that define the classes among them or their bases."""
+    homes = []
+    for value in list(values):
+        if issubclass(type(value), ModuleType):  # isinstance() would wake a lazy proxy
+            homes.append(str(vars(value).get("__name__")))
+        elif issubclass(type(value), type):
+            homes += [str(base.__module__) for base in getattr(value, "__mro__", ())]
+    return homes

@@ -1,0 +1,60 @@
+"""A plan's settings in Lightning's words. Nothing here imports a framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import distcore
+
+_PRECISION = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+
+
+def precision(plan: distcore.Plan) -> str | None:
+    """None where the config leaves it to the script."""
+    return _PRECISION[plan.precision] if plan.is_set("precision") else None
+
+
+def loop_keywords(plan: distcore.Plan) -> dict[str, Any]:
+    """The Trainer's keywords for accumulation and clipping, where the config sets them."""
+    keywords: dict[str, Any] = {}
+    if plan.is_set("batch.accumulation") or (plan.is_set("batch.global_size") and plan.is_set("batch.micro_size")):
+        keywords["accumulate_grad_batches"] = plan.batch.accumulation
+    if plan.gradient_clipping is not None:
+        keywords["gradient_clip_val"] = plan.gradient_clipping
+    return keywords
+
+
+def shape(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tuple[int, int]:
+    """The ranks on this node, and the nodes. Where a launcher tells neither, a rank counts as a node."""
+    procs = plan.resources.procs_per_node
+    if not environment.creates_processes_externally:
+        return procs or 1, plan.resources.nodes or 1
+    is_one_machine = environment.main_address in ("127.0.0.1", "localhost", "::1")
+    procs = environment.local_world_size or procs or (plan.world_size if is_one_machine else 1)
+    return procs, plan.resources.nodes or -(-plan.world_size // procs)
+
+
+def deepspeed_config(plan: distcore.Plan) -> dict[str, Any]:
+    """DeepSpeed's config, less the batch arithmetic, which Lightning insists on writing itself."""
+    import distcore_deepspeed
+
+    config = dict(distcore_deepspeed.build_config(plan))
+    config.pop("train_batch_size", None)
+    config.pop("gradient_accumulation_steps", None)
+    if plan.batch.micro_size is None:
+        config.pop("train_micro_batch_size_per_gpu", None)
+    # "auto" is for Hugging Face's Trainer. Lightning fills in these keys too, and DeepSpeed has defaults for ZeRO.
+    if config["gradient_clipping"] == "auto":
+        config["gradient_clipping"] = 0.0
+    for section in config.keys() & {"fp16", "bf16", "zero_optimization"}:
+        config[section] = {key: value for key, value in config[section].items() if value != "auto"}
+    if config.get("train_micro_batch_size_per_gpu") == "auto":
+        config["train_micro_batch_size_per_gpu"] = plan.batch.micro_size
+    return config
+
+
+def conflict(key: str, configured: object, keyword: str, given: object) -> distcore.ConfigError:
+    """The script tells Lightning something other than the config does."""
+    message = f"the config means {configured}, but the script gives Lightning {keyword}={given!r}"
+    hint = f"leave {keyword} to trainer_kwargs() or fabric_kwargs(), or change {key}"
+    return distcore.ConfigError(distcore.Finding.error("script-conflict", key, message, hint))
