@@ -51,6 +51,6 @@ def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
 @distcore.hookimpl
 def distcore_after_fork() -> None:
     if "deepspeed" in sys.modules:
-        from distcore_deepspeed.ops import guard_builds
+        from distcore_deepspeed.runtime import guard_builds
 
         guard_builds()

@@ -113,8 +113,9 @@ def _join(files: list[Path], builder: Any) -> str:
     def expand(file: Path) -> str:
         return re.sub(r'^#include [<"](\w+\.h)[>"]', paste, file.read_text(encoding="utf-8"), flags=re.MULTILINE)
 
-    # Two files have a private constant of this name.
-    return "\n".join(expand(file).replace("c_library_name", f"{file.stem}_name") for file in files)
+    # These constants are private to their files, and several files have them.
+    private = re.compile(r"\b(c_library_name|c_block_size|c_io_queue_depth)\b")
+    return "\n".join(private.sub(rf"\1_{file.stem}", expand(file)) for file in files)
 
 
 def _build_folder(name: str) -> Path:

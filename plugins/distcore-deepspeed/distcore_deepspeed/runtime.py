@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import sysconfig
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
 import distcore
 from distcore import Finding
-from distcore_deepspeed import ops, settings
+from distcore_deepspeed import settings
 
 
 def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
@@ -20,13 +20,24 @@ def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
     Call it on every rank, with references expanded, before ``deepspeed.init_distributed`` or ``initialize``. It sets
     ``DS_ACCELERATOR``, and may extend ``PATH``. Calling it again does no harm.
     """
-    _select_accelerator(device_type)
-    _expose_ninja()
-    ops.guard_builds()
+    select_accelerator(device_type)
+    guard_builds()
     if blocks := settings.nvme_blocks(config):
+        import torch.distributed as dist
+
+        from distcore_deepspeed.ops import load_nvme_ops
+
+        rank = str(dist.get_rank()) if dist.is_initialized() else os.environ.get("RANK")
         for block in blocks.values():
-            _make_swap_folder(block["nvme_path"])
-        ops.load_nvme_ops()
+            _claim_swap_folder(os.path.realpath(block["nvme_path"]), rank)
+        load_nvme_ops()
+
+
+def guard_builds() -> None:
+    from distcore_deepspeed import ops
+
+    os.environ.update(path_with_ninja())
+    ops.guard_builds()
 
 
 def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:
@@ -37,7 +48,7 @@ def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:
         raise distcore.ConfigError(Finding.error("unsafe-resume", "parallel.offload", message, hint))
 
 
-def _select_accelerator(device_type: str) -> None:
+def select_accelerator(device_type: str) -> None:
     asked = os.environ.setdefault("DS_ACCELERATOR", device_type)
     if asked != device_type:
         raise distcore.LaunchError(
@@ -53,18 +64,33 @@ def _select_accelerator(device_type: str) -> None:
         )
 
 
-def _expose_ninja() -> None:
+def path_with_ninja() -> dict[str, str]:
     """DeepSpeed installs ninja beside the interpreter, which is not on PATH unless the virtualenv is activated."""
     scripts = sysconfig.get_path("scripts")
-    if shutil.which("ninja") is None and shutil.which("ninja", path=scripts):
-        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), scripts])
+    if shutil.which("ninja") or not shutil.which("ninja", path=scripts):
+        return {}
+    return {"PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), scripts])}
 
 
-def _make_swap_folder(path: str) -> None:
+@functools.cache
+def _claim_swap_folder(path: str, rank: str | None) -> None:
+    """Hold a lock until this process ends: swap files are named by rank alone, so two jobs would mix theirs."""
+    import fcntl
+
     try:
         os.makedirs(path, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
+        descriptor = os.open(os.path.join(path, f"distcore-{rank or 'rank'}.lock"), os.O_CREAT | os.O_WRONLY, 0o666)
     except OSError as error:
-        message = f"cannot write swap files in {path}: {error.strerror}"
-        hint = "set deepspeed.nvme_path to a folder on a fast local disk"
-        raise distcore.ConfigError(Finding.error("unusable-nvme-path", "deepspeed.nvme_path", message, hint)) from None
+        problem = f"cannot write swap files in {path}: {error.strerror}"
+    else:
+        try:
+            if rank is not None:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        except BlockingIOError:
+            os.close(descriptor)
+            problem = f"rank {rank} of another job keeps its swap files in {path}"
+        except OSError:  # a file system without locks
+            return
+    hint = "set deepspeed.nvme_path to a folder of this job's own, on a fast local disk"
+    raise distcore.ConfigError(Finding.error("unusable-nvme-path", "deepspeed.nvme_path", problem, hint))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
 import distcore
+from distcore_deepspeed import runtime
 from distcore_deepspeed.checks import check_config
 from distcore_deepspeed.config import DEFAULT_NVME_PATH, PRESETS, build_config
-from distcore_torch import ProcessGroupStrategy
+from distcore_torch import EngineStrategy
+
+if TYPE_CHECKING:
+    from distcore_torch import Engine
 
 
 class DeepSpeedOptions(distcore.Options):
@@ -29,7 +34,7 @@ class DeepSpeedOptions(distcore.Options):
         return {} if value is None else value
 
 
-class DeepSpeedStrategy(ProcessGroupStrategy):
+class DeepSpeedStrategy(EngineStrategy):
     """``native`` is the config dict for ``deepspeed.initialize``."""
 
     name = "deepspeed"
@@ -47,14 +52,49 @@ class DeepSpeedStrategy(ProcessGroupStrategy):
     def check(cls, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         return check_config(plan)
 
+    @classmethod
+    def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
+        # What the deepspeed command exports beyond torchrun's variables, for scripts that do not import distcore.
+        node = environment.node_rank or 0
+        ranks = environment.nodes[node].ranks
+        variables = {"CROSS_RANK": str(node), "CROSS_SIZE": str(len(environment.nodes)), "LOCAL_SIZE": str(len(ranks))}
+        if (accelerator := plan.resources.accelerator) != "auto":
+            variables["DS_ACCELERATOR"] = "cuda" if accelerator == "gpu" else accelerator
+        variables |= runtime.path_with_ninja()
+        variables = {name: value for name, value in variables.items() if name not in plan.env}
+        return [distcore.Process(rank=rank, env=variables) for rank in ranks]
+
     def describe(self) -> Mapping[str, Any]:
         return build_config(self.plan)
 
     def build_native(self) -> dict[str, Any]:
+        if "deepspeed" in sys.modules:  # the script may hand this straight to deepspeed.initialize, with no setup()
+            runtime.guard_builds()
         return distcore.expand(build_config(self.plan))
 
-    def setup(self) -> None:
-        from distcore_deepspeed.runtime import prepare_runtime
+    def variables(self) -> Mapping[str, str]:
+        alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}  # DeepSpeed needs these even then
+        return {**(alone if self.environment.world_size == 1 else {}), **super().variables()}
 
+    def setup(self) -> None:
+        runtime.select_accelerator(self.device.type)
         super().setup()
-        prepare_runtime(self.native, self.device.type)
+        runtime.prepare_runtime(self.native, self.device.type)
+        import deepspeed
+
+        deepspeed.init_distributed(verbose=False)
+
+    def teardown(self) -> None:
+        import torch.distributed as dist
+
+        from distcore_deepspeed import internals
+
+        super().teardown()
+        if not dist.is_initialized():
+            internals.forget_groups()
+
+    def engine_class(self) -> type[Engine]:
+        from distcore_deepspeed.engine import DeepSpeedEngine
+        from distcore_deepspeed.pipeline import PipelineEngine
+
+        return PipelineEngine if self.plan.parallel.pipeline_stage > 1 else DeepSpeedEngine
