@@ -75,8 +75,11 @@ def _only_mpirun_has_no_ranks(environ: Mapping[str, str], world_size: int) -> bo
 
 
 def _daemon_number(environ: Mapping[str, str]) -> int | None:
-    match = re.match(r"[0-9]+\.([0-9]{1,9});", environ.get(_DAEMON, ""))
-    return int(match[1]) if match else None
+    if not (uri := environ.get(_DAEMON)):
+        return None
+    if not (match := re.match(r'"?[0-9]+\.([0-9]{1,9})(;|$)', uri)):
+        raise distcore.DetectionError(f"{_DAEMON} must start with JOB.DAEMON, not {uri[:60]!r}; leave it to mpirun")
+    return int(match[1])
 
 
 def _idle_daemons(environ: Mapping[str, str]) -> int | None:

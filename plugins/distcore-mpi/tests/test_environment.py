@@ -1,0 +1,144 @@
+import warnings
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distcore
+from distcore.testing import EnvironmentSuite
+from distcore_mpi.environment import MPIEnvironment
+
+pytestmark = pytest.mark.filterwarnings("error::distcore.DistcoreWarning")
+
+
+def read_captured():
+    contexts = {}
+    for block in Path(__file__).with_name("captured.txt").read_text().split("\n[")[1:]:
+        name, _, text = block.partition("]")
+        shared, *own = text.split("\n-")
+        contexts[name] = [dict(word.split("=", 1) for word in f"{shared} {each}".split()) for each in own]
+    return contexts
+
+
+CAPTURED = read_captured()
+
+
+def read(context, rank=0, **changes):
+    return distcore.get_environment(environ=CAPTURED[context][rank] | changes)
+
+
+def outside_slurm(context, rank, **changes):
+    environ = {name: value for name, value in CAPTURED[context][rank].items() if not name.startswith("SLURM")}
+    return distcore.get_environment(environ=environ | changes)
+
+
+class TestOpenMPI(EnvironmentSuite):
+    name = "mpi"
+    ranks = CAPTURED["openmpi-in-slurm"]
+
+
+class TestMPICH(EnvironmentSuite):
+    name = "mpi"
+    ranks = CAPTURED["mpich"]
+
+
+@pytest.mark.parametrize("context", CAPTURED)
+def test_captured_ranks(context):
+    nodes, address, job = (2, "node01", "31") if context.endswith("in-slurm") else (1, "127.0.0.1", None)
+    assert len(CAPTURED[context]) == 2 * nodes
+    for rank in range(2 * nodes):
+        reading = read(context, rank)
+        assert (reading.name, reading.global_rank, reading.world_size) == ("mpi", rank, 2 * nodes)
+        assert (reading.local_rank, reading.local_world_size, reading.device_index) == (rank % 2, 2, rank % 2)
+        assert (reading.node_rank, reading.num_nodes) == (rank // 2, nodes)
+        assert (reading.main_address, reading.main_port, reading.job_id) == (address, read(context).main_port, job)
+        assert "one rank on each node" in reading.launch_refusal()
+
+
+def test_two_jobs_have_ports_of_their_own():
+    assert read("openmpi").main_port != read("openmpi", PMIX_NAMESPACE="829816833").main_port
+    assert read("mpich-in-slurm").main_port != read("mpich-in-slurm", SLURM_STEP_ID="2").main_port
+
+
+@pytest.mark.parametrize("context", CAPTURED)
+def test_master_addr_and_port_win(context):
+    reading = read(context, 1, MASTER_ADDR="head", MASTER_PORT="1234")
+    assert (reading.main_address, reading.main_port) == ("head", 1234)
+
+
+@pytest.mark.parametrize(
+    ("uri", "address"),
+    [
+        ("7.0;tcp://10.77.0.11:41283", "10.77.0.11"),
+        ("7.0;tcp://127.0.0.1,10.0.0.5,172.17.0.1:41283", "10.0.0.5"),
+        ("7.0;tcp6://[fd00::5]:41283", "fd00::5"),
+    ],
+)
+def test_open_mpi_meets_on_the_host_of_mpirun(uri, address):
+    readings = [outside_slurm("openmpi-in-slurm", rank, OMPI_MCA_orte_hnp_uri=uri) for rank in range(4)]
+    assert {each.main_address for each in readings} == {address}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "address"),
+    [
+        ("ctl,node[2:1-2]@0(3)", "node01"),
+        ("node[2:9-11]@0(3)", "node10"),
+        ("node[3:1,7-8].lab@0(3)", "node007.lab"),
+        ("job-launcher,job-worker-[1:0-1]@0(3)", "job-worker-0"),
+        ("", None),
+    ],
+)
+def test_open_mpi_started_from_a_host_without_ranks(hosts, address):
+    changes = {"OMPI_MCA_ess_base_num_procs": "3", "OMPI_MCA_orte_local_daemon_uri": "7.2;tcp://10.77.0.12:1"}
+    reading = outside_slurm("openmpi-in-slurm", 3, **changes, OMPI_MCA_orte_node_regex=hosts)
+    assert (reading.main_address, reading.node_rank) == (address, 1)
+    with_free_slots = outside_slurm("openmpi-in-slurm", 3, **changes, OMPI_UNIVERSE_SIZE="6")
+    assert (with_free_slots.main_address, with_free_slots.node_rank) == (None, None)
+
+
+def test_mpich_on_several_hosts_does_not_guess():
+    reading = outside_slurm("mpich-in-slurm", 3)
+    assert (reading.global_rank, reading.main_address, reading.node_rank, reading.num_nodes) == (3, None, None, None)
+    assert outside_slurm("mpich-in-slurm", 3, MASTER_ADDR="head").main_port == 29500
+
+
+def test_a_rank_with_one_visible_device_uses_it():
+    assert read("openmpi", 1, CUDA_VISIBLE_DEVICES="1").device_index == 0
+    assert read("openmpi", 1, CUDA_VISIBLE_DEVICES="0,1").device_index == 1
+
+
+def test_run_needs_every_rank_to_be_alone_on_its_node():
+    alone = {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
+    assert read("openmpi-in-slurm", 0, **alone, OMPI_COMM_WORLD_SIZE="2").launch_refusal() is None
+    assert read("openmpi-in-slurm", 0, **alone).launch_refusal()
+
+
+def test_half_a_set_is_a_warning():
+    with pytest.warns(distcore.DistcoreWarning, match="OMPI_COMM_WORLD_SIZE"):
+        assert read("openmpi", OMPI_COMM_WORLD_SIZE="").name == "local"
+
+
+@pytest.mark.parametrize(("variable", "value"), [("PMI_RANK", "2"), ("MPI_LOCALRANKID", "2"), ("MPI_LOCALNRANKS", "3")])
+def test_a_contradiction_names_its_variable(variable, value):
+    with pytest.raises(distcore.DetectionError, match=variable):
+        read("mpich", **{variable: value})
+
+
+ODD = ["", "0", "1", "3", "-1", "7.9;", "a,b[9:", "n[2:1-]", "[" * 5000, "9" * 5000, "٣", "\udcff"]
+
+
+@given(st.sampled_from(sorted(CAPTURED)), st.data())
+def test_any_variables_give_a_reading_or_a_detection_error(context, data):
+    environ = CAPTURED[context][-1]
+    names = st.sampled_from(sorted({*environ, "MASTER_PORT"}))
+    for _ in range(4):
+        changes = data.draw(st.dictionaries(names, st.sampled_from(ODD) | st.text(max_size=8), min_size=1, max_size=6))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                reading = MPIEnvironment.detect(environ | changes)
+            except distcore.DetectionError:
+                continue
+        assert reading is None or 0 <= reading.global_rank < reading.world_size

@@ -1,0 +1,216 @@
+"""What is rendered and sent, with small shell scripts standing in for Slurm's programs."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import distcore
+from distcore.testing import TargetSuite
+from distcore_slurm.client import Status
+from distcore_slurm.options import seconds_in
+from distcore_slurm.script import read_directives
+from distcore_slurm.target import SlurmTarget
+
+
+def render(slurm=None, arguments=("train.py",), name="job", procs=2, text="{}", **config):
+    config = {"slurm": slurm or {}, "resources": {"nodes": 2, "procs_per_node": procs}} | config
+    plan = distcore.get_strategy("torch", config).plan
+    job = distcore.Job(name=name, plan=plan, nodes=2, procs_per_node=procs, arguments=tuple(arguments), config=text)
+    return SlurmTarget(plan.sections["slurm"]).render(job)
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    def install(**bodies):
+        for name, body in bodies.items():
+            (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return install
+
+
+def bash(script):
+    return subprocess.run(["bash"], input=script.encode(), capture_output=True, timeout=60)
+
+
+class TestContract(TargetSuite):
+    name = "slurm"
+
+
+def test_every_option_reaches_the_header():
+    extra = {"exclusive": "yes", "--mem": "64G", "mail_type": "END,FAIL", "nice": 5, "hold": False, "comment": "a #b"}
+    slurm = {"partition": "gpu", "account": 123, "time": "1-12", "gpus_per_node": "a100:2", "cpus_per_task": "16"}
+    script = render(slurm | {"options": extra, "requeue": "yes"}).text
+    assert read_directives(script) == [
+        *("--job-name=job", "--nodes=2", "--ntasks-per-node=1", "--partition=gpu", "--account=123", "--time=1-12"),
+        *("--gpus-per-node=a100:2", "--cpus-per-task=16", "--requeue", "--open-mode=append", "--signal=USR1@120"),
+        *("--mem=64G", "--mail-type=END,FAIL", "--nice=5", "--comment=a #b", "--exclusive"),
+    ]
+    assert "--cpus-per-task=16" in next(line for line in script.splitlines() if line.startswith("srun"))
+
+
+def test_each_worker_gets_a_cpu_and_a_gpu_by_default():
+    resources = {"nodes": 2, "procs_per_node": 2, "accelerator": "gpu"}
+    assert {"--cpus-per-task=2", "--gpus-per-node=2"} <= set(read_directives(render(resources=resources).text))
+    text = render({"options": {"gres": "gpu:2", "exclusive": True}}, resources=resources).text
+    assert "cpus-per-task" not in text
+    assert "gpus-per-node" not in text
+    unsized = render(procs=None, resources={"nodes": 2, "accelerator": "gpu"})
+    assert [finding.code for finding in unsized.warnings] == ["no-gpus-requested"]
+
+
+def test_a_short_job_is_not_warned_as_soon_as_it_starts():
+    assert "--signal=USR1@60" in read_directives(render({"time": 4, "requeue": True}).text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("job.yaml", "slurm:\n  time: 12:00:00\n"),
+        ("job.yaml", "slurm: {time: 12:00:00}\n"),
+        ("job.yaml", '\ufeffslurm:\r\n  time: "12:00:00"\r\n  setup:\r\n  options:\r\n'),
+        ("job.toml", "[slurm]\ntime = 12:00:00\n"),
+    ],
+)
+def test_an_unquoted_time_is_not_a_number(cli, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    script = cli("submit", "--to", "slurm", "--dry-run", "-c", tmp_path / name, "train.py").stdout
+    assert "#SBATCH --time=12:00:00\n" in script
+    assert sys.executable in script
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [
+        ("90", 5400),
+        ("12:30", 750),
+        ("1:02:03", 3723),
+        ("1-2", 93600),
+        ("1-0:5", 86700),
+        ("0", None),
+        ("INFINITE", None),
+    ],
+)
+def test_time_formats(time, seconds):
+    assert seconds_in(time) == seconds
+
+
+@pytest.mark.parametrize(
+    ("slurm", "key", "code"),
+    [
+        ({"time": "12h"}, "time", "invalid-value"),
+        ({"time": 1.5}, "time", "invalid-value"),
+        ({"time": True}, "time", "invalid-value"),
+        ({"partition": "a\n#SBATCH --nodes=9"}, "partition", "invalid-value"),
+        ({"account": "${env:ACCOUNT}"}, "account", "invalid-value"),
+        ({"cpus_per_task": True}, "cpus_per_task", "invalid-value"),
+        ({"cpus_per_task": 0}, "cpus_per_task", "invalid-value"),
+        ({"gpus_per_node": "a100"}, "gpus_per_node", "invalid-value"),
+        ({"python": "--nodes=9"}, "python", "invalid-value"),
+        ({"setup": ["true", "true\n#SBATCH --mem=1"]}, "setup.1", "invalid-value"),
+        ({"options": {"comment": "a\nb"}}, "options.comment", "invalid-value"),
+        ({"options": {"comment": None}}, "options.comment", "invalid-value"),
+        ({"options": {"comment": True}}, "options.comment", "invalid-value"),
+        ({"options": {"hold": "now"}}, "options.hold", "invalid-value"),
+        ({"options": {"mem\n#SBATCH --nodes": 9}}, "options", "invalid-value"),
+        ({"options": {"N": 9}}, "options.N", "invalid-value"),
+        ({"options": {"wra": "id"}}, "options.wra", "invalid-value"),
+        ({"options": {"--nodes": 9}}, "options.--nodes", "reserved-sbatch-option"),
+        ({"options": {"ntasks_per_node": 9}}, "options.ntasks_per_node", "reserved-sbatch-option"),
+        ({"options": {"mem": 1, "--mem": 2}}, "options.--mem", "conflicting-keys"),
+        ({"requeue": True, "options": {"open-mode": "truncate"}}, "options.open-mode", "conflicting-keys"),
+        ({"requeue": True, "options": {"signal": "KILL@60"}}, "options.signal", "conflicting-keys"),
+        ({"cpus_per_task": 2, "options": {"cpus-per-gpu": 2}}, "options.cpus-per-gpu", "conflicting-keys"),
+        ({"options": {"constriant": "a100"}}, "options.constriant", "unknown-sbatch-option"),
+        ({"gpus_per_node": 1}, "gpus_per_node", "too-few-gpus"),
+        ({"gpus_per_node": 8}, "gpus_per_node", "idle-gpus"),
+        ({"cpus_per_task": 1}, "cpus_per_task", "too-few-cpus"),
+    ],
+)
+def test_findings(slurm, key, code):
+    findings = distcore.check({"slurm": slurm, "resources": {"procs_per_node": 2}})
+    assert [(finding.key, finding.code) for finding in findings] == [(f"slurm.{key}", code)]
+
+
+@pytest.mark.parametrize(("job", "word"), [({"name": "a\n#SBATCH -N9"}, "--name"), ({"text": "x" * 140_000}, "bytes")])
+def test_render_refuses_what_a_script_cannot_carry(job, word):
+    with pytest.raises(distcore.ConfigError, match=word):
+        render(**job)
+
+
+PIECES = [*" '\"\\$`;&#:~*!\n\r\t", "$(touch x)", "\n#SBATCH --nodes=9\n", "\n\n", "é", "\u2028", "\udcff"]
+TEXT = st.lists(st.sampled_from(PIECES) | st.characters(min_codepoint=1, codec="utf-8"), max_size=5).map("".join)
+
+
+@settings(max_examples=60)
+@given(arguments=st.lists(TEXT, max_size=5), config=TEXT)
+def test_text_arrives_as_typed(programs, arguments, config):
+    programs(srun='while [[ $1 = --* ]]; do shift; done; exec "$@"')
+    programs(**{"my python": 'printf "%s\\0" "$DISTCORE_CONFIG" "$@"'})
+    script = render({"python": "my python"}, arguments, text=config).text
+    assert bash(script).stdout.split(b"\0")[:-1] == [os.fsencode(word) for word in (config, *arguments)]
+    assert sum(line.startswith("#SBATCH") for line in script.splitlines()) == 5
+
+
+def test_setup_is_shell_code_and_its_failure_ends_the_job(programs):
+    programs(srun='echo "$GREETING"; exit 3')
+    done = bash(render({"setup": "export GREETING=$(echo hello)"}).text)
+    assert (done.stdout, done.returncode) == (b"hello\n", 3)
+    done = bash(render({"setup": ["(exit 4)", "echo unreached"]}).text)
+    assert (done.stdout, done.returncode) == (b"", 4)
+
+
+def test_submit_sends_the_dry_run_and_prints_the_commands(cli, programs, tmp_path):
+    programs(sbatch='cat >sent; env >environ; echo "42;north"')
+    arguments = ("--set", "slurm.partition=gpu", "train.py", "a b")
+    outer = {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_CPU": "1", "SLURM_CONF": "site.conf"}
+    said = cli("submit", "--to", "slurm", *arguments, env=outer).stdout
+    assert (tmp_path / "sent").read_text() == cli("submit", "--to", "slurm", "--dry-run", *arguments).stdout
+    assert [line for line in (tmp_path / "environ").read_text().split() if "SLURM_" in line[:6]] == [
+        "SLURM_CONF=site.conf"
+    ]
+    for text in ("submitted 42\n", "squeue --clusters=north -j 42", "slurm-42.out", "scancel --clusters=north 42"):
+        assert text in said
+
+
+def test_nothing_is_sent_on_an_error(cli, programs, tmp_path):
+    programs(sbatch="touch sent")
+    config = json.dumps({"slurm": {"options": {"wrap": "id"}}})
+    assert "slurm.setup" in cli("submit", "--to", "slurm", "a.py", env={"DISTCORE_CONFIG": config}, code=1).stderr
+    assert not (tmp_path / "sent").exists()
+
+
+def test_without_sbatch_the_error_says_where_to_run(cli, tmp_path):
+    assert "login node" in cli("submit", "--to", "slurm", "a.py", env={"PATH": str(tmp_path)}, code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("state", "exit_code", "code"),
+    [("COMPLETED", "0:0", 0), ("FAILED", "3:0", 3), ("CANCELLED", "0:15", 143), ("TIMEOUT", "0:0", 1)],
+)
+def test_only_a_completed_job_gives_zero(state, exit_code, code):
+    assert Status(state=state, exit_code=exit_code).code == code
+
+
+def test_wait_outlasts_an_outage_and_then_asks_accounting(programs, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    answers = "[ -e asked ] && echo 'Invalid job id specified' || echo 'Unable to contact slurm controller'"
+    programs(scontrol=f"({answers}) >&2; touch asked; exit 1", sacct="echo 'CANCELLED by 0|5:0'")
+    assert SlurmTarget().wait("42") == 5
+    programs(sacct="exit 1")
+    with pytest.raises(distcore.SubmitError, match="knows job 42"):
+        SlurmTarget().wait("42")
+
+
+def test_wait_gives_up_on_a_controller_that_stays_away(programs, monkeypatch):
+    monkeypatch.setattr("distcore_slurm.client._OUTAGE_SECONDS", 0)
+    programs(scontrol="echo 'Unable to contact slurm controller' >&2; exit 1")
+    with pytest.raises(distcore.SubmitError, match=r"lost track of job 42.*Unable to contact"):
+        SlurmTarget().wait("42")
