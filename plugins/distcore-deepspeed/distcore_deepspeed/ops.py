@@ -10,9 +10,9 @@ import hashlib
 import importlib.util
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,9 @@ from typing import Any
 import distcore
 
 #: The releases whose NVMe sources are known to compile as one file.
-_JOINABLE = ("0.20.",)
+_JOINABLE = ("0.20.3",)
+#: Constants that several of those files have, each for itself.
+_PRIVATE_NAMES = re.compile(r"\b(c_library_name|c_block_size|c_io_queue_depth)\b")
 _BUILD_TIMEOUT = 1800
 _CACHE = "TORCH_EXTENSIONS_DIR"
 _FLAGS = ["-O0", "-fopenmp", "-w"]  # they wait for the disk, and DeepSpeed too builds async_io at -O0
@@ -47,57 +49,57 @@ def guard_builds() -> None:
 
 @functools.cache
 def load_nvme_ops() -> None:
-    """Load async_io and pin_memory, each compiled as one file: their 13 would parse torch's headers 13 times."""
+    """Load async_io and pin_memory, compiled as one file: their 14 would each parse torch's headers again."""
     import deepspeed
     from deepspeed.git_version_info import installed_ops
     from deepspeed.ops import op_builder
 
+    builders = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
+    is_built = any(installed_ops.get(each.name) or each.name in each._loaded_ops for each in builders)
     try:
-        if deepspeed.__version__.startswith(_JOINABLE) and not installed_ops.get("async_io"):
-            builders = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
-            with ThreadPoolExecutor() as pool:
-                for builder, module in zip(builders, pool.map(_load_joined, builders), strict=True):
-                    builder._loaded_ops.setdefault(builder.name, module)
-        op_builder.AsyncIOBuilder().load(verbose=False)
-    except (RuntimeError, ImportError) as error:
+        if deepspeed.__version__ in _JOINABLE and not is_built:
+            library = _build_joined(builders)
+            for builder in builders:
+                spec: Any = importlib.util.spec_from_file_location(f"distcore_{builder.name}", library)
+                module = builder._loaded_ops[builder.name] = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+        builders[1].load(verbose=False)
+    except (RuntimeError, ImportError, OSError, subprocess.SubprocessError) as error:
         raise distcore.LaunchError(
             "offload to NVMe needs DeepSpeed's async_io op, which could not be built; install a C++ compiler, ninja "
             f"and libaio's headers (apt install g++ libaio-dev)\n{str(error)[-1000:]}"
         ) from error
 
 
-def _load_joined(builder: Any) -> Any:
+def _build_joined(builders: list[Any]) -> Path:
     import torch
     from torch.utils import cpp_extension
 
-    source = _join([Path(builder.deepspeed_src_path(path)) for path in builder.sources()], builder)
+    source = _join(builders)
     # Named by content and not by path, so that virtualenvs with the same versions share one build.
     identity = f"{source} {_FLAGS} {torch.__version__} {sys.implementation.cache_tag} {os.uname().machine}"
-    name = f"distcore_{builder.name}_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+    name = f"distcore_nvme_{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
     folder = _build_folder(name)
     with _locked(folder):
-        if (folder / "complete").exists():
-            spec: Any = importlib.util.spec_from_file_location(name, folder / f"{name}.so")
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
-        print(f"distcore: compiling DeepSpeed's {builder.name} op, once, in {folder}", file=sys.stderr, flush=True)
-        (folder / "lock").unlink(missing_ok=True)
-        (folder / "joined.cpp").write_text(source, encoding="utf-8")
-        module = cpp_extension.load(
-            name,
-            [str(folder / "joined.cpp")],
-            extra_cflags=_FLAGS + os.environ.get("CFLAGS", "").split(),
-            extra_ldflags=builder.strip_empty_entries(builder.extra_ldflags()) + os.environ.get("LDFLAGS", "").split(),
-            build_directory=str(folder),
-        )
-        (folder / "complete").touch()
-        return module
+        if not (folder / "complete").exists():
+            print(f"distcore: compiling DeepSpeed's NVMe ops, once, in {folder}", file=sys.stderr, flush=True)
+            (folder / "lock").unlink(missing_ok=True)
+            (folder / "joined.cpp").write_text(source, encoding="utf-8")
+            cpp_extension.load(
+                name,
+                [str(folder / "joined.cpp")],
+                extra_cflags=[*_FLAGS, os.environ.get("CFLAGS", "")],
+                extra_ldflags=["-laio", "-fopenmp", os.environ.get("LDFLAGS", "")],
+                build_directory=str(folder),
+                is_python_module=False,
+            )
+            (folder / "complete").touch()
+    return folder / f"{name}.so"
 
 
-def _join(files: list[Path], builder: Any) -> str:
+def _join(builders: list[Any]) -> str:
     """The sources with each of their own headers pasted in once, since those have no include guards."""
-    folders = [Path(builder.deepspeed_src_path(path)) for path in builder.include_paths()]
+    folders = [Path(builder.deepspeed_src_path(path)) for builder in builders for path in builder.include_paths()]
     headers = {header.name: header for folder in folders for header in folder.glob("*.h")}
     pasted = set()
 
@@ -113,9 +115,13 @@ def _join(files: list[Path], builder: Any) -> str:
     def expand(file: Path) -> str:
         return re.sub(r'^#include [<"](\w+\.h)[>"]', paste, file.read_text(encoding="utf-8"), flags=re.MULTILINE)
 
-    # These constants are private to their files, and several files have them.
-    private = re.compile(r"\b(c_library_name|c_block_size|c_io_queue_depth)\b")
-    return "\n".join(private.sub(rf"\1_{file.stem}", expand(file)) for file in files)
+    parts = []
+    for builder in builders:
+        for file in (Path(builder.deepspeed_src_path(path)) for path in builder.sources()):
+            if file.name != "deepspeed_pin_tensor_client.cpp":  # it finds pin_memory in another library
+                text = _PRIVATE_NAMES.sub(rf"\1_{file.stem}", expand(file))
+                parts.append(text.replace("TORCH_EXTENSION_NAME", f"distcore_{builder.name}"))
+    return "\n".join(parts)
 
 
 def _build_folder(name: str) -> Path:
