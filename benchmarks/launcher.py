@@ -1,0 +1,110 @@
+"""``distcore run`` beside torchrun: start-up time, memory, and cost per process."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from measure import DISTCORE, medians, print_table, timed
+
+OURS = [DISTCORE, "run", "--no-prefix", "-n"]
+TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone", "--nproc-per-node"]
+# Each rank reports, and then holds still until it is told to go, so that the memory of all can be read at once.
+HOLD = "import os, sys\nos.write(1, b'ready\\n')\nopen(sys.argv[1]).read()\n"
+ALL_REDUCE = """import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+"""
+MIB = 2**20
+
+
+@contextmanager
+def holding(command: Sequence[str], ranks: int) -> Iterator[tuple[float, list[psutil.Process], list[psutil.Process]]]:
+    """The seconds until every rank has reported, the launcher's own processes, and the ranks."""
+    gate = os.open("gate", os.O_RDWR)
+    start = time.perf_counter()
+    with subprocess.Popen([*command, "gate"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
+        try:
+            if [job.stdout.readline() for _ in range(ranks)] != [b"ready\n"] * ranks:
+                sys.exit(f"failed: {' '.join(command)}")
+            seconds = time.perf_counter() - start
+            time.sleep(0.3)
+            family = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+            parents = {process.ppid() for process in family}
+            yield seconds, [p for p in family if p.pid in parents], [p for p in family if p.pid not in parents]
+        finally:
+            os.close(gate)
+
+
+def first_all_reduce(command: Sequence[str], ranks: int) -> tuple[float, float]:
+    with holding([*command, "all_reduce.py"], ranks) as (seconds, launchers, workers):
+        return seconds, sum(process.memory_full_info().pss for process in launchers + workers) / MIB
+
+
+def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    return sum(int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) for process in processes) / 1e9
+
+
+def at_rest(launcher: Sequence[str], ranks: int, idle: float = 0) -> tuple[float, float, float]:
+    """The launcher's summed RSS in MiB, the CPU milliseconds that it took to start the ranks, and those while idle."""
+    command = [*launcher, str(ranks), "--no-python", "sh", "-c", "echo ready; exec cat $0"]
+    with holding(command, ranks) as (_, launchers, _):
+        before = cpu_seconds(launchers)
+        time.sleep(idle)
+        memory = sum(process.memory_info().rss for process in launchers) / MIB
+        return memory, before * 1000, (cpu_seconds(launchers) - before) * 1000
+
+
+def compare(measure: str, theirs: float, ours: float, unit: str, target: str) -> list[str]:
+    digits = 2 if unit == "s" else 0
+    return [measure, f"{theirs:.{digits}f} {unit}", f"{ours:.{digits}f} {unit}", f"{theirs / ours:.1f}x", target]
+
+
+def main() -> None:
+    os.mkfifo("gate")
+    Path("empty.py").touch()
+    Path("all_reduce.py").write_text(ALL_REDUCE + HOLD)
+    empty = medians(
+        {"theirs": lambda: timed([*TORCHRUN, "2", "empty.py"]), "ours": lambda: timed([*OURS, "2", "empty.py"])}, 9
+    )
+    rest = medians({"theirs": lambda: at_rest(TORCHRUN, 2, 1), "ours": lambda: at_rest(OURS, 2, 1)}, 3)
+    cases = {
+        "theirs 2": lambda: first_all_reduce([*TORCHRUN, "2"], 2),
+        "ours 2": lambda: first_all_reduce([*OURS, "2"], 2),
+        "theirs 8": lambda: first_all_reduce([*TORCHRUN, "8"], 8),
+        "ours 8": lambda: first_all_reduce([*OURS, "8", "--preload", "torch"], 8),
+    }
+    reduce = medians(cases, 5)
+    sizes = medians({str(ranks): lambda ranks=ranks: at_rest(OURS, ranks) for ranks in (2, 8, 64, 256)}, 9)
+    print_table(
+        ["Measure", "torchrun", "distcore run", "Ratio", "Target"],
+        [
+            compare("Empty script, 2 ranks", empty["theirs"][0], empty["ours"][0], "s", "8x"),
+            compare("Launcher's RSS, summed", rest["theirs"][0], rest["ours"][0], "MiB", "4x"),
+            compare("To the first all-reduce, 2 ranks", reduce["theirs 2"][0], reduce["ours 2"][0], "s", "1.7x"),
+            compare("The same, 8 ranks, `--preload torch`", reduce["theirs 8"][0], reduce["ours 8"][0], "s", "4.5x"),
+            compare("The whole job's PSS there", reduce["theirs 8"][1], reduce["ours 8"][1], "MiB", "4x"),
+            ["CPU in an idle second", f"{rest['theirs'][2]:.1f} ms", f"{rest['ours'][2]:.1f} ms", "", "none"],
+        ],
+    )
+    print()
+    print_table(
+        ["Processes", "Launcher's RSS", "Launcher's CPU", "CPU per process"],
+        [
+            [name, f"{rss:.0f} MiB", f"{cpu:.0f} ms", f"{cpu / int(name):.1f} ms"]
+            for name, (rss, cpu, _) in sizes.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        main()

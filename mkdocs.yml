@@ -1,0 +1,34 @@
+site_name: distcore
+theme: {name: readthedocs, highlightjs: false}
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+markdown_extensions: [tables, fenced_code]
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+nav:
+  - index.md
+  - concepts.md
+  - config.md
+  - command-line.md
+  - launcher.md
+  - training-loop.md
+  - migrating.md
+  - support.md
+  - Backends:
+      - backends/lightning.md
+      - backends/torch.md
+      - backends/deepspeed.md
+      - backends/paddle.md
+      - backends/mindspore.md
+  - Clusters:
+      - clusters/slurm.md
+      - clusters/kubeflow.md
+      - clusters/sagemaker.md
+      - clusters/mpi.md
+  - findings.md
+  - api.md
+  - plugins.md
+  - tutorial.md
+  - benchmarks.md
+  - contributing.md
