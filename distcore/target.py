@@ -20,6 +20,8 @@ class Job:
 
     #: ``--name``, or else the script's name in lower-case letters, digits and dashes.
     name: str
+    #: Whether the user gave the name. A cluster that wants unique names may add to one that was derived.
+    is_named: bool = True
     plan: Plan
     nodes: int
     #: None leaves the count to the node.

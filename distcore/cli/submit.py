@@ -92,6 +92,7 @@ def _job(plan: Plan, flags: dict[str, Any], left_out: set[str]) -> Job:
     stem = script.target if script.is_module else os.path.splitext(os.path.basename(script.target))[0]
     return Job(
         name=flags["name"] or re.sub(r"^[^a-z]+|-$", "", re.sub(r"[^a-z0-9]+", "-", stem.lower())[:30]) or "job",
+        is_named=bool(flags["name"]),
         plan=plan,
         nodes=plan.resources.nodes or 1,
         procs_per_node=procs,

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import distcore
+from distcore.launch.devices import cpu_quota
 
 DUMP = "print(json.dumps(dict(os.environ, argv=sys.argv, name=__name__, path=sys.path[0])))"
 
@@ -58,8 +59,25 @@ def test_a_module_and_a_program(cli, script, mode):
 def test_auto_counts_devices(cli):
     echo = ["--no-prefix", "--no-python", "sh", "-c", "echo $WORLD_SIZE"]
     assert cli("run", "-n", "auto", *echo, env={"CUDA_VISIBLE_DEVICES": "0,2,5"}).stdout == "3\n" * 3
-    cpus = len(os.sched_getaffinity(0))
+    cpus = min(len(os.sched_getaffinity(0)), cpu_quota("/sys/fs/cgroup") or 9999)
     assert cli("run", "-n", "auto", *echo, env={"CUDA_VISIBLE_DEVICES": ""}).stdout == f"{cpus}\n" * cpus
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_a_containers_cpu_quota(files, cores):
+    Path("cpu").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text + "\n")
+    assert cpu_quota(".") == cores
 
 
 def test_the_config_sets_the_count_and_reaches_the_ranks_privately(cli, script, toy):
