@@ -51,7 +51,7 @@ class Registry:
             self._load(point)
 
     def _load(self, point: EntryPoint) -> None:
-        # importlib.metadata's own parser would import the email package, a tenth of the launcher's start-up.
+        # Every command reads this for every plugin, and importlib.metadata's own parser is slow to import and to run.
         metadata = (point.dist and (point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO"))) or ""
         header = metadata.partition("\n\n")[0]
         fields = dict(re.findall(r"^(Name|Version): (.*)$", header, re.MULTILINE))

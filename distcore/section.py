@@ -49,7 +49,7 @@ class Section:
     def __init_subclass__(cls) -> None:
         cls._keys = cls._keys | {name: key for name, key in vars(cls).items() if isinstance(key, Key)}
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         section, findings = self._parse(values)
         if findings := findings or section._conflicts():
             raise ConfigError(findings)
@@ -93,7 +93,7 @@ class Section:
         """The keys that were given, as plain data."""
         return {name: _plain(value) for name, value in self._given.items()}
 
-    def replace(self: S, **changes: Any) -> S:
+    def replace(self: S, /, **changes: Any) -> S:
         """A validated copy with some keys changed."""
         replaced = self._parse(changes)[0]._given
         return type(self)(**{name: value for name, value in self._given.items() if name not in replaced} | changes)

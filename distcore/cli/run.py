@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -71,6 +72,7 @@ job_arguments = options(
 @job_arguments
 def command(**flags: Any) -> None:
     """Check the config, then start and watch this node's processes."""
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a request for stacks must not kill a node that awaits the others
     plugins, script = get_registry(), script_from(flags)
     _require_present(script)
     detection = detect(plugins, os.environ)

@@ -64,8 +64,12 @@ def open_sinks(loop: Loop) -> tuple[Sink, Sink]:
 class Stream:
     """One process's stdout or stderr. It is a terminal where ours is, so that progress bars draw."""
 
-    def __init__(self, loop: Loop, sink: Sink, prefix: str, log: BinaryIO | None, prompts: bool) -> None:
-        self._loop, self._sink, self._prefix, self._log, self._prompts = loop, sink, prefix.encode(), log, prompts
+    def __init__(
+        self, loop: Loop, sink: Sink, prefix: str, log: BinaryIO | None, *, is_alone: bool, prompts: bool
+    ) -> None:
+        self._loop, self._sink, self._prefix, self._log = loop, sink, prefix.encode(), log
+        # Half a line is worth showing to a person, or where no other process can cut into it.
+        self._shows_halves, self._prompts = is_alone or sink.is_terminal, prompts
         self.fd, self.child_end = _open_terminal(sink.fd, len(prefix)) if sink.is_terminal else os.pipe()
         os.set_blocking(self.fd, False)
         self._held = bytearray()
@@ -108,7 +112,7 @@ class Stream:
         self._held += rest
         if b"\r" in rest or self._sink.writer is self or len(self._held) > _LONGEST_LINE:
             self._release()
-        elif self._held and (not self._prefix or self._sink.is_terminal or (self._prompts and rest.endswith(_PROMPT))):
+        elif self._held and (self._shows_halves or (self._prompts and rest.endswith(_PROMPT))):
             self._loop.after(self, 0.2, self._release)
 
     def _release(self) -> None:

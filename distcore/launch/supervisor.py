@@ -52,7 +52,7 @@ class Supervisor:
         is_alone = len(commands) == 1 and not self._peers.links
         try:
             for command in commands:
-                self._start(command, f"[{command.name}] " if self._settings.prefix and not is_alone else "")
+                self._start(command, is_alone)
         except OSError as error:
             self.kill()
             raise LaunchError(f"cannot start {command.name}: {error}") from None
@@ -70,14 +70,15 @@ class Supervisor:
             (each for each in self._failures if each.name == self._suspect[0]), next(iter(self._failures), None)
         )
 
-    def _start(self, command: Command, prefix: str) -> None:
+    def _start(self, command: Command, is_alone: bool) -> None:
+        prefix = f"[{command.name}] " if self._settings.prefix and not is_alone else ""
         streams = []
         for sink in self._sinks:
             path = self._settings.log_dir and os.path.join(
                 self._settings.log_dir, command.name.replace(" ", "-") + ".log"
             )
             log = open(path, "ab", buffering=0) if path else None  # noqa: SIM115
-            streams.append(Stream(self._loop, sink, prefix, log, prompts=command.takes_stdin))
+            streams.append(Stream(self._loop, sink, prefix, log, is_alone=is_alone, prompts=command.takes_stdin))
         child = self._starting = _Child(command, streams[0], streams[1])
         pid = spawn(command, child.stdout.child_end, child.stderr.child_end, bool(self._settings.preload))
         for stream in streams:

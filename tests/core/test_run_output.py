@@ -3,6 +3,8 @@ import pty
 import subprocess
 from pathlib import Path
 
+import pytest
+
 
 def test_lines_are_whole_prefixed_and_keep_their_stream(cli, script, mode):
     body = """
@@ -19,11 +21,11 @@ def test_lines_are_whole_prefixed_and_keep_their_stream(cli, script, mode):
     assert sorted(done.stderr.split(b"\n")) == [b"[rank %d] \xff\xfe no newline" % rank for rank in range(3)]
 
 
-def test_a_slow_half_line_is_not_cut(cli, script):
+@pytest.mark.parametrize("flags", [[], ["--no-prefix"]])
+def test_a_slow_half_line_is_not_cut(cli, script, flags):
     body = "os.write(1, b'half'); time.sleep(0.3 + rank); os.write(1, b' and half\\n')"
-    assert sorted(cli("run", "-n", 2, script(body)).stdout.splitlines()) == [
-        f"[rank {n}] half and half" for n in (0, 1)
-    ]
+    lines = cli("run", "-n", 2, *flags, script(body)).stdout.splitlines()
+    assert [line.rpartition("] ")[2] for line in lines] == ["half and half"] * 2
 
 
 def test_one_process_gives_its_bytes_unchanged(cli, script):
