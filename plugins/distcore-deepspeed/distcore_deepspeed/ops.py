@@ -31,11 +31,11 @@ _FLAGS = ["-O0", "-fopenmp", "-w"]  # they wait for the disk, and DeepSpeed too 
 @functools.cache
 def guard_builds() -> None:
     """Skip the op that a CPU job does not need, and never wait on the lock that a killed build left behind."""
-    from deepspeed.comm import torch as backend
     from deepspeed.ops.op_builder.builder import OpBuilder
 
+    backend: Any = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is PyTorch itself
     # A faster all-reduce within one CPU node, which takes minutes to compile. gloo gives the same sums.
-    if hasattr(backend, "build_shm_op") and os.environ.get("DS_BUILD_SHM_COMM") != "1":
+    if os.environ.get("DS_BUILD_SHM_COMM") != "1":
         backend.build_shm_op = lambda: None
     build = OpBuilder.jit_load
 

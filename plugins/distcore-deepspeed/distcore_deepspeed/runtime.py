@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import sysconfig
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
     """
     select_accelerator(device_type)
     guard_builds()
+    # torch says this of DeepSpeed's calls at every micro-batch, and the user can do nothing about it.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning)
     if blocks := settings.nvme_blocks(config):
         import torch.distributed as dist
 
