@@ -54,12 +54,10 @@ class Connected(Mixin):
         launchers = importlib.import_module(f"{self.package}.strategies.launchers")
         self._launcher = launchers._MultiProcessingLauncher(self, start_method="fork")
 
-    def use_script_launcher(self, procs: int, start: Callable[[], list[Any]], is_started: bool) -> None:
+    def use_script_launcher(self, procs: int, start: Callable[[], list[Any]]) -> None:
         """Lightning's own launcher, which relays signals and sets thread counts, with ``start`` to make the ranks."""
         self._launcher = script_launcher(self.package, self.cluster_environment, procs, self.num_nodes)
         self._launcher.launch = _Launch(self._launcher, start)
-        if is_started:  # a notebook can be a rank; it only cannot be run again as a script
-            self._launcher = None if _is_interactive(self.package) else self._launcher
 
     def become(self, other: Any) -> None:
         """Turn into the strategy ``other``, keeping what the Trainer has set, since it already holds this object."""
@@ -85,11 +83,6 @@ class _Launch:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self._launcher.procs = self._start()
         return type(self._launcher).launch(self._launcher, *arguments, **keywords)
-
-
-def _is_interactive(package: str) -> bool:
-    fabric = "lightning.fabric" if package.startswith("lightning.") else "lightning_fabric"
-    return bool(importlib.import_module(f"{fabric}.utilities.imports")._IS_INTERACTIVE)
 
 
 def script_launcher(package: str, cluster_environment: Any, procs: int, nodes: int) -> Any:

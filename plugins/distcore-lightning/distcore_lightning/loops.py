@@ -56,13 +56,16 @@ class FabricLoop(Configured):
                 _warn(f"batch.accumulation is {plan.batch.accumulation}, but the optimizer stepped before that")
         return super().optimizer_step(*arguments, **keywords)
 
+    def without_sync(self, fabric: Any, model: Any, enabled: bool) -> Any:
+        return fabric.no_backward_sync(model, enabled)
+
     def take_micro_batch(self, fabric: Any, model: Any, optimizer: Any, compute_loss: Callable[[], Any]) -> Any:
         accumulation = self.plan.batch.accumulation or 1
         passes = vars(optimizer)["distcore_passes"] = vars(optimizer).get("distcore_passes", 0) + 1
         is_last = passes % accumulation == 0
-        with fabric.no_backward_sync(model, enabled=not is_last):
+        with self.without_sync(fabric, model, enabled=not is_last):
             loss = compute_loss()
-            fabric.backward(loss / accumulation)
+            fabric.backward(loss / accumulation, model=model)
         if is_last:
             if (norm := self.plan.gradient_clipping) is not None:
                 # In fp16 an overflow is routine, and the scaler skips that step.

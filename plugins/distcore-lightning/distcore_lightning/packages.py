@@ -35,6 +35,11 @@ def choose(packages: Sequence[str], named: str | None = None) -> str:
     return unified if find_spec(standalone) is None and find_spec("lightning") is not None else standalone
 
 
+def fabric_of(package: str) -> str:
+    """The Fabric in the same copy of Lightning, which has the utilities that its Trainer uses too."""
+    return FABRIC[package.startswith("lightning.")]
+
+
 def _homes(values: Iterable[object]) -> list[str]:
     """The modules among ``values``, and those that define the classes among them or their bases."""
     homes = []

@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 import distcore
-from distcore_lightning import checks, internals, packages, settings
+from distcore_lightning import checks, children, internals, packages, settings
 from distcore_lightning.membership import Membership
 
 
@@ -113,7 +113,9 @@ class Ranks(Configured):
         announce(membership.reading)
         if membership.forks:
             return self.use_fork_launcher()
-        self.use_script_launcher(procs, membership.start, is_started=membership.is_rank)
+        if membership.is_rank and children.is_interactive():  # Lightning would refuse, though it has nothing to start
+            return self.use_no_launcher()
+        self.use_script_launcher(procs, membership.start)
 
     def _devices(self, procs: int) -> list[Any]:
         if not self.membership.is_rank or self.parallel_devices[0].type == "cpu":

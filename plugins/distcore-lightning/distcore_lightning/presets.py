@@ -41,7 +41,9 @@ UNSUPPORTED: Mapping[str, str] = {
         for unused in ("", "_find_unused_parameters_false", "_find_unused_parameters_true")
         if f"ddp_{start}{unused}" not in DDP
     },
-    **dict.fromkeys(("single_xla", "xla", "xla_debug", "xla_fsdp"), "XLA devices are not supported; use ddp or fsdp2"),
+    **dict.fromkeys(
+        ("single_tpu", "single_xla", "xla", "xla_debug", "xla_fsdp"), "XLA devices are not supported; use ddp or fsdp2"
+    ),
     "deepspeed_stage_1_offload": "remove strategy, and set parallel.zero_stage to 1 and parallel.offload to cpu",
     "dp": "use ddp",
     "fsdp": "use fsdp2",

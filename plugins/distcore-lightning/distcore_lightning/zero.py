@@ -5,16 +5,17 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import distcore
-from distcore_lightning import settings
-from distcore_lightning.loops import TrainerLoop
+from distcore_lightning import packages, settings
+from distcore_lightning.loops import FabricLoop, TrainerLoop
 from distcore_lightning.placement import Ranks
 
 _CONFIG_PATH = "PL_DEEPSPEED_CONFIG_PATH"
+_MANAGED = "managed_gradient_accumulation"
 
 
 def _device_type(plan: distcore.Plan) -> str:
@@ -71,7 +72,7 @@ class Zero(Ranks):
 
         self.join()
         self.accelerator.setup_device(self.root_device)
-        importlib.import_module(f"{self.package}.utilities.seed").reset_seed()
+        importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.seed").reset_seed()
         # DeepSpeed takes this for the index of its device.
         os.environ["LOCAL_RANK"] = str(self.local_rank if self.root_device.type == "cpu" else self.root_device.index)
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -94,20 +95,49 @@ class TrainerZero(TrainerLoop, Zero):
         return super().load_checkpoint(*arguments, **keywords)
 
 
-class FabricZero(Zero):
+class FabricZero(FabricLoop, Zero):
+    """Makes DeepSpeed follow the same loop as DDP: backward for each micro-batch, then clip, then one step."""
+
     def setup_environment(self) -> None:
+        import deepspeed
+
         super().setup_environment()
-        self.config["gradient_accumulation_steps"] = self.plan.batch.accumulation or 1
+        zero = self.config.get("zero_optimization", {})
+        has_early_reduction = zero.get("overlap_comm") and zero.get("stage", 0) < 2
+        is_compiled = self.config.get("compile", {}).get("deepcompile")
+        if hasattr(deepspeed.DeepSpeedEngine, _MANAGED) and not has_early_reduction and not is_compiled:
+            self.config[_MANAGED] = False
+        elif (self.plan.batch.accumulation or 1) > 1:
+            message = f"with this config, DeepSpeed {deepspeed.__version__} cannot leave accumulation to Fabric's loop"
+            hint = "use a Trainer; or a DeepSpeed of 0.20.3 or later, without DeepCompile or overlap_comm below stage 2"
+            finding = distcore.Finding.error("unsupported-setting", "batch.accumulation", message, hint)
+            raise distcore.ConfigError(finding)
+        self.config["gradient_accumulation_steps"] = 1
+        self.engines: dict[int, Any] = {}
         self.finish_fabric_config()
+
+    def setup_module_and_optimizers(self, *arguments: Any, **keywords: Any) -> Any:
+        result = super().setup_module_and_optimizers(*arguments, **keywords)
+        self.engines[id(result[1][0])] = result[0]
+        return result
+
+    def optimizer_step(self, optimizer: Any, **keywords: Any) -> Any:
+        """Fabric steps the bare optimizer, which skips the engine's reduction of accumulated gradients."""
+        self._has_clipped = True
+        return super().optimizer_step(self.engines.get(id(optimizer), optimizer), **keywords)
+
+    def clip_norm(self, module: Any, optimizer: Any, max_norm: float, norm_type: float = 2.0, **keywords: Any) -> None:
+        """The engine clips as it steps, to the norm that it was made with."""
+        if (max_norm, norm_type) != (self.config["gradient_clipping"], 2.0):
+            message = f"DeepSpeed clips only to the config's 2-norm, and the script asks for a {norm_type:g}-norm of"
+            hint = f"set gradient_clipping to {max_norm}"
+            finding = distcore.Finding.error("script-conflict", "gradient_clipping", f"{message} {max_norm}", hint)
+            raise distcore.ConfigError(finding)
+
+    def without_sync(self, fabric: Any, model: Any, enabled: bool) -> AbstractContextManager[None]:
+        return nullcontext()  # the engine decides when to reduce
 
     def load_checkpoint(self, path: Any, state: Any = None, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(state, dict) and any(hasattr(value, "param_groups") for value in state.values()):
             self.refuse_unsafe_resume()
         return super().load_checkpoint(path, state, *arguments, **keywords)
-
-    def take_micro_batch(self, fabric: Any, model: Any, optimizer: Any, compute_loss: Callable[[], Any]) -> Any:
-        """The engine scales the loss, counts the micro-batches, clips and clears the gradients."""
-        loss = compute_loss()
-        fabric.backward(loss, model=model)
-        optimizer.step()
-        return loss.detach()

@@ -1,0 +1,87 @@
+"""One script under each launcher, and under none."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import distcore
+
+pytestmark = pytest.mark.framework
+
+EXACT = 1e-6
+ROOT = Path(__file__).parents[3]
+
+
+def config(**resources):
+    values = {"backend": "lightning", "batch": {"global_size": 8}, "env": {"FROM_THE_CONFIG": "yes"}}
+    return {"DISTCORE_CONFIG": json.dumps({**values, "resources": resources})}
+
+
+def assert_one_job(reports, launcher, nodes=1):
+    reports.sort(key=lambda report: report["rank"])
+    world = 2 * nodes
+    assert len(reports) == world
+    for rank, report in enumerate(reports):
+        assert report.pop("difference") < EXACT
+        if nodes > 1 and rank % 2 == 0:  # a pod's first process imports Lightning before anyone has told it its rank
+            report["ran_rank_zero_code"] = rank == 0
+        assert report == {
+            "share": 1,
+            "rank": rank,
+            "place": [rank // 2, rank % 2, world],
+            "detected": [launcher, rank, True],
+            "gathered": list(range(world)),
+            "is_main": rank == 0,
+            "ran_rank_zero_code": rank == 0,
+            "variable": "yes",
+        }
+
+
+def test_under_distcore_run_with_lightning_preloaded(job):
+    launcher = ("-m", "distcore", "run", "--preload", "pytorch_lightning")
+    assert_one_job(job("train", *launcher, envs=[config(procs_per_node=2)]), "distcore")
+
+
+def test_under_torchrun(job):
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={distcore.free_port()}")
+    assert_one_job(job("train", *launcher, envs=[config()]), "torchrun")
+
+
+def test_under_plain_python_even_where_local_was_forced(job):
+    assert_one_job(job("train", envs=[config(procs_per_node=2) | {"DISTCORE_ENVIRONMENT": "local"}]), "lightning")
+
+
+def test_under_plain_python_in_two_pods(job):
+    port = str(distcore.free_port())
+    shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "WORLD_SIZE": "4", **config(nodes=2, procs_per_node=2)}
+    for prefix in ("", "PET_"):
+        shared |= {f"{prefix}MASTER_ADDR": "127.0.0.1", f"{prefix}MASTER_PORT": port}
+    pods = [shared | {"RANK": pod, "PET_NODE_RANK": pod} for pod in "01"]
+    assert_one_job(job("train", envs=pods), "lightning", nodes=2)
+
+
+def test_native_takes_the_trainers_devices_where_the_config_has_none(job):
+    reports = job("own_devices")
+    assert len(reports) == 2, "the second strategy started ranks of its own"
+    for report in reports:
+        assert [fit["class"].rpartition(".")[2] for fit in report["fits"]] == ["DDPStrategy", "DeepSpeedStrategy"]
+        assert all(fit["difference"] < EXACT and (fit["world"], fit["ranks"]) == (2, [0, 1]) for fit in report["fits"])
+        assert report["stop"] == {"steps": 3, "afterwards": True}
+
+
+def test_setup_starts_the_ranks_once_and_a_late_failure_is_the_jobs(job):
+    reports = job("entered", code=7)
+    assert [len(blocks) for blocks in reports] == [2, 2]
+    for block in (*reports[0], *reports[1]):
+        assert block["difference"] < EXACT
+        assert (block["variables"], block["is_restored"]) == (["yes", "yes"], True)
+
+
+def test_the_demo_prints_its_progress_and_accuracy_and_nothing_else(cli):
+    done = cli("run", "-c", "examples/lightning/digits.yaml", "examples/lightning/digits.py", cwd=ROOT)
+    *epochs, last = done.stdout.splitlines()
+    assert [int(re.search(r"epoch +(\d+)/10", line)[1]) for line in epochs] == list(range(1, 11))
+    assert float(re.search(r"accuracy on 360 held-out digits: ([\d.]+)% \(2 processes\)", last)[1]) > 95
+    assert done.stderr == ""
