@@ -1,0 +1,114 @@
+"""PaddleRec's YAML files, and the flat dict that its loader makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import distcore
+from distcore_paddle.tables import flatten
+
+_SECTIONS = ("runner", "hyper_parameters", "table_parameters")
+#: PaddleRec's keys that are ours under another name.
+_RENAMED = {
+    "runner.sync_mode": "strategy",
+    "runner.train_batch_size": "batch.micro_size",
+    "hyper_parameters.adam_d2sum": "paddle.adam_d2sum",
+    "stat_var_names": "paddle.stat_var_names",
+    **{
+        f"runner.{name}": f"paddle.{name}"
+        for name in ("geo_step", "dump_fields_path", "dump_fields", "dump_param", "local_sparse", "remote_sparse")
+    },
+}
+#: Sections that are ours as a whole; the backend catches a typo in them.
+_PASSED = {"runner.fs_client": "paddle.fs_client", "table_parameters": "paddle.table_parameters"}
+#: In the order in which PaddleRec's trainer looks at them.
+_DEVICES = {"runner.use_xpu": "xpu", "runner.use_npu": "npu", "runner.use_gpu": "gpu"}
+_LEFT_TO_THE_SCRIPT = {
+    "runner.split_file_list": "give each trainer files[strategy.data_rank :: strategy.plan.world_size]",
+    "runner.warmup_model_path": "pass the folder to strategy.minimize() as resume_from",
+    "runner.with_coordinator": "start a federated job, and its coordinator, with Paddle's own launcher",
+}
+_OUR_OWN = ("strategy", "parallel", "batch", "precision", "gradient_clipping", "resources", "env", "paddle")
+
+
+class PaddleRec(distcore.Format):
+    """What PaddleRec's ``get_strategy`` and trainers read. A file with no ``sync_mode`` is a collective job."""
+
+    name = "paddlerec"
+
+    def recognises(self, data: Mapping[str, Any]) -> bool:
+        return any(str(key).partition(".")[0] in _SECTIONS for key in data)
+
+    def read(self, data: Mapping[str, Any]) -> distcore.Translation:
+        flat = dict(flatten(data))
+        values: dict[str, Any] = {"backend": "paddle", "strategy": "collective"}
+        origins = {ours: theirs for theirs, ours in (_RENAMED | _PASSED).items()}
+        findings = [*_misshapen(flat), *_unread(flat)]
+        for key, value in flat.items():
+            if key in _RENAMED:
+                values[_RENAMED[key]] = value
+            for theirs, ours in _PASSED.items():
+                if key == theirs or key.startswith(f"{theirs}."):
+                    values[ours + key.removeprefix(theirs)] = value
+        for key, kind in reversed(_DEVICES.items()):
+            try:
+                is_used = key in flat and _as_switch(flat[key])
+            except ValueError as error:
+                findings.append(distcore.Finding.error("invalid-value", key, str(error), "write True or False"))
+                continue
+            if is_used or (key in flat and kind == "gpu"):
+                values["resources.accelerator"], origins["resources.accelerator"] = kind if is_used else "cpu", key
+        if "runner.thread_num" in flat and values["strategy"] != "collective":
+            try:
+                values["env.CPU_NUM"] = _as_threads(flat["runner.thread_num"])
+            except ValueError as error:
+                hint = "give a number of threads"
+                findings.append(distcore.Finding.error("invalid-value", "runner.thread_num", str(error), hint))
+        return distcore.Translation(values=values, findings=findings, origins=origins)
+
+
+def _as_switch(value: object) -> bool:
+    """PaddleRec's files write 0 and 1 as well."""
+    return str(value) == "1" if str(value) in ("0", "1") else distcore.as_boolean(value)
+
+
+def _as_threads(value: object) -> int:
+    if (threads := distcore.as_integer(value)) < 1:
+        raise ValueError(f"expected a positive integer, got {threads}")
+    return threads
+
+
+def _misshapen(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
+    for section in ("runner", "hyper_parameters"):
+        if section in flat:
+            is_old = section == "runner" and isinstance(flat[section], list)
+            hint = "a list of runners is PaddleRec 1's form; keep one, as a mapping" if is_old else "indent its keys"
+            yield distcore.Finding.error("invalid-value", section, "expected a mapping of keys", hint)
+    for theirs in (*_RENAMED, *_DEVICES):
+        if any(key.startswith(f"{theirs}.") for key in flat):
+            yield distcore.Finding.error(
+                "invalid-value", theirs, "expected a value, got a mapping", f"correct {theirs}"
+            )
+
+
+def _unread(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
+    """Keys about distribution that have no effect: PaddleRec ignores some, and its scripts act on the others."""
+    import difflib
+
+    absent = {key.rpartition(".")[2]: key for key in _RENAMED if key not in flat}
+    for key, value in flat.items():
+        section, name = key.partition(".")[0], key.rpartition(".")[2].lower()
+        if key in _LEFT_TO_THE_SCRIPT:
+            if str(value).lower() not in ("false", "no", "off", "0", ""):
+                message = "distcore leaves this setting to the script"
+                yield distcore.Finding.warning("untranslated-key", key, message, _LEFT_TO_THE_SCRIPT[key])
+        elif section in _OUR_OWN:
+            message = "distcore's own keys are not read in a PaddleRec file"
+            yield distcore.Finding.warning("untranslated-key", key, message, "put it in a second file, or use --set")
+        elif key not in _RENAMED and key.count(".") < 2:
+            close = difflib.get_close_matches(name[:100], absent, n=1, cutoff=0.87)
+            # Models have hyper-parameters of their own, such as a batch size, under any name.
+            if close and (section != "hyper_parameters" or close[0] != "train_batch_size"):
+                hint = f"did you mean {absent[close[0]]!r}?"
+                yield distcore.Finding.warning("untranslated-key", key, "PaddleRec does not read this key", hint)

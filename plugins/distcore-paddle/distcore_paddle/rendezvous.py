@@ -1,0 +1,97 @@
+"""Waits that have a limit. Paddle's own last a quarter of an hour or more, and do not say who is missing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import time
+from collections.abc import Iterable, Sequence
+
+import distcore
+from distcore_paddle.processes import Endpoint
+
+_POLL = 0.05
+_GREETING_SECONDS = 5
+_PATIENCE = "see its output, or raise DISTCORE_JOIN_TIMEOUT"
+
+
+def connect(endpoint: Endpoint, who: str, seconds: float) -> socket.socket:
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError):
+            connection = socket.create_connection(endpoint, timeout=min(seconds, _GREETING_SECONDS))
+            if connection.getsockname() != connection.getpeername():  # TCP can connect a socket to itself
+                return connection
+            connection.close()
+        if time.monotonic() > deadline:
+            raise distcore.LaunchError(
+                f"{who} did not listen at {endpoint[0]}:{endpoint[1]} within {seconds:g} s; {_PATIENCE}"
+            )
+        time.sleep(_POLL)
+
+
+def lateness(ranks: Sequence[int], seconds: float) -> str:
+    return f"rank {', '.join(map(str, ranks[:20]))} did not join within {seconds:g} s; {_PATIENCE}"
+
+
+def listening_address(endpoint: Endpoint) -> Endpoint:
+    """A job on loopback stays there. Any other address may be one that is only forwarded to this host."""
+    return endpoint if endpoint[0].startswith("127.") else ("", endpoint[1])
+
+
+def wait_for(endpoints: Iterable[Endpoint], role: str, seconds: float) -> None:
+    for number, endpoint in enumerate(endpoints):
+        connect(endpoint, f"{role} {number}", seconds).close()
+
+
+def meet(main: Endpoint, rank: int, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
+    """Every rank's endpoint, which Paddle wants and most launchers do not give. ``main`` is free again on return."""
+    if rank == 0:
+        return _call_roll(main, world_size, own, seconds)
+    with connect(main, "rank 0", seconds) as connection:
+        connection.settimeout(seconds + _GREETING_SECONDS)
+        try:
+            connection.sendall(_line([rank, *own]))
+            answer = json.loads(connection.makefile("rb").readline())
+        except (OSError, ValueError):
+            message = f"rank 0 at {main[0]}:{main[1]} did not answer; see its output, and check that the port is ours"
+            raise distcore.LaunchError(message) from None
+    if isinstance(answer, str):
+        raise distcore.LaunchError(answer)
+    return [(host, port) for host, port in answer]
+
+
+def _call_roll(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
+    deadline, found = time.monotonic() + seconds, {0: own}
+    try:
+        listener = socket.create_server(listening_address(main), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        message = f"rank 0 cannot listen on port {main[1]}: {error.strerror}; choose another MASTER_PORT"
+        raise distcore.LaunchError(message) from None
+    with contextlib.ExitStack() as stack:
+        peers = []
+        with listener:  # closed before anyone is answered, or a quick rank would take it for Paddle's store
+            while len(found) < world_size and (left := deadline - time.monotonic()) > 0:
+                listener.settimeout(left)
+                with contextlib.suppress(OSError, ValueError, TypeError):  # the wait is over, or it was no rank
+                    peer = stack.enter_context(listener.accept()[0])
+                    peer.settimeout(_GREETING_SECONDS)
+                    rank, host, port = json.loads(peer.makefile("rb").readline(1024))
+                    if rank in range(1, world_size):
+                        found[rank] = (host, port)
+                        peers.append(peer)
+        absent = [rank for rank in range(world_size) if rank not in found]
+        problem = absent and lateness(absent, seconds)
+        everyone = [found[rank] for rank in sorted(found)]
+        answer = _line(problem or everyone)
+        for peer in peers:
+            with contextlib.suppress(OSError):
+                peer.sendall(answer)
+    if problem:
+        raise distcore.LaunchError(problem)
+    return everyone
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -1,0 +1,17 @@
+"""Every use of Paddle's private API, each module with the reason for it."""
+
+from __future__ import annotations
+
+import distcore
+
+_SERVER_RELEASES = ("3.0.",)
+
+
+def require_known_release(mode: str) -> None:
+    """The sync and heter workarounds rewrite Paddle's programs, and on other releases could train wrongly."""
+    import paddle
+
+    if not paddle.__version__.startswith(_SERVER_RELEASES):
+        message = f"{mode} crashes in Paddle as shipped, and distcore repairs it for 3.0, not {paddle.__version__}"
+        hint = "install paddlepaddle 3.0.0 with protobuf<7, or use the strategy async or geo"
+        raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "strategy", message, hint))

@@ -1,0 +1,191 @@
+"""The heter mode on Paddle 3.0: trainers look up the embeddings, and heter workers run the dense layers.
+
+The wheel has the trainer for it, but the Python passes that split the program crash, throw their result away and
+lose the push of sparse gradients. Nothing refreshes a heter worker's weights, and nothing ends it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import paddle
+from paddle.distributed import fleet
+
+import distcore
+from distcore_paddle import datasets, rendezvous, saved
+from distcore_paddle.engine import ServerEngine
+from distcore_paddle.environment import HETER_WORKERS, endpoints
+from distcore_paddle.trainer import Batch
+from distcore_paddle.workarounds import runtime
+
+_REFRESH_SECONDS = 0.01
+#: A heter worker opens its port just before it can take work, and gives no sign in between.
+_SETTLE_SECONDS = 0.5
+
+
+@contextlib.contextmanager
+def _repaired_passes() -> Iterator[dict[str, Any]]:
+    """Gives the programs that the passes make: the ``whole`` one, and this role's ``section`` of it."""
+    from paddle.distributed.passes import ps_trainer_pass as passes
+
+    programs: dict[str, Any] = {}
+    for_trainer, for_worker = passes.SplitTrainerOpsPass, passes.SplitHeterWorkerOpsPass
+    make_trainer, make_worker = for_trainer._create_trainer_program, for_worker._create_heter_program
+    find_lookups = passes.DistributedOpsPass._get_pull_sparse_ops
+
+    def keep_trainer(self: Any, section: Any, whole: Any, *rest: Any) -> None:
+        programs.update(section=section, whole=whole.clone())
+        make_trainer(self, section, whole, *rest)
+
+    def keep_worker(self: Any, whole: Any, attributes: Any, section: Any, *rest: Any) -> None:
+        programs.update(section=section, whole=whole)
+        make_worker(self, whole, attributes, section, *rest)
+
+    def find_with_pushes(self: Any, program: Any, attributes: Any) -> Any:
+        return find_lookups(self, program, {**attributes, "is_heter_ps_mode": False})
+
+    with (
+        mock.patch.object(for_trainer, "_remove_var_pair_by_grad", return_value=None),
+        mock.patch.object(for_trainer, "_create_trainer_program", keep_trainer),
+        mock.patch.object(for_worker, "_create_heter_program", keep_worker),
+        mock.patch.object(passes.DistributedOpsPass, "_get_pull_sparse_ops", find_with_pushes),
+    ):
+        yield programs
+
+
+class HeterEngine(ServerEngine):
+    _has_met_workers = False
+
+    def _minimize(self) -> Any:
+        roles = fleet.fleet._role_maker
+        self._place_operators(roles._get_num_stage() if self.setting.environment.role != "server" else None)
+        with _repaired_passes() as programs:
+            program = super()._minimize()
+        if self.setting.environment.role == "server":
+            return program
+        for op in (op for block in programs["section"].blocks for op in block.ops):
+            if op.type == "distributed_push_sparse":  # copying an operator loses this attribute
+                op._set_attr("slots", [0] * len(op.input("Ids")))
+        self._whole = programs["whole"]
+        program._heter_pipeline_opt = {
+            "trainer": "HeterPipelineTrainer",
+            "device_worker": "HeterSection",
+            "trainers": roles._get_stage_trainers(),
+            "trainer_id": roles._role_id(),
+            "pipeline_stage": roles._get_stage_id() - 1,
+            "num_pipeline_stages": roles._get_num_stage(),
+            "section_program": programs["section"],
+            "num_microbatches": 1,
+            "heter_place": roles._heter_device(),
+        }
+        return program
+
+    def _place_operators(self, stages: int | None) -> None:
+        """Without device_guard in the model, the trainers' stage ends at the last embedding."""
+        block = self.model.program.global_block()
+        ops = block.ops
+        for lookup in self.model.lookups:  # the split fails where a stage's backward pass has only the sparse push
+            result = block.var(lookup.output("Out")[0])
+            rows = block.create_var(
+                name=f"{result.name}.rows", shape=result.shape, dtype=result.dtype, lod_level=result.lod_level
+            )
+            lookup._rename_output(result.name, rows.name)
+            attributes = {"scale": 1.0, "op_device": lookup.attr("op_device")}
+            block._insert_op(
+                ops.index(lookup) + 1, type="scale", inputs={"X": rows}, outputs={"Out": result}, attrs=attributes
+            )
+        if not any(op.attr("op_device") for op in ops):
+            last = max((ops.index(lookup) + 1 for lookup in self.model.lookups), default=-1)
+            for index, op in enumerate(ops):
+                op._set_attr("op_device", "cpu" if index <= last else "gpu")
+        devices = [op.attr("op_device") or "cpu" for op in ops]
+        found = [device for index, device in enumerate(devices) if not index or device != devices[index - 1]]
+        if stages is not None and (len(found) != stages or found[0] != "cpu"):
+            message = f"the job has {stages} stages, the first on the CPU, but the model has {', '.join(found)}"
+            hint = 'put the embeddings first, under device_guard("cpu"), and the rest under device_guard("gpu")'
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "strategy", message, hint))
+
+    def start(self, resume_from: str | None) -> None:
+        self._initialise(resume_from)
+        self._connect()
+        if resume_from is not None:
+            tables = {
+                table: files for table, files in self.client.files_by_table().items() if table not in self.client.dense
+            }
+            saved.require_tables(resume_from, tables)
+            for table in tables:
+                fleet.load_one_table(table, resume_from, 0)
+
+    def save(self, folder: str) -> None:
+        """Each dense parameter has a table of its own here, and a server crashes on loading a table of one number."""
+        saved.require_local(folder)
+        super().save(folder)
+        if self.setting.environment.global_rank == 0:
+            self._refresh()
+            saved.write_arrays(folder, self._arrays())
+        self.setting.all_gather(None)
+
+    def evaluate(self, batch: Batch, variable: Any) -> Any:
+        self._forward = self._forward or runtime.forward_only(self._whole)
+        return super().evaluate(batch, variable)
+
+    def train_on_batches(self, batches: Iterable[Batch]) -> None:
+        for dataset in datasets.as_datasets(batches, self.model.inputs, paddle.distributed.QueueDataset):
+            self.train_on_dataset(dataset)
+
+    def train_on_dataset(self, dataset: Any) -> None:
+        if not self._has_met_workers:
+            rendezvous.wait_for(endpoints(os.environ, HETER_WORKERS), "heter worker", self.setting.seconds)
+            time.sleep(_SETTLE_SECONDS)
+            self._has_met_workers = True
+        self._refresh()
+        super().train_on_dataset(dataset)
+
+    def stop(self) -> None:
+        self.client.flush()
+        self.setting.all_gather(None)
+        self.executor.close()  # which ends the thread that listens for gradients
+        super().stop()
+
+    def serve(self) -> NoReturn:
+        """Paddle's loop cannot be left, so the process ends here, when server 0 has."""
+        self.start(None)
+        errors: list[BaseException] = []
+        ended = threading.Event()
+
+        def run(work: Any) -> None:
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
+            ended.set()
+
+        for work in (self._work, self._keep_refreshing, self._wait_for_the_end):
+            threading.Thread(target=run, args=(work,), daemon=True).start()
+        ended.wait()
+        if errors:
+            sys.excepthook(type(errors[0]), errors[0], errors[0].__traceback__)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1 if errors else 0)
+
+    def _work(self) -> None:
+        self.executor.train_from_dataset(program=self.program)
+
+    def _keep_refreshing(self) -> None:
+        while True:
+            self._refresh()
+            time.sleep(_REFRESH_SECONDS)
+
+    def _wait_for_the_end(self) -> None:
+        with rendezvous.connect(self.setting.servers[0], "server 0", self.setting.seconds) as connection:
+            connection.settimeout(None)
+            with contextlib.suppress(ConnectionError):
+                connection.recv(1)

@@ -1,0 +1,27 @@
+"""What Paddle fixes when it is imported, and ``distcore run --preload`` must renew in each rank."""
+
+from __future__ import annotations
+
+import os
+
+import paddle
+
+import distcore
+
+
+def refusals() -> list[distcore.Finding]:
+    if paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu() or paddle.device.get_all_custom_device_type():
+        message = "this build of Paddle opens its devices when it is imported, and a fork cannot use them"
+    elif paddle.distributed.is_initialized():
+        message = "a preloaded module has joined Paddle's process group, which a fork cannot share"
+    else:
+        return []
+    return [distcore.Finding.error("unsafe-preload", "", message, "preload no module that imports paddle")]
+
+
+def renew() -> None:
+    generator = paddle.base.core.default_cpu_generator()
+    # Paddle's own seed has 53 random bits. A small one was chosen by a preloaded module, as it would be in each rank.
+    if generator.initial_seed() >= 2**32:
+        generator.manual_seed(int.from_bytes(os.urandom(8), "big") >> 11)
+    paddle.distributed.parallel._global_parallel_env = None  # get_rank() keeps its first reading of the variables

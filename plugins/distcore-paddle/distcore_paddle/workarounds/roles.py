@@ -1,0 +1,132 @@
+"""Joining a parameter-server job on Paddle 3.0, with a gloo group for the trainers that is made here.
+
+fleet's own group waits for an hour, ignores GLOO_SOCKET_IFNAME, holds up server 0 for five seconds or more, and writes
+a log into the working folder. It also gathers only single numbers.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import time
+from http.server import BaseHTTPRequestHandler
+from socketserver import TCPServer
+from typing import Any, TypeVar
+
+import numpy as np
+from paddle.base import core
+from paddle.distributed import fleet
+
+import distcore
+from distcore_paddle import rendezvous
+from distcore_paddle.environment import endpoints
+from distcore_paddle.processes import Endpoint
+
+T = TypeVar("T")
+_RENDEZVOUS = "PADDLE_GLOO_HTTP_ENDPOINT"
+_STEP_SECONDS = 9_999_999  # Paddle's own: a trainer waits for the others for as long as they train
+
+
+class _Store(TCPServer):
+    """Where gloo's ranks put their addresses, each under its rank. A rank deletes its key when it is connected."""
+
+    allow_reuse_address, request_queue_size, timeout = True, 1024, 1
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(rendezvous.listening_address(endpoint), _Request)
+        self.values: dict[str, bytes] = {}
+        self.connected: set[str] = set()
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: _Store
+    timeout = 5
+
+    def do_GET(self) -> None:
+        value = self.server.values.get(self.path)
+        self._answer(404 if value is None else 200, value or b"")
+
+    def do_PUT(self) -> None:
+        self.server.values[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
+        self._answer(200)
+
+    def do_DELETE(self) -> None:
+        self.server.connected.add(self.path)
+        self._answer(200)
+
+    def _answer(self, status: int, body: bytes = b"") -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        pass
+
+
+def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
+    """This cannot be left to a thread, since a running server holds the GIL."""
+    try:
+        store = _Store(endpoint)
+    except OSError as error:
+        message = f"server 0 cannot listen on port {endpoint[1]}: {error.strerror}; change {_RENDEZVOUS}"
+        raise distcore.LaunchError(message) from None
+    deadline = time.monotonic() + seconds
+    with store:
+        while len(store.connected) < trainers:
+            if time.monotonic() > deadline:
+                present = {key.rpartition("/")[2] for key in store.values}
+                absent = [rank for rank in range(trainers) if str(rank) not in present]
+                raise distcore.LaunchError(rendezvous.lateness(absent or range(trainers), seconds))
+            store.handle_request()
+
+
+class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
+    """fleet's reading of the variables, with a gloo group for the trainers that ``meet`` makes."""
+
+    def _gloo_init(self) -> None:
+        pass
+
+    def meet(self, environment: distcore.ClusterEnvironment, store: Endpoint, seconds: float) -> None:
+        rendezvous.wait_for([store], "server", seconds)
+        group = core.Gloo()
+        group.set_rank(environment.global_rank)
+        group.set_size(environment.world_size)
+        group.set_prefix("")
+        # Left alone, gloo advertises the address of the host's own name, which may be 127.0.1.1.
+        interface = os.environ.get("GLOO_SOCKET_IFNAME") or environment.network_interface
+        group.set_iface(interface or distcore.route_to(store[0]).interface or "")
+        group.set_timeout_seconds(max(round(seconds), 1), _STEP_SECONDS)
+        group.set_http_store(*store, "worker")
+        try:
+            group.init()
+        except (RuntimeError, ValueError, OSError) as error:
+            message = f"the trainers did not all join within {seconds:g} s; see their output"
+            raise distcore.LaunchError(f"{message}, or raise DISTCORE_JOIN_TIMEOUT") from error
+        self._gloo._worker_comm, self._gloo._is_initialized = group, True
+
+    def all_gather(self, value: T) -> list[T]:
+        """This gloo gathers only single numbers, so each trainer's bytes go into their own part of one sum."""
+        group, data = self._gloo._worker_comm, pickle.dumps(value)
+        words = np.frombuffer(data + bytes(-len(data) % 8), np.uint64)
+        ends = np.cumsum(group.all_gather(len(words)))
+        parts = np.zeros(ends[-1], np.uint64)
+        end = ends[self._worker_index()]
+        parts[end - len(words) : end] = words
+        total = np.array(group.all_reduce(parts.tolist(), "sum"), np.uint64)
+        return [pickle.loads(part.tobytes()) for part in np.split(total, ends[:-1])]
+
+
+def join(environment: distcore.ClusterEnvironment, seconds: float) -> Roles:
+    if fleet.fleet._runtime_handle is not None:
+        raise distcore.LaunchError("Paddle can run only one parameter-server job in a process; start another job")
+    stores = endpoints(os.environ, _RENDEZVOUS)
+    if not stores and environment.world_size > 1:
+        raise distcore.LaunchError(f"the trainers have nowhere to meet; set {_RENDEZVOUS} to a free port of server 0")
+    roles = Roles(is_collective=False)
+    fleet.init(roles)
+    if stores and environment.role == "server" and environment.role_rank == 0:
+        _host_meeting(stores[0], environment.world_size, seconds)
+    elif stores and environment.role == "worker":
+        roles.meet(environment, stores[0], seconds)
+    return roles

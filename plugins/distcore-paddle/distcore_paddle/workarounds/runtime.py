@@ -1,0 +1,109 @@
+"""The private parts of fleet's parameter-server runtime that every mode needs. Written for Paddle 3.0.
+
+fleet has no public way to flush gradients, to refresh dense weights or to end the servers. Only builds that pass
+the probe for servers get as far as ``Client``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+from paddle.base import core
+from paddle.distributed import fleet
+
+from distcore_paddle.model import Model
+
+PUSHES = ("send", "send_barrier", "distributed_push_sparse")
+
+
+def static_programs() -> contextlib.AbstractContextManager[Any]:
+    """What FLAGS_enable_pir_api=0 and enable_static() do, where Paddle was imported without the flag."""
+    guard: contextlib.AbstractContextManager[Any] = paddle.pir_utils.OldIrGuard()
+    return guard
+
+
+def keeping(program: Any, is_kept: Callable[[int, Any], bool]) -> Any:
+    """A copy of the program with some of its operators."""
+    block = (copy := program.clone()).global_block()
+    for index in reversed(range(len(block.ops))):
+        if not is_kept(index, block.ops[index]):
+            block._remove_op(index)
+    return copy
+
+
+def forward_only(program: Any) -> Any:
+    forward = keeping(program, lambda _, op: op.type not in PUSHES).clone(for_test=True)
+    forward._heter_pipeline_opt = None
+    for op in forward.global_block().ops:
+        op._set_attr("op_device", "")
+    return forward
+
+
+def keep_tables_local(model: Model) -> None:
+    """Make each sparse_embedding an ordinary one of its stated size, since no server will hold it."""
+    for op in model.lookups:
+        op._set_attr("is_distributed", False)
+        op._set_attr("remote_prefetch", False)
+    for name in model.tables:
+        for program in (model.program, model.startup):
+            program.global_block().var(name).desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+
+
+class Client:
+    """A trainer's connection to the servers, once ``fleet.init_worker()`` has made it."""
+
+    def __init__(self) -> None:
+        from paddle.distributed.ps.utils.public import get_the_one_recv_context
+
+        self.runtime = fleet.fleet._runtime_handle
+        self.dense = get_the_one_recv_context(self.runtime.context, split_dense_table=self.runtime.is_heter_ps_mode)
+
+    def flush(self) -> None:
+        """Wait until the servers have every gradient that was pushed."""
+        self.runtime._worker.client_flush()
+
+    def pull_dense(self) -> None:
+        self.runtime._pull_all_dense(self.runtime.scopes, self.runtime._send_ctx, self.dense)
+
+    def files_by_table(self) -> dict[int, int | None]:
+        """The tables that servers save, each sparse one with its number of shards."""
+        tables = self.runtime.ps_desc_builder.ps_desc.server_param.downpour_server_param.downpour_table_param
+        return {
+            table.table_id: table.shard_num if table.table_class == "MemorySparseTable" else None
+            for table in tables
+            if table.table_class not in ("BarrierTable", "MemorySparseGeoTable")
+        }
+
+    def stop(self, stops_servers: bool) -> None:
+        """``fleet.stop_worker()`` leaves the servers running, and Paddle's launcher waiting for them."""
+        if self.runtime._communicator is not None:
+            self.runtime._communicator.stop()
+        self.flush()
+        fleet.barrier_worker()
+        if stops_servers:
+            self.runtime._worker.stop_server()
+        self.runtime._worker.stop_worker()
+
+
+class GpuBox:
+    """The calls with which PaddleRec's gpubox trainer moves tables onto the GPUs and back."""
+
+    def __init__(self) -> None:
+        self._box = core.PSGPU()
+        self._box.init_gpu_ps([int(number) for number in os.environ["FLAGS_selected_gpus"].split(",")])  # noqa: SIM112
+
+    @contextlib.contextmanager
+    def holding(self, dataset: Any) -> Iterator[None]:
+        dataset._set_use_ps_gpu(1)
+        dataset.load_into_memory()
+        self._box.begin_pass()
+        yield
+        self._box.end_pass()
+        dataset.release_memory()
+
+    def close(self) -> None:
+        self._box.finalize()

@@ -1,0 +1,222 @@
+"""Exact synchronous training on Paddle 3.0's servers.
+
+As shipped, the sync mode's ``send_barrier`` calls a Communicator that nobody made, and the trainer segfaults. So
+the trainer's program is run in pieces: compute; wait for the others; push; have the servers average and apply the
+dense gradients at their barrier; pull. The Communicator is made for that barrier, and never started.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+from paddle.distributed import fleet
+
+import distcore
+from distcore_paddle.datasets import size_of
+from distcore_paddle.engine import ServerEngine
+from distcore_paddle.settings import table_configs
+from distcore_paddle.trainer import Batch
+from distcore_paddle.workarounds.runtime import PUSHES, keeping
+
+#: An embedding with unbounded ids takes its first values from this many rows, by id modulo that number.
+_INITIAL_ROWS = 65_521
+_UNBOUNDED = [-1e30, 1e30]
+
+
+class _Table:
+    """One embedding on the servers, and a program that pushes any rows' gradients to it."""
+
+    def __init__(self, push: Any, lookups: list[Any]) -> None:
+        self.name, self.width, self._padding = lookups[0].input("W")[0], push.attr("size"), push.attr("padding_idx")
+        self.gradients = list(zip(push.input("Ids"), push.output("Outputs"), strict=True))
+        self.values = [pair for op in lookups for pair in zip(op.input("Ids"), op.output("Outputs"), strict=True)]
+        self.program = paddle.static.Program()
+        with paddle.static.program_guard(self.program, paddle.static.Program()):
+            ids = paddle.static.data("distcore_ids", [-1, 1], "int64")
+            rows = paddle.static.data("distcore_rows", [-1, self.width], "float32")
+            inputs = {"Ids": [ids], "Outputs": [rows], "Shows": paddle.ones([1]), "Clicks": paddle.zeros([1])}
+            attributes = {name: push.attr(name) for name in ("is_distributed", "padding_idx", "table_id", "size")}
+            self.program.global_block().append_op(
+                type=push.type, inputs=inputs, outputs={"Outputs": [rows]}, attrs={**attributes, "slots": [0]}
+            )
+
+    def rows(self, pairs: list[tuple[str, str]], fetched: dict[str, Any]) -> tuple[Any, Any]:
+        """The ids of every slot but for padding, each with its row."""
+        ids = np.concatenate([fetched[name].reshape(-1) for name, _ in pairs])
+        rows = np.concatenate([fetched[name].reshape(-1, self.width) for _, name in pairs])
+        return ids[ids != self._padding], rows[ids != self._padding]
+
+    def push(self, executor: Any, ids: Any, rows: Any) -> None:
+        if len(ids):  # the operator multiplies by the number of ids
+            feed = {"distcore_ids": ids.reshape(-1, 1), "distcore_rows": (rows / len(ids)).astype("float32")}
+            executor.run(self.program, feed=feed)
+
+
+class SyncEngine(ServerEngine):
+    def _minimize(self) -> Any:
+        if findings := list(self._refusals()):
+            raise distcore.ConfigError(findings)
+        optimizer, tables = self.setting.optimizer, dict(self.setting.tables)
+        self._first_values: dict[str, Any] = {}
+        #: The tables that are given plain SGD. Paddle would give them Adam, and first values that no seed fixes.
+        self._plain = [
+            name
+            for name in self.model.tables
+            if type(optimizer) is paddle.optimizer.SGD
+            and not any("_sgd_param" in key or "embedx_threshold" in key for key in tables.get(name, ()))
+        ]
+        if self._plain:
+            self._rate = optimizer.get_lr()
+            tables |= {name: tables.get(name, {}) | _plain_sgd(self._rate) for name in self._plain}
+            del self.setting.native.sparse_table_configs[:]  # assigning appends
+            self.setting.native.sparse_table_configs = table_configs(tables)
+            if self.setting.environment.role == "worker":
+                self._first_values = self._draw_first_values()
+        return super()._minimize()
+
+    def _refusals(self) -> Iterator[distcore.Finding]:
+        ops = self.model.program.global_block().ops
+        problems = {
+            "a learning-rate schedule": isinstance(
+                self.setting.optimizer._learning_rate, paddle.optimizer.lr.LRScheduler
+            ),
+            "ShowClickEntry": any(op.has_attr("entry") and "show_click" in op.attr("entry") for op in ops),
+            "continuous_value_model": any(op.type == "cvm" for op in ops),
+            "local_sparse": bool(self.setting.native.trainer_desc_configs["local_sparse"]),
+        }
+        for what in (what for what, is_present in problems.items() if is_present):
+            yield distcore.Finding.error("unsupported-model", "strategy", f"sync cannot train with {what}", "use async")
+
+    def _draw_first_values(self) -> dict[str, Any]:
+        """What the model's own initializers give in one process of plain Paddle."""
+        startup, scope = self.model.startup.clone(), paddle.static.Scope()
+        for op in startup.global_block().ops:
+            if self.model.tables.get(name := op.output_arg_names[0]):
+                startup.global_block().var(name).desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+                if op.type != "assign_value":
+                    op._set_attr("shape", [min(op.attr("shape")[0], _INITIAL_ROWS), *op.attr("shape")[1:]])
+        paddle.static.Executor("cpu").run(startup, scope=scope)
+        names = [parameter.name for parameter in self.model.program.all_parameters()]
+        return {name: np.array(scope.find_var(name).get_tensor()) for name in names}
+
+    def start(self, resume_from: str | None) -> None:
+        self._initialise(None)
+        for name, tensor in self._held().items():
+            if name in self._first_values:
+                tensor.set(self._first_values[name], self.executor.place)
+        self._connect()
+        self._make_communicator()
+        self._cut_program()
+        if resume_from is not None:
+            self._load_tables(resume_from)
+        elif self.setting.environment.global_rank == 0:
+            bounded = [table for table in self._tables if table.name in self._plain and table not in self._growing]
+            self._create_rows({table: np.arange(len(self._first_values[table.name])) for table in bounded})
+        self.setting.all_gather(None)
+
+    def _make_communicator(self) -> None:
+        from paddle.distributed.communicator import Communicator
+
+        runtime, environment = self.client.runtime, self.setting.environment
+        trainer, builder = runtime.context["trainer"], runtime.ps_desc_builder
+        arguments = {
+            "need_global_step": "0",
+            "trainer_id": environment.global_rank,
+            "trainers": environment.world_size,
+            "barrier_table_id": builder.barrier_table_id,
+            "pserver_endpoints": fleet.server_endpoints(),
+        }
+        self._communicator = Communicator(trainer.mode, arguments, trainer.get_communicator_flags())
+        description = str(builder.ps_desc)
+        self._communicator.init_with_ctx(runtime._send_ctx, self.client.dense, description, runtime.string_hosts)
+
+    def _cut_program(self) -> None:
+        block = self.program.global_block()
+        lookups = {index: op for index, op in enumerate(block.ops) if op.type == "distributed_lookup_table"}
+        self._tables = [
+            _Table(push, [op for op in lookups.values() if op.attr("table_id") == push.attr("table_id")])
+            for push in block.ops
+            if push.type == "distributed_push_sparse"
+        ]
+        self._growing = [each for each in self._tables if each.name in self._plain and self.model.tables[each.name]]
+        self._dense = {name: block.var(name).shape for op in block.ops if op.type == "send" for name in op.input("X")}
+        self._look_up = keeping(self.program, lambda index, _: index <= max(lookups, default=-1))
+        self._compute = keeping(self.program, lambda _, op: op.type not in PUSHES)
+        self._send = keeping(self.program, lambda _, op: op.type == "send")
+
+    def _create_rows(self, new: dict[_Table, Any]) -> None:
+        """A row's first push only creates it. With plain SGD, a second one can then set it to any value."""
+        for factor in (0.0, -1 / self._rate) if new and self._rate else ():
+            for table, ids in new.items():
+                values = self._first_values[table.name]
+                table.push(self.executor, ids, factor * values[ids % len(values)].astype("float64"))
+            self.client.flush()
+
+    def train_on_dataset(self, dataset: Any) -> None:
+        raise TypeError("Paddle's Dataset trainer crashes in the sync mode; pass an iterable of batches, or use async")
+
+    def train_on_batches(self, batches: Iterable[Batch]) -> None:
+        self._warn_of_dumps()
+        # A trainer that has run out of batches goes on taking part, with none.
+        for batch in itertools.chain(filter(size_of, batches), itertools.repeat({})):
+            size = size_of(batch) if batch else 0
+            sizes, unseen = zip(*self.setting.all_gather((size, self._unseen_ids(batch))), strict=True)
+            if not any(sizes):
+                return
+            new = {table: np.unique(np.concatenate([each[table.name] for each in unseen])) for table in self._growing}
+            if any(map(len, new.values())):
+                if self.setting.environment.global_rank == 0:
+                    self._create_rows(new)
+                self.setting.all_gather(None)
+            self._step(batch, size, sum(sizes))
+
+    def _fetch(self, program: Any, batch: Batch, names: Iterable[str]) -> dict[str, Any]:
+        wanted = list(dict.fromkeys(names))
+        values = self.executor.run(program, feed=dict(batch), fetch_list=wanted, return_numpy=False)
+        return {name: np.array(value) for name, value in zip(wanted, values, strict=True)}
+
+    def _unseen_ids(self, batch: Batch) -> dict[str, Any]:
+        """The servers answer with zeros for a row that is new."""
+        if not (batch and self._growing):
+            return {table.name: np.empty(0, "int64") for table in self._growing}
+        fetched = self._fetch(self._look_up, batch, (name for t in self._growing for pair in t.values for name in pair))
+        found = {table.name: table.rows(table.values, fetched) for table in self._growing}
+        return {name: ids[~rows.any(axis=1)] for name, (ids, rows) in found.items()}
+
+    def _step(self, batch: Batch, size: int, total: int) -> None:
+        rank, trainers = self.setting.environment.global_rank, self.setting.environment.world_size
+        if batch:
+            names = [*self._dense, *(name for table in self._tables for pair in table.gradients for name in pair)]
+            fetched = self._fetch(self._compute, batch, names)
+            sparse = [table.rows(table.gradients, fetched) for table in self._tables]
+        else:
+            fetched, sparse = {name: np.zeros(shape, "float32") for name, shape in self._dense.items()}, []
+        # The exchange is also the barrier that keeps a quick trainer's push from a slow trainer's pull.
+        everyone = self.setting.all_gather([(ids, rows * (size / total)) for ids, rows in sparse])
+        for table, shares in zip(self._tables, zip(*filter(None, everyone), strict=True), strict=True):
+            ids, rows = (np.concatenate(part) for part in zip(*shares, strict=True))
+            is_ours = ids % trainers == rank  # one push for each row, or Adam would step once for each trainer
+            scale = 1 if table.name in self._plain else total  # Paddle's other rules take sums over the batch
+            table.push(self.executor, ids[is_ours], rows[is_ours] * scale)
+        if self._dense:
+            self.executor.run(
+                self._send, feed={name: fetched[name] * (size * trainers / total) for name in self._dense}
+            )
+        self.client.flush()
+        self.client.runtime._worker.barrier(0)
+        self.client.pull_dense()
+
+
+def _plain_sgd(rate: float) -> dict[str, Any]:
+    rule = {
+        "name": "SparseNaiveSGDRule",
+        "naive.learning_rate": rate,
+        "naive.initial_range": 0.0,
+        "naive.weight_bounds": _UNBOUNDED,
+    }
+    return {f"accessor.{part}_sgd_param.{key}": value for part in ("embed", "embedx") for key, value in rule.items()}
