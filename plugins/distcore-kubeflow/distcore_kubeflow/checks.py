@@ -1,0 +1,100 @@
+"""What a cluster would refuse, or take and then never run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import distcore
+from distcore_kubeflow.kinds import TRAIN_JOB, Kind
+from distcore_kubeflow.options import KubeflowOptions
+from distcore_kubeflow.template import (
+    DNS_LABEL,
+    KEY,
+    RESERVED,
+    check_shape,
+    check_template,
+    devices_of,
+    reserved_variable,
+    training_container,
+    without_nulls,
+)
+
+Finding = distcore.Finding
+
+_LABEL_VALUE = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_LABEL_NAME = rf"([a-z0-9]([-a-z0-9.]{{0,251}}[a-z0-9])?/)?{_LABEL_VALUE}"
+_RUN_POLICY_CHOICES = {
+    "cleanPodPolicy": ("None", "Running", "All"),
+    "managedBy": ("kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue"),
+}
+# Linux starts no program with a longer argument or variable.
+_LONGEST_STRING = 128 * 1024 - len("DISTCORE_CONFIG=\0")
+_TRAIN_JOB_ARGUMENTS = 128
+
+
+def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> Iterator[Finding]:
+    if options.namespace is not None and not DNS_LABEL.fullmatch(options.namespace):
+        hint = "use up to 63 lower-case letters, digits and dashes"
+        yield Finding.error("invalid-name", "kubeflow.namespace", f"{options.namespace!r} is not a DNS label", hint)
+    if options.image is not None and not re.fullmatch(r"[!-~]{1,500}", options.image):
+        yield Finding.error("invalid-value", "kubeflow.image", "not an image's name", "write REGISTRY/NAME:TAG")
+    unused = "run_policy" if kind is TRAIN_JOB else "runtime"
+    if getattr(options, unused):
+        message, hint = f"a {kind.name} has no {unused}", "remove it, or change kubeflow.kind"
+        yield Finding.error("unsupported-setting", f"kubeflow.{unused}", message, hint)
+    for name, choices in _RUN_POLICY_CHOICES.items():
+        if (options.run_policy or {}).get(name) not in (None, *choices):
+            hint = distcore.did_you_mean("", choices)
+            yield Finding.error("invalid-value", f"kubeflow.run_policy.{name}", "the operator has no such value", hint)
+    yield from _check_labels(options.labels or {}, "kubeflow.labels")
+    yield from (reserved_variable(f"env.{name}", name) for name in plan.env if RESERVED.fullmatch(name))
+
+    template = without_nulls(options.pod_template or {})
+    if misshapen := list(check_shape(template)):
+        yield from misshapen
+        return
+    yield from check_template(template, kind, options.image)
+    yield from _check_labels(template.get("metadata", {}).get("labels", {}), f"{KEY}.metadata.labels")
+    yield from _check_devices(devices_of(training_container(template, kind) or {}), plan)
+
+
+def check_job(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Iterator[Finding]:
+    """What only a submission needs."""
+    container = training_container(without_nulls(options.pod_template or {}), kind) or {}
+    if not (options.image or container.get("image")):
+        hint = "set it to an image that holds the script, distcore and distcore-kubeflow"
+        yield Finding.error("missing-key", "kubeflow.image", "the job needs an image", hint)
+    longest = 63 - len(kind.pod_suffix.format(last=job.nodes - 1))
+    if len(job.name) > longest or not (DNS_LABEL.fullmatch(job.name) and job.name[0].isalpha()):
+        hint = f"pass --name with up to {longest} lower-case letters, digits and dashes, starting with a letter"
+        yield Finding.error("invalid-name", "", f"{job.name[:80]!r} cannot name a {kind.name} and its pods", hint)
+    if any(re.search("[\0\ud800-\udfff]", argument) for argument in job.arguments):
+        yield Finding.error("invalid-value", "", "an argument is not UTF-8 text, so no manifest can hold it", "fix it")
+    if any(len(text.encode(errors="replace")) > _LONGEST_STRING for text in (job.config, *job.arguments)):
+        message = (
+            f"the config or an argument is longer than the {_LONGEST_STRING:,} bytes that a container can be given"
+        )
+        yield Finding.error("job-too-large", "", message, "move the bulk to a file in the image or on a volume")
+    if kind is TRAIN_JOB and len(job.arguments) > _TRAIN_JOB_ARGUMENTS:
+        message = f"a TrainJob takes {_TRAIN_JOB_ARGUMENTS} arguments, and this one has {len(job.arguments)}"
+        yield Finding.error("job-too-large", "", message, "write them as --name=value, or use PyTorchJob")
+
+
+def _check_labels(labels: Mapping[str, Any], key: str) -> Iterator[Finding]:
+    for name, value in labels.items():
+        if not (re.fullmatch(_LABEL_NAME, name) and isinstance(value, str) and re.fullmatch(f"|{_LABEL_VALUE}", value)):
+            hint = "use up to 63 letters, digits, '-', '_' and '.', and put a number in quotes"
+            yield Finding.error("invalid-value", f"{key}.{name}", "not a Kubernetes label", hint)
+
+
+def _check_devices(devices: Mapping[str, Any], plan: distcore.Plan) -> Iterator[Finding]:
+    accelerator, procs = plan.resources.accelerator, plan.resources.procs_per_node or 1
+    if accelerator in ("npu", "xpu") and not devices:
+        hint = "add your device plugin's resource to the container's resources.limits"
+        yield Finding.warning("too-few-devices", KEY, f"the pods ask for no {accelerator}", hint)
+    counts = [int(count) for count in map(str, devices.values()) if re.fullmatch("[0-9]{1,9}", count)]
+    if accelerator != "cpu" and counts and max(counts) < procs and (accelerator != "auto" or "gpu" in str(devices)):
+        message = f"each pod runs {procs} processes, but asks for {max(counts)} of {' and '.join(devices)}"
+        yield Finding.error("too-few-devices", KEY, message, f"ask for {procs}, or lower resources.procs_per_node")

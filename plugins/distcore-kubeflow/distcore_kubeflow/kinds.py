@@ -1,0 +1,45 @@
+"""What differs between Kubeflow's three kinds of job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kind:
+    name: str
+    api_version: str
+    #: The operator injects its variables into the container with this name.
+    container: str
+    #: The label that has the job's name on each of its pods.
+    job_label: str
+    #: What the operator adds to the job's name for its last pod. The whole must still be a DNS label.
+    pod_suffix: str
+
+
+PYTORCH_JOB = Kind(
+    name="PyTorchJob",
+    api_version="kubeflow.org/v1",
+    container="pytorch",
+    job_label="training.kubeflow.org/job-name",
+    pod_suffix="-worker-{last}",
+)
+PADDLE_JOB = Kind(
+    name="PaddleJob",
+    api_version="kubeflow.org/v1",
+    container="paddle",
+    job_label="training.kubeflow.org/job-name",
+    pod_suffix="-worker-{last}",
+)
+TRAIN_JOB = Kind(
+    name="TrainJob",
+    api_version="trainer.kubeflow.org/v1alpha1",
+    container="node",
+    job_label="jobset.sigs.k8s.io/jobset-name",
+    pod_suffix="-node-0-{last}-xxxxx",
+)
+KINDS = {kind.name: kind for kind in (PYTORCH_JOB, PADDLE_JOB, TRAIN_JOB)}
+
+
+def kind_for(name: str | None, backend: str | None) -> Kind:
+    return KINDS[name] if name else PADDLE_JOB if backend == "paddle" else PYTORCH_JOB

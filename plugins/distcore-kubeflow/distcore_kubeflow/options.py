@@ -1,0 +1,36 @@
+"""The ``kubeflow`` section."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+import distcore
+from distcore_kubeflow.kinds import KINDS
+
+
+class KubeflowOptions(distcore.Options):
+    kind: Literal["PyTorchJob", "PaddleJob", "TrainJob"] | None = Field(
+        None, description="The resource to create. Default: PaddleJob for the backend paddle, else PyTorchJob."
+    )
+    image: str | None = Field(
+        None, description="The image that holds the script, distcore and this plugin. `submit` needs it."
+    )
+    namespace: str | None = Field(None, description="Default: that of kubectl's current context.")
+    pod_template: dict[str, Any] | None = Field(
+        None, description="A Kubernetes pod template (`metadata` and `spec`) that every pod starts from."
+    )
+    labels: dict[str, str] | None = Field(None, description="Labels of the job itself, such as a Kueue queue's name.")
+    run_policy: dict[str, Any] | None = Field(
+        None, description="The `runPolicy` of a PyTorchJob or PaddleJob: `backoffLimit`, `suspend` and so on."
+    )
+    runtime: str | None = Field(
+        None, description="The ClusterTrainingRuntime of a TrainJob, with a torch policy. Default: torch-distributed."
+    )
+    python: str = Field("python", min_length=1, description="The interpreter in the image.")
+
+    @field_validator("kind", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: object) -> object:
+        return next((name for name in KINDS if name.lower() == str(value).strip().lower()), value)

@@ -1,0 +1,190 @@
+import json
+import os
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import distcore
+from distcore.api import examine
+from distcore.testing import TargetSuite
+from distcore_kubeflow.target import KubeflowTarget
+
+KINDS = ["PyTorchJob", "PaddleJob", "TrainJob"]
+TEMPLATE = "kubeflow.pod_template"
+
+
+class TestContract(TargetSuite):
+    name = "kubeflow"
+    options = {"image": "trainer:1"}  # noqa: RUF012
+
+
+def render(name="job", arguments=("train.py",), config="{}", resources=None, **options):
+    resources = {"nodes": 3, "procs_per_node": 2, **(resources or {})}
+    plan = examine([{"kubeflow": {"image": "trainer:1", **options}, "resources": resources}], {}).require_plan()
+    sizes = {key: resources[key] for key in ("nodes", "procs_per_node")}
+    job = distcore.Job(name=name, plan=plan, arguments=arguments, config=config, **sizes)
+    return KubeflowTarget(plan.sections["kubeflow"]).render(job).text
+
+
+def containers(*items):
+    return {"pod_template": {"spec": {"containers": list(items)}}}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("nodes", "procs"), [(1, 1), (3, 2), (3, None)])
+def test_each_pod_finds_its_place(kind, nodes, procs, load, operator):
+    manifest = load(render(kind=kind, resources={"nodes": nodes, "procs_per_node": procs}))
+    pods = [distcore.get_environment(environ=variables) for _, _, variables in operator(manifest)]
+    assert [(pod.node_rank, pod.num_nodes) for pod in pods] == [(n, nodes) for n in range(nodes)]
+    assert {(pod.name, pod.job_id, pod.procs_per_node) for pod in pods} == {("kubeflow", "job", procs or "auto")}
+
+
+TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")) | st.text("$(){}HOSTNAME '\"\n#:")
+WORDS = st.sampled_from(["no", "Y", "null", "1_0", "12:00", "0o7", "1e3", "~", "=", "<<", "$(HOSTNAME)", "a\n"])
+
+
+@given(kind=st.sampled_from(KINDS), texts=st.lists(TEXT | WORDS, min_size=1, max_size=4))
+def test_any_text_arrives_as_typed(kind, texts, load, operator):
+    config = json.dumps({"env": {"A": texts[0]}})
+    _, command, variables = operator(load(render(kind=kind, arguments=texts, config=config)))[-1]
+    assert (command, variables["DISTCORE_CONFIG"]) == (["python", *texts], config)
+
+
+def test_the_template_is_kept_and_added_to(load):
+    sidecar = {"name": "logger", "image": "logger:1"}
+    own = {"env": [{"name": "A", "value": "$(B)"}], "resources": {"limits": {"memory": "4Gi", "rdma/hca": 1}}}
+    spec = {"restartPolicy": "OnFailure", "nodeSelector": {"pool": "a"}, "containers": [sidecar, own]}
+    manifest = load(
+        render(pod_template={"spec": spec}, resources={"accelerator": "gpu"}, run_policy={"backoffLimit": 2})
+    )
+    assert manifest["spec"]["runPolicy"] == {"backoffLimit": 2}
+    for replica in manifest["spec"]["pytorchReplicaSpecs"].values():
+        pod = replica["template"]["spec"]
+        assert (replica["restartPolicy"], pod["nodeSelector"]) == ("OnFailure", {"pool": "a"})
+        first, second = pod["containers"]
+        assert (first, second["name"], second["env"][0]) == (sidecar, "pytorch", own["env"][0])
+        assert second["resources"]["limits"] == {"memory": "4Gi", "rdma/hca": 1, "nvidia.com/gpu": 2}
+
+
+def test_another_vendors_gpus_are_not_added_to(load):
+    resources = {"limits": {"amd.com/gpu": 2}}
+    manifest = load(render(kind="trainjob", resources={"accelerator": "gpu"}, **containers({"resources": resources})))
+    assert manifest["spec"]["trainer"]["resourcesPerNode"] == resources
+    assert "runtimePatches" not in manifest["spec"]  # which Trainer has only since v2.2
+
+
+def test_paddle_gets_a_paddle_job(cli, load):
+    done = cli("submit", "--to=kubeflow", "--dry-run", "--backend=paddle", "--set=kubeflow.image=a", "train.py")
+    assert load(done.stdout)["kind"] == "PaddleJob"
+
+
+FIRST = f"{TEMPLATE}.spec.containers.0"
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "key"),
+    [
+        ({"name": "1job"}, "invalid-name", ""),
+        ({"name": "My_Job"}, "invalid-name", ""),
+        ({"name": "job\n"}, "invalid-name", ""),
+        ({"name": "j" * 55}, "invalid-name", ""),
+        ({"name": "j" * 49, "kind": "TrainJob"}, "invalid-name", ""),
+        ({"namespace": "a b"}, "invalid-name", "kubeflow.namespace"),
+        ({"image": None}, "missing-key", "kubeflow.image"),
+        ({"image": "a\nb"}, "invalid-value", "kubeflow.image"),
+        ({"kind": "TFJob"}, "invalid-value", "kubeflow.kind"),
+        ({"labels": {"queue": "a b"}}, "invalid-value", "kubeflow.labels.queue"),
+        ({"runtime": "mine"}, "unsupported-setting", "kubeflow.runtime"),
+        ({"kind": "TrainJob", "run_policy": {"backoffLimit": 1}}, "unsupported-setting", "kubeflow.run_policy"),
+        ({"run_policy": {"managedBy": "me"}}, "invalid-value", "kubeflow.run_policy.managedBy"),
+        ({"arguments": ["\udcff"]}, "invalid-value", ""),
+        ({"config": "x" * 2**17}, "job-too-large", ""),
+        ({"kind": "TrainJob", "arguments": ["x"] * 129}, "job-too-large", ""),
+        ({"pod_template": {"nodeSelector": {}}}, "unknown-key", f"{TEMPLATE}.nodeSelector"),
+        ({"pod_template": {"spec": {"restartPolicy": "Often"}}}, "invalid-value", f"{TEMPLATE}.spec.restartPolicy"),
+        (
+            {"kind": "TrainJob", "pod_template": {"spec": {"hostNetwork": True}}},
+            "unsupported-setting",
+            f"{TEMPLATE}.spec.hostNetwork",
+        ),
+        (containers({"name": "trainer"}), "container-name", f"{FIRST}.name"),
+        (containers({}, {"image": "b"}), "invalid-name", f"{TEMPLATE}.spec.containers.1.name"),
+        (containers({"name": "logger"}, {}), "missing-key", f"{FIRST}.image"),
+        (containers({"command": ["sh"]}), "conflicting-keys", f"{FIRST}.command"),
+        (containers({"image": "other:1"}), "conflicting-keys", f"{FIRST}.image"),
+        (containers({"env": [{"name": "PET_NNODES", "value": "9"}]}), "reserved-variable", f"{FIRST}.env.0.name"),
+        (containers({"env": [{"name": "A", "value": 1}]}), "invalid-value", f"{FIRST}.env.0.value"),
+        (containers({"volumeMounts": [{"name": "data"}]}), "invalid-value", f"{FIRST}.volumeMounts.0.name"),
+        (containers({"resources": {"limits": {"nvidia.com/gpu": 1}}}), "too-few-devices", TEMPLATE),
+    ],
+)
+def test_what_a_webhook_or_a_pod_would_refuse_is_refused_first(options, code, key):
+    with pytest.raises(distcore.ConfigError) as caught:
+        render(**options)
+    assert [(finding.code, finding.key) for finding in caught.value.findings] == [(code, key)]
+
+
+def test_the_longest_name_still_names_every_pod(load, operator):
+    assert {len(host) for host, _, _ in operator(load(render(name="j" * 54)))} == {63}
+
+
+def test_check_reports_a_reserved_variable_and_a_likely_sidecar():
+    section = {"image": "a", **containers({"name": "logger", "image": "b"})}
+    findings = distcore.check({"env": {"PET_NODE_RANK": 0}, "kubeflow": section})
+    assert [(each.severity, each.code) for each in findings] == [
+        ("error", "reserved-variable"),
+        ("warning", "container-name"),
+    ]
+
+
+FIELDS = st.sampled_from(["spec", "metadata", "labels", "containers", "name", "env", "resources", "limits", "a/gpu"])
+DATA = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["", "pytorch", "x"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(FIELDS, inner, max_size=3),
+)
+
+
+@given(st.sampled_from(KINDS), DATA.map(lambda data: {"pod_template": data}) | DATA.map(containers))
+def test_any_template_is_rendered_or_refused(kind, options):
+    try:
+        codes = set() if render(kind=kind, **options) else {"nothing"}
+    except distcore.ConfigError as error:
+        codes = {finding.code for finding in error.findings}
+    assert not codes & {"plugin-failed", "nothing"}
+
+
+@pytest.fixture
+def fake_kubectl(tmp_path):
+    """It keeps what it is sent, and shows a job that has run, with the log that only a kubelet could give."""
+    pod = {
+        "metadata": {"name": "train-master-0", "uid": "1"},
+        "status": {"containerStatuses": [{"name": "pytorch", "state": {"terminated": {"exitCode": 0}}}]},
+    }
+    job = {"status": {"conditions": [{"type": "Succeeded", "status": "True"}]}}
+    answers = {"get pods": json.dumps({"items": [pod]}), "get pytorchjob/train": json.dumps(job)}
+    (tmp_path / "kubectl").write_text(
+        f"""#!{sys.executable}
+import pathlib, sys
+if sys.argv[1] == "create":
+    pathlib.Path({str(tmp_path / "sent")!r}).write_bytes(sys.stdin.buffer.read())
+print({answers!r}.get(" ".join(sys.argv[1:3]), " ".join(sys.argv[1:])))
+"""
+    )
+    (tmp_path / "kubectl").chmod(0o755)
+    return {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+
+
+def test_submit_sends_the_dry_run_and_follows_the_log(cli, fake_kubectl, tmp_path):
+    submit = ("submit", "--to=kubeflow", "--set=kubeflow.image=a")
+    cli(*submit, "--name=Bad", "train.py", env=fake_kubectl, code=1)
+    printed = cli(*submit, "--dry-run", "train.py", env=fake_kubectl).stdout
+    assert not (tmp_path / "sent").exists()
+    assert "logs --follow train-master-0" in cli(*submit, "--wait", "train.py", env=fake_kubectl).stdout
+    assert (tmp_path / "sent").read_text() == printed
+
+
+def test_without_kubectl_it_says_so(cli, tmp_path):
+    done = cli("submit", "--to=kubeflow", "--set=kubeflow.image=a", "train.py", env={"PATH": str(tmp_path)}, code=1)
+    assert "cannot run kubectl" in done.stderr
