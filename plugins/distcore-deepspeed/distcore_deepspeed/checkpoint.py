@@ -96,6 +96,10 @@ def _load_resharded(strategy: distcore.Strategy, engine: Any, folder: Path, rank
         _load_untrained(engine, folder / _TAG, ranks)
         with internals.reading_universal(engine):
             engine.load_checkpoint(str(universal), tag=_TAG)
+        # At stage 3 every group is left with the same counter, which each of them would then advance.
+        for state in engine.basic_optimizer.state.values():
+            if torch.is_tensor(state.get("step")):
+                state["step"] = state["step"].clone()
         strategy.barrier()
     finally:
         if scratch is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import distcore
@@ -13,13 +13,30 @@ from distcore_deepspeed.config import batch_terms, build_config, given_config
 from distcore_deepspeed.settings import AUTO, ZERO, look_up
 
 SECTION = "deepspeed.config"
+#: A key, which of its values ask for the feature, and the stages that have it.
+_NEEDS_STAGE: tuple[tuple[str, Callable[[Any], bool], tuple[int, ...]], ...] = (
+    (f"{ZERO}.offload_optimizer.ratio", lambda ratio: ratio < 1, (3,)),
+    (f"{ZERO}.compute_grad_norm", lambda is_on: not is_on, (1, 2)),
+    (f"{ZERO}.reflow", lambda block: True, (3,)),
+    ("gradient_allreduce_op", lambda name: name == "sum", (0, 1, 2)),
+    ("fp16.fp16_master_weights_and_grads", bool, (1, 2, 3)),
+    ("bf16.bf16_master_weights_and_grads", bool, (1, 2, 3)),
+    ("bf16.bf16_optimizer_states", bool, (1, 2, 3)),
+)
+_RENAMED = {old: new for new, old in settings.OFFLOAD_BLOCKS.items()}
 
 
 def check_config(plan: distcore.Plan) -> list[Finding]:
     """Everything that is wrong with ``build_config(plan)``, judged without DeepSpeed or this machine."""
     given, problems = given_config(plan)
     config = build_config(plan)
-    own = [*problems, *_contradictions(plan, given), *_idle_offload(plan, given), *_automatic(config)]
+    own = [
+        *problems,
+        *_contradictions(plan, given),
+        *_idle_offload(plan, given),
+        *_combinations(config),
+        *_automatic(config),
+    ]
     return [*_layout(plan), *(dataclasses.replace(each, key=f"{SECTION}.{each.key}") for each in own)]
 
 
@@ -54,10 +71,8 @@ def _contradictions(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[F
     ]
     for key, ours, value in owned:
         written = look_up(given, key)
-        if written not in (None, AUTO, value) and (written, value) != (
-            0,
-            1 if key in settings.DEGREE_KEYS.values() else 0,
-        ):
+        is_off = written == 0 and value == 1 and ours == "parallel.model_parallel"
+        if written not in (None, AUTO, value) and not is_off:
             yield _contradiction(key, written, ours, value)
     is_autocast = settings.autocast_precision(given) == plan.precision
     for precision, key in settings.precision_switches(given).items():
@@ -84,6 +99,21 @@ def _idle_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Fin
         if device != AUTO and (place := settings.effective_device(block, device, stage)) != device:
             message = f"at ZeRO stage {stage} DeepSpeed {'ignores it' if place == 'none' else 'reads nvme as cpu'}"
             yield Finding.warning("unused-setting", f"{ZERO}.{block}", message, "use stage 3, or remove it")
+
+
+def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
+    for key, is_asked, stages in _NEEDS_STAGE:
+        value, stage = look_up(config, key), look_up(config, f"{ZERO}.stage")
+        if value not in (None, AUTO) and is_asked(value) and stage not in (*stages, AUTO):
+            message = f"DeepSpeed refuses {key} = {str(value).lower()} at ZeRO stage {stage}"
+            yield Finding.error("conflicting-keys", key, message, f"remove it, or use stage {stages[-1]}")
+    for old, new in _RENAMED.items():
+        if look_up(config, f"{ZERO}.{old}") is not None and look_up(config, f"{ZERO}.{new}") is not None:
+            message = f"DeepSpeed refuses {old} beside its successor, {new}"
+            yield Finding.error("conflicting-keys", f"{ZERO}.{old}", message, f"remove {old}")
+    if str(kind := look_up(config, "optimizer.type")).lower() in ("onebitadam", "onebitlamb", "zerooneadam"):
+        message = f"{kind} has been removed from DeepSpeed: 0.20.3 cannot build it"
+        yield Finding.warning("removed-feature", "optimizer.type", message, "use Adam or Lamb, or an older DeepSpeed")
 
 
 def _automatic(config: Mapping[str, Any]) -> Iterator[Finding]:

@@ -58,10 +58,13 @@ def build_config(plan: distcore.Plan) -> dict[str, Any]:
 
 
 def batch_terms(plan: distcore.Plan) -> dict[str, int | None]:
-    """DeepSpeed's three terms. It counts every micro-batch of a pipeline as a step of accumulation."""
+    """DeepSpeed's three terms.
+
+    It counts every micro-batch of a pipeline as a step of accumulation, and a sample once for each tensor-parallel rank.
+    """
     batch = plan.batch
     return {
-        "global_size": batch.global_size,
+        "global_size": batch.global_size and batch.global_size * plan.parallel.model_parallel,
         "micro_size": batch.micro_size,
         "accumulation": (batch.accumulation or 1) * plan.parallel.micro_batch_num,
     }

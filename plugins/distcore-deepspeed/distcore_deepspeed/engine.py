@@ -52,8 +52,9 @@ class DeepSpeedEngine(Engine):
         self._is_zero = internals.has_loss_scale(config)
         if not self._is_zero:  # only ZeRO can be told to rescale; for the rest, one pass both scales and clips
             config["gradient_clipping"] = 0.0
-            self.optimizer.register_step_pre_hook(self._scale_and_clip)
         self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
+        if not self._is_zero:
+            self.optimizer.register_step_pre_hook(self._scale_and_clip)
 
     def _config(self) -> dict[str, Any]:
         """``strategy.native``, where the plan's values stand in for "auto"."""
@@ -122,12 +123,16 @@ class DeepSpeedEngine(Engine):
             kept = [parameter in held for parameter in group["params"]]
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = [each for each, is_kept in zip(group[key], kept, strict=True) if is_kept]
-        self._used = [index for index, group in enumerate(self._groups) if group["params"]]
-        if not all(self.strategy.all_gather(bool(self._used))):
-            message = "DeepSpeed needs a parameter to train on every rank, and one has none in its optimizer"
-            refuse("make_optimizer", message, "pass the parameters of the model that it is given; or use fewer stages")
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._members = [[names[parameter] for parameter in group["params"]] for group in self._groups]
+        if not any(self.strategy.all_gather(any(self._members))):
+            message = "its optimizer has nothing to train"
+            refuse("make_optimizer", message, "give it the parameters of the model that make_optimizer is passed")
+        self._fill_groups(module)
+        self._used = [index for index, group in enumerate(self._groups) if group["params"]]
+
+    def _fill_groups(self, module: Any) -> None:
+        """Where ranks hold different parameters, see that they have the same groups."""
 
     def _backward(self, loss: Any) -> None:
         internals.backward(self.native, loss)

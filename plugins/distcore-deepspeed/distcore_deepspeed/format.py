@@ -91,6 +91,13 @@ class _Reading:
         for name, key in BATCH_KEYS.items():
             if (value := self._pop(key)) is not None:
                 self._set(f"batch.{name}", value, key)
+        total, copies = self.values.get("batch.global_size"), self.values.get("parallel.model_parallel", 1)
+        if total and total % copies:
+            message = f"DeepSpeed counts each of {copies} tensor-parallel ranks, but {total} is no multiple of {copies}"
+            hint = f"set train_batch_size to {total + -total % copies}"
+            self.findings.append(Finding.error("batch-mismatch", BATCH_KEYS["global_size"], message, hint))
+        if total:
+            self.values["batch.global_size"] = None if total % copies else total // copies
         if "parallel.pipeline_stage" in self.values and "batch.accumulation" in self.values:
             # DeepSpeed sends all of a step's micro-batches through the pipeline in one pass.
             self._set("parallel.micro_batch_num", self.values["batch.accumulation"], BATCH_KEYS["accumulation"])
@@ -107,6 +114,8 @@ class _Reading:
         for name in chosen:
             self._set("precision", name, switches[name])
         if not autocast:
+            if {look_up(self._config, key) for key in switches.values()} - {None} == {False}:
+                self.values["precision"] = "fp32"
             for key in switches.values():
                 self._pop(key)
 
@@ -116,5 +125,5 @@ class _Reading:
             message = "gradient_clipping is not set, so DeepSpeed clips at 1.0, where distcore's own default is none"
             hint = 'write "gradient_clipping": 1.0 to keep that, or 0 for no clipping'
             self.findings.append(Finding.warning("default-clipping", "gradient_clipping", message, hint))
-        elif norm := self._pop("gradient_clipping"):
-            self.values["gradient_clipping"] = norm
+        elif (norm := self._pop("gradient_clipping")) is not None:
+            self.values["gradient_clipping"] = norm or None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,10 +45,37 @@ def _text(value: Any) -> str:
     return value
 
 
-def _mapping(value: Any) -> Any:
+def _block(value: Any) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise ValueError("expected a mapping of keys")
-    return copy.deepcopy(value)
+    return value
+
+
+def _spelt(value: Any, *readers: Reader) -> Any:
+    """A copy in which each text is what the first of ``readers`` that takes it makes of it."""
+    if isinstance(value, Mapping):
+        return {name: _spelt(inner, *readers) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_spelt(inner, *readers) for inner in value]
+    for read in readers if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return read(value)
+    return value
+
+
+def _mapping(value: Any) -> Any:
+    return _spelt(_block(value), distcore.as_boolean)
+
+
+def _numbers(value: Any) -> Any:
+    return _spelt(_block(value), distcore.as_boolean, distcore.as_integer, distcore.as_number)
+
+
+def _tensor_parallel(value: Any) -> Any:
+    block = _mapping(value)
+    if block.get("autotp_size") not in (None, AUTO):
+        block["autotp_size"] = _SIZE(block["autotp_size"])
+    return block
 
 
 def _each(reader: Reader, names: str) -> dict[str, Any]:
@@ -106,14 +134,32 @@ KEYS: dict[str, Any] = {
         _FLAG,
         """managed_gradient_accumulation dump_state disable_python_gc disable_allgather prescale_gradients
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer wall_clock_breakdown memory_breakdown
-        use_data_before_expert_parallelism dataloader_drop_last""",
+        use_data_before_expert_parallelism dataloader_drop_last deterministic_mode""",
     ),
-    **_each(_ANY, "communication_data_type seq_parallel_communication_data_type gradient_allreduce_op log_level"),
+    **_each(_one_of("fp32", "fp16", "bf16"), "communication_data_type seq_parallel_communication_data_type"),
+    "gradient_allreduce_op": _one_of("mean", "sum"),
+    "log_level": _ANY,
+    "optimizer": {"type": _text, "params": _numbers, "legacy_fusion": _FLAG},
+    "scheduler": {"type": _text, "params": _numbers},
+    "aio": _each(_POSITIVE, "block_size queue_depth intra_op_parallelism")
+    | _each(_FLAG, "single_submit overlap_events use_gds"),
+    "activation_checkpointing": {"number_checkpoints": _SIZE}
+    | _each(_FLAG, "partition_activations contiguous_memory_optimization cpu_checkpointing profile")
+    | {"synchronize_checkpoint_boundary": _FLAG},
+    "pipeline": {"stages": _POSITIVE, "partition": _text, "activation_checkpoint_interval": _SIZE}
+    | _each(_FLAG, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
+    "torch_autocast": {"enabled": _FLAG, "dtype": _text, "lower_precision_safe_modules": _ANY},
+    "data_types": _each(_text, "grad_accum_dtype param_dtype buffer_dtype") | {"keep_in_fp32_modules": _ANY},
+    "checkpoint": {"tag_validation": _text, "parallel_write": _mapping, "writer": _mapping}
+    | _each(_FLAG, "load_universal use_node_local_storage checkpoint_serialization"),
+    "flops_profiler": {"recompute_fwd_factor": _AMOUNT, "output_file": _text}
+    | _each(_FLAG, "enabled detailed")
+    | _each(_whole, "profile_step module_depth top_modules"),
+    "tensor_parallel": _tensor_parallel,
     **_each(
         _mapping,
-        """optimizer scheduler aio activation_checkpointing comms_logger tensorboard wandb comet csv_monitor
-        torch_autocast flops_profiler autotuning hybrid_engine pipeline data_efficiency checkpoint data_types
-        datastates weight_quantization compile timers tensor_parallel expert_parallel""",
+        """comms_logger tensorboard wandb comet csv_monitor autotuning hybrid_engine data_efficiency datastates_ckpt
+        weight_quantization quantization compile timers expert_parallel""",
     ),
 }
 #: Features of older releases. A file may be meant for one of those, so they are kept.
@@ -142,17 +188,17 @@ def read_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[Finding]]
 
 def _read_block(block: Any, table: Mapping[str, Any], prefix: str, findings: list[Finding]) -> dict[str, Any]:
     result = {}
-    for name, value in _mapping(block).items():
+    for name, value in _block(block).items():
         key, reader = prefix + name, table.get(name)
         try:
             if reader is None:
                 findings.append(_stray(key, name, table))
-                result[name] = value
-            elif value is None:  # an empty key or section, on which DeepSpeed would crash
+                result[name] = copy.deepcopy(value)
+            elif value is None:  # an empty key or section, on which DeepSpeed may crash
                 continue
             elif isinstance(reader, Mapping):
                 result[name] = _read_block(value, reader, f"{key}.", findings)
-            elif reader is not _mapping and str(value).strip().lower() == AUTO:
+            elif reader not in (_mapping, _numbers, _tensor_parallel) and str(value).strip().lower() == AUTO:
                 result[name] = AUTO
             else:
                 result[name] = reader(value)

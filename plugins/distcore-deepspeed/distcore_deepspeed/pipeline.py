@@ -19,6 +19,8 @@ import distcore
 from distcore_deepspeed import internals, weights
 from distcore_deepspeed.engine import DeepSpeedEngine
 
+_FILLER_SIZE = 2**14  # enough for a share on every data rank
+
 
 class PipelineEngine(DeepSpeedEngine):
     """Each rank keeps one stage of ``model``. The other stages' parameters are empty there."""
@@ -61,6 +63,17 @@ class PipelineEngine(DeepSpeedEngine):
                     parameter.ds_pipe_replicated = self._stage != owners[0]  # a norm counts it once
                     ties.append((parameter, groups[tuple(owners)]))
         return ties
+
+    def _fill_groups(self, module: Any) -> None:
+        # DeepSpeed sums each group's norm over the stages, and hangs where a stage has dropped an empty group.
+        layer = module.forward_funcs[0]
+        for index, group in enumerate(self._groups):
+            if not group["params"]:
+                filler = nn.Parameter(torch.zeros(_FILLER_SIZE, device=self.strategy.device))
+                filler.ds_pipe_replicated = False
+                layer.register_parameter(f"filler_{index}", filler)
+                group["params"].append(filler)
+                group.get("param_names", []).append(f"filler_{index}")
 
     def _run(self, micro_batches: Sequence[Any], is_training: bool) -> None:
         # A batch may be any nest of values, so the stages take theirs from here, and DeepSpeed's loader gets a token.

@@ -22,9 +22,12 @@ def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
     ``DS_ACCELERATOR``, and may extend ``PATH``. Calling it again does no harm.
     """
     select_accelerator(device_type)
+    _require_precision(config, device_type)
     guard_builds()
     # torch says this of DeepSpeed's calls at every micro-batch, and the user can do nothing about it.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning)
+    warnings.filterwarnings(
+        "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning
+    )
     if blocks := settings.nvme_blocks(config):
         import torch.distributed as dist
 
@@ -65,6 +68,16 @@ def select_accelerator(device_type: str) -> None:
             f"DeepSpeed chose {chosen} when it was imported, but this job runs on {device_type}; "
             f"export DS_ACCELERATOR={device_type}, or import deepspeed after setup()"
         )
+
+
+def _require_precision(config: Mapping[str, Any], device_type: str) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    for precision, switch in settings.precision_switches(config).items():
+        if settings.look_up(config, switch) is True and not getattr(get_accelerator(), f"is_{precision}_supported")():
+            message = f"DeepSpeed has no {precision} on this machine's {device_type}"
+            hint = f"set precision to {'bf16 or fp32' if precision == 'fp16' else 'fp16 or fp32'}"
+            raise distcore.ConfigError(Finding.error("unsupported-setting", "precision", message, hint))
 
 
 def path_with_ninja() -> dict[str, str]:

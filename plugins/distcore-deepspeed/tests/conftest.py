@@ -1,0 +1,33 @@
+import json
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+@pytest.fixture(scope="session")
+def scripts():
+    return SCRIPTS
+
+
+@pytest.fixture(scope="session")
+def launch(cli, tmp_path_factory):
+    """Run cases of scripts/cases.py on real ranks. Each is ``[function, keywords]``, and gives every rank's result."""
+
+    def run(ranks, cases):
+        folder = tmp_path_factory.mktemp("results")
+        arguments = (SCRIPTS / "cases.py", folder, json.dumps(cases))
+        cli("run", "-n", ranks, "--preload", "deepspeed,torch._dynamo", *arguments, timeout=900)
+        results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+        return {name: [each[name] for each in results] for name in cases}
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def nvme_path(require_programs, missing, tmp_path_factory):
+    require_programs("c++")
+    if not Path("/usr/include/libaio.h").exists():
+        missing("needs libaio's headers")
+    return tmp_path_factory.mktemp("nvme")

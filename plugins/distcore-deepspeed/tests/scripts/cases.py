@@ -1,0 +1,132 @@
+"""Run the cases that argv gives as JSON, in one process group, and write this rank's results into argv's folder."""
+
+import json
+import os
+import sys
+import warnings
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import model as toy
+import torch
+import torch.distributed as dist
+
+import distcore
+
+
+@contextmanager
+def prepared(parallel=(), factory=False, hidden=11, optimizer="adam", seed=0, recompute=False, **config):
+    defaults = {"gradient_clipping": toy.CLIP, "batch": {"global_size": toy.ROWS, "accumulation": 2}}
+    with distcore.get_strategy("deepspeed", {"parallel": dict(parallel), **defaults, **config}) as strategy:
+        build = partial(toy.seeded, seed + dist.get_rank(), hidden)  # only rank 0 draws the reference's weights
+        model, keywords = build if factory else build(), {"stages": toy.Model.layers, "recompute": recompute}
+        engine = strategy.prepare(model, getattr(toy, optimizer), toy.loss_fn, **keywords)
+        yield engine
+        engine.native.destroy()
+
+
+def share(engine, batch):
+    strategy = engine.strategy
+    return {key: value[strategy.data_rank :: strategy.plan.parallel.data_parallel] for key, value in batch.items()}
+
+
+def distance(engine, reference):
+    state, expected = engine.full_state(), reference.state_dict()
+    if not engine.strategy.is_main:
+        return len(state)
+    assert list(state) == list(expected)
+    assert state["head.weight"] is state["embed.weight"]
+    return max((state[name] - expected[name]).abs().max().item() for name in expected)
+
+
+def own_loop(engine, batch):
+    """Three backward passes, where the config has two."""
+    for start in range(3):
+        part = {key: value[start::3] for key, value in batch.items()}
+        with engine.autocast():
+            loss = toy.loss_fn(engine.model, part)
+        engine.backward(loss)
+    return engine.update()
+
+
+def train(is_own_loop=False, **keywords):
+    clips = [keywords.get("gradient_clipping", toy.CLIP)] * 4
+    expected, expected_log = toy.plain(
+        getattr(toy, keywords.get("optimizer", "adam")), keywords.get("hidden", 11), clips
+    )
+    tests = [toy.global_batch(10 + number, rows=3 + number) for number in range(3)]
+    sums = torch.tensor([[each.item() for each in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
+    with prepared(**keywords) as engine:
+        strategy, native, log = engine.strategy, engine.native, []
+        for number, batch in enumerate(toy.BATCHES):
+            log += [(partial(own_loop, engine) if is_own_loop else engine.step)(share(engine, batch)), engine.grad_norm]
+            if number == 0:
+                calls = engine.model.blocks[0].calls
+                engine.evaluate([toy.global_batch(9)])
+        # The first data rank has two batches, the second has one, and any others have none.
+        own_tests = (
+            tests if strategy.plan.parallel.data_parallel == 1 else [tests[:2], tests[2:], [], []][strategy.data_rank]
+        )
+        groups = {"data": native.data_parallel_group}
+        if strategy.plan.parallel.pipeline_stage > 1:
+            groups["pipeline"] = native.grid.get_pipe_parallel_group()
+        weight = engine.model.blocks[0].up.weight
+        swap_folder = Path(keywords.get("deepspeed", {}).get("nvme_path", os.devnull))
+        return {
+            "log": [log, expected_log],
+            "evaluation": [engine.evaluate(own_tests), (sums[0] / sums[1]).item()],
+            "distance": distance(engine, expected),
+            "calls": calls,
+            "dtype": str(weight.dtype),
+            "held": weight.ds_tensor.ds_numel
+            if hasattr(weight, "ds_tensor")
+            else weight.numel() * all(weight.stride()),
+            "moments": sum(state["exp_avg"].numel() for state in engine.optimizer.state.values() if "exp_avg" in state),
+            "is_offloaded": bool(native.zero_use_cpu_optimizer()),
+            "swap_files": sorted({file.parts[-3] for file in swap_folder.glob("*/*/*/*.swp")}),
+            "groups": [
+                [
+                    dist.get_process_group_ranks(group),
+                    next(g for g in strategy.plan.layout.groups(axis) if dist.get_rank() in g),
+                ]
+                for axis, group in groups.items()
+            ],
+        }
+
+
+def save(path, **keywords):
+    with prepared(**keywords) as engine, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in toy.BATCHES[:2]:
+            engine.step(share(engine, batch))
+        engine.save(path, extra={"position": 2})
+    return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+
+
+def resume(path, is_used=False, **keywords):
+    clips = [toy.CLIP] * 2 + [keywords.get("gradient_clipping", toy.CLIP)] * 2
+    expected = toy.plain(getattr(toy, keywords.get("optimizer", "adam")), keywords.get("hidden", 11), clips)[0]
+    with prepared(seed=100, **keywords) as engine:
+        if is_used:
+            engine.step(share(engine, toy.BATCHES[0]))
+        for batch in toy.BATCHES[engine.load(path)["position"] :]:
+            engine.step(share(engine, batch))
+        return {"distance": distance(engine, expected), "steps": engine.steps}
+
+
+def refusal(action, **keywords):
+    try:
+        globals()[action](**keywords)
+    except distcore.DistcoreError as error:
+        return str(error)
+    return None
+
+
+if __name__ == "__main__":
+    results = {}
+    with distcore.get_strategy("deepspeed", {}):
+        for name, (function, keywords) in json.loads(sys.argv[2]).items():
+            print(f"case {name}", file=sys.stderr)
+            results[name] = globals()[function](**keywords)
+    Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(results))
