@@ -42,6 +42,13 @@ def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
 
 
 @distcore.hookimpl
+def distcore_formats() -> list[type[distcore.Format]]:
+    from distcore_mindspore.mindformers import MindFormers
+
+    return [MindFormers]
+
+
+@distcore.hookimpl
 def distcore_before_fork() -> list[distcore.Finding]:
     if "mindspore" not in sys.modules:
         return []

@@ -75,9 +75,11 @@ def serve() -> NoReturn:
 def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) -> None:
     """Export MindSpore's variables, and start the scheduler where the launcher has not."""
     global _own_scheduler
-    is_provided = isinstance(environment, Msrun) or (environment.name == "distcore" and "MS_ROLE" in os.environ)
-    if is_provided:
-        host, port = os.environ["MS_SCHED_HOST"], int(os.environ["MS_SCHED_PORT"])
+    # Where distcore run did not know the backend, it has exported none of MindSpore's variables.
+    launcher = Msrun.detect(os.environ) if environment.name == "distcore" else environment
+    provided = launcher if isinstance(launcher, Msrun) else None
+    if provided and provided.main_address and provided.main_port:
+        host, port = provided.main_address, provided.main_port
     else:
         host, port = _choose_address(environment)
         os.environ.update(_worker_variables(environment.global_rank or 0, environment.device_index or 0))
@@ -85,7 +87,7 @@ def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) ->
     os.environ.update(_cluster_variables(environment.world_size, route.peer, port))
     for name, value in {**_defaults(route.address), "MS_TOPO_TIMEOUT": str(math.ceil(timeout))}.items():
         os.environ.setdefault(name, value)
-    if not is_provided and environment.global_rank == 0 and _own_scheduler is None:
+    if not provided and environment.global_rank == 0 and _own_scheduler is None:
         _own_scheduler = scheduler.Child(route.peer, port)
     scheduler.wait_for(route.peer, port, timeout, _own_scheduler)
 
@@ -95,14 +97,12 @@ def _choose_address(environment: distcore.ClusterEnvironment) -> tuple[str, int]
     port = _port_in(dict(os.environ))
     if environment.world_size == 1:
         return "127.0.0.1", port or distcore.free_port()
-    if environment.main_address is None or not (port or environment.main_port):
+    if port is None and (port := environment.main_port) and environment.name == "torchrun":  # whose agent has it
+        port = _DERIVED_PORTS[port % len(_DERIVED_PORTS)]
+    if environment.main_address is None or port is None:
         raise distcore.LaunchError(
             f"{environment.name} does not say where rank 0 is; export MASTER_ADDR and MASTER_PORT for every rank"
         )
-    if port is None and environment.main_port:
-        is_taken = environment.name == "torchrun"  # its agent listens there
-        port = _DERIVED_PORTS[environment.main_port % len(_DERIVED_PORTS)] if is_taken else environment.main_port
-    assert port is not None
     return environment.main_address, port
 
 

@@ -15,7 +15,7 @@ _ABSENT = (ImportError, AttributeError)
 
 
 def parallel_optimizer_config() -> dict[str, Any]:
-    """The context's ``parallel_optimizer_config``, which can be set but not read. Else nothing, which is the default."""
+    """The context's ``parallel_optimizer_config``, which can be set but not read. Else it is not restored."""
     try:
         from mindspore.parallel._auto_parallel_context import auto_parallel_context
 

@@ -25,11 +25,11 @@ def context_keywords(plan: distcore.Plan, rank: int | None) -> dict[str, Any]:
         "gradients_mean": plan.strategy in REPLICATED,
         "full_batch": plan.strategy in SHARDED and given.get("dataset_strategy", "full_batch") == "full_batch",
         "pipeline_stages": parallel.pipeline_stage,
-        "enable_parallel_optimizer": parallel.optimizer_shard,
+        "enable_parallel_optimizer": parallel.optimizer_shard and not plan.options.manual_parallel,
         **({"search_mode": "sharding_propagation"} if plan.strategy == "auto_parallel" else {}),
         **given,
     }
-    if parallel.optimizer_shard:
+    if keywords["enable_parallel_optimizer"]:
         sharding = {"optimizer_level": f"level{parallel.zero_stage}"}
         size = {"optimizer_weight_shard_size": parallel.shard_size} if plan.is_set("parallel.shard_size") else {}
         keywords["parallel_optimizer_config"] = sharding | size | given.get("parallel_optimizer_config", {})

@@ -15,8 +15,12 @@ class MindSporeParallelConfig(distcore.ParallelConfig):
 
     def check(self, world_size: int) -> Iterator[distcore.Finding]:
         copy = self.model_parallel * self.pipeline_stage * self.context_parallel
-        used = int(self.data_parallel) * copy
-        equation = f"{self.equation()} = {used}"
+        data = max(world_size // copy, 1) if self.data_parallel == "auto" else self.data_parallel
+        used = data * copy
+        equation = (
+            f"data_parallel ({data}) x model_parallel ({self.model_parallel}) x pipeline_stage ({self.pipeline_stage}) "
+            f"x context_parallel ({self.context_parallel}) = {used}"
+        )
         fix = f"use {used} ranks" + ("" if world_size % copy else f", or set data_parallel to {world_size // copy}")
         if world_size % used:
             message = f"{equation}, which does not divide the {world_size} devices"
@@ -24,8 +28,3 @@ class MindSporeParallelConfig(distcore.ParallelConfig):
         elif used < world_size:
             message = f"{equation}, so on {world_size} devices the same work is repeated {world_size // used} times"
             yield distcore.Finding.warning("repeated-work", "parallel.data_parallel", message, fix)
-
-    def equation(self) -> str:
-        """The product of the degrees, spelt out."""
-        names = ("data_parallel", "model_parallel", "pipeline_stage", "context_parallel")
-        return " x ".join(f"{name} ({getattr(self, name)})" for name in names)

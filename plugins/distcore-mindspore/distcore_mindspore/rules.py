@@ -21,12 +21,22 @@ def check(plan: distcore.Plan) -> Iterator[distcore.Finding]:
     if plan.resources.accelerator not in ("auto", *TARGETS):
         message = f"MindSpore has no {plan.resources.accelerator} device"
         yield distcore.Finding.error("unsupported-setting", "resources.accelerator", message, "use cpu, gpu or npu")
-    if plan.precision == "fp16" and plan.strategy not in SHARDED and passes_per_step(plan) > 1:
-        message = f"under {plan.strategy}, MindSpore's loss scaling for fp16 cannot accumulate gradients"
-        yield distcore.Finding.error("conflicting-keys", "precision", message, f"use bf16, or {_USE_SHARDED}")
     # Such a plan can still be described, and its keywords built, on a machine that cannot run it.
     for finding in runtime_limits(plan, TARGETS.get(plan.resources.accelerator), plan.options.mode):
         yield replace(finding, severity="warning", message=f"{finding.message}; setup() will refuse it")
+    for finding in () if plan.options.manual_parallel else step_limits(plan):
+        yield replace(finding, severity="warning", message=f"{finding.message}; prepare() will refuse it")
+
+
+def step_limits(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    """What ``prepare()`` cannot build, though a training step of the script's own may do it."""
+    if plan.options.manual_parallel and plan.world_size > 1:
+        message = "with manual_parallel, only the model knows which ranks share a gradient"
+        hint = f"build the training step yourself, or {_USE_SHARDED}"
+        yield distcore.Finding.error("unsupported-setting", "mindspore.manual_parallel", message, hint)
+    if plan.precision == "fp16" and (passes := passes_per_step(plan)) > 1:
+        message = f"MindSpore's loss scaling for fp16 does not work across {passes} micro-batches"
+        yield distcore.Finding.error("unsupported-setting", "precision", message, "use bf16")
 
 
 def runtime_limits(plan: distcore.Plan, target: str | None, mode: str | None) -> Iterator[distcore.Finding]:
@@ -53,12 +63,7 @@ def _degrees(plan: distcore.Plan) -> Iterator[distcore.Finding]:
         message = f"manual_parallel leaves the splitting to the model, but {plan.strategy} has MindSpore do it"
         hint = "remove it, or use the strategy stand_alone"
         yield distcore.Finding.error("preset-conflict", "mindspore.manual_parallel", message, hint)
-    elif options.manual_parallel:
-        if parallel.pipeline_stage > 1 and plan.layout.size("data") > 1:
-            message = "MindFormers' own layers put stages inside data-parallel copies, and plan.layout the reverse"
-            hint = "take a rank's stage and data share from the model's own groups"
-            yield distcore.Finding.warning("manual-rank-order", "parallel.pipeline_stage", message, hint)
-    elif plan.strategy not in SHARDED:
+    elif plan.strategy not in SHARDED and not options.manual_parallel:
         for name in MODEL_DEGREES:
             if (degree := getattr(parallel, name)) > 1:
                 message = f"{name} is {degree}, but the preset {plan.strategy!r} does not split the model"
@@ -96,11 +101,8 @@ def _inputs(plan: distcore.Plan) -> Iterator[distcore.Finding]:
 def _schedule(plan: distcore.Plan) -> Iterator[distcore.Finding]:
     if (schedule := plan.options.pipeline_config) is None:
         return
-    key, name, stages = (
-        "mindspore.pipeline_config.pipeline_scheduler",
-        schedule.pipeline_scheduler,
-        plan.parallel.pipeline_stage,
-    )
+    key = "mindspore.pipeline_config.pipeline_scheduler"
+    name, stages = schedule.pipeline_scheduler, plan.parallel.pipeline_stage
     if name != "1f1b" and not schedule.pipeline_interleave:
         message = f"the scheduler {name} needs an interleaved pipeline"
         yield distcore.Finding.error("conflicting-keys", key, message, "set pipeline_interleave to true, or use 1f1b")
@@ -108,7 +110,7 @@ def _schedule(plan: distcore.Plan) -> Iterator[distcore.Finding]:
         message = "the scheduler zero_bubble_v needs a pipeline"
         yield distcore.Finding.error("conflicting-keys", key, message, "set pipeline_stage to at least 2")
     elif name == "zero_bubble_v" and plan.parallel.micro_batch_num < 2 * stages:
-        message = f"zero_bubble_v needs two micro-batches for each of {stages} stages, not {plan.parallel.micro_batch_num} in all"
+        message = f"zero_bubble_v needs 2 x {stages} micro-batches, not {plan.parallel.micro_batch_num}"
         hint = f"set micro_batch_num to at least {2 * stages}"
         yield distcore.Finding.error("too-few-micro-batches", "parallel.micro_batch_num", message, hint)
 
@@ -120,7 +122,7 @@ def _optimizer_sharding(plan: distcore.Plan) -> Iterator[distcore.Finding]:
         key = "mindspore.parallel_optimizer_config.optimizer_weight_shard_size"
         message = f"optimizer_weight_shard_size is {size}, but parallel.shard_size is {parallel.shard_size}"
         yield distcore.Finding.error("conflicting-keys", key, message, "remove one of them")
-    if not parallel.optimizer_shard or plan.strategy in SHARDED:
+    if not parallel.optimizer_shard or plan.strategy in SHARDED or plan.options.manual_parallel:
         return
     if plan.strategy != "data_parallel" or parallel.zero_stage > 1:
         message = f"zero_stage is {parallel.zero_stage}, which the preset {plan.strategy!r} cannot apply"

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeVar
 import distcore
 from distcore_mindspore import rules
 from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords
-from distcore_mindspore.msrun import SIMULATION
+from distcore_mindspore.msrun import SIMULATION, Msrun
 from distcore_mindspore.options import MindSporeOptions
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class MindSporeStrategy(distcore.Strategy):
             raise distcore.LaunchError("MindSpore no longer trains with parameter servers; start workers only")
         self._report([*context.conflicts(self.plan), *device.limits(self.plan)])
         device.select(self.plan, self.environment)
-        if _needs_cluster(self.plan):
+        if _needs_cluster(self.plan) or isinstance(self.environment, Msrun):  # whose scheduler waits even for one
             self._adopt_rank(cluster.join(self.environment, self.join_timeout))
         with ExitStack() as undo:
             undo.enter_context(device.execution_mode(self.plan.options.mode))
@@ -115,6 +115,7 @@ class MindSporeStrategy(distcore.Strategy):
         One call of the cell is one update, with the plan's micro-batches, precision and clipping.
         """
         self._require_setup("prepare()")
+        self._report(list(rules.step_limits(self.plan)))
         from distcore_mindspore import collectives, training
 
         if self.plan.strategy in REPLICATED and self.plan.world_size > 1 and not os.environ.get(SIMULATION):

@@ -10,23 +10,17 @@ from mindspore import amp, nn, ops
 import distcore
 from distcore_mindspore.keywords import SHARDED, passes_per_step
 
+_HALF_TYPES = {"bf16": mindspore.bfloat16, "fp16": mindspore.float16}
+
 
 def build_step(plan: distcore.Plan, model: Any, optimizer: Any) -> Any:
     passes = passes_per_step(plan)
-    if plan.options.manual_parallel and plan.world_size > 1:
-        message = "with manual_parallel, only the model knows which ranks share a gradient"
-        hint = "build the training step yourself, or use the strategy semi_auto_parallel"
-        raise distcore.ConfigError(
-            distcore.Finding.error("unsupported-setting", "mindspore.manual_parallel", message, hint)
-        )
-    if plan.precision != "fp32":
-        model = amp.auto_mixed_precision(
-            model, "auto", mindspore.bfloat16 if plan.precision == "bf16" else mindspore.float16
-        )
     if plan.parallel.pipeline_stage > 1:
         model = nn.PipelineCell(model, passes)
     elif passes > 1 and plan.strategy in SHARDED:
         model = nn.GradAccumulationCell(model, passes)
+    if plan.precision != "fp32":
+        model = amp.auto_mixed_precision(model, "auto", _HALF_TYPES[plan.precision])
 
     if passes > 1 and plan.strategy not in SHARDED:
         step = AccumulatingStep(model, optimizer, passes)
@@ -55,7 +49,7 @@ class AccumulatingStep(nn.TrainOneStepCell):  # type: ignore[misc]
         for index in range(1, self.passes):
             part, more = self.differentiate(*[each[index * size : (index + 1) * size] for each in inputs])
             loss, gradients = loss + part, self.each(ops.add, gradients, more)
-        gradients = self.grad_reducer(tuple([gradient / self.passes for gradient in gradients]))  # noqa: C409
+        gradients = self.grad_reducer(tuple([gradient / self.passes for gradient in gradients]))
         return ops.depend(loss / self.passes, self.optimizer(gradients))
 
 

@@ -1,0 +1,159 @@
+"""Real MindSpore processes on the CPU."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import distcore
+from distcore_mindspore.scheduler import wait_for
+
+pytestmark = pytest.mark.framework
+QUIET = {"GLOG_v": "3", "OMP_NUM_THREADS": "1"}
+
+
+def python(*arguments, env=None, **options):
+    environ = {**os.environ, **QUIET, **(env or {})}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def losses_in(output):
+    (found,) = re.findall(r"world (\d+): first loss (\S+), final loss (\S+)", output)
+    return int(found[0]), [float(found[1]), float(found[2])]
+
+
+def distance(one, other):
+    return max(abs(a - b) for a, b in zip(one["weights"], other["weights"], strict=True))
+
+
+@pytest.fixture(scope="module")
+def trained(cli, scripts, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained")
+    python(scripts / "train.py", out, "plain")
+    cli("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore", scripts / "train.py", out, env=QUIET)
+    return {name: json.loads((out / f"{name}.json").read_text()) for name in ("plain", "0", "1")}
+
+
+@pytest.mark.parametrize("case", ["simple", "clipped", "accumulated"])
+@pytest.mark.parametrize("mode", ["graph", "pynative"])
+def test_two_ranks_end_with_the_weights_of_one_process(trained, mode, case):
+    expected = trained["plain"][case]
+    assert distance(expected, trained["plain"]["untrained"]) > 0.05
+    for rank in "01":
+        assert distance(trained[rank][f"{mode} {case}"], expected) < 1e-6
+        assert trained[rank][f"{mode} {case}"]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_the_norm_is_low_enough_to_clip(trained):
+    assert distance(trained["plain"]["simple"], trained["plain"]["clipped"]) > 0.05
+
+
+def test_the_barrier_waits_and_values_may_differ_in_size(trained):
+    assert trained["0"]["collectives"] == trained["1"]["collectives"] == {"waited": True, "sizes": [0, 100_003]}
+
+
+@pytest.fixture(scope="module")
+def losses_alone(example):
+    """With the preset named, even one process needs a cluster."""
+    config = {"strategy": "data_parallel", "batch": {"global_size": 64}}
+    world, (first, final) = losses_in(python(example, env={"DISTCORE_CONFIG": json.dumps(config)}))
+    assert world == 1
+    assert final < first / 20
+    return pytest.approx([first, final], abs=2e-4)
+
+
+def test_the_example_under_mpirun(example, losses_alone, require_programs):
+    require_programs("mpirun.openmpi")
+    command = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable, example]
+    address = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(distcore.free_port())}
+    done = subprocess.run(command, env={**os.environ, **QUIET, **address}, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert losses_in(done.stdout) == (2, losses_alone)
+
+
+def test_the_example_under_msrun(example, losses_alone, require_programs, tmp_path):
+    require_programs("ip")
+    folder = Path(sys.executable).parent
+    flags = ["--worker_num=2", "--local_worker_num=2", f"--master_port={distcore.free_port()}", "--join=True"]
+    path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}  # msrun starts the first python on it
+    python(folder / "msrun", *flags, "--cluster_time_out=200", example, env=path, cwd=tmp_path)
+    assert losses_in((tmp_path / "worker_0.log").read_text()) == (2, losses_alone)
+
+
+def test_rank_zero_keeps_a_scheduler_for_as_long_as_any_rank_needs_it(scripts):
+    """These are torchrun's variables, and the socket is its agent's."""
+    import psutil
+
+    with ExitStack() as stack:
+        port = distcore.free_port()
+        stack.enter_context(socket.create_server(("127.0.0.1", port)))
+        shared = {
+            "TORCHELASTIC_RUN_ID": "none",
+            "WORLD_SIZE": "2",
+            "MASTER_ADDR": "localhost",
+            "MASTER_PORT": str(port),
+        }
+        ranks = []
+        for rank in "01":
+            environ = {**os.environ, **QUIET, **shared, "RANK": rank, "LOCAL_RANK": rank}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            ranks.append(
+                stack.enter_context(subprocess.Popen([sys.executable, scripts / "linger.py"], env=environ, **pipes))
+            )
+            stack.callback(ranks[-1].kill)
+        main, other = (
+            json.loads(next(line for line in rank.stdout if line.startswith("REPORT"))[6:]) for rank in ranks
+        )
+        assert other == {"environment": "torchrun", "ranks": [0, 1], "children": []}
+        (scheduler,) = map(psutil.Process, main["children"])
+
+        with pytest.raises(subprocess.TimeoutExpired):
+            ranks[0].wait(4)
+        assert scheduler.status() != psutil.STATUS_ZOMBIE
+        ranks[1].stdin.close()
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+        assert has_ended(scheduler)
+
+
+def test_the_scheduler_ends_when_rank_zero_is_killed(scripts):
+    import psutil
+
+    port = distcore.free_port()
+    environ = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    with subprocess.Popen([sys.executable, scripts / "linger.py"], env={**os.environ, **QUIET, **environ}) as main:
+        try:
+            wait_for("127.0.0.1", port, 200, None)
+            (scheduler,) = psutil.Process(main.pid).children()
+        finally:
+            main.kill()
+    assert has_ended(scheduler)
+
+
+def has_ended(process):
+    import psutil
+
+    deadline = time.monotonic() + 10  # well short of the half minute after which it would give up by itself
+    try:
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_preloaded_module_that_computes_is_refused(cli, tmp_path):
+    (tmp_path / "eager.py").write_text("import mindspore\nprint(mindspore.ops.ones((2, 2)).sum())\n")
+    (tmp_path / "script.py").write_text("print('started')\n")
+    done = cli("run", "-n", 2, "--preload", "eager", tmp_path / "script.py", code=1)
+    assert "has computed with MindSpore" in done.stderr
+    assert "started" not in done.stdout
