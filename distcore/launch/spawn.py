@@ -75,7 +75,8 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
         {name: value for name, value in ranks[0].env.items() if all(r.env.get(name) == value for r in ranks)}
     )
     # A fork keeps no thread but its own, so a pool that was started here would deadlock the ranks.
-    threads, os.environ["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS"), "1"
+    pools = [name for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if name in os.environ]
+    os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", *pools], "1"))
     if sys.path and not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.target))
     sys.argv = [script.target, *script.arguments]
@@ -90,7 +91,7 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
     settings.before_fork()
     gc.freeze()
     gc.enable()
-    if threads is None:
+    if "OMP_NUM_THREADS" not in pools:  # the others come back with each rank's variables
         del os.environ["OMP_NUM_THREADS"]
     sys.stdout.flush()
     sys.stderr.flush()
@@ -102,6 +103,14 @@ def _replace_environ(environ: Mapping[str, str]) -> None:
     os.environ.update(environ)
 
 
+def _reseed_numpy() -> None:
+    """The standard library reseeds itself after a fork. A seed that a preloaded module chose has no ``seed_seq``."""
+    if random := sys.modules.get("numpy.random"):
+        generator = random.get_bit_generator() if hasattr(random, "get_bit_generator") else None
+        if getattr(generator, "seed_seq", True) is not None:
+            random.seed()
+
+
 def run_preloaded(script: Script, settings: Settings) -> NoReturn:
     """Do what ``python -u SCRIPT`` would, in a fork of the launcher."""
     import runpy
@@ -111,8 +120,7 @@ def run_preloaded(script: Script, settings: Settings) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=True)  # type: ignore[union-attr]
     rank.print_stack_on_request()
-    if "numpy.random" in sys.modules:  # the standard library reseeds itself after a fork
-        sys.modules["numpy.random"].seed()
+    _reseed_numpy()
     try:
         settings.after_fork()
         # runpy's public functions discard __main__ on return, and a file that the script left open is then not flushed.
