@@ -1,0 +1,57 @@
+import email
+import json
+import re
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from distcore.known import first_party
+
+pytestmark = pytest.mark.packaging
+MAIN_JOB = ("distcore-torch", "distcore-lightning")
+
+
+@pytest.mark.parametrize("name", ["distcore", *(f"distcore-{plugin}" for plugin in first_party())])
+def test_wheel_and_sdist_are_whole(name, clone, dist, wheel):
+    package, project = name.replace("-", "_"), clone if name == "distcore" else clone / "plugins" / name
+    files = {str(path.relative_to(project)) for path in (project / package).rglob("*") if path.is_file()}
+    assert f"{package}/py.typed" in files
+    with zipfile.ZipFile(wheel(name)) as archive:
+        assert {each for each in archive.namelist() if ".dist-info/" not in each} == files
+        metadata = email.message_from_bytes(
+            archive.read(next(each for each in archive.namelist() if "METADATA" in each))
+        )
+    for field in ("Summary", "Author", "License-Expression", "License-File", "Requires-Python", "Classifier"):
+        assert metadata[field], field
+    assert metadata.get_payload().startswith(f"# {name}\n")
+    with tarfile.open(next(dist.glob(f"{package}-*.tar.gz"))) as archive:
+        assert {each.partition("/")[2] for each in archive.getnames()} >= {*files, "README.md", "LICENSE"}
+
+
+def test_any_one_plugin_installs_with_only_what_it_declares(venv, wheel):
+    venv.pip("install", wheel("distcore"))
+    for plugin, facts in first_party().items():
+        names = [f"distcore-{each}" for each in (*facts.get("needs", ()), plugin)]
+        venv.uv("install", "--no-index", *map(wheel, names))
+        entries = json.loads(venv("distcore", "plugins", "--json"))["plugins"]
+        assert {entry["distribution"]: entry["error"] for entry in entries} == dict.fromkeys(names)
+        if facts["kind"] == "backend":
+            assert json.loads(venv("distcore", "check", "--json", "--backend", plugin, "-n", 2))["native"]
+        venv.uv("uninstall", *names)
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("source", ["wheels", "git"])
+def test_the_main_job_runs_outside_the_checkout(venv, clone, wheel, python_with, installer, source):
+    venv.borrow(python_with("lightning"))
+    if source == "wheels":
+        ours = ["--no-index", *map(wheel, ("distcore", *MAIN_JOB))]
+    else:
+        ours = [f"git+file://{clone}", *(f"git+file://{clone}#subdirectory=plugins/{name}" for name in MAIN_JOB)]
+    getattr(venv, installer)("install", *ours)
+    assert venv("python", "-c", "import distcore; print(distcore.__file__)").startswith(str(venv.site))
+    shutil.copytree(clone / "examples/lightning", venv.folder / "job")
+    output = venv("distcore", "run", "-c", "job/digits.yaml", "job/digits.py")
+    assert float(re.search(r"accuracy.*?([\d.]+)%", output)[1]) > 90
