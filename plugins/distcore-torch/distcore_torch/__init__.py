@@ -1,6 +1,7 @@
 """PyTorch process groups, device meshes and one training loop for every layout, for distcore."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -32,3 +33,27 @@ def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
     from distcore_torch.parallel import TorchParallelConfig
 
     return [TorchParallelConfig]
+
+
+@distcore.hookimpl
+def distcore_formats() -> list[type[distcore.Format]]:
+    from distcore_torch.accelerate import AccelerateYaml
+
+    return [AccelerateYaml]
+
+
+@distcore.hookimpl
+def distcore_before_fork() -> list[distcore.Finding]:
+    if "torch" not in sys.modules:
+        return []
+    from distcore_torch.fork import obstacles
+
+    return list(obstacles())
+
+
+@distcore.hookimpl
+def distcore_after_fork() -> None:
+    if "torch" in sys.modules:
+        from distcore_torch.fork import renew
+
+        renew()

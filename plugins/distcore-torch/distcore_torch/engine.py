@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import distcore
-from distcore_torch import checkpoint, randomness
+from distcore_torch import checkpoint, randomness, weights
 from distcore_torch.batches import MicroBatch
 from distcore_torch.export import write_safetensors
 from distcore_torch.group import ProcessGroupStrategy
@@ -101,6 +101,23 @@ class Engine(ABC):
         if not hasattr(self.optimizer, "param_groups"):
             refuse("make_optimizer", f"it gave {type(made).__name__}", "return an optimizer, or (optimizer, scheduler)")
         return self.optimizer
+
+    def _build_hollow(self, factory: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+        """The factory's model with its parameters on meta; and their values by name, on the main rank only."""
+        return weights.build_hollow(self.strategy, factory)
+
+    def _require_same(self, model: Any) -> None:
+        """Refuse, on every rank, a model whose tensors are not those of rank 0's in name, shape and type."""
+        weights.require_same(self.strategy, model)
+
+    @staticmethod
+    def _replace_data(parameter: Any, data: Any) -> None:
+        """Change what a parameter holds, even across the meta device, while every tie to it stays."""
+        weights.replace_data(parameter, data)
+
+    def _together(self, action: str) -> AbstractContextManager[None]:
+        """A block that ends in a barrier, where any rank's failure is raised on all as "cannot ``action``"."""
+        return together(self.strategy, action)
 
     def step(self, *batch: Any) -> float:
         """Train on this data rank's share of a global batch, and give the global loss."""
@@ -238,7 +255,7 @@ class Engine(ABC):
         """Write the weights to ``path`` if it ends in .safetensors, else to model.safetensors in it; give the file."""
         file = Path(path) if Path(path).suffix == ".safetensors" else Path(path, "model.safetensors")
         state = self.full_state()
-        with together(self.strategy, f"export {file}"):
+        with self._together(f"export {file}"):
             if self.strategy.is_main:
                 write_safetensors(state, file)
         return file

@@ -49,10 +49,10 @@ class TorchEngine(Engine):
         self._losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
         values = None
         if self._is_split and not isinstance(model, nn.Module):
-            model, values = weights.build_hollow(strategy, model)
+            model, values = self._build_hollow(model)
         else:
             model = model if isinstance(model, nn.Module) else model()
-            weights.require_same(strategy, model)
+            self._require_same(model)
             weights.copy_from_main(list(model.parameters()), device)
         weights.copy_from_main(list(model.buffers()), device)
         self.model = model

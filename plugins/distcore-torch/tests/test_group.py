@@ -1,0 +1,50 @@
+"""Joining and leaving the process group."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import distcore
+
+pytestmark = pytest.mark.framework
+
+TWICE = [[[0, 1], 1.5, 2], False] * 2
+
+
+def results(folder, ranks):
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("launcher", [("distcore", "run", "--preload", "torch"), ("torch.distributed.run",)], ids=str)
+def test_joins_twice_stops_together_and_shares_a_scripts_own_group(launcher, scripts, tmp_path):
+    command = [sys.executable, "-m", *launcher, "--standalone", "--nproc-per-node", "2", scripts / "group.py", tmp_path]
+    subprocess.run([*command, "twice", "stop", "inside_the_scripts_own_group"], check=True, timeout=300)
+    expected = {"twice": TWICE, "stop": [2, 2], "inside_the_scripts_own_group": [[0, 1], True]}
+    assert results(tmp_path, 2) == [expected] * 2
+
+
+def test_a_lone_process_trains_locally(scripts, tmp_path):
+    subprocess.run([sys.executable, scripts / "group.py", tmp_path, "twice", "stop"], check=True, timeout=300)
+    assert results(tmp_path, 1) == [{"twice": [[[0], 0.5, 1], False] * 2, "stop": [2, 2]}]
+
+
+@pytest.mark.parametrize(("rank", "words"), [(0, "rank 1, 2 did not join within 1 s"), (1, "in vain for rank 0")])
+def test_a_rank_that_never_joins_is_named(rank, words, monkeypatch):
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(distcore.free_port())}
+    environment = distcore.get_environment(environ={"RANK": str(rank), "WORLD_SIZE": "3", **place})
+    monkeypatch.setenv("DISTCORE_JOIN_TIMEOUT", "1")
+    strategy = distcore.get_strategy("torch", {"resources": {"accelerator": "cpu"}}, environment=environment)
+    with pytest.raises(distcore.LaunchError, match=words):
+        strategy.setup()
+    assert "RANK" not in os.environ
+
+
+def test_a_missing_device_is_named(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
+    with pytest.raises(distcore.LaunchError, match="needs cuda device 0, but torch sees 0"):
+        distcore.get_strategy("torch", {"resources": {"accelerator": "gpu"}}).setup()

@@ -1,0 +1,92 @@
+"""The Engine beyond step(): other loops, precisions, odd models, and mistakes."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+
+@pytest.fixture(scope="module")
+def cases(launch):
+    return launch("loop.py", 2)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero1", "fsdp", "tensor"])
+def test_a_loop_of_backward_and_update_gives_the_same_weights(cases, layout):
+    for rank in cases[f"own loop, {layout}"]:
+        assert rank["distance"] < 1e-6
+        assert rank["losses"][0] == pytest.approx(rank["losses"][1], rel=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+def test_means_are_weighed_by_their_samples(cases, layout):
+    for rank in cases[f"means, {layout}"]:
+        assert rank["distance"] < 1e-6
+        assert rank["was_split"]
+        assert rank["evaluation"][0] == pytest.approx(rank["evaluation"][1], rel=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", "torch.bfloat16"), ("fp16", "torch.float16")])
+def test_mixed_precision_stays_near_fp32(cases, layout, precision, dtype):
+    main, last = cases[f"{precision}, {layout}"]
+    assert last["types"] == ["in torch.float32", dtype]
+    assert 1e-6 < main["distance"] < 0.01
+    assert main["norms"][0] == pytest.approx(main["norms"][1], rel=0.02)
+    overflows = [True] if precision == "fp16" else []  # its first step is made to
+    assert main["skipped"] == last["skipped"] == [*overflows, False, False]
+    assert main["scheduled"] == 2
+
+
+def test_fsdp_can_gather_in_the_low_precision(cases):
+    assert cases["cast"][0]["types"] == ["in torch.bfloat16", "torch.bfloat16"]
+    assert cases["cast"][0]["distance"] < 0.01
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero1", "fsdp"])
+def test_scalar_unused_and_thawed_parameters(cases, layout):
+    assert cases[f"odd, {layout}"][0] < 1e-6
+
+
+def test_a_factory_takes_memory_on_one_rank_and_leaves_seeded_ranks_alike(cases):
+    main, other = cases["factory_memory"]
+    assert (main["real"], other["real"]) == ([860], [0])
+    assert len({*main["draws"], *other["draws"]}) == 1
+
+
+def test_a_factory_may_read_its_weights(cases):
+    assert cases["factory_that_reads_its_weights"][0] == 0
+
+
+def test_a_tensor_group_drops_the_same_units(cases):
+    first, second = cases["dropout_in_a_tensor_group"]
+    assert first == second
+
+
+def test_a_pipelines_probe_leaves_no_trace_in_buffers(cases):
+    assert cases["batch_norm_in_a_pipeline"][0] < 1e-6
+
+
+def test_a_batch_of_nothing_but_padding_does_no_harm(cases):
+    assert cases["no_weight"] == [[0, 0, True]] * 2
+
+
+def test_the_sampler_splits_by_data_rank(cases):
+    # Padded, unpadded, and within one tensor-parallel group; each is followed by its length.
+    assert cases["samplers"] == [[[0, 2, 4, 3], [0, 2, 4, 3], [0, 1, 2, 3]], [[1, 3, 0, 3], [1, 3, 2], [0, 1, 2, 3]]]
+
+
+@pytest.mark.parametrize("axis", ["context", "expert"])
+def test_context_and_experts_are_mesh_axes_that_prepare_refuses(cases, axis):
+    for total, refusal in cases[axis]:
+        assert total == 2
+        assert f"parallel.{axis}_parallel" in refusal
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "pipeline"])
+def test_export_gives_a_file_that_safetensors_loads(cases, layout):
+    assert cases[f"export, {layout}"] == [[["model.safetensors"], 0]] * 2
+
+
+def test_a_mistake_is_named_on_every_rank(cases):
+    for rank in cases["refusals"]:
+        assert {words: message for words, message in rank.items() if words not in (message or "")} == {}
