@@ -102,12 +102,28 @@ def _statuses(job_id: str, cluster_flags: Sequence[str]) -> list[Status]:
         # A job's name is on the first line and its paths have lines of their own, so neither is taken for a field.
         state = re.search(r"^ +JobState=(\w+) Reason=(\S+)", record, re.MULTILINE)
         code = re.search(r"^ +Requeue=.* ExitCode=([0-9]+:[0-9]+)", record, re.MULTILINE)
-        logs = tuple(re.findall(r"^ +Std(?:Out|Err)=(.+)$", record, re.MULTILINE))
+        logs = tuple(_fill_in(path, record) for path in re.findall(r"^ +Std(?:Out|Err)=(.+)$", record, re.MULTILINE))
         if state and code:
             statuses.append(Status(state=state[1], reason=state[2], exit_code=code[1], logs=logs))
     if done.returncode or not statuses:
         raise _NoAnswer(done.stderr.strip() or "scontrol shows no state")
     return statuses
+
+
+def _fill_in(path: str, record: str) -> str:
+    """scontrol expands %j in a log's name, but leaves the host, %N, and padded numbers such as %6j."""
+    fields = {
+        "j": r"\A",
+        "A": r"\A\d+ ArrayJobId=|\A",
+        "a": r"\A\d+ ArrayJobId=\d+ ArrayTaskId=",
+        "N": r"^ +BatchHost=",
+    }
+
+    def value(pattern: re.Match[str]) -> str:
+        found = re.search(rf"(?:{fields[pattern[2]]})([^\s.]+)", record, re.MULTILINE)
+        return found[1].zfill(int(pattern[1] or 0)) if found else pattern[0]
+
+    return re.sub(r"%([0-9]{0,2})([jAaN])", value, path)
 
 
 def _from_accounting(job_id: str, cluster_flags: Sequence[str]) -> list[Status]:

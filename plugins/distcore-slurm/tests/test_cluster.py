@@ -23,7 +23,7 @@ def reports(output):
     return sorted(map(json.loads, re.findall(r"REPORT (.*)", output)), key=lambda report: report["global_rank"])
 
 
-def assert_true_to_the_hosts(output, name, hosts):
+def assert_true_to_the_hosts(output, name, hosts, address=None):
     """Hold each rank's reading to the host that it really ran on."""
     ranks = reports(output)
     hosts = [f"node0{number}" for number in hosts]
@@ -33,7 +33,7 @@ def assert_true_to_the_hosts(output, name, hosts):
         assert (rank["name"], rank["world_size"]) == (name, len(hosts))
         assert (rank["local_rank"], rank["local_world_size"]) == (hosts[:number].count(host), hosts.count(host))
         assert (rank["node_rank"], rank["num_nodes"]) == (nodes.index(host), len(nodes))
-        assert (rank["main_address"], rank["main_port"]) == (hosts[0], ranks[0]["main_port"])
+        assert (rank["main_address"], rank["main_port"]) == (address or hosts[0], ranks[0]["main_port"])
     return ranks
 
 
@@ -88,6 +88,17 @@ def test_mpirun_in_an_allocation(login, require_programs, mpirun):
     assert_true_to_the_hosts(batch(login, f"{mpirun} {REPORT}", *flags), "mpi", "1122")
     from_login = login.run("salloc", *flags, mpirun, *shlex.split(REPORT), env=AS_ROOT)
     assert_true_to_the_hosts(from_login, "mpi", "1122")
+
+
+@pytest.mark.parametrize(("launcher", "address"), [("ctl", "node01"), ("node01", "10.77.0.11")])
+def test_open_mpi_on_the_same_hosts_without_slurm(login, rig, require_programs, launcher, address):
+    require_programs("mpirun.openmpi")
+    shell = login.folder / "remote-shell"
+    shell.write_text(f'#!/bin/sh\nhost=$1; shift\nexec bash {HERE}/rig.sh {rig} on "$host" sh -c "$*"\n')
+    shell.chmod(0o755)
+    mpirun = f"mpirun.openmpi --mca plm_rsh_agent {shell} --bind-to none --map-by node -H node01:2,node02:2 {REPORT}"
+    output = login.run(shell, launcher, mpirun, env=AS_ROOT)
+    assert_true_to_the_hosts(output, "mpi", "1212", address)
 
 
 def test_run_takes_only_a_lone_task_for_a_node(login):
@@ -146,7 +157,9 @@ def poll(login, behaviour, *flags):
 
 
 def test_only_the_signalled_task_of_an_array_is_requeued(login):
-    job, process = poll(login, "stops", "--set", "slurm.options.array=1-2")
+    job, process = poll(
+        login, "stops", "--set", "slurm.options.array=1-2", "--set", "slurm.options.output=log-%N-%4A-%2a-%5j"
+    )
     login.wait_for("ready1", process)
     login.wait_for("ready2", process)
     # The last task has the array's own id. --batch signals only the script, which must pass it on.
