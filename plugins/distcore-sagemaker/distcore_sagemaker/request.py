@@ -1,0 +1,115 @@
+"""Write a checked job as a CreateTrainingJob request."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import distcore
+from distcore_sagemaker.distribution import (
+    PROCESSES_PER_HOST,
+    distribution_hyperparameters,
+    enabled_strategies,
+    read_distribution,
+)
+from distcore_sagemaker.options import SageMakerOptions
+from distcore_sagemaker.payload import Payload
+
+Finding = distcore.Finding
+
+# Linux allows a variable 128 KiB. The toolkit puts all hyperparameters into one, and quoting can double their size.
+_LARGEST_PAYLOAD = 60_000
+#: The keys that the request's fields come from, for findings.
+ORIGINS = {
+    "AlgorithmSpecification.TrainingImage": "sagemaker.image",
+    "AlgorithmSpecification.ContainerEntrypoint": "sagemaker.python",
+    "RoleArn": "sagemaker.role",
+    "OutputDataConfig.S3OutputPath": "sagemaker.output_path",
+    "ResourceConfig.InstanceType": "sagemaker.instance_type",
+    "ResourceConfig.InstanceCount": "resources.nodes",
+    "ResourceConfig.InstanceGroups": "sagemaker.instance_groups",
+    "ResourceConfig.VolumeSizeInGB": "sagemaker.volume_size_gb",
+    "StoppingCondition.MaxRuntimeInSeconds": "sagemaker.max_runtime_seconds",
+    "InputDataConfig": "sagemaker.inputs",
+}
+
+
+def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
+    """Raises ConfigError for what only a submission needs."""
+    distribution = read_distribution(options.distribution or {})[0]
+    # `distcore run` is what torch_distributed asks for. Any other strategy is a launcher that only the toolkit has.
+    uses_toolkit = enabled_strategies(distribution) not in ([], ["torch_distributed"])
+    payload = Payload(arguments=job.arguments, config=job.config, uses_toolkit=uses_toolkit)
+    findings = list(_check(job, options, payload))
+
+    settings = distribution_hyperparameters(distribution, instance_type=options.instance_type)
+    if uses_toolkit and job.procs_per_node:
+        settings.setdefault(PROCESSES_PER_HOST, job.procs_per_node)
+    encoded = {name: json.dumps(value) for name, value in settings.items() if value is not None}
+    request: dict[str, Any] = {
+        # SageMaker never lets a name be used twice.
+        "TrainingJobName": job.name if job.is_named else f"{job.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}",
+        "RoleArn": options.role,
+        "AlgorithmSpecification": {
+            "TrainingImage": options.image,
+            "ContainerEntrypoint": [options.python, "-m", "distcore_sagemaker.container"],
+        },
+        "HyperParameters": encoded | payload.to_hyperparameters(),
+        "ResourceConfig": {**_hosts(job, options), "VolumeSizeInGB": options.volume_size_gb},
+        "OutputDataConfig": {"S3OutputPath": options.output_path},
+        "StoppingCondition": {"MaxRuntimeInSeconds": options.max_runtime_seconds},
+    }
+    if options.inputs:
+        request["InputDataConfig"] = [_channel(name, uri) for name, uri in options.inputs.items()]
+    findings += _add(request, options.request or {}, "")
+    if findings:
+        raise distcore.ConfigError(findings)
+    request["AlgorithmSpecification"].setdefault("TrainingInputMode", "File")
+    return request
+
+
+def _hosts(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
+    if not options.instance_groups:
+        return {"InstanceType": options.instance_type, "InstanceCount": job.nodes}
+    groups = [
+        {"InstanceGroupName": group.name, "InstanceType": group.instance_type, "InstanceCount": group.count}
+        for group in options.instance_groups
+    ]
+    return {"InstanceGroups": groups}
+
+
+def _channel(name: str, uri: str) -> dict[str, Any]:
+    source = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
+    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}
+
+
+def _add(request: dict[str, Any], extra: Mapping[str, Any], path: str) -> Iterator[Finding]:
+    """Merge the user's own fields in. None may replace one that the job depends on."""
+    for name, value in extra.items():
+        if isinstance(value, Mapping) and isinstance(request.get(name), dict):
+            yield from _add(request[name], value, f"{path}{name}.")
+        elif name in request:
+            hint = f"use {ORIGINS[path + name]}" if path + name in ORIGINS else "remove it"
+            yield Finding.error("conflicting-keys", f"sagemaker.request.{path}{name}", "distcore sets this field", hint)
+        else:
+            request[name] = value
+
+
+def _check(job: distcore.Job, options: SageMakerOptions, payload: Payload) -> Iterator[Finding]:
+    for name in ("image", "role", "output_path", "instance_groups" if options.instance_groups else "instance_type"):
+        if getattr(options, name) is None:
+            yield Finding.error("missing-key", f"sagemaker.{name}", "a training job needs it", f"set sagemaker.{name}")
+    if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", job.name):
+        hint = "pass --name with up to 63 letters, digits and inner dashes"
+        yield Finding.error("invalid-name", "", f"{job.name[:80]!r} cannot name a training job", hint)
+    if (size := len(job.config) + len(json.dumps(job.arguments))) > _LARGEST_PAYLOAD:
+        message = f"the config and the arguments have {size:,} characters, and a job can carry {_LARGEST_PAYLOAD:,}"
+        yield Finding.error("job-too-large", "", message, "move the bulk to a file in the image or in an input channel")
+    flags = [flag for flag in payload.launcher_flags if flag not in ("--module", "--no-python")]
+    if payload.uses_toolkit and flags:
+        message = f"SageMaker's toolkit starts the ranks of this distribution, and has no {flags[0].partition('=')[0]}"
+        hint = "drop the flag, or enable no strategy but torch_distributed"
+        yield Finding.error("unsupported-setting", "sagemaker.distribution", message, hint)

@@ -1,0 +1,134 @@
+"""Requests beside botocore's service model, and sent to moto. Nothing here reaches AWS."""
+
+import json
+import re
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from distcore.cli.submit import command
+from distcore_sagemaker import client
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    """The bodies of the CreateTrainingJob calls, as they go on the wire: moto itself forgets some fields."""
+    import moto
+    from moto.sagemaker.responses import SageMakerResponse
+
+    sent, create = [], SageMakerResponse.create_training_job
+    monkeypatch.setattr(SageMakerResponse, "create_training_job", lambda self: sent.append(self.body) or create(self))
+    monkeypatch.setattr(client, "_POLL_SECONDS", 0)
+    with moto.mock_aws():
+        yield sent
+
+
+@pytest.fixture
+def submit(aws, examples):
+    """In this process, where moto is. An error comes back as ``exception``."""
+
+    def invoke(*flags):
+        arguments = ["--to=sagemaker", "--name=job", "-c", examples / "job.yaml", *flags, "train.py", "a b\n$(c)"]
+        return CliRunner().invoke(command, list(map(str, arguments)))
+
+    return invoke
+
+
+def test_it_sends_exactly_the_dry_run(aws, submit, tmp_path):
+    import boto3
+
+    extra = {
+        "Tags": [{"Key": "équipe", "Value": "vision 1"}],
+        "Environment": {"A": "b\nc"},
+        "AlgorithmSpecification": {"TrainingInputMode": "FastFile"},
+        "ResourceConfig": {"KeepAlivePeriodInSeconds": 600},
+    }
+    section = {"request": extra, "inputs": {"train": "s3://bucket/data"}, "distribution": {"mpi": {"enabled": True}}}
+    (tmp_path / "extra.json").write_text(json.dumps({"env": {"LONG": "x" * 9000}, "sagemaker": section}))
+    dry_run = submit("-c", tmp_path / "extra.json", "--dry-run")
+    assert (dry_run.exit_code, aws) == (0, [])
+    request = json.loads(dry_run.stdout)
+    assert request["ResourceConfig"].keys() >= {"InstanceType", "KeepAlivePeriodInSeconds"}
+
+    output = submit("-c", tmp_path / "extra.json").stdout
+    assert list(map(json.loads, aws)) == [request]
+    job = boto3.client("sagemaker", "us-east-1").describe_training_job(TrainingJobName="job")
+    assert job["HyperParameters"] == request["HyperParameters"]
+    assert [line.split()[0] for line in output.splitlines()] == ["submitted", "status", "logs", "cancel"]
+    assert "stop-training-job --training-job-name job --region us-east-1" in output
+
+
+@pytest.mark.parametrize(
+    ("setting", "key", "words"),
+    [
+        ("instance_type=ml.g5.13xlarge", "instance_type", "did you mean 'ml.g5.1"),
+        (f"python={'p' * 257}", "python", "at most 256"),
+        ("inputs.a/b=s3://bucket", "inputs", "must match"),
+        (f"distribution.mpi.custom_mpi_options={'x' * 2500}", "distribution", "at most 2500"),
+        (f"request.Environment.A={'x' * 513}", "request.Environment.A", "at most 512"),
+        ("request.Environment.A=1", "request.Environment.A", "must be text"),
+        ("request.VpcConfg.Subnets=[a]", "request.VpcConfg", "did you mean 'VpcConfig'"),
+        ("request.VpcConfig.Subnets=[a]", "request.VpcConfig.SecurityGroupIds", "needs"),
+        ("request.RetryStrategy.MaximumRetryAttempts=31", "request.RetryStrategy.MaximumRetryAttempts", "at most 30"),
+        ("request.Tags=[{Key: 'a$', Value: b}]", "request.Tags.0.Key", "must match"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_the_service_model_forbids_is_not_sent(setting, key, words, aws, submit):
+    (finding,) = submit(f"--set=sagemaker.{setting}").exception.findings
+    assert (finding.key, aws) == (f"sagemaker.{key}", [])
+    assert words in str(finding)
+
+
+def test_the_services_refusal_is_passed_on(submit, monkeypatch):
+    from moto.core.exceptions import JsonRESTError
+    from moto.sagemaker.responses import SageMakerResponse
+
+    def refuse(self):
+        raise JsonRESTError("ResourceInUse", "Training job names must be unique")
+
+    monkeypatch.setattr(SageMakerResponse, "create_training_job", refuse)
+    assert "must be unique; SageMaker never reuses a name" in str(submit().exception)
+
+
+def test_without_a_region_it_says_so(submit, monkeypatch):
+    monkeypatch.delenv("AWS_DEFAULT_REGION", raising=False)
+    assert "sagemaker.region" in str(submit("--set=sagemaker.region=null").exception)
+
+
+@pytest.mark.parametrize(
+    ("end", "code"),
+    [
+        ({"TrainingJobStatus": "Completed"}, 0),
+        ({"TrainingJobStatus": "Failed", "FailureReason": "AlgorithmError: , exit code: 7"}, 7),
+        ({"TrainingJobStatus": "Failed", "FailureReason": "CapacityError"}, 1),
+        ({"TrainingJobStatus": "Stopped"}, 143),
+    ],
+)
+def test_wait_prints_each_line_once_and_gives_the_jobs_code(end, code, submit, monkeypatch):
+    import boto3
+    from moto.sagemaker.responses import SageMakerResponse
+
+    logs, stream = (
+        boto3.client("logs", "us-east-1"),
+        {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"},
+    )
+    states = [{"TrainingJobStatus": "InProgress"}] * 3 + [end]
+
+    def between_polls(seconds):
+        if len(states) == 3:
+            logs.create_log_group(logGroupName=client.LOG_GROUP)
+            logs.create_log_stream(**stream)
+        logs.put_log_events(
+            **stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": f"{len(states)} left"}]
+        )
+
+    monkeypatch.setattr(SageMakerResponse, "describe_training_job", lambda self: json.dumps(states.pop(0)))
+    monkeypatch.setattr(client.time, "sleep", between_polls)
+    result = submit("--wait")
+    assert result.exit_code == code
+    assert re.findall(r"\[algo-1\] (\d) left", result.output) == ["3", "2", "1"]
+    assert end.get("FailureReason", "") in result.output

@@ -1,0 +1,94 @@
+"""Train on two made-up hosts, under the real sagemaker-training toolkit and through a submitted job's entry point."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from distcore_sagemaker import distribution_hyperparameters
+from distcore_sagemaker.container import host_variables
+
+pytestmark = pytest.mark.cluster
+
+ON = {"enabled": True}
+TOOLKIT = [sys.executable, "-c", "from sagemaker_training.trainer import train; train()"]
+ARGUMENTS = ["--note", "a b\n$(echo c) 'd'"]
+
+
+def plain_weights():
+    """The example's 20 steps on whole batches, with no framework."""
+    rows = [[math.sin(row * column) for column in (1, 2, 3)] for row in range(24)]
+    weights, truth = [0.0] * 3, [0.5, -0.25, 0.125]
+    for _ in range(20):
+        errors = [sum(x * (w - t) for x, w, t in zip(row, weights, truth, strict=True)) for row in rows]
+        slopes = [2 * sum(error * row[n] for error, row in zip(errors, rows, strict=True)) / 24 for n in range(3)]
+        weights = [weight - 0.1 * slope for weight, slope in zip(weights, slopes, strict=True)]
+    return weights
+
+
+def assert_trained(bases, nodes, arguments):
+    weights = pytest.approx(plain_weights(), abs=1e-6)
+    saved = json.loads((bases[0] / "model" / "model.json").read_text())
+    assert saved == {"weights": weights, "nodes": nodes, "arguments": arguments}
+    assert not (bases[1] / "model" / "model.json").exists()
+
+
+@pytest.fixture
+def image(python_with):
+    """The variables of a PyTorch image. Here the toolkit and torch are in two virtualenvs."""
+    return {
+        "PATH": f"{os.path.dirname(python_with('torch'))}{os.pathsep}{os.environ['PATH']}",
+        "SAGEMAKER_TRAINING_MODULE": "sagemaker_pytorch_container.training:main",
+    }
+
+
+def test_a_submitted_job_trains(dry_run, provision, run_hosts, image):
+    request = dry_run("--preload=torch", "train.py", *ARGUMENTS)
+    bases = provision(request)
+    run_hosts(bases, request["AlgorithmSpecification"]["ContainerEntrypoint"], image)
+    assert_trained(bases, [0, 0, 1, 1], ARGUMENTS)
+
+
+def test_a_submitted_job_that_needs_the_toolkit_trains_under_it(dry_run, provision, run_hosts, image):
+    library = {"modelparallel": {"enabled": True, "parameters": {"hybrid_shard_degree": 2}}}
+    distribution = json.dumps({"torch_distributed": ON, "smdistributed": library})
+    request = dry_run(f"--set=sagemaker.distribution={distribution}", "-n", 1, "train.py", *ARGUMENTS)
+    bases = provision(request)
+    command = [sys.executable, *request["AlgorithmSpecification"]["ContainerEntrypoint"][1:]]
+    assert "torchrun --nnodes 2 --nproc_per_node 1" in run_hosts(bases, command, image)
+    assert_trained(bases, [0, 1], [*ARGUMENTS, "--mp_parameters", "hybrid_shard_degree=2"])
+
+
+@pytest.mark.parametrize(("program", "distribution"), [("train.py", {"torch_distributed": ON}), ("start.sh", {})])
+def test_an_estimators_job_trains(program, distribution, provision, run_hosts, image):
+    """The toolkit starts torchrun on the script, or one process for each host, which is ``distcore run``."""
+    settings = distribution_hyperparameters(distribution) | {"sagemaker_program": program}
+    request = {
+        "ResourceConfig": {"InstanceType": "ml.c5.xlarge", "InstanceCount": 2},
+        "HyperParameters": {name: json.dumps(value) for name, value in settings.items()},
+    }
+    bases = provision(request)
+    for base in bases:
+        (base / "code" / "start.sh").write_text("#!/bin/sh\nexec python -m distcore run train.py\n")
+    config = json.dumps({"backend": "torch", "batch": {"global_size": 24}})
+    output = run_hosts(bases, TOOLKIT, image | {"DISTCORE_CONFIG": config})
+    assert ("torchrun --nnodes 2" in output) == bool(distribution)
+    assert_trained(bases, [0, 1], [])
+
+
+def test_the_entry_points_variables_are_the_toolkits(provision):
+    groups = [
+        {"InstanceGroupName": name, "InstanceType": "ml.c5.xlarge", "InstanceCount": count}
+        for name, count in (("data", 8), ("train", 3))
+    ]
+    hyperparameters = {"sagemaker_distribution_instance_groups": '["train"]'}
+    request = {"ResourceConfig": {"InstanceGroups": groups}, "HyperParameters": hyperparameters}
+    base = provision(request | {"InputDataConfig": [{"ChannelName": "train"}, {"ChannelName": "test"}]})[9]
+    code = "import json, sagemaker_training.environment as e; print(json.dumps(e.Environment().to_env_vars()))"
+    environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}
+    done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True, check=True, timeout=120)
+    ours, theirs = host_variables(base, hyperparameters), json.loads(done.stdout.splitlines()[-1])
+    assert ours == {name: theirs[name] for name in ours}
