@@ -99,14 +99,17 @@ class LightningStrategy(ProcessGroupStrategy):
     def setup(self) -> None:
         membership = self._membership
         membership.refresh()
-        if not membership.is_rank and not membership.forks and self.plan.world_size > 1:
+        if membership.forks:  # a look at the devices here could spoil them for the forks
+            return
+        _ = self.device  # raises for a missing framework or GPU, before any rank is started
+        if not membership.is_rank and self.plan.world_size > 1:
             membership.expect(*settings.shape(self.plan, self.environment))
             membership.start()
         if self.environment.world_size > 1:
             self._join_group()
 
     def teardown(self) -> None:
-        if "torch" in sys.modules:  # a lone process may have had no use for it
+        if "torch" in sys.modules:  # a process that only waits for its forks may not have imported it
             super().teardown()
 
     def all_gather(self, value: T) -> list[T]:

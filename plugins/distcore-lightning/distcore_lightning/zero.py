@@ -70,7 +70,10 @@ class Zero(Ranks):
         import deepspeed
         import torch.distributed as dist
 
+        import distcore_deepspeed
+
         self.join()
+        distcore_deepspeed.prepare_runtime(self.config, self.root_device.type)  # again, now that the rank is known
         self.accelerator.setup_device(self.root_device)
         importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.seed").reset_seed()
         # DeepSpeed takes this for the index of its device.

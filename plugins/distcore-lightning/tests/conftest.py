@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -20,11 +21,14 @@ def job(tmp_path_factory):
         with open(out / "log", "w") as log:
             processes = [subprocess.Popen(command, env=environ | env, cwd=out, stdout=log, stderr=log) for env in envs]
         try:
-            codes = [process.wait(timeout=550) for process in processes]
+            deadline = time.monotonic() + 550
+            while (codes := {process.poll() for process in processes}) in ({None}, {None, code}):
+                assert time.monotonic() < deadline, (out / "log").read_text()
+                time.sleep(0.1)
         finally:
             for process in processes:
                 process.kill()
-        assert set(codes) == {code}, (out / "log").read_text()
+        assert codes == {code}, (out / "log").read_text()
         return [json.loads(path.read_text()) for path in out.glob("result-*.json")]
 
     return run

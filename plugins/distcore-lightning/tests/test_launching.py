@@ -25,8 +25,6 @@ def assert_one_job(reports, launcher, nodes=1):
     assert len(reports) == world
     for rank, report in enumerate(reports):
         assert report.pop("difference") < EXACT
-        if nodes > 1 and rank % 2 == 0:  # a pod's first process imports Lightning before anyone has told it its rank
-            report["ran_rank_zero_code"] = rank == 0
         assert report == {
             "share": 1,
             "rank": rank,
@@ -56,6 +54,7 @@ def test_under_plain_python_even_where_local_was_forced(job):
 def test_under_plain_python_in_two_pods(job):
     port = str(distcore.free_port())
     shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "WORLD_SIZE": "4", **config(nodes=2, procs_per_node=2)}
+    shared["KUBERNETES_PORT"] = "unused"
     for prefix in ("", "PET_"):
         shared |= {f"{prefix}MASTER_ADDR": "127.0.0.1", f"{prefix}MASTER_PORT": port}
     pods = [shared | {"RANK": pod, "PET_NODE_RANK": pod} for pod in "01"]
@@ -85,3 +84,7 @@ def test_the_demo_prints_its_progress_and_accuracy_and_nothing_else(cli):
     assert [int(re.search(r"epoch +(\d+)/10", line)[1]) for line in epochs] == list(range(1, 11))
     assert float(re.search(r"accuracy on 360 held-out digits: ([\d.]+)% \(2 processes\)", last)[1]) > 95
     assert done.stderr == ""
+
+
+def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(job):
+    assert job("deserter", code=3) == ["released"]

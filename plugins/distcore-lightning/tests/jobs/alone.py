@@ -120,7 +120,7 @@ def in_place(environ, **resources):
 
 
 POD = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_NPROC_PER_NODE": "2"}
-POD |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": "29500"}
+POD |= {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": "29500", "KUBERNETES_PORT": "unused"}
 CYCLIC = {"global_rank": 5, "local_rank": 2, "node_rank": 1}
 toy.run_cases(
     {
