@@ -48,7 +48,7 @@ def _without_values(factory: Callable[[], Any], generators: Mapping[str, bytes],
     try:
         with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: hollow(new)):
             return factory()
-    except RuntimeError:  # it reads or moves its own weights
+    except Exception:  # it reads or moves its own weights; any other fault is raised again below
         randomness.restore(generators, device)
     return factory()
 

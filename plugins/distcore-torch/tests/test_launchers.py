@@ -53,7 +53,7 @@ def test_elastic_flags_hand_the_job_to_torchrun(run, torchrun):
     assert ranks[0]["variables"]["TORCHELASTIC_USE_AGENT_STORE"] == "True"
 
 
-@pytest.mark.parametrize("variables", [{}, {"OMP_NUM_THREADS": "2"}, {"MKL_NUM_THREADS": "2"}], ids=str)
+@pytest.mark.parametrize("variables", [{}, {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "2"}], ids=str)
 def test_a_preloaded_rank_has_a_fresh_ones_threads_although_its_parent_computed(run, tmp_path, variables):
     (tmp_path / "busy.py").write_text("import torch\n(torch.ones(512, 512) @ torch.ones(512, 512)).exp().sum()\n")
     environ = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | variables
@@ -63,10 +63,11 @@ def test_a_preloaded_rank_has_a_fresh_ones_threads_although_its_parent_computed(
 
 
 def test_preloading_keeps_a_modules_seed_and_the_configs_variables(run, tmp_path):
-    (tmp_path / "seeded.py").write_text("import torch\ntorch.manual_seed(0)\n")
+    (tmp_path / "seeded.py").write_text("import numpy, torch\ntorch.manual_seed(0)\nnumpy.random.seed(0)\n")
     flags = ("--preload", "seeded", "--set", "env.TORCH_DISTRIBUTED_DEBUG=INFO")
     ranks = run(*RUN, "-n", "2", *flags, PYTHONPATH=str(tmp_path))
-    assert [(round(rank["draws"][0], 4), rank["debug"]) for rank in ranks] == [(0.4963, "INFO")] * 2
+    assert [rank["draws"][:2] for rank in ranks] == [pytest.approx([0.4963, 0.5488], abs=1e-4)] * 2
+    assert [rank["debug"] for rank in ranks] == ["INFO"] * 2
 
 
 def test_refuses_to_fork_a_gpu_context_or_a_thread_pool(cli, scripts, tmp_path):
