@@ -8,7 +8,7 @@ import io
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,19 +18,20 @@ from deepspeed.checkpoint import ds_to_universal
 from deepspeed.pipe import PipelineModule
 
 import distcore
-from distcore_deepspeed import internals, settings
-from distcore_deepspeed.runtime import refuse_unsafe_resume
+from distcore_deepspeed import internals
 
 #: A pipeline stage's number, the model's shapes, and the names in each of the optimizer's groups.
 Summary = dict[str, Any]
+#: Gives a block whose failure on one rank is raised on all.
+Together = Callable[[str], contextlib.AbstractContextManager[None]]
 VERSION = 1
 _TAG = "deepspeed"
 _ADAM_STATE = {"exp_avg", "exp_avg_sq"}
 
 
 def save(strategy: distcore.Strategy, engine: Any, folder: Path, summary: Summary) -> None:
-    if "offload_optimizer" in settings.nvme_blocks(strategy.native) and strategy.is_main:
-        message = "with the optimizer on NVMe, load() will refuse this checkpoint; keep the weights with export()"
+    if strategy.plan.parallel.offload == "nvme" and strategy.is_main:
+        message = "with offload to NVMe, load() will refuse this checkpoint; keep the weights with export()"
         warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)
     engine.save_checkpoint(str(folder), tag=_TAG)
     if strategy.data_rank == 0:
@@ -43,9 +44,32 @@ def save(strategy: distcore.Strategy, engine: Any, folder: Path, summary: Summar
         torch.save(summary | details, folder / f"summary-{summary['stage']}.pt")
 
 
-def load(strategy: distcore.Strategy, engine: Any, folder: Path, manifest: Mapping[str, Any], now: Summary) -> None:
-    refuse_unsafe_resume(strategy.native)
-    plan, before = strategy.plan, manifest["parallel"]
+def load(
+    strategy: distcore.Strategy,
+    engine: Any,
+    folder: Path,
+    manifest: Mapping[str, Any],
+    now: Summary,
+    together: Together,
+) -> None:
+    is_resharded = manifest["world_size"] != strategy.plan.world_size and strategy.plan.parallel.zero_stage > 0
+    with together(f"load {folder.parent.parent}"):
+        _require_layout(strategy.plan, manifest)
+        saved = _read(folder / f"summary-{now['stage']}.pt")
+        _require_match(saved, now, is_resharded)
+    with _plain_path(folder.parent) as parent:
+        if is_resharded:
+            _load_resharded(strategy, engine, parent / folder.name, manifest["world_size"], together)
+        elif engine.load_checkpoint(str(parent / folder.name), tag=_TAG)[0] is None:
+            _refuse(f"DeepSpeed's files are missing from {folder}", "restore them")
+    internals.keep_clipping(engine)
+    # At stage 3, the universal format gives every group the first one's settings.
+    for group, values in zip(engine.basic_optimizer.param_groups, saved["groups"], strict=True):
+        group.update(values)
+
+
+def _require_layout(plan: distcore.Plan, manifest: Mapping[str, Any]) -> None:
+    before = manifest["parallel"]
     for key, old, new in (
         ("precision", manifest["precision"], plan.precision),
         ("parallel.pipeline_stage", before.get("pipeline_stage", 1), plan.parallel.pipeline_stage),
@@ -54,21 +78,8 @@ def load(strategy: distcore.Strategy, engine: Any, folder: Path, manifest: Mappi
         shards_alike = key == "parallel.zero_stage" and {old, new} == {1, 2}
         if old != new and not shards_alike:
             _refuse(f"it was saved with {key} {old}, and this job has {new}", f"set {key} to {old}")
-    if before.get("offload") == "nvme" and (folder / _TAG / "offloaded_tensors").exists():
-        _refuse("it was saved with the optimizer on NVMe, whose state DeepSpeed does not restore", "start afresh")
-    is_resharded = manifest["world_size"] != plan.world_size and plan.parallel.zero_stage > 0
-    with _on_every_rank(strategy):
-        saved = _read(folder / f"summary-{now['stage']}.pt")
-        _require_match(saved, now, is_resharded)
-    with _plain_path(folder.parent) as parent:
-        if is_resharded:
-            _load_resharded(strategy, engine, parent / folder.name, manifest["world_size"])
-        elif engine.load_checkpoint(str(parent / folder.name), tag=_TAG)[0] is None:
-            _refuse("DeepSpeed's files are missing", "restore them")
-    internals.keep_clipping(engine)
-    # At stage 3, the universal format gives every group the first one's settings.
-    for group, values in zip(engine.basic_optimizer.param_groups, saved["groups"], strict=True):
-        group.update(values)
+    if "nvme" in (before.get("offload"), plan.parallel.offload):
+        _refuse("DeepSpeed does not restore what is offloaded to NVMe", "offload to cpu in a job that must resume")
 
 
 def _require_match(saved: Summary, now: Summary, is_resharded: bool) -> None:
@@ -85,10 +96,10 @@ def _require_match(saved: Summary, now: Summary, is_resharded: bool) -> None:
         _refuse(problem, "resume on as many ranks as saved it")
 
 
-def _load_resharded(strategy: distcore.Strategy, engine: Any, folder: Path, ranks: int) -> None:
+def _load_resharded(strategy: distcore.Strategy, engine: Any, folder: Path, ranks: int, together: Together) -> None:
     scratch = None
     try:
-        with _on_every_rank(strategy):
+        with together("convert the checkpoint for this world"):
             if strategy.is_main:  # in the checkpoint's folder, since every node sees that
                 scratch = Path(tempfile.mkdtemp(prefix="universal-", dir=folder.parent))
                 _convert(folder / _TAG, scratch / _TAG)
@@ -149,21 +160,5 @@ def _plain_path(folder: Path) -> Iterator[Path]:
         yield link
 
 
-@contextlib.contextmanager
-def _on_every_rank(strategy: distcore.Strategy) -> Iterator[None]:
-    """Raise one rank's failure on all, so that none is left waiting."""
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = error
-    is_ours = isinstance(failure, distcore.DistcoreError)
-    own = str(failure) if is_ours else f"cannot load the checkpoint: {type(failure).__name__}: {failure}"
-    for message in filter(None, strategy.all_gather(own if failure else None)):
-        raise distcore.DistcoreError(message) from failure
-
-
 def _refuse(problem: str, fix: str) -> NoReturn:
-    raise distcore.DistcoreError(
-        f"cannot load the checkpoint: {problem}; {fix}, or carry the weights over with export()"
-    )
+    raise distcore.DistcoreError(f"{problem}; {fix}, or carry the weights over with export()")

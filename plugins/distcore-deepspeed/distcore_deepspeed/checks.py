@@ -107,6 +107,15 @@ def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
         if value not in (None, AUTO) and is_asked(value) and stage not in (*stages, AUTO):
             message = f"DeepSpeed refuses {key} = {str(value).lower()} at ZeRO stage {stage}"
             yield Finding.error("conflicting-keys", key, message, f"remove it, or use stage {stages[-1]}")
+    if look_up(config, "bf16.bf16_optimizer_states") is True and not config["bf16"].get(
+        "bf16_master_weights_and_grads"
+    ):
+        message = "DeepSpeed refuses bf16_optimizer_states without bf16_master_weights_and_grads"
+        yield Finding.error("conflicting-keys", "bf16.bf16_optimizer_states", message, "set both, or neither")
+    if look_up(config, "fp16.enabled") is True and not config["fp16"].get("loss_scale"):
+        for key in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
+            if isinstance(value := look_up(config, key), int) and value < 1:
+                yield Finding.error("invalid-value", key, f"dynamic loss scaling cannot use {value}", "set at least 1")
     for old, new in _RENAMED.items():
         if look_up(config, f"{ZERO}.{old}") is not None and look_up(config, f"{ZERO}.{new}") is not None:
             message = f"DeepSpeed refuses {old} beside its successor, {new}"

@@ -60,7 +60,8 @@ def build_config(plan: distcore.Plan) -> dict[str, Any]:
 def batch_terms(plan: distcore.Plan) -> dict[str, int | None]:
     """DeepSpeed's three terms.
 
-    It counts every micro-batch of a pipeline as a step of accumulation, and a sample once for each tensor-parallel rank.
+    It counts every micro-batch of a pipeline as a step of accumulation, and a sample once on each rank of a
+    tensor-parallel group.
     """
     batch = plan.batch
     return {

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 
-import distcore
-from distcore_deepspeed import checkpoint, internals, settings, weights
-from distcore_deepspeed.config import NVME_BUFFER_SIZE, batch_terms
-from distcore_deepspeed.settings import ZERO, look_up
+from distcore_deepspeed import checkpoint, internals, settings
+from distcore_deepspeed.config import NVME_BUFFER_SIZE
+from distcore_deepspeed.engine_config import engine_config, refuse
+from distcore_deepspeed.settings import look_up
 from distcore_torch import Engine
 
-#: Keys that replace the loop that ``prepare`` gives, or the checkpoints that it writes.
-_OWN_LOOPS = (
-    *(f"{ZERO}.zenflow", f"{ZERO}.reflow", f"{ZERO}.offload_optimizer.super_offload", f"{ZERO}.elastic_checkpoint"),
-    *("compile.deepcompile", "hybrid_engine.enabled", "expert_parallel.enabled", "autotuning.enabled"),
-    *("checkpoint.load_universal", "checkpoint.use_node_local_storage", "checkpoint.writer"),
-)
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", key, message, hint))
 
 
 class DeepSpeedEngine(Engine):
@@ -39,8 +28,8 @@ class DeepSpeedEngine(Engine):
     def _build(self, model: Any) -> None:
         internals.require_version()
         internals.forget_pipeline()
-        config = self._config()
-        self.model = weights.make_model(self.strategy, model)
+        config = engine_config(self.strategy)
+        self.model = self._make_model(model)
         self._parts.apply_recompute(self.model)
         is_half = any(look_up(config, key) for key in settings.precision_switches(config).values())
         self._dtype = _HALF[self.strategy.plan.precision] if is_half else torch.float32
@@ -52,45 +41,41 @@ class DeepSpeedEngine(Engine):
         self._is_zero = internals.has_loss_scale(config)
         if not self._is_zero:  # only ZeRO can be told to rescale; for the rest, one pass both scales and clips
             config["gradient_clipping"] = 0.0
-        self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
+        with internals.without_trial_step(self.optimizer):
+            self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
         if not self._is_zero:
             self.optimizer.register_step_pre_hook(self._scale_and_clip)
 
-    def _config(self) -> dict[str, Any]:
-        """``strategy.native``, where the plan's values stand in for "auto"."""
-        plan, config = self.strategy.plan, copy.deepcopy(self.strategy.native)
-        direct = "remove it, or hand strategy.native to deepspeed.initialize"
-        if plan.parallel.model_parallel > 1:
-            refuse("parallel.model_parallel", "prepare() has no tensor parallelism on DeepSpeed", "use backend: torch")
-        for key in _OWN_LOOPS:
-            if look_up(config, key) not in (None, False):
-                refuse(f"deepspeed.config.{key}", f"prepare() cannot apply {key}", direct)
-        if look_up(config, f"{ZERO}.compute_grad_norm") is False:
-            refuse(f"deepspeed.config.{ZERO}.compute_grad_norm", "the engine reports grad_norm", direct)
-        if config.get("gradient_allreduce_op", "mean") == "sum":
-            refuse("deepspeed.config.gradient_allreduce_op", "the engine weighs each rank's gradient itself", direct)
-        if config.pop("optimizer", None) is not None:
-            _warn("deepspeed.config.optimizer is not applied, since make_optimizer gives the optimizer")
-        if plan.parallel.zero_stage < 2 and config[ZERO].pop("overlap_comm", None) is True:
-            _warn(f"deepspeed.config.{ZERO}.overlap_comm is not applied by prepare() below ZeRO stage 2")
-        if "scheduler" in config and (unset := list(settings.automatic_keys(config["scheduler"]))):
-            refuse(f"deepspeed.config.scheduler.{unset[0]}", 'only the Trainer fills in "auto"', "give it a value")
-        for key in list(settings.automatic_keys(config)):
-            block, _, name = key.rpartition(".")
-            del (look_up(config, block) if block else config)[name]
-        terms = batch_terms(plan) | {"micro_size": plan.batch.micro_size or 1}
-        config |= {settings.BATCH_KEYS[name]: value for name, value in terms.items()}
-        config["gradient_clipping"] = plan.gradient_clipping or 0.0
-        config[ZERO]["stage"] = plan.parallel.zero_stage
-        # Any number of backward passes may then come before a step.
-        config["managed_gradient_accumulation"] = plan.parallel.pipeline_stage > 1
-        return config
+    def _make_model(self, source: Any) -> Any:
+        """The module, or what the factory makes. Only rank 0's values count.
+
+        ``zero.Init`` shards a parameter as soon as its module is finished, so a parent's ``nn.init`` on it silently
+        does nothing. Instead rank 0 calls the factory plainly, and the others hold only untouched address space.
+        """
+        parallel = self.strategy.plan.parallel
+        if isinstance(source, torch.nn.Module) or (parallel.zero_stage < 3 and parallel.pipeline_stage == 1):
+            model = source if isinstance(source, torch.nn.Module) else source()
+            self._require_same(model)
+            values = {}
+        else:
+            model, values = self._build_hollow(source)
+        for name, tensor in model.named_parameters():
+            if tensor.is_meta:
+                self._replace_data(
+                    tensor, values.pop(name) if name in values else torch.empty_like(tensor, device="cpu")
+                )
+        return model
+
+    def _share(self, tensor: Any) -> None:
+        """Move it to the device, with rank 0's values."""
+        tensor.data = tensor.data.to(self.strategy.device).contiguous()
+        dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
 
     def _lay_out(self, config: dict[str, Any]) -> Any:
         """Place ``self.model``'s weights, and give the module for ``deepspeed.initialize``."""
         model, device = self.model, self.strategy.device
         for buffer in model.buffers():
-            weights.share(buffer, device)
+            self._share(buffer)
         if self._dtype != torch.float32:
             model.register_forward_pre_hook(lambda _, *inputs: self._cast(inputs), with_kwargs=True)
         if self.strategy.plan.parallel.zero_stage < 3:
@@ -187,7 +172,7 @@ class DeepSpeedEngine(Engine):
         checkpoint.save(self.strategy, self.native, folder, self._summary())
 
     def _load_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        checkpoint.load(self.strategy, self.native, folder, manifest, self._summary())
+        checkpoint.load(self.strategy, self.native, folder, manifest, self._summary(), self._together)
         for index, group in zip(self._used, self.optimizer.param_groups, strict=True):
             self._groups[index] = group
 
@@ -201,11 +186,15 @@ class DeepSpeedEngine(Engine):
         return dict(state) if keep else {}
 
     def _whole(self, parameter: Any) -> Any:
-        return weights.whole(self.native, parameter, keep=self.strategy.is_main)
+        return self._gather(parameter, keep=self.strategy.is_main)
+
+    def _gather(self, parameter: Any, keep: bool) -> Any:
+        """A copy on the CPU where ``keep``, in full precision where the optimizer has that. It is a collective."""
+        is_half = parameter.requires_grad and parameter.dtype != torch.float32
+        if is_half and (master := internals.master_weight(self.native, parameter)) is not None:
+            return master.detach().to("cpu", copy=True) if keep else None
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().to("cpu", copy=True) if keep else None
 
     def _whole_buffer(self, buffer: Any) -> Any:
         return buffer.detach().to("cpu", copy=True)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)

@@ -43,6 +43,18 @@ def forget_pipeline() -> None:
     groups.mpu = None
 
 
+@contextmanager
+def without_trial_step(optimizer: Any) -> Iterator[None]:
+    """In half precision at stage 0, DeepSpeed first steps on zero gradients, which ages Adam and decays weights."""
+    step = vars(optimizer).get("step")  # a scheduler has put its wrapper here
+    optimizer.step = lambda *arguments, **keywords: None
+    try:
+        yield
+    finally:
+        del optimizer.step
+        vars(optimizer).update({} if step is None else {"step": step})
+
+
 def backward(engine: Any, loss: Any) -> None:
     """``engine.backward``, with the bookkeeping that ``engine.forward`` would have attached to the model's output."""
     if isinstance(engine.optimizer, ZeROOptimizer):

@@ -133,7 +133,7 @@ def _build_folder(name: str) -> Path:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """One process builds at a time. Unlike torch's ``lock`` file, this lock dies with its holder."""
-    import filelock  # comes with torch
+    filelock = importlib.import_module("filelock")  # comes with torch
 
     try:
         lock = filelock.FileLock(folder / "distcore.lock").acquire(timeout=_BUILD_TIMEOUT)

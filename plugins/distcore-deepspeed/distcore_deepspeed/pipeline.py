@@ -16,14 +16,14 @@ from deepspeed.pipe import PipelineModule
 from torch import nn
 
 import distcore
-from distcore_deepspeed import internals, weights
+from distcore_deepspeed import internals
 from distcore_deepspeed.engine import DeepSpeedEngine
 
 _FILLER_SIZE = 2**14  # enough for a share on every data rank
 
 
 class PipelineEngine(DeepSpeedEngine):
-    """Each rank keeps one stage of ``model``. The other stages' parameters are empty there."""
+    """Each rank keeps one stage of ``model``. The other stages' parameters are on the meta device there."""
 
     def _lay_out(self, config: dict[str, Any]) -> Any:
         strategy, model = self.strategy, self.model
@@ -37,12 +37,11 @@ class PipelineEngine(DeepSpeedEngine):
                 self._owners.setdefault(parameter, []).append(index)
         self._buffer_owners = {name: index for index, stage in enumerate(stages) for name in _buffers(model, stage)}
         for buffer in model.buffers():
-            weights.share(buffer, strategy.device)
+            self._share(buffer)
         for parameter in model.parameters():
-            weights.share(parameter, strategy.device)
+            self._share(parameter)
             if self._stage not in self._owners[parameter]:
-                # One number under the old shape, by which optimizers often choose a group.
-                parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+                self._replace_data(parameter, torch.empty_like(parameter, device="meta"))
         layers = [
             _Layer(stage, self._run_stage) if index == self._stage else _absent for index, stage in enumerate(stages)
         ]
@@ -112,7 +111,7 @@ class PipelineEngine(DeepSpeedEngine):
     def _whole(self, parameter: Any) -> Any:
         owner = self._owners[parameter][0]
         is_sender = self._stage == owner and self.strategy.data_rank == 0
-        return self._to_main(weights.whole(self.native, parameter, is_sender) if self._stage == owner else None, owner)
+        return self._to_main(self._gather(parameter, is_sender) if self._stage == owner else None, owner)
 
     def _whole_buffer(self, buffer: Any) -> Any:
         name = next((name for name, each in self.model.named_buffers() if each is buffer), None)

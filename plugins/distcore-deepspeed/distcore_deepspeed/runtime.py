@@ -21,7 +21,7 @@ def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
     Call it on every rank, with references expanded, before ``deepspeed.init_distributed`` or ``initialize``. It sets
     ``DS_ACCELERATOR``, and may extend ``PATH``. Calling it again does no harm.
     """
-    select_accelerator(device_type)
+    _select_accelerator(device_type)
     _require_precision(config, device_type)
     guard_builds()
     # torch says this of DeepSpeed's calls at every micro-batch, and the user can do nothing about it.
@@ -54,7 +54,7 @@ def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:
         raise distcore.ConfigError(Finding.error("unsafe-resume", "parallel.offload", message, hint))
 
 
-def select_accelerator(device_type: str) -> None:
+def _select_accelerator(device_type: str) -> None:
     asked = os.environ.setdefault("DS_ACCELERATOR", device_type)
     if asked != device_type:
         raise distcore.LaunchError(

@@ -77,9 +77,8 @@ class DeepSpeedStrategy(EngineStrategy):
         return {**(alone if self.environment.world_size == 1 else {}), **super().variables()}
 
     def setup(self) -> None:
-        runtime.select_accelerator(self.device.type)
-        super().setup()
         runtime.prepare_runtime(self.native, self.device.type)
+        super().setup()
         import deepspeed
 
         deepspeed.init_distributed(verbose=False)

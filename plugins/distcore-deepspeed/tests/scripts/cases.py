@@ -11,6 +11,7 @@ from pathlib import Path
 import model as toy
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 import distcore
 
@@ -81,7 +82,7 @@ def train(is_own_loop=False, **keywords):
             "dtype": str(weight.dtype),
             "held": weight.ds_tensor.ds_numel
             if hasattr(weight, "ds_tensor")
-            else weight.numel() * all(weight.stride()),
+            else weight.numel() * (not weight.is_meta),
             "moments": sum(state["exp_avg"].numel() for state in engine.optimizer.state.values() if "exp_avg" in state),
             "is_offloaded": bool(native.zero_use_cpu_optimizer()),
             "swap_files": sorted({file.parts[-3] for file in swap_folder.glob("*/*/*/*.swp")}),
@@ -125,6 +126,8 @@ def refusal(action, **keywords):
 
 if __name__ == "__main__":
     results = {}
+    # DeepSpeed allows fp16 only on a CPU with instructions for it, though torch computes it on any.
+    type(get_accelerator()).is_fp16_supported = lambda self: True
     with distcore.get_strategy("deepspeed", {}):
         for name, (function, keywords) in json.loads(sys.argv[2]).items():
             print(f"case {name}", file=sys.stderr)

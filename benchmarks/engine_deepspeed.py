@@ -1,0 +1,120 @@
+"""The Engine's step time and peak memory, beside the same layout written directly on DeepSpeed. Two ranks.
+
+Both sides live in one pair of processes and take their steps in turn. For memory, each has processes of its own.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from measure import DISTCORE, print_table
+
+LAYOUTS = {
+    "stage 0": {"zero_stage": 0},
+    "stage 1": {"zero_stage": 1},
+    "stage 2, cpu offload": {"zero_stage": 2, "offload": "cpu"},
+    "stage 3": {"zero_stage": 3},
+    "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
+}
+LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 16
+
+
+def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
+    """A function that takes one step and gives the global loss."""
+    import deepspeed
+    import torch
+    from torch.nn import functional
+
+    import distcore
+
+    is_pipeline = "pipeline_stage" in parallel
+    sizes = {"global_size": ROWS, "accumulation": 1 if is_pipeline else 2}
+    strategy = distcore.get_strategy("deepspeed", {"parallel": parallel, "batch": sizes, "gradient_clipping": 1.0})
+    strategy.setup()
+    torch.manual_seed(0)
+    layers = [torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh()) for _ in range(LAYERS)]
+    inputs, targets = torch.randn(2, ROWS // strategy.plan.parallel.data_parallel, WIDTH)
+
+    def adam(model: Any) -> Any:
+        return torch.optim.Adam(model.parameters(), lr=1e-4)
+
+    if side == "engine":
+        engine = strategy.prepare(torch.nn.Sequential(*layers), adam, lambda m, x, y: functional.mse_loss(m(x), y))
+        return lambda: engine.step(inputs, targets)
+
+    model = (
+        deepspeed.PipelineModule(layers, 2, loss_fn=functional.mse_loss)
+        if is_pipeline
+        else torch.nn.Sequential(*layers)
+    )
+    direct = deepspeed.initialize(model=model, optimizer=adam(model), config=strategy.native)[0]
+    size = strategy.plan.batch.micro_size
+    micro_batches = list(zip(inputs.split(size), targets.split(size), strict=True))
+    if is_pipeline:
+        return lambda: direct.train_batch(iter(micro_batches)).item()
+
+    def step() -> float:
+        total = torch.zeros(())
+        for x, y in micro_batches:
+            total += direct.backward(functional.mse_loss(direct(x), y)).detach()
+            direct.step()
+        torch.distributed.all_reduce(total)
+        return total.item() / strategy.plan.world_size
+
+    return step
+
+
+def step_times(parallel: dict[str, Any]) -> list[float]:
+    steps, samples = [trainer(side, parallel) for side in ("engine", "direct")], ([], [])
+    for pair in range(PAIRS + 2):
+        losses = []
+        for side in (0, 1) if pair % 2 else (1, 0):
+            start = time.perf_counter()
+            losses.append(steps[side]())
+            samples[side].append(time.perf_counter() - start)
+        assert abs(losses[0] - losses[1]) < 1e-4, "the two sides do not train alike"
+    return [statistics.median(each[2:]) for each in samples]
+
+
+def peak_memory(side: str, parallel: dict[str, Any]) -> float:
+    step = trainer(side, parallel)
+    for _ in range(3):
+        step()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def on_ranks(*task: str, **variables: str) -> list[Any]:
+    command = [DISTCORE, "run", "-n", "2", "--preload", "deepspeed,torch._dynamo", __file__, *task]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=600)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return [json.loads(line.partition("result ")[2]) for line in done.stdout.splitlines() if "result " in line]
+
+
+def main() -> None:
+    times, rows = on_ranks("time")[0], []
+    for name in LAYOUTS:
+        # With a fixed threshold, freed tensors go back to the system, and the peak no longer depends on chance.
+        memory = [max(on_ranks(side, name, MALLOC_MMAP_THRESHOLD_="65536")) for side in ("engine", "direct")]
+        cells = [name]
+        for (ours, theirs), scale in ((times[name], 1000), (memory, 1)):
+            cells += [f"{ours * scale:.0f}", f"{theirs * scale:.0f}", f"{ours / theirs - 1:+.1%}"]
+        rows.append(cells)
+    print_table(["layout", "Engine ms", "direct ms", "target +2%", "Engine MiB", "direct MiB", "target +5%"], rows)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    elif sys.argv[1] == "time":
+        print("result", json.dumps({name: step_times(parallel) for name, parallel in LAYOUTS.items()}))
+    else:
+        print("result", peak_memory(sys.argv[1], LAYOUTS[sys.argv[2]]))

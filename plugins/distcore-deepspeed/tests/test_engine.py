@@ -1,0 +1,171 @@
+"""The Engine on real ranks, against plain PyTorch in one process. Two launches run every case."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+PARAMETERS = 713  # those that are trained
+
+
+def layout(stage, offload="none", pipeline=1, **keywords):
+    return {"parallel": {"zero_stage": stage, "offload": offload, "pipeline_stage": pipeline}, **keywords}
+
+
+ON_TWO = {
+    "stage 0": layout(0),
+    "stage 1": layout(1),
+    "stage 2": layout(2),
+    "stage 3": layout(3),
+    "stage 1, cpu": layout(1, "cpu"),
+    "stage 2, cpu": layout(2, "cpu"),
+    "stage 3, cpu": layout(3, "cpu"),
+    "stage 3, factory, recompute": layout(3, factory=True, recompute=True),
+    "stage 2, sgd, no clipping": layout(2, optimizer="sgd", gradient_clipping=None),
+    "pipeline": layout(0, pipeline=2),
+    "pipeline, stage 1, factory": layout(1, pipeline=2, factory=True),
+    "pipeline, stage 1, cpu": layout(1, "cpu", pipeline=2),
+    **{f"own loop, stage {stage}": layout(stage, is_own_loop=True) for stage in range(4)},
+    "own loop, stage 2, cpu": layout(2, "cpu", is_own_loop=True),
+}
+ON_FOUR = {
+    "stage 3 on four": layout(3, factory=True),
+    "pipeline x data": layout(0, pipeline=2),
+    "pipeline x data, stage 1": layout(1, pipeline=2),
+    "four stages, stage 1": layout(1, pipeline=4, batch={"global_size": 16}),
+}
+IN_FP32 = {"config": {"data_types": {"grad_accum_dtype": "fp32"}}}
+FP16 = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"initial_scale_power": 8}}}}
+HALF = {
+    **{f"bf16, stage {stage}": layout(stage, precision="bf16") for stage in (0, 2, 3)},
+    "bf16, stage 1, fp32 gradients": layout(1, precision="bf16", deepspeed=IN_FP32),
+    "bf16, pipeline": layout(0, pipeline=2, precision="bf16"),
+    **{f"fp16, stage {stage}": layout(stage, **FP16) for stage in (0, 2, 3)},
+}
+SAVED = [
+    "stage 0",
+    "stage 1",
+    "stage 2",
+    "stage 3",
+    "stage 2, cpu",
+    "stage 3, cpu",
+    "pipeline",
+    "pipeline, stage 1, factory",
+]
+SGD = layout(2, optimizer="sgd")
+REFUSALS = {
+    "parallel.zero_stage 2, and this job has 3": ("stage 2", layout(3)),
+    "parallel.pipeline_stage 2, and this job has 1": ("pipeline", layout(0)),
+    "precision fp32, and this job has bf16": ("stage 2", layout(2, precision="bf16")),
+    "blocks.0.": ("stage 3", layout(3, hidden=12)),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """DeepSpeed would read this name as a pattern."""
+    return tmp_path_factory.mktemp("checkpoints") / "run [1]+"
+
+
+@pytest.fixture(scope="module")
+def two(launch, folder):
+    def at(name):
+        return {"path": str(folder / name)}
+
+    cases = {name: ["train", keywords] for name, keywords in (ON_TWO | HALF).items()}
+    for name, keywords in [*((name, ON_TWO[name]) for name in SAVED), ("sgd", SGD)]:
+        cases[f"save {name}"] = ["save", keywords | at(name)]
+        cases[f"resume {name}"] = ["resume", keywords | at(name) | {"is_used": True}]
+    cases["resume with other settings"] = ["resume", layout(2, "cpu", gradient_clipping=None) | at("stage 1")]
+    for words, (name, keywords) in REFUSALS.items():
+        cases[words] = ["refusal", {"action": "resume"} | keywords | at(name)]
+    cases["tensor"] = ["refusal", {"action": "train", "parallel": {"model_parallel": 2}}]
+    zenflow = {"config": {"zero_optimization": {"zenflow": {}}}}
+    cases["zenflow"] = ["refusal", {"action": "train"} | layout(2, deepspeed=zenflow)]
+    return launch(2, cases)
+
+
+@pytest.fixture(scope="module")
+def four(launch, folder, two):
+    cases = {name: ["train", keywords] for name, keywords in ON_FOUR.items()}
+    cases |= {f"resume {name}": ["resume", ON_TWO[name] | {"path": str(folder / name)}] for name in SAVED}
+    cases["sgd"] = ["refusal", {"action": "resume", "path": str(folder / "sgd")} | SGD]
+    return launch(4, cases)
+
+
+def assert_same_training(ranks):
+    assert ranks[0]["distance"] < 1e-6
+    assert [rank["distance"] for rank in ranks[1:]] == [0] * len(ranks[1:]), "only the main rank gets the weights"
+    for rank in ranks:
+        ours, plain = rank["log"]
+        assert min(plain[1::2]) > 0.5, "the clipping never acted"
+        assert ours == pytest.approx(plain, rel=1e-5)
+        assert rank["evaluation"][0] == pytest.approx(rank["evaluation"][1], rel=1e-5)
+        assert all(deepspeeds == layouts for deepspeeds, layouts in rank["groups"])
+
+
+@pytest.mark.parametrize("name", ON_TWO)
+def test_two_ranks_train_as_one_process(two, name):
+    assert_same_training(two[name])
+
+
+@pytest.mark.parametrize("name", ON_FOUR)
+def test_four_ranks_train_as_one_process(four, name):
+    assert_same_training(four[name])
+
+
+def test_state_is_really_sharded(two, four):
+    assert [rank["moments"] for rank in two["stage 0"]] == [PARAMETERS] * 2
+    for name in ("stage 1", "stage 2", "stage 3"):
+        assert [rank["moments"] for rank in two[name]] == pytest.approx([PARAMETERS / 2] * 2, abs=8)
+    assert [rank["held"] for rank in two["stage 2"]] == [88, 88]
+    assert [rank["held"] for rank in two["stage 3"]] == [44, 44]
+    assert [rank["held"] for rank in four["stage 3 on four"]] == [22] * 4
+    assert [rank["held"] for rank in four["pipeline x data"]] == [88, 88, 0, 0]
+
+
+def test_offload_and_recompute_take_effect(two):
+    assert {name for name in ON_TWO if two[name][0]["is_offloaded"]} == {name for name in ON_TWO if "cpu" in name}
+    assert (two["stage 3"][0]["calls"], two["stage 3, factory, recompute"][0]["calls"]) == (2, 4)
+
+
+@pytest.mark.parametrize("name", HALF)
+def test_half_precision_stays_near_fp32(two, name):
+    main = two[name][0]
+    assert main["dtype"] == {"bf16": "torch.bfloat16", "fp16": "torch.float16"}[name[:4]]
+    assert main["log"][0] == pytest.approx(main["log"][1], rel=0.02)
+    assert 1e-6 < main["distance"] < 0.01
+
+
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "with other settings"])
+def test_resuming_gives_the_uninterrupted_weights(two, name):
+    assert two[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_two_ranks_resume_on_four(four, folder, name):
+    assert four[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
+    assert not list(folder.glob("*/*/universal-*"))
+
+
+@pytest.mark.parametrize("words", REFUSALS)
+def test_what_cannot_be_restored_is_refused_on_every_rank(two, words):
+    assert all(words in message for message in two[words])
+
+
+def test_only_adam_moves_to_another_world(four):
+    assert all("keeps momentum_buffer" in message for message in four["sgd"])
+
+
+def test_prepare_refuses_by_name(two):
+    assert "parallel.model_parallel" in two["tensor"][0]
+    assert "deepspeed.config.zero_optimization.zenflow" in two["zenflow"][0]
+
+
+def test_nvme_trains_through_swap_files_and_refuses_to_resume(launch, nvme_path, tmp_path):
+    keywords = layout(3, "nvme", hidden=70_000, deepspeed={"nvme_path": str(nvme_path)})
+    saved = keywords | {"path": str(tmp_path)}
+    cases = {"train": ["train", keywords], "save": ["save", saved], "resume": ["refusal", {"action": "resume"} | saved]}
+    results = launch(2, cases)
+    assert_same_training(results["train"])
+    assert results["train"][0]["swap_files"] == ["float32params", "optimizer"]
+    assert "load() will refuse" in results["save"][0][0]
+    assert all("NVMe" in message for message in results["resume"])
