@@ -64,8 +64,8 @@ class MPIEnvironment(distcore.ClusterEnvironment):
             address = "127.0.0.1"
         elif address is None and names is _OPEN_MPI:
             address = (
-                openmpi.first_remote_host(environ, variables, world_size)
-                or _first_slurm_host(variables, "SLURM_JOB_NODELIST")
+                _first_slurm_host(variables, "SLURM_JOB_NODELIST")
+                or openmpi.first_remote_host(environ, variables)
                 or openmpi.address_of_mpirun(environ, variables)
             )
         elif address is None:

@@ -44,9 +44,16 @@ def address_of_mpirun(environ: Mapping[str, str], variables: distcore.Variables)
     return None
 
 
-def first_remote_host(environ: Mapping[str, str], variables: distcore.Variables, world_size: int) -> str | None:
-    """The host of rank 0, where mpirun is on a login node or in a launcher's pod."""
-    if not _only_mpirun_has_no_ranks(environ, world_size):
+def first_remote_host(environ: Mapping[str, str], variables: distcore.Variables) -> str | None:
+    """The host of rank 0, where one host has no ranks: that of mpirun, on a login node or in a launcher's pod.
+
+    The idle host may instead be the hostfile's last. The first rank of daemon 1 can tell, and gives None, so that the
+    job ends at once with a request for MASTER_ADDR.
+    """
+    daemon = _daemon_number(environ)
+    if not daemon or _idle_daemons(environ) != 1:
+        return None
+    if daemon == 1 and environ.get("OMPI_COMM_WORLD_LOCAL_RANK") == "0" != environ.get("OMPI_COMM_WORLD_RANK"):
         return None
     hosts: list[str] = []
     # ctl,node[2:1-2,7]@0(4) is ctl, node01, node02 and node07.

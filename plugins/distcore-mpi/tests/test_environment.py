@@ -92,10 +92,16 @@ def test_open_mpi_meets_on_the_host_of_mpirun(uri, address):
 )
 def test_open_mpi_started_from_a_host_without_ranks(hosts, address):
     changes = {"OMPI_MCA_ess_base_num_procs": "3", "OMPI_MCA_orte_local_daemon_uri": "7.2;tcp://10.77.0.12:1"}
-    reading = outside_slurm("openmpi-in-slurm", 3, **changes, OMPI_MCA_orte_node_regex=hosts)
+    changes["OMPI_MCA_orte_node_regex"] = hosts
+    reading = outside_slurm("openmpi-in-slurm", 3, **changes)
     assert (reading.main_address, reading.node_rank) == (address, 1)
     with_free_slots = outside_slurm("openmpi-in-slurm", 3, **changes, OMPI_UNIVERSE_SIZE="6")
-    assert (with_free_slots.main_address, with_free_slots.node_rank) == (None, None)
+    assert (with_free_slots.main_address, with_free_slots.node_rank) == (address, None)
+
+
+def test_open_mpi_with_a_spare_host_asks_for_the_address():
+    assert outside_slurm("openmpi-in-slurm", 2, OMPI_MCA_ess_base_num_procs="3").main_address is None
+    assert read("openmpi-in-slurm", 2, OMPI_MCA_ess_base_num_procs="3", OMPI_UNIVERSE_SIZE="6").main_address == "node01"
 
 
 def test_mpich_on_several_hosts_does_not_guess():
