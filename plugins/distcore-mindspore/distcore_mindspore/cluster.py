@@ -17,7 +17,9 @@ from distcore_mindspore.msrun import SIMULATION, Msrun
 _WORKER_DEFAULTS = {"MS_CPU_COMM_OP_TIMEOUT": "1800"}
 # Above the ports of MindSpore's workers, and below those that distcore and the kernel hand out.
 _DERIVED_PORTS = range(12300, 15000)
+# Like its place in the cluster, these belong to the process, and outlast any one strategy.
 _own_scheduler: scheduler.Child | None = None
+_watch: scheduler.Watch | None = None
 
 
 def processes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
@@ -54,6 +56,8 @@ def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
             f"this process is in a MindSpore cluster of {size}, but {environment.name} gives it a world of "
             f"{environment.world_size}; leave communication.init() to setup()"
         )
+    if _watch is not None:
+        _watch.is_armed = True
     return int(communication.get_rank())
 
 
@@ -64,6 +68,8 @@ def leave(patience: float) -> None:
     """
     if _own_scheduler is not None:
         _own_scheduler.patience = patience
+    if _watch is not None:
+        _watch.is_armed = False
 
 
 def serve() -> NoReturn:
@@ -74,7 +80,7 @@ def serve() -> NoReturn:
 
 def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) -> None:
     """Export MindSpore's variables, and start the scheduler where the launcher has not."""
-    global _own_scheduler
+    global _own_scheduler, _watch
     # Where distcore run did not know the backend, it has exported none of MindSpore's variables.
     launcher = Msrun.detect(os.environ) if environment.name == "distcore" else environment
     provided = launcher if isinstance(launcher, Msrun) else None
@@ -89,7 +95,11 @@ def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) ->
         os.environ.setdefault(name, value)
     if not provided and environment.global_rank == 0 and _own_scheduler is None:
         _own_scheduler = scheduler.Child(route.peer, port)
-    scheduler.wait_for(route.peer, port, timeout, _own_scheduler)
+    link = scheduler.wait_for(route.peer, port, timeout, _own_scheduler)
+    if provided:  # a launcher that starts a scheduler also stops the job when a rank fails
+        link.close()
+    else:
+        _watch = scheduler.Watch(link)
 
 
 def _choose_address(environment: distcore.ClusterEnvironment) -> tuple[str, int]:

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Mapping
 
@@ -16,6 +17,7 @@ import distcore
 COMMAND = (sys.executable, "-c", f"from {__name__} import main; main()")
 _TIED = "--tied-to-stdin"
 _POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5
 # Its clock starts before the workers reach setup(), and whoever started it also ends it. The workers keep the limit.
 _NO_LIMIT = str(7 * 24 * 3600)
 
@@ -84,6 +86,31 @@ class Child:
         return any(link.pid == self.process.pid and link.raddr not in own_ends for link in links)
 
 
+class Watch:
+    """Ends this process when the scheduler has gone, which it does when any rank dies.
+
+    MindSpore notices that too, but not in a rank that is waiting in a collective; and srun, for one, lets it wait.
+    """
+
+    def __init__(self, link: socket.socket) -> None:
+        #: False outside the job, where losing the scheduler harms nothing that distcore knows of.
+        self.is_armed = True
+        link.settimeout(None)
+        atexit.register(setattr, self, "is_armed", False)
+        threading.Thread(target=self._run, args=(link,), name="distcore-scheduler-watch", daemon=True).start()
+
+    def _run(self, link: socket.socket) -> None:
+        with contextlib.suppress(OSError), link:
+            while link.recv(1024):
+                pass
+        time.sleep(_GRACE_SECONDS)  # for this rank's own account of the failure, if it has one
+        if self.is_armed:
+            os.write(
+                2, b"distcore: another rank has failed, and MindSpore's scheduler with it; this rank is stopping\n"
+            )
+            os._exit(1)
+
+
 def _require_free(address: str, port: int) -> None:
     try:
         socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
@@ -94,14 +121,14 @@ def _require_free(address: str, port: int) -> None:
         ) from None
 
 
-def wait_for(address: str, port: int, timeout: float, child: Child | None) -> None:
-    """Wait until the scheduler listens. MindSpore's own retries are slow, and their failure names no cause."""
+def wait_for(address: str, port: int, timeout: float, child: Child | None) -> socket.socket:
+    """Connect once the scheduler listens. MindSpore's own retries are slow, and their failure names no cause."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         if child is not None and (code := child.process.poll()) is not None:
             raise distcore.LaunchError(f"MindSpore's scheduler exited with code {code}; its output is above")
-        with contextlib.suppress(OSError), socket.create_connection((address, port), timeout=min(timeout, 5)):
-            return
+        with contextlib.suppress(OSError):
+            return socket.create_connection((address, port), timeout=min(timeout, 5))
         time.sleep(_POLL_SECONDS)
     raise distcore.LaunchError(
         f"MindSpore's scheduler did not answer at {address}:{port} within {timeout:g} s; "

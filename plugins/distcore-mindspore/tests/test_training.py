@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 
 import distcore
-from distcore_mindspore.scheduler import wait_for
 
 pytestmark = pytest.mark.framework
 QUIET = {"GLOG_v": "3", "OMP_NUM_THREADS": "1"}
@@ -59,7 +58,12 @@ def test_the_norm_is_low_enough_to_clip(trained):
 
 
 def test_the_barrier_waits_and_values_may_differ_in_size(trained):
-    assert trained["0"]["collectives"] == trained["1"]["collectives"] == {"waited": True, "sizes": [0, 100_003]}
+    for rank in "01":
+        assert (trained[rank]["collectives"]["waited"], trained[rank]["collectives"]["sizes"]) == (True, [0, 100_003])
+
+
+def test_prepare_copies_parameters_of_every_type_from_rank_zero(trained):
+    assert trained["1"]["collectives"]["states"] == [[1, 1, 0]]
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +94,12 @@ def test_the_example_under_msrun(example, losses_alone, require_programs, tmp_pa
     assert losses_in((tmp_path / "worker_0.log").read_text()) == (2, losses_alone)
 
 
-def test_rank_zero_keeps_a_scheduler_for_as_long_as_any_rank_needs_it(scripts):
-    """These are torchrun's variables, and the socket is its agent's."""
+@pytest.fixture
+def start_ranks(scripts):
+    """Two ranks with torchrun's variables, and a socket where its agent would be. Gives them and the scheduler."""
     import psutil
 
-    with ExitStack() as stack:
+    def start(*arguments):
         port = distcore.free_port()
         stack.enter_context(socket.create_server(("127.0.0.1", port)))
         shared = {
@@ -103,40 +108,37 @@ def test_rank_zero_keeps_a_scheduler_for_as_long_as_any_rank_needs_it(scripts):
             "MASTER_ADDR": "localhost",
             "MASTER_PORT": str(port),
         }
-        ranks = []
+        command, ranks = [sys.executable, scripts / "linger.py", *arguments], []
         for rank in "01":
             environ = {**os.environ, **QUIET, **shared, "RANK": rank, "LOCAL_RANK": rank}
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            ranks.append(
-                stack.enter_context(subprocess.Popen([sys.executable, scripts / "linger.py"], env=environ, **pipes))
-            )
-            stack.callback(ranks[-1].kill)
-        main, other = (
-            json.loads(next(line for line in rank.stdout if line.startswith("REPORT"))[6:]) for rank in ranks
-        )
+            process = subprocess.Popen(command, env=environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        reports = [next(line for line in rank.stdout if line.startswith("REPORT")) for rank in ranks]
+        main, other = (json.loads(report.removeprefix("REPORT")) for report in reports)
         assert other == {"environment": "torchrun", "ranks": [0, 1], "children": []}
         (scheduler,) = map(psutil.Process, main["children"])
+        return *ranks, scheduler
 
-        with pytest.raises(subprocess.TimeoutExpired):
-            ranks[0].wait(4)
-        assert scheduler.status() != psutil.STATUS_ZOMBIE
-        ranks[1].stdin.close()
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-        assert has_ended(scheduler)
+    with ExitStack() as stack:
+        yield start
 
 
-def test_the_scheduler_ends_when_rank_zero_is_killed(scripts):
-    import psutil
-
-    port = distcore.free_port()
-    environ = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with subprocess.Popen([sys.executable, scripts / "linger.py"], env={**os.environ, **QUIET, **environ}) as main:
-        try:
-            wait_for("127.0.0.1", port, 200, None)
-            (scheduler,) = psutil.Process(main.pid).children()
-        finally:
-            main.kill()
+def test_rank_zero_keeps_a_scheduler_for_as_long_as_any_rank_needs_it(start_ranks):
+    main, other, scheduler = start_ranks()
+    with pytest.raises(subprocess.TimeoutExpired):
+        main.wait(4)
+    assert scheduler.status() != "zombie"
+    other.stdin.close()
+    assert (main.wait(120), other.wait(120)) == (0, 0)
     assert has_ended(scheduler)
+
+
+def test_killing_rank_zero_ends_the_scheduler_and_a_rank_that_waits_in_a_barrier(start_ranks):
+    main, other, scheduler = start_ranks("stuck")
+    main.kill()
+    assert has_ended(scheduler)
+    assert other.wait(120) == 1
 
 
 def has_ended(process):
@@ -149,6 +151,16 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_run_gives_a_cluster_to_a_script_that_knows_nothing_of_distcore(cli, tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "from mindspore import communication, ops\n"
+        "communication.init()\n"
+        "print('rank', communication.get_rank(), 'sum', float(ops.AllReduce()(ops.ones((1,)))))\n"
+    )
+    done = cli("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore", tmp_path / "plain.py", env=QUIET)
+    assert sorted(re.findall(r"rank \d sum \S+", done.stdout)) == ["rank 0 sum 2.0", "rank 1 sum 2.0"]
 
 
 def test_a_preloaded_module_that_computes_is_refused(cli, tmp_path):
