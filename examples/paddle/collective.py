@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 from paddle import nn
+from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 import distcore
@@ -25,7 +26,7 @@ def main():
         paddle.seed(0)
         layers = [nn.Linear(FEATURES, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, CLASSES)]
         if plan.parallel.pipeline_stage > 1:
-            model = PipelineLayer(layers, num_stages=plan.parallel.pipeline_stage, loss_fn=loss_fn)
+            model = PipelineLayer(layers, topology=fleet.get_hybrid_communicate_group().topology(), loss_fn=loss_fn)
         else:
             model = nn.Sequential(*layers)
         model, optimizer = strategy.prepare(model, paddle.optimizer.Adam(0.02, parameters=model.parameters()))

@@ -31,15 +31,16 @@ def join(environment: distcore.ClusterEnvironment, native: Any, device: str, sec
         for stale in (TRAINERS, "PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"):
             os.environ.pop(stale, None)
     else:
-        _meet(environment, seconds)
+        own_address = _meet(environment, seconds)
+        hybrid.separate_gloo_stores(own_address, seconds)
     hybrid.init(native, is_on_cpu=kind == "cpu")
 
 
 _meeting: tuple[Endpoint, list[Endpoint]] | None = None
 
 
-def _meet(environment: distcore.ClusterEnvironment, seconds: float) -> None:
-    """Export Paddle's variables. Its process group lasts as long as the process, so the ranks meet only once."""
+def _meet(environment: distcore.ClusterEnvironment, seconds: float) -> str:
+    """Export Paddle's variables, and give our address. A process group lasts for good, so the ranks meet only once."""
     global _meeting
     rank = environment.global_rank or 0
     if not environment.main_address or not environment.main_port:
@@ -57,6 +58,7 @@ def _meet(environment: distcore.ClusterEnvironment, seconds: float) -> None:
             rendezvous.connect(store, "rank 0", seconds).close()
     if _meeting:
         os.environ.update(collective_variables(rank, _meeting[1], _meeting[0]))
+    return route.address
 
 
 def _store_port(main_port: int) -> int:
@@ -76,9 +78,13 @@ def make_scaler() -> Any:
 
 
 def prepare(plan: distcore.Plan, model: Any, optimizer: Any, scaler: Any) -> tuple[Any, Any]:
-    if plan.parallel.pipeline_stage > 1 and not isinstance(model, fleet.meta_parallel.PipelineLayer):
-        message = f"a pipeline needs a fleet.meta_parallel.PipelineLayer, not a {type(model).__name__}"
-        hint = "build the model as PipelineLayer(layers, num_stages=strategy.plan.parallel.pipeline_stage, loss_fn=...)"
+    if plan.parallel.pipeline_stage > 1 and hybrid.pipelines_of(model) != plan.layout.groups("pipeline"):
+        message = (
+            f"a pipeline needs a PipelineLayer that is cut for this job's ranks, and this {type(model).__name__} is not"
+        )
+        hint = (
+            "build it as PipelineLayer(layers, topology=fleet.get_hybrid_communicate_group().topology(), loss_fn=...)"
+        )
         raise distcore.ConfigError(
             distcore.Finding.error("unsupported-model", "parallel.pipeline_stage", message, hint)
         )
@@ -101,6 +107,10 @@ def prepare(plan: distcore.Plan, model: Any, optimizer: Any, scaler: Any) -> tup
             offload=plan.parallel.offload == "cpu",
         )
         return model, optimizer
+    if plan.world_size == 1:  # where fleet 3.3 takes nothing but a PipelineLayer, and earlier ones wrap nothing
+        return model, optimizer
+    if plan.parallel.pipeline_stage == 1 and isinstance(model, fleet.meta_parallel.PipelineLayer):
+        model = paddle.nn.Sequential(model)  # or fleet would not average its gradients
     return fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
 
 
@@ -116,20 +126,17 @@ def train_step(
     plan: distcore.Plan, model: Any, optimizer: Any, inputs: Any, labels: Any, loss_fn: Any, scaler: Any
 ) -> float:
     passes = passes_per_step(plan)
-    parts = inputs if isinstance(inputs, tuple) else (inputs,)
-    size, remainder = divmod(len(parts[0]), passes)
-    if remainder or not size:
-        raise ValueError(f"{len(parts[0])} samples do not split into {passes} equal micro-batches")
-    if plan.parallel.pipeline_stage > 1:
-        model.micro_batch_size = size
-        return float(model.train_batch([inputs, labels], optimizer, scaler=scaler).item())
+    parts = [_split(each, passes) for each in (inputs if isinstance(inputs, tuple) else (inputs,))]
+    wanted = [_split(each, passes) for each in (labels if isinstance(labels, tuple) else (labels,))]
+    if plan.parallel.pipeline_stage > 1:  # given whole tensors, Paddle fails to split labels of one dimension
+        data = [tuple(lists) if len(lists) > 1 else lists[0] for lists in (parts, wanted)]
+        return float(model.train_batch(data, optimizer, scaler=scaler).item())
     total = paddle.zeros([])
     for number in range(passes):
-        rows = slice(number * size, (number + 1) * size)
         is_quiet = number < passes - 1 and isinstance(model, paddle.DataParallel)
         with model.no_sync() if is_quiet else contextlib.nullcontext():
-            wanted = tuple(label[rows] for label in labels) if isinstance(labels, tuple) else labels[rows]
-            loss = loss_fn(model(*(part[rows] for part in parts)), wanted) / passes
+            outputs, truth = model(*(part[number] for part in parts)), tuple(each[number] for each in wanted)
+            loss = loss_fn(outputs, truth if isinstance(labels, tuple) else truth[0]) / passes
             (scaler.scale(loss) if scaler else loss).backward()
         total += loss.detach().astype("float32")
     if scaler:
@@ -139,3 +146,9 @@ def train_step(
         optimizer.step()
     optimizer.clear_grad()
     return float(total.item())
+
+
+def _split(tensor: Any, passes: int) -> list[Any]:
+    if len(tensor) % passes or not len(tensor):
+        raise ValueError(f"{len(tensor)} samples do not split into {passes} equal micro-batches")
+    return list(paddle.split(tensor, passes))

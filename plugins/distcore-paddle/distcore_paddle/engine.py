@@ -65,6 +65,7 @@ class Engine:
             self._after_step()
 
     def train_on_dataset(self, dataset: Any) -> None:
+        runtime.forget_programs(self.executor)
         self.executor.train_from_dataset(program=self.program, dataset=dataset)
 
     def evaluate(self, batch: Batch, variable: Any) -> Any:

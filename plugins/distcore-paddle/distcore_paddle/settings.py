@@ -34,7 +34,7 @@ def collective_settings(plan: distcore.Plan) -> dict[str, Any]:
         settings["sharding_configs"] = {
             "stage": parallel.zero_stage,
             "sharding_degree": layout.size("shard"),
-            "offload": offload,
+            "optimize_offload": offload,
         }
     if parallel.pipeline_stage > 1:
         size = {"micro_batch_size": plan.batch.micro_size} if plan.batch.micro_size else {}

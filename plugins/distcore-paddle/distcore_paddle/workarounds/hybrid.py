@@ -6,6 +6,8 @@ Each private name is looked up before it is set, so that a release without it fa
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 from typing import Any
 
 import paddle
@@ -13,6 +15,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
 
 import distcore
+from distcore_paddle import rendezvous
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -31,6 +34,36 @@ def init(native: Any, is_on_cpu: bool) -> None:
     # Otherwise fleet keeps the groups of an earlier init(), whatever degrees it is given now.
     _replace(topology, "_HYBRID_PARALLEL_GROUP", None)
     fleet.init(is_collective=True, strategy=strategy)
+
+
+def separate_gloo_stores(address: str, seconds: float) -> None:
+    """Give each gloo subgroup a store of its own, on its first rank.
+
+    Paddle has them all write their addresses under the keys "0", "1" and so on of one store. A rank that is ahead
+    then reads an earlier group's address, and its connection is refused.
+    """
+    collective = paddle.distributed.collective
+    create = inspect.unwrap(collective._new_process_group_impl)
+
+    @functools.wraps(create)
+    def create_apart(backend: str, store: Any, rank: int, size: int, name: str, *rest: Any, **options: Any) -> Any:
+        if backend == "gloo":
+            key = f"distcore/{name}"
+            if rank == 0:
+                store.set(key, f"{address}:{distcore.free_port()}")
+            host, _, port = store.get(key).decode().rpartition(":")
+            if rank:  # Paddle would try again only every three seconds
+                rendezvous.connect((host, int(port)), f"the first rank of {name}", seconds).close()
+            store = paddle.base.core.TCPStore(host, int(port), rank == 0, size, max(round(seconds), 1))
+        return create(backend, store, rank, size, name, *rest, **options)
+
+    _replace(collective, "_new_process_group_impl", create_apart)
+
+
+def pipelines_of(model: Any) -> list[list[int]] | None:
+    """The ranks that the model takes for each pipeline. Given only num_stages, it guesses, and forgets sharding."""
+    is_pipeline = isinstance(model, fleet.meta_parallel.PipelineLayer)
+    return sorted(model._topo.get_comm_list("pipe")) if is_pipeline else None
 
 
 def set_clipping(optimizer: Any, norm: float) -> None:

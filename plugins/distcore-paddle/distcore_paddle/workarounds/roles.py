@@ -6,9 +6,12 @@ a log into the working folder. It also gathers only single numbers.
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import pickle
 import time
+from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler
 from socketserver import TCPServer
 from typing import Any, TypeVar
@@ -24,6 +27,7 @@ from distcore_paddle.processes import Endpoint
 
 T = TypeVar("T")
 _RENDEZVOUS = "PADDLE_GLOO_HTTP_ENDPOINT"
+_ARRIVAL = "/distcore/arrived/"
 _STEP_SECONDS = 9_999_999  # Paddle's own: a trainer waits for the others for as long as they train
 
 
@@ -32,10 +36,11 @@ class _Store(TCPServer):
 
     allow_reuse_address, request_queue_size, timeout = True, 1024, 1
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, trainers: int) -> None:
         super().__init__(rendezvous.listening_address(endpoint), _Request)
         self.values: dict[str, bytes] = {}
         self.connected: set[str] = set()
+        self.absent = {f"{_ARRIVAL}{rank}": rank for rank in range(trainers)}
 
 
 class _Request(BaseHTTPRequestHandler):
@@ -44,6 +49,9 @@ class _Request(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         value = self.server.values.get(self.path)
+        if self.path.startswith(_ARRIVAL):
+            self.server.absent.pop(self.path, None)
+            value = json.dumps(list(self.server.absent.values())).encode()
         self._answer(404 if value is None else 200, value or b"")
 
     def do_PUT(self) -> None:
@@ -67,7 +75,7 @@ class _Request(BaseHTTPRequestHandler):
 def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
     """This cannot be left to a thread, since a running server holds the GIL."""
     try:
-        store = _Store(endpoint)
+        store = _Store(endpoint, trainers)
     except OSError as error:
         message = f"server 0 cannot listen on port {endpoint[1]}: {error.strerror}; change {_RENDEZVOUS}"
         raise distcore.LaunchError(message) from None
@@ -75,10 +83,23 @@ def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
     with store:
         while len(store.connected) < trainers:
             if time.monotonic() > deadline:
-                present = {key.rpartition("/")[2] for key in store.values}
-                absent = [rank for rank in range(trainers) if str(rank) not in present]
-                raise distcore.LaunchError(rendezvous.lateness(absent or range(trainers), seconds))
+                raise distcore.LaunchError(rendezvous.lateness([*store.absent.values()] or range(trainers), seconds))
             store.handle_request()
+
+
+def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> None:
+    """gloo itself would poll for ever. Server 0 keeps the time, and closes the store when it is up."""
+    rendezvous.wait_for([store], "server", seconds)
+    absent = None
+    while absent != []:
+        try:
+            with contextlib.closing(HTTPConnection(*store, timeout=seconds)) as connection:
+                connection.request("GET", f"{_ARRIVAL}{rank}")
+                absent = json.load(connection.getresponse())
+        except (OSError, HTTPException, ValueError):
+            problem = "server 0 did not hold the trainers' meeting; see its output, or raise DISTCORE_JOIN_TIMEOUT"
+            raise distcore.LaunchError(rendezvous.lateness(absent, seconds) if absent else problem) from None
+        time.sleep(0.05)
 
 
 class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
@@ -88,7 +109,7 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
         pass
 
     def meet(self, environment: distcore.ClusterEnvironment, store: Endpoint, seconds: float) -> None:
-        rendezvous.wait_for([store], "server", seconds)
+        _wait_for_trainers(store, environment.global_rank, seconds)
         group = core.Gloo()
         group.set_rank(environment.global_rank)
         group.set_size(environment.world_size)
@@ -98,11 +119,7 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
         group.set_iface(interface or distcore.route_to(store[0]).interface or "")
         group.set_timeout_seconds(max(round(seconds), 1), _STEP_SECONDS)
         group.set_http_store(*store, "worker")
-        try:
-            group.init()
-        except (RuntimeError, ValueError, OSError) as error:
-            message = f"the trainers did not all join within {seconds:g} s; see their output"
-            raise distcore.LaunchError(f"{message}, or raise DISTCORE_JOIN_TIMEOUT") from error
+        group.init()
         self._gloo._worker_comm, self._gloo._is_initialized = group, True
 
     def all_gather(self, value: T) -> list[T]:

@@ -50,7 +50,19 @@ def keep_tables_local(model: Model) -> None:
         op._set_attr("remote_prefetch", False)
     for name in model.tables:
         for program in (model.program, model.startup):
-            program.global_block().var(name).desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+            make_dense(program.global_block().var(name))
+
+
+def make_dense(variable: Any) -> None:
+    shape, dtype = variable.shape, variable.dtype  # which each type of variable keeps in a field of its own
+    variable.desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+    variable.desc.set_shape(shape)
+    variable.desc.set_dtype(dtype)
+
+
+def forget_programs(executor: Any) -> None:
+    """Training on a Dataset frees the scopes that the executor's cached programs point to."""
+    executor._executor_cache.clear()
 
 
 class Client:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 from paddle.distributed import fleet
 
 import distcore
@@ -21,7 +20,7 @@ from distcore_paddle.datasets import size_of
 from distcore_paddle.engine import ServerEngine
 from distcore_paddle.settings import table_configs
 from distcore_paddle.trainer import Batch
-from distcore_paddle.workarounds.runtime import PUSHES, keeping
+from distcore_paddle.workarounds.runtime import PUSHES, keeping, make_dense
 
 #: An embedding with unbounded ids takes its first values from this many rows, by id modulo that number.
 _INITIAL_ROWS = 65_521
@@ -97,7 +96,7 @@ class SyncEngine(ServerEngine):
         startup, scope = self.model.startup.clone(), paddle.static.Scope()
         for op in startup.global_block().ops:
             if self.model.tables.get(name := op.output_arg_names[0]):
-                startup.global_block().var(name).desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+                make_dense(startup.global_block().var(name))
                 if op.type != "assign_value":
                     op._set_attr("shape", [min(op.attr("shape")[0], _INITIAL_ROWS), *op.attr("shape")[1:]])
         paddle.static.Executor("cpu").run(startup, scope=scope)

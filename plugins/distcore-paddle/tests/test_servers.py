@@ -1,0 +1,161 @@
+"""The parameter-server modes, on real servers."""
+
+import os
+import re
+
+import pytest
+
+import distcore
+
+pytestmark = pytest.mark.parameter_server
+
+WEIGHTS = ("first", "second", "people", "adverts")
+TABLES = {"table_parameters": {"people": {"shard_num": 4}, "adverts": {"shard_num": 2}}}
+#: For each mode: its options, its number of steps, and the script's flags.
+MODES = {
+    "sync": (TABLES, 25, ("--unbounded",)),
+    "async": (TABLES, 500, ("--unbounded", "--dataset")),
+    "geo": ({"geo_step": 4}, 200, ("--dataset",)),
+    "heter": ({"heter_workers": 2, **TABLES}, 200, ("--unbounded", "--dataset")),
+}
+
+
+def read(path):
+    import numpy as np
+
+    return dict(np.load(path))
+
+
+def distance(ours, theirs):
+    return abs(ours - theirs).max()
+
+
+@pytest.fixture
+def train(launch, scripts, tmp_path):
+    def run(mode, options, *flags, trainers=2, servers=2, code=0):
+        config, output = {"strategy": mode, "paddle": {"servers": servers, **options}}, tmp_path / "state.npz"
+        output.unlink(missing_ok=True)
+        done = launch(trainers, config, scripts / "clicks.py", output, *flags, code=code, cwd=tmp_path)
+        return done.stderr if code else read(output)
+
+    return run
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_trains_and_the_next_job_goes_on_from_what_it_saved(train, tmp_path, mode):
+    options, steps, flags = MODES[mode]
+    state = train(mode, options, "--steps", steps, "--save", "model", *flags)
+    assert state["loss_after"] < state["loss_before"] * (0.9 if mode == "sync" else 0.5)
+    for name in WEIGHTS:
+        assert distance(state[f"{name}_after"], state[f"{name}_before"]) > 0.01, name
+    if "table_parameters" in options:
+        assert sorted(len(os.listdir(tmp_path / "model" / table)) for table in ("000", "001")) == [2, 4]
+    resumed = train(
+        mode, options, "--resume", "model", *(flag for flag in flags if flag != "--dataset"), trainers=1, servers=1
+    )
+    for name in (*WEIGHTS, "loss"):  # the servers write six digits
+        assert resumed[f"{name}_before"] == pytest.approx(state[f"{name}_after"], rel=1e-4, abs=1e-5), name
+
+
+def test_sync_with_sgd_ends_where_one_trainer_and_plain_paddle_do(train, scripts, start, finish, tmp_path):
+    flags = ("--steps", 15, "--optimizer", "SGD")
+    two = train("sync", {}, *flags, "--unbounded")
+    one = train("sync", {}, *flags, "--unbounded", trainers=1, servers=1)
+    finish(start(scripts / "clicks.py", "plain.npz", "--plain", *flags))
+    plain = read(tmp_path / "plain.npz")
+    for name in WEIGHTS:
+        assert distance(two[f"{name}_after"], one[f"{name}_after"]) < 1e-6, name
+        assert distance(two[f"{name}_after"], plain[f"{name}_after"]) < 1e-6, name
+        assert distance(two[f"{name}_after"], two[f"{name}_before"]) > 1e-3, name
+
+
+def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):
+    dumps = {"dump_fields_path": str(tmp_path / "dump"), "dump_param": ["second"]}
+    train("async", dumps, "--steps", 3, "--dataset", trainers=1, servers=1)
+    assert "second" in "".join(path.read_text() for path in (tmp_path / "dump").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("mode", "options", "flags", "message"),
+    [
+        ("async", {"table_parameters": {"peple": {"shard_num": 4}}}, (), "did you mean 'people'"),
+        ("geo", {"geo_step": 4}, ("--unbounded",), "is_sparse=True"),
+        ("async", {}, ("--resume", "nowhere"), "holds no table"),
+        ("async", {}, ("--save", "my model"), "no spaces"),
+    ],
+)
+def test_what_paddle_would_ignore_or_crash_on_is_named(train, mode, options, flags, message):
+    assert message in train(mode, options, *flags, trainers=1, servers=1, code=1)
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"(?:first|final) loss (\S+)", output)]
+
+
+def test_the_example_trains_and_a_secret_is_not_printed(cli, examples):
+    script = examples / "click_model.py"
+    client = ("--set", "paddle.fs_client.uri=file:///", "--set", "paddle.fs_client.passwd=hunter2")
+    done = cli("run", "--set", "paddle.servers=2", "-n", 2, "--preload", "paddle", *client, script)
+    first, final = losses(done.stdout)
+    assert final < first * 0.7
+    assert "hunter2" not in done.stdout + done.stderr
+
+
+def test_paddles_own_launcher_runs_the_example_and_ends(examples, start, finish, tmp_path):
+    server, trainer, gloo = (distcore.free_port() for _ in range(3))
+    flags = ("--servers", f"127.0.0.1:{server}", "--trainers", f"127.0.0.1:{trainer}", "--gloo_port", gloo)
+    finish(start("-m", "paddle.distributed.launch", "--host", "127.0.0.1", *flags, examples / "click_model.py"))
+    first, final = losses((tmp_path / "log" / "workerlog.0").read_text())
+    assert final < first * 0.7
+
+
+@pytest.mark.framework
+def test_a_lone_process_trains_locally(scripts, start, finish, tmp_path):
+    config = {"DISTCORE_CONFIG": '{"backend": "paddle", "strategy": "async"}'}
+    output = finish(start(scripts / "clicks.py", "state.npz", "--steps", 100, "--unbounded", "--save", "m", env=config))
+    assert output.count("no cluster was found") == 1
+    state = read(tmp_path / "state.npz")
+    assert state["loss_after"] < state["loss_before"] * 0.5
+    assert distance(read(tmp_path / "m" / "parameters.npz")["adverts"][1:], state["adverts_after"]) == 0
+
+
+@pytest.mark.framework
+def test_gpubox_is_refused_on_a_cpu_build():
+    with pytest.raises(distcore.ConfigError, match="WITH_HETERPS"):
+        distcore.get_strategy("paddle", {"strategy": "gpubox"}).setup()
+
+
+def test_ranks_without_servers_are_told_the_command():
+    environment = distcore.get_environment(environ={"RANK": "0", "WORLD_SIZE": "2"})
+    with pytest.raises(
+        distcore.LaunchError, match=r"distcore run --backend paddle --strategy async --set paddle\.servers=3"
+    ):
+        distcore.get_strategy("paddle", {"paddle.servers": 3}, environment=environment).setup()
+
+
+def test_the_workarounds_refuse_a_release_that_they_were_not_written_for(monkeypatch):
+    import paddle
+
+    from distcore_paddle.workarounds import require_known_release
+
+    require_known_release("sync")
+    monkeypatch.setattr(paddle, "__version__", "3.9.0")
+    with pytest.raises(distcore.ConfigError, match=r"not 3\.9\.0"):
+        require_known_release("sync")
+
+
+def test_a_trainer_that_never_comes_is_named(start, finish):
+    ports = [distcore.free_port() for _ in range(2)]
+    shared = {
+        "PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.1:{ports[0]}",
+        "PADDLE_GLOO_HTTP_ENDPOINT": f"127.0.0.1:{ports[1]}",
+        "PADDLE_TRAINERS_NUM": "2",
+        "POD_IP": "127.0.0.1",
+        "PADDLE_PORT": str(ports[0]),
+        "DISTCORE_JOIN_TIMEOUT": "4",
+    }
+    join = ("-c", "import distcore; distcore.get_strategy('paddle', {'strategy': 'async'}).setup()")
+    server = start(*join, env={**shared, "TRAINING_ROLE": "PSERVER"})
+    trainer = start(*join, env={**shared, "TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": "0"})
+    assert "1 did not join within 4 s" in finish(server, code=1)
+    assert "DISTCORE_JOIN_TIMEOUT" in finish(trainer, code=1)
