@@ -28,9 +28,10 @@ runpy.run_path({example!r}, run_name="__main__")
 """
 
 
-def submit(login, python, example, *flags):
+def submit(login, python, example, *flags, arguments=()):
     script = EXAMPLES / example
-    job, process = login.submit("--nodes", 2, *flags, "-c", script.with_suffix(".yaml"), script, python=python)
+    config = script.with_suffix(".yaml")
+    job, process = login.submit("--nodes", 2, *flags, "-c", config, script, *arguments, python=python)
     output = login.finish(process)
     assert " NodeList=node[01-02]" in login.show(job)
     return output
@@ -68,8 +69,8 @@ def test_submit_and_plain_srun_end_as_one_process_does(login, python_with, backe
 
 
 def test_paddle_servers_through_submit(login, python_with):
-    flags = ("--strategy", "sync", "--set", "paddle.servers=2")
-    output = submit(login, python_with("paddle-ps"), "paddle/click_model.py", "-n", 1, *flags)
+    flags = ("-n", 1, "--set", "paddle.servers=2")
+    output = submit(login, python_with("paddle-ps"), "paddle/click_model.py", *flags, arguments=["--steps=2000"])
     assert number(r"final loss ([\d.]+) on 2 trainer", output) < number(r"first loss ([\d.]+)", output) / 2
 
 
