@@ -155,7 +155,10 @@ def read_record(
         return dict(torch.load(folder / f"rank-{rank}.pt", map_location="cpu", weights_only=False))
 
     record: dict[str, Any] = {}
-    is_same_layout = list(manifest["layout"].items()) == list(zip(layout.axes, layout.shape, strict=True))
+    # How the data ranks shard their state does not change which samples and layers a rank has.
+    is_same_layout = manifest["world_size"] == layout.world_size and all(
+        manifest["layout"].get(axis) == layout.size(axis) for axis in ("pipeline", "context", "model")
+    )
     with together(strategy, f"load {path}"):
         if is_same_layout:
             record = read(strategy.environment.global_rank)

@@ -8,12 +8,14 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distcore
 
 Classes = type | str | Iterable[type | str]
+Layers = Iterable[Callable[..., Any] | str]
 
 
 def refuse(key: str, message: str, hint: str) -> NoReturn:
@@ -27,7 +29,7 @@ class Parts:
     units: Classes | None = None
     recompute: bool | Classes = False
     tensor_plan: Mapping[str, Any] | None = None
-    stages: Callable[[Any], Iterable[Callable[..., Any]]] | None = None
+    stages: Layers | Callable[[Any], Layers] | None = None
 
     def find_units(self, model: Any) -> list[Any]:
         """The submodules to shard one by one, the innermost first."""
@@ -44,16 +46,19 @@ class Parts:
         if not modules:
             refuse("recompute", "the model has no units to recompute", "pass units=, or module classes as recompute=")
         for module in modules:
-            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+            module.forward = functools.partial(_recomputing, module.forward)
 
     def split(self, model: Any, count: int) -> list[Stage]:
         """The model as ``count`` stages, with about as many parameters in each."""
         if self.stages is None and type(model).forward is not nn.Sequential.forward:
             hint = "pass stages=, a function from the model to its layers in the order in which they run"
             refuse("stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint)
-        if self.stages is not None and (isinstance(self.stages, nn.Module) or not callable(self.stages)):
-            refuse("stages", "expected a function of the model", "pass stages=lambda model: [model.first, ...]")
-        layers = list(model if self.stages is None else self.stages(model))
+        given = model if self.stages is None else self.stages
+        modules = dict(model.named_modules(remove_duplicate=False))
+        layers: list[Any] = list(given if isinstance(given, Iterable) else given(model))
+        layers = [modules.get(layer, layer) if isinstance(layer, str) else layer for layer in layers]
+        if odd := [str(layer) for layer in layers if not callable(layer)]:
+            refuse("stages", f"{odd[0]!r} is no layer, and names none", distcore.did_you_mean(odd[0], modules))
         if len(layers) < count:
             message = f"{len(layers)} layers cannot fill {count} stages"
             refuse("stages", message, f"give more, or set parallel.pipeline_stage to {len(layers)}")
@@ -74,13 +79,31 @@ class Stage(nn.Module):  # type: ignore[misc]
         super().__init__()
         self.held = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
         self._layers, self._is_first = tuple(layers), is_first
+        opening = layers[0]
+        while isinstance(opening, nn.Sequential) and len(opening):
+            opening = opening[0]
+        self._begins_in_place = getattr(opening, "inplace", False)
 
     def forward(self, *inputs: Any) -> Any:
         first, *others = self._layers
+        if self._begins_in_place:  # what a stage receives is a leaf, which autograd does not let it change
+            inputs = tuple(each.clone() for each in inputs)
         value = first(*inputs) if self._is_first or len(inputs) == 1 else first(inputs)
         for layer in others:
             value = layer(value)
         return value
+
+
+def _recomputing(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+
+    def kept(value: Any) -> Any:
+        """Transformers hands each layer an empty key-value cache, to which a second run would add again."""
+        return None if hasattr(value, "get_seq_length") and not value.get_seq_length() else value
+
+    keywords = {name: kept(value) for name, value in keywords.items()}
+    return checkpoint(forward, *map(kept, arguments), use_reentrant=False, **keywords)
 
 
 def _instances(model: Any, classes: Classes, key: str | None) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -11,7 +11,7 @@ from distcore_torch.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
     from distcore_torch.engine import Engine
-    from distcore_torch.parts import Classes
+    from distcore_torch.parts import Classes, Layers
 
 
 class EngineStrategy(ProcessGroupStrategy):
@@ -30,7 +30,7 @@ class EngineStrategy(ProcessGroupStrategy):
         units: Classes | None = None,
         recompute: bool | Classes = False,
         tensor_plan: Mapping[str, Any] | None = None,
-        stages: Callable[[Any], Iterable[Callable[..., Any]]] | None = None,
+        stages: Layers | Callable[[Any], Layers] | None = None,
     ) -> Engine:
         """Lay a model out over the ranks as the config says. It is a collective.
 
@@ -41,7 +41,7 @@ class EngineStrategy(ProcessGroupStrategy):
             units: The module classes to shard one by one, or their names; by default, ``model._no_split_modules``.
             recompute: The classes whose activations are computed again in the backward pass; True means the units.
             tensor_plan: For tensor parallelism, a style for each pattern of submodule names.
-            stages: For a pipeline, from the model to its layers in order; an ``nn.Sequential`` needs none.
+            stages: For a pipeline, the layers or their names in order, or a function from the model to those.
         """
         if not self.is_set_up:
             raise distcore.LaunchError("prepare() needs the other ranks; call it inside `with strategy:`")

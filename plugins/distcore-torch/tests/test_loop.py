@@ -2,6 +2,8 @@
 
 import pytest
 
+import distcore
+
 pytestmark = pytest.mark.framework
 
 
@@ -90,3 +92,31 @@ def test_export_gives_a_file_that_safetensors_loads(cases, layout):
 def test_a_mistake_is_named_on_every_rank(cases):
     for rank in cases["refusals"]:
         assert {words: message for words, message in rank.items() if words not in (message or "")} == {}
+
+
+def test_a_stage_may_be_frozen_or_begin_in_place(cases):
+    assert max(cases["awkward_stages"][0]) < 1e-6
+
+
+def test_tied_weights_may_be_split_together(cases):
+    distance, rows = cases["split_vocabulary"][0]
+    assert distance < 1e-6
+    assert rows == 11
+
+
+def test_recomputes_a_transformers_model_that_keeps_a_cache():
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def sgd(model):
+        return torch.optim.SGD(model.parameters())
+
+    def gradient_norm(**keywords):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=10, use_cache=True))
+        with distcore.get_strategy("torch", {"strategy": "fsdp"}) as strategy:
+            engine = strategy.prepare(model, sgd, lambda model, batch: model(**batch).loss, **keywords)
+            engine.step(dict.fromkeys(("input_ids", "labels"), torch.arange(10).view(2, 5)))
+            return engine.grad_norm
+
+    assert gradient_norm(recompute=True) == pytest.approx(gradient_norm(), rel=1e-6)

@@ -144,6 +144,34 @@ def batch_norm_in_a_pipeline():
         return against(engine, expected)
 
 
+def awkward_stages():
+    """A frozen first stage, given by names; then a second stage that begins with an operation in place."""
+    (x, y), expected = data(), mlp(nn.ReLU(inplace=True))
+    expected[0].requires_grad_(False)
+    distances = []
+    for _ in range(2):
+        with toy.strategy_for(PIPELINE, gradient_clipping=None) as strategy:
+            model = copy.deepcopy(expected)
+            layers = [model[0], model[1:]] if distances else [lambda x: x * 1, "0", "1", "2", "3"]
+            engine = strategy.prepare(model, sgd, mse, stages=layers)
+            engine.step(x, y)
+            descend(expected, mse(expected, x, y))
+            distances.append(against(engine, expected))
+            expected[0].requires_grad_(True)
+    return distances
+
+
+def split_vocabulary():
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    plan = {"embed": RowwiseParallel(input_layouts=Replicate()), "head": ColwiseParallel(output_layouts=Replicate())}
+    with toy.strategy_for(TENSOR) as strategy:
+        engine = strategy.prepare(toy.seeded(), toy.make_optimizer, toy.loss_fn, tensor_plan=plan)
+        engine.step(toy.global_batch(0))
+        return [against(engine, toy.plain([toy.global_batch(0)])[0]), len(engine.model.head.weight.to_local())]
+
+
 class Uneven(nn.Module):
     def __init__(self):
         super().__init__()
@@ -243,6 +271,6 @@ toy.report(
         **{f"odd, {name}": partial(odd_parameters, LAYOUTS[name]) for name in ("ddp", "zero1", "fsdp")},
         **{f"export, {name}": partial(export, LAYOUTS[name]) for name in ("fsdp", "pipeline")},
         **{axis: partial(mesh_axes, f"{axis}_parallel", axis) for axis in ("context", "expert")},
-        **{case.__name__: case for case in (*ALONE, no_weight, samplers, refusals)},
+        **{case.__name__: case for case in (*ALONE, awkward_stages, split_vocabulary, no_weight, samplers, refusals)},
     }
 )

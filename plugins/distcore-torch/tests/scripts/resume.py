@@ -60,6 +60,7 @@ def own_state():
         engine.save(ROOT / "own", extra={"rank": rank})
         before = draws()
         train(engine, 6)
+    with toy.strategy_for({"zero_stage": 1}, precision="fp16") as strategy:
         again = prepared(strategy, seed=1)
         extra, after = again.load(ROOT / "own"), draws()
         train(again, 6)
