@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import Any
 
@@ -20,7 +21,7 @@ from distcore.findings import errors_in
 from distcore.known import install_hint, missing_plugins
 from distcore.launch.job import run_elastic, run_node
 from distcore.launch.model import Script, Settings
-from distcore.launch.place import Place, count_workers, find_place
+from distcore.launch.place import PlaceFlags, count_workers, find_place
 from distcore.plan import Plan
 from distcore.rank import DEFAULT_JOIN_TIMEOUT
 from distcore.read import job_config, read
@@ -96,9 +97,9 @@ def command(**flags: Any) -> None:
     if node_range or environment.elastic or any(flags[name.replace("-", "_")] for name in _RENDEZVOUS):
         print_findings(source.located(prepared.findings))  # the ranks check the rest, once they know their world
         sys.exit(run_elastic(config, _torchrun_flags(flags, config), script, settings))
-    given = Place(**{name: flags[name] for name in ("node_rank", "main_address", "main_port", "job_id", "standalone")})
+    given = PlaceFlags(**{field.name: flags[field.name] for field in fields(PlaceFlags)})
     place = find_place(given, config, environment)
-    workers = count_workers(config, place.num_nodes or 1, devices_wanted(flags), environment)
+    workers = count_workers(config, place.num_nodes, devices_wanted(flags), environment)
     sys.exit(
         run_node(
             plugins,

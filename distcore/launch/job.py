@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import tempfile
@@ -14,12 +13,11 @@ from distcore.environment import ClusterEnvironment, Node
 from distcore.errors import LaunchError
 from distcore.hookspecs import Plugins
 from distcore.launch.commands import CONFIG_FILE, commands_for, job_variables
-from distcore.launch.keeper import Commands, launch
-from distcore.launch.link import Link
-from distcore.launch.model import Command, Script, Settings
+from distcore.launch.keeper import launch
+from distcore.launch.model import Command, Roster, Script, Settings, new_job_id
 from distcore.launch.place import Place
 from distcore.launchers import DistcoreRun
-from distcore.network import LOOPBACK, free_port, port_is_free, route_to
+from distcore.network import free_port, port_is_free, route_to
 from distcore.plan import Plan
 from distcore.resolve import Resolution, resolve
 
@@ -36,67 +34,54 @@ def run_node(
     settings: Settings,
 ) -> int:
     """``report`` shows a resolution's findings, and gives its plan or raises."""
-    backend, node_rank, address = prepared.backend, place.node_rank or 0, place.main_address or LOOPBACK
+    backend = prepared.backend
     spare = backend.spare_ports(prepared.sections.get(backend.name), workers) if backend else 0
-    job_id = place.job_id or os.urandom(6).hex()
-    links: Sequence[Link] = ()
-    if place.num_nodes is None or place.num_nodes == 1:
-        if place.main_port and not port_is_free(place.main_port):
-            raise LaunchError(
-                f"port {place.main_port} is in use; choose another --main-port, or omit it for a free one"
-            )
-        nodes: Sequence[Node] = [Node(address=route_to(address).address, ranks=range(workers))]
-    else:
-        from distcore.launch.rollcall import Seat, roll_call
-
-        if settings.max_restarts:
-            raise LaunchError("--max-restarts is for one node; across nodes, let the cluster retry the job")
-        assert place.main_port
-        seat = Seat(
-            node_rank=node_rank,
-            num_nodes=place.num_nodes,
-            main_address=address,
-            main_port=place.main_port,
-            job_id=place.job_id,
-            digests=_digests(prepared.config),
-            workers=workers,
-            ports=tuple(free_port() for _ in range(spare)),
-            timeout=settings.join_timeout,
-        )
-        roster = roll_call(seat, job_id)
-        nodes, links, job_id = roster.nodes, roster.links, roster.job_id
-        if node_rank == 0 and not _is_reachable(address, nodes[0]):
-            address = nodes[0].address
-
+    roster = _alone(place, workers) if place.num_nodes == 1 else _meet(place, workers, spare, prepared.config, settings)
+    nodes, own = roster.nodes, roster.nodes[place.node_rank]
     is_even = len({len(each.ranks) for each in nodes}) == 1
     resources = prepared.config.resources.replace(nodes=len(nodes), procs_per_node=workers if is_even else None)
     prepared = replace(prepared, config=prepared.config.replace(resources=resources))
-    own_interface = route_to(nodes[node_rank].address).interface
     node = DistcoreRun(
-        global_rank=nodes[node_rank].ranks[0],
+        global_rank=own.ranks[0],
         world_size=nodes[-1].ranks.stop,
         local_rank=0,
         local_world_size=workers,
-        node_rank=node_rank,
+        node_rank=place.node_rank,
         num_nodes=len(nodes),
-        main_address=address,
+        main_address=roster.main_address,
         main_port=place.main_port,
-        job_id=job_id,
-        network_interface=own_interface or environment.network_interface,
-        nodes=tuple(nodes),
+        job_id=roster.job_id,
+        network_interface=route_to(own.address).interface or environment.network_interface,
+        nodes=nodes,
     )
     plan = report(resolve(plugins, prepared, node))
     directory = _private_directory(prepared.config)
 
     def commands(attempt: int) -> list[Command]:
         current = replace(node, restart_count=environment.restart_count + attempt)
-        if not links:
-            alone = replace(nodes[0], ports=tuple(free_port() for _ in range(spare)))
+        if len(nodes) == 1:
+            alone = replace(own, ports=tuple(free_port() for _ in range(spare)))
             port = place.main_port if place.main_port and not attempt else free_port()
             current = replace(current, main_port=port, nodes=(alone,))
         return commands_for(backend, plan, current, script, settings, directory)
 
-    return launch(commands, settings, directory, links)
+    return launch(commands, settings, directory, roster.links)
+
+
+def _alone(place: Place, workers: int) -> Roster:
+    if place.main_port and not port_is_free(place.main_port):
+        raise LaunchError(f"port {place.main_port} is in use; choose another --main-port, or omit it for a free one")
+    node = Node(address=route_to(place.main_address).address, ranks=range(workers))
+    return Roster(nodes=(node,), main_address=place.main_address, job_id=place.job_id or new_job_id())
+
+
+def _meet(place: Place, workers: int, spare: int, config: Config, settings: Settings) -> Roster:
+    from distcore.launch.rollcall import Seat, roll_call
+
+    if settings.max_restarts:
+        raise LaunchError("--max-restarts is for one node; across nodes, let the cluster retry the job")
+    ports = tuple(free_port() for _ in range(spare))
+    return roll_call(Seat(place=place, config=config, workers=workers, ports=ports, timeout=settings.join_timeout))
 
 
 def run_elastic(config: Config, flags: Sequence[str], script: Script, settings: Settings) -> int:
@@ -111,29 +96,7 @@ def run_elastic(config: Config, flags: Sequence[str], script: Script, settings: 
     command = Command(
         name="torchrun", is_worker=True, argv=argv, env=job_variables(config.env, directory), takes_stdin=True
     )
-    commands: Commands = lambda attempt: [command]  # noqa: E731
-    return launch(commands, replace(settings, max_restarts=0, prefix=False, preload=()), directory, ())
-
-
-def _is_reachable(address: str, main: Node) -> bool:
-    """Whether the main node's own idea of the main address is the one that the other nodes used."""
-    import socket
-
-    try:
-        return main.address in {entry[4][0] for entry in socket.getaddrinfo(address, None)}
-    except OSError:
-        return False
-
-
-def _digests(config: Config) -> dict[str, str]:
-    import hashlib
-
-    values = {
-        name: value for name, value in config.to_dict().items() if name != "resources" and value not in ({}, None)
-    }
-    values["resources.accelerator"] = config.resources.accelerator  # nodes may differ in their number of workers
-    encoded = {name: json.dumps(value, sort_keys=True, default=str).encode() for name, value in values.items()}
-    return {name: hashlib.sha256(text).hexdigest() for name, text in encoded.items()}
+    return launch(lambda attempt: [command], replace(settings, max_restarts=0, prefix=False, preload=()), directory, ())
 
 
 def _private_directory(config: Config) -> str:

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distcore.environment import Node
+    from distcore.launch.link import Link
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +66,21 @@ class Failure:
     def __str__(self) -> str:
         tail = "".join(f"\n  | {line}" for line in self.stderr.splitlines())
         return f"{self.name} on {self.host} {self.reason}" + (f"; its last lines of stderr:{tail}" if tail else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Roster:
+    """Who is in the job."""
+
+    nodes: tuple[Node, ...]
+    main_address: str
+    job_id: str
+    #: On the main node, one to each other node; elsewhere, the one to the main node.
+    links: Sequence[Link] = ()
+
+
+def new_job_id() -> str:
+    return os.urandom(6).hex()
 
 
 def signal_name(number: int) -> str:

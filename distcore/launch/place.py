@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from distcore.config import Config
-from distcore.environment import ClusterEnvironment
+from distcore.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, ClusterEnvironment
 from distcore.errors import ConfigError, LaunchError
 from distcore.launch.devices import count_devices
 from distcore.network import LOOPBACK
@@ -16,56 +16,59 @@ DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True, kw_only=True)
+class PlaceFlags:
+    node_rank: int | None
+    main_address: str | None
+    main_port: int | None
+    job_id: str | None
+    standalone: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Place:
-    """As flags give it, where None means not given; or complete."""
-
-    num_nodes: int | None = None
-    node_rank: int | None = None
-    main_address: str | None = None
-    main_port: int | None = None
-    job_id: str | None = None
-    standalone: bool = False
+    num_nodes: int
+    node_rank: int
+    main_address: str
+    #: None, for one node, leaves the choice to the launcher.
+    main_port: int | None
+    job_id: str | None
 
 
-def find_place(flags: Place, config: Config, environment: ClusterEnvironment) -> Place:
-    nodes = 1 if flags.standalone else config.resources.nodes or environment.num_nodes or 1
-    if flags.standalone and (config.resources.nodes or 1) > 1:
-        raise LaunchError(f"--standalone means one node, but nodes is {config.resources.nodes}; drop one of them")
-    is_placed = flags.standalone or flags.node_rank is not None
-    is_one_of_an_allocation = config.resources.nodes == 1 and not environment.creates_processes_externally
-    if not (is_placed or is_one_of_an_allocation) and (refusal := environment.launch_refusal()):
+def find_place(flags: PlaceFlags, config: Config, environment: ClusterEnvironment) -> Place:
+    nodes, node_rank = _position(flags, config.resources.nodes, environment)
+    job_id = flags.job_id or environment.job_id
+    if nodes == 1:
+        address, port, node_rank = flags.main_address or LOOPBACK, flags.main_port, node_rank or 0
+    else:
+        is_shared = environment.num_nodes != 1 or "main_address" in environment.sources  # not a lone host's loopback
+        known = environment.main_address if is_shared else None
+        address, port = flags.main_address or known or "", flags.main_port or environment.main_port or DEFAULT_PORT
+    if node_rank is None or not address:
+        message = f"the job has {nodes} nodes, and nothing here says where this one stands"
+        raise LaunchError(f"{message}; pass --node-rank and --main-address")
+    if node_rank >= nodes:
+        raise LaunchError(f"--node-rank {node_rank} is outside a job of {nodes} node(s), counted from 0; pass --nodes")
+    return Place(num_nodes=nodes, node_rank=node_rank, main_address=address.strip("[]"), main_port=port, job_id=job_id)
+
+
+def _position(flags: PlaceFlags, asked: int | None, environment: ClusterEnvironment) -> tuple[int, int | None]:
+    """The number of nodes, and this one's index. Flags that give the index overrule a cluster, but not a launcher."""
+    is_task = environment.creates_processes_externally
+    uses_first_node_only = asked == 1 and not is_task and not environment.node_rank
+    is_placed = flags.standalone or flags.node_rank is not None or uses_first_node_only
+    if (not is_placed or environment.priority >= PRIORITY_LAUNCHER) and (refusal := environment.launch_refusal()):
         raise LaunchError(refusal)
-    if not is_placed and (environment.num_nodes or 1) not in (1, nodes) and (nodes > 1 or environment.node_rank):
+    if flags.standalone and (asked or 1) > 1:
+        raise LaunchError(f"--standalone means one node, but nodes is {asked}; drop one of them")
+    if is_placed or environment.priority == PRIORITY_LOCAL:
+        return 1 if flags.standalone else asked or environment.num_nodes or 1, flags.node_rank
+    nodes = environment.world_size if is_task else environment.num_nodes or asked or 1
+    if asked not in (None, nodes):
         raise LaunchError(
-            f"the config asks for {nodes} node(s), but {environment.name} gives {environment.num_nodes}; "
+            f"the config asks for {asked} node(s), but {environment.name} gives {nodes}; "
             "make them agree, or remove resources.nodes"
         )
-    job_id = flags.job_id or environment.job_id
-    if environment.creates_processes_externally and environment.local_world_size == 1 and not is_placed:
-        nodes, flags = (
-            config.resources.nodes or environment.world_size,
-            replace(flags, node_rank=environment.global_rank),
-        )
-    if nodes == 1:
-        if flags.node_rank:
-            raise LaunchError(f"this is node {flags.node_rank}, but the job has one node; pass --nodes")
-        address = flags.main_address or LOOPBACK
-        return Place(num_nodes=1, node_rank=0, main_address=address, main_port=flags.main_port, job_id=job_id)
-    is_known = environment.num_nodes == nodes or environment.world_size == nodes
-    node_rank = flags.node_rank if flags.node_rank is not None or not is_known else environment.node_rank
-    has_address = is_known or "main_address" in environment.sources
-    main_address = flags.main_address or (environment.main_address if has_address else None)
-    if node_rank is None or main_address is None:
-        missing = " and ".join(
-            flag for flag, value in (("--node-rank", node_rank), ("--main-address", main_address)) if value is None
-        )
-        raise LaunchError(f"the job has {nodes} nodes, and nothing here says where this one stands; pass {missing}")
-    if node_rank >= nodes:
-        raise LaunchError(f"--node-rank {node_rank} is outside a job of {nodes} nodes, which count from 0")
-    port = flags.main_port or environment.main_port or DEFAULT_PORT
-    return Place(
-        num_nodes=nodes, node_rank=node_rank, main_address=main_address.strip("[]"), main_port=port, job_id=job_id
-    )
+    return nodes, environment.global_rank if is_task else environment.node_rank
 
 
 def count_workers(config: Config, nodes: int, wanted: str | int | None, environment: ClusterEnvironment) -> int:

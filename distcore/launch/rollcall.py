@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import json
 import selectors
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from distcore.config import Config
 from distcore.environment import Node
 from distcore.errors import LaunchError
 from distcore.launch.link import Link
+from distcore.launch.model import Roster, new_job_id
+from distcore.launch.place import DEFAULT_PORT, Place
 from distcore.network import is_loopback, route_to
 
 _PROTOCOL = "distcore/1"
@@ -22,48 +27,54 @@ _MOST_STRANGERS = 256
 class Seat:
     """This node's part in the job."""
 
-    node_rank: int
-    num_nodes: int
-    main_address: str
-    main_port: int
-    job_id: str | None
-    #: A digest of each top-level key of the config.
-    digests: dict[str, str]
+    place: Place
+    config: Config
     workers: int
     ports: tuple[int, ...]
     timeout: float
 
+    @property
+    def port(self) -> int:
+        return self.place.main_port or DEFAULT_PORT
+
+    @property
+    def venue(self) -> str:
+        return f"{self.place.main_address}:{self.port}"
+
+    @functools.cached_property
     def hello(self) -> dict[str, Any]:
+        """The config travels as a digest of each key, which names a difference and keeps a secret."""
+        values = {name: value for name, value in self.config.to_dict().items() if value not in ({}, None)}
+        values["resources"] = (self.place.num_nodes, self.config.resources.accelerator)  # workers may differ
+        texts = {name: json.dumps(value, sort_keys=True, default=str) for name, value in values.items()}
         return {
             "protocol": _PROTOCOL,
-            "job": self.job_id,
-            "node": self.node_rank,
+            "job": self.place.job_id,
+            "node": self.place.node_rank,
             "host": socket.gethostname(),
-            "config": self.digests | {"--nodes": str(self.num_nodes)},
+            "config": {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()},
             "workers": self.workers,
             "ports": list(self.ports),
         }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Roster:
-    nodes: tuple[Node, ...]
-    job_id: str
-    #: On the main node, one to each other node; elsewhere, the one to the main node.
-    links: list[Link] = field(default_factory=list)
+def roll_call(seat: Seat) -> Roster:
+    return _Chair(seat).hold() if seat.place.node_rank == 0 else _answer(seat)
 
 
-def roll_call(seat: Seat, job_id: str) -> Roster:
-    """``job_id`` is this node's proposal for a job that has none; the main node's is taken."""
-    return _Chair(seat).hold(job_id) if seat.node_rank == 0 else _answer(seat)
-
-
-def _roster(message: dict[str, Any], links: list[Link]) -> Roster:
+def _roster(message: dict[str, Any], main_address: str, links: list[Link]) -> Roster:
     nodes, first = [], 0
     for address, workers, ports in message["nodes"]:
         nodes.append(Node(address=str(address), ranks=range(first, first + workers), ports=tuple(map(int, ports))))
         first += workers
-    return Roster(nodes=tuple(nodes), job_id=str(message["job"]), links=links)
+    return Roster(nodes=tuple(nodes), main_address=main_address, job_id=str(message["job"]), links=links)
+
+
+def _resolves_to(name: str, address: str) -> bool:
+    try:
+        return address in {entry[4][0] for entry in socket.getaddrinfo(name, None)}
+    except (OSError, UnicodeError):
+        return False
 
 
 def _is_hello(message: dict[str, Any]) -> bool:
@@ -80,17 +91,17 @@ def _listen(seat: Seat) -> socket.socket:
     """On every interface, since the main address may be a name that only the other nodes resolve correctly."""
     host = ""
     try:
-        if is_loopback(peer := route_to(seat.main_address).peer):
+        if is_loopback(peer := route_to(seat.place.main_address).peer):
             host = peer
     except LaunchError:
         pass
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, seat.main_port), family=family, dualstack_ipv6=both, backlog=1024)
+        return socket.create_server((host, seat.port), family=family, dualstack_ipv6=both, backlog=1024)
     except OSError as error:
         reason = str(error.strerror).partition(" (")[0]
-        raise LaunchError(f"cannot listen on port {seat.main_port}: {reason}; choose another --main-port") from None
+        raise LaunchError(f"cannot listen on port {seat.port}: {reason}; choose another --main-port") from None
 
 
 def _address(endpoint: tuple[Any, ...]) -> str:
@@ -106,18 +117,18 @@ class _Chair:
         self._strangers: list[Link] = []
         self._present: dict[int, tuple[Link, list[Any]]] = {}
 
-    def hold(self, job_id: str) -> Roster:
+    def hold(self) -> Roster:
         seat, deadline = self._seat, time.monotonic() + self._seat.timeout
         # The listener closes before anyone is answered, since rank 0 is about to need its port.
         with _listen(seat) as listener, self._selector:
             listener.setblocking(False)
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
-            while len(self._present) < seat.num_nodes - 1:
+            while len(self._present) < seat.place.num_nodes - 1:
                 if (left := deadline - time.monotonic()) <= 0:
-                    absent = [str(node) for node in range(1, seat.num_nodes) if node not in self._present]
+                    absent = [str(node) for node in range(1, seat.place.num_nodes) if node not in self._present]
                     names = ", ".join(absent[:20]) + (f" and {len(absent) - 20} more" if len(absent) > 20 else "")
                     self._call_off(
-                        f"node {names} of {seat.num_nodes} did not come to {seat.main_address}:{seat.main_port} within "
+                        f"node {names} of {seat.place.num_nodes} did not come to {seat.venue} within "
                         f"{seat.timeout:g} s; check that it started and can reach that address, or raise --join-timeout"
                     )
                 for key, _ in self._selector.select(min(left, 86400)):
@@ -128,10 +139,13 @@ class _Chair:
         links, entries = map(list, zip(*(self._present[node] for node in sorted(self._present)), strict=True))
         own = [_address(link.socket.getsockname()) for link in links]
         main = next((address for address in own if not is_loopback(address)), own[0])
+        job_id = seat.place.job_id or new_job_id()
         message = {"protocol": _PROTOCOL, "job": job_id, "nodes": [[main, seat.workers, seat.ports], *entries]}
         for link in links:
             link.send(**message)
-        return _roster(message, links)
+        # Our own ranks must go where the other nodes went, and here the name may mean 127.0.1.1.
+        name = seat.place.main_address
+        return _roster(message, name if _resolves_to(name, main) else main, links)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -159,7 +173,7 @@ class _Chair:
             return self._drop(link)
         if not link.inbox or link not in self._strangers:
             return link.inbox.clear()
-        hello, ours = link.inbox.pop(0), self._seat.hello()
+        hello, ours = link.inbox.pop(0), self._seat.hello
         if not _is_hello(hello):
             return self._drop(link)
         if hello.get("job") != ours["job"]:
@@ -170,7 +184,7 @@ class _Chair:
         if differing := sorted(key for key in {*theirs, *ours["config"]} if theirs.get(key) != ours["config"].get(key)):
             keys = ", ".join(differing)[:200]
             self._call_off(f"{who} and node 0 have different configs, in {keys}; give every node the same one", link)
-        if link.node in self._present or not 0 < link.node < self._seat.num_nodes:
+        if link.node in self._present or not 0 < link.node < self._seat.place.num_nodes:
             self._call_off(f"{who} has a node rank that is taken or out of range; give each node its own", link)
         self._strangers.remove(link)
         self._present[link.node] = (link, [address, hello["workers"], hello["ports"]])
@@ -186,25 +200,25 @@ def _answer(seat: Seat) -> Roster:
     deadline, cause = time.monotonic() + seat.timeout, "no answer"
     while (left := deadline - time.monotonic()) > 0:
         try:
-            with socket.create_connection((seat.main_address, seat.main_port), min(left, 5)) as connection:
+            with socket.create_connection((seat.place.main_address, seat.port), min(left, 5)) as connection:
                 link = Link(connection.dup())
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or str(error)
         else:
-            link.host = seat.main_address
+            link.host = seat.place.main_address
             if roster := _await_roster(link, seat):
                 return roster
             link.socket.close()
             cause = "what listens there did not answer the roll call"
         time.sleep(0.2)
     raise LaunchError(
-        f"node 0 did not come to {seat.main_address}:{seat.main_port} within {seat.timeout:g} s ({cause}); "
+        f"node 0 did not come to {seat.venue} within {seat.timeout:g} s ({cause}); "
         "check that it started and that the address is its own, or raise --join-timeout"
     )
 
 
 def _await_roster(link: Link, seat: Seat) -> Roster | None:
-    link.send(**seat.hello())
+    link.send(**seat.hello)
     deadline = time.monotonic() + seat.timeout + 2  # longer than the main node's wait, so that it can name the absent
     while not link.inbox:
         link.socket.settimeout(min(max(deadline - time.monotonic(), 0.001), 1e8))
@@ -217,7 +231,7 @@ def _await_roster(link: Link, seat: Seat) -> Roster | None:
     if "error" in message:
         raise LaunchError(str(message["error"]))
     try:
-        roster = _roster(message, [link])
+        roster = _roster(message, seat.place.main_address, [link])
     except (KeyError, TypeError, ValueError):
         return None
-    return roster if len(roster.nodes) == seat.num_nodes else None
+    return roster if len(roster.nodes) == seat.place.num_nodes else None

@@ -102,9 +102,17 @@ def test_the_config_sets_the_count_and_reaches_the_ranks_privately(cli, script, 
 def test_it_refuses_under_a_rank_launcher_and_beside_sibling_tasks(cli, script, toy):
     inner = [sys.executable, "-m", "distcore", "run", script("ready()")]
     assert "rank launcher" in cli("run", "--no-python", *inner, code=1).stderr
+    assert "rank launcher" in cli("run", "--no-python", *inner[:4], "--standalone", inner[4], code=1).stderr
     siblings = {"TOY_JOB": "1", "TOY_NODES": "1", "TOY_TASK": "0", "TOY_TASKS": "2", "TOY_TASKS_HERE": "2"}
     assert "one task per node" in cli("run", script("ready()"), env=siblings, code=1).stderr
     assert not list(Path().glob("ready-*"))
+
+
+@pytest.mark.parametrize(("given", "asked"), [(1, 2), (3, 2)])
+def test_a_cluster_that_gives_other_nodes_than_the_config_asks_is_refused(cli, script, toy, given, asked):
+    pod = {"TOY_JOB": "j", "TOY_NODES": str(given), "TOY_NODE": "0", "TOY_MAIN": "localhost"}
+    stderr = cli("run", "--nodes", asked, script(""), env=pod, code=1).stderr
+    assert f"asks for {asked} node(s), but toycluster gives {given}" in stderr
 
 
 def test_a_place_gives_the_count_the_job_and_the_restarts(cli, script, toy):
