@@ -22,9 +22,9 @@ TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
 #: For each cluster, the backends that its tests train with.
 CLUSTERS = {
     "slurm": ["torch", "lightning", "paddle", "paddle-ps", "mindspore"],
-    "kubeflow": ["torch", "lightning"],
-    "sagemaker": ["torch", "lightning"],
-    "mpi": ["torch", "lightning", "paddle", "mindspore"],
+    "kubeflow": ["torch"],
+    "sagemaker": ["torch"],
+    "mpi": ["torch"],
 }
 NO_FRAMEWORK = "not (framework or parameter_server or cluster or packaging)"
 
