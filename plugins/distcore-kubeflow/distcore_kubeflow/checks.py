@@ -38,7 +38,7 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
     if options.namespace is not None and not DNS_LABEL.fullmatch(options.namespace):
         hint = "use up to 63 lower-case letters, digits and dashes"
         yield Finding.error("invalid-name", "kubeflow.namespace", f"{options.namespace!r} is not a DNS label", hint)
-    if options.image is not None and not re.fullmatch(r"[!-~]{1,500}", options.image):
+    if options.image is not None and not re.fullmatch(r"[A-Za-z0-9_.:/@+-]{1,500}", options.image):
         yield Finding.error("invalid-value", "kubeflow.image", "not an image's name", "write REGISTRY/NAME:TAG")
     unused = "run_policy" if kind is TRAIN_JOB else "runtime"
     if getattr(options, unused):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import distcore
-from distcore_kubeflow.checks import check_job, check_options
 from distcore_kubeflow.kinds import KINDS, Kind, kind_for
 from distcore_kubeflow.options import KubeflowOptions
 
@@ -18,9 +17,12 @@ class KubeflowTarget(distcore.Target):
     options: KubeflowOptions
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
+        from distcore_kubeflow.checks import check_options
+
         return list(check_options(self.options, kind_for(self.options.kind, plan.backend), plan))
 
     def render(self, job: distcore.Job) -> distcore.Rendered:
+        from distcore_kubeflow.checks import check_job
         from distcore_kubeflow.manifest import build, to_yaml
 
         kind = kind_for(self.options.kind, job.plan.backend)

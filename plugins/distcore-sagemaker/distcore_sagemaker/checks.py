@@ -16,7 +16,7 @@ _KEY = "sagemaker.distribution"
 _S3 = (r"(https|s3)://[^/]+/?.*", "s3://BUCKET/PREFIX")
 _INSTANCE = (r"ml\.[a-z0-9-]+\.[a-z0-9-]+", "a type such as ml.g5.12xlarge")
 _FORMS = {
-    "image": (r"\S{1,255}", "REGISTRY/NAME:TAG"),
+    "image": (r"[A-Za-z0-9_.:/@+-]{1,255}", "REGISTRY/NAME:TAG"),
     "role": (r"arn:aws[a-z-]*:iam::[0-9]{12}:role/\S+", "arn:aws:iam::ACCOUNT:role/NAME"),
     "output_path": _S3,
     "instance_type": _INSTANCE,

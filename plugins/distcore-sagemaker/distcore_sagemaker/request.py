@@ -48,7 +48,8 @@ def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
     settings = distribution_hyperparameters(distribution, instance_type=options.instance_type)
     if uses_toolkit and job.procs_per_node:
         settings.setdefault(PROCESSES_PER_HOST, job.procs_per_node)
-    encoded = {name: json.dumps(value) for name, value in settings.items() if value is not None}
+    # To the toolkit, an empty list of groups would mean that no host is part of the distribution.
+    encoded = {name: json.dumps(value) for name, value in settings.items() if value not in (None, [])}
     request: dict[str, Any] = {
         # SageMaker never lets a name be used twice.
         "TrainingJobName": job.name if job.is_named else f"{job.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}",

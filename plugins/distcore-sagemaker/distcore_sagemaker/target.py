@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import distcore
-from distcore_sagemaker.checks import check_options
 from distcore_sagemaker.client import INSTALL, LOG_GROUP, Client
 from distcore_sagemaker.options import SageMakerOptions
 
@@ -22,6 +21,8 @@ class SageMakerTarget(distcore.Target):
     options: SageMakerOptions
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
+        from distcore_sagemaker.checks import check_options
+
         return list(check_options(self.options, plan))
 
     def render(self, job: distcore.Job) -> distcore.Rendered:

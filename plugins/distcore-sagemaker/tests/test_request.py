@@ -48,7 +48,7 @@ def test_a_derived_name_gets_the_time_and_a_given_one_is_kept(dry_run):
 
 def test_a_distribution_file_becomes_encoded_hyperparameters(dry_run, tmp_path):
     (tmp_path / "distribution.json").write_text('{"mpi": {"enabled": true, "custom_mpi_options": "-x A=\\"b\\""}}')
-    request = dry_run("-c", tmp_path / "distribution.json", "train.py")
+    request = dry_run("-c", tmp_path / "distribution.json", "--set=sagemaker.distribution.instance_groups=[]", "a.py")
     assert {name: value for name, value in request["HyperParameters"].items() if "distcore" not in name} == {
         "sagemaker_mpi_enabled": "true",
         "sagemaker_mpi_custom_mpi_options": '"-x A=\\"b\\""',
