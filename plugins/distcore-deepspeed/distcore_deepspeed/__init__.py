@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import distcore
 
-__all__ = ["PRESETS", "build_config", "check_config", "prepare_runtime", "refuse_unsafe_resume"]
+__all__ = ["PRESETS", "build_config", "check_config", "forget_groups", "prepare_runtime", "refuse_unsafe_resume"]
 
 if TYPE_CHECKING:
     from distcore_deepspeed.checks import check_config
     from distcore_deepspeed.config import PRESETS, build_config
-    from distcore_deepspeed.runtime import prepare_runtime, refuse_unsafe_resume
+    from distcore_deepspeed.runtime import forget_groups, prepare_runtime, refuse_unsafe_resume
 else:
     _HOMES = {
         "PRESETS": "config",
         "build_config": "config",
         "check_config": "checks",
+        "forget_groups": "runtime",
         "prepare_runtime": "runtime",
         "refuse_unsafe_resume": "runtime",
     }

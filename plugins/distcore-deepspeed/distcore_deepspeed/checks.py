@@ -23,6 +23,11 @@ _NEEDS_STAGE: tuple[tuple[str, Callable[[Any], bool], tuple[int, ...]], ...] = (
     ("bf16.bf16_master_weights_and_grads", bool, (1, 2, 3)),
     ("bf16.bf16_optimizer_states", bool, (1, 2, 3)),
 )
+_REMOVED_OPTIMIZERS = ("onebitadam", "onebitlamb", "zerooneadam")
+_OPTIMIZERS = (
+    *("adagrad", "adam", "adamw", "lamb", "lion", "muadam", "muadamw", "musgd", "muon"),
+    *("adadelta", "adafactor", "adamax", "asgd", "lbfgs", "nadam", "radam", "rmsprop", "rprop", "sgd", "sparseadam"),
+)
 _RENAMED = {old: new for new, old in settings.OFFLOAD_BLOCKS.items()}
 
 
@@ -35,6 +40,7 @@ def check_config(plan: distcore.Plan) -> list[Finding]:
         *_contradictions(plan, given),
         *_idle_offload(plan, given),
         *_combinations(config),
+        *_optimizer(config),
         *_automatic(config),
     ]
     return [*_layout(plan), *(dataclasses.replace(each, key=f"{SECTION}.{each.key}") for each in own)]
@@ -120,9 +126,20 @@ def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
         if look_up(config, f"{ZERO}.{old}") is not None and look_up(config, f"{ZERO}.{new}") is not None:
             message = f"DeepSpeed refuses {old} beside its successor, {new}"
             yield Finding.error("conflicting-keys", f"{ZERO}.{old}", message, f"remove {old}")
-    if str(kind := look_up(config, "optimizer.type")).lower() in ("onebitadam", "onebitlamb", "zerooneadam"):
+
+
+def _optimizer(config: Mapping[str, Any]) -> Iterator[Finding]:
+    kind = look_up(config, "optimizer.type")
+    if kind is None:
+        if config.get("optimizer"):
+            message = "DeepSpeed ignores an optimizer block that has no type"
+            yield Finding.warning("missing-key", "optimizer.type", message, "set the type, or remove the block")
+    elif kind.lower() in _REMOVED_OPTIMIZERS:
         message = f"{kind} has been removed from DeepSpeed: 0.20.3 cannot build it"
         yield Finding.warning("removed-feature", "optimizer.type", message, "use Adam or Lamb, or an older DeepSpeed")
+    elif kind.lower() not in (*_OPTIMIZERS, AUTO) and "${" not in kind:
+        message = f"{kind!r} is no optimizer of DeepSpeed 0.20 or of torch.optim"
+        yield Finding.warning("invalid-value", "optimizer.type", message, distcore.did_you_mean(kind, _OPTIMIZERS))
 
 
 def _automatic(config: Mapping[str, Any]) -> Iterator[Finding]:

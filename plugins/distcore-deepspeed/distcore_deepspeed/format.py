@@ -49,7 +49,7 @@ class DeepSpeedJson(distcore.Format):
         reading.take_layout()
         reading.take_batch()
         reading.take_precision()
-        reading.take_clipping(is_written=data.get("gradient_clipping") is not None)
+        reading.take_clipping(is_written="gradient_clipping" in data)
         return distcore.Translation(
             values={"backend": "deepspeed", **reading.values, "deepspeed": {"config": config}},
             findings=reading.findings,
@@ -125,5 +125,5 @@ class _Reading:
             message = "gradient_clipping is not set, so DeepSpeed clips at 1.0, where distcore's own default is none"
             hint = 'write "gradient_clipping": 1.0 to keep that, or 0 for no clipping'
             self.findings.append(Finding.warning("default-clipping", "gradient_clipping", message, hint))
-        elif (norm := self._pop("gradient_clipping")) is not None:
-            self.values["gradient_clipping"] = norm or None
+        elif self._config.get("gradient_clipping") != AUTO:
+            self.values["gradient_clipping"] = self._pop("gradient_clipping") or None

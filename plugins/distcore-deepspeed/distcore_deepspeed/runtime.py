@@ -46,6 +46,13 @@ def guard_builds() -> None:
     ops.guard_builds()
 
 
+def forget_groups() -> None:
+    """Call it once torch's process group is destroyed, so that DeepSpeed can join another in this process."""
+    from distcore_deepspeed import internals
+
+    internals.forget_groups()
+
+
 def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:
     """Raise ConfigError where DeepSpeed would resume from a checkpoint without the optimizer's state."""
     if "offload_optimizer" in settings.nvme_blocks(config):

@@ -86,11 +86,9 @@ class DeepSpeedStrategy(EngineStrategy):
     def teardown(self) -> None:
         import torch.distributed as dist
 
-        from distcore_deepspeed import internals
-
         super().teardown()
         if not dist.is_initialized():
-            internals.forget_groups()
+            runtime.forget_groups()
 
     def engine_class(self) -> type[Engine]:
         from distcore_deepspeed.engine import DeepSpeedEngine

@@ -15,10 +15,12 @@ def scripts():
 def launch(cli, tmp_path_factory):
     """Run cases of scripts/cases.py on real ranks. Each is ``[function, keywords]``, and gives every rank's result."""
 
-    def run(ranks, cases):
+    def run(ranks, cases, code=0):
         folder = tmp_path_factory.mktemp("results")
         arguments = (SCRIPTS / "cases.py", folder, json.dumps(cases))
-        cli("run", "-n", ranks, "--preload", "deepspeed,torch._dynamo", *arguments, timeout=900)
+        cli("run", "-n", ranks, "--preload", "deepspeed,torch._dynamo", *arguments, code=code, timeout=900)
+        if code:
+            return None
         results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
         return {name: [each[name] for each in results] for name in cases}
 

@@ -1,5 +1,7 @@
 """The Engine on real ranks, against plain PyTorch in one process. Two launches run every case."""
 
+import signal
+
 import pytest
 
 pytestmark = pytest.mark.framework
@@ -88,7 +90,10 @@ def four(launch, folder, two):
     cases = {name: ["train", keywords] for name, keywords in ON_FOUR.items()}
     cases |= {f"resume {name}": ["resume", ON_TWO[name] | {"path": str(folder / name)}] for name in SAVED}
     cases["sgd"] = ["refusal", {"action": "resume", "path": str(folder / "sgd")} | SGD]
-    return launch(4, cases)
+    killed = layout(3, path=str(folder / "killed"))
+    launch(2, {"killed": ["die_while_saving", killed]}, code=128 + signal.SIGKILL)
+    assert len(list((folder / "killed").glob("save-*"))) == 2, "the kill did not interrupt a save"
+    return launch(4, cases | {"resume killed": ["resume", killed]})
 
 
 def assert_same_training(ranks):
@@ -140,7 +145,7 @@ def test_resuming_gives_the_uninterrupted_weights(two, name):
     assert two[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", [*SAVED, "killed"])
 def test_two_ranks_resume_on_four(four, folder, name):
     assert four[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
     assert not list(folder.glob("*/*/universal-*"))

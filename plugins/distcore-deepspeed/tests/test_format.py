@@ -47,7 +47,7 @@ def test_a_file_without_clipping_clips_as_deepspeed_does_and_is_told_so():
     (finding,) = distcore.check({"train_batch_size": 4})
     assert (finding.severity, finding.code) == ("warning", "default-clipping")
     assert distcore.get_strategy(config={"train_batch_size": 4}).describe()["gradient_clipping"] == 1.0
-    assert read().plan.gradient_clipping is None
+    assert read().plan.gradient_clipping is read(gradient_clipping=None).plan.gradient_clipping is None
 
 
 def test_auto_values_are_kept_and_listed_in_one_warning():
@@ -126,6 +126,8 @@ def test_text_is_read_as_what_it_spells():
         ({"aio": {"thread_count": 1}}, ("warning", "unknown-key", "aio.thread_count")),
         ({"amp": {"enabled": False}}, ("warning", "removed-feature", "amp")),
         ({"optimizer": {"type": "OneBitAdam"}}, ("warning", "removed-feature", "optimizer.type")),
+        ({"optimizer": {"type": "Adamm"}}, ("warning", "invalid-value", "optimizer.type")),
+        ({"optimizer": {"params": {}}}, ("warning", "missing-key", "optimizer.type")),
         ({"zero_optimization": {"stag": 2}}, ("error", "unknown-key", "zero_optimization.stag")),
         ({"zero_optimization": {"stage": 4}}, ("error", "invalid-value", "zero_optimization.stage")),
         ({"fp16": True}, ("error", "invalid-value", "fp16")),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import warnings
 from contextlib import contextmanager
@@ -103,6 +104,23 @@ def save(path, **keywords):
             engine.step(share(engine, batch))
         engine.save(path, extra={"position": 2})
     return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+
+
+def die_while_saving(path, **keywords):
+    """Save, go on, and be killed once DeepSpeed has written the first file of the next save."""
+    with prepared(**keywords) as engine:
+        for batch in toy.BATCHES[:2]:
+            engine.step(share(engine, batch))
+        engine.save(path, extra={"position": 2})
+        engine.step(share(engine, toy.BATCHES[2]))
+        write = engine.native.checkpoint_engine.save
+
+        def write_and_die(*arguments, **options):
+            write(*arguments, **options)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        engine.native.checkpoint_engine.save = write_and_die
+        engine.save(path, extra={"position": 3})
 
 
 def resume(path, is_used=False, **keywords):
