@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import distcore
-from distcore_lightning import internals
+from distcore_lightning import internals, settings
 from distcore_lightning.environment import PROCS, LightningRank
 
 _LOOPBACK = "127.0.0.1"
@@ -34,6 +34,11 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.interactive)
 
 
+def has_failed() -> bool:
+    """At exit: whether the script ended in an exception."""
+    return hasattr(sys, "last_value")
+
+
 def own_rank() -> LightningRank | None:
     """This process, if it has started ranks or is one of them, whatever its Strategy was told about where it is."""
     if _family is not None:
@@ -49,22 +54,21 @@ def first_rank(plan: distcore.Plan, place: distcore.ClusterEnvironment, procs: i
     """What a process at ``place`` will be once it has started the other ranks of its node."""
     node_rank, address = 0, _LOOPBACK
     port = place.main_port if place.sources.get("main_port") == "MASTER_PORT" else None
-    command = f"distcore run -n {procs} {shlex.join(sys.argv)}"
+    arguments = f"-n {procs} {shlex.join(sys.argv)}"
     if nodes > 1:
         if refusal := place.launch_refusal():
             raise distcore.LaunchError(refusal)
-        is_placed = place.num_nodes == nodes
-        number = place.node_rank if is_placed else distcore.Variables(os.environ).integer("node_rank", "NODE_RANK")
+        is_placed, number = place.num_nodes == nodes, settings.node_rank(place, nodes)
         if number is None or not place.main_address or not (is_placed or "main_address" in place.sources):
             raise distcore.LaunchError(
                 f"the job has {nodes} nodes, and nothing here says where this one stands; on each node, set NODE_RANK "
-                f"and MASTER_ADDR, or use: {command.replace(' -n ', f' --nodes {nodes} -n ', 1)}"
+                f"and MASTER_ADDR, or use: distcore run --nodes {nodes} {arguments}"
             )
         node_rank, address, port = number, place.main_address, place.main_port or _DEFAULT_PORT
     elif procs > 1 and (place.num_nodes or 1) > 1 and not plan.is_set("resources.nodes"):
         raise distcore.LaunchError(
-            f"{place.name} gives this job {place.num_nodes} nodes, but each would train alone; "
-            f"set resources.nodes to {place.num_nodes} (or to 1, to mean it), or on each node use: {command}"
+            f"{place.name} gives this job {place.num_nodes} nodes, but each would train alone; set resources.nodes "
+            f"to {place.num_nodes} (or to 1, to mean it), or on each node use: distcore run {arguments}"
         )
     return LightningRank(
         global_rank=node_rank * procs,
@@ -114,7 +118,7 @@ def _outlast(children: list[subprocess.Popen[bytes]], parent: int, patience: flo
 
     if os.getpid() != parent:
         return
-    if hasattr(sys, "last_value"):  # the script ended in an exception
+    if has_failed():
         for child in children:
             child.kill()
         return

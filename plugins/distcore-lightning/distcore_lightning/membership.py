@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -79,7 +80,7 @@ class Membership:
         if not dist.is_initialized():
             strategy._join_group()
             if device.type != "cpu":  # NCCL complains of a group that is still there at exit
-                atexit.register(strategy.teardown)
+                atexit.register(_leave_at_exit, strategy)
         if dist.get_world_size() != self.reading.world_size:
             raise distcore.LaunchError(
                 f"torch's process group has {dist.get_world_size()} ranks, but this job has "
@@ -95,12 +96,29 @@ class Membership:
             return distcore.get_strategy(config=self.strategy.plan.config, environment=rank).plan
 
 
+def _leave_at_exit(strategy: distcore.Strategy) -> None:
+    strategy.is_failing = children.has_failed()
+    strategy.teardown()
+
+
 def _leave_own_world() -> None:
     """An earlier Trainer on one device may have left a group that has only this process in it."""
     import torch.distributed as dist
 
     if dist.is_initialized():
         dist.destroy_process_group()
+        forget_group()
+
+
+def forget_group() -> None:
+    """DeepSpeed remembers a process group that is gone, and would use it for the next Trainer."""
+    if "deepspeed" in sys.modules and "distcore_deepspeed" in sys.modules:
+        import torch.distributed as dist
+
+        import distcore_deepspeed
+
+        if not dist.is_initialized():
+            distcore_deepspeed.forget_groups()
 
 
 class Adapter(internals.Mixin):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import distcore
@@ -32,6 +33,15 @@ def shape(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tupl
     is_one_machine = environment.main_address in ("127.0.0.1", "localhost", "::1")
     procs = environment.local_world_size or procs or (plan.world_size if is_one_machine else 1)
     return procs, plan.resources.nodes or -(-plan.world_size // procs)
+
+
+def node_rank(place: distcore.ClusterEnvironment, nodes: int) -> int | None:
+    """Which of a job's nodes a process that nothing launched is on: the platform's word, or Lightning's variable."""
+    if nodes == 1:
+        return 0
+    if place.num_nodes == nodes:
+        return place.node_rank
+    return distcore.Variables(os.environ).integer("node_rank", "NODE_RANK")
 
 
 def deepspeed_config(plan: distcore.Plan) -> dict[str, Any]:

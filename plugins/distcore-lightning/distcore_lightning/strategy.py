@@ -46,6 +46,14 @@ class LightningStrategy(ProcessGroupStrategy):
     def check(cls, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         return list(checks.check(plan))
 
+    @property
+    def is_main(self) -> bool:
+        return self.is_worker and self._rank == 0
+
+    @property
+    def data_rank(self) -> int | None:
+        return None if self._rank is None else self.plan.layout.coordinates(self._rank)["data"]
+
     def describe(self) -> Mapping[str, Any]:
         plan, family = self.plan, presets.family_of(self.plan)
         description = {"strategy": presets.name_of(plan), **self._placement(), **settings.loop_keywords(plan)}
@@ -109,8 +117,11 @@ class LightningStrategy(ProcessGroupStrategy):
             self._join_group()
 
     def teardown(self) -> None:
+        from distcore_lightning.membership import forget_group
+
         if "torch" in sys.modules:  # a process that only waits for its forks may not have imported it
             super().teardown()
+            forget_group()
 
     def all_gather(self, value: T) -> list[T]:
         return [value] if self._is_alone() else super().all_gather(value)
@@ -130,6 +141,14 @@ class LightningStrategy(ProcessGroupStrategy):
         from distcore_lightning.membership import Membership
 
         return Membership(self)
+
+    @property
+    def _rank(self) -> int | None:
+        """A process that has yet to start its node's ranks will be the first of them."""
+        if self.environment.creates_processes_externally:
+            return self.environment.global_rank
+        procs, nodes = settings.shape(self.plan, self.environment)
+        return procs * (settings.node_rank(self.environment, nodes) or 0)
 
     def _is_alone(self) -> bool:
         """The process that forks a notebook's ranks has no peers of its own."""

@@ -98,6 +98,13 @@ def test_refusals_name_their_key(config, code, key):
     assert findings(config) == [("error", code, key)]
 
 
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_nodes_first_process_knows_its_rank_before_it_starts_the_others(monkeypatch, node):
+    monkeypatch.setenv("NODE_RANK", str(node))
+    strategy = distcore.get_strategy("lightning", {"resources": {"nodes": 2, "procs_per_node": 4}})
+    assert (strategy.is_main, strategy.data_rank, strategy.is_distributed) == (node == 0, 4 * node, True)
+
+
 def test_a_typo_gets_a_suggestion():
     assert distcore.check({"strategy": "deepsped_stage_3"}, "lightning")[0].hint == "did you mean 'deepspeed_stage_3'?"
 

@@ -81,6 +81,11 @@ def test_a_notebook_forks_its_ranks(case, name):
     assert (case(name)["ranks"], case(name)["afterwards"]) == (1 + 2, [["parent"], False])
 
 
+def test_fabric_forks_its_ranks(case):
+    assert case("forked fabric")["difference"] < EXACT
+    assert case("forked fabric")["world"] == 2
+
+
 def test_the_keywords_have_only_what_the_config_sets(case):
     two = {"strategy": "DDPStrategy", "accelerator": "auto", "devices": 2, "num_nodes": 1, "precision": "bf16-mixed"}
     assert case("keywords") == [

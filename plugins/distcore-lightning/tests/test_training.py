@@ -72,6 +72,9 @@ class TestEachFamily:
     def test_accumulation_and_clipping(self, case, preset, way):
         assert_exact(case(f"{way} {preset}"))
 
+    def test_layers_made_in_configure_model(self, case, preset):
+        assert_exact(case(f"late {preset}"))
+
     def test_bf16(self, case, preset):
         for result in case(f"bf16 {preset}"):
             assert result["dtypes"] == ["torch.bfloat16"]

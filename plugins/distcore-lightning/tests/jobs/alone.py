@@ -11,8 +11,8 @@ import cases
 import lightning.pytorch
 import lightning_fabric
 import pytorch_lightning as pl
-import toy
 import torch
+import toy
 from cases import fabric_fit, fit
 from pytorch_lightning.strategies import StrategyRegistry
 
@@ -144,6 +144,7 @@ toy.run_cases(
         "fp16": partial(fit, precision="fp16"),
         **{name: partial(fit, name) for name in ("ddp", "fsdp2")},
         "ddp_notebook": partial(forked, "ddp_notebook"),
+        "forked fabric": partial(fabric_fit, "ddp_notebook", **TWO),
         "notebook without preset": partial(in_notebook, partial(forked, None)),
         "notebook with ddp": partial(in_notebook, cases.strategy_for("ddp", **TWO).setup),
         "deepspeed_stage_3_offload": partial(in_notebook, partial(fit, "deepspeed_stage_3_offload")),

@@ -70,13 +70,17 @@ def fabric_fit(preset=None, package="lightning_fabric", **config):
     lightning_fabric, strategy = importlib.import_module(package), strategy_for(preset, **config)
     split = toy.split_layers if strategy.plan.parallel.model_parallel > 1 else None
     fabric = lightning_fabric.Fabric(**strategy.fabric_kwargs(parallelize_fn=split))
-    fabric.launch()
+    return fabric.launch(fabric_loop, strategy)
+
+
+def fabric_loop(fabric, strategy):
     model = toy.network()
     model, optimizer = fabric.setup(model, toy.optimizer_for(model.parameters()))
     sampling = getattr(fabric.strategy, "distributed_sampler_kwargs", {})
     for batch in toy.loader(strategy.plan.batch.micro_size, **sampling):
         strategy.fabric_step(fabric, model, optimizer, functools.partial(toy.loss_of, model, batch))
-    return toy.compare(model, clipping=strategy.plan.gradient_clipping) | {"class": lightning_class(fabric.strategy)}
+    seen = {"class": lightning_class(fabric.strategy), "world": fabric.world_size}
+    return toy.compare(model, clipping=strategy.plan.gradient_clipping) | seen
 
 
 def stop(name, **config):

@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 import toy
 
 results = []
-for preset in ("ddp", "fsdp2"):
+for preset in ("deepspeed_stage_2", "deepspeed_stage_3"):
     strategy = cases.strategy_for(preset, resources={"procs_per_node": 2}, env={"FROM_THE_CONFIG": "yes"})
     before = dict(os.environ)
     with strategy:

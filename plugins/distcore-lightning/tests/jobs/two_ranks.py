@@ -48,6 +48,19 @@ def with_own_hook(configure, **config):
     return toy.compare(model)
 
 
+def built_late(preset):
+    """How a model that fits on no one device is made."""
+
+    class Late(toy.module_class(pl)):
+        def configure_model(self):
+            self.layers = toy.network()
+
+    model = Late(4)
+    del model.layers
+    toy.trainer_for(pl, **cases.strategy_for(preset).trainer_kwargs()).fit(model)
+    return toy.compare(model)
+
+
 def shard(model, part):
     fully_shard(part(model), mesh=model.device_mesh["data_parallel"])
 
@@ -79,6 +92,7 @@ toy.run_cases(
         **{f"unified {name}": partial(fit, name, "lightning.pytorch") for name in FAMILIES},
         **{f"unified fabric {name}": partial(fabric_fit, name, "lightning.fabric") for name in FAMILIES},
         **{f"fabric {name}": partial(fabric_fit, name, **ACCUMULATED) for name in OTHER_STAGES},
+        **{f"late {name}": partial(built_late, name) for name in FAMILIES},
         "fabric tensor parallel": partial(fabric_fit, **SPLIT, **ACCUMULATED),
         "script clips": partial(fit, "deepspeed_stage_2", script={"gradient_clip_val": 0.5}),
         "three devices": partial(fit, "ddp", script={"devices": 3}),
