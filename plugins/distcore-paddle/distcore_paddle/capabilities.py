@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 import distcore
@@ -23,12 +24,17 @@ def count_devices(kind: str) -> int:
     return sum(device.startswith(f"{kind}:") for device in paddle.device.get_available_custom_device() or ())
 
 
-def choose_device(accelerator: str, index: int | None) -> str:
-    """Paddle's name for this process's device, such as ``cpu`` or ``gpu:1``."""
+def choose_device(accelerator: str, index: int | None, is_selected: bool) -> str:
+    """Paddle's name for this process's device, such as ``cpu`` or ``gpu:1``.
+
+    ``is_selected`` says that the launcher tells each process its device, as Paddle's does for ``--devices 4,5``.
+    """
     kinds = ("gpu", "xpu", "npu") if accelerator == "auto" else (accelerator,)
     kind = next((kind for kind in kinds if kind != "cpu" and count_devices(kind)), accelerator)
     if kind in ("auto", "cpu"):
         return "cpu"
+    if is_selected and (selected := os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]).isdecimal():
+        index = int(selected)
     if index is None:
         raise distcore.LaunchError("this rank's place on its node is unknown, and so is its device; set LOCAL_RANK")
     if index >= (count := count_devices(kind)):

@@ -13,6 +13,7 @@ from distcore_paddle.processes import Endpoint
 
 _POLL = 0.05
 _GREETING_SECONDS = 5
+_DISMISSAL = b"distcore: the trainers have left"
 _PATIENCE = "see its output, or raise DISTCORE_JOIN_TIMEOUT"
 
 
@@ -25,10 +26,12 @@ def connect(endpoint: Endpoint, who: str, seconds: float) -> socket.socket:
                 return connection
             connection.close()
         if time.monotonic() > deadline:
-            raise distcore.LaunchError(
-                f"{who} did not listen at {endpoint[0]}:{endpoint[1]} within {seconds:g} s; {_PATIENCE}"
-            )
+            raise distcore.LaunchError(silence(who, endpoint, seconds))
         time.sleep(_POLL)
+
+
+def silence(who: str, endpoint: Endpoint, seconds: float) -> str:
+    return f"{who} did not listen at {endpoint[0]}:{endpoint[1]} within {seconds:g} s; {_PATIENCE}"
 
 
 def lateness(ranks: Sequence[int], seconds: float) -> str:
@@ -43,6 +46,18 @@ def listening_address(endpoint: Endpoint) -> Endpoint:
 def wait_for(endpoints: Iterable[Endpoint], role: str, seconds: float) -> None:
     for number, endpoint in enumerate(endpoints):
         connect(endpoint, f"{role} {number}", seconds).close()
+
+
+def stand_by(endpoint: Endpoint) -> bool:
+    """Hold the port of a server that has no model. True once it is dismissed, False where a trainer wants it."""
+    with socket.create_server(listening_address(endpoint)) as listener, listener.accept()[0] as caller:
+        return caller.recv(len(_DISMISSAL), socket.MSG_WAITALL) == _DISMISSAL
+
+
+def dismiss(servers: Iterable[Endpoint]) -> None:
+    for endpoint in servers:
+        with contextlib.suppress(distcore.LaunchError, OSError), connect(endpoint, "", _GREETING_SECONDS) as server:
+            server.sendall(_DISMISSAL)
 
 
 def meet(main: Endpoint, rank: int, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:

@@ -11,9 +11,9 @@ import paddle
 from paddle.distributed import fleet
 
 import distcore
-from distcore_paddle import capabilities
+from distcore_paddle import capabilities, rendezvous
 from distcore_paddle.engine import Engine, GeoEngine, GpuboxEngine, LocalEngine, ServerEngine, Setting
-from distcore_paddle.environment import SERVERS, endpoints
+from distcore_paddle.environment import HETER_WORKERS, SERVERS, endpoints
 from distcore_paddle.model import Model
 from distcore_paddle.tables import read_tables
 from distcore_paddle.trainer import Folder, Trainer, folder_name
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from distcore_paddle.strategy import PaddleStrategy
 
 T = TypeVar("T")
+_MEMBERS = {"server": SERVERS, "heter_worker": HETER_WORKERS}
 _ENGINES = {"sync": SyncEngine, "async": ServerEngine, "geo": GeoEngine, "heter": HeterEngine, "gpubox": GpuboxEngine}
 
 
@@ -35,7 +36,6 @@ class ServerJob:
         self._strategy, self._native, self._has_servers = strategy, native, has_servers
         self._mode = strategy.plan.strategy or ""
         self._engine: Engine | None = None
-        self._is_wrapped = False
         if has_servers and self._mode in ("sync", "heter"):
             require_known_release(self._mode)
         if self._mode == "gpubox":  # a trainer that is alone on its node drives every GPU
@@ -55,7 +55,8 @@ class ServerJob:
             return optimizer
         if self._mode in ("sync", "heter"):
             raise distcore.LaunchError(f"fleet's own optimizer crashes in {self._mode}; use strategy.minimize()")
-        self._is_wrapped = True
+        if self._strategy.is_worker and self._mode != "gpubox":  # the script's fleet.init_worker() would not wait
+            rendezvous.wait_for(endpoints(os.environ, SERVERS), "server", self._strategy.join_timeout)
         return fleet.distributed_optimizer(optimizer, self._native)
 
     def minimize(self, loss: Any, optimizer: Any, resume_from: Folder | None) -> Trainer:
@@ -82,15 +83,22 @@ class ServerJob:
         return Trainer(self._engine, self._strategy.environment.role)
 
     def serve(self) -> None:
-        if self._engine is None and not self._is_wrapped:
-            raise distcore.LaunchError("a server needs the model too; call strategy.minimize() before serve()")
-        if isinstance(self._engine, HeterEngine) and self._strategy.environment.role == "heter_worker":
-            self._engine.serve()
-        else:
+        environment = self._strategy.environment
+        if environment.role == "server" and runtime.has_model():
             fleet.init_server()
             fleet.run_server()
+        elif isinstance(self._engine, HeterEngine):
+            self._engine.serve()
+        elif not rendezvous.stand_by(endpoints(os.environ, _MEMBERS[environment.role])[environment.role_rank or 0]):
+            raise distcore.LaunchError(f"a {environment.role} needs the model too; call minimize() before serve()")
 
     def leave(self, is_failing: bool) -> None:
         with self._exits:
-            if self._engine is not None and self._strategy.is_worker and not is_failing:
+            if is_failing or not self._strategy.is_worker:
+                return
+            if self._engine is not None:
                 self._engine.stop()
+            elif self._has_servers and not runtime.has_model():
+                self.all_gather(None)
+                if self._strategy.is_main:
+                    rendezvous.dismiss([*endpoints(os.environ, SERVERS), *endpoints(os.environ, HETER_WORKERS)])

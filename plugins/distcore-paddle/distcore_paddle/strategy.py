@@ -101,13 +101,11 @@ class PaddleStrategy(distcore.Strategy):
         environment, accelerator = self.environment, self.plan.resources.accelerator
         if environment.role == "server" or (self.plan.strategy == "heter" and self.is_worker):
             return "cpu"
+        index = environment.device_index if self.is_worker else 0
         with self.importing_framework():
-            index = environment.device_index if self.is_worker else 0
-            device = capabilities.choose_device(accelerator, index)
-        kind = device.partition(":")[0]
-        selected = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
-        # Paddle's launcher says which device is whose, as in --devices 4,5.
-        return f"{kind}:{selected}" if selected and environment.name in ("paddle", "distcore") else device
+            return capabilities.choose_device(
+                accelerator, index, is_selected=environment.name in ("paddle", "distcore")
+            )
 
     def setup(self) -> None:
         if _uses_servers(self.plan):

@@ -88,6 +88,53 @@ def test_what_paddle_would_ignore_or_crash_on_is_named(train, mode, options, fla
     assert message in train(mode, options, *flags, trainers=1, servers=1, code=1)
 
 
+ROLES = """
+import distcore
+with distcore.get_strategy() as strategy:
+    if strategy.is_worker:
+        print("gathered", strategy.all_gather(strategy.data_rank))
+        {work}
+    else:
+        strategy.serve()
+"""
+
+
+def test_roles_with_no_model_start_and_end(launch, tmp_path):
+    (tmp_path / "roles.py").write_text(ROLES.format(work=""))
+    assert launch(2, {"paddle": {"heter_workers": 1}}, tmp_path / "roles.py").stdout.count("gathered [0, 1]") == 2
+
+
+def test_a_server_that_was_not_given_the_model_says_so(launch, tmp_path):
+    loss = "paddle.static.nn.fc(paddle.static.data('x', [-1, 2]), 1).mean()"
+    work = f"import paddle; strategy.minimize({loss}, paddle.optimizer.SGD(0.1))"
+    (tmp_path / "roles.py").write_text(ROLES.format(work=work))
+    done = launch(1, {"paddle": {"servers": 1}}, tmp_path / "roles.py", code=1)
+    assert "call minimize() before serve()" in done.stderr
+
+
+def test_a_script_may_drive_fleet_by_itself(launch, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import distcore, numpy, paddle\n"
+        "from paddle.distributed import fleet\n"
+        "with distcore.get_strategy() as strategy:\n"
+        "    rows = paddle.static.nn.embedding(paddle.static.data('ids', [-1, 1], 'int64'), [4, 4], is_sparse=True)\n"
+        "    loss = (paddle.static.nn.fc(rows, 1) - 1).square().mean()\n"
+        "    strategy.prepare(None, paddle.optimizer.SGD(0.1))[1].minimize(loss)\n"
+        "    if strategy.is_worker:\n"
+        "        (executor := paddle.static.Executor('cpu')).run(paddle.static.default_startup_program())\n"
+        "        fleet.init_worker()\n"
+        "        for _ in range(50):\n"
+        "            (value,) = executor.run(feed={'ids': numpy.array([[1], [2]])}, fetch_list=[loss])\n"
+        "        print('final loss', value)\n"
+        "        fleet.stop_worker()\n"
+        "    else:\n"
+        "        strategy.serve()\n"
+    )
+    config = {"paddle": {"servers": 1, "geo_step": 4}}
+    (final,) = losses(launch(1, config, tmp_path / "own.py").stdout)
+    assert final < 0.01
+
+
 def losses(output):
     return [float(loss) for loss in re.findall(r"(?:first|final) loss (\S+)", output)]
 

@@ -24,6 +24,7 @@ import distcore
 from distcore_paddle import rendezvous
 from distcore_paddle.environment import endpoints
 from distcore_paddle.processes import Endpoint
+from distcore_paddle.workarounds.runtime import has_model
 
 T = TypeVar("T")
 _RENDEZVOUS = "PADDLE_GLOO_HTTP_ENDPOINT"
@@ -88,18 +89,18 @@ def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
 
 
 def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> None:
-    """gloo itself would poll for ever. Server 0 keeps the time, and closes the store when it is up."""
-    rendezvous.wait_for([store], "server", seconds)
-    absent = None
+    """gloo itself would poll for ever. The port may still be held by the store of an earlier ``fleet.init()``."""
+    deadline, absent = time.monotonic() + seconds, None
     while absent != []:
-        try:
-            with contextlib.closing(HTTPConnection(*store, timeout=seconds)) as connection:
-                connection.request("GET", f"{_ARRIVAL}{rank}")
-                absent = json.load(connection.getresponse())
-        except (OSError, HTTPException, ValueError):
-            problem = "server 0 did not hold the trainers' meeting; see its output, or raise DISTCORE_JOIN_TIMEOUT"
-            raise distcore.LaunchError(rendezvous.lateness(absent, seconds) if absent else problem) from None
+        if time.monotonic() > deadline:
+            raise distcore.LaunchError(
+                rendezvous.lateness(absent, seconds) if absent else rendezvous.silence("server 0", store, seconds)
+            )
         time.sleep(0.05)
+        connection = HTTPConnection(*store, timeout=_Request.timeout)
+        with contextlib.suppress(OSError, HTTPException, ValueError), contextlib.closing(connection):
+            connection.request("GET", f"{_ARRIVAL}{rank}")
+            absent = json.load(connection.getresponse())
 
 
 class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
@@ -120,6 +121,7 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
         group.set_timeout_seconds(max(round(seconds), 1), _STEP_SECONDS)
         group.set_http_store(*store, "worker")
         group.init()
+        group.barrier()  # so that nobody goes on while the store is still needed
         self._gloo._worker_comm, self._gloo._is_initialized = group, True
 
     def all_gather(self, value: T) -> list[T]:
@@ -135,7 +137,7 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
 
 
 def join(environment: distcore.ClusterEnvironment, seconds: float) -> Roles:
-    if fleet.fleet._runtime_handle is not None:
+    if has_model():
         raise distcore.LaunchError("Paddle can run only one parameter-server job in a process; start another job")
     stores = endpoints(os.environ, _RENDEZVOUS)
     if not stores and environment.world_size > 1:

@@ -26,6 +26,11 @@ def static_programs() -> contextlib.AbstractContextManager[Any]:
     return guard
 
 
+def has_model() -> bool:
+    """Whether a fleet optimizer has split a program in this process, be it ours or the script's own."""
+    return fleet.fleet._runtime_handle is not None
+
+
 def keeping(program: Any, is_kept: Callable[[int, Any], bool]) -> Any:
     """A copy of the program with some of its operators."""
     block = (copy := program.clone()).global_block()
