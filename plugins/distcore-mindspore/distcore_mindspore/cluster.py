@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import NoReturn
@@ -47,8 +48,9 @@ def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
             communication.init()
         except RuntimeError as error:
             leave(0)
+            cause = re.split(r"\.\s|\n", str(error).strip())[0]
             raise distcore.LaunchError(
-                f"MindSpore could not join the job: {str(error).strip().partition(chr(10))[0]} "
+                f"MindSpore could not join the job: {cause} "
                 f"(the limit for all {environment.world_size} ranks to arrive is {timeout:g} s: DISTCORE_JOIN_TIMEOUT)"
             ) from error
     if (size := communication.get_group_size()) != environment.world_size:

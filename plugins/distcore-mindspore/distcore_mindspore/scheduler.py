@@ -89,7 +89,8 @@ class Child:
 class Watch:
     """Ends this process when the scheduler has gone, which it does when any rank dies.
 
-    MindSpore notices that too, but not in a rank that is waiting in a collective; and srun, for one, lets it wait.
+    MindSpore's own answer is to send itself TERM. ``should_stop()`` traps that, and the rank would then stay in its
+    next collective for as long as a launcher such as srun lets it.
     """
 
     def __init__(self, link: socket.socket) -> None:

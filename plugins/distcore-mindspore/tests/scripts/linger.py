@@ -12,6 +12,7 @@ import distcore
 
 with distcore.get_strategy("mindspore", {}) as strategy:
     ranks = strategy.all_gather(strategy.environment.global_rank)
+    strategy.should_stop()  # from here on, TERM does not end a rank
     children = [child.pid for child in psutil.Process().children()]
     report = {"environment": strategy.environment.name, "ranks": ranks, "children": children}
     print("REPORT", json.dumps(report), flush=True)
