@@ -43,6 +43,7 @@ class DeepSpeedEngine(Engine):
             config["gradient_clipping"] = 0.0
         with internals.without_trial_step(self.optimizer):
             self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
+        self._scale_loss = internals.loss_scaling(self.native)
         if not self._is_zero:
             self.optimizer.register_step_pre_hook(self._scale_and_clip)
 
@@ -56,7 +57,7 @@ class DeepSpeedEngine(Engine):
         if isinstance(source, torch.nn.Module) or (parallel.zero_stage < 3 and parallel.pipeline_stage == 1):
             model = source if isinstance(source, torch.nn.Module) else source()
             self._require_same(model)
-            values = {}
+            values: dict[str, Any] = {}
         else:
             model, values = self._build_hollow(source)
         for name, tensor in model.named_parameters():
@@ -120,7 +121,7 @@ class DeepSpeedEngine(Engine):
         """Where ranks hold different parameters, see that they have the same groups."""
 
     def _backward(self, loss: Any) -> None:
-        internals.backward(self.native, loss)
+        internals.backward(self.native, self._scale_loss(loss))
 
     def update(self) -> float:
         try:

@@ -7,11 +7,12 @@ pipeline's schedule. Here the loss function calls the model, and a step's diviso
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
+import torch
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
@@ -61,6 +62,14 @@ def backward(engine: Any, loss: Any) -> None:
         engine.optimizer.clear_backward_seen_flag()
     loss.register_hook(lambda _: engine._backward_prologue())
     engine.backward(loss, scale_wrt_gas=False)
+
+
+def loss_scaling(engine: Any) -> Callable[[Any], Any]:
+    """In fp16 at stage 0, DeepSpeed 0.20.3 divides gradients by a loss scale that it never multiplied the loss by."""
+    scaler = getattr(engine.optimizer, "loss_scale_config", None)
+    if scaler is None or not engine.fp16_enabled() or engine.scale(torch.ones((), requires_grad=True) * 1) != 1:
+        return lambda loss: loss
+    return lambda loss: loss * scaler.cur_scale
 
 
 @contextmanager

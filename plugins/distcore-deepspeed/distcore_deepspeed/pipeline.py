@@ -97,7 +97,7 @@ class PipelineEngine(DeepSpeedEngine):
     def _loss(self, output: Any, token: Any) -> Any:
         with self.autocast():
             loss = self._losses.of_output(self.model, output, self._targets.popleft())
-        return loss * self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
+        return self._scale_loss(loss) * self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
 
     def _step(self) -> None:
         internals.step_pipeline(self.native)

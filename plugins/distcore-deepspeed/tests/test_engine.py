@@ -35,12 +35,13 @@ ON_FOUR = {
     "four stages, stage 1": layout(1, pipeline=4, batch={"global_size": 16}),
 }
 IN_FP32 = {"config": {"data_types": {"grad_accum_dtype": "fp32"}}}
-FP16 = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"initial_scale_power": 8}}}}
+FP16 = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"loss_scale": 256}}}}
 HALF = {
     **{f"bf16, stage {stage}": layout(stage, precision="bf16") for stage in (0, 2, 3)},
     "bf16, stage 1, fp32 gradients": layout(1, precision="bf16", deepspeed=IN_FP32),
     "bf16, pipeline": layout(0, pipeline=2, precision="bf16"),
     **{f"fp16, stage {stage}": layout(stage, **FP16) for stage in (0, 2, 3)},
+    "fp16, pipeline": layout(0, pipeline=2, **FP16),
 }
 SAVED = [
     "stage 0",
@@ -79,6 +80,8 @@ def two(launch, folder):
     cases["resume with other settings"] = ["resume", layout(2, "cpu", gradient_clipping=None) | at("stage 1")]
     for words, (name, keywords) in REFUSALS.items():
         cases[words] = ["refusal", {"action": "resume"} | keywords | at(name)]
+    too_large = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"initial_scale_power": 30}}}}
+    cases["overflow"] = ["train", layout(3, **too_large)]
     cases["tensor"] = ["refusal", {"action": "train", "parallel": {"model_parallel": 2}}]
     zenflow = {"config": {"zero_optimization": {"zenflow": {}}}}
     cases["zenflow"] = ["refusal", {"action": "train"} | layout(2, deepspeed=zenflow)]
@@ -138,6 +141,10 @@ def test_half_precision_stays_near_fp32(two, name):
     assert main["dtype"] == {"bf16": "torch.bfloat16", "fp16": "torch.float16"}[name[:4]]
     assert main["log"][0] == pytest.approx(main["log"][1], rel=0.02)
     assert 1e-6 < main["distance"] < 0.01
+
+
+def test_an_overflow_is_reported_as_an_infinite_norm(two):
+    assert two["overflow"][0]["log"][0][1::2] == [float("inf")] * 4
 
 
 @pytest.mark.parametrize("name", [*SAVED, "sgd", "with other settings"])
