@@ -58,10 +58,10 @@ class TorchStrategy(EngineStrategy):
         }
 
     def build_native(self) -> Any:
-        from distcore_torch.mesh import Mesh
-
         if not self.is_set_up:
             raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
+        from distcore_torch.mesh import Mesh
+
         return Mesh(self.device.type, self.plan)
 
     def engine_class(self) -> type[Engine]:

@@ -177,7 +177,7 @@ def test_reads_values_as_people_write_them_and_gives_lines(tmp_path):
     assert (plan(path).precision, plan(path).resources.accelerator) == ("bf16", "cpu")
     path.write_text("distributed_type: fsdp\nnum_processes: 2\nfsdp_config:\n  fsdp_sharding_strategy: FULL_SHRAD\n")
     [finding] = distcore.check(path)
-    assert (finding.line, "FULL_SHARD" in finding.message) == (4, True)
+    assert (finding.line, "did you mean 'FULL_SHARD'" in finding.message) == (4, True)
 
 
 def test_every_file_of_the_corpus_passes(test_data):

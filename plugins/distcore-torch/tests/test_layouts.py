@@ -33,6 +33,7 @@ LAYOUTS = {
     "fsdp x pipeline": (4, {"parallel": {**PIPELINE, "zero_stage": 3}, "factory": True}, 1 / 2, None),
     "tensor x pipeline": (4, {"parallel": {**TENSOR, **PIPELINE}}, 1 / 2, None),
     "four stages": (4, {"parallel": {"pipeline_stage": 4}}, None, None),
+    "fsdp x tensor x pipeline": (8, {"parallel": {**TENSOR, **PIPELINE, "zero_stage": 3}}, 1 / 4, None),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,8 @@ def _choice(*names: str, **spellings: str) -> Reader:
     def read(value: Any) -> str:
         if (word := _text(value).lower().removesuffix("-mixed")) not in meanings:
             guess = distcore.did_you_mean(word, [name.lower() for name in names])
-            raise ValueError(f"{_text(value)[:60]!r} is not known; {guess.upper() if names[0].isupper() else guess}")
+            guess = re.sub(r"\w+", lambda found: meanings.get(found[0], found[0]), guess)  # in Accelerate's own case
+            raise ValueError(f"{_text(value)[:60]!r} is not known; {guess}")
         return meanings[word]
 
     return read
