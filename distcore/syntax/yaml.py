@@ -16,7 +16,8 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "
 
 def parse(text: str) -> Document:
     try:
-        return _Builder(YAML(typ="safe").parse(text)).document()
+        # The optional C parser speaks YAML 1.1, and refuses {time: 12:00:00}.
+        return _Builder(YAML(typ="safe", pure=True).parse(text)).document()
     except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it cannot be read"

@@ -1,0 +1,74 @@
+"""The docs' examples work, and their list of findings is complete."""
+
+import ast
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+import distcore
+from distcore.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    for page in pages:
+        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)):
+            yield pytest.param(text, id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize("text", list(blocks("yaml")))
+def test_each_config_passes_the_check(text, tmp_path):
+    (tmp_path / "config").write_text(text)
+    assert [str(finding) for finding in distcore.check(tmp_path / "config") if finding.severity == "error"] == []
+
+
+@pytest.mark.parametrize("text", list(blocks("python")))
+def test_each_python_block_uses_real_names(text):
+    used = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Attribute)]
+    assert {node.attr for node in used if getattr(node.value, "id", "") == "distcore"} <= set(distcore.__all__)
+
+
+@pytest.mark.parametrize("text", list(blocks("sh")))
+def test_each_command_has_real_flags(text):
+    pattern = rf"\bdistcore ({'|'.join(main.list_commands(None))})\b([^#\n|>]*)"
+    for name, words in re.findall(pattern, text.replace("\\\n", " ")):
+        context = click.Context(main, **main.context_settings)
+        main.get_command(context, name).make_context(name, shlex.split(words), parent=context)
+
+
+def test_the_paths_that_the_docs_name_exist():
+    pattern = r"(?<![\w/-])((?:examples|benchmarks|plugins)/[\w./-]*\w)"
+    named = {path for page in PAGES for path in re.findall(pattern, page.read_text()) if "NAME" not in path}
+    assert [path for path in sorted(named) if not (ROOT / path).exists()] == []
+
+
+def test_the_first_job_checks(cli, tmp_path):
+    (tmp_path / "job.yaml").write_text(next(blocks("yaml", [ROOT / "docs/index.md"])).values[0])
+    assert "accumulation 8" in cli("check", "job.yaml", cwd=tmp_path).stdout
+    script = cli(
+        "submit", "--dry-run", "--to", "slurm", "--nodes", 2, "-c", "job.yaml", "train.py", cwd=tmp_path
+    ).stdout
+    assert "#SBATCH --nodes=2" in script
+
+
+def test_the_concepts_need_no_framework_until_setup():
+    code = [block.values[0] for block in blocks("python", [ROOT / "docs/concepts.md"])]
+    done = subprocess.run([sys.executable, "-c", "\n".join(code)], capture_output=True, text=True)
+    assert "bf16" in done.stdout
+    assert "the torch backend needs torch, which is not installed" in done.stderr
+
+
+def test_every_finding_code_is_listed():
+    pattern = r"""(?:\.error|\.warning|refusal|_refuse|severity)\(\s*"([a-z][a-z0-9-]*)",|\bcode="([a-z][a-z0-9-]*)\""""
+    sources = [*ROOT.glob("distcore/**/*.py"), *ROOT.glob("plugins/*/distcore_*/**/*.py")]
+    codes = {first or second for path in sources for first, second in re.findall(pattern, path.read_text())}
+    listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", "".join(page.read_text() for page in PAGES), re.M))
+    assert len(codes) > 30
+    assert codes - listed == set()

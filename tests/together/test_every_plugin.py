@@ -1,0 +1,54 @@
+"""All plugins at once, with no framework."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+from ruamel.yaml import YAML
+
+import distcore
+from distcore.known import first_party
+
+ROOT = Path(__file__).parents[2]
+BACKENDS = [name for name, facts in first_party().items() if facts["kind"] == "backend"]
+
+
+def test_all_load_and_none_has_its_framework(cli):
+    entries = json.loads(cli("plugins", "--json").stdout)["plugins"]
+    assert {entry["name"]: entry["error"] for entry in entries} == dict.fromkeys(first_party())
+    assert {entry["name"] for entry in entries if entry["framework_installed"] is False} == set(BACKENDS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_large_job_is_checked_here_and_its_framework_is_asked_for(backend):
+    assert distcore.check({"resources": {"nodes": 64, "procs_per_node": 8}}, backend) == []
+    strategy = distcore.get_strategy(backend)
+    with pytest.raises(distcore.PluginError, match=rf"pip install .*distcore-{backend}\[framework\]"), strategy:
+        strategy.native  # noqa: B018
+
+
+def test_run_without_a_backend_loads_no_heavy_module():
+    command = [sys.executable, "-X", "importtime", "-m", "distcore", "run", "--no-python", "true"]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert [name for name in ("pydantic", "ruamel", "asyncio") if name in imported] == []
+
+
+def test_the_examples_configs_pass_the_check_and_the_schema(cli):
+    paths = [path for path in ROOT.glob("examples/*/*.yaml") if "backend:" in path.read_text()]
+    assert len(paths) > 5
+    cli("check", *paths)
+    schema = json.loads(cli("schema").stdout)
+    for path in paths:
+        jsonschema.validate(YAML(typ="safe").load(path), schema)
+
+
+def test_the_whole_corpus_in_one_command(cli, test_data):
+    paths = sorted((test_data / "configs").glob("*/*"))
+    results = json.loads(cli("check", "--json", *paths, code=1).stdout)["results"]
+    failed = {Path(result["file"]).name: result["findings"][0] for result in results if not result["ok"]}
+    assert set(failed) == {path.name for path in paths if "TEMPLATE" in path.name}
+    assert all(finding["line"] for finding in failed.values())
+    assert all(result["backend"] for result in results if result["ok"])
