@@ -67,9 +67,18 @@ def _store_port(main_port: int) -> int:
 
 
 def all_gather(value: T) -> list[T]:
+    if paddle.distributed.get_backend().lower() == "gloo":
+        hybrid.wait_for_slow_ranks()
     values: list[T] = []
     paddle.distributed.all_gather_object(values, value)
     return values
+
+
+def leave(is_failing: bool) -> None:
+    if is_failing:
+        hybrid.stop_waits_for_us()
+    else:
+        all_gather(None)  # rank 0 hosts the store, and must not leave while another rank still reads it
 
 
 def make_scaler() -> Any:

@@ -16,9 +16,10 @@ _BATCHES_IN_A_FILE = 1000
 
 
 def size_of(batch: Batch) -> int:
+    """The number of samples, each of which may have several rows of a LoD tensor."""
     first = next(iter(batch.values()))
-    lengths = first.recursive_sequence_lengths() if hasattr(first, "recursive_sequence_lengths") else ()
-    return len(lengths[0] if lengths else np.asarray(first))
+    offsets = first.lod() if hasattr(first, "lod") else ()
+    return len(offsets[0]) - 1 if offsets else len(np.asarray(first))
 
 
 def as_datasets(batches: Iterable[Batch], inputs: Sequence[Any], dataset_class: Any) -> Iterator[Any]:

@@ -150,8 +150,10 @@ class PaddleStrategy(distcore.Strategy):
         job, self._job = self._job, None
         if job is not None:
             job.leave(self.is_failing)
-        elif self.is_distributed and not self.is_failing:
-            self.barrier()  # rank 0 hosts the store, and must not leave while another rank still reads it
+        elif self.is_distributed:
+            from distcore_paddle import collective
+
+            collective.leave(self.is_failing)
 
     def all_gather(self, value: T) -> list[T]:
         if not self.is_worker:

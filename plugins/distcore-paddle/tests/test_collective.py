@@ -129,6 +129,16 @@ def test_the_example_ends_alike_under_every_launcher(examples, start, finish, cl
     assert losses[0] < 0.3
 
 
+def test_a_collective_waits_for_as_long_as_paddle_pg_timeout_says(launch, tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import distcore, signal\n"
+        "with distcore.get_strategy() as strategy:\n"
+        "    signal.pause() if strategy.is_main else strategy.barrier()\n"
+    )
+    done = launch(2, {"env": {"PADDLE_PG_TIMEOUT": 500}}, tmp_path / "late.py", code=1)
+    assert "1 rank(s) did not reach this collective within 0.5 s" in done.stderr
+
+
 def test_a_script_that_knows_only_paddle_runs(cli, tmp_path):
     (tmp_path / "plain.py").write_text(
         "import paddle\n"

@@ -1,5 +1,6 @@
 """The parameter-server modes, on real servers."""
 
+import json
 import os
 import re
 
@@ -67,6 +68,14 @@ def test_sync_with_sgd_ends_where_one_trainer_and_plain_paddle_do(train, scripts
         assert distance(two[f"{name}_after"], one[f"{name}_after"]) < 1e-6, name
         assert distance(two[f"{name}_after"], plain[f"{name}_after"]) < 1e-6, name
         assert distance(two[f"{name}_after"], two[f"{name}_before"]) > 1e-3, name
+
+
+def test_sync_is_exact_with_padding_huge_ids_and_rows_of_varying_length(launch, scripts):
+    jobs = [launch(trainers, {"strategy": "sync"}, scripts / "ragged.py") for trainers in (1, 2)]
+    one, two = (json.loads(re.search(r"weights (.*)", job.stdout)[1]) for job in jobs)
+    assert two == pytest.approx(one, abs=1e-6)
+    first, final = losses(jobs[1].stdout)
+    assert final < first / 2
 
 
 def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):

@@ -5,9 +5,12 @@ Each private name is looked up before it is set, so that a release without it fa
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
+import itertools
+import time
 from typing import Any
 
 import paddle
@@ -16,6 +19,9 @@ from paddle.distributed.fleet.base import topology
 
 import distcore
 from distcore_paddle import rendezvous
+
+_ARRIVALS = "distcore/arrivals"
+_gatherings = itertools.count(1)
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
@@ -58,6 +64,28 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
         return create(backend, store, rank, size, name, *rest, **options)
 
     _replace(collective, "_new_process_group_impl", create_apart)
+
+
+def wait_for_slow_ranks() -> None:
+    """Wait at the store, for PADDLE_PG_TIMEOUT. Paddle's gloo gives up after 30 seconds, whatever that is set to."""
+    store, seconds = (
+        paddle.base.core.create_or_get_global_tcp_store(),
+        paddle.distributed.ParallelEnv().pg_timeout / 1000,
+    )
+    wanted, started = next(_gatherings) * paddle.distributed.get_world_size(), time.monotonic()
+    arrivals = store.add(_ARRIVALS, 1)
+    while arrivals < wanted:
+        if (waited := time.monotonic() - started) > seconds:
+            message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
+            raise distcore.LaunchError(f"{message}; see their output, or raise PADDLE_PG_TIMEOUT (milliseconds)")
+        time.sleep(min(waited / 10, 0.1))
+        arrivals = store.add(_ARRIVALS, 0)
+
+
+def stop_waits_for_us() -> None:
+    """Send the others on to gloo, which sees that a failed rank has gone."""
+    with contextlib.suppress(RuntimeError, ValueError, OSError):  # rank 0, and its store, may have gone first
+        paddle.base.core.create_or_get_global_tcp_store().add(_ARRIVALS, 2**40)
 
 
 def pipelines_of(model: Any) -> list[list[int]] | None:
