@@ -43,6 +43,7 @@ class DeepSpeedEngine(Engine):
             config["gradient_clipping"] = 0.0
         with internals.without_trial_step(self.optimizer):
             self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
+        self._masters = internals.whole_masters(self.native)
         self._scale_loss = internals.loss_scaling(self.native)
         if not self._is_zero:
             self.optimizer.register_step_pre_hook(self._scale_and_clip)
@@ -148,17 +149,17 @@ class DeepSpeedEngine(Engine):
         parameters = [
             each for group in self.optimizer.param_groups for each in group["params"] if each.grad is not None
         ]
-        is_wrapped = self.native.optimizer is not self.optimizer
-        self._norm = self._scale * (internals.measured_norm(self.native) if is_wrapped else self._norm_of(parameters))
+        norm = internals.measured_norm(self.native) if self._masters is None else self._norm_of(self._masters)
+        self._norm = self._scale * norm
         limit = self.strategy.plan.gradient_clipping
         factor = self._scale * (min(limit / (self._norm + 1e-6), 1.0) if limit else 1.0)
         if factor != 1.0:
             for parameter in parameters:
                 parameter.grad.mul_(factor)
 
-    def _norm_of(self, parameters: list[Any]) -> float:
-        gradients = [each.grad.coalesce().values() if each.grad.is_sparse else each.grad for each in parameters]
-        return float(torch.nn.utils.get_total_norm(gradients))
+    def _norm_of(self, masters: Mapping[Any, Any]) -> float:
+        gradients = [master.grad for master in masters.values() if master.grad is not None]
+        return float(torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
 
     def _summary(self) -> checkpoint.Summary:
         return {
@@ -191,8 +192,12 @@ class DeepSpeedEngine(Engine):
 
     def _gather(self, parameter: Any, keep: bool) -> Any:
         """A copy on the CPU where ``keep``, in full precision where the optimizer has that. It is a collective."""
-        is_half = parameter.requires_grad and parameter.dtype != torch.float32
-        if is_half and (master := internals.master_weight(self.native, parameter)) is not None:
+        master = None
+        if self._masters is not None:
+            master = self._masters.get(parameter)
+        elif parameter.requires_grad and parameter.dtype != torch.float32:
+            master = deepspeed.utils.safe_get_full_fp32_param(parameter)
+        if master is not None:
             return master.detach().to("cpu", copy=True) if keep else None
         with deepspeed.zero.GatheredParameters([parameter]):
             return parameter.detach().to("cpu", copy=True) if keep else None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import deepspeed
@@ -97,24 +98,21 @@ def has_loss_scale(config: dict[str, Any]) -> bool:
 
 
 def measured_norm(engine: Any) -> float:
-    """The norm that a wrapped optimizer has taken in this step, free of the loss scale."""
+    """The norm that an optimizer with flattened parameters has taken in this step."""
     optimizer = engine.optimizer
     if getattr(optimizer, "overflow", False):
         return float("inf")
-    loss_scale = optimizer.loss_scale_config.cur_scale if isinstance(optimizer, FP16_UnfusedOptimizer) else 1.0
-    return float(optimizer._global_grad_norm) / loss_scale
+    return float(optimizer._global_grad_norm)
 
 
-def master_weight(engine: Any, parameter: Any) -> Any:
-    """The whole fp32 weight behind a half-precision one; None where there is none. It is a collective."""
+def whole_masters(engine: Any) -> dict[Any, Any] | None:
+    """For each of the model's parameters, the one that the optimizer updates; None where those are flattened."""
     optimizer = engine.optimizer
     if isinstance(optimizer, FP16_UnfusedOptimizer):
-        for halves, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
-            for half, master in zip(halves, masters, strict=True):
-                if half is parameter:
-                    return master
-        return None
-    return deepspeed.utils.safe_get_full_fp32_param(parameter)
+        return dict(zip(chain(*optimizer.fp16_groups), chain(*optimizer.fp32_groups), strict=True))
+    if optimizer is engine.basic_optimizer:
+        return {parameter: parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return None
 
 
 def run_pipeline(engine: Any, count: int, is_training: bool) -> None:

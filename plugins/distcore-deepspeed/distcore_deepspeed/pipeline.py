@@ -7,7 +7,7 @@ import io
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,8 +102,8 @@ class PipelineEngine(DeepSpeedEngine):
     def _step(self) -> None:
         internals.step_pipeline(self.native)
 
-    def _norm_of(self, parameters: list[Any]) -> float:
-        own = super()._norm_of([parameter for parameter in parameters if not parameter.ds_pipe_replicated])
+    def _norm_of(self, masters: Mapping[Any, Any]) -> float:
+        own = super()._norm_of({each: master for each, master in masters.items() if not each.ds_pipe_replicated})
         square = torch.tensor(own**2, dtype=torch.float64, device=self.strategy.device)
         dist.all_reduce(square, group=self.native.grid.get_pipe_parallel_group())
         return math.sqrt(square)
