@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distcore.findings import did_you_mean
-from distcore.hookspecs import Kind, Plugins
+
+if TYPE_CHECKING:
+    from distcore.hookspecs import Kind, Plugins
 
 
 @functools.cache
@@ -23,9 +25,15 @@ def missing_plugins(plugins: Plugins, sign: str) -> dict[str, list[str]]:
     return {name: facts.get(sign, []) for name, facts in first_party().items() if not plugins.is_installed(name)}
 
 
+def install_command(name: str, extra: str = "") -> str:
+    """All of ours in one command, by path, so that pip never asks an index for one of our names."""
+    needed = [f"./plugins/distcore-{plugin}" for plugin in first_party()[name].get("needs", ())]
+    own = f"'./plugins/distcore-{name}[{extra}]'" if extra else f"./plugins/distcore-{name}"
+    return " ".join(["pip install .", *needed, own])
+
+
 def install_hint(name: str) -> str:
-    paths = " ".join(f"./plugins/distcore-{plugin}" for plugin in (*first_party()[name].get("needs", ()), name))
-    return f"install distcore-{name}; from distcore's checkout: pip install . {paths}"
+    return f"install distcore-{name}; from distcore's checkout: {install_command(name)}"
 
 
 def not_found_hint(plugins: Plugins, kind: Kind, name: str) -> str:

@@ -18,6 +18,7 @@ from distcore import rank
 from distcore.environment import ClusterEnvironment
 from distcore.errors import ConfigError, DistcoreWarning, LaunchError, PluginError
 from distcore.findings import Finding, did_you_mean
+from distcore.known import first_party, install_command
 from distcore.plan import Plan
 from distcore.secret import masked
 from distcore.values import as_number
@@ -142,10 +143,11 @@ class Strategy(ABC):
         except ModuleNotFoundError as error:
             if error.name not in self.frameworks:
                 raise
-            raise PluginError(
-                f"the {self.name} backend needs {error.name}, which is not installed; install your own build, or a "
-                f"tested one from distcore's checkout: pip install './plugins/distcore-{self.name}[framework]'"
-            ) from error
+            fix = f"install it, for instance with: pip install {error.name}"
+            if self.name in first_party():
+                command = install_command(self.name, "framework")
+                fix = f"install your own build, or a tested one from distcore's checkout: {command}"
+            raise PluginError(f"the {self.name} backend needs {error.name}, which is not installed; {fix}") from error
 
     @property
     def is_set_up(self) -> bool:

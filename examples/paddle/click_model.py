@@ -3,7 +3,7 @@
     distcore run -n 2 --set paddle.servers=2 -c examples/paddle/click_model.yaml examples/paddle/click_model.py
 
 The script is the same for --strategy sync, async, geo (with --set paddle.geo_step=4) and heter. It needs a Paddle
-that has servers: pip install './plugins/distcore-paddle[ps]'
+that has servers: pip install . './plugins/distcore-paddle[ps]'
 """
 
 import argparse

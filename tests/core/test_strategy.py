@@ -90,7 +90,7 @@ def test_should_stop_traps_only_once_polled_and_until_teardown(number):
 
 def test_a_missing_framework_gives_the_install_command(monkeypatch):
     monkeypatch.setenv("TOY_NEEDS_FRAMEWORK", "1")
-    with pytest.raises(distcore.PluginError, match=r"needs toy_framework.*pip install .*distcore-toy\[framework\]"):
+    with pytest.raises(distcore.PluginError, match=r"needs toy_framework.*pip install toy_framework"):
         distcore.get_strategy("toy").native  # noqa: B018
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import distcore
 from distcore.cli import main
+from distcore.known import first_party
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -47,6 +48,15 @@ def test_the_paths_that_the_docs_name_exist():
     pattern = r"(?<![\w/-])((?:examples|benchmarks|plugins)/[\w./-]*\w)"
     named = {path for page in PAGES for path in re.findall(pattern, page.read_text()) if "NAME" not in path}
     assert [path for path in sorted(named) if not (ROOT / path).exists()] == []
+
+
+def test_no_install_command_asks_an_index_for_one_of_our_names():
+    for page in (*PAGES, *ROOT.glob("plugins/*/README.md")):
+        for command in re.findall(r"pip install ([^`#\n]*plugins/[^`#\n]*)", page.read_text()):
+            if not command.startswith('"git+'):
+                named = re.findall(r"\./plugins/distcore-(\w+)", command)
+                needed = {each for name in named for each in first_party()[name].get("needs", ())}
+                assert (command.split()[0], needed - set(named)) == (".", set()), f"{page}: {command}"
 
 
 def test_the_first_job_checks(cli, tmp_path):
