@@ -54,6 +54,13 @@ SAVED = [
     "pipeline, stage 1, factory",
 ]
 SGD = layout(2, optimizer="sgd")
+JSON = {
+    **dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.4, "warmup_num_steps": 4, "warmup_type": "linear"}},
+}
 REFUSALS = {
     "parallel.zero_stage 2, and this job has 3": ("stage 2", layout(3)),
     "parallel.pipeline_stage 2, and this job has 1": ("pipeline", layout(0)),
@@ -82,6 +89,7 @@ def two(launch, folder):
         cases[words] = ["refusal", {"action": "resume"} | keywords | at(name)]
     too_large = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"initial_scale_power": 30}}}}
     cases["overflow"] = ["train", layout(3, **too_large)]
+    cases["json"] = ["from_json", {"config": JSON}]
     cases["tensor"] = ["refusal", {"action": "train", "parallel": {"model_parallel": 2}}]
     zenflow = {"config": {"zero_optimization": {"zenflow": {}}}}
     cases["zenflow"] = ["refusal", {"action": "train"} | layout(2, deepspeed=zenflow)]
@@ -165,6 +173,12 @@ def test_what_cannot_be_restored_is_refused_on_every_rank(two, words):
 
 def test_only_adam_moves_to_another_world(four):
     assert all("keeps momentum_buffer" in message for message in four["sgd"])
+
+
+def test_a_trainers_json_file_drives_the_engine(two):
+    rates, (warning,) = two["json"][0]
+    assert rates == pytest.approx([0.0, 0.1, 0.2])
+    assert "deepspeed.config.optimizer is not applied" in warning
 
 
 def test_prepare_refuses_by_name(two):

@@ -134,6 +134,17 @@ def resume(path, is_used=False, **keywords):
         return {"distance": distance(engine, expected), "steps": engine.steps}
 
 
+def from_json(config):
+    """Train from a file of DeepSpeed's own. Gives the learning rates, and the warnings of prepare()."""
+    with warnings.catch_warnings(record=True) as caught, distcore.get_strategy(config=config) as strategy:
+        caught.clear()
+        engine, rates = strategy.prepare(toy.Model, toy.sgd, toy.loss_fn), []
+        for batch in toy.BATCHES[:3]:
+            engine.step(share(engine, batch))
+            rates.append(engine.optimizer.param_groups[0]["lr"])
+    return rates, [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+
+
 def refusal(action, **keywords):
     try:
         globals()[action](**keywords)
