@@ -55,3 +55,13 @@ def test_the_main_job_runs_outside_the_checkout(venv, clone, wheel, python_with,
     shutil.copytree(clone / "examples/lightning", venv.folder / "job")
     output = venv("distcore", "run", "-c", "job/digits.yaml", "job/digits.py")
     assert float(re.search(r"accuracy.*?([\d.]+)%", output)[1]) > 90
+
+
+def test_the_examples_of_the_readme_and_the_concepts_run(venv, clone, wheel, python_with):
+    venv.borrow(python_with("lightning"))
+    venv.uv("install", "--no-index", *map(wheel, ("distcore", *MAIN_JOB)))
+    for page, last_words in (("README.md", "trained on 2 ranks"), ("docs/concepts.md", "bf16")):
+        blocks = re.findall(r"^```python\n(.*?)^```", (clone / page).read_text(), re.M | re.S)
+        (venv.folder / "train.py").write_text("\n".join(blocks))
+        command = ("distcore", "run", "-n", 2) if page == "README.md" else ("python",)
+        assert last_words in venv(*command, "train.py")
