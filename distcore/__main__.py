@@ -1,4 +1,4 @@
-from distcore.cli import main
+from distcore.cli import program
 
 if __name__ == "__main__":
-    main(prog_name="distcore")
+    program()

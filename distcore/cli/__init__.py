@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -49,3 +51,15 @@ class _Program(click.Group):
 @click.version_option(VERSION, prog_name="distcore")
 def main() -> None:
     """Check, launch and submit distributed training jobs."""
+
+
+def program() -> None:
+    """``main`` as a process of its own, which is spared collecting what its imports allocate: a tenth of its time."""
+    pid, thresholds = os.getpid(), gc.get_threshold()
+    gc.set_threshold(200_000)
+    os.register_at_fork(after_in_child=lambda: gc.set_threshold(*thresholds))
+    try:
+        main(prog_name="distcore")
+    finally:
+        if os.getpid() == pid:  # a preloaded rank ends here too, and must finalise as usual
+            gc.freeze()
