@@ -1,4 +1,4 @@
-"""``distcore run`` beside torchrun: start-up time, memory, and cost per process."""
+"""``distcore run`` beside torchrun: start-up time, memory, cost per process, and how soon a failure ends a job."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 from measure import DISTCORE, medians, print_table, timed
 
+import distcore
+
 OURS = [DISTCORE, "run", "--no-prefix", "-n"]
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone", "--nproc-per-node"]
 # Each rank reports, and then holds still until it is told to go, so that the memory of all can be read at once.
@@ -21,6 +23,15 @@ HOLD = "import os, sys\nos.write(1, b'ready\\n')\nopen(sys.argv[1]).read()\n"
 ALL_REDUCE = """import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
+"""
+# Rank 1 fails after a second, and notes when. Rank 0 would go on, and ignores TERM if it is given an argument.
+FAILS = """import os, signal, sys, time
+if os.environ["RANK"] == "0":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if sys.argv[1:] else signal.SIG_DFL)
+    time.sleep(60)
+time.sleep(1)
+open("failed", "w").write(str(time.time()))
+sys.exit(7)
 """
 MIB = 2**20
 
@@ -60,6 +71,30 @@ def at_rest(launcher: Sequence[str], ranks: int, idle: float = 0) -> tuple[float
         time.sleep(idle)
         memory = sum(process.memory_info().rss for process in launchers) / MIB
         return memory, before * 1000, (cpu_seconds(launchers) - before) * 1000
+
+
+def after_a_failure(*commands: Sequence[str]) -> tuple[float]:
+    """The seconds from a rank's failure until every launcher has exited."""
+    for job in [subprocess.Popen(command, stderr=subprocess.DEVNULL) for command in commands]:
+        job.wait()
+    return (time.time() - float(Path("failed").read_text()),)
+
+
+def on_two_nodes(*script: str) -> tuple[float]:
+    place = ["--nodes", "2", "--main-address", "127.0.0.1", "--main-port", str(distcore.free_port())]
+    return after_a_failure(*([*OURS, "1", *place, "--node-rank", node, *script] for node in "01"))
+
+
+def print_failures() -> None:
+    Path("fails.py").write_text(FAILS)
+    cases = {
+        "One node, under torchrun": lambda: after_a_failure([*TORCHRUN, "2", "fails.py"]),
+        "One node (target: 1 s)": lambda: after_a_failure([*OURS, "2", "fails.py"]),
+        "Two nodes (target: 5 s)": lambda: on_two_nodes("fails.py"),
+        "Two nodes, the other ignoring TERM (target: 5 s)": lambda: on_two_nodes("fails.py", "stubborn"),
+    }
+    rows = [[name, f"{seconds:.2f} s"] for name, (seconds,) in medians(cases, 3).items()]
+    print_table(["Job", "From a rank's failure to the end"], rows)
 
 
 def compare(measure: str, theirs: float, ours: float, unit: str, target: str) -> list[str]:
@@ -108,3 +143,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         main()
+        print()
+        print_failures()

@@ -27,18 +27,25 @@ from distcore.rank import DEFAULT_JOIN_TIMEOUT
 from distcore.read import job_config, read
 from distcore.registry import Registry, get_registry
 from distcore.resolve import Resolution, prepare, resolve
+from distcore.values import as_number
 
 _RENDEZVOUS = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf")
-_SECONDS = click.FloatRange(0, 1e7)
+
+
+def _seconds(text: str | float) -> float:
+    if not 0 <= (seconds := as_number(text)) <= 1e7:
+        raise ValueError(f"expected from 0 to 10,000,000 seconds, got {text}")
+    return seconds
+
 
 #: What ``submit`` passes on to the ``run`` of each node.
 launcher_flags = options(
     click.option(
-        "--grace", type=_SECONDS, default=10.0, metavar="S", help="Seconds between TERM and KILL; default 10."
+        "--grace", type=_seconds, default=10.0, metavar="S", help="Seconds between TERM and KILL; default 10."
     ),
     click.option(
         "--join-timeout",
-        type=_SECONDS,
+        type=_seconds,
         default=DEFAULT_JOIN_TIMEOUT,
         metavar="S",
         help="Seconds to wait for a node or a rank that has not come; default 600.",

@@ -55,6 +55,8 @@ def test_the_picture_shows_nodes_and_axes_and_stays_short(cli):
         (["check", "--nope"], 2),
         (["nope"], 2),
         (["run"], 2),
+        (["run", "--grace", "nan", "good.yaml"], 2),
+        (["run", "--join-timeout", "-1", "good.yaml"], 2),
         (["check", "--set", "novalue"], 1),
         (["check", "-n", "-1"], 1),
         (["run", "-n", "0", "good.yaml"], 1),
