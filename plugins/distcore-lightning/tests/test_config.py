@@ -144,4 +144,7 @@ def test_without_lightning_the_error_says_what_to_install():
     hide = "import sys; sys.modules.update(dict.fromkeys(['pytorch_lightning', 'lightning', 'lightning_fabric']))"
     script = f"{hide}; import distcore; distcore.get_strategy('lightning', {{}}).trainer_kwargs()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
-    assert "pip install './plugins/distcore-lightning[framework]'" in done.stderr.splitlines()[-1]
+    assert (
+        "pip install . ./plugins/distcore-torch './plugins/distcore-lightning[framework]'"
+        in done.stderr.splitlines()[-1]
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import itertools
 import os
+import time
 from collections.abc import Mapping, Sequence, Sized
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
@@ -66,6 +68,9 @@ class ProcessGroupStrategy(distcore.Strategy):
         import torch
         import torch.distributed as dist
 
+        if self.environment.world_size > 1:
+            atexit.unregister(_let_gloo_finish)
+            atexit.register(_let_gloo_finish)
         if self.device.type != "cpu":
             torch.accelerator.set_device_index(self.device.index)
         if dist.is_initialized():
@@ -174,6 +179,15 @@ class ProcessGroupStrategy(distcore.Strategy):
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._group())
         return list(tensor.tolist())
+
+
+def _let_gloo_finish() -> None:
+    """Keep a rank that has done its work from aborting as it exits (pytorch/pytorch#190489).
+
+    gloo's threads take the GIL to drop a collective's tensors after the call has returned, and abort the process if
+    Python has begun to finalise. Nothing joins them while a model still refers to the group, so yield to them first.
+    """
+    time.sleep(0.1)
 
 
 @functools.cache

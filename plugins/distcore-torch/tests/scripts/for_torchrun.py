@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sys
+import time
 
 import numpy
 import torch
@@ -24,3 +25,4 @@ result["gradient"] = model.module.weight.grad.tolist()
 with open(os.path.join(sys.argv[1], f"{dist.get_rank()}.json"), "w") as file:
     json.dump(result, file)
 dist.destroy_process_group()
+time.sleep(0.3)  # torch aborts, under any launcher, if gloo's threads are still busy when Python finalises
