@@ -21,7 +21,7 @@ PROJECTS = [".", *PLUGINS]
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
 #: For each cluster, the backends that its tests train with.
 CLUSTERS = {
-    "slurm": ["torch", "lightning", "paddle", "paddle-ps", "mindspore"],
+    "slurm": ["torch", "deepspeed", "lightning", "paddle", "paddle-ps", "mindspore"],
     "kubeflow": ["torch"],
     "sagemaker": ["torch"],
     "mpi": ["torch"],

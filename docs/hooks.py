@@ -18,11 +18,10 @@ from distcore.registry import get_registry
 from distcore.section import Section
 
 
-def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [list(header), ["---"] * len(list(header)), *rows]
-    return "\n".join(
-        "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in row) + " |" for row in lines
-    )
+def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    """Every bar in a cell is inside backticks, where Markdown needs no escape for it."""
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(' '.join(cell.split()) for cell in row)} |" for row in lines)
 
 
 def core_keys(section: Section) -> Iterator[list[str]]:
@@ -53,7 +52,7 @@ def command(name: str) -> str:
 
 
 def signature(name: str, function: Any) -> str:
-    text = str(inspect.signature(function)).replace("'", "")
+    text = re.sub(r"(: |-> )'([^']+)'", r"\1\2", str(inspect.signature(function)))
     return name + re.sub(r"\((self|cls)(: \w+)?(, )?", "(", text)
 
 

@@ -68,6 +68,15 @@ def test_submit_and_plain_srun_end_as_one_process_does(login, python_with, backe
     assert number(result.format(2), srun(login, python, example, "-N2")) == alone
 
 
+def test_deepspeed_through_submit_ends_as_one_torch_process_does(login, python_with):
+    python, result = python_with("deepspeed"), r"test loss ([\d.]+) after 30 steps"
+    alone = number(result, srun(login, python, "torch/train.py", "-n1"))
+    flags = ("-n", 1, "--backend", "deepspeed", "--strategy", "deepspeed_stage_3")
+    output = submit(login, python, "torch/train.py", *flags, arguments=["--checkpoint=sharded"])
+    assert number(result, output) == pytest.approx(alone, abs=1e-4)
+    assert any(login.folder.glob("sharded/**/zero_pp_rank_1_*"))
+
+
 def test_paddle_servers_through_submit(login, python_with):
     flags = ("-n", 1, "--set", "paddle.servers=2")
     output = submit(login, python_with("paddle-ps"), "paddle/click_model.py", *flags, arguments=["--steps=2000"])

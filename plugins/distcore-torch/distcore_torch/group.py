@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import itertools
 import os
+import socket
 import time
 from collections.abc import Mapping, Sequence, Sized
 from datetime import timedelta
@@ -195,5 +197,12 @@ def _store(host: str, port: int, is_host: bool, seconds: float) -> Any:
     """One for the life of the process: on a second ``setup()``, a quick rank would reach the one that is closing."""
     import torch.distributed as dist
 
+    # Left to itself the store listens on every interface, though no other host can be in a job that meets on loopback.
+    listener = None
+    if is_host and host == "127.0.0.1":
+        with contextlib.suppress(OSError):  # the script's own earlier store may have the port, and is then shared
+            listener = socket.create_server((host, port), backlog=1024).detach()
     timeout = timedelta(seconds=seconds)
-    return dist.TCPStore(host, port, is_master=is_host, timeout=timeout, wait_for_workers=False, multi_tenant=True)
+    return dist.TCPStore(
+        host, port, None, is_host, timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+    )

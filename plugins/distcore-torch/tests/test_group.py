@@ -26,6 +26,11 @@ def test_joins_twice_stops_together_and_shares_a_scripts_own_group(launcher, scr
     assert results(tmp_path, 2) == [expected] * 2
 
 
+def test_a_one_node_job_listens_only_on_loopback(cli, scripts, tmp_path):
+    cli("run", "-n", 2, "--preload", "torch", scripts / "group.py", tmp_path, "listeners")
+    assert results(tmp_path, 2) == [{"listeners": ["127.0.0.1"]}] * 2
+
+
 def test_a_lone_process_trains_locally(scripts, tmp_path):
     subprocess.run([sys.executable, scripts / "group.py", tmp_path, "twice", "stop"], check=True, timeout=300)
     assert results(tmp_path, 1) == [{"twice": [[[0], 0.5, 1], False] * 2, "stop": [2, 2]}]

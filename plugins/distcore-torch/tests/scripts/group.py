@@ -28,6 +28,13 @@ def inside_the_scripts_own_group():
     return [ranks, is_left]
 
 
+def listeners():
+    import psutil
+
+    with strategy:
+        return sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
+
+
 def stop():
     """Only the last rank gets the signal."""
     import signal
