@@ -60,7 +60,8 @@ class Source:
 
     def located(self, findings: Iterable[Finding]) -> list[Finding]:
         """Give each later finding the file and line of the layer that set its key last."""
-        return [finding if finding in self.findings else self._locate(finding) for finding in findings]
+        placed = set(self.findings)
+        return [finding if finding in placed else self._locate(finding) for finding in findings]
 
     def _locate(self, finding: Finding) -> Finding:
         owners = [layer for layer in reversed(self.layers) if layer.file or layer.depth_of(finding.key)]

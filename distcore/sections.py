@@ -24,8 +24,9 @@ def validate_sections(
     sections: dict[str, Any] = {}
     findings: list[Finding] = []
     needed = [name for name in (backend and backend.name, target) if name]
-    for name in dict.fromkeys([*needed, *config.sections]):
-        values = config.sections.get(name, {})
+    given = config.sections
+    for name in dict.fromkeys([*needed, *given]):
+        values = given.get(name, {})
         try:
             as_backend = plugins.find("strategies", name)
             owner = as_backend or plugins.find("targets", name)

@@ -55,6 +55,10 @@ def main() -> None:
 
 def program() -> None:
     """``main`` as a process of its own, which is spared collecting what its imports allocate: a tenth of its time."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:  # a daemon closed it, and the next file to be opened would take its place
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
     pid, thresholds = os.getpid(), gc.get_threshold()
     gc.set_threshold(200_000)
     os.register_at_fork(after_in_child=lambda: gc.set_threshold(*thresholds))

@@ -147,3 +147,9 @@ def test_yaml_reads_back_what_the_library_writes(value):
     with open("written", "w") as file:
         YAML(typ="safe").dump({"a": value, "again": value}, file)
     assert parse_text(Path("written").read_text()).data == {"a": value, "again": value}
+
+
+def test_thousands_of_unknown_keys_are_each_reported():
+    keys = [f"k{n}" for n in range(5000)]
+    findings = distcore.check({"parallel": dict.fromkeys(keys, 1)} | dict.fromkeys(keys, 1))
+    assert [finding.key for finding in findings] == [*(f"parallel.{key}" for key in keys), *keys]

@@ -61,6 +61,13 @@ def test_a_reader_that_stalls_neither_loses_output_nor_blocks_signals(start, scr
     assert (job.wait(60), is_alive(rank)) == (143, False)
 
 
+def test_streams_that_were_closed_before_the_start(start, script, mode, ready):
+    job = start(
+        *mode, "-n", 2, script("print(sys.stdin.read()); ready()"), through=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    )
+    assert (job.wait(60), len(ready(2))) == (0, 2)
+
+
 def test_a_progress_bar_draws_live(start, script):
     body = "if rank: os.write(2, b'\\r10%'); wait_for('go'); os.write(2, b'\\r99%\\r\\n')"
     job = start("-n", 2, script(body), text=False)
