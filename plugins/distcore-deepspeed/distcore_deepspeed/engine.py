@@ -18,6 +18,8 @@ from distcore_deepspeed.settings import look_up
 from distcore_torch import Engine
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+#: Optimizers whose update of one element depends on the rest of its tensor.
+_NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
 
 
 class DeepSpeedEngine(Engine):
@@ -34,11 +36,15 @@ class DeepSpeedEngine(Engine):
         is_half = any(look_up(config, key) for key in settings.precision_switches(config).values())
         self._dtype = _HALF[self.strategy.plan.precision] if is_half else torch.float32
         module = self._lay_out(config)
-        self._make_optimizer(self.model)
+        with internals.showing_shapes(self.model):
+            self._make_optimizer(self.model)
         if self.scheduler is not None and "scheduler" in config:
             refuse("deepspeed.config.scheduler", "make_optimizer gives a scheduler as well", "remove one of them")
         self._keep_trainable(module)
         self._is_zero = internals.has_loss_scale(config)
+        if self.strategy.plan.parallel.zero_stage and (kind := type(self.optimizer).__name__) in _NEED_SHAPES:
+            message = f"ZeRO gives the optimizer flat slices of the parameters, on which {kind} would update wrongly"
+            refuse("make_optimizer", message, "use an element-wise optimizer such as AdamW, or zero_stage 0")
         if not self._is_zero:  # only ZeRO can be told to rescale; for the rest, one pass both scales and clips
             config["gradient_clipping"] = 0.0
         with internals.without_trial_step(self.optimizer):
@@ -66,6 +72,7 @@ class DeepSpeedEngine(Engine):
                 self._replace_data(
                     tensor, values.pop(name) if name in values else torch.empty_like(tensor, device="cpu")
                 )
+            tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send one in another format, such as channels_last
         return model
 
     def _share(self, tensor: Any) -> None:
@@ -87,9 +94,8 @@ class DeepSpeedEngine(Engine):
             largest = max(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
             shard = math.ceil(largest / self.strategy.plan.world_size)
             swapped["buffer_size"] = math.ceil(shard / 2**20) * 2**20
-        for parameter in model.parameters():
-            if parameter.is_floating_point() and self._dtype != torch.float32:
-                parameter._ds_zero_init_dtype = self._dtype
+        if self._dtype != torch.float32:
+            internals.shard_as(model, self._dtype)
         deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=self._dtype)
         return model
 
@@ -110,6 +116,8 @@ class DeepSpeedEngine(Engine):
             kept = [parameter in held for parameter in group["params"]]
             for key in group.keys() & {"params", "param_names"}:
                 group[key] = [each for each, is_kept in zip(group[key], kept, strict=True) if is_kept]
+        for parameter in self.optimizer.state.keys() - held:  # Adagrad makes its state at once
+            del self.optimizer.state[parameter]
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         self._members = [[names[parameter] for parameter in group["params"]] for group in self._groups]
         if not any(self.strategy.all_gather(any(self._members))):

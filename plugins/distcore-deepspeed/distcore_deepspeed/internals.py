@@ -45,6 +45,29 @@ def forget_pipeline() -> None:
     groups.mpu = None
 
 
+def shard_as(model: Any, dtype: Any) -> None:
+    """``zero.Init`` applies its ``dtype`` to an existing model's parameters only where they have this mark."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter._ds_zero_init_dtype = dtype
+
+
+@contextmanager
+def showing_shapes(model: Any) -> Iterator[None]:
+    """Stage 3 leaves every parameter an empty vector, so ``p.ndim > 1`` would choose none of them for weight decay.
+
+    Inside this block each has its shape, and no memory or values behind it.
+    """
+    emptied = {each: each.data for each in model.parameters() if hasattr(each, "ds_shape") and not each.numel()}
+    for parameter, data in emptied.items():
+        parameter.data = data.new_zeros(()).expand(parameter.ds_shape)
+    try:
+        yield
+    finally:
+        for parameter, data in emptied.items():
+            parameter.data = data
+
+
 @contextmanager
 def without_trial_step(optimizer: Any) -> Iterator[None]:
     """In half precision at stage 0, DeepSpeed first steps on zero gradients, which ages Adam and decays weights."""

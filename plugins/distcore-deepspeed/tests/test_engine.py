@@ -25,6 +25,9 @@ ON_TWO = {
     "pipeline": layout(0, pipeline=2),
     "pipeline, stage 1, factory": layout(1, pipeline=2, factory=True),
     "pipeline, stage 1, cpu": layout(1, "cpu", pipeline=2),
+    "stage 3, by shape": layout(3, optimizer="by_shape"),
+    "stage 3, tried": layout(3, tried=True),
+    "pipeline, factory, tried": layout(0, pipeline=2, factory=True, tried=True),
     **{f"own loop, stage {stage}": layout(stage, is_own_loop=True) for stage in range(4)},
     "own loop, stage 2, cpu": layout(2, "cpu", is_own_loop=True),
 }
@@ -81,7 +84,8 @@ def two(launch, folder):
         return {"path": str(folder / name)}
 
     cases = {name: ["train", keywords] for name, keywords in (ON_TWO | HALF).items()}
-    for name, keywords in [*((name, ON_TWO[name]) for name in SAVED), ("sgd", SGD)]:
+    others = {"sgd": SGD, "adagrad": layout(0, pipeline=2, optimizer="by_shape")}
+    for name, keywords in ({name: ON_TWO[name] for name in SAVED} | others).items():
         cases[f"save {name}"] = ["save", keywords | at(name)]
         cases[f"resume {name}"] = ["resume", keywords | at(name) | {"is_used": True}]
     cases["resume with other settings"] = ["resume", layout(2, "cpu", gradient_clipping=None) | at("stage 1")]
@@ -91,6 +95,7 @@ def two(launch, folder):
     cases["overflow"] = ["train", layout(3, **too_large)]
     cases["json"] = ["from_json", {"config": JSON}]
     cases["tensor"] = ["refusal", {"action": "train", "parallel": {"model_parallel": 2}}]
+    cases["adafactor"] = ["refusal", {"action": "train"} | layout(1, optimizer="adafactor")]
     zenflow = {"config": {"zero_optimization": {"zenflow": {}}}}
     cases["zenflow"] = ["refusal", {"action": "train"} | layout(2, deepspeed=zenflow)]
     return launch(2, cases)
@@ -155,7 +160,7 @@ def test_an_overflow_is_reported_as_an_infinite_norm(two):
     assert two["overflow"][0]["log"][0][1::2] == [float("inf")] * 4
 
 
-@pytest.mark.parametrize("name", [*SAVED, "sgd", "with other settings"])
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "adagrad", "with other settings"])
 def test_resuming_gives_the_uninterrupted_weights(two, name):
     assert two[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
@@ -183,6 +188,7 @@ def test_a_trainers_json_file_drives_the_engine(two):
 
 def test_prepare_refuses_by_name(two):
     assert "parallel.model_parallel" in two["tensor"][0]
+    assert "Adafactor would update wrongly" in two["adafactor"][0]
     assert "deepspeed.config.zero_optimization.zenflow" in two["zenflow"][0]
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 import distcore
+from distcore_paddle.workarounds import has_gpubox
 
 _SERVER_BUILD = (
     "install paddlepaddle 3.0.0 with protobuf<7; from distcore's checkout: pip install './plugins/distcore-paddle[ps]'"
@@ -64,7 +65,7 @@ def missing_for_servers(mode: str) -> Iterator[distcore.Finding]:
     # is_compiled_with_brpc() is true on builds that have no server at all.
     operators, build = set(core.get_all_op_names()), f"this build of Paddle {paddle.__version__}"
     if mode == "gpubox":
-        if not (hasattr(core, "PSGPU") and core._is_compiled_with_heterps()):
+        if not has_gpubox():
             hint = "use a GPU build of Paddle compiled with -DWITH_PSCORE=ON -DWITH_HETERPS=ON, or the strategy async"
             yield distcore.Finding.error("unsupported-build", "strategy", f"{build} cannot run gpubox", hint)
     elif not (hasattr(core, "DistFleetWrapper") and "distributed_lookup_table" in operators):

@@ -97,6 +97,7 @@ def prepare(plan: distcore.Plan, model: Any, optimizer: Any, scaler: Any) -> tup
         raise distcore.ConfigError(
             distcore.Finding.error("unsupported-model", "parallel.pipeline_stage", message, hint)
         )
+    model.clear_gradients(set_to_zero=False)  # what a trial pass has left would go into the first step
     if plan.gradient_clipping is not None:
         hybrid.set_clipping(optimizer, plan.gradient_clipping)
     if plan.precision == "bf16":

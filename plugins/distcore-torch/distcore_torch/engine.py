@@ -57,7 +57,8 @@ class Engine(ABC):
         if not callable(make_optimizer):
             hint = "pass lambda model: torch.optim.AdamW(model.parameters())"
             refuse("make_optimizer", "expected a function, since sharding replaces the parameters", hint)
-        self._build(model)
+        is_module = isinstance(model, torch.nn.Module)
+        self._build(_without_gradients(model) if is_module else lambda: _without_gradients(model()))
 
     @abstractmethod
     def _build(self, model: Any) -> None:
@@ -259,3 +260,10 @@ class Engine(ABC):
             if self.strategy.is_main:
                 write_safetensors(state, file)
         return file
+
+
+def _without_gradients(model: Any) -> Any:
+    """What a trial backward pass has left would otherwise go into the first update."""
+    if isinstance(model, torch.nn.Module):
+        model.zero_grad()
+    return model

@@ -79,6 +79,9 @@ def shard(root: Any, units: Iterable[Any], slots: Slots, mesh: Any, plan: distco
     """FSDP2 for the units inside ``root``, then for the rest of it. Scalars, which it cannot split, stay whole."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+    for parameter in root.parameters():
+        if not parameter.is_contiguous():  # as in channels_last, which FSDP2 cannot split
+            parameter.data = parameter.data.contiguous()
     settings = {
         "mesh": mesh["replicate", "shard"] if plan.layout.size("replicate") > 1 else mesh["shard"],
         "ignored_params": {parameter for parameter in root.parameters() if not parameter.ndim},

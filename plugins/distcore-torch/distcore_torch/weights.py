@@ -16,11 +16,20 @@ from distcore_torch.group import ProcessGroupStrategy
 from distcore_torch.parts import refuse
 
 
-def replace_data(parameter: Any, data: Any) -> None:
-    """Change what a parameter holds, even across the meta device, while every tie to it stays."""
+def _swap(parameter: Any, data: Any) -> None:
+    """Raises RuntimeError where an autograd graph holds the parameter, as after a trial pass or under weight_norm."""
     new = nn.Parameter(data, requires_grad=parameter.requires_grad)
     vars(new).update(vars(parameter) | vars(new))
     torch.utils.swap_tensors(parameter, new)
+
+
+def replace_data(parameter: Any, data: Any) -> None:
+    """Change what a parameter holds, even across the meta device, while every tie to it stays."""
+    try:
+        _swap(parameter, data)
+    except RuntimeError:
+        if not data.is_meta:  # emptying it would free nothing, since the graph keeps its memory
+            parameter.data = data
 
 
 def hollow(parameter: Any) -> None:
@@ -47,8 +56,11 @@ def _without_values(factory: Callable[[], Any], generators: Mapping[str, bytes],
     # Unlike `with torch.device("meta")`, this leaves buffers and plain tensors real, and from_pretrained() allows it.
     try:
         with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: hollow(new)):
-            return factory()
-    except Exception:  # it reads or moves its own weights; any other fault is raised again below
+            model = factory()
+        for parameter in model.parameters():  # one that cannot be swapped now could not be filled later
+            _swap(parameter, torch.empty_like(parameter, device="meta"))
+        return model
+    except Exception:  # it reads, moves or computes with its own weights; any other fault is raised again below
         randomness.restore(generators, device)
     return factory()
 

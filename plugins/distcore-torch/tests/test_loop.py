@@ -39,6 +39,11 @@ def test_mixed_precision_stays_near_fp32(cases, layout, precision, dtype):
     assert main["scheduled"] == 2
 
 
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+def test_a_trial_pass_before_prepare_leaves_no_trace(cases, layout):
+    assert cases[f"tried, {layout}"][0] < 1e-6
+
+
 def test_fsdp_can_gather_in_the_low_precision(cases):
     assert cases["cast"][0]["types"] == ["in torch.bfloat16", "torch.bfloat16"]
     assert cases["cast"][0]["distance"] < 0.01

@@ -17,11 +17,19 @@ from deepspeed.accelerator import get_accelerator
 import distcore
 
 
+def after_a_trial_pass(build):
+    model = build()
+    model.trial = toy.loss_fn(model, toy.BATCHES[0])[0]
+    model.trial.backward(retain_graph=True)
+    return model
+
+
 @contextmanager
-def prepared(parallel=(), factory=False, hidden=11, optimizer="adam", seed=0, recompute=False, **config):
+def prepared(parallel=(), factory=False, hidden=11, optimizer="adam", seed=0, recompute=False, tried=False, **config):
     defaults = {"gradient_clipping": toy.CLIP, "batch": {"global_size": toy.ROWS, "accumulation": 2}}
     with distcore.get_strategy("deepspeed", {"parallel": dict(parallel), **defaults, **config}) as strategy:
         build = partial(toy.seeded, seed + dist.get_rank(), hidden)  # only rank 0 draws the reference's weights
+        build = partial(after_a_trial_pass, build) if tried else build
         model, keywords = build if factory else build(), {"stages": toy.Model.layers, "recompute": recompute}
         engine = strategy.prepare(model, getattr(toy, optimizer), toy.loss_fn, **keywords)
         yield engine

@@ -44,6 +44,7 @@ class Model(nn.Module):
         self.head.weight = self.embed.weight
         nn.init.normal_(self.embed.weight, std=0.5)
         self.blocks[1].up.weight.requires_grad_(False)
+        self.blocks[2].up.weight.data = self.blocks[2].up.weight.data.t().contiguous().t()  # as channels_last strides
 
     def layers(self):
         return [self.embed, *self.blocks, self.head]
@@ -71,6 +72,17 @@ def adam(model):
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), None
+
+
+def by_shape(model):
+    """Only matrices decay. Adagrad also makes its state before the first step."""
+    groups = [[each for each in model.parameters() if (each.ndim > 1) == is_matrix] for is_matrix in (True, False)]
+    groups = [{"params": groups[0], "weight_decay": 0.5}, {"params": groups[1]}]
+    return torch.optim.Adagrad(groups, lr=0.01, initial_accumulator_value=0.01), None
+
+
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters()), None
 
 
 def loss_fn(model, batch):

@@ -15,3 +15,10 @@ def require_known_release(mode: str) -> None:
         message = f"{mode} crashes in Paddle as shipped, and distcore repairs it for 3.0, not {paddle.__version__}"
         hint = "install paddlepaddle 3.0.0 with protobuf<7, or use the strategy async or geo"
         raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "strategy", message, hint))
+
+
+def has_gpubox() -> bool:
+    """Paddle has no public probe for it."""
+    from paddle.base import core
+
+    return hasattr(core, "PSGPU") and bool(core._is_compiled_with_heterps())

@@ -47,6 +47,7 @@ def train(name, config):
     with distcore.get_strategy("paddle", config) as strategy:
         plan, layers = strategy.plan, make_layers()
         first = [parameter.numpy().copy() for parameter in weights(layers)]
+        nn.Sequential(*layers)(split(BATCHES[0])[0]).sum().backward()  # a trial pass must leave no trace
         if "pipeline" in name:
             if plan.parallel.zero_stage:
                 with pytest.raises(distcore.ConfigError, match="topology="):

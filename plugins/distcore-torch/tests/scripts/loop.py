@@ -77,6 +77,26 @@ def means(parallel):
         return {"distance": against(engine, expected), "evaluation": evaluation, "was_split": all(seen)}
 
 
+def tried_before(parallel):
+    """A module, and a factory's, that comes with the gradients and the graph of a trial pass."""
+    (x, y), expected, distances = data(), mlp(), []
+    descend(expected, mse(expected, x, y))
+
+    def tried():
+        model = mlp()
+        model.trial = mse(model, x, y)
+        model.trial.backward(retain_graph=True)
+        return model
+
+    for model in (tried(), tried):
+        with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
+            own = slice(strategy.data_rank, None, strategy.plan.parallel.data_parallel)
+            engine = strategy.prepare(model, sgd, mse)
+            engine.step(x[own], y[own])
+            distances.append(against(engine, expected))
+    return max(distances)
+
+
 def precision(name, parallel, **options):
     types = set()
 
@@ -177,13 +197,14 @@ class Uneven(nn.Module):
         super().__init__()
         self.used, self.late, self.unused, self.gain = mlp()[0], mlp()[2], mlp()[0], nn.Parameter(torch.tensor(2.0))
         self.late.requires_grad_(False)
+        self.used.weight.data = self.used.weight.data.t().contiguous().t()
 
     def forward(self, x):
         return self.late(self.used(x)) * self.gain
 
 
 def odd_parameters(parallel):
-    """One is a scalar, one is never used, and one is thawed after the first step."""
+    """One is a scalar, one is never used, one is not contiguous, and one is thawed after the first step."""
     (x, y), expected = data(), Uneven()
     with toy.strategy_for(parallel, gradient_clipping=None, torch={"find_unused_parameters": True}) as strategy:
         engine = strategy.prepare(Uneven(), sgd, mse)
@@ -267,6 +288,7 @@ toy.report(
             for kind in ("bf16", "fp16")
             for name in ("ddp", "fsdp", "pipeline")
         },
+        **{f"tried, {name}": partial(tried_before, LAYOUTS[name]) for name in ("ddp", "fsdp", "pipeline")},
         "cast": partial(precision, "bf16", FSDP, cast_parameters=True),
         **{f"odd, {name}": partial(odd_parameters, LAYOUTS[name]) for name in ("ddp", "zero1", "fsdp")},
         **{f"export, {name}": partial(export, LAYOUTS[name]) for name in ("fsdp", "pipeline")},
