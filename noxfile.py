@@ -1,14 +1,22 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["nox", "flit_core", "pip"]
+# ///
 """Every check and task of the project. Each session has its own virtualenv, since the frameworks' pins conflict."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import functools
 import hashlib
+import logging
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import flit_core.buildapi
 import nox
 
 nox.options.default_venv_backend = "venv"
@@ -19,14 +27,12 @@ nox.options.allow_parallel = True
 PLUGINS = sorted(str(path.parent) for path in Path("plugins").glob("*/pyproject.toml"))
 PROJECTS = [".", *PLUGINS]
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
-#: For each cluster, the backends that its tests train with.
-CLUSTERS = {
-    "slurm": ["torch", "deepspeed", "lightning", "paddle", "paddle-ps", "mindspore"],
-    "kubeflow": ["torch"],
-    "sagemaker": ["torch"],
-    "mpi": ["torch"],
-}
+BACKENDS = ["lightning", "deepspeed", "torch", "paddle", "paddle-ps", "mindspore"]
+#: For each cluster, the backends that its tests train with. ``matrix`` has the other pairs.
+CLUSTERS = {"slurm": BACKENDS, "kubeflow": ["torch"], "sagemaker": ["torch"], "mpi": ["torch"]}
 NO_FRAMEWORK = "not (framework or parameter_server or cluster or packaging)"
+#: nox's own pip serves every virtualenv. Giving each its own would add minutes to a fresh run.
+task = functools.partial(nox.session, venv_params=["--without-pip"])
 
 
 def install(session: nox.Session, *requirements: str, projects: Sequence[str] = PROJECTS) -> None:
@@ -42,13 +48,23 @@ def install(session: nox.Session, *requirements: str, projects: Sequence[str] = 
     with open(folder / "installed", "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)  # a cluster's session may be preparing the same backend
         stamp.seek(0)
-        if stamp.read() == digest:
+        if (before := stamp.read()) == digest:
             return
-        pip = ("--compile", "--constraint", "tests/constraints.txt")
-        session.install(*pip, "flit_core", *requirements)
-        session.install(*pip, "--no-build-isolation", *(f"--editable={project}" for project in projects))
+        pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--compile")
+        wheels = [editable_wheel(project, folder.resolve()) for project in projects]
+        if before:  # pip would keep the old metadata of a version that it already has
+            session.run_install(*pip, "--force-reinstall", "--no-deps", *wheels, external=True, silent=True)
+        arguments = ("--constraint", "tests/constraints.txt", *requirements, *wheels)
+        session.run_install(*pip, *arguments, external=True, silent=True)
         stamp.truncate(0)
         stamp.write(digest)
+
+
+def editable_wheel(project: str, folder: Path) -> Path:
+    """What ``pip install --editable`` would build, without the processes that it starts for each project."""
+    logging.getLogger("flit_core").setLevel(logging.WARNING)
+    with contextlib.chdir(project):
+        return folder / flit_core.buildapi.build_editable(str(folder))
 
 
 def backend_python(session: nox.Session, name: str) -> str:
@@ -65,11 +81,8 @@ def pytest(session: nox.Session, marks: str, *paths: str, backends: Sequence[str
     session.run("pytest", temporary, "--durations=5", "-m", marks, *paths, *session.posargs, env=env)
 
 
-@nox.session
-@nox.parametrize(
-    "name",
-    [nox.param(name, id=name) for name in ("lightning", "deepspeed", "torch", "paddle", "paddle-ps", "mindspore")],
-)
+@task
+@nox.parametrize("name", [nox.param(name, id=name) for name in BACKENDS])
 def backend(session: nox.Session, name: str) -> None:
     """One backend on its real framework."""
     plugin, _, variant = name.partition("-")
@@ -78,21 +91,21 @@ def backend(session: nox.Session, name: str) -> None:
     pytest(session, "parameter_server" if variant else "framework", tests)
 
 
-@nox.session
+@task
 def core(session: nox.Session) -> None:
     """The core, with no plugin installed."""
     install(session, *TEST_TOOLS, projects=["."])
     pytest(session, NO_FRAMEWORK, "tests/core")
 
 
-@nox.session
+@task
 def plugins(session: nox.Session) -> None:
     """Every plugin, with no framework installed."""
     install(session, *TEST_TOOLS)
     pytest(session, NO_FRAMEWORK, "tests/together", "plugins")
 
 
-@nox.session
+@task
 def lint(session: nox.Session) -> None:
     """ruff on all code; strict mypy and import-linter on the source."""
     install(session, "ruff", "mypy", "import-linter", "pytest", "tomli")
@@ -102,23 +115,30 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports")
 
 
-@nox.session
+@task
 @nox.parametrize("name", [nox.param(name, id=name) for name in CLUSTERS])
 def cluster(session: nox.Session, name: str) -> None:
     """One cluster's plugin on the real scheduler, API server or toolkit."""
     tests = f"plugins/distcore-{name}/tests"
     install(session, *TEST_TOOLS, "-r", f"{tests}/requirements.txt")
-    pytest(session, "cluster", tests, backends=CLUSTERS[name])
+    pytest(session, "cluster and not matrix", tests, backends=CLUSTERS[name])
 
 
-@nox.session
+@task(default=False)
+def matrix(session: nox.Session) -> None:
+    """Every backend's example on Kubeflow, SageMaker and MPI."""
+    install(session, *TEST_TOOLS)
+    pytest(session, "matrix", "plugins", backends=BACKENDS)
+
+
+@task
 def packaging(session: nox.Session) -> None:
     """Wheels, sdists and git URLs, installed outside the checkout; third parties' plugins; the tutorial."""
-    install(session, *TEST_TOOLS, "build", "uv", projects=["."])
+    install(session, *TEST_TOOLS, "build", "flit_core", "pip", "uv", projects=["."])
     pytest(session, "packaging", "tests/packaging", backends=["lightning"])
 
 
-@nox.session(python="3.10")
+@task(python="3.10")
 def minimums(session: nox.Session) -> None:
     """The oldest Python, with the lowest version of each dependency that we declare."""
     declared = [nox.project.load_toml(f"{project}/pyproject.toml")["project"]["dependencies"] for project in PROJECTS]
@@ -130,21 +150,28 @@ def minimums(session: nox.Session) -> None:
     pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/core")
 
 
-@nox.session(python=["3.12", "3.13"])
+@task(python=["3.12", "3.13"])
 def pythons(session: nox.Session) -> None:
     """The core on the newer Pythons."""
     install(session, *TEST_TOOLS, projects=["."])
     pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/core")
 
 
-@nox.session
+@task
 def docs(session: nox.Session) -> None:
     """Build the site strictly, into site/."""
     install(session, "mkdocs")
     session.run("mkdocs", "build", "--strict")
 
 
-@nox.session(default=False)
+@task
+def examples(session: nox.Session) -> None:
+    """Every Python block of the docs, on its real framework."""
+    install(session, *TEST_TOOLS)
+    pytest(session, "framework", "tests/docs", backends=BACKENDS)
+
+
+@task(default=False)
 def demo(session: nox.Session) -> None:
     """Train a digit classifier with Lightning on two processes."""
     projects = [".", "plugins/distcore-torch", "plugins/distcore-lightning"]
@@ -153,7 +180,7 @@ def demo(session: nox.Session) -> None:
     session.run("distcore", "run", "-c", config, *session.posargs, script)
 
 
-@nox.session(default=False, venv_backend="none")
+@task(default=False, venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Run the benchmarks that are named, or all. Keep the machine quiet meanwhile."""
     backends = {"launcher": "torch", "preflight": "torch", "engine": "torch", "engine_deepspeed": "deepspeed"}

@@ -2,6 +2,7 @@
 
 distcore run -n 2 -c examples/torch/train.yaml examples/torch/train.py
 distcore run -n 2 -c examples/torch/train.yaml --set parallel.zero_stage=3 examples/torch/train.py
+distcore run -n 2 -c examples/torch/deepspeed.yaml examples/torch/train.py
 distcore run -n 4 -c examples/torch/train.yaml --set parallel.model_parallel=2 --set parallel.pipeline_stage=2 ...
 """
 

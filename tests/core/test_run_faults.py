@@ -52,6 +52,7 @@ def test_a_rank_that_fails_slowly_is_still_the_first_failure(cli, script, toy):
     assert "distcore: rank 1 " in cli("run", "-n", 2, script(body), code=7).stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_ignores_term_is_killed_after_the_grace(cli, script, mode):
     body = """
         signal.signal(signal.SIGTERM, lambda *_: print("got TERM"))
@@ -167,6 +168,7 @@ def test_a_batch_script_can_tell_stopped_from_finished(cli, script, toy, signall
     cli("run", "--set", "toy.servers=1", script(body), env={"DISTCORE_STOPPED_CODE": "75"}, code=code)
 
 
+@pytest.mark.slow
 def test_a_wrappers_children_get_the_signal_and_their_grace(start, script, ready):
     body = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), sys.exit('saved'))); ready(); time.sleep(600)"
     job = start("--grace", 60, "--no-python", "sh", "-c", f"{psutil.Process().exe()} {script(body)}; true")
@@ -187,12 +189,14 @@ def test_a_server_that_fails_ends_the_job(cli, script, toy):
 
 
 @pytest.mark.parametrize("instead", ["time.sleep(600)", "sys.exit(0)"])
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named(cli, script, toy, instead):
     body = f"import distcore\nif rank == 1: {instead}\ndistcore.get_strategy('toy').setup()"
     stderr = cli("run", "-n", 2, "--join-timeout", 1, script(body), code=1).stderr
     assert stderr.startswith(f"distcore: rank 1 on {socket.gethostname()} did not join within 1 s")
 
 
+@pytest.mark.slow
 def test_the_join_timeout_does_not_limit_a_job_that_has_joined(cli, script, toy):
     body = "import distcore\ns = distcore.get_strategy('toy'); ready(); wait_for(f'ready-{1 - rank}')\nwith s: time.sleep(3)"
     cli("run", "-n", 2, "--join-timeout", 2, script(body))
@@ -245,6 +249,7 @@ def test_twenty_jobs_at_once_do_not_collide(start, script, ready):
     assert [job.wait(60) for job in jobs] == [0] * 20
 
 
+@pytest.mark.slow
 def test_an_idle_launcher_sleeps_and_binds_only_loopback(start, script, ready):
     job = start("-n", 2, script("ready(); time.sleep(600)"))
     launchers = [psutil.Process(job.pid), psutil.Process(ready(2)[0]).parent()]

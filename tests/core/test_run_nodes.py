@@ -144,6 +144,7 @@ def test_a_node_that_is_killed_ends_the_others(node, script, ready, victim):
     assert (codes[0] != 0, f"distcore: node {victim} on" in errors[0]) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_rank_on_another_node_that_never_joins_is_named(node, script, toy):
     name = script("import distcore\nrank and time.sleep(600)\ndistcore.get_strategy('toy').setup()")
     _, _, errors = finish(node(0, "--join-timeout", 60, name), node(1, "--join-timeout", 3, name))

@@ -22,6 +22,7 @@ def test_lines_are_whole_prefixed_and_keep_their_stream(cli, script, mode):
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-prefix"]])
+@pytest.mark.slow
 def test_a_slow_half_line_is_not_cut(cli, script, flags):
     body = "os.write(1, b'half'); time.sleep(0.3 + rank); os.write(1, b' and half\\n')"
     lines = cli("run", "-n", 2, *flags, script(body)).stdout.splitlines()
@@ -48,6 +49,7 @@ def test_a_closed_pipe_does_not_end_the_job_or_its_log(start, script):
     assert logs == {f"rank-{rank}.log": "".join(f"{n}\n" for n in range(50000)) for rank in (0, 1)}
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_neither_loses_output_nor_blocks_signals(start, script, ready, until, is_alive):
     flood = "for n in range(200): os.write(1, b'x' * 99999 + b'\\n'); n == 20 and ready()"
     job = start("--grace", 0.5, script(flood + "\nready('end')"))

@@ -7,37 +7,14 @@ import shlex
 import shutil
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from hosts import namespace, path_with, run_on_two_hosts, running
 from ruamel.yaml import YAML
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "kubeflow"
-
-
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, timeout=60)
-
-
-@contextmanager
-def namespace(label):
-    name = f"distcore-{label}-{os.getpid()}"
-    ip("netns", "add", name)
-    try:
-        ip("-n", name, "link", "set", "lo", "up")
-        yield name
-    finally:
-        ip("netns", "delete", name)
-
-
-@contextmanager
-def running(command, log, **options):
-    with open(log, "wb") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def expand(text, variables):
@@ -108,34 +85,12 @@ def load():
 
 @pytest.fixture
 def run_pods(require_programs, tmp_path):
-    """Run two pods, each with its own network, host name and processes, and give the first one's output."""
+    """Run two pods of an image that holds ``python`` and, in ``cwd``, the script; give their output."""
     require_programs("ip", "unshare", root=True)
 
-    def run(pods, python):
-        hosts = tmp_path / "hosts"
-        hosts.write_text("127.0.0.1 localhost\n" + "".join(f"10.0.0.{n + 1} {pod[0]}\n" for n, pod in enumerate(pods)))
-        with ExitStack() as stack:
-            names = [stack.enter_context(namespace(f"pod{n}")) for n in range(2)]
-            ip("-n", names[0], "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", names[1])
-            for n, name in enumerate(names):
-                ip("-n", name, "address", "add", f"10.0.0.{n + 1}/24", "dev", "eth0")
-                ip("-n", name, "link", "set", "eth0", "up")
-            processes, logs = [], [tmp_path / f"pod{n}.log" for n in range(2)]
-            for name, log, (host, command, variables) in zip(names, logs, pods, strict=True):
-                isolate = ["ip", "netns", "exec", name, "unshare", "--uts", "--pid", "--kill-child", "--mount-proc"]
-                enter = 'mount --bind "$1" /etc/hosts && echo "$2" >/proc/sys/kernel/hostname && shift 2 && exec "$@"'
-                path = f"{os.path.dirname(python)}{os.pathsep}{os.environ['PATH']}"
-                command = [*isolate, "sh", "-c", enter, "sh", hosts, host, *command]
-                environ = {**os.environ, **variables, "PATH": path}
-                processes.append(stack.enter_context(running(command, log, env=environ, cwd=EXAMPLES)))
-            deadline = time.monotonic() + 400
-            while None in (codes := [each.poll() for each in processes]) and not any(codes):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
-        output = "\n".join(log.read_text() for log in logs)
-        assert codes == [0, 0], output
-        return output
+    def run(pods, python, cwd=EXAMPLES.parent / "ddp"):
+        hosts = [(host, command, variables | {"PATH": path_with(python)}) for host, command, variables in pods]
+        return run_on_two_hosts(hosts, tmp_path, cwd)
 
     return run
 

@@ -1,23 +1,12 @@
 """Train in two "pods": network namespaces that run a manifest's command with the operator's variables."""
 
 import json
-import math
 import re
 
 import pytest
+from example_jobs import COLLECTIVE, SERVERS, each_of, plain_weights
 
 pytestmark = pytest.mark.cluster
-
-
-def plain_weights():
-    """The example's 20 steps on whole batches, with no framework."""
-    rows = [[math.sin(row * column) for column in (1, 2, 3)] for row in range(24)]
-    weights, truth = [0.0] * 3, [0.5, -0.25, 0.125]
-    for _ in range(20):
-        errors = [sum(x * (w - t) for x, w, t in zip(row, weights, truth, strict=True)) for row in rows]
-        slopes = [2 * sum(error * row[n] for error, row in zip(errors, rows, strict=True)) / 24 for n in range(3)]
-        weights = [weight - 0.1 * slope for weight, slope in zip(weights, slopes, strict=True)]
-    return weights
 
 
 def assert_trained(output, nodes, arguments=()):
@@ -32,6 +21,15 @@ def test_a_rendered_job_trains(kind, procs, cli, examples, load, operator, run_p
     flags = ["-c", examples / "job.yaml", f"--set=kubeflow.kind={kind}", "-n", procs, "--preload=torch"]
     manifest = load(cli("submit", "--to=kubeflow", "--dry-run", *flags, "train.py", *arguments).stdout)
     assert_trained(run_pods(operator(manifest), python_with("torch")), [0] * procs + [1] * procs, arguments)
+
+
+@pytest.mark.matrix
+@each_of(*COLLECTIVE, SERVERS)
+def test_every_backend_trains(example, cli, load, operator, run_pods, python_with, tmp_path):
+    flags = ["-c", example.config, "--nodes", 2, "-n", 1, "--set=kubeflow.image=trainer"]
+    manifest = load(cli("submit", "--to=kubeflow", "--dry-run", *flags, *example.command(tmp_path)).stdout)
+    python = python_with(example.virtualenv)
+    example.assert_trained([run_pods(operator(manifest), python, tmp_path)], python, tmp_path)
 
 
 def test_the_bare_script_is_a_rank_under_an_old_operator(run_pods, python_with):

@@ -76,15 +76,6 @@ def losses_alone(example):
     return pytest.approx([first, final], abs=2e-4)
 
 
-def test_the_example_under_mpirun(example, losses_alone, require_programs):
-    require_programs("mpirun.openmpi")
-    command = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2", sys.executable, example]
-    address = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(distcore.free_port())}
-    done = subprocess.run(command, env={**os.environ, **QUIET, **address}, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert losses_in(done.stdout) == (2, losses_alone)
-
-
 def test_the_example_under_msrun(example, losses_alone, require_programs, tmp_path):
     require_programs("ip")
     folder = Path(sys.executable).parent

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from example_jobs import COLLECTIVE, each_of
 
 import distcore
 
@@ -26,10 +27,10 @@ def mpirun(request, require_programs):
     if request.param == "mpirun.mpich":  # its jobs have nothing to tell them apart by, and tests may run side by side
         environ["MASTER_PORT"] = str(distcore.free_port())
 
-    def run(*command):
+    def run(*command, env=None):
         arguments = [request.param, "-n", "2", *map(str, command)]
         return subprocess.run(
-            arguments, env=environ, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
+            arguments, env=environ | (env or {}), stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
         )
 
     return run
@@ -42,6 +43,16 @@ def test_two_ranks_end_with_the_weights_of_plain_pytorch(mpirun, python_with):
     assert (name, ranks) == ("mpi", "2")
     assert float(moved) > 0.01
     assert float(apart) < 1e-6
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("mpirun", ["mpirun.openmpi"], indirect=True)
+@each_of(*COLLECTIVE)
+def test_every_backend_trains(example, mpirun, python_with, tmp_path):
+    python = python_with(example.virtualenv)
+    done = mpirun(python, *example.command(tmp_path), env={"DISTCORE_CONFIG": str(example.config)})
+    assert done.returncode == 0, done.stderr
+    example.assert_trained([done.stdout], python, tmp_path)
 
 
 def test_run_refuses_to_start_beside_another_rank(mpirun):

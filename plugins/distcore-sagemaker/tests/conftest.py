@@ -2,24 +2,12 @@
 
 import json
 import os
-import subprocess
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from hosts import run_on_two_hosts
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sagemaker"
-
-# The toolkit's MPI runner appends to /etc/environment, so each host gets a scratch file there.
-ENTER = """
-set -e
-mount --bind "$1" /etc/hosts
-[ ! -e /etc/environment ] || mount --bind "$2" /etc/environment
-echo "$3" >/proc/sys/kernel/hostname
-shift 3
-exec "$@"
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +46,7 @@ def provision(tmp_path):
         for host, group in {host: each for each in groups for host in each["hosts"]}.items():
             for folder in ("input/config", "code", "model", "output/data"):
                 (tmp_path / host / folder).mkdir(parents=True)
-            (tmp_path / host / "code" / "train.py").write_bytes((EXAMPLES / "train.py").read_bytes())
+            (tmp_path / host / "code" / "train.py").write_bytes((EXAMPLES.parent / "ddp/train.py").read_bytes())
             files = {
                 "hyperparameters": request["HyperParameters"],
                 "inputdataconfig": {channel["ChannelName"]: {} for channel in request.get("InputDataConfig", [])},
@@ -78,43 +66,14 @@ def provision(tmp_path):
     return write
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, timeout=60)
-
-
 @pytest.fixture
 def run_hosts(require_programs, tmp_path):
-    """Run one command on two hosts, each with its own network, host name, mounts and processes."""
+    """Run one command on both provisioned hosts, and give their output."""
     require_programs("ip", "unshare", root=True)
 
     def run(bases, command, variables):
-        (tmp_path / "hosts").write_text("127.0.0.1 localhost\n10.0.0.1 algo-1\n10.0.0.2 algo-2\n")
-        (tmp_path / "environment").touch()
-        names, processes = [f"distcore-{base.name}-{os.getpid()}" for base in bases], []
-        with ExitStack() as stack:
-            for name in names:
-                ip("netns", "add", name)
-                stack.callback(ip, "netns", "delete", name)
-            ip("-n", names[0], "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", names[1])
-            for n, name in enumerate(names):
-                ip("-n", name, "address", "add", f"10.0.0.{n + 1}/24", "dev", "eth0")
-                for link in ("lo", "eth0"):
-                    ip("-n", name, "link", "set", link, "up")
-            for name, base in zip(names, bases, strict=True):
-                isolate = ["ip", "netns", "exec", name, "unshare", "--uts", "--pid", "--kill-child", "--mount-proc"]
-                enter = ["sh", "-c", ENTER, "sh", tmp_path / "hosts", tmp_path / "environment", base.name]
-                environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base), "TRAINING_JOB_NAME": "job", **variables}
-                log = stack.enter_context(open(base / "log", "wb"))
-                process = subprocess.Popen([*isolate, *enter, *command], env=environ, stdout=log, stderr=log)
-                processes.append(stack.enter_context(process))
-                stack.callback(process.kill)
-            deadline = time.monotonic() + 400
-            while None in (codes := [each.poll() for each in processes]) and not any(codes):
-                if time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
-        output = "\n".join((base / "log").read_text() for base in bases)
-        assert codes == [0, 0], output
-        return output
+        shared = {"TRAINING_JOB_NAME": "job", **variables}
+        hosts = [(base.name, command, shared | {"SAGEMAKER_BASE_DIR": str(base)}) for base in bases]
+        return run_on_two_hosts(hosts, tmp_path)
 
     return run

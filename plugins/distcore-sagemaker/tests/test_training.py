@@ -1,12 +1,13 @@
 """Train on two made-up hosts, under the real sagemaker-training toolkit and through a submitted job's entry point."""
 
 import json
-import math
 import os
 import subprocess
 import sys
 
 import pytest
+from example_jobs import COLLECTIVE, SERVERS, each_of, plain_weights
+from hosts import path_with
 
 from distcore_sagemaker import distribution_hyperparameters
 from distcore_sagemaker.container import host_variables
@@ -16,17 +17,6 @@ pytestmark = pytest.mark.cluster
 ON = {"enabled": True}
 TOOLKIT = [sys.executable, "-c", "from sagemaker_training.trainer import train; train()"]
 ARGUMENTS = ["--note", "a b\n$(echo c) 'd'"]
-
-
-def plain_weights():
-    """The example's 20 steps on whole batches, with no framework."""
-    rows = [[math.sin(row * column) for column in (1, 2, 3)] for row in range(24)]
-    weights, truth = [0.0] * 3, [0.5, -0.25, 0.125]
-    for _ in range(20):
-        errors = [sum(x * (w - t) for x, w, t in zip(row, weights, truth, strict=True)) for row in rows]
-        slopes = [2 * sum(error * row[n] for error, row in zip(errors, rows, strict=True)) / 24 for n in range(3)]
-        weights = [weight - 0.1 * slope for weight, slope in zip(weights, slopes, strict=True)]
-    return weights
 
 
 def assert_trained(bases, nodes, arguments):
@@ -40,7 +30,7 @@ def assert_trained(bases, nodes, arguments):
 def image(python_with):
     """The variables of a PyTorch image. Here the toolkit and torch are in two virtualenvs."""
     return {
-        "PATH": f"{os.path.dirname(python_with('torch'))}{os.pathsep}{os.environ['PATH']}",
+        "PATH": path_with(python_with("torch")),
         "SAGEMAKER_TRAINING_MODULE": "sagemaker_pytorch_container.training:main",
     }
 
@@ -50,6 +40,17 @@ def test_a_submitted_job_trains(dry_run, provision, run_hosts, image):
     bases = provision(request)
     run_hosts(bases, request["AlgorithmSpecification"]["ContainerEntrypoint"], image)
     assert_trained(bases, [0, 0, 1, 1], ARGUMENTS)
+
+
+@pytest.mark.matrix
+@each_of(*COLLECTIVE, SERVERS)
+def test_every_backend_trains(example, cli, provision, run_hosts, python_with, tmp_path):
+    section = {"image": "trainer", "instance_type": "ml.c5.xlarge", "output_path": "s3://bucket"}
+    section["role"] = "arn:aws:iam::123456789012:role/Training"
+    flags = ["-c", example.config, "--nodes", 2, "-n", 1, f"--set=sagemaker={json.dumps(section)}"]
+    request = json.loads(cli("submit", "--to=sagemaker", "--dry-run", *flags, *example.command(tmp_path)).stdout)
+    python, entry = python_with(example.virtualenv), request["AlgorithmSpecification"]["ContainerEntrypoint"]
+    example.assert_trained([run_hosts(provision(request), entry, {"PATH": path_with(python)})], python, tmp_path)
 
 
 def test_a_submitted_job_that_needs_the_toolkit_trains_under_it(dry_run, provision, run_hosts, image):

@@ -2,6 +2,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from captures import read_captured
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,17 +12,7 @@ from distcore_slurm.environment import SlurmEnvironment
 
 pytestmark = pytest.mark.filterwarnings("error::distcore.DistcoreWarning")
 
-
-def read_captured():
-    contexts = {}
-    for block in Path(__file__).with_name("captured.txt").read_text().split("\n[")[1:]:
-        name, _, text = block.partition("]")
-        shared, *own = text.split("\n-")
-        contexts[name] = [dict(word.split("=", 1) for word in f"{shared} {each}".split()) for each in own]
-    return contexts
-
-
-CAPTURED = read_captured()
+CAPTURED = read_captured(Path(__file__).with_name("captured.txt"))
 #: For each step, the host of each rank.
 STEPS = {
     "array-3": "1",

@@ -1,11 +1,14 @@
-"""Fit a linear model with PyTorch's DistributedDataParallel. Nothing in it is about Kubernetes.
+"""Fit a linear model with PyTorch's own DistributedDataParallel, on a laptop or on any cluster.
 
-distcore run --nodes 1 -c examples/kubeflow/job.yaml examples/kubeflow/train.py
+distcore run --nodes 1 -c examples/kubeflow/job.yaml examples/ddp/train.py
 distcore submit --to kubeflow -c examples/kubeflow/job.yaml train.py
+distcore submit --to sagemaker -c examples/sagemaker/job.yaml train.py
 """
 
 import json
+import os
 import sys
+from pathlib import Path
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -30,4 +33,7 @@ if __name__ == "__main__":
 
         nodes = strategy.all_gather(strategy.environment.node_rank)
         if strategy.is_main:
-            print(json.dumps({"weights": layer.weight[0].tolist(), "nodes": nodes, "arguments": sys.argv[1:]}))
+            result = json.dumps({"weights": layer.weight[0].tolist(), "nodes": nodes, "arguments": sys.argv[1:]})
+            print(result)
+            if folder := os.environ.get("SM_MODEL_DIR"):  # SageMaker keeps only what is saved there
+                Path(folder, "model.json").write_text(result)

@@ -1,0 +1,67 @@
+import os
+import signal
+
+import torch
+from page import run
+from torch import nn
+from torch.distributed.fsdp import fully_shard  # noqa: F401
+from torch.nn.functional import cross_entropy  # noqa: F401
+
+import distcore
+
+TOKENS = torch.arange(24).view(4, 6) % 8
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(8, 4), nn.Linear(4, 8)
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, tokens):
+        return self.head(self.blocks[1](self.blocks[0](self.embed(tokens))))
+
+
+def make_optimizer(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def batch_for(step):
+    """The job is warned during its third step."""
+    if step == 2:
+        os.kill(os.getpid(), signal.SIGUSR1)
+    return TOKENS, TOKENS
+
+
+def batches_from(start):
+    return ((position, batch_for(position)) for position in range(start, 5))
+
+
+padded_loss = run("training-loop.md", 1)["loss_fn"]
+
+model, total = Network(), 5
+assert run("clusters/slurm.md", 0)["engine"].steps == 3
+assert run("clusters/slurm.md", 0)["engine"].steps == 5
+
+
+def loss_fn(model, batch):
+    return padded_loss(model, *batch)
+
+
+assert run("training-loop.md", 0)["engine"].steps == 3
+assert run("training-loop.md", 0)["engine"].steps == 5
+
+with distcore.get_strategy() as strategy:
+    engine, my_loss, micro_batches = strategy.prepare(model, make_optimizer), loss_fn, [batch_for(0)] * 2
+    assert run("training-loop.md", 2)["global_loss"] > run("training-loop.md", 2)["global_loss"]
+
+with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as strategy:
+    model = Network()
+    engine = run("training-loop.md", 3)["engine"]
+    assert engine.step(batch_for(0)) > engine.step(batch_for(0))
+    assert model.head.weight.is_meta == strategy.is_main
+
+model, count = Network(), torch.ones(1)
+run("backends/torch.md", 0)
+assert count == 2
+assert hasattr(model.head.weight, "placements")
