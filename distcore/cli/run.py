@@ -193,6 +193,5 @@ def _torchrun_flags(flags: dict[str, Any], config: Config) -> list[str]:
         "max-restarts": flags["max_restarts"] or None,
         **{name: flags[name.replace("-", "_")] for name in _RENDEZVOUS},
     }
-    return [f"--{name}={value}" for name, value in values.items() if value is not None] + ["--standalone"] * flags[
-        "standalone"
-    ]
+    given = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return [*given, "--standalone"] if flags["standalone"] else given
