@@ -14,7 +14,7 @@ WEIGHTS = ("first", "second", "people", "adverts")
 TABLES = {"table_parameters": {"people": {"shard_num": 4}, "adverts": {"shard_num": 2}}}
 #: For each mode: its options, its number of steps, and the script's flags.
 MODES = {
-    "sync": (TABLES, 25, ("--unbounded",)),
+    "sync": (TABLES, 100, ("--unbounded",)),
     "async": (TABLES, 500, ("--unbounded", "--dataset")),
     "geo": ({"geo_step": 4}, 200, ("--dataset",)),
     "heter": ({"heter_workers": 2, **TABLES}, 200, ("--unbounded", "--dataset")),
@@ -46,7 +46,7 @@ def train(launch, scripts, tmp_path):
 def test_trains_and_the_next_job_goes_on_from_what_it_saved(train, tmp_path, mode):
     options, steps, flags = MODES[mode]
     state = train(mode, options, "--steps", steps, "--save", "model", *flags)
-    assert state["loss_after"] < state["loss_before"] * (0.9 if mode == "sync" else 0.5)
+    assert state["loss_after"] < state["loss_before"] * 0.5
     for name in WEIGHTS:
         assert distance(state[f"{name}_after"], state[f"{name}_before"]) > 0.01, name
     if "table_parameters" in options:
@@ -95,6 +95,25 @@ def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):
 )
 def test_what_paddle_would_ignore_or_crash_on_is_named(train, mode, options, flags, message):
     assert message in train(mode, options, *flags, trainers=1, servers=1, code=1)
+
+
+# The handler stands for a destructor whose lock brpc's sampler thread held at the fork, which is a matter of chance.
+NEVER_DESTROYED = "import ctypes, paddle; libc = ctypes.CDLL(None); libc.__cxa_atexit(libc.pause, None, None)"
+ENDING = """
+import atexit, ctypes, sys
+libc = ctypes.CDLL(None)
+libc.fopen.restype = ctypes.c_void_p
+libc.fputs(b"from C", ctypes.c_void_p(libc.fopen(b"c.txt", b"w")))
+atexit.register(print, "from Python")
+sys.exit(3)
+"""
+
+
+def test_a_preloaded_rank_ends_whatever_was_locked_at_the_fork(cli, tmp_path):
+    (tmp_path / "library.py").write_text(NEVER_DESTROYED)
+    (tmp_path / "ending.py").write_text(ENDING)
+    assert cli("run", "--preload", "library", "ending.py", cwd=tmp_path, code=3, timeout=120).stdout == "from Python\n"
+    assert (tmp_path / "c.txt").read_text() == "from C"
 
 
 ROLES = """

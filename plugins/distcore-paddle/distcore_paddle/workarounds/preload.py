@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 
 import paddle
@@ -25,3 +26,17 @@ def renew() -> None:
     if generator.initial_seed() >= 2**32:
         generator.manual_seed(int.from_bytes(os.urandom(8), "big") >> 11)
     paddle.distributed.parallel._global_parallel_env = None  # get_rank() keeps its first reading of the variables
+    if hasattr(paddle.base.core, "DistFleetWrapper"):
+        _skip_inherited_destructors()
+
+
+def _skip_inherited_destructors() -> None:
+    """End this process, once Python has finalised, before the C++ destructors that the import registered.
+
+    A build with servers starts brpc's sampler thread as it is imported. A lock that the thread holds at the moment of
+    the fork stays locked here, and its owner's destructor would wait on it for ever.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's handlers get the exit code, and run last in, first out
+        libc.on_exit(libc._exit, None)
+        libc.__cxa_atexit(libc.fflush, None, None)
