@@ -166,7 +166,7 @@ def docs(session: nox.Session) -> None:
 
 @task
 def examples(session: nox.Session) -> None:
-    """Every Python block of the docs, on its real framework."""
+    """The Python blocks and distcore commands of the docs, on the real frameworks."""
     install(session, *TEST_TOOLS)
     pytest(session, "framework", "tests/docs", backends=BACKENDS)
 
