@@ -5,10 +5,10 @@ import json
 import os
 import pickle
 import socket
-import subprocess
 from pathlib import Path
 
 import pytest
+from hosts import two_namespaces
 
 import distcore
 
@@ -178,27 +178,15 @@ def test_restarts_across_nodes_are_the_clusters(node, script):
 def two_hosts(require_programs):
     """Two namespaces on one cable. As on Debian, each maps its own name to 127.0.1.1."""
     require_programs("ip", "unshare", root=True)
-    spaces, addresses = [f"distcore-{os.getpid()}-{n}" for n in (0, 1)], ["10.77.9.1", "10.77.9.2"]
-    steps = [f"netns add {space}" for space in spaces]
-    steps += [f"-n {spaces[0]} link add cable type veth peer name cable netns {spaces[1]}"]
-    for n, space in enumerate(spaces):
-        steps += [
-            f"-n {space} addr add {addresses[n]}/24 dev cable",
-            f"-n {space} link set cable up",
-            f"-n {space} link set lo up",
-        ]
+    addresses = ["10.77.9.1", "10.77.9.2"]
+    for n in (0, 1):
         Path(f"hosts{n}").write_text(f"127.0.0.1 localhost\n127.0.1.1 host{n}\n{addresses[1 - n]} host{1 - n}\n")
     enter = 'hostname "host$0"; mount --bind "hosts$0" /etc/hosts; exec "$@"'
-    try:
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
+    with two_namespaces("cable", addresses) as spaces:
         yield [
             ["ip", "netns", "exec", space, "unshare", "--uts", "--mount", "sh", "-c", enter, str(n)]
             for n, space in enumerate(spaces)
         ]
-    finally:
-        for space in spaces:
-            subprocess.run(["ip", "netns", "del", space], check=False)
 
 
 def test_a_host_whose_own_name_is_loopback(node, script, two_hosts):

@@ -9,16 +9,15 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+from hosts import path_with
+from pages import PAGES, ROOT, code_blocks
 
 import distcore
 
 pytestmark = pytest.mark.framework
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: The backends' own tests train these. Running them again would add minutes.
 TRAINED_ELSEWHERE = ("examples/huggingface/", "examples/lightning/")
 #: The files that the pages take to be the reader's own.
@@ -39,7 +38,7 @@ RENDERED = {"slurm": "#SBATCH --nodes=", "kubeflow": "kind: PyTorchJob", "sagema
 
 def commands(pattern):
     for page in PAGES:
-        shell = "".join(re.findall(r"^```(?:sh|console)\n(.*?)^```", page.read_text(), re.M | re.S))
+        shell = "".join(code_blocks(page, "sh", "console"))
         for number, command in enumerate(re.findall(r"^(?:\$ )?(distcore .*)", shell.replace("\\\n", " "), re.M)):
             if re.match(pattern, command) and not any(folder in command for folder in TRAINED_ELSEWHERE):
                 yield pytest.param(page, command, id=f"{page.stem}-{number}")
@@ -47,13 +46,13 @@ def commands(pattern):
 
 @pytest.fixture
 def shell(page, tmp_path):
-    shown = re.findall(r"^```yaml\n(.*?)^```", page.read_text(), re.M | re.S)
+    shown = code_blocks(page, "yaml")
     for name, text in {**READERS_FILES, "job.yaml": shown[0] if shown else "backend: lightning"}.items():
         (tmp_path / name).write_text(text)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
 
     def run(command, python=sys.executable):
-        environ = {**os.environ, "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}"}
+        environ = {**os.environ, "PATH": path_with(python)}
         options = {"env": environ, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 300}
         done = subprocess.run(["sh", "-c", command], **options)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from pages import ROOT
+from simulated_gpus import eight_gpus
 
 pytestmark = pytest.mark.framework
 
-ROOT, SCRIPTS = Path(__file__).parents[2], Path(__file__).parent / "scripts"
+SCRIPTS = Path(__file__).parent / "scripts"
 #: tests/packaging runs these, on distributions that are really installed.
 RUN_ELSEWHERE = {"concepts.md", "tutorial.md"}
 TWO_RANKS = ("-m", "distcore", "run", "-n", "2")
@@ -61,10 +63,7 @@ def test_on_two_ranks(script, virtualenv, config, run, python_with):
 
 def test_compiled_for_simulated_devices(run, python_with, require_programs, tmp_path):
     require_programs("gcc", "nm", "readelf")
-    python, cuda = python_with("mindspore"), tmp_path / "cuda"
-    mock = ROOT / "plugins/distcore-mindspore/tests/scripts/mock_cuda.py"
-    subprocess.run([python, mock, cuda], check=True, timeout=300)
-    environ = {"MS_SIMULATION_LEVEL": "0", "RANK_SIZE": "8", "RANK_ID": "0", "OMPI_COMMAND": "x", "PMIX_RANK": "0"}
-    environ |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": str(cuda / "lib64")}
+    python = python_with("mindspore")
+    environ = eight_gpus(python, tmp_path / "cuda") | {"RANK_ID": "0"}
     config = {"parallel": {"model_parallel": 2, "pipeline_stage": 2}, "resources": {"accelerator": "gpu"}}
     run("on_simulated_mindspore.py", python, config=config | {"mindspore": {"mode": "graph"}}, env=environ)

@@ -32,6 +32,17 @@ def namespace(label):
 
 
 @contextmanager
+def two_namespaces(link, addresses):
+    """Give their names. Each has one end of the cable ``link``, at its address."""
+    with namespace("host0") as first, namespace("host1") as second:
+        ip("-n", first, "link", "add", link, "type", "veth", "peer", "name", link, "netns", second)
+        for space, address in zip((first, second), addresses, strict=True):
+            ip("-n", space, "address", "add", f"{address}/24", "dev", link)
+            ip("-n", space, "link", "set", link, "up")
+        yield first, second
+
+
+@contextmanager
 def running(command, log, **options):
     with open(log, "wb") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as process:
         try:
@@ -50,11 +61,7 @@ def run_on_two_hosts(hosts, folder, cwd=None):
     (folder / "environment").touch()
     processes, logs = [], [folder / f"host{n}.log" for n in range(2)]
     with ExitStack() as stack:
-        spaces = [stack.enter_context(namespace(f"host{n}")) for n in range(2)]
-        ip("-n", spaces[0], "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", spaces[1])
-        for n, space in enumerate(spaces, 1):
-            ip("-n", space, "address", "add", f"10.0.0.{n}/24", "dev", "eth0")
-            ip("-n", space, "link", "set", "eth0", "up")
+        spaces = stack.enter_context(two_namespaces("eth0", ["10.0.0.1", "10.0.0.2"]))
         for space, log, (name, command, variables) in zip(spaces, logs, hosts, strict=True):
             isolate = ["ip", "netns", "exec", space, "unshare", "--uts", "--pid", "--kill-child", "--mount-proc"]
             enter = ["sh", "-c", ENTER, "sh", folder / "hosts", folder / "environment", name]

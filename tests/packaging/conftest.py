@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from hosts import path_with
 
 ROOT = Path(__file__).parents[2]
 
@@ -22,7 +23,7 @@ class Venv:
         self.folder, self.python = folder, folder / "venv/bin/python"
         call(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
         self.site = next(folder.glob("venv/lib/*/site-packages"))
-        self.env = os.environ | {"PATH": f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"}
+        self.env = os.environ | {"PATH": path_with(self.python)}
 
     def borrow(self, python):
         """Link another virtualenv's packages, ours excepted: installing a framework takes a minute."""

@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 
 import pytest
+from pages import code_blocks
 
 from distcore.known import first_party
 
@@ -61,7 +62,6 @@ def test_the_examples_of_the_readme_and_the_concepts_run(venv, clone, wheel, pyt
     venv.borrow(python_with("lightning"))
     venv.uv("install", "--no-index", *map(wheel, ("distcore", *MAIN_JOB)))
     for page, last_words in (("README.md", "trained on 2 ranks"), ("docs/concepts.md", "bf16")):
-        blocks = re.findall(r"^```python\n(.*?)^```", (clone / page).read_text(), re.M | re.S)
-        (venv.folder / "train.py").write_text("\n".join(blocks))
+        (venv.folder / "train.py").write_text("\n".join(code_blocks(clone / page, "python")))
         command = ("distcore", "run", "-n", 2) if page == "README.md" else ("python",)
         assert last_words in venv(*command, "train.py")

@@ -5,22 +5,19 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import click
 import pytest
+from pages import PAGES, ROOT, code_blocks
 
 import distcore
 from distcore.cli import main
 from distcore.known import first_party
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
-
-def blocks(language, pages=PAGES):
-    for page in pages:
-        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)):
+def blocks(language):
+    for page in PAGES:
+        for number, text in enumerate(code_blocks(page, language)):
             yield pytest.param(text, id=f"{page.stem}-{number}")
 
 
@@ -60,7 +57,7 @@ def test_no_install_command_asks_an_index_for_one_of_our_names():
 
 
 def test_the_first_job_checks(cli, tmp_path):
-    (tmp_path / "job.yaml").write_text(next(blocks("yaml", [ROOT / "docs/index.md"])).values[0])
+    (tmp_path / "job.yaml").write_text(code_blocks(ROOT / "docs/index.md", "yaml")[0])
     assert "accumulation 8" in cli("check", "job.yaml", cwd=tmp_path).stdout
     script = cli(
         "submit", "--dry-run", "--to", "slurm", "--nodes", 2, "-c", "job.yaml", "train.py", cwd=tmp_path
@@ -69,7 +66,7 @@ def test_the_first_job_checks(cli, tmp_path):
 
 
 def test_the_concepts_need_no_framework_until_setup():
-    code = [block.values[0] for block in blocks("python", [ROOT / "docs/concepts.md"])]
+    code = code_blocks(ROOT / "docs/concepts.md", "python")
     done = subprocess.run([sys.executable, "-c", "\n".join(code)], capture_output=True, text=True)
     assert "bf16" in done.stdout
     assert "the torch backend needs torch, which is not installed" in done.stderr

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from simulated_gpus import eight_gpus
 
 import distcore
 
@@ -41,14 +42,11 @@ CASES_OF_RANK = {5: CASES, 2: {"pipeline": CASES["pipeline"]}}
 @pytest.fixture(scope="module")
 def compiled(scripts, require_programs, tmp_path_factory):
     require_programs("gcc", "nm", "readelf")
-    cuda = tmp_path_factory.mktemp("cuda")
-    subprocess.run([sys.executable, scripts / "mock_cuda.py", cuda], check=True, timeout=300)
+    simulation = eight_gpus(sys.executable, tmp_path_factory.mktemp("cuda"))
     results = {}
     for rank, cases in CASES_OF_RANK.items():
         out = tmp_path_factory.mktemp("graphs")
-        environ = {"MS_SIMULATION_LEVEL": "0", "RANK_SIZE": "8", "RANK_ID": str(rank), "GLOG_v": "3"}
-        environ |= {"CUDA_HOME": str(cuda), "LD_LIBRARY_PATH": str(cuda / "lib64")}
-        environ |= {"OMPI_COMMAND": "x", "PMIX_RANK": "0"}  # on a GPU, even a dry run wants to see mpirun
+        environ = simulation | {"RANK_ID": str(rank), "GLOG_v": "3"}
         command = [sys.executable, scripts / "compile.py", json.dumps(cases), out]
         subprocess.run(command, env={**os.environ, **environ}, cwd=out, check=True, timeout=500)
         results[rank] = json.loads((out / "results.json").read_text())

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from hosts import path_with
 
 import distcore
 
@@ -80,7 +81,7 @@ def test_the_example_under_msrun(example, losses_alone, require_programs, tmp_pa
     require_programs("ip")
     folder = Path(sys.executable).parent
     flags = ["--worker_num=2", "--local_worker_num=2", f"--master_port={distcore.free_port()}", "--join=True"]
-    path = {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}  # msrun starts the first python on it
+    path = {"PATH": path_with(sys.executable)}  # msrun starts the first python on it
     python(folder / "msrun", *flags, "--cluster_time_out=200", example, env=path, cwd=tmp_path)
     assert losses_in((tmp_path / "worker_0.log").read_text()) == (2, losses_alone)
 
