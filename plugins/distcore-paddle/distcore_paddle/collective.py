@@ -15,7 +15,7 @@ from distcore_paddle import rendezvous
 from distcore_paddle.environment import TRAINERS, endpoints
 from distcore_paddle.processes import Endpoint, collective_variables
 from distcore_paddle.settings import passes_per_step
-from distcore_paddle.workarounds import hybrid
+from distcore_paddle.workarounds import hybrid, sparse
 
 T = TypeVar("T")
 _BACKENDS = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl", "npu": "xccl"}
@@ -98,6 +98,8 @@ def prepare(plan: distcore.Plan, model: Any, optimizer: Any, scaler: Any) -> tup
             distcore.Finding.error("unsupported-model", "parallel.pipeline_stage", message, hint)
         )
     model.clear_gradients(set_to_zero=False)  # what a trial pass has left would go into the first step
+    if paddle.get_device() == "cpu":
+        sparse.densify_gradients(optimizer)
     if plan.gradient_clipping is not None:
         hybrid.set_clipping(optimizer, plan.gradient_clipping)
     if plan.precision == "bf16":

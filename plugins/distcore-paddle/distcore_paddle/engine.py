@@ -17,6 +17,7 @@ import distcore
 from distcore_paddle import datasets, rendezvous, saved
 from distcore_paddle.model import Model
 from distcore_paddle.processes import Endpoint
+from distcore_paddle.settings import table_configs
 from distcore_paddle.trainer import Batch
 from distcore_paddle.workarounds import runtime
 
@@ -124,6 +125,10 @@ class ServerEngine(Engine):
         fleet.distributed_optimizer(self.setting.optimizer, self.setting.native).minimize(self.model.loss)
         return self.model.loss.block.program
 
+    def _configure_tables(self, tables: dict[str, dict[str, Any]]) -> None:
+        del self.setting.native.sparse_table_configs[:]  # assigning appends
+        self.setting.native.sparse_table_configs = table_configs(self.setting.tables | tables)
+
     def start(self, resume_from: str | None) -> None:
         self._initialise(None)
         self._connect()
@@ -168,6 +173,14 @@ class GeoEngine(ServerEngine):
     """Each trainer optimizes a copy of the model, and a thread of Paddle's exchanges the changes."""
 
     _QUIET_SECONDS, _MOST_POLLS = 0.3, 30
+
+    def _minimize(self) -> Any:
+        """In this mode Paddle gives the tables that only servers hold a learning rate of 0."""
+        if remote := self.setting.native.trainer_desc_configs["remote_sparse"]:
+            rules = [f"{part}_sgd_param.{rule}" for part in ("embed", "embedx") for rule in ("adam", "naive")]
+            rates = {f"accessor.{rule}.learning_rate": self.setting.optimizer.get_lr() for rule in rules}
+            self._configure_tables({name: rates | self.setting.tables.get(name, {}) for name in remote})
+        return super()._minimize()
 
     def start(self, resume_from: str | None) -> None:
         self._initialise(resume_from)  # first, since connecting makes trainer 0's copy the one that all start from

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -38,6 +38,8 @@ class Model:
             for name in (name for name in names if name not in self.tables):
                 message, hint = f"the model has no sparse embedding {name!r}", distcore.did_you_mean(name, self.tables)
                 yield distcore.Finding.error("unknown-table", f"paddle.{key}", message, hint)
+        if options.local_sparse or options.remote_sparse:
+            yield from self._check_split(mode, options.local_sparse, options.remote_sparse)
         if mode == "geo" and any(self.tables.get(name) for name in options.local_sparse or self.tables):
             message = "geo keeps a copy of each embedding on every trainer, which sparse_embedding has no room for"
             hint = "use paddle.static.nn.embedding(..., is_sparse=True), or the strategy async"
@@ -45,3 +47,15 @@ class Model:
         if mode != "geo" and type(optimizer) not in (paddle.optimizer.SGD, paddle.optimizer.Adam):
             message = f"Paddle's servers apply SGD or Adam, not {type(optimizer).__name__}"
             yield distcore.Finding.error("unsupported-model", "strategy", message, "use one of those, or geo")
+
+    def _check_split(self, mode: str, local: Sequence[str], remote: Sequence[str]) -> Iterator[distcore.Finding]:
+        """Given any other split, Paddle crashes, or leaves some of the model untrained or unsaved."""
+        key = "paddle.local_sparse" if local else "paddle.remote_sparse"
+        if mode != "geo":
+            message = f"in {mode} the servers hold every embedding"
+            hint = "remove local_sparse and remote_sparse, or use geo"
+            yield distcore.Finding.error("unsupported-model", key, message, hint)
+        elif not (local and remote) or sorted([*local, *remote]) != sorted(self.tables):
+            message = f"local_sparse and remote_sparse must share out the embeddings {', '.join(self.tables)}"
+            hint = "name each embedding once, with at least one in each list; or remove both lists"
+            yield distcore.Finding.error("unsupported-model", key, message, hint)

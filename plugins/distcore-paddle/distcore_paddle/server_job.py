@@ -17,7 +17,7 @@ from distcore_paddle.environment import HETER_WORKERS, SERVERS, endpoints
 from distcore_paddle.model import Model
 from distcore_paddle.tables import read_tables
 from distcore_paddle.trainer import Folder, Trainer, folder_name
-from distcore_paddle.workarounds import require_known_release, roles, runtime
+from distcore_paddle.workarounds import geo, require_known_release, roles, runtime, sparse
 from distcore_paddle.workarounds.heter import HeterEngine
 from distcore_paddle.workarounds.sync import SyncEngine
 
@@ -45,12 +45,21 @@ class ServerJob:
             stack.enter_context(runtime.static_programs())
             if has_servers:
                 self._roles = roles.join(strategy.environment, strategy.join_timeout)
+                if self._mode == "geo":
+                    geo.start_in_turns(strategy.is_main, lambda: self.all_gather(None))
             self._exits = stack.pop_all()
 
     def all_gather(self, value: T) -> list[T]:
         return self._roles.all_gather(value) if self._strategy.environment.world_size > 1 else [value]
 
+    def _repair(self, optimizer: Any) -> None:
+        if self._device == "cpu" and not self._has_servers:
+            sparse.densify_gradients(optimizer)
+        elif self._device == "cpu" and self._mode == "geo":  # in the other modes the servers optimize
+            sparse.densify_gradients(optimizer, self._strategy.plan.options.remote_sparse)
+
     def wrap(self, optimizer: Any) -> Any:
+        self._repair(optimizer)
         if not self._has_servers:
             return optimizer
         if self._mode in ("sync", "heter"):
@@ -66,6 +75,7 @@ class ServerJob:
         options = self._strategy.plan.options
         if self._has_servers and (findings := list(model.check(self._mode, options, optimizer))):
             raise distcore.ConfigError(findings)
+        self._repair(optimizer)
         setting = Setting(
             model=model,
             optimizer=optimizer,

@@ -51,11 +51,39 @@ def test_trains_and_the_next_job_goes_on_from_what_it_saved(train, tmp_path, mod
         assert distance(state[f"{name}_after"], state[f"{name}_before"]) > 0.01, name
     if "table_parameters" in options:
         assert sorted(len(os.listdir(tmp_path / "model" / table)) for table in ("000", "001")) == [2, 4]
+    if mode == "geo":
+        moments = {name: array for name, array in read(tmp_path / "model/parameters.npz").items() if "moment" in name}
+        assert "people_moment2_0" in moments
+        assert all(abs(array).max() < 1 for array in moments.values())
     resumed = train(
         mode, options, "--resume", "model", *(flag for flag in flags if flag != "--dataset"), trainers=1, servers=1
     )
     for name in (*WEIGHTS, "loss"):  # the servers write six digits
         assert resumed[f"{name}_before"] == pytest.approx(state[f"{name}_after"], rel=1e-4, abs=1e-5), name
+
+
+def test_geo_trains_an_embedding_that_only_the_servers_hold(train):
+    options = {"geo_step": 4, "local_sparse": ["people"], "remote_sparse": ["adverts"]}
+    state = train("geo", options, "--steps", 300, "--unbounded")
+    assert state["loss_after"] < state["loss_before"] * 0.5
+    assert abs(state["adverts_after"][:, 0]).max() > 0.01  # this column starts at 0; the others start at random
+
+
+def test_geo_always_starts_and_from_the_first_trainers_weights(launch, scripts):
+    done = launch(4, {"paddle": {"servers": 1, "geo_step": 4}}, scripts / "geo_start.py", timeout=180)
+    assert done.stdout.count("agreed True") == 4
+
+
+@pytest.mark.framework
+def test_every_optimizer_trains_a_sparse_embedding_as_it_does_a_dense_one(scripts, start, finish):
+    import numpy as np
+
+    results = json.loads(re.search(r"tables (.*)", finish(start(scripts / "twins.py")))[1])
+    assert len(results) == 29
+    for case, tables in results.items():
+        ours, plain = np.array(tables)
+        assert distance(plain, 0.1) > 1e-4, case
+        assert distance(ours, plain) < 1e-5, case
 
 
 def test_sync_with_sgd_ends_where_one_trainer_and_plain_paddle_do(train, scripts, start, finish, tmp_path):
@@ -89,6 +117,8 @@ def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):
     [
         ("async", {"table_parameters": {"peple": {"shard_num": 4}}}, (), "did you mean 'people'"),
         ("geo", {"geo_step": 4}, ("--unbounded",), "is_sparse=True"),
+        ("geo", {"geo_step": 4, "local_sparse": ["people", "adverts"]}, (), "at least one in each list"),
+        ("async", {"local_sparse": ["people"]}, (), "the servers hold every embedding"),
         ("async", {}, ("--resume", "nowhere"), "holds no table"),
         ("async", {}, ("--save", "my model"), "no spaces"),
     ],

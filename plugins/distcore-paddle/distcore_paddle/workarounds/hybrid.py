@@ -1,7 +1,4 @@
-"""What collective training needs and fleet has no public way to do. Written for Paddle 3.0 to 3.3.
-
-Each private name is looked up before it is set, so that a release without it fails here and not silently.
-"""
+"""What collective training needs and fleet has no public way to do. Written for Paddle 3.0 to 3.3."""
 
 from __future__ import annotations
 
@@ -19,15 +16,10 @@ from paddle.distributed.fleet.base import topology
 
 import distcore
 from distcore_paddle import rendezvous
+from distcore_paddle.workarounds import replace
 
 _ARRIVALS = "distcore/arrivals"
 _gatherings = itertools.count(1)
-
-
-def _replace(owner: Any, name: str, value: Any) -> None:
-    if not hasattr(owner, name):
-        raise distcore.PluginError(f"Paddle {paddle.__version__} has no {name}, which distcore sets; use 3.0 to 3.3")
-    setattr(owner, name, value)
 
 
 def init(native: Any, is_on_cpu: bool) -> None:
@@ -38,7 +30,7 @@ def init(native: Any, is_on_cpu: bool) -> None:
         strategy.hybrid_configs = {"pp_configs": {"use_batch_p2p_comm": False}}
         strategy.pipeline_configs = {"enable_partial_send_recv": False}
     # Otherwise fleet keeps the groups of an earlier init(), whatever degrees it is given now.
-    _replace(topology, "_HYBRID_PARALLEL_GROUP", None)
+    replace(topology, "_HYBRID_PARALLEL_GROUP", None)
     fleet.init(is_collective=True, strategy=strategy)
 
 
@@ -63,7 +55,7 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
             store = paddle.base.core.TCPStore(host, int(port), rank == 0, size, max(round(seconds), 1))
         return create(backend, store, rank, size, name, *rest, **options)
 
-    _replace(collective, "_new_process_group_impl", create_apart)
+    replace(collective, "_new_process_group_impl", create_apart)
 
 
 def wait_for_slow_ranks() -> None:
@@ -107,6 +99,6 @@ def set_clipping(optimizer: Any, norm: float) -> None:
         message = "Paddle clips each group of parameters by itself, so there is no global norm"
         hint = "give the optimizer one list of parameters, or remove gradient_clipping and give it a grad_clip"
         raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "gradient_clipping", message, hint))
-    _replace(optimizer, "_grad_clip", clip)
+    replace(optimizer, "_grad_clip", clip)
     for group in groups:
         group["grad_clip"] = clip

@@ -18,7 +18,6 @@ from paddle.distributed import fleet
 import distcore
 from distcore_paddle.datasets import size_of
 from distcore_paddle.engine import ServerEngine
-from distcore_paddle.settings import table_configs
 from distcore_paddle.trainer import Batch
 from distcore_paddle.workarounds.runtime import PUSHES, keeping, make_dense
 
@@ -60,7 +59,7 @@ class SyncEngine(ServerEngine):
     def _minimize(self) -> Any:
         if findings := list(self._refusals()):
             raise distcore.ConfigError(findings)
-        optimizer, tables = self.setting.optimizer, dict(self.setting.tables)
+        optimizer, tables = self.setting.optimizer, self.setting.tables
         self._first_values: dict[str, Any] = {}
         #: The tables that are given plain SGD. Paddle would give them Adam, and first values that no seed fixes.
         self._plain = [
@@ -71,9 +70,7 @@ class SyncEngine(ServerEngine):
         ]
         if self._plain:
             self._rate = optimizer.get_lr()
-            tables |= {name: tables.get(name, {}) | _plain_sgd(self._rate) for name in self._plain}
-            del self.setting.native.sparse_table_configs[:]  # assigning appends
-            self.setting.native.sparse_table_configs = table_configs(tables)
+            self._configure_tables({name: tables.get(name, {}) | _plain_sgd(self._rate) for name in self._plain})
             if self.setting.environment.role == "worker":
                 self._first_values = self._draw_first_values()
         return super()._minimize()
@@ -86,7 +83,6 @@ class SyncEngine(ServerEngine):
             ),
             "ShowClickEntry": any(op.has_attr("entry") and "show_click" in op.attr("entry") for op in ops),
             "continuous_value_model": any(op.type == "cvm" for op in ops),
-            "local_sparse": bool(self.setting.native.trainer_desc_configs["local_sparse"]),
         }
         for what in (what for what, is_present in problems.items() if is_present):
             yield distcore.Finding.error("unsupported-model", "strategy", f"sync cannot train with {what}", "use async")
