@@ -1,5 +1,6 @@
 """All plugins at once, with no framework."""
 
+import codecs
 import json
 import subprocess
 import sys
@@ -52,3 +53,24 @@ def test_the_whole_corpus_in_one_command(cli, test_data):
     assert set(failed) == {path.name for path in paths if "TEMPLATE" in path.name}
     assert all(finding["line"] for finding in failed.values())
     assert all(result["backend"] for result in results if result["ok"])
+
+
+@pytest.mark.slow
+def test_the_corpus_means_the_same_however_an_editor_saved_it(cli, test_data, tmp_path):
+    ways = {
+        "windows": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+        "powershell": lambda text: text.encode("utf-16"),
+        "commented": lambda text: f"# the team's config\n\n{text.rstrip()}".encode(),
+    }
+    originals = [path for path in sorted((test_data / "configs").glob("*/*")) if "TEMPLATE" not in path.name]
+    for way, save in ways.items():
+        for number, path in enumerate(originals):
+            (tmp_path / f"{way}-{number:03}.txt").write_bytes(save(path.read_text(encoding="utf-8")))
+
+    def plans(paths):
+        results = json.loads(cli("check", "--json", *paths).stdout)["results"]
+        return [each | {"file": None, "findings": sorted(f["code"] for f in each["findings"])} for each in results]
+
+    expected = plans(originals)
+    for way in ways:
+        assert plans(sorted(tmp_path.glob(f"{way}-*"))) == expected, way
