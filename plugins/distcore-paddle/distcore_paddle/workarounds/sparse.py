@@ -1,8 +1,8 @@
 """Dense gradients for the optimizers whose CPU kernels cannot take an embedding's sparse one. Paddle 3.0 to 3.3.
 
 Adam's kernel reads past the end of the gradient when a batch lacks the table's last row, and now and then trains on
-what it finds there, silently, until the weights are NaN. The others have no sparse kernel, and crash. All of them
-visit every row at each step anyway. Adam's ``lazy_mode`` does not, and is sound.
+what it finds there, silently, until the weights are NaN. The others take the gradient for a dense one, and most crash.
+All of them visit every row at each step anyway. Adam's ``lazy_mode`` does not, and is sound.
 """
 
 from __future__ import annotations
@@ -35,10 +35,8 @@ def densify_gradients(optimizer: Any, remote: Collection[str] = ()) -> None:
 
 
 def _dense(gradient: Any, parameter: Any) -> Any:
-    if isinstance(gradient, paddle.static.Variable):
-        is_sparse = gradient.type == paddle.base.core.VarDesc.VarType.SELECTED_ROWS
-        role = gradient.block.program._backward_role_guard()  # fleet expects a "Param" of each optimizing operator
-    else:
-        is_sparse, role = paddle.in_dynamic_mode() and gradient.is_selected_rows(), contextlib.nullcontext()
-    with role:
-        return paddle.add_n([paddle.zeros(parameter.shape, gradient.dtype), gradient]) if is_sparse else gradient
+    if gradient.type != paddle.base.core.VarDesc.VarType.SELECTED_ROWS:
+        return gradient
+    # In a program these count as backward operators, since fleet expects a "Param" of each optimizing one.
+    with contextlib.nullcontext() if paddle.in_dynamic_mode() else gradient.block.program._backward_role_guard():
+        return paddle.add_n([paddle.zeros(parameter.shape, gradient.dtype), gradient])
