@@ -1,12 +1,15 @@
 """Fixtures for the core's tests and the plugins'."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -84,3 +87,25 @@ def cli():
         return done
 
     return run
+
+
+@pytest.fixture
+def until():
+    def wait(condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "gave up waiting"
+            time.sleep(0.01)
+        return result
+
+    return wait
+
+
+@pytest.fixture
+def is_alive():
+    def check(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    return check

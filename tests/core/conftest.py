@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -6,7 +5,6 @@ import textwrap
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from distcore.registry import _registry_without
@@ -67,18 +65,6 @@ def script():
 
 
 @pytest.fixture
-def until():
-    def wait(condition, seconds=60):
-        deadline = time.monotonic() + seconds
-        while not (result := condition()):
-            assert time.monotonic() < deadline, "gave up waiting"
-            time.sleep(0.01)
-        return result
-
-    return wait
-
-
-@pytest.fixture
 def ready(until):
     """The pids that ``ready()`` in a script has reported, once there are that many."""
 
@@ -87,16 +73,6 @@ def ready(until):
         return [int(path.read_text()) for path in sorted(Path().glob("ready-*"))]
 
     return wait
-
-
-@pytest.fixture
-def is_alive():
-    def check(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        return False
-
-    return check
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 """A script for torchrun, under torchrun and under `distcore run`, with and without --preload."""
 
-import contextlib
 import json
 import os
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
 import distcore
@@ -84,26 +81,13 @@ def test_refuses_to_fork_a_gpu_context_or_a_thread_pool(cli, scripts, tmp_path):
     assert not list(tmp_path.glob("*.json"))
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 @pytest.mark.parametrize("flags", [(), ("--preload", "torch")], ids=["spawned", "preloaded"])
 @pytest.mark.parametrize(("end", "code"), [("a rank fails", 7), ("the launcher is killed", -9)])
-def test_a_data_loaders_workers_end_with_the_job(scripts, tmp_path, flags, end, code):
+def test_a_data_loaders_workers_end_with_the_job(scripts, tmp_path, until, is_alive, flags, end, code):
     job = subprocess.Popen([sys.executable, "-m", *RUN, "-n", "2", *flags, scripts / "stuck_loader.py"], cwd=tmp_path)
     try:
         until(lambda: len(list(tmp_path.glob("worker-*"))) == 4)
-        workers = [psutil.Process(int(path.name.removeprefix("worker-"))) for path in tmp_path.glob("worker-*")]
+        workers = [int(path.name.removeprefix("worker-")) for path in tmp_path.glob("worker-*")]
         assert all(map(is_alive, workers))
         (tmp_path / "fail").touch() if end == "a rank fails" else job.kill()
         assert job.wait(120) == code
