@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import os
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -87,6 +88,31 @@ class Zero(Ranks):
 
 
 class TrainerZero(TrainerLoop, Zero):
+    """Leaves accumulation to the Trainer, as under DDP.
+
+    Lightning's own strategy leaves it to DeepSpeed, which divides the loss a second time and counts its windows across
+    the end of an epoch.
+    """
+
+    handles_gradient_accumulation = False
+    _is_accumulating = False
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """The Trainer runs every batch of a window but the last inside this."""
+        self._is_accumulating = True
+        try:
+            yield
+        finally:
+            self._is_accumulating = False
+
+    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
+        self.model.set_gradient_accumulation_boundary(not self._is_accumulating)
+        return super().training_step(*arguments, **keywords)
+
+    def backward(self, *arguments: Any, **keywords: Any) -> Any:
+        return super().backward(*arguments, scale_wrt_gas=False, **keywords)
+
     def connect(self, model: Any) -> None:
         super().connect(model)
         # Without this key DeepSpeed clips at 1.0, and with it Lightning ignores the Trainer's value.

@@ -99,6 +99,17 @@ def test_fabric_accumulates_and_clips_in_the_other_modes(case, name):
     assert_exact(case(f"fabric {name}"))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *FAMILIES,
+        *("deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload", "stage 0", "overlap_comm"),
+    ],
+)
+def test_accumulation_without_clipping_and_an_epochs_short_last_window(case, name):
+    assert_exact(case(f"windows {name}"), steps=6)
+
+
 @pytest.mark.parametrize("name", ["script shards all", "script shards one"])
 def test_what_the_script_leaves_unsharded_is_sharded(case, name):
     assert_exact(case(name), share=0.5)

@@ -49,6 +49,16 @@ def fit(preset=None, package="pytorch_lightning", width=16, script=None, only_na
     return toy.compare(model, clipping=trainer.gradient_clip_val, width=width) | seen
 
 
+def fit_with_short_last_window(preset=None, **config):
+    """Each rank has 12 batches an epoch, so windows of 5 leave one of 2. Nothing is clipped."""
+    strategy = distcore.get_strategy(
+        "lightning", {"strategy": preset, "batch": {"micro_size": 2, "accumulation": 5}, **config}
+    )
+    model, trainer = model_for(strategy), toy.trainer_for(pytorch_lightning, **strategy.trainer_kwargs(), max_epochs=2)
+    trainer.fit(model)
+    return toy.compare(model, epochs=2, global_size=20) | {"steps": trainer.global_step}
+
+
 def resume(preset, **config):
     """Also the second Trainer from one Strategy, and a validation on its own."""
     strategy, pl, path = strategy_for(preset, **config), pytorch_lightning, toy.OUT / f"{preset}.ckpt"

@@ -40,12 +40,13 @@ def loader(micro_size, num_replicas=1, rank=0):
     return DataLoader(data, micro_size, sampler=DistributedSampler(data, num_replicas, rank, shuffle=False))
 
 
-def reference(clipping=None, epochs=1, width=16):
+def reference(clipping=None, epochs=1, width=16, global_size=GLOBAL_SIZE):
+    """Like Lightning, it divides an epoch's short last window by the size of a full one."""
     model = network(width)
     optimizer = optimizer_for(model.parameters())
-    for batch in [*zip(*(each.split(GLOBAL_SIZE) for each in samples()), strict=True)] * epochs:
+    for batch in [*zip(*(each.split(global_size) for each in samples()), strict=True)] * epochs:
         optimizer.zero_grad()
-        loss_of(model, batch).backward()
+        (loss_of(model, batch) * len(batch[0]) / global_size).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), clipping or float("inf"))
         assert norm > 1, "DeepSpeed's default clipping would go unseen"
         optimizer.step()

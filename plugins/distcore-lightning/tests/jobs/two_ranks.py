@@ -8,7 +8,7 @@ from functools import partial
 import cases
 import pytorch_lightning as pl
 import toy
-from cases import ACCUMULATED, SPLIT, fabric_fit, fit, resume
+from cases import ACCUMULATED, SPLIT, fabric_fit, fit, fit_with_short_last_window, resume
 from torch.distributed.fsdp import fully_shard
 
 import distcore
@@ -74,6 +74,7 @@ def entered():
 
 FAMILIES = ("ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2")
 OTHER_STAGES = ("deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload")
+OVERLAP = {"config": {"zero_optimization": {"overlap_comm": True}}}
 toy.run_cases(
     {
         "entered": entered,
@@ -85,6 +86,9 @@ toy.run_cases(
         "script shards all": partial(with_own_hook, partial(shard, part=lambda model: model.layers)),
         "script shards one": partial(with_own_hook, partial(shard, part=lambda model: model.layers[2])),
         **{f"accumulated {name}": partial(fit, name, **ACCUMULATED) for name in FAMILIES},
+        **{f"windows {name}": partial(fit_with_short_last_window, name) for name in (*FAMILIES, *OTHER_STAGES)},
+        "windows stage 0": partial(fit_with_short_last_window, deepspeed={"config": {"steps_per_print": 100}}),
+        "windows overlap_comm": partial(fit_with_short_last_window, "deepspeed_stage_1", deepspeed=OVERLAP),
         **{f"native {name}": partial(fit, name, only_native=True, **ACCUMULATED) for name in FAMILIES},
         **{f"bf16 {name}": partial(fit, name, precision="bf16", only_native=True) for name in FAMILIES},
         **{f"resume {name}": partial(resume, name) for name in FAMILIES},
