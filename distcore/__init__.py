@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
+from distcore._moved import add_released_names as _add_released_names
 from distcore.api import check, get_environment, get_strategy
-from distcore.batch import BatchConfig
-from distcore.config import Config, Resources
-from distcore.environment import (
+from distcore.cluster.environment import (
     PRIORITY_LAUNCHER,
     PRIORITY_LOCAL,
     PRIORITY_MPI,
@@ -16,6 +15,13 @@ from distcore.environment import (
     Node,
     Variables,
 )
+from distcore.cluster.network import Route, free_port, route_to
+from distcore.cluster.rank import print_stack_on_request as _print_stack_on_request
+from distcore.config.batch import BatchConfig
+from distcore.config.job import Config, Resources
+from distcore.config.parallel import ParallelConfig
+from distcore.config.secret import Secret, expand
+from distcore.config.values import as_boolean, as_integer, as_number
 from distcore.errors import (
     ConfigError,
     DetectionError,
@@ -26,27 +32,22 @@ from distcore.errors import (
     SubmitError,
 )
 from distcore.findings import Finding, did_you_mean
-from distcore.format import Format, Translation
-from distcore.hookspecs import hookimpl
-from distcore.layout import Layout
-from distcore.network import Route, free_port, route_to
-from distcore.parallel import ParallelConfig
-from distcore.plan import Plan
-from distcore.rank import print_stack_on_request as _print_stack_on_request
-from distcore.registry import VERSION as __version__
-from distcore.secret import Secret, expand
-from distcore.strategy import Process, Strategy
-from distcore.target import Job, Rendered, Target
-from distcore.values import as_boolean, as_integer, as_number
+from distcore.interfaces.format import Format, Translation
+from distcore.interfaces.hookspecs import hookimpl
+from distcore.interfaces.registry import VERSION as __version__
+from distcore.interfaces.strategy import Process, Strategy
+from distcore.interfaces.target import Job, Rendered, Target
+from distcore.plan.layout import Layout
+from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
-    from distcore.options import Options
+    from distcore.config.options import Options
 else:
 
     def __getattr__(name: str) -> Any:
         if name != "Options":
             raise AttributeError(f"module 'distcore' has no attribute {name!r}")
-        from distcore.options import Options
+        from distcore.config.options import Options
 
         return Options
 
@@ -99,4 +100,5 @@ __all__ = [
     "route_to",
 ]
 
+_add_released_names()
 _print_stack_on_request()

@@ -7,15 +7,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from distcore.config import Config
-from distcore.detect import detect
-from distcore.environment import ClusterEnvironment
+from distcore.cluster.environment import ClusterEnvironment
+from distcore.config.job import Config
 from distcore.errors import ConfigError, DistcoreWarning, PluginError
 from distcore.findings import Finding
-from distcore.read import ConfigLike, job_config, read
-from distcore.registry import get_registry
-from distcore.resolve import Resolution, prepare, resolve
-from distcore.strategy import Strategy
+from distcore.interfaces.registry import get_registry
+from distcore.interfaces.strategy import Strategy
+from distcore.resolve.detect import detect
+from distcore.resolve.planning import Resolution, prepare, resolve
+from distcore.resolve.read import ConfigLike, job_config, read
 
 
 def get_environment(name: str | None = None, environ: Mapping[str, str] | None = None) -> ClusterEnvironment:

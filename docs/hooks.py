@@ -12,10 +12,10 @@ from typing import Any
 import click
 
 import distcore
-from distcore import hookspecs
 from distcore.cli import main
-from distcore.registry import get_registry
-from distcore.section import Section
+from distcore.config.section import Section
+from distcore.interfaces import hookspecs
+from distcore.interfaces.registry import get_registry
 
 
 def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from distcore.errors import ConfigError, DistcoreError
-from distcore.registry import VERSION
+from distcore.interfaces.registry import VERSION
 
 _COMMANDS = ("run", "check", "submit", "env", "plugins", "schema", "new-plugin")
 

@@ -22,10 +22,10 @@ from distcore.cli.shared import (
     print_json,
     print_table,
 )
+from distcore.cluster.builtin import Local
 from distcore.errors import ConfigError
 from distcore.findings import Finding, errors_in
-from distcore.launchers import Local
-from distcore.plan import Plan
+from distcore.plan.resolved import Plan
 
 
 @dataclass

@@ -10,10 +10,10 @@ from dataclasses import fields
 import click
 
 from distcore.cli.shared import echo, json_flag, print_json, print_table
-from distcore.detect import detect
-from distcore.environment import ClusterEnvironment
+from distcore.cluster.environment import ClusterEnvironment
 from distcore.errors import DistcoreError
-from distcore.registry import get_registry
+from distcore.interfaces.registry import get_registry
+from distcore.resolve.detect import detect
 
 
 @click.command("env")

@@ -9,10 +9,10 @@ from string import Template
 
 import click
 
-from distcore.config import Config
+from distcore.config.job import Config
 from distcore.errors import PluginError
-from distcore.known import first_party
-from distcore.registry import VERSION, get_registry
+from distcore.interfaces.first_party import first_party
+from distcore.interfaces.registry import VERSION, get_registry
 
 
 @click.command("new-plugin")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from distcore.plan import Plan
+from distcore.plan.resolved import Plan
 
 
 def _ends(count: int, first: int, last: int) -> list[int | None]:

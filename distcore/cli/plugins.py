@@ -11,8 +11,8 @@ import click
 
 from distcore.cli.shared import echo, json_flag, print_json, print_table
 from distcore.errors import PluginError
-from distcore.known import install_hint, missing_plugins
-from distcore.registry import KINDS, Plugin, Registry, get_registry, name_of
+from distcore.interfaces.first_party import install_hint, missing_plugins
+from distcore.interfaces.registry import KINDS, Plugin, Registry, get_registry, name_of
 
 
 @click.command("plugins")

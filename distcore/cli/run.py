@@ -13,21 +13,21 @@ from typing import Any
 import click
 
 from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, options, print_findings
-from distcore.config import Config
-from distcore.detect import detect
-from distcore.environment import Variables
+from distcore.cluster.environment import Variables
+from distcore.cluster.rank import DEFAULT_JOIN_TIMEOUT
+from distcore.config.job import Config
+from distcore.config.values import as_number
 from distcore.errors import ConfigError, LaunchError
 from distcore.findings import errors_in
-from distcore.known import install_hint, missing_plugins
+from distcore.interfaces.first_party import install_hint, missing_plugins
+from distcore.interfaces.registry import Registry, get_registry
 from distcore.launch.job import run_elastic, run_node
 from distcore.launch.model import Script, Settings
-from distcore.launch.place import PlaceFlags, count_workers, find_place
-from distcore.plan import Plan
-from distcore.rank import DEFAULT_JOIN_TIMEOUT
-from distcore.read import job_config, read
-from distcore.registry import Registry, get_registry
-from distcore.resolve import Resolution, prepare, resolve
-from distcore.values import as_number
+from distcore.launch.nodes.place import PlaceFlags, count_workers, find_place
+from distcore.plan.resolved import Plan
+from distcore.resolve.detect import detect
+from distcore.resolve.planning import Resolution, prepare, resolve
+from distcore.resolve.read import job_config, read
 
 _RENDEZVOUS = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf")
 

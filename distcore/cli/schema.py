@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from distcore.cli.shared import json_flag, print_json
-from distcore.config import Config
-from distcore.known import first_party
-from distcore.registry import get_registry
-from distcore.section import Section
+from distcore.config.job import Config
+from distcore.config.section import Section
+from distcore.interfaces.first_party import first_party
+from distcore.interfaces.registry import get_registry
 
 
 @click.command("schema")

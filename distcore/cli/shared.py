@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
-from distcore.config import merge, nest
+from distcore.config.job import merge, nest
 from distcore.findings import Finding
-from distcore.read import parse_settings
+from distcore.resolve.read import parse_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 _KEYS = {

@@ -13,15 +13,15 @@ import click
 from distcore.api import examine
 from distcore.cli.run import job_arguments, launcher_flags, script_from
 from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, print_findings, print_table
-from distcore.config import Config
+from distcore.config.job import Config
+from distcore.config.secret import secrets_in
 from distcore.errors import ConfigError, PluginError
 from distcore.findings import Finding
-from distcore.known import first_party, not_found_hint
-from distcore.plan import Plan
-from distcore.read import job_config
-from distcore.registry import get_registry
-from distcore.secret import secrets_in
-from distcore.target import Job
+from distcore.interfaces.first_party import first_party, not_found_hint
+from distcore.interfaces.registry import get_registry
+from distcore.interfaces.target import Job
+from distcore.plan.resolved import Plan
+from distcore.resolve.read import job_config
 
 _PASSED_ON = ("grace", "join_timeout", "max_restarts", "no_prefix", "log_dir", "preload", "no_python", "module")
 

@@ -8,18 +8,18 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from distcore.config import Config
-from distcore.environment import ClusterEnvironment, Node
+from distcore.cluster.builtin import DistcoreRun
+from distcore.cluster.environment import ClusterEnvironment, Node
+from distcore.cluster.network import free_port, port_is_free, route_to
+from distcore.config.job import Config
 from distcore.errors import LaunchError
-from distcore.hookspecs import Plugins
-from distcore.launch.commands import CONFIG_FILE, commands_for, job_variables
-from distcore.launch.keeper import launch
+from distcore.interfaces.hookspecs import Plugins
 from distcore.launch.model import Command, Roster, Script, Settings, new_job_id
-from distcore.launch.place import Place
-from distcore.launchers import DistcoreRun
-from distcore.network import free_port, port_is_free, route_to
-from distcore.plan import Plan
-from distcore.resolve import Resolution, resolve
+from distcore.launch.nodes.place import Place
+from distcore.launch.process.commands import CONFIG_FILE, commands_for, job_variables
+from distcore.launch.process.keeper import launch
+from distcore.plan.resolved import Plan
+from distcore.resolve.planning import Resolution, resolve
 
 
 def run_node(
@@ -76,7 +76,7 @@ def _alone(place: Place, workers: int) -> Roster:
 
 
 def _meet(place: Place, workers: int, spare: int, config: Config, settings: Settings) -> Roster:
-    from distcore.launch.rollcall import Seat, roll_call
+    from distcore.launch.nodes.rollcall import Seat, roll_call
 
     if settings.max_restarts:
         raise LaunchError("--max-restarts is for one node; across nodes, let the cluster retry the job")

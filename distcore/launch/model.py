@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distcore.environment import Node
-    from distcore.launch.link import Link
+    from distcore.cluster.environment import Node
+    from distcore.launch.nodes.link import Link
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import pytest
 
 import distcore
-from distcore.config import merge, nest
+from distcore.config.job import merge, nest
+from distcore.config.secret import secrets_in
 from distcore.findings import errors_in
-from distcore.secret import secrets_in
 from distcore.testing.support import installed, python, touching_nothing
 
 _AXES = {"replicate", "shard", "pipeline", "context", "model"}

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from distcore.hookspecs import Kind
-from distcore.registry import get_registry
+from distcore.interfaces.hookspecs import Kind
+from distcore.interfaces.registry import get_registry
 
 
 def installed(kind: Kind, name: str) -> Any:

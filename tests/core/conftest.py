@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from distcore.registry import _registry_without
+from distcore.interfaces.registry import _registry_without
 
 
 @pytest.fixture(autouse=True)

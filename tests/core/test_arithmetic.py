@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import distcore
 from distcore.api import examine
-from distcore.batch import solve_batch
-from distcore.layout import Layout
+from distcore.config.batch import solve_batch
+from distcore.plan.layout import Layout
 
 AXES = ("replicate", "shard", "pipeline", "context", "model")
 DEGREES = ("data_parallel", "model_parallel", "pipeline_stage", "context_parallel", "expert_parallel", "shard_size")

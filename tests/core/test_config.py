@@ -5,7 +5,7 @@ import pytest
 
 import distcore
 from distcore.api import examine
-from distcore.read import parse_settings
+from distcore.resolve.read import parse_settings
 
 pytestmark = pytest.mark.usefixtures("toy")
 

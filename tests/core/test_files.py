@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 
 import distcore
 from distcore.api import examine
-from distcore.read import parse_settings
-from distcore.syntax import parse_text
+from distcore.resolve.read import parse_settings
+from distcore.resolve.syntax import parse_text
 
 CLEAN = {"precision": "bf16", "gradient_clipping": 0.0001, "parallel": {"model_parallel": 4, "offload": "none"}}
 TEXTS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import distcore
-from distcore.launch.devices import cpu_quota
+from distcore.cluster.devices import cpu_quota
 
 DUMP = "print(json.dumps(dict(os.environ, argv=sys.argv, name=__name__, path=sys.path[0])))"
 

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 from pages import code_blocks
 
-from distcore.known import first_party
+from distcore.interfaces.first_party import first_party
 
 pytestmark = pytest.mark.packaging
 MAIN_JOB = ("distcore-torch", "distcore-lightning")

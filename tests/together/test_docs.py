@@ -12,7 +12,7 @@ from pages import PAGES, ROOT, code_blocks
 
 import distcore
 from distcore.cli import main
-from distcore.known import first_party
+from distcore.interfaces.first_party import first_party
 
 
 def blocks(language):

@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import distcore
-from distcore.known import first_party
+from distcore.interfaces.first_party import first_party
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = [name for name, facts in first_party().items() if facts["kind"] == "backend"]

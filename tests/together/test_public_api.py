@@ -15,9 +15,9 @@ from unittest import mock
 import click
 
 import distcore
-from distcore import hookspecs
 from distcore.cli import main
-from distcore.registry import get_registry
+from distcore.interfaces import hookspecs
+from distcore.interfaces.registry import get_registry
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = sorted(path.name for path in ROOT.glob("plugins/*/distcore_*"))
@@ -101,7 +101,7 @@ def test_every_distribution_has_the_cores_version():
 
 if __name__ == "__main__":
     # The Engine's module imports torch, whose absence does not change a signature.
-    for path in ROOT.glob("plugins/*/distcore_*/*.py"):
+    for path in ROOT.glob("plugins/*/distcore_*/**/*.py"):
         for name in re.findall(r"^(?:from|import) (torch[\w.]*)", path.read_text(), re.MULTILINE):
             sys.modules[name] = mock.MagicMock()
     sys.stdout.writelines(f"{line}\n" for line in sorted(set(public_api())))

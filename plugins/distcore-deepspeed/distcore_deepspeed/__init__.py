@@ -9,14 +9,14 @@ import distcore
 __all__ = ["PRESETS", "build_config", "check_config", "forget_groups", "prepare_runtime", "refuse_unsafe_resume"]
 
 if TYPE_CHECKING:
-    from distcore_deepspeed.checks import check_config
-    from distcore_deepspeed.config import PRESETS, build_config
+    from distcore_deepspeed.config.build import PRESETS, build_config
+    from distcore_deepspeed.config.checks import check_config
     from distcore_deepspeed.runtime import forget_groups, prepare_runtime, refuse_unsafe_resume
 else:
     _HOMES = {
-        "PRESETS": "config",
-        "build_config": "config",
-        "check_config": "checks",
+        "PRESETS": "config.build",
+        "build_config": "config.build",
+        "check_config": "config.checks",
         "forget_groups": "runtime",
         "prepare_runtime": "runtime",
         "refuse_unsafe_resume": "runtime",
@@ -37,7 +37,7 @@ def distcore_strategies() -> list[type[distcore.Strategy]]:
 
 @distcore.hookimpl
 def distcore_formats() -> list[type[distcore.Format]]:
-    from distcore_deepspeed.format import DeepSpeedJson
+    from distcore_deepspeed.config.format import DeepSpeedJson
 
     return [DeepSpeedJson]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import distcore
 from distcore import Finding
-from distcore_deepspeed import settings
+from distcore_deepspeed.config import settings
 
 
 def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:

@@ -10,8 +10,8 @@ import pydantic
 
 import distcore
 from distcore_deepspeed import runtime
-from distcore_deepspeed.checks import check_config
-from distcore_deepspeed.config import DEFAULT_NVME_PATH, PRESETS, build_config
+from distcore_deepspeed.config.build import DEFAULT_NVME_PATH, PRESETS, build_config
+from distcore_deepspeed.config.checks import check_config
 from distcore_torch import EngineStrategy
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class DeepSpeedStrategy(EngineStrategy):
             runtime.forget_groups()
 
     def engine_class(self) -> type[Engine]:
-        from distcore_deepspeed.engine import DeepSpeedEngine
-        from distcore_deepspeed.pipeline import PipelineEngine
+        from distcore_deepspeed.engine.pipeline import PipelineEngine
+        from distcore_deepspeed.engine.zero import DeepSpeedEngine
 
         return PipelineEngine if self.plan.parallel.pipeline_stage > 1 else DeepSpeedEngine

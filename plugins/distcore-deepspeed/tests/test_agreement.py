@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distcore
-from distcore_deepspeed import PRESETS, keys
+from distcore_deepspeed import PRESETS
+from distcore_deepspeed.config import keys
 
 pytestmark = [pytest.mark.framework, pytest.mark.filterwarnings("ignore")]
 TERMS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")

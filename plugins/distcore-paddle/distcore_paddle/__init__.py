@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import distcore
 
 if TYPE_CHECKING:
+    from distcore_paddle.parameter_server.trainer import Trainer
     from distcore_paddle.strategy import PaddleStrategy
-    from distcore_paddle.trainer import Trainer
 
 __all__ = ["PaddleStrategy", "Trainer"]
 
@@ -17,7 +17,8 @@ __all__ = ["PaddleStrategy", "Trainer"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'distcore_paddle' has no attribute {name!r}")
-    from distcore_paddle import strategy, trainer
+    from distcore_paddle import strategy
+    from distcore_paddle.parameter_server import trainer
 
     return getattr(strategy if name == "PaddleStrategy" else trainer, name)
 

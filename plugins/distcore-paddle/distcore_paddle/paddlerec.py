@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import distcore
-from distcore_paddle.tables import flatten
+from distcore_paddle.parameter_server.tables import flatten
 
 _SECTIONS = ("runner", "hyper_parameters", "table_parameters")
 #: PaddleRec's keys that are ours under another name.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import distcore
-from distcore_paddle.tables import read_tables
+from distcore_paddle.parameter_server.tables import read_tables
 
 SERVER_MODES = ("sync", "async", "geo", "heter", "gpubox")
 _NAME_LISTS = ("dump_fields", "dump_param", "stat_var_names", "local_sparse", "remote_sparse")

@@ -14,11 +14,11 @@ import distcore
 from distcore_paddle import capabilities, processes, settings
 from distcore_paddle.environment import HETER_WORKERS, SERVERS
 from distcore_paddle.options import PaddleOptions
-from distcore_paddle.tables import read_tables
+from distcore_paddle.parameter_server.tables import read_tables
 
 if TYPE_CHECKING:
-    from distcore_paddle.server_job import ServerJob
-    from distcore_paddle.trainer import Trainer
+    from distcore_paddle.parameter_server.server_job import ServerJob
+    from distcore_paddle.parameter_server.trainer import Trainer
 
 T = TypeVar("T")
 
@@ -111,7 +111,7 @@ class PaddleStrategy(distcore.Strategy):
         if _uses_servers(self.plan):
             self._require_servers()
             native = self.native
-            from distcore_paddle.server_job import ServerJob
+            from distcore_paddle.parameter_server.server_job import ServerJob
 
             self._job = ServerJob(self, native, has_servers=self._has_servers)
             return
@@ -122,9 +122,9 @@ class PaddleStrategy(distcore.Strategy):
             )
         if self.device == "cpu" and (missing := list(capabilities.missing_on_cpu(self.plan))):
             raise distcore.ConfigError(missing)
-        from distcore_paddle import collective
+        from distcore_paddle.collective import training
 
-        collective.join(self.environment, self.native, self.device, self.join_timeout)
+        training.join(self.environment, self.native, self.device, self.join_timeout)
 
     def _require_servers(self) -> None:
         mode, options = self.plan.strategy or "", self.plan.options
@@ -151,9 +151,9 @@ class PaddleStrategy(distcore.Strategy):
         if job is not None:
             job.leave(self.is_failing)
         elif self.is_distributed:
-            from distcore_paddle import collective
+            from distcore_paddle.collective import training
 
-            collective.leave(self.is_failing)
+            training.leave(self.is_failing)
 
     def all_gather(self, value: T) -> list[T]:
         if not self.is_worker:
@@ -166,9 +166,9 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup("a collective")
         if self._job is not None:
             return self._job.all_gather(value)
-        from distcore_paddle import collective
+        from distcore_paddle.collective import training
 
-        return collective.all_gather(value)
+        return training.all_gather(value)
 
     @functools.cached_property
     def scaler(self) -> Any:
@@ -176,9 +176,9 @@ class PaddleStrategy(distcore.Strategy):
         if self.plan.precision != "fp16":
             return None
         self._require_setup("scaler")
-        from distcore_paddle import collective
+        from distcore_paddle.collective import training
 
-        return collective.make_scaler()
+        return training.make_scaler()
 
     def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         """fleet's wrapped model and optimizer, with the plan's precision and clipping.
@@ -188,9 +188,9 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup("prepare()")
         if self._job is not None:
             return model, self._job.wrap(optimizer)
-        from distcore_paddle import collective
+        from distcore_paddle.collective import training
 
-        return collective.prepare(self.plan, model, optimizer, self.scaler)
+        return training.prepare(self.plan, model, optimizer, self.scaler)
 
     def train_step(
         self, model: Any, optimizer: Any, inputs: Any, labels: Any, loss_fn: Callable[[Any, Any], Any] | None = None
@@ -205,9 +205,9 @@ class PaddleStrategy(distcore.Strategy):
             raise distcore.LaunchError(f"train_step() is for collective jobs; {self.plan.strategy} uses minimize()")
         if loss_fn is None and self.plan.parallel.pipeline_stage == 1:
             raise TypeError("train_step() needs loss_fn, unless the model is a pipeline")
-        from distcore_paddle import collective
+        from distcore_paddle.collective import training
 
-        return collective.train_step(self.plan, model, optimizer, inputs, labels, loss_fn, self.scaler)
+        return training.train_step(self.plan, model, optimizer, inputs, labels, loss_fn, self.scaler)
 
     def minimize(self, loss: Any, optimizer: Any, *, resume_from: str | os.PathLike[str] | None = None) -> Trainer:
         """Split the static program of ``loss`` between the roles. Every process calls it, with the same model.

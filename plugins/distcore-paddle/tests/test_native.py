@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import distcore
-from distcore_paddle.tables import KEYS, SAVE
+from distcore_paddle.parameter_server.tables import KEYS, SAVE
 
 pytestmark = [pytest.mark.framework, pytest.mark.parameter_server, pytest.mark.filterwarnings("ignore")]
 

@@ -3,7 +3,7 @@
 import pytest
 
 import distcore
-from distcore_paddle.tables import flatten
+from distcore_paddle.parameter_server.tables import flatten
 
 pytestmark = pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import distcore
 
 __all__ = ["Engine", "EngineStrategy", "ProcessGroupStrategy"]
-_HOMES = {"Engine": "engine", "EngineStrategy": "prepare", "ProcessGroupStrategy": "group"}
+_HOMES = {"Engine": "engine.base", "EngineStrategy": "prepare", "ProcessGroupStrategy": "group"}
 
 if TYPE_CHECKING:
-    from distcore_torch.engine import Engine
+    from distcore_torch.engine.base import Engine
     from distcore_torch.group import ProcessGroupStrategy
     from distcore_torch.prepare import EngineStrategy
 else:

@@ -10,8 +10,8 @@ import distcore
 from distcore_torch.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
-    from distcore_torch.engine import Engine
-    from distcore_torch.parts import Classes, Layers
+    from distcore_torch.engine.base import Engine
+    from distcore_torch.engine.parts import Classes, Layers
 
 
 class EngineStrategy(ProcessGroupStrategy):
@@ -57,7 +57,7 @@ class EngineStrategy(ProcessGroupStrategy):
         ]
         if refusals:
             raise distcore.ConfigError(refusals)
-        from distcore_torch.parts import Parts
+        from distcore_torch.engine.parts import Parts
 
         with self.importing_framework():
             parts = Parts(units=units, recompute=recompute, tensor_plan=tensor_plan, stages=stages)

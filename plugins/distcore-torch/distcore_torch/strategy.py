@@ -10,7 +10,7 @@ from distcore import Finding
 from distcore_torch.prepare import EngineStrategy
 
 if TYPE_CHECKING:
-    from distcore_torch.engine import Engine
+    from distcore_torch.engine.base import Engine
 
 
 class _LazyOptions:
@@ -65,7 +65,7 @@ class TorchStrategy(EngineStrategy):
         return Mesh(self.device.type, self.plan)
 
     def engine_class(self) -> type[Engine]:
-        from distcore_torch.torch_engine import TorchEngine
+        from distcore_torch.engine.torch_engine import TorchEngine
 
         return TorchEngine
 

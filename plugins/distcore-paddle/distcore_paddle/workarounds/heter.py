@@ -19,10 +19,11 @@ import paddle
 from paddle.distributed import fleet
 
 import distcore
-from distcore_paddle import datasets, rendezvous, saved
-from distcore_paddle.engine import ServerEngine
+from distcore_paddle import rendezvous
 from distcore_paddle.environment import HETER_WORKERS, endpoints
-from distcore_paddle.trainer import Batch
+from distcore_paddle.parameter_server import datasets, saved
+from distcore_paddle.parameter_server.engine import ServerEngine
+from distcore_paddle.parameter_server.trainer import Batch
 from distcore_paddle.workarounds import runtime
 
 _REFRESH_SECONDS = 0.01

@@ -15,7 +15,7 @@ import paddle
 from paddle.base import core
 from paddle.distributed import fleet
 
-from distcore_paddle.model import Model
+from distcore_paddle.parameter_server.model import Model
 
 PUSHES = ("send", "send_barrier", "distributed_push_sparse")
 

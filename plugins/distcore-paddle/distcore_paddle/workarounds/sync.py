@@ -16,9 +16,9 @@ import paddle
 from paddle.distributed import fleet
 
 import distcore
-from distcore_paddle.datasets import size_of
-from distcore_paddle.engine import ServerEngine
-from distcore_paddle.trainer import Batch
+from distcore_paddle.parameter_server.datasets import size_of
+from distcore_paddle.parameter_server.engine import ServerEngine
+from distcore_paddle.parameter_server.trainer import Batch
 from distcore_paddle.workarounds.runtime import PUSHES, keeping, make_dense
 
 #: An embedding with unbounded ids takes its first values from this many rows, by id modulo that number.

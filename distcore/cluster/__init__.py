@@ -1,0 +1,1 @@
+"""Where this process runs: its environment, its addresses and its devices."""

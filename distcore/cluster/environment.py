@@ -1,0 +1,174 @@
+"""Where this process is running, as its variables tell."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from distcore.config.values import as_integer, shown
+from distcore.errors import DetectionError, DistcoreWarning
+
+PRIORITY_LAUNCHER = 500
+PRIORITY_MPI = 400
+PRIORITY_SCHEDULER = 300
+PRIORITY_PLATFORM = 200
+PRIORITY_VARIABLES = 100
+PRIORITY_LOCAL = 0
+
+#: The RANK convention, as torchrun spells it.
+RANK_VARIABLES = {
+    "global_rank": "RANK",
+    "world_size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "local_world_size": "LOCAL_WORLD_SIZE",
+    "node_rank": "GROUP_RANK",
+    "num_nodes": "GROUP_WORLD_SIZE",
+    "main_address": "MASTER_ADDR",
+    "main_port": "MASTER_PORT",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One machine of a job that ``distcore run`` starts: its IP address, its workers' ranks and its spare ports."""
+
+    address: str
+    ranks: range
+    ports: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterEnvironment:
+    """A frozen reading of the variables. What is unknown is None.
+
+    A subclass sets ``name`` and ``priority`` and implements ``detect``. A reading is either a rank, or a *place*
+    (``creates_processes_externally`` is false): a shell, a batch script's body or a pod, with a world of one.
+    """
+
+    name: ClassVar[str]
+    #: Of the environments that are present the highest wins; see the ``PRIORITY_*`` constants.
+    priority: ClassVar[int] = PRIORITY_SCHEDULER
+
+    creates_processes_externally: bool = True
+    global_rank: int | None = None
+    world_size: int = 1
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    node_rank: int | None = None
+    num_nodes: int | None = None
+    main_address: str | None = None
+    main_port: int | None = None
+    role: str = "worker"
+    role_rank: int | None = None
+    job_id: str | None = None
+    restart_count: int = 0
+    #: Which of the visible devices is this rank's; by default, its local rank.
+    device_index: int | None = None
+    #: The interface that the cluster wants its traffic on.
+    network_interface: str | None = None
+    #: How many workers a place expects ``distcore run`` to start.
+    procs_per_node: int | Literal["auto", "cpu", "gpu"] | None = None
+    #: Whether nodes come and go, in which case ``distcore run`` hands the job to torchrun.
+    elastic: bool = False
+    #: Every node of the job. Only the environment that ``Strategy.processes`` is given has them.
+    nodes: tuple[Node, ...] = ()
+    #: For each attribute, the variable that it came from.
+    sources: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.role == "worker" and self.world_size == 1:
+            self._fill(global_rank=0, local_rank=0, local_world_size=1)
+        if self.role == "worker" and self.creates_processes_externally and self.local_world_size == self.world_size:
+            self._fill(node_rank=0, num_nodes=1, local_rank=self.global_rank)
+        self._fill(role_rank=self.global_rank, device_index=self.local_rank)
+        for index, count in (
+            ("global_rank", "world_size"),
+            ("local_rank", "local_world_size"),
+            ("node_rank", "num_nodes"),
+        ):
+            position, size = getattr(self, index), getattr(self, count)
+            if position is not None and size is not None and not 0 <= position < size:
+                raise DetectionError(f"{self._quote(index)} must be from 0 to one less than {self._quote(count)}")
+        if self.role == "worker" and (self.local_world_size or 1) > self.world_size:
+            raise DetectionError(f"{self._quote('local_world_size')} must not exceed {self._quote('world_size')}")
+        if self.role == "worker" and (self.local_rank or 0) >= self.world_size:
+            raise DetectionError(f"{self._quote('local_rank')} must be less than {self._quote('world_size')}")
+        if self.main_port is not None and not 0 < self.main_port < 65536:
+            raise DetectionError(f"{self._quote('main_port')} must be a port from 1 to 65535")
+
+    def _fill(self, **defaults: int | None) -> None:
+        for name, value in defaults.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
+
+    def _quote(self, attribute: str) -> str:
+        return f"{self.sources.get(attribute, attribute)}={getattr(self, attribute)}"
+
+    @classmethod
+    def detect(cls, environ: Mapping[str, str]) -> ClusterEnvironment | None:
+        """Read ``environ``, and nothing else; None where this environment is not there."""
+        raise NotImplementedError
+
+    @classmethod
+    def detect_forced(cls, environ: Mapping[str, str]) -> ClusterEnvironment | None:
+        """Like ``detect``, when the user has named this environment, so that fewer signs may do."""
+        return cls.detect(environ)
+
+    def launch_refusal(self) -> str | None:
+        """Why ``distcore run`` must not take this process for a node, with the fix; None where it may."""
+        if self.priority >= PRIORITY_LAUNCHER:
+            return f"a rank launcher ({self.name}) has already started this process; run the script itself under it"
+        if not self.creates_processes_externally or self.local_world_size == 1:
+            return None
+        return (
+            f"this process is rank {self.global_rank} of {self.world_size} ({self.name}) and is not known to be alone "
+            "on its node, so each task would start a job of its own; start one task per node, or run the script itself"
+        )
+
+    def variables(self) -> dict[str, str]:
+        """The known values in the RANK convention; empty unless this process is a worker of a launched job."""
+        if not self.creates_processes_externally or self.role != "worker":
+            return {}
+        values = {variable: getattr(self, attribute) for attribute, variable in RANK_VARIABLES.items()}
+        return {variable: str(value) for variable, value in values.items() if value is not None}
+
+
+class Variables:
+    """Reads variables for a ``detect`` method, and notes in ``sources`` which one each attribute came from."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self.sources: dict[str, str] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._environ.get(name, "").strip())
+
+    def complete(self, *names: str) -> bool:
+        """Whether all of ``names`` are set. It warns where only some are."""
+        present, missing = [name for name in names if name in self], [name for name in names if name not in self]
+        if present and missing:
+            message = f"ignoring {', '.join(present)} without {', '.join(missing)}; set all of them, or none"
+            warnings.warn(message, DistcoreWarning, stacklevel=2)
+        return not missing
+
+    def text(self, attribute: str, *names: str) -> str | None:
+        """The first of ``names`` that is set and not blank."""
+        for name in names:
+            if name in self:
+                self.sources[attribute] = name
+                return self._environ[name].strip()
+        return None
+
+    def integer(self, attribute: str, *names: str, minimum: int = 0) -> int | None:
+        """Like ``text``; anything but an integer of at least ``minimum`` is a DetectionError."""
+        if (text := self.text(attribute, *names)) is None:
+            return None
+        try:
+            if (number := as_integer(text)) >= minimum:
+                return number
+        except ValueError:
+            pass
+        name = self.sources[attribute]
+        raise DetectionError(f"{name} must be an integer of at least {minimum}, not {shown(text)}; fix or unset it")

@@ -1,0 +1,69 @@
+"""global_size = micro_size x micro_batch_num x accumulation x data_parallel."""
+
+from __future__ import annotations
+
+import math
+
+from distcore.config.section import Key, Section
+from distcore.config.values import POSITIVE_OR_UNSET
+from distcore.findings import Finding
+
+
+class BatchConfig(Section):
+    """The ``batch`` section. In a Plan it is solved, and a term that stays unknown is None."""
+
+    _prefix = "batch."
+
+    global_size = Key[int | None](POSITIVE_OR_UNSET, None, "Samples in one optimizer step, over all ranks.")
+    micro_size = Key[int | None](POSITIVE_OR_UNSET, None, "Samples in one forward pass on one rank.")
+    accumulation = Key[int | None](POSITIVE_OR_UNSET, None, "Passes whose gradients add up to one step.")
+
+
+def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | None:
+    """The data-parallel degree that a complete equation leaves, if it is whole."""
+    if not (batch.global_size and batch.micro_size and batch.accumulation):
+        return None
+    degree, remainder = divmod(batch.global_size, batch.micro_size * micro_batch_num * batch.accumulation)
+    return None if remainder else degree
+
+
+def solve_batch(batch: BatchConfig, micro_batch_num: int, data_parallel: int) -> tuple[BatchConfig, list[Finding]]:
+    """Fill in the missing term. Where several are missing, accumulation is 1."""
+    total, micro, accumulation = batch.global_size, batch.micro_size, batch.accumulation
+    if not (total and micro):
+        accumulation = accumulation or 1
+    step = (micro or 1) * micro_batch_num * (accumulation or 1) * data_parallel
+    if total is None:
+        total = step if micro else None
+    elif total % step or (micro and accumulation and total != step):
+        terms = {
+            "micro_size": micro,
+            "micro_batch_num": micro_batch_num,
+            "accumulation": accumulation,
+            "data_parallel": data_parallel,
+        }
+        return batch, [_mismatch(total, terms)]
+    else:
+        micro, accumulation = micro or total // step, accumulation or total // step
+    return BatchConfig._parse({"global_size": total, "micro_size": micro, "accumulation": accumulation})
+
+
+def nearest_multiples(value: int, step: int) -> str:
+    below = value // step * step
+    return " or ".join(str(multiple) for multiple in (below, below + step) if multiple)
+
+
+def _mismatch(total: int, terms: dict[str, int | None]) -> Finding:
+    step = math.prod(value or 1 for value in terms.values())
+    equation = " x ".join(f"{name} ({value or '?'})" for name, value in terms.items())
+    if None in terms.values():
+        message = f"global_size ({total}) = {equation} has no whole solution: {total} is not a multiple of {step}"
+        hint = f"set global_size to {nearest_multiples(total, step)}"
+    else:
+        message = f"global_size ({total}) is not {equation} = {step}"
+        hint = f"set global_size to {step}"
+        for name in ("accumulation", "micro_size"):
+            others = step // (terms[name] or 1)
+            if total % others == 0:
+                hint += f", or {name} to {total // others}"
+    return Finding.error("batch-mismatch", "batch.global_size", message, hint)

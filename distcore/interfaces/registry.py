@@ -1,0 +1,167 @@
+"""Entry points in, classes out. One broken plugin never takes the others with it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+from dataclasses import dataclass, field
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from distcore.errors import PluginError
+from distcore.findings import Finding, did_you_mean
+from distcore.interfaces import core_plugin, hookspecs
+from distcore.interfaces.hookspecs import Kind
+
+VERSION = "0.1.0"
+DISABLE = "DISTCORE_DISABLE_PLUGINS"
+#: For each kind, where its base class lives and the attribute that names a subclass.
+KINDS: dict[Kind, tuple[str, str, str]] = {
+    "strategies": ("distcore.interfaces.strategy", "Strategy", "name"),
+    "parallel_configs": ("distcore.config.parallel", "ParallelConfig", "backend"),
+    "environments": ("distcore.cluster.environment", "ClusterEnvironment", "name"),
+    "formats": ("distcore.interfaces.format", "Format", "name"),
+    "targets": ("distcore.interfaces.target", "Target", "name"),
+}
+
+
+@dataclass(eq=False)
+class Plugin:
+    name: str
+    distribution: str
+    version: str
+    module: object = None
+    error: str | None = None
+    provides: dict[Kind, list[Any]] = field(default_factory=dict)
+
+
+class Registry:
+    """The installed plugins. A hook runs when its classes are first wanted, so a plugin may import them there."""
+
+    def __init__(self, points: list[EntryPoint]) -> None:
+        self._manager = pluggy.PluginManager("distcore")
+        self._manager.add_hookspecs(hookspecs)
+        self._manager.register(core_plugin)
+        self.plugins = [Plugin("core", "distcore", VERSION, core_plugin)]
+        for point in points:
+            self._load(point)
+
+    def _load(self, point: EntryPoint) -> None:
+        # Every command reads this for every plugin, and importlib.metadata's own parser is slow to import and to run.
+        metadata = (point.dist and (point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO"))) or ""
+        header = metadata.partition("\n\n")[0]
+        fields = dict(re.findall(r"^(Name|Version): (.*)$", header, re.MULTILINE))
+        plugin = Plugin(point.name, fields.get("Name", point.module), fields.get("Version", "unknown"))
+        self.plugins.append(plugin)
+        try:
+            _require_this_core(header)
+            plugin.module = point.load()
+            self._require_known_hooks(plugin.module)
+            self._manager.register(plugin.module, f"{plugin.distribution}:{plugin.name}")
+        except (Exception, SystemExit) as error:
+            self._roll_back(plugin, "failed to load", error)
+
+    def _require_known_hooks(self, module: object) -> None:
+        known = [name for name in vars(hookspecs) if name.startswith("distcore_")]
+        for name in dir(module):
+            options = self._manager.parse_hookimpl_opts(module, name)
+            if options is None:
+                if name.startswith("distcore_") and callable(getattr(module, name)):
+                    raise PluginError(f"{name} is not marked; put @distcore.hookimpl above it")
+            elif (hook := options.get("specname") or name) not in known and not options.get("optionalhook"):
+                raise PluginError(f"there is no hook {hook}; {did_you_mean(hook, known)}")
+
+    def _roll_back(self, plugin: Plugin, what: str, error: BaseException) -> None:
+        cause = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
+        plugin.error = f"the plugin {plugin.name!r} ({plugin.distribution} {plugin.version}) {what}: {cause}"
+        if plugin.module is not None and self._manager.is_registered(plugin.module):
+            self._manager.unregister(plugin.module)
+
+    def _call_one(self, plugin: Plugin, hook: str, **arguments: Any) -> list[Any]:
+        """One plugin at a time, unlike a plain hook call, so that a failure has an owner."""
+        implementations = [
+            each for each in getattr(self._manager.hook, hook).get_hookimpls() if each.plugin is plugin.module
+        ]
+        results = (each.function(*(arguments[name] for name in each.argnames)) for each in implementations)
+        return [item for result in results for item in result or ()]
+
+    def provided(self, plugin: Plugin, kind: Kind) -> list[Any]:
+        if plugin.error is None and kind not in plugin.provides:
+            try:
+                plugin.provides[kind] = [_checked(cls, kind) for cls in self._call_one(plugin, f"distcore_{kind}")]
+            except (Exception, SystemExit) as error:
+                self._roll_back(plugin, f"failed in distcore_{kind}", error)
+        return [] if plugin.error else plugin.provides[kind]
+
+    def classes(self, kind: Kind) -> list[Any]:
+        return [cls for plugin in self.plugins for cls in self.provided(plugin, kind)]
+
+    def find(self, kind: Kind, name: str) -> Any | None:
+        claims = {
+            cls: plugin for plugin in self.plugins for cls in self.provided(plugin, kind) if name_of(cls, kind) == name
+        }
+        if len(claims) > 1:
+            owners = " and ".join(f"{plugin.distribution} (plugin {plugin.name!r})" for plugin in claims.values())
+            raise PluginError(f"the name {name!r} is claimed by {owners}; uninstall one, or name it in {DISABLE}")
+        if not claims and kind != "parallel_configs" and name in self.failures():
+            raise PluginError(self.failures()[name])
+        return next(iter(claims), None)
+
+    def call(self, hook: str, **arguments: Any) -> list[Finding]:
+        findings: list[Finding] = []
+        for plugin in self.plugins:
+            try:
+                given = [] if plugin.error else self._call_one(plugin, hook, **arguments)
+                if not all(isinstance(finding, Finding) for finding in given):
+                    raise TypeError("it must return a list of distcore.Finding")
+                findings += given
+            except Exception as error:
+                message = f"the plugin {plugin.name!r} failed in {hook}: {type(error).__name__}: {error}"
+                findings.append(Finding.error("plugin-failed", "", message, f"repair it, or name it in {DISABLE}"))
+        return findings
+
+    def is_installed(self, plugin: str) -> bool:
+        return any(each.name == plugin for each in self.plugins)
+
+    def failures(self) -> dict[str, str]:
+        return {plugin.name: plugin.error for plugin in self.plugins if plugin.error}
+
+
+def name_of(cls: type, kind: Kind) -> Any:
+    return getattr(cls, KINDS[kind][2], None)
+
+
+def _checked(cls: Any, kind: Kind) -> Any:
+    module, base, attribute = KINDS[kind]
+    if not (isinstance(cls, type) and issubclass(cls, getattr(importlib.import_module(module), base))):
+        raise PluginError(f"{cls!r} is not a subclass of distcore.{base}")
+    if not isinstance(name_of(cls, kind), str):
+        raise PluginError(f"{cls.__name__} does not set {attribute}")
+    return cls
+
+
+def _require_this_core(header: str) -> None:
+    """Refuse a plugin whose lower bound on the core is above this version, which pip only warns of."""
+
+    def release(version: str) -> list[int]:
+        return [*map(int, version.split(".")), 0, 0][:3]
+
+    for bounds in re.findall(r"^Requires-Dist: distcore(?![\w.-])([^;\n]*)$", header, re.MULTILINE):
+        for lowest in re.findall(r"(?:>=?|==|~=)\s*([0-9]+(?:\.[0-9]+)*)", bounds):
+            if release(lowest) > release(VERSION):
+                raise PluginError(f"it needs distcore{bounds.strip()}, and this is {VERSION}; upgrade distcore")
+
+
+@functools.cache
+def _registry_without(disabled: str) -> Registry:
+    names = disabled.replace(",", " ").split()
+    points = sorted(entry_points(group="distcore"), key=lambda point: point.name)
+    return Registry([point for point in points if point.name not in names])
+
+
+def get_registry() -> Registry:
+    return _registry_without(os.environ.get(DISABLE, ""))

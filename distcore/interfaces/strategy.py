@@ -1,0 +1,279 @@
+"""What a backend implements, and what a training script holds."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import shlex
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from distcore.cluster import rank
+from distcore.cluster.environment import ClusterEnvironment
+from distcore.config.secret import masked
+from distcore.config.values import as_number
+from distcore.errors import ConfigError, DistcoreWarning, LaunchError, PluginError
+from distcore.findings import Finding, did_you_mean
+from distcore.interfaces.first_party import first_party, install_command
+from distcore.plan.resolved import Plan
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Strategy")
+_REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
+    "sum": sum,
+    "mean": lambda values: math.fsum(values) / len(values),
+    "min": min,
+    "max": max,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """One process for ``distcore run`` to start: a worker's global ``rank``, or the index within another role."""
+
+    rank: int
+    role: str = "worker"
+    #: The backend's own variables; the launcher adds the RANK convention for workers.
+    env: Mapping[str, str] = field(default_factory=dict)
+    #: What to run instead of the user's script.
+    command: Sequence[str] | None = None
+
+
+class Strategy(ABC):
+    """A Plan applied to one framework.
+
+    Creating one touches nothing. The framework is first imported by ``native`` or ``setup()``.
+    """
+
+    name: ClassVar[str]
+    #: The model of the config section that has this backend's name.
+    Options: ClassVar[type[BaseModel] | None] = None
+    #: Each preset, with the dotted keys that it implies.
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    #: The framework's own names that this backend refuses, each with a hint.
+    unsupported_presets: ClassVar[Mapping[str, str]] = {}
+    #: The keys of ``parallel`` and ``batch``, and of precision and clipping, that it applies. Any other is refused.
+    supports: ClassVar[Collection[str]] = ()
+    #: Other plugins' sections that it reads from ``plan.sections``.
+    extra_sections: ClassVar[Collection[str]] = ()
+    #: The framework's top-level modules, any one of which is enough.
+    frameworks: ClassVar[Sequence[str]] = ()
+    #: Whether the framework starts the ranks when nothing else has.
+    starts_own_ranks: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        # Users call setup() and teardown() as well as entering the context, and plugins override both. Wrapping
+        # keeps the core's share of the work out of every plugin, where it could be forgotten.
+        super().__init_subclass__(**keywords)
+        for name, wrapper in (("setup", cls._setup), ("teardown", cls._teardown), ("describe", cls._describe)):
+            setattr(cls, name, _outermost(name, getattr(cls, name), wrapper))
+
+    def __init__(self, plan: Plan, environment: ClusterEnvironment) -> None:
+        self.plan = plan
+        self.environment = environment
+        #: True while ``teardown()`` runs for an exception: it must then not wait for the other ranks.
+        self.is_failing = False
+        self._outer_environ: dict[str, str] | None = None
+        self._trap = rank.StopTrap()
+
+    @abstractmethod
+    def describe(self) -> Mapping[str, Any]:
+        """The settings of ``native`` as JSON data, with no framework import. Secrets come out masked."""
+
+    @abstractmethod
+    def build_native(self) -> Any:
+        """Import the framework and build its own object."""
+
+    @abstractmethod
+    def setup(self) -> None:
+        """Join the job. ``variables()`` are exported first; a second call does nothing."""
+
+    @abstractmethod
+    def teardown(self) -> None:
+        """Leave the job. ``os.environ`` is then put back as it was before ``setup()``."""
+
+    @abstractmethod
+    def all_gather(self, value: T) -> list[T]:
+        """Every worker's small Python value, in rank order."""
+
+    @classmethod
+    def choose_preset(cls, plan: Plan) -> str | None:
+        """The preset for a config that names none."""
+        return None
+
+    @classmethod
+    def check(cls, plan: Plan) -> Iterable[Finding]:
+        """What this backend cannot do with the plan, judged without the framework or this machine."""
+        return []
+
+    @classmethod
+    def spare_ports(cls, options: Any, workers: int) -> int:
+        """How many free ports ``processes`` needs on a node with that many workers."""
+        return 0
+
+    @classmethod
+    def processes(cls, plan: Plan, environment: ClusterEnvironment) -> Iterable[Process]:
+        """What ``distcore run`` starts on ``environment.nodes[environment.node_rank]``."""
+        return [Process(rank=number) for number in environment.nodes[environment.node_rank or 0].ranks]
+
+    def variables(self) -> Mapping[str, str]:
+        """What ``setup()`` exports: the config's ``env`` and the RANK convention. A backend adds its own."""
+        return {**self.plan.env, **self.environment.variables()}
+
+    @functools.cached_property
+    def native(self) -> Any:
+        """The framework's own object, built once."""
+        with self.importing_framework():
+            return self.build_native()
+
+    @contextmanager
+    def importing_framework(self) -> Iterator[None]:
+        """Turn a failure to find one of ``frameworks`` into an error with the command that installs it."""
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            if error.name not in self.frameworks:
+                raise
+            fix = f"install it, for instance with: pip install {error.name}"
+            if self.name in first_party():
+                command = install_command(self.name, "framework")
+                fix = f"install your own build, or a tested one from distcore's checkout: {command}"
+            raise PluginError(f"the {self.name} backend needs {error.name}, which is not installed; {fix}") from error
+
+    @property
+    def is_set_up(self) -> bool:
+        """Whether this is between ``setup()`` and ``teardown()``."""
+        return self._outer_environ is not None
+
+    @property
+    def is_worker(self) -> bool:
+        """False in a process that only serves the job, such as a parameter server."""
+        return self.environment.role == "worker"
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the worker of rank 0."""
+        return self.is_worker and self.environment.global_rank == 0
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the job has other processes."""
+        own_ranks = self.starts_own_ranks and self.plan.world_size > 1
+        return own_ranks or self.environment.world_size > 1 or not self.is_worker
+
+    @property
+    def data_rank(self) -> int | None:
+        """Which share of the data this worker reads, out of ``plan.parallel.data_parallel``; None in other roles."""
+        number = self.environment.global_rank
+        return None if number is None else self.plan.layout.coordinates(number)["data"]
+
+    @property
+    def join_timeout(self) -> float:
+        """The seconds that ``setup()`` may wait for the other ranks: ``DISTCORE_JOIN_TIMEOUT``, or 600."""
+        try:
+            return as_number(os.environ.get(rank.JOIN_TIMEOUT, rank.DEFAULT_JOIN_TIMEOUT))
+        except ValueError as error:
+            raise LaunchError(f"{rank.JOIN_TIMEOUT}: {error}; set it to a number of seconds") from None
+
+    def barrier(self) -> None:
+        """Wait until every worker has called it."""
+        self.all_gather(None)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value that rank ``source`` passed."""
+        return self.all_gather(value)[source]
+
+    def all_reduce(self, value: float, op: str = "sum") -> float:
+        """The ``sum``, ``mean``, ``min`` or ``max`` of every worker's number."""
+        if op not in _REDUCTIONS:
+            message = f"all_reduce has no operation {op!r}"
+            raise ConfigError(Finding.error("invalid-value", "op", message, did_you_mean(op, _REDUCTIONS)))
+        result: float = _REDUCTIONS[op](self.all_gather(value))
+        return result
+
+    def should_stop(self) -> bool:
+        """Whether any worker has been sent TERM or USR1, which the first call starts to trap.
+
+        It is a collective, so it turns true on every rank at the same call.
+        """
+        self._trap.install()
+        if is_stopping := bool(self.all_reduce(float(self._trap.signalled), "max")):
+            rank.notify("stopping")
+        return is_stopping
+
+    def __enter__(self: S) -> S:
+        self.setup()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
+        if self.is_failing:
+            rank.notify("failing")  # leaving takes the peers down, and one of them may well exit before we do
+        self.teardown()
+
+    def _describe(self, describe: Callable[[], Any]) -> Any:
+        return masked(describe())
+
+    def _setup(self, join: Callable[[], None]) -> None:
+        if self.is_set_up:
+            return
+        self._require_ranks()
+        self._outer_environ = dict(os.environ)
+        try:
+            os.environ.update(self.variables())
+            rank.notify("joining")
+            with self.importing_framework():
+                join()
+        except BaseException:
+            self._restore()
+            raise
+        rank.notify("joined")
+
+    def _teardown(self, leave: Callable[[], None]) -> None:
+        try:
+            if self.is_set_up:
+                leave()
+        finally:
+            self._restore()
+
+    def _restore(self) -> None:
+        self._trap.remove()
+        if self._outer_environ is not None:
+            for name in os.environ.keys() - self._outer_environ.keys():
+                del os.environ[name]
+            os.environ.update(self._outer_environ)
+            self._outer_environ = None
+
+    def _require_ranks(self) -> None:
+        environment, resources = self.environment, self.plan.resources
+        if environment.creates_processes_externally or (self.starts_own_ranks and self.plan.world_size > 1):
+            return
+        nodes = f"--nodes {resources.nodes} " if (resources.nodes or 1) > 1 else ""
+        script = shlex.join(sys.argv) if sys.argv[0] not in ("", "-", "-c") else "SCRIPT"
+        if self.plan.world_size > 1:
+            raise LaunchError(
+                f"the config asks for {self.plan.world_size} ranks, but nothing started them; "
+                f"start the job with: distcore run {nodes}-n {resources.procs_per_node} {script}"
+            )
+        if (environment.num_nodes or 1) > 1:
+            message = f"{environment.name} gives this job {environment.num_nodes} nodes, but this process trains alone"
+            warnings.warn(f"{message}; on each node, use: distcore run {script}", DistcoreWarning, stacklevel=4)
+
+
+def _outermost(name: str, method: Callable[[Strategy], Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """``method`` inside ``wrapper``, except where it is reached through ``super()``."""
+
+    @functools.wraps(method)
+    def wrapped(self: Strategy) -> Any:
+        return wrapper(self, lambda: method(self)) if getattr(type(self), name) is wrapped else method(self)
+
+    return wrapped

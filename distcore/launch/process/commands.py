@@ -1,0 +1,86 @@
+"""Turn a backend's processes into commands, with the variables that torchrun would give them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+
+from distcore.cluster import rank
+from distcore.cluster.environment import RANK_VARIABLES, ClusterEnvironment
+from distcore.interfaces.strategy import Process, Strategy
+from distcore.launch.model import Command, Script, Settings
+from distcore.launch.process.keeper import EVENTS_FILE
+from distcore.plan.resolved import Plan
+from distcore.resolve.detect import FORCE
+from distcore.resolve.read import JOB_CONFIG
+
+CONFIG_FILE = "config.json"
+
+
+def argv_of(script: Script) -> list[str]:
+    python = [sys.executable, "-u", *(["-m"] if script.is_module else [])] if script.is_python else []
+    return [*python, script.target, *script.arguments]
+
+
+def job_variables(env: Mapping[str, str], directory: str) -> dict[str, str]:
+    """What every process gets. An environment that was forced by name was the node's, and is not its ranks'."""
+    inherited = {name: value for name, value in os.environ.items() if name != FORCE}
+    return {**inherited, **env, JOB_CONFIG: os.path.join(directory, CONFIG_FILE)}
+
+
+def commands_for(
+    backend: type[Strategy] | None,
+    plan: Plan,
+    node: ClusterEnvironment,
+    script: Script,
+    settings: Settings,
+    directory: str,
+) -> list[Command]:
+    processes = list(backend(plan, node).processes(plan, node) if backend else Strategy.processes(plan, node))
+    ranks = node.nodes[node.node_rank or 0].ranks
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1"}
+    if len(processes) > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    if node.network_interface:  # or gloo advertises the address of the host's own name, which may be 127.0.1.1
+        defaults["GLOO_SOCKET_IFNAME"] = node.network_interface
+    inherited = job_variables(plan.env, directory).items()
+    shared = {
+        **defaults,
+        **{name: value for name, value in inherited if name not in RANK_VARIABLES.values()},
+        "DISTCORE_JOB_ID": str(node.job_id),
+        rank.EVENTS: os.path.join(directory, EVENTS_FILE),
+        # The framework's own limit comes second, so that the launcher can first name who is missing.
+        rank.JOIN_TIMEOUT: str(settings.join_timeout + 5),
+        "TORCHELASTIC_RUN_ID": str(node.job_id),
+        "TORCHELASTIC_RESTART_COUNT": str(node.restart_count),
+        "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+    }
+
+    def command(process: Process) -> Command:
+        is_worker = process.role == "worker"
+        name = f"{'rank' if is_worker else process.role} {process.rank}"
+        if is_worker:
+            own = replace(node, global_rank=process.rank, local_rank=ranks.index(process.rank)).variables()
+            own |= {"ROLE_NAME": "default", "ROLE_WORLD_SIZE": str(node.world_size)}
+        else:
+            own = {key: value for key, value in node.variables().items() if key not in ("RANK", "LOCAL_RANK")}
+        own |= {
+            "ROLE_RANK": str(process.rank),
+            "DISTCORE_ROLE": process.role,
+            rank.PROCESS: name,
+            "TORCHELASTIC_ERROR_FILE": os.path.join(directory, f"error-{process.role}-{process.rank}.json"),
+        }
+        return Command(
+            name=name,
+            is_worker=is_worker,
+            argv=process.command or argv_of(script),
+            env={**shared, **own, **process.env},
+            script=script if script.is_python and not process.command else None,
+            takes_stdin=is_worker and process.rank == 0,
+        )
+
+    return [command(process) for process in processes]

@@ -1,0 +1,160 @@
+"""How many ranks a job has, and whether the degrees fit them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NoReturn
+
+from distcore.cluster.environment import ClusterEnvironment
+from distcore.config.batch import implied_data_parallel, nearest_multiples
+from distcore.config.job import Config, Resources
+from distcore.config.parallel import ParallelConfig
+from distcore.errors import ConfigError
+from distcore.findings import Finding
+from distcore.plan.layout import Layout
+from distcore.plan.resolved import Plan, WorldSource
+
+MAX_WORLD = 1_048_576
+_DEGREES = ("data_parallel", "model_parallel", "pipeline_stage", "context_parallel")
+
+
+def _refuse(code: str, key: str, message: str, hint: str) -> NoReturn:
+    raise ConfigError(Finding.error(code, key, message, hint))
+
+
+def _copy_size(parallel: ParallelConfig) -> int:
+    """The ranks that hold one copy of the model."""
+    return parallel.model_parallel * parallel.pipeline_stage * parallel.context_parallel
+
+
+def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource, Resources]:
+    world, source = _size(config, launched)
+    resources = config.resources
+    if world > MAX_WORLD:
+        key = {"launched": "", "resources": "resources", "batch": "batch"}.get(source, "parallel")
+        message = f"a world of {world:,} ranks is above the limit of {MAX_WORLD:,}"
+        _refuse("world-too-large", key, message, "check the degrees, nodes and procs_per_node for a slip")
+    if launched is not None:
+        _require_agreement(resources, launched)
+        nodes = launched.num_nodes or resources.nodes
+        procs = launched.local_world_size or resources.procs_per_node or (world // nodes if nodes else None)
+        nodes = nodes or (world // procs if procs and world % procs == 0 else None)
+        procs = procs if procs and nodes and procs * nodes == world else None
+    else:
+        nodes = resources.nodes or 1
+        if world % nodes:
+            message = f"the world of {world} ranks, from the {source}, does not split evenly over {nodes} nodes"
+            _refuse("world-mismatch", "resources.nodes", message, f"set nodes to a divisor of {world}")
+        procs = world // nodes
+    return world, source, resources.replace(nodes=nodes, procs_per_node=procs)
+
+
+def _size(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource]:
+    parallel, resources, copy = config.parallel, config.resources, _copy_size(config.parallel)
+    if launched is not None:
+        return launched.world_size, "launched"
+    if resources.procs_per_node:
+        return resources.procs_per_node * (resources.nodes or 1), "resources"
+    if parallel.data_parallel != "auto":
+        return parallel.data_parallel * copy, "degrees"
+    if degree := implied_data_parallel(config.batch, parallel.micro_batch_num):
+        return degree * copy, "batch"
+    # Every world that fits is a multiple of this one, so sizes that do not divide here divide nowhere.
+    shard = 1 if parallel.shard_size == "auto" else parallel.shard_size
+    return math.lcm(copy * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1), "smallest"
+
+
+def _require_agreement(resources: Resources, launched: ClusterEnvironment) -> None:
+    world, nodes, procs = launched.world_size, resources.nodes, resources.procs_per_node
+    known_nodes = nodes or launched.num_nodes
+    nodes_differ = nodes and (launched.num_nodes or nodes) != nodes
+    procs_differ = procs and (
+        (launched.local_world_size or procs) != procs
+        or (procs * known_nodes != world if known_nodes else world % procs)
+    )
+    if nodes_differ or procs_differ:
+        asked = " and ".join(f"{key}={value}" for key, value in (("nodes", nodes), ("procs_per_node", procs)) if value)
+        asked += f", a world of {nodes * procs}" if nodes and procs else ""
+        message = f"{launched.name} launched {world} ranks on {launched.num_nodes or 'some'} node(s)"
+        message += f" ({launched.sources['world_size']})" if "world_size" in launched.sources else ""
+        key = "resources.nodes" if nodes_differ else "resources.procs_per_node"
+        _refuse("world-mismatch", key, f"{message}, but the config asks for {asked}", f"launch that, or remove {key}")
+
+
+def fit_degrees(
+    cls: type[ParallelConfig], given: ParallelConfig, world: int, source: str
+) -> tuple[ParallelConfig, Layout]:
+    """Resolve every ``auto``, and arrange the ranks in the backend's order."""
+    copy = _copy_size(given)
+    data = max(world // copy, 1) if given.data_parallel == "auto" else given.data_parallel
+    if world % (data * copy) or (world != data * copy and "repeat" not in cls.axis_order):
+        _refuse_degrees(given, world, source)
+    shard = (data if given.zero_stage else 1) if given.shard_size == "auto" else given.shard_size
+    findings = []
+    if shard > 1 and not given.zero_stage:
+        message = f"shard_size is {shard}, but zero_stage 0 shards nothing"
+        findings.append(
+            Finding.error("conflicting-keys", "parallel.shard_size", message, "set zero_stage, or remove it")
+        )
+    for key, size, whole, name in (
+        ("shard_size", shard, data, "data_parallel"),
+        ("expert_parallel", given.expert_parallel, world // given.pipeline_stage, "world / pipeline_stage"),
+    ):
+        if whole % size:
+            hint = f"set {key} to {_nearest_divisors(whole, size)}"
+            message = f"{key} ({size}) does not divide {name} ({whole})"
+            findings.append(Finding.error("indivisible-degree", f"parallel.{key}", message, hint))
+    if findings:
+        raise ConfigError(findings)
+    sizes = {
+        "pipeline": given.pipeline_stage,
+        "replicate": data // shard,
+        "shard": shard,
+        "context": given.context_parallel,
+        "model": given.model_parallel,
+        "repeat": world // (data * copy),
+    }
+    parallel = cls(**given.to_dict() | {"data_parallel": data, "shard_size": shard})
+    return parallel, Layout._arrange(cls.axis_order, sizes)
+
+
+def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
+    copy = _copy_size(given)
+    equation = " x ".join(f"{name} ({getattr(given, name)})" for name in _DEGREES)
+    message = f"the world of {world} ranks ({source}) is not {equation}"
+    if given.data_parallel == "auto":
+        key = next(name for name in _DEGREES[1:] if getattr(given, name) > 1)
+        message, hint = f"{message}: it is no multiple of {copy}", f"use {nearest_multiples(world, copy)} ranks"
+    else:
+        key, product = "data_parallel", given.data_parallel * copy
+        message, hint = f"{message} = {product}", f"use {product} ranks"
+        hint += "" if world % copy else f", or set data_parallel to {world // copy}"
+    _refuse("world-mismatch", f"parallel.{key}", message, hint)
+
+
+def _nearest_divisors(whole: int, near: int) -> str:
+    divisors = {each for low in range(1, math.isqrt(whole) + 1) if whole % low == 0 for each in (low, whole // low)}
+    below, above = max(each for each in divisors if each < near), [each for each in divisors if each > near]
+    return f"{below} or {min(above)}" if above else str(below)
+
+
+def slow_layouts(plan: Plan) -> Iterator[Finding]:
+    """Layouts that are legal, and waste the cluster."""
+    parallel, procs = plan.parallel, plan.resources.procs_per_node
+    span = plan.layout._stride("model") * parallel.model_parallel
+    if parallel.model_parallel > 1 and procs and procs % span and plan.world_source != "smallest":
+        message = (
+            f"tensor-parallel groups of {parallel.model_parallel} cross nodes of {procs} ranks, "
+            "so every layer waits for the network"
+        )
+        hint = f"set model_parallel to {math.gcd(procs, parallel.model_parallel)}, and use pipeline stages or sharding"
+        yield Finding.warning("tensor-parallel-across-nodes", "parallel.model_parallel", message, hint)
+    idle, busy = parallel.pipeline_stage - 1, parallel.micro_batch_num
+    if idle * 2 > busy:
+        message = (
+            f"with {parallel.pipeline_stage} stages and {busy} micro-batches, "
+            f"each stage idles for {idle / busy:.0%} of the time that it computes"
+        )
+        hint = f"set micro_batch_num to at least {idle * 2}; {parallel.pipeline_stage * 4} is usual"
+        yield Finding.warning("pipeline-bubble", "parallel.micro_batch_num", message, hint)

@@ -1,0 +1,1 @@
+"""Files and variables in, a Plan out."""

@@ -1,0 +1,170 @@
+"""Config and environment in; a Plan and every finding out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distcore.cluster.builtin import Local
+from distcore.cluster.environment import ClusterEnvironment
+from distcore.config.batch import solve_batch
+from distcore.config.job import Config, look_up, merge, nest
+from distcore.config.parallel import ParallelConfig
+from distcore.errors import ConfigError, DistcoreError, PluginError
+from distcore.findings import Finding, did_you_mean, errors_in
+from distcore.interfaces.first_party import not_found_hint
+from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.strategy import Strategy
+from distcore.plan.resolved import Plan
+from distcore.plan.sizing import find_world, fit_degrees, slow_layouts
+from distcore.resolve.plugin_sections import validate_sections
+
+_ARITHMETIC = ("parallel", "batch", "resources")
+
+
+@dataclass
+class Resolution:
+    """As much as could be worked out. There is no ``plan`` where the world or the degrees are in doubt."""
+
+    config: Config
+    findings: list[Finding]
+    backend: type[Strategy] | None = None
+    sections: dict[str, Any] = field(default_factory=dict)
+    plan: Plan | None = None
+
+    def require_plan(self) -> Plan:
+        if self.plan is None or errors_in(self.findings):
+            raise ConfigError(self.findings)
+        return replace(self.plan, warnings=tuple(self.findings))
+
+    @contextmanager
+    def guarding(self, what: str) -> Iterator[None]:
+        """Run a plugin's code. Its own failure is a finding like any other."""
+        try:
+            yield
+        except ConfigError as error:
+            self.findings += error.findings
+        except Exception as error:
+            cause = str(error) if isinstance(error, DistcoreError) else f"{type(error).__name__}: {error}"
+            hint = "report this to the plugin's author"
+            self.findings.append(Finding.error("plugin-failed", "", f"{what} failed: {cause}", hint))
+
+
+def prepare(
+    plugins: Plugins, config: Config, findings: Iterable[Finding] = (), target: str | None = None
+) -> Resolution:
+    """Everything that does not depend on the size of the world. One backend's section alone implies that backend."""
+    if config.backend is None:
+        named = {name for name, values in config.sections.items() if values}
+        owners = {cls.name for cls in plugins.classes("strategies")} & named if named else set()
+        config = config.replace(backend=owners.pop()) if len(owners) == 1 and not config._conflicts() else config
+    result = Resolution(config, list(findings))
+    if config.backend is not None:
+        result.backend = _find_backend(plugins, config.backend, result.findings)
+    elif config.strategy is not None:
+        message = f"the preset {config.strategy!r} is not checked, since no backend is named"
+        result.findings.append(Finding.warning("no-backend", "strategy", message, "set backend, or pass --backend"))
+    if result.backend is not None:
+        result.findings += _unsupported(result.backend, config)
+        if config.strategy is not None:
+            result.config = _apply_preset(result.backend, config, config.strategy, result.findings)
+    result.sections, problems = validate_sections(plugins, result.config, result.backend, target)
+    result.findings += [*result.config._conflicts(), *problems]
+    return result
+
+
+def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment | None = None) -> Resolution:
+    """Fit a prepared config to the ``launched`` world, or to the one that it describes."""
+    result = replace(prepared, findings=list(prepared.findings))
+    config, backend = result.config, result.backend
+    faults = [finding for finding in errors_in(result.findings) if finding.code != "unknown-key"]
+    # Sums over a value that could not be read would only report that fault again, in a misleading form.
+    if config._conflicts() or any(f.code == "invalid-value" and f.key.startswith(_ARITHMETIC) for f in faults):
+        return result
+    try:
+        parallel_class = (backend and plugins.find("parallel_configs", backend.name)) or ParallelConfig
+        world, source, resources = find_world(config, launched)
+        parallel, layout = fit_degrees(parallel_class, config.parallel, world, source)
+    except ConfigError as error:
+        result.findings += error.findings
+        return result
+    batch, problems = solve_batch(config.batch, parallel.micro_batch_num, layout.size("data"))
+    plan = result.plan = Plan(
+        config=config,
+        backend=config.backend,
+        strategy=config.strategy,
+        world_size=world,
+        world_source=source,
+        parallel=parallel,
+        batch=batch,
+        resources=resources,
+        layout=layout,
+        sections=result.sections,
+    )
+    result.findings += [*problems, *slow_layouts(plan)]
+    with result.guarding(f"{parallel_class.__name__}.check"):
+        result.findings += parallel.check(world) or ()
+    if backend and backend.name in result.sections and not any(fault.key == "strategy" for fault in faults):
+        with result.guarding(f"the backend {backend.name!r}"):
+            plan = result.plan = replace(plan, strategy=plan.strategy or backend.choose_preset(plan))
+            result.findings += _check_backend(backend, plan)
+    for name, options in result.sections.items():
+        if name != config.backend and (target := plugins.find("targets", name)):
+            with result.guarding(f"the target {name!r}"):
+                result.findings += target(options).check(plan) or ()
+    result.findings += plugins.call("distcore_check", plan=plan)
+    return result
+
+
+def _check_backend(backend: type[Strategy], plan: Plan) -> Iterator[Finding]:
+    if (plan.batch.accumulation or 1) > 1 and not plan.is_set("batch.accumulation"):
+        yield from _refusal(backend, "batch.accumulation", f"{plan.batch.accumulation}, which the batch sizes imply")
+    yield from backend(plan, Local.detect({})).check(plan) or ()
+
+
+def _find_backend(plugins: Plugins, name: str, findings: list[Finding]) -> type[Strategy] | None:
+    try:
+        backend: type[Strategy] | None = plugins.find("strategies", name)
+    except PluginError as error:
+        findings.append(Finding.error("plugin-failed", "backend", str(error), "see: distcore plugins"))
+        return None
+    if backend is None:
+        hint = "; ".join([not_found_hint(plugins, "strategies", name), *plugins.failures().values()])
+        findings.append(Finding.error("unknown-backend", "backend", f"no plugin provides the backend {name!r}", hint))
+    return backend
+
+
+def _unsupported(backend: type[Strategy], config: Config) -> Iterator[Finding]:
+    """Refuse each key that asks for something other than its default, unless the backend applies it."""
+    for section in (config, config.parallel, config.batch):
+        for name, key in section._keys.items():
+            is_setting = name in ("precision", "gradient_clipping") if section is config else name != "data_parallel"
+            neutral = (section._default(key), 1) if name in ("accumulation", "shard_size") else (section._default(key),)
+            if is_setting and (value := getattr(section, name)) not in neutral:
+                yield from _refusal(backend, section._prefix + name, value)
+
+
+def _refusal(backend: type[Strategy], key: str, value: object) -> Iterator[Finding]:
+    if key not in backend.supports and key.partition(".")[0] not in backend.supports:
+        message = f"the backend {backend.name} does not support {key} (set to {value})"
+        yield Finding.error("unsupported-setting", key, message, f"remove {key}, or use another backend")
+
+
+def _apply_preset(backend: type[Strategy], config: Config, name: str, findings: list[Finding]) -> Config:
+    if name in backend.unsupported_presets:
+        message = f"the strategy {name!r} is unsupported by the backend {backend.name}"
+        findings.append(Finding.error("unsupported-preset", "strategy", message, backend.unsupported_presets[name]))
+        return config
+    if name not in backend.presets:
+        message = f"the backend {backend.name} has no preset {name!r}"
+        findings.append(Finding.error("unknown-preset", "strategy", message, did_you_mean(name, backend.presets)))
+        return config
+    implied = backend.presets[name] if isinstance(backend.presets, Mapping) else {}
+    given = config.to_dict()
+    for key, value in implied.items():
+        if (explicit := look_up(given, key)) not in (None, "auto", value):
+            message = f"{key} is {explicit}, but the preset {name!r} means {value}"
+            findings.append(Finding.error("preset-conflict", key, message, f"remove {key}, or choose another preset"))
+    return Config._parse(merge(given, nest(implied)))[0]

@@ -1,0 +1,59 @@
+"""The config dict for ``prepare``, which runs the loop itself."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any, NoReturn
+
+import distcore
+from distcore_deepspeed.config import settings
+from distcore_deepspeed.config.build import batch_terms
+from distcore_deepspeed.config.settings import ZERO, look_up
+
+#: Keys that replace the loop that ``prepare`` gives, or the checkpoints that it writes.
+_OWN_LOOPS = (
+    *(f"{ZERO}.zenflow", f"{ZERO}.reflow", f"{ZERO}.offload_optimizer.super_offload", f"{ZERO}.elastic_checkpoint"),
+    *("compile.deepcompile", "hybrid_engine.enabled", "expert_parallel.enabled", "autotuning.enabled"),
+    *("checkpoint.load_universal", "checkpoint.use_node_local_storage", "checkpoint.writer"),
+)
+
+
+def refuse(key: str, message: str, hint: str) -> NoReturn:
+    raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", key, message, hint))
+
+
+def engine_config(strategy: distcore.Strategy) -> dict[str, Any]:
+    """``strategy.native``, where the plan's values stand in for "auto"."""
+    plan = strategy.plan
+    config: dict[str, Any] = copy.deepcopy(strategy.native)
+    direct = "remove it, or hand strategy.native to deepspeed.initialize"
+    if plan.parallel.model_parallel > 1:
+        refuse("parallel.model_parallel", "prepare() has no tensor parallelism on DeepSpeed", "use backend: torch")
+    for key in _OWN_LOOPS:
+        if look_up(config, key) not in (None, False):
+            refuse(f"deepspeed.config.{key}", f"prepare() cannot apply {key}", direct)
+    if look_up(config, f"{ZERO}.compute_grad_norm") is False:
+        refuse(f"deepspeed.config.{ZERO}.compute_grad_norm", "the engine reports grad_norm", direct)
+    if config.get("gradient_allreduce_op", "mean") == "sum":
+        refuse("deepspeed.config.gradient_allreduce_op", "the engine weighs each rank's gradient itself", direct)
+    if config.pop("optimizer", None) is not None:
+        _warn("deepspeed.config.optimizer is not applied, since make_optimizer gives the optimizer")
+    if plan.parallel.zero_stage < 2 and config[ZERO].pop("overlap_comm", None) is True:
+        _warn(f"deepspeed.config.{ZERO}.overlap_comm is not applied by prepare() below ZeRO stage 2")
+    if "scheduler" in config and (unset := list(settings.automatic_keys(config["scheduler"]))):
+        refuse(f"deepspeed.config.scheduler.{unset[0]}", 'only the Trainer fills in "auto"', "give it a value")
+    for key in list(settings.automatic_keys(config)):
+        block, _, name = key.rpartition(".")
+        del (look_up(config, block) if block else config)[name]
+    terms = batch_terms(plan) | {"micro_size": plan.batch.micro_size or 1}
+    config |= {settings.BATCH_KEYS[name]: value for name, value in terms.items()}
+    config["gradient_clipping"] = plan.gradient_clipping or 0.0
+    config[ZERO]["stage"] = plan.parallel.zero_stage
+    # Any number of backward passes may then come before a step.
+    config["managed_gradient_accumulation"] = plan.parallel.pipeline_stage > 1
+    return config
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)

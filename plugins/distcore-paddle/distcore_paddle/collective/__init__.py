@@ -1,0 +1,1 @@
+"""Collective training: data, sharding, pipeline, tensor and context parallelism."""

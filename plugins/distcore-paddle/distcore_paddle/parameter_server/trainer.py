@@ -1,0 +1,60 @@
+"""What a script trains through in the parameter-server modes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import distcore
+
+if TYPE_CHECKING:
+    from distcore_paddle.parameter_server.engine import Engine
+
+Folder = str | os.PathLike[str]
+#: An array for each of the model's inputs, by name.
+Batch = Mapping[str, Any]
+REMOTE = ("hdfs:", "afs:")
+
+
+def folder_name(folder: Folder) -> str:
+    """The name that the servers are given, whose working folder may differ from ours."""
+    name = os.fspath(folder)
+    return name if name.startswith(REMOTE) else os.path.abspath(name)
+
+
+class Trainer:
+    """A worker's handle on the job, which ``strategy.minimize()`` gives. It is the same in every mode."""
+
+    def __init__(self, engine: Engine, role: str) -> None:
+        self._engine, self._role = engine, role
+
+    def train(self, data: Iterable[Batch] | Any) -> None:
+        """Take a step for each of this worker's batches. Every worker calls it; their numbers of batches may differ.
+
+        ``data`` is an iterable of batches, or one of Paddle's own ``QueueDataset`` and ``InMemoryDataset``.
+        """
+        engine = self._usable()
+        if isinstance(data, Mapping):
+            raise TypeError("train() takes an iterable of batches; for one, write train([batch])")
+        if hasattr(data, "set_filelist"):
+            engine.train_on_dataset(data)
+        else:
+            engine.train_on_batches(data)
+
+    def evaluate(self, batch: Batch, variable: Any = None) -> Any:
+        """The batch's loss under the latest weights, as a float; or the array of another variable or parameter."""
+        engine = self._usable()
+        value = engine.evaluate(batch, engine.model.loss if variable is None else variable)
+        return value.item() if variable is None else value
+
+    def save(self, folder: Folder) -> None:
+        """Write the dense weights and the tables into a folder that every node sees. Every worker calls it."""
+        self._usable().save(folder_name(folder))
+
+    def _usable(self) -> Engine:
+        if self._role != "worker":
+            raise distcore.LaunchError(f"a {self._role} does not train; call strategy.serve() in it")
+        if not self._engine.is_running:
+            raise distcore.LaunchError("the job has ended; use the trainer inside `with strategy:`")
+        return self._engine

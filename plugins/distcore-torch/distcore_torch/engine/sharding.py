@@ -1,0 +1,101 @@
+"""Apply tensor parallelism and FSDP2 to a model, keeping its names and its ties."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+import distcore
+from distcore_torch.engine.parts import refuse
+
+
+class Slots:
+    """Every place that holds each parameter, under the parameter's first name in the model.
+
+    Sharding puts a new parameter in the places that it visits, which would undo the model's ties.
+    """
+
+    def __init__(self, model: Any, stages: Iterable[Any]) -> None:
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.places: dict[str, list[tuple[Any, str]]] = {name: [] for name in names.values()}
+        for module in dict.fromkeys(module for root in (model, *stages) for module in root.modules()):
+            for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                self.places[names[id(parameter)]].append((module, attribute))
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: getattr(*places[0]) for name, places in self.places.items()}
+
+    def within(self, root: Any) -> set[str]:
+        modules = set(root.modules())
+        return {name for name, places in self.places.items() if any(module in modules for module, _ in places)}
+
+    def tie(self, root: Any) -> None:
+        """Where ``root`` holds a parameter, put that one in all of its places."""
+        modules = set(root.modules())
+        for places in self.places.values():
+            if inside := [getattr(*place) for place in places if place[0] in modules]:
+                for module, attribute in places:
+                    setattr(module, attribute, inside[0])
+
+
+def split_tensors(model: Any, plan: Mapping[str, Any] | None, mesh: Any, slots: Slots) -> None:
+    from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
+
+    if not plan:
+        hint = 'pass, for example, tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}'
+        refuse("tensor_plan", f"parallel.model_parallel is {mesh.size()}, but no layer is split", hint)
+    named = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+    modules, own_modules = dict(model.named_modules()), set(model.modules())
+    for pattern, style in plan.items():
+        if not isinstance(style, ParallelStyle) and str(style) not in named:
+            refuse("tensor_plan", f"{pattern} has the style {style!r}", "use colwise, rowwise or a ParallelStyle")
+        if not (found := [module for name, module in modules.items() if _matches(name, pattern)]):
+            refuse("tensor_plan", f"no submodule matches {pattern!r}", distcore.did_you_mean(pattern, modules))
+        for module in found:
+            frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+            own = named[style]() if isinstance(style, str) else copy.copy(style)
+            parallelize_module(module, mesh, own, src_data_rank=None)
+            for name in frozen:
+                module.get_parameter(name).requires_grad_(False)
+    for name, places in slots.places.items():
+        # A pipeline's layer may borrow a parameter from the model's own module, and follows that module.
+        splits = {getattr(getattr(*place), "placements", None) for place in places if place[0] in own_modules}
+        if len(places) > 1 and len(splits) > 1:
+            hint = "split it along one dimension in each of its modules, or in none"
+            refuse("tensor_plan", f"the tied parameter {name} is split in different ways", hint)
+    slots.tie(model)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    parts, wanted = name.split("."), pattern.split(".")
+    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
+
+
+def shard(root: Any, units: Iterable[Any], slots: Slots, mesh: Any, plan: distcore.Plan) -> None:
+    """FSDP2 for the units inside ``root``, then for the rest of it. Scalars, which it cannot split, stay whole."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+    for parameter in root.parameters():
+        if not parameter.is_contiguous():  # as in channels_last, which FSDP2 cannot split
+            parameter.data = parameter.data.contiguous()
+    settings = {
+        "mesh": mesh["replicate", "shard"] if plan.layout.size("replicate") > 1 else mesh["shard"],
+        "ignored_params": {parameter for parameter in root.parameters() if not parameter.ndim},
+    }
+    if plan.parallel.offload == "cpu":
+        settings["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
+    if plan.options.cast_parameters and plan.precision != "fp32":
+        dtype = torch.bfloat16 if plan.precision == "bf16" else torch.float16
+        settings["mp_policy"] = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    inside, reshards = set(root.modules()), plan.parallel.zero_stage == 3
+    ties = [{module for module, _ in places} & inside for places in slots.places.values() if len(places) > 1]
+    for unit in units:
+        own = set(unit.modules())
+        if unit in inside and not any(holders & own and holders - own for holders in ties):
+            fully_shard(unit, reshard_after_forward=reshards, **settings)
+    fully_shard(root, reshard_after_forward=None if reshards else False, **settings)
+    slots.tie(root)

@@ -1,0 +1,26 @@
+"""What programs and pickles of a release refer to is still there, wherever it has moved."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import distcore
+
+
+def test_a_plan_that_b3b8c6c_pickled_is_whole():
+    stored = Path(__file__).parent / "released" / "plan.pickle"
+    plan, environment, parallel, secret = pickle.loads(stored.read_bytes())
+    config = {"parallel": {"model_parallel": 2, "zero_stage": 3}, "batch": {"global_size": 8}}
+    config |= {"resources": {"procs_per_node": 4}, "torch": {"recompute": True}}
+    today = distcore.get_strategy("torch", config)
+    assert (plan, environment) == (today.plan, today.environment)
+    assert plan.layout.groups("model") == [[0, 1], [2, 3]]
+    assert plan.options.recompute is True
+    assert parallel == distcore.ParallelConfig(zero_stage=2)
+    assert secret.is_reference
+
+
+def test_a_moved_module_can_be_the_first_import():
+    code = "from distcore.strategy import Strategy; import distcore.parallel; distcore.parallel.ParallelConfig()"
+    subprocess.run([sys.executable, "-c", code], check=True)
