@@ -1,6 +1,6 @@
 """Describe a distributed training job once; check it, launch it, and get the framework's own objects."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from distcore._moved import add_released_names as _add_released_names
 from distcore.api import check, get_environment, get_strategy
@@ -34,6 +34,7 @@ from distcore.errors import (
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.format import Format, Translation
 from distcore.interfaces.hookspecs import hookimpl
+from distcore.interfaces.lazy import lazy_exports, lazy_options
 from distcore.interfaces.registry import VERSION as __version__
 from distcore.interfaces.strategy import Process, Strategy
 from distcore.interfaces.target import Job, Rendered, Target
@@ -43,13 +44,7 @@ from distcore.plan.resolved import Plan
 if TYPE_CHECKING:
     from distcore.config.options import Options
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "Options":
-            raise AttributeError(f"module 'distcore' has no attribute {name!r}")
-        from distcore.config.options import Options
-
-        return Options
+    __getattr__ = lazy_exports(__name__, Options="config.options")
 
 
 __all__ = [
@@ -97,6 +92,8 @@ __all__ = [
     "get_environment",
     "get_strategy",
     "hookimpl",
+    "lazy_exports",
+    "lazy_options",
     "route_to",
 ]
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any, Literal
 
 #: The launcher's named pipe, and what it calls this process.
@@ -24,6 +25,16 @@ def notify(event: Literal["joining", "joined", "stopping", "failing"]) -> None:
             os.write(pipe, message)
         finally:
             os.close(pipe)
+
+
+def report_progress(step: int | None = None) -> None:
+    """Note that this rank has moved on; ``step`` is the number of updates so far, where the caller knows it."""
+
+
+@contextlib.contextmanager
+def activity(name: str) -> Iterator[None]:
+    """Mark work that may take far longer than a step without being a hang, such as ``"saving"``."""
+    yield
 
 
 def print_stack_on_request() -> None:

@@ -13,7 +13,7 @@ from distcore.config.batch import BatchConfig
 from distcore.config.parallel import ParallelConfig
 from distcore.config.secret import Secret
 from distcore.config.section import Key, Section
-from distcore.config.values import NAME, NORM, POSITIVE_OR_UNSET, Kind, as_integer, choice, shown
+from distcore.config.values import NAME, NORM, POSITIVE_OR_UNSET, SECONDS, Kind, as_integer, choice, shown
 from distcore.errors import ConfigError
 from distcore.findings import Finding
 
@@ -57,6 +57,9 @@ class Config(Section):
     batch: Key[BatchConfig] = _nested(BatchConfig, "Batch sizes; one missing term is solved.")
     precision = Key(_PRECISION, "fp32", "bf16 and fp16 are mixed precision.")
     gradient_clipping = Key[float | None](NORM, None, "The largest global gradient norm; null: no clipping.")
+    collective_timeout = Key[float | None](
+        SECONDS, None, "Seconds that a collective may wait for the other ranks; null: the backend's default."
+    )
     resources: Key[Resources] = _nested(Resources, "The machines and devices.")
     env = Key[Mapping[str, str]](
         Kind(dict, "a mapping", {"type": "object", "additionalProperties": {"type": ["string", "number", "boolean"]}}),

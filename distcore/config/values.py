@@ -106,10 +106,10 @@ def _read_name(value: object) -> str:
     return value.strip().lower()
 
 
-def _read_norm(value: object) -> float:
-    if (norm := as_number(value)) <= 0:
+def _read_positive(value: object) -> float:
+    if (number := as_number(value)) <= 0:
         raise ValueError(f"expected a positive number, got {shown(value)}")
-    return norm
+    return number
 
 
 AUTO: Literal["auto"] = "auto"
@@ -117,4 +117,5 @@ POSITIVE = integer(1)
 POSITIVE_OR_AUTO: Kind[int | Literal["auto"]] = or_auto(POSITIVE, AUTO)
 POSITIVE_OR_UNSET = or_auto(POSITIVE, None)
 NAME = Kind(_read_name, "a name", {"type": "string"})
-NORM = Kind(_read_norm, "a positive number, or null for no clipping", {"type": "number", "exclusiveMinimum": 0})
+SECONDS = Kind(_read_positive, "a positive number of seconds", {"type": "number", "exclusiveMinimum": 0})
+NORM = Kind(_read_positive, "a positive number, or null for no clipping", {"type": "number", "exclusiveMinimum": 0})

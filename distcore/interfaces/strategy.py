@@ -10,7 +10,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -25,6 +25,8 @@ from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+    from distcore.training.engine import Engine
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Strategy")
@@ -61,7 +63,7 @@ class Strategy(ABC):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     #: The framework's own names that this backend refuses, each with a hint.
     unsupported_presets: ClassVar[Mapping[str, str]] = {}
-    #: The keys of ``parallel`` and ``batch``, and of precision and clipping, that it applies. Any other is refused.
+    #: The keys of ``parallel`` and ``batch``, and the top-level settings, that it applies. Any other is refused.
     supports: ClassVar[Collection[str]] = ()
     #: Other plugins' sections that it reads from ``plan.sections``.
     extra_sections: ClassVar[Collection[str]] = ()
@@ -71,8 +73,8 @@ class Strategy(ABC):
     starts_own_ranks: ClassVar[bool] = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        # Users call setup() and teardown() as well as entering the context, and plugins override both. Wrapping
-        # keeps the core's share of the work out of every plugin, where it could be forgotten.
+        # Scripts call setup(), teardown() and describe() directly, and released plugins override them without calling
+        # super(), so the core can do its share of each only by wrapping the override.
         super().__init_subclass__(**keywords)
         for name, wrapper in (("setup", cls._setup), ("teardown", cls._teardown), ("describe", cls._describe)):
             setattr(cls, name, _outermost(name, getattr(cls, name), wrapper))
@@ -84,6 +86,8 @@ class Strategy(ABC):
         self.is_failing = False
         self._outer_environ: dict[str, str] | None = None
         self._trap = rank.StopTrap()
+        #: What must finish while the ranks can still reach each other, such as a save in the background.
+        self._before_teardown = ExitStack()
 
     @abstractmethod
     def describe(self) -> Mapping[str, Any]:
@@ -128,6 +132,17 @@ class Strategy(ABC):
     def variables(self) -> Mapping[str, str]:
         """What ``setup()`` exports: the config's ``env`` and the RANK convention. A backend adds its own."""
         return {**self.plan.env, **self.environment.variables()}
+
+    def engine(
+        self,
+        model: Any,
+        make_optimizer: Callable[[Any], Any] | None = None,
+        loss_fn: Callable[..., Any] | None = None,
+        **keywords: Any,
+    ) -> Engine[Any, Any, Any]:
+        """Lay a model out over the ranks, and give its training loop. With no optimizer, it is for inference only."""
+        message = f"the backend {self.name} has no Engine"
+        raise ConfigError(Finding.error("no-engine", "backend", message, "write the loop on strategy.native"))
 
     @functools.cached_property
     def native(self) -> Any:
@@ -200,6 +215,10 @@ class Strategy(ABC):
         result: float = _REDUCTIONS[op](self.all_gather(value))
         return result
 
+    def heartbeat(self) -> None:
+        """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves."""
+        rank.report_progress()
+
     def should_stop(self) -> bool:
         """Whether any worker has been sent TERM or USR1, which the first call starts to trap.
 
@@ -240,8 +259,11 @@ class Strategy(ABC):
 
     def _teardown(self, leave: Callable[[], None]) -> None:
         try:
-            if self.is_set_up:
-                leave()
+            try:
+                self._before_teardown.close()
+            finally:
+                if self.is_set_up:
+                    leave()
         finally:
             self._restore()
 
@@ -269,11 +291,12 @@ class Strategy(ABC):
             warnings.warn(f"{message}; on each node, use: distcore run {script}", DistcoreWarning, stacklevel=4)
 
 
-def _outermost(name: str, method: Callable[[Strategy], Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _outermost(name: str, method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """``method`` inside ``wrapper``, except where it is reached through ``super()``."""
 
     @functools.wraps(method)
-    def wrapped(self: Strategy) -> Any:
-        return wrapper(self, lambda: method(self)) if getattr(type(self), name) is wrapped else method(self)
+    def wrapped(self: Strategy, *arguments: object, **keywords: object) -> Any:
+        call = functools.partial(method, self, *arguments, **keywords)
+        return wrapper(self, call) if getattr(type(self), name) is wrapped else call()
 
     return wrapped

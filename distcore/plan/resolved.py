@@ -45,6 +45,11 @@ class Plan:
         return self.config.gradient_clipping
 
     @property
+    def collective_timeout(self) -> float | None:
+        """The seconds that a collective may wait for the other ranks; None means the backend's default."""
+        return self.config.collective_timeout
+
+    @property
     def env(self) -> Mapping[str, str]:
         """Variables for every process."""
         return self.config.env

@@ -22,6 +22,8 @@ from distcore.plan.sizing import find_world, fit_degrees, slow_layouts
 from distcore.resolve.plugin_sections import validate_sections
 
 _ARITHMETIC = ("parallel", "batch", "resources")
+#: The top-level keys that a backend must list in ``supports``.
+_BACKEND_SETTINGS = ("precision", "gradient_clipping", "collective_timeout")
 
 
 @dataclass
@@ -140,7 +142,7 @@ def _unsupported(backend: type[Strategy], config: Config) -> Iterator[Finding]:
     """Refuse each key that asks for something other than its default, unless the backend applies it."""
     for section in (config, config.parallel, config.batch):
         for name, key in section._keys.items():
-            is_setting = name in ("precision", "gradient_clipping") if section is config else name != "data_parallel"
+            is_setting = name in _BACKEND_SETTINGS if section is config else name != "data_parallel"
             neutral = (section._default(key), 1) if name in ("accumulation", "shard_size") else (section._default(key),)
             if is_setting and (value := getattr(section, name)) not in neutral:
                 yield from _refusal(backend, section._prefix + name, value)

@@ -77,6 +77,20 @@ def test_a_subclass_may_call_super_and_a_failed_setup_leaves_nothing():
     assert (calls, child.is_set_up, "EXPORTED" in os.environ) == (["1"], False, False)
 
 
+def test_a_subclass_may_give_setup_arguments():
+    toy, stages = distcore.get_strategy("toy"), []
+
+    class Child(type(toy)):
+        def setup(self, stage=None):
+            super().setup()
+            stages.append(stage)
+
+    child = Child(toy.plan, toy.environment)
+    child.setup(stage="fit")
+    assert (stages, child.is_set_up) == (["fit"], True)
+    child.teardown()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_should_stop_traps_only_once_polled_and_until_teardown(number):
     before = signal.getsignal(number)

@@ -1,8 +1,7 @@
 """DeepSpeed ZeRO, offload and pipelines, for distcore."""
 
-import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
@@ -13,19 +12,15 @@ if TYPE_CHECKING:
     from distcore_deepspeed.config.checks import check_config
     from distcore_deepspeed.runtime import forget_groups, prepare_runtime, refuse_unsafe_resume
 else:
-    _HOMES = {
-        "PRESETS": "config.build",
-        "build_config": "config.build",
-        "check_config": "config.checks",
-        "forget_groups": "runtime",
-        "prepare_runtime": "runtime",
-        "refuse_unsafe_resume": "runtime",
-    }
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = distcore.lazy_exports(
+        __name__,
+        PRESETS="config.build",
+        build_config="config.build",
+        check_config="config.checks",
+        forget_groups="runtime",
+        prepare_runtime="runtime",
+        refuse_unsafe_resume="runtime",
+    )
 
 
 @distcore.hookimpl

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
@@ -11,13 +11,7 @@ __all__ = ["LightningStrategy"]
 if TYPE_CHECKING:
     from distcore_lightning.strategy import LightningStrategy
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "LightningStrategy":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from distcore_lightning.strategy import LightningStrategy
-
-        return LightningStrategy
+    __getattr__ = distcore.lazy_exports(__name__, LightningStrategy="strategy")
 
 
 @distcore.hookimpl

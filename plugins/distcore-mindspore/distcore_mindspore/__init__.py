@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
 if TYPE_CHECKING:
     from distcore_mindspore.strategy import MindSporeStrategy
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "MindSporeStrategy":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return distcore_strategies()[0]
-
+    __getattr__ = distcore.lazy_exports(__name__, MindSporeStrategy="strategy")
 
 __all__ = ["MindSporeStrategy"]
 

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
 if TYPE_CHECKING:
     from distcore_paddle.parameter_server.trainer import Trainer
     from distcore_paddle.strategy import PaddleStrategy
+else:
+    __getattr__ = distcore.lazy_exports(__name__, PaddleStrategy="strategy", Trainer="parameter_server.trainer")
 
 __all__ = ["PaddleStrategy", "Trainer"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'distcore_paddle' has no attribute {name!r}")
-    from distcore_paddle import strategy
-    from distcore_paddle.parameter_server import trainer
-
-    return getattr(strategy if name == "PaddleStrategy" else trainer, name)
 
 
 @distcore.hookimpl

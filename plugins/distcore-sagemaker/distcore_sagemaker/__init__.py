@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
 if TYPE_CHECKING:
     from distcore_sagemaker.distribution import distribution_hyperparameters
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name != "distribution_hyperparameters":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from distcore_sagemaker.distribution import distribution_hyperparameters
-
-        return distribution_hyperparameters
-
+    __getattr__ = distcore.lazy_exports(__name__, distribution_hyperparameters="distribution")
 
 __all__ = ["distribution_hyperparameters"]
 

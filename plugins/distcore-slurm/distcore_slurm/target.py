@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import distcore
 from distcore import Finding
@@ -13,20 +13,11 @@ from distcore import Finding
 _LONGEST_CONFIG = 128 * 1024 - 64
 
 
-class _OptionsOnDemand:
-    """Every command lists the targets, and only one with a ``slurm`` section should pay for importing pydantic."""
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        from distcore_slurm.options import SlurmOptions
-
-        return SlurmOptions
-
-
 class SlurmTarget(distcore.Target):
     """One task on each node, which is ``distcore run``."""
 
     name = "slurm"
-    Options: ClassVar[Any] = _OptionsOnDemand()
+    Options = distcore.lazy_options("distcore_slurm.options", "SlurmOptions")
 
     def __init__(self, options: Any = None) -> None:
         super().__init__(self.Options() if options is None else options)

@@ -1,24 +1,20 @@
 """PyTorch process groups, device meshes and one training loop for every layout, for distcore."""
 
-import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
 __all__ = ["Engine", "EngineStrategy", "ProcessGroupStrategy"]
-_HOMES = {"Engine": "engine.base", "EngineStrategy": "prepare", "ProcessGroupStrategy": "group"}
 
 if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
     from distcore_torch.group import ProcessGroupStrategy
     from distcore_torch.prepare import EngineStrategy
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    __getattr__ = distcore.lazy_exports(
+        __name__, Engine="engine.base", EngineStrategy="prepare", ProcessGroupStrategy="group"
+    )
 
 
 @distcore.hookimpl

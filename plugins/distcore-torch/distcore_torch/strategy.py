@@ -13,20 +13,11 @@ if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
 
 
-class _LazyOptions:
-    """Every command loads this backend, and most have no use for pydantic."""
-
-    def __get__(self, instance: object, owner: type) -> Any:
-        from distcore_torch.options import TorchOptions
-
-        return TorchOptions
-
-
 class TorchStrategy(EngineStrategy):
     """``native`` is the job's DeviceMesh, and ``prepare`` gives an Engine on torch's own DDP, FSDP2 and pipelines."""
 
     name = "torch"
-    Options: ClassVar[Any] = _LazyOptions()
+    Options = distcore.lazy_options("distcore_torch.options", "TorchOptions")
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "ddp": {"parallel.zero_stage": 0},
         "zero1": {"parallel.zero_stage": 1},

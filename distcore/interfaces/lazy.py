@@ -1,0 +1,31 @@
+"""Imports that wait until they are needed. Every command loads every plugin, so a plugin must be quick to import."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+def lazy_exports(package: str, /, **modules: str) -> Callable[[str], object]:
+    """A ``__getattr__`` for ``package`` that imports each name from the submodule that its keyword gives."""
+
+    def find(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+
+    return find
+
+
+def lazy_options(module: str, name: str) -> type[BaseModel]:
+    """A value for the ``Options`` of a Strategy or Target that imports the model, and so pydantic, on first use."""
+
+    class Descriptor:
+        def __get__(self, instance: object, owner: type) -> object:
+            return getattr(importlib.import_module(module), name)
+
+    return cast("type[BaseModel]", Descriptor())
