@@ -75,6 +75,10 @@ def backend_python(session: nox.Session, name: str) -> str:
     return str(envdir.resolve() / f"backend-{name}" / "bin" / "python")
 
 
+def package(plugin: str) -> str:
+    return f"plugins/distcore-{plugin}/distcore_{plugin}"
+
+
 def pytest(session: nox.Session, marks: str, *paths: str, backends: Sequence[str] = ()) -> None:
     env = {f"DISTCORE_TEST_PYTHON_{name.upper().replace('-', '_')}": backend_python(session, name) for name in backends}
     temporary = f"--override-ini=cache_dir={session.cache_dir / 'pytest' / session.name}"
@@ -107,12 +111,29 @@ def plugins(session: nox.Session) -> None:
 
 @task
 def lint(session: nox.Session) -> None:
-    """ruff on all code; strict mypy and import-linter on the source."""
+    """ruff on all code; import-linter; strict mypy on the source that needs no framework."""
     install(session, "ruff", "mypy", "import-linter", "pytest", "tomli")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("mypy", "distcore", *map(str, Path("plugins").glob("*/distcore_*")))
+    session.run("mypy", "distcore", *map(package, CLUSTERS))
     session.run("lint-imports")
+
+
+@task
+def types(session: nox.Session) -> None:
+    """Strict mypy on each backend, and on the README's example, against the real frameworks."""
+    install(session, "mypy", projects=[])
+    example = Path(session.create_tmp()) / "readme_example.py"
+    example.write_text("".join(re.findall(r"^```python\n(.*?)^```", Path("README.md").read_text(), re.M | re.S)))
+    # Lightning's environment has torch and DeepSpeed too, and analysing torch once saves a minute.
+    sources = {
+        "lightning": [*map(package, ["torch", "deepspeed", "lightning"]), "tests/types", str(example)],
+        "paddle": [package("paddle")],
+        "mindspore": [package("mindspore")],
+    }
+    for name, paths in sources.items():
+        python = backend_python(session, name)
+        session.run("mypy", "--python-executable", python, "--cache-dir", f".mypy_cache/{name}", *paths)
 
 
 @task

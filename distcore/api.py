@@ -27,13 +27,19 @@ def get_environment(name: str | None = None, environ: Mapping[str, str] | None =
 
 
 def get_strategy(
-    backend: str | None = None, config: ConfigLike | None = None, *, environment: ClusterEnvironment | None = None
+    backend: str | type[Strategy] | None = None,
+    config: ConfigLike | None = None,
+    *,
+    environment: ClusterEnvironment | None = None,
 ) -> Strategy:
-    """Check ``config`` against the launched job, and give its backend's Strategy. No framework is imported yet.
+    """Check ``config`` against the launched job, and return its backend's Strategy. No framework is imported yet.
 
-    ``config`` is a Config, a mapping or a path; None means the job's, which ``DISTCORE_CONFIG`` names.
-    Raises ConfigError with every finding, and issues the warnings on the main rank.
+    ``backend`` is a backend's name or its class. Type checkers know the result's class if you pass the class, or the
+    name of one of distcore's own backends. ``config`` is a Config, a mapping or a path; None means the job's config,
+    from ``DISTCORE_CONFIG``. Raises ConfigError with every finding, and issues the warnings on the main rank.
     """
+    if isinstance(backend, type):
+        backend = _registered_name(backend)
     environment = environment or get_environment()
     launched = environment if environment.creates_processes_externally else None
     result = examine(job_config() if config is None else [config], {"backend": backend} if backend else {}, launched)
@@ -49,6 +55,13 @@ def get_strategy(
         for finding in plan.warnings:
             warnings.warn(str(finding), DistcoreWarning, stacklevel=2)
     return result.backend(plan, environment)
+
+
+def _registered_name(backend: type[Strategy]) -> str:
+    if backend not in get_registry().classes("strategies"):
+        hint = "return it from a plugin's distcore_strategies hook; see: distcore plugins"
+        raise PluginError(f"{backend.__name__} is not an installed backend; {hint}")
+    return backend.name
 
 
 def check(config: ConfigLike | None, backend: str | None = None) -> list[Finding]:

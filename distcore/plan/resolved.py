@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 from distcore.config.batch import BatchConfig
 from distcore.config.job import Config, Resources, look_up
@@ -12,11 +12,27 @@ from distcore.config.parallel import ParallelConfig
 from distcore.findings import Finding
 from distcore.plan.layout import Layout
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The default makes a bare `Plan` valid. Type checkers bundle typing_extensions, so it is no dependency.
+    OptionsT = typing_extensions.TypeVar("OptionsT", covariant=True, default=Any)
+
+    class ResolvedParallelConfig(ParallelConfig):
+        """How type checkers see a ParallelConfig in which no degree is ``auto``."""
+
+        data_parallel: int
+        shard_size: int
+
+else:
+    OptionsT = TypeVar("OptionsT", covariant=True)
+    ResolvedParallelConfig = ParallelConfig
+
 WorldSource = Literal["launched", "resources", "degrees", "batch", "smallest"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Generic[OptionsT]):
     """What a Config resolves to. Nothing in ``parallel`` is ``auto``, and ``batch`` is solved."""
 
     #: The description, with the keys that its preset implies.
@@ -26,7 +42,7 @@ class Plan:
     strategy: str | None
     world_size: int
     world_source: WorldSource
-    parallel: ParallelConfig
+    parallel: ResolvedParallelConfig
     batch: BatchConfig
     resources: Resources
     layout: Layout
@@ -55,9 +71,9 @@ class Plan:
         return self.config.env
 
     @property
-    def options(self) -> Any:
+    def options(self) -> OptionsT:
         """The backend's own section, as an instance of its ``Options``."""
-        return self.sections.get(self.backend or "")
+        return cast(OptionsT, self.sections.get(self.backend or ""))
 
     def is_set(self, key: str) -> bool:
         """Whether the config or its preset gives the dotted ``key``, as against leaving it to the default."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from distcore.cluster.environment import ClusterEnvironment
 from distcore.config.batch import implied_data_parallel, nearest_multiples
@@ -13,7 +13,7 @@ from distcore.config.parallel import ParallelConfig
 from distcore.errors import ConfigError
 from distcore.findings import Finding
 from distcore.plan.layout import Layout
-from distcore.plan.resolved import Plan, WorldSource
+from distcore.plan.resolved import Plan, ResolvedParallelConfig, WorldSource
 
 MAX_WORLD = 1_048_576
 _DEGREES = ("data_parallel", "model_parallel", "pipeline_stage", "context_parallel")
@@ -84,7 +84,7 @@ def _require_agreement(resources: Resources, launched: ClusterEnvironment) -> No
 
 def fit_degrees(
     cls: type[ParallelConfig], given: ParallelConfig, world: int, source: str
-) -> tuple[ParallelConfig, Layout]:
+) -> tuple[ResolvedParallelConfig, Layout]:
     """Resolve every ``auto``, and arrange the ranks in the backend's order."""
     copy = _copy_size(given)
     data = max(world // copy, 1) if given.data_parallel == "auto" else given.data_parallel
@@ -116,7 +116,7 @@ def fit_degrees(
         "repeat": world // (data * copy),
     }
     parallel = cls(**given.to_dict() | {"data_parallel": data, "shard_size": shard})
-    return parallel, Layout._arrange(cls.axis_order, sizes)
+    return cast(ResolvedParallelConfig, parallel), Layout._arrange(cls.axis_order, sizes)
 
 
 def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
