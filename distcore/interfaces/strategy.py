@@ -10,7 +10,7 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -71,6 +71,8 @@ class Strategy(ABC):
     frameworks: ClassVar[Sequence[str]] = ()
     #: Whether the framework starts the ranks when nothing else has.
     starts_own_ranks: ClassVar[bool] = False
+    #: The modules in which the framework compiles. ``distcore run`` does not take time spent in them for a hang.
+    compiler_modules: ClassVar[Collection[str]] = ()
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         # Scripts call setup(), teardown() and describe() directly, and released plugins override them without calling
@@ -215,9 +217,23 @@ class Strategy(ABC):
         result: float = _REDUCTIONS[op](self.all_gather(value))
         return result
 
-    def heartbeat(self) -> None:
-        """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves."""
-        rank.report_progress()
+    def heartbeat(self, step: int | None = None) -> None:
+        """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves.
+
+        ``step`` is the number of updates so far, including those from before a restart.
+        """
+        rank.report_progress(step)
+
+    def activity(self, name: str) -> AbstractContextManager[None]:
+        """Mark a ``with`` block that may take far longer than a step without being a hang, such as ``"uploading"``."""
+        return rank.activity(name)
+
+    def pending_collective(self) -> str | None:
+        """A description of the collective that this rank has begun and not finished, where the backend can tell.
+
+        Under ``distcore run``, a background thread calls it several times a second. It must be quick and never block.
+        """
+        return None
 
     def should_stop(self) -> bool:
         """Whether any worker has been sent TERM or USR1, which the first call starts to trap.

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
-import itertools
 import os
-import socket
+import sys
 import time
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence, Sized
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import distcore
 
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed import ProcessGroup
+    from torch.utils.data import Dataset, DistributedSampler
+
+    from distcore_torch.group_internals import FlightRecorder
+
 T = TypeVar("T")
-_generations = itertools.count()
+#: The first version in which ``torch.accelerator.current_accelerator`` can tell whether a device is present.
+_OLDEST_TORCH = (2, 7)
 
 
 class ProcessGroupStrategy(distcore.Strategy):
@@ -26,15 +32,28 @@ class ProcessGroupStrategy(distcore.Strategy):
     """
 
     frameworks: ClassVar[Sequence[str]] = ("torch",)
+    compiler_modules: ClassVar[Collection[str]] = (
+        "torch._dynamo.convert_frame",
+        "torch._inductor.compile_fx",
+        "torch.utils.cpp_extension",
+    )
     _owns_group = False
-    _cpu_group: Any = None
+    _cpu_group: ProcessGroup | None = None
+    _flight_recorder: FlightRecorder | None = None
+
+    @property
+    def group_timeout(self) -> timedelta | None:
+        """The ``timeout`` for every process group that is made: ``collective_timeout``, or None for torch's own."""
+        seconds = self.plan.collective_timeout
+        return None if seconds is None else timedelta(seconds=seconds)
 
     @functools.cached_property
-    def device(self) -> Any:
-        """This rank's ``torch.device``."""
+    def device(self) -> torch.device:
+        """This rank's device."""
         with self.importing_framework():
             import torch
 
+        _require_supported(torch.__version__)
         wanted = self.plan.resources.accelerator
         found = torch.accelerator.current_accelerator(check_available=True)
         if wanted == "auto":
@@ -68,67 +87,59 @@ class ProcessGroupStrategy(distcore.Strategy):
 
     def setup(self) -> None:
         import torch
+
+        _require_supported(torch.__version__)
         import torch.distributed as dist
 
-        if self.environment.world_size > 1:
+        from distcore_torch.group_internals import FlightRecorder
+        from distcore_torch.store import wait_for_all_ranks
+
+        environment, device = self.environment, self.device
+        if environment.world_size > 1:
             atexit.unregister(_let_gloo_finish)
             atexit.register(_let_gloo_finish)
-        if self.device.type != "cpu":
-            torch.accelerator.set_device_index(self.device.index)
+            self._flight_recorder = FlightRecorder()
+        if device.type != "cpu":
+            torch.accelerator.set_device_index(device.index)
         if dist.is_initialized():
             return
-        environment = self.environment
-        store = dist.HashStore() if environment.world_size == 1 else self._meet()
-        backend = dist.get_default_backend_for_device(self.device)
-        dist.init_process_group(backend, store=store, rank=environment.global_rank, world_size=environment.world_size)
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            store=wait_for_all_ranks(environment, self.join_timeout)
+            if environment.world_size > 1
+            else dist.HashStore(),
+            rank=environment.global_rank or 0,
+            world_size=environment.world_size,
+            timeout=self.group_timeout,
+            device_id=None if device.type == "cpu" else device,
+        )
         self._owns_group = True
+        atexit.register(self._destroy_group_at_exit)
         self.barrier()  # rank 0 hosts the store, and must not leave while another rank still reads it
 
-    def _meet(self) -> Any:
-        """Wait at the store for every rank, for ``join_timeout``; torch's own wait is half an hour and names nobody."""
-        import torch.distributed as dist
-
-        environment, seconds = self.environment, self.join_timeout
-        host, port, rank = environment.main_address, environment.main_port, environment.global_rank
-        if not host or not port:
-            raise distcore.LaunchError(
-                f"{environment.name} does not say where rank 0 is; set MASTER_ADDR and MASTER_PORT"
-            )
-        is_host = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        try:
-            shared = _store(host, port, is_host, seconds)
-        except RuntimeError as error:
-            problem = "cannot listen on" if is_host else f"waited {seconds:g} s in vain for rank 0 at"
-            raise distcore.LaunchError(
-                f"rank {rank} {problem} {host}:{port}; check MASTER_ADDR and MASTER_PORT"
-            ) from error
-        store = dist.PrefixStore(f"distcore/{environment.restart_count}/{next(_generations)}", shared)
-        keys = [f"arrived/{number}" for number in range(environment.world_size)]
-        try:
-            store.set(keys[rank or 0], "")
-            if store.add("arrivals", 1) == len(keys):
-                store.set("complete", "")
-            store.wait(["complete"], timedelta(seconds=seconds))
-        except dist.DistStoreError:
-            absent = ", ".join([str(number) for number, key in enumerate(keys) if not store.check([key])][:20])
-            raise distcore.LaunchError(
-                f"rank {absent} did not join within {seconds:g} s; see its output, or raise DISTCORE_JOIN_TIMEOUT"
-            ) from None
-        except dist.DistNetworkError as error:
-            raise distcore.LaunchError("rank 0 left before every rank had joined; see its output") from error
-        return store
-
     def teardown(self) -> None:
+        self._destroy_group(has_failed=self.is_failing)
+
+    def _destroy_group_at_exit(self) -> None:
+        """For a script that never calls ``teardown()``. Python sets ``sys.last_value`` for an uncaught exception."""
+        self._destroy_group(has_failed=self.is_failing or hasattr(sys, "last_value"))
+
+    def _destroy_group(self, has_failed: bool) -> None:
         import torch.distributed as dist
 
-        # After a failure the peers may be inside a collective, which destroying the group would wait for.
-        if self._owns_group and dist.is_initialized() and not self.is_failing:
+        atexit.unregister(self._destroy_group_at_exit)
+        # After a failure the other ranks may be inside a collective, which destroying the groups would wait for.
+        if self._owns_group and dist.is_initialized() and not (has_failed and dist.get_world_size() > 1):
             dist.destroy_process_group()
-        self._owns_group, self._cpu_group = False, None
+        self._owns_group, self._cpu_group, self._flight_recorder = False, None, None
+
+    def pending_collective(self) -> str | None:
+        recorder = self._flight_recorder
+        return recorder.pending_collective() if recorder else None
 
     def sampler(
         self, dataset: Sized, *, shuffle: bool = True, seed: int = 0, drop_last: bool = False, pad: bool = True
-    ) -> Any:
+    ) -> DistributedSampler[int]:
         """A ``DistributedSampler`` by data rank, so that the ranks of one copy of the model see the same samples.
 
         With ``pad=False`` no sample is repeated to make the shares equal, which suits ``Engine.evaluate``.
@@ -136,18 +147,21 @@ class ProcessGroupStrategy(distcore.Strategy):
         from torch.utils.data import DistributedSampler
 
         ranks, rank = self.plan.layout.size("data"), self.data_rank or 0
-        sampler = DistributedSampler(dataset, ranks, rank, shuffle=shuffle, seed=seed, drop_last=drop_last)
+        sampler: DistributedSampler[int] = DistributedSampler(
+            cast("Dataset[object]", dataset), ranks, rank, shuffle=shuffle, seed=seed, drop_last=drop_last
+        )
         if not (pad or drop_last):
             sampler.total_size, sampler.num_samples = len(dataset), len(range(rank, len(dataset), ranks))
         return sampler
 
-    def _group(self) -> Any:
+    def _group(self) -> ProcessGroup | None:
+        """A gloo group of all ranks, or None where the default group is one."""
         import torch.distributed as dist
 
         if not dist.is_initialized():
             raise distcore.LaunchError("a collective was called outside the job; call it inside `with strategy:`")
         if self._cpu_group is None and "gloo" not in dist.get_backend():
-            self._cpu_group = dist.new_group(backend="gloo")
+            self._cpu_group = dist.new_group(backend="gloo", timeout=self.group_timeout)
         return self._cpu_group
 
     def all_gather(self, value: T) -> list[T]:
@@ -161,7 +175,7 @@ class ProcessGroupStrategy(distcore.Strategy):
         return values
 
     def all_reduce(self, value: float, op: str = "sum") -> float:
-        # should_stop() calls this at every step, where pickling would show.
+        # should_stop() calls this at every step, where the cost of pickling would matter.
         if not self.is_distributed or op not in ("min", "max") or not isinstance(value, float):
             return super().all_reduce(value, op)
         import torch
@@ -183,6 +197,14 @@ class ProcessGroupStrategy(distcore.Strategy):
         return list(tensor.tolist())
 
 
+def _require_supported(version: str) -> None:
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise distcore.PluginError(
+            f"distcore-torch needs torch {oldest} or newer, and this is {version}; upgrade it: pip install -U torch"
+        )
+
+
 def _let_gloo_finish() -> None:
     """Keep a rank that has done its work from aborting as it exits (pytorch/pytorch#190489).
 
@@ -190,19 +212,3 @@ def _let_gloo_finish() -> None:
     Python has begun to finalise. Nothing joins them while a model still refers to the group, so yield to them first.
     """
     time.sleep(0.1)
-
-
-@functools.cache
-def _store(host: str, port: int, is_host: bool, seconds: float) -> Any:
-    """One for the life of the process: on a second ``setup()``, a quick rank would reach the one that is closing."""
-    import torch.distributed as dist
-
-    # Left to itself the store listens on every interface, though no other host can be in a job that meets on loopback.
-    listener = None
-    if is_host and host == "127.0.0.1":
-        with contextlib.suppress(OSError):  # the script's own earlier store may have the port, and is then shared
-            listener = socket.create_server((host, port), backlog=1024).detach()
-    timeout = timedelta(seconds=seconds)
-    return dist.TCPStore(
-        host, port, None, is_host, timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
-    )

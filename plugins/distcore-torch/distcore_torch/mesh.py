@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-from typing import Any
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import distcore
+from distcore_torch.group_internals import set_timeout
 
 
-class Mesh(DeviceMesh):  # type: ignore[misc]
-    """The axes of ``plan.layout``, and by name also those that cut across them.
+class Mesh(DeviceMesh):
+    """A mesh with the axes of ``plan.layout``. It can also be indexed by the names of groups that cut across them.
 
-    ``data`` is replicate x shard. With expert parallelism, ``expert`` is neighbouring ranks of one stage, and
-    ``expert_data`` the ranks that hold the same experts.
+    ``data`` is replicate x shard. With expert parallelism, ``expert`` is a run of neighbouring ranks in one pipeline
+    stage, and ``expert_data`` is the ranks that hold the same experts. Every group has the ``collective_timeout``.
     """
 
     def __init__(self, device_type: str, plan: distcore.Plan) -> None:
         layout, experts = plan.layout, plan.parallel.expert_parallel
+        timeout = None if plan.collective_timeout is None else timedelta(seconds=plan.collective_timeout)
         ranks = torch.arange(plan.world_size, device="cpu")
         super().__init__(device_type, ranks.view(layout.shape), mesh_dim_names=layout.axes)
-        # Making a group is a collective, so none can be left until the first rank asks for it.
-        same = [axis for axis in ("shard", "replicate") if layout.size(axis) == layout.size("data")]
-        group = super().get_group(same[0]) if same else dist.new_subgroups_by_enumeration(layout.groups("data"))[0]
-        self._derived = {"data": DeviceMesh.from_group(group, device_type, mesh_dim_names=("data",))}
+        # Making a group is a collective, so none can be put off until the first rank asks for it.
+        data_axes = [axis for axis in ("shard", "replicate") if layout.size(axis) == layout.size("data")]
+        if data_axes:
+            data_group = super().get_group(data_axes[0])
+        else:
+            data_group, _ = dist.new_subgroups_by_enumeration(layout.groups("data"), timeout=timeout)
+        self._derived = {"data": DeviceMesh.from_group(data_group, device_type, mesh_dim_names=("data",))}
         if experts > 1:
             grid, names = ranks.view(layout.size("pipeline"), -1, experts), ("pipeline", "expert_data", "expert")
             self._derived |= dict.fromkeys(names[1:], DeviceMesh(device_type, grid, mesh_dim_names=names))
+        if timeout is not None:  # a DeviceMesh gives its groups torch's default timeout, not the default group's
+            for mesh in (self, *self._derived.values()):
+                for group in mesh.get_all_groups():
+                    set_timeout(group, timeout)
 
-    def __getitem__(self, names: str | tuple[str, ...]) -> Any:
+    def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
         first = names if isinstance(names, str) else names[0]
         return self._derived[first][names] if first in self._derived else super().__getitem__(names)
 
-    def get_group(self, mesh_dim: int | str | None = None) -> Any:
+    def get_group(self, mesh_dim: int | str | None = None) -> dist.ProcessGroup:
         return self[str(mesh_dim)].get_group() if mesh_dim in self._derived else super().get_group(mesh_dim)
