@@ -43,8 +43,21 @@ from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
     from distcore.config.options import Options
+    from distcore.training.checkpoint.saving import BackgroundWrite
+    from distcore.training.engine import Engine
+    from distcore.training.metrics import Metrics
+    from distcore.training.micro_batches import MicroBatch
+    from distcore.training.randomness import RandomGenerator
 else:
-    __getattr__ = lazy_exports(__name__, Options="config.options")
+    __getattr__ = lazy_exports(
+        __name__,
+        Options="config.options",
+        BackgroundWrite="training.checkpoint.saving",
+        Engine="training.engine",
+        Metrics="training.metrics",
+        MicroBatch="training.micro_batches",
+        RandomGenerator="training.randomness",
+    )
 
 
 __all__ = [
@@ -54,6 +67,7 @@ __all__ = [
     "PRIORITY_PLATFORM",
     "PRIORITY_SCHEDULER",
     "PRIORITY_VARIABLES",
+    "BackgroundWrite",
     "BatchConfig",
     "ClusterEnvironment",
     "Config",
@@ -61,17 +75,21 @@ __all__ = [
     "DetectionError",
     "DistcoreError",
     "DistcoreWarning",
+    "Engine",
     "Finding",
     "Format",
     "Job",
     "LaunchError",
     "Layout",
+    "Metrics",
+    "MicroBatch",
     "Node",
     "Options",
     "ParallelConfig",
     "Plan",
     "PluginError",
     "Process",
+    "RandomGenerator",
     "Rendered",
     "Resources",
     "Route",

@@ -5,10 +5,22 @@ The tests marked ``framework`` need the backend's framework; the rest must pass 
 
 import pytest
 
-pytest.register_assert_rewrite("distcore.testing.backends", "distcore.testing.clusters", "distcore.testing.formats")
+pytest.register_assert_rewrite(
+    "distcore.testing.backends", "distcore.testing.clusters", "distcore.testing.engines", "distcore.testing.formats"
+)
 
 from distcore.testing.backends import ParallelConfigSuite, StrategySuite  # noqa: E402
 from distcore.testing.clusters import EnvironmentSuite, TargetSuite  # noqa: E402
+from distcore.testing.engines import EngineSuite  # noqa: E402
 from distcore.testing.formats import FormatSuite  # noqa: E402
+from distcore.testing.weights import weight_difference  # noqa: E402
 
-__all__ = ["EnvironmentSuite", "FormatSuite", "ParallelConfigSuite", "StrategySuite", "TargetSuite"]
+__all__ = [
+    "EngineSuite",
+    "EnvironmentSuite",
+    "FormatSuite",
+    "ParallelConfigSuite",
+    "StrategySuite",
+    "TargetSuite",
+    "weight_difference",
+]

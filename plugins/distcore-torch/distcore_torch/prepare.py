@@ -1,4 +1,4 @@
-"""What gives a backend ``prepare``. Like any strategy, it imports no framework."""
+"""What gives a backend ``engine``. Like any strategy, it imports no framework."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import distcore
 from distcore_torch.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.base import Engine
+    from distcore_torch.engine.base import Engine, MakeOptimizer, ModelSource
     from distcore_torch.engine.parts import Classes, Layers
 
 
@@ -21,10 +21,10 @@ class EngineStrategy(ProcessGroupStrategy):
     def engine_class(self) -> type[Engine]:
         """Import the backend's Engine."""
 
-    def prepare(
+    def engine(  # type: ignore[override]  # it names the keywords that it takes
         self,
-        model: Any,
-        make_optimizer: Callable[[Any], Any],
+        model: ModelSource,
+        make_optimizer: MakeOptimizer | None = None,
         loss_fn: Callable[..., Any] | None = None,
         *,
         units: Classes | None = None,
@@ -44,12 +44,12 @@ class EngineStrategy(ProcessGroupStrategy):
             stages: For a pipeline, the layers or their names in order, or a function from the model to those.
         """
         if not self.is_set_up:
-            raise distcore.LaunchError("prepare() needs the other ranks; call it inside `with strategy:`")
+            raise distcore.LaunchError("an engine needs the other ranks; make it inside `with strategy:`")
         refusals = [
             distcore.Finding.error(
                 "unsupported-setting",
                 f"parallel.{key}",
-                f"prepare() cannot apply {key}, which depends on the model's own code",
+                f"the Engine cannot apply {key}, which depends on the model's own code",
                 f"remove it, or write the loop on the mesh's axis: strategy.native[{key.removesuffix('_parallel')!r}]",
             )
             for key in ("context_parallel", "expert_parallel")
@@ -62,3 +62,5 @@ class EngineStrategy(ProcessGroupStrategy):
         with self.importing_framework():
             parts = Parts(units=units, recompute=recompute, tensor_plan=tensor_plan, stages=stages)
             return self.engine_class()(self, model, make_optimizer, loss_fn, parts)
+
+    prepare = engine

@@ -25,10 +25,10 @@ _FILLER_SIZE = 2**14  # enough for a share on every data rank
 class PipelineEngine(DeepSpeedEngine):
     """Each rank keeps one stage of ``model``. The other stages' parameters are on the meta device there."""
 
-    def _lay_out(self, config: dict[str, Any]) -> Any:
+    def _place(self, config: dict[str, Any]) -> Any:
         strategy, model = self.strategy, self.model
         count = strategy.plan.parallel.pipeline_stage
-        stages = self._parts.split(model, count)
+        stages = self.parts.split(model, count)
         self._stage = strategy.plan.layout.coordinates(strategy.environment.global_rank or 0)["pipeline"]
         #: For each parameter, the stages that use it.
         self._owners: dict[Any, list[int]] = {}
@@ -41,7 +41,7 @@ class PipelineEngine(DeepSpeedEngine):
         for parameter in model.parameters():
             self._share(parameter)
             if self._stage not in self._owners[parameter]:
-                self._replace_data(parameter, torch.empty_like(parameter, device="meta"))
+                self.replace_data(parameter, torch.empty_like(parameter, device="meta"))
         layers = [
             _Layer(stage, self._run_stage) if index == self._stage else _absent for index, stage in enumerate(stages)
         ]
@@ -74,7 +74,7 @@ class PipelineEngine(DeepSpeedEngine):
                 group["params"].append(filler)
                 group.get("param_names", []).append(f"filler_{index}")
 
-    def _run(self, micro_batches: Sequence[Any], is_training: bool) -> None:
+    def run_micro_batches(self, micro_batches: Sequence[Any], is_training: bool) -> None:
         # A batch may be any nest of values, so the stages take theirs from here, and DeepSpeed's loader gets a token.
         self._inputs, self._targets = deque(micro_batches), deque(micro_batches)
         token = torch.zeros(1, dtype=torch.long, device=self.strategy.device)
@@ -86,7 +86,7 @@ class PipelineEngine(DeepSpeedEngine):
     def _run_stage(self, stage: Any, received: Any) -> Any:
         with self.autocast():
             if self._stage == 0:
-                inputs = self._losses.inputs_for(self.model, self._inputs.popleft())
+                inputs = self.losses.inputs_for(self.model, self._inputs.popleft())
                 output = stage(*(inputs if self._dtype == torch.float32 else self._cast(inputs)))
             else:
                 output = stage(_AllUsed.apply(*received) if isinstance(received, tuple) else received)
@@ -96,7 +96,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _loss(self, output: Any, token: Any) -> Any:
         with self.autocast():
-            loss = self._losses.of_output(self.model, output, self._targets.popleft())
+            loss = self.losses.of_output(self.model, output, self._targets.popleft())
         return self._scale_loss(loss) * self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
 
     def _step(self) -> None:
@@ -139,10 +139,10 @@ class _Module(PipelineModule):  # type: ignore[misc]
 class _Layer(nn.Module):  # type: ignore[misc]
     def __init__(self, stage: Any, run: Callable[[Any, Any], Any]) -> None:
         super().__init__()
-        self.stage, self._run = stage, run
+        self.stage, self.run_micro_batches = stage, run
 
     def forward(self, received: Any) -> Any:
-        return self._run(self.stage, received)
+        return self.run_micro_batches(self.stage, received)
 
 
 class _AllUsed(torch.autograd.Function):  # type: ignore[misc]

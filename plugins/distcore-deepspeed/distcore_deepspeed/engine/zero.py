@@ -29,17 +29,17 @@ class DeepSpeedEngine(Engine):
 
     native: Any
 
-    def _build(self, model: Any) -> None:
+    def lay_out(self, model: Any) -> None:
         internals.require_version()
         internals.forget_pipeline()
         config = engine_config(self.strategy)
         self.model = self._make_model(model)
-        self._parts.apply_recompute(self.model)
+        self.parts.apply_recompute(self.model)
         is_half = any(look_up(config, key) for key in settings.precision_switches(config).values())
         self._dtype = _HALF[self.strategy.plan.precision] if is_half else torch.float32
-        module = self._lay_out(config)
+        module = self._place(config)
         with internals.showing_shapes(self.model):
-            self._make_optimizer(self.model)
+            self.create_optimizer(self.model)
         if self.scheduler is not None and "scheduler" in config:
             refuse("deepspeed.config.scheduler", "make_optimizer gives a scheduler as well", "remove one of them")
         self._keep_trainable(module)
@@ -65,13 +65,13 @@ class DeepSpeedEngine(Engine):
         parallel = self.strategy.plan.parallel
         if isinstance(source, torch.nn.Module) or (parallel.zero_stage < 3 and parallel.pipeline_stage == 1):
             model = source if isinstance(source, torch.nn.Module) else source()
-            self._require_same(model)
+            self.require_same_model(model)
             values: dict[str, Any] = {}
         else:
-            model, values = self._build_hollow(source)
+            model, values = self.build_on_meta_device(source)
         for name, tensor in model.named_parameters():
             if tensor.is_meta:
-                self._replace_data(
+                self.replace_data(
                     tensor, values.pop(name) if name in values else torch.empty_like(tensor, device="cpu")
                 )
             tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send one in another format, such as channels_last
@@ -82,7 +82,7 @@ class DeepSpeedEngine(Engine):
         tensor.data = tensor.data.to(self.strategy.device).contiguous()
         dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
 
-    def _lay_out(self, config: dict[str, Any]) -> Any:
+    def _place(self, config: dict[str, Any]) -> Any:
         """Place ``self.model``'s weights, and give the module for ``deepspeed.initialize``."""
         model, device = self.model, self.strategy.device
         for buffer in model.buffers():
@@ -131,16 +131,18 @@ class DeepSpeedEngine(Engine):
     def _fill_groups(self, module: Any) -> None:
         """Where ranks hold different parameters, see that they have the same groups."""
 
-    def _backward(self, loss: Any) -> None:
+    def add_gradients(self, loss: Any) -> None:
         internals.backward(self.native, self._scale_loss(loss))
 
-    def update(self) -> float:
+    def step_scheduler(self) -> None:
+        """A scheduler counts on the empty groups that DeepSpeed has dropped."""
+        self.optimizer.param_groups = list(self._groups)
         try:
-            return super().update()
+            super().step_scheduler()
         finally:
             self.optimizer.param_groups = [self._groups[index] for index in self._used]
 
-    def _update(self, scale: float) -> float:
+    def apply_gradients(self, scale: float) -> float:
         if self._is_zero:
             with internals.gradients_scaled(self.native, scale):
                 self._step()
@@ -149,7 +151,6 @@ class DeepSpeedEngine(Engine):
             self._scale, self._norm = scale, math.inf  # as it stays where DeepSpeed skips the step
             self._step()
             norm = self._norm
-        self.optimizer.param_groups = list(self._groups)
         return norm
 
     def _step(self) -> None:
@@ -180,11 +181,11 @@ class DeepSpeedEngine(Engine):
             "stage": self.strategy.plan.layout.coordinates(self.strategy.environment.global_rank or 0)["pipeline"],
         }
 
-    def _save_state(self, folder: Path) -> None:
+    def write_state(self, folder: Path) -> None:
         checkpoint.save(self.strategy, self.native, folder, self._summary())
 
-    def _load_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        checkpoint.load(self.strategy, self.native, folder, manifest, self._summary(), self._together)
+    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        checkpoint.load(self.strategy, self.native, folder, manifest, self._summary(), self.together)
         for index, group in zip(self._used, self.optimizer.param_groups, strict=True):
             self._groups[index] = group
 

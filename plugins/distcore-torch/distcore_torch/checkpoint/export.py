@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 import distcore
-from distcore_torch.checkpoint.folder import flush
 
 
 def write_safetensors(state: Mapping[str, Any], path: Path) -> None:
@@ -35,7 +34,8 @@ def write_safetensors(state: Mapping[str, Any], path: Path) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         save_file(tensors, partial, metadata)
-        flush(partial)
+        with open(partial, "rb") as file:
+            os.fsync(file.fileno())
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

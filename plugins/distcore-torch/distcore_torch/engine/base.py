@@ -1,271 +1,159 @@
-"""The training loop that every backend on PyTorch shares."""
+"""What the Engine of every backend on PyTorch shares."""
 
 from __future__ import annotations
 
-import itertools
-import math
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+from torch import nn
 
 import distcore
-from distcore_torch.checkpoint import folder as checkpoint
-from distcore_torch.checkpoint import randomness
-from distcore_torch.checkpoint.export import write_safetensors
-from distcore_torch.engine import weights
-from distcore_torch.engine.batches import MicroBatch
-from distcore_torch.engine.losses import Losses
+from distcore_torch.checkpoint import export, randomness
+from distcore_torch.engine import loaders, weights
 from distcore_torch.engine.parts import Parts, refuse
+from distcore_torch.engine.released import ReleasedHooks
 from distcore_torch.group import ProcessGroupStrategy
-from distcore_torch.together import together
+
+ModelSource = nn.Module | Callable[[], nn.Module]
+#: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``.
+MakeOptimizer = Callable[[Any], Any]
 
 
-class Engine(ABC):
-    """A model and its optimizer, laid out over the ranks. Every method but ``autocast`` is a collective.
+class Engine(ReleasedHooks):
+    """A ``distcore.Engine`` on torch's tensors, data loaders and random generators.
 
-    A backend implements the abstract methods, and ``_run`` where it has pipelines. It may use ``self._parts``
-    (``find_units``, ``apply_recompute``, ``split``) and ``self._losses`` (``of``, ``inputs_for``, ``of_output``).
+    A backend implements ``lay_out``, ``add_gradients``, ``apply_gradients``, ``write_state``, ``read_state`` and
+    ``full_state``; and ``run_micro_batches`` where it has pipelines.
     """
 
-    #: The user's model, under its own names.
-    model: Any
-    #: What ``make_optimizer`` gave.
-    optimizer: Any
-    scheduler: Any = None
+    strategy: ProcessGroupStrategy
 
     def __init__(
         self,
         strategy: ProcessGroupStrategy,
-        model: Any,
-        make_optimizer: Callable[[Any], Any],
-        loss_fn: Callable[..., Any] | None,
+        model: ModelSource,
+        make_optimizer: MakeOptimizer | None,
+        loss_fn: Callable[..., object] | None,
         parts: Parts,
     ) -> None:
-        self.strategy, self._parts, self._optimizer_factory = strategy, parts, make_optimizer
-        #: The number of updates so far, those before a checkpoint included.
-        self.steps = 0
-        #: The global norm of the last update's gradient, before clipping.
-        self.grad_norm: float | None = None
-        ranks = strategy.plan.layout.size("data")
-        self._losses = Losses(loss_fn, strategy.device, ranks, strategy.plan.batch.global_size or ranks)
-        self._arity: int | None = None
-        if not callable(model):
-            refuse("model", f"got {type(model).__name__}", "pass a torch.nn.Module, or a function that makes one")
-        if not callable(make_optimizer):
-            hint = "pass lambda model: torch.optim.AdamW(model.parameters())"
-            refuse("make_optimizer", "expected a function, since sharding replaces the parameters", hint)
-        is_module = isinstance(model, torch.nn.Module)
-        self._build(_without_gradients(model) if is_module else lambda: _without_gradients(model()))
+        #: The keywords of ``strategy.engine``, with ``find_units``, ``apply_recompute`` and ``split``.
+        self.parts = parts
+        super().__init__(strategy, model, make_optimizer, loss_fn)
 
-    @abstractmethod
-    def _build(self, model: Any) -> None:
-        """Set ``self.model`` from a module or a factory, with rank 0's weights, and call ``_make_optimizer``."""
+    def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
+        self._optimizer_factory = make_optimizer
+        if isinstance(model, nn.Module):
+            self.lay_out(_without_gradients(model))
+        else:
+            self.lay_out(lambda: _without_gradients(model()))
 
-    @abstractmethod
-    def _backward(self, loss: Any) -> None:
-        """Add to the gradients, which are averaged over data ranks by the time that they are applied."""
-
-    @abstractmethod
-    def _update(self, scale: float) -> float:
-        """Multiply the gradients by ``scale``, clip, apply and clear them, and give their norm before clipping.
-
-        In fp16, a norm that is not finite means that the update was skipped. The scheduler is not the backend's.
-        """
-
-    @abstractmethod
-    def _save_state(self, folder: Path) -> None:
-        """Write the model, the optimizer and any loss scale into an empty folder."""
-
-    @abstractmethod
-    def _load_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        """Read them back, or refuse. The manifest has the saving job's world_size, parallel, layout and precision."""
-
-    @abstractmethod
-    def full_state(self) -> dict[str, Any]:
-        """The whole model's ``state_dict`` on the CPU, on the main rank; empty on the others."""
-
-    def _run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
-        """Run every micro-batch of a step; or, forward only, ``micro_batch_num`` of an evaluation."""
-        for micro in micro_batches:
-            with self.autocast():
-                loss = self._losses.of(self.model, micro)
-            if is_training:
-                self._backward(loss)
-
-    def _make_optimizer(self, model: Any) -> Any:
-        """Set ``self.optimizer`` and ``self.scheduler`` from the sharded model, and give the optimizer."""
+    def create_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
+        """Set ``optimizer`` and ``scheduler`` from the sharded model, and give the optimizer; None for inference."""
+        if self._optimizer_factory is None:
+            return None
         made = self._optimizer_factory(model)
         self.optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not hasattr(self.optimizer, "param_groups"):
             refuse("make_optimizer", f"it gave {type(made).__name__}", "return an optimizer, or (optimizer, scheduler)")
         return self.optimizer
 
-    def _build_hollow(self, factory: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
+    def build_on_meta_device(self, factory: Callable[[], nn.Module]) -> tuple[nn.Module, dict[str, torch.Tensor]]:
         """The factory's model with its parameters on meta; and their values by name, on the main rank only."""
         return weights.build_hollow(self.strategy, factory)
 
-    def _require_same(self, model: Any) -> None:
+    def require_same_model(self, model: nn.Module) -> None:
         """Refuse, on every rank, a model whose tensors are not those of rank 0's in name, shape and type."""
         weights.require_same(self.strategy, model)
 
     @staticmethod
-    def _replace_data(parameter: Any, data: Any) -> None:
+    def replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
         """Change what a parameter holds, even across the meta device, while every tie to it stays."""
         weights.replace_data(parameter, data)
 
-    def _together(self, action: str) -> AbstractContextManager[None]:
-        """A block that ends in a barrier, where any rank's failure is raised on all as "cannot ``action``"."""
-        return together(self.strategy, action)
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
 
-    def step(self, *batch: Any) -> float:
-        """Train on this data rank's share of a global batch, and give the global loss."""
-        plan, whole = self.strategy.plan, MicroBatch.whole(batch)
-        count = (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num
-        if not whole.rows:
-            raise distcore.DistcoreError("this rank's batch is empty; give each rank a sample, as sampler() does")
-        if plan.batch.micro_size and whole.rows > plan.batch.micro_size * count:
-            raise distcore.DistcoreError(
-                f"step() got {whole.rows} samples, but a data rank's share of batch.global_size "
-                f"({plan.batch.global_size}) is {plan.batch.micro_size * count}; pass that many, or change the config"
-            )
-        self._arity, parts = len(batch), whole.split(count)
-        self._run([*parts, *[parts[-1].filler()] * (count - len(parts))], is_training=True)
-        return self.update()
+    def as_scalar(self, value: torch.Tensor | float) -> torch.Tensor:
+        if not isinstance(value, torch.Tensor):
+            return torch.full((), value, device=self.strategy.device)
+        value = _whole(value).reshape(())
+        return value if value.itemsize >= 4 else value.float()
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        """The context for a forward pass in the config's precision."""
+    def detach(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _whole(tensor).detach()
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        device = self.strategy.device
+        return tensor.to(device, non_blocking=device.type != "cpu")
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to("cpu", copy=True)  # a view would be pickled with all that it is a view of
+
+    def autocast(self) -> AbstractContextManager[object]:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.strategy.plan.precision)
         return torch.autocast(self.strategy.device.type, dtype) if dtype else nullcontext()
 
-    def backward(self, loss: Any) -> None:
-        """Add the gradient of a mean, or of ``(sum, weight)``. The next update averages over calls and ranks."""
-        if self.strategy.plan.parallel.pipeline_stage > 1:
-            raise distcore.DistcoreError("with parallel.pipeline_stage, the schedule runs backward; use step()")
-        self._backward(self._losses.count(loss))
-
-    def update(self) -> float:
-        """Clip and apply the gradients, step the scheduler, and give the global loss."""
-        if not self._losses and self.strategy.plan.parallel.pipeline_stage == 1:
-            raise distcore.DistcoreError("update() has no gradient to apply; call backward(loss) first")
-        total, weight = self._global_sums()
-        self.grad_norm = self._update(self._losses.expected / weight if weight else 0.0)
-        self._losses.expected = weight or self._losses.expected
-        self.steps += 1
-        was_skipped = self.strategy.plan.precision == "fp16" and not math.isfinite(self.grad_norm)
-        needs_metric = isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if self.scheduler is not None and not (was_skipped or needs_metric):
-            self.scheduler.step()
-        return total / weight if weight else 0.0
-
-    def evaluate(self, batches: Iterable[Any]) -> float:
-        """The global loss over every data rank's batches, of which each may have any number; NaN where none has."""
-        if self._losses:
-            raise distcore.DistcoreError("evaluate() was called between backward() and update(); update first")
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
-        total = weight = 0.0
         try:
             with torch.no_grad():
-                for micro_batches in self._in_lockstep(batches):
-                    self._run(micro_batches, is_training=False)
-                    sums = self._global_sums()
-                    total, weight = total + sums[0], weight + sums[1]
+                yield
         finally:
             for module, was_training in modes:
                 module.training = was_training
-        return total / weight if weight else math.nan
 
-    def _in_lockstep(self, batches: Iterable[Any]) -> Iterator[list[MicroBatch]]:
-        """One pass at a time, with fillers for this rank until every rank has run out."""
-        count, last = self.strategy.plan.parallel.micro_batch_num, None
-        stream = itertools.chain.from_iterable(map(self._split_for_evaluation, batches))
-        while True:
-            taken = list(itertools.islice(stream, count))
-            states = self.strategy.all_gather((bool(taken), bool(taken or last)))
-            if not any(has_more for has_more, _ in states):
-                return
-            last = taken[-1] if taken else last
-            if not all(has_sample for _, has_sample in states):
-                lender = states.index((True, True))
-                lent = last.portable() if last and self.strategy.environment.global_rank == lender else None
-                borrowed = self.strategy.broadcast(lent, lender)
-                last = last or borrowed
-            assert last is not None
-            yield [*taken, *[last.filler()] * (count - len(taken))]
+    def step_scheduler(self) -> None:
+        if not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # only the script has its metric
+            self.scheduler.step()
 
-    def _split_for_evaluation(self, batch: Any) -> list[MicroBatch]:
-        plan = self.strategy.plan
-        is_arguments = isinstance(batch, tuple | list) and self._losses.takes(len(batch))
-        if is_arguments and self._losses.takes(1):  # either reading fits, so follow step()
-            is_arguments = self._arity != 1 or len(batch) == 1
-        whole = MicroBatch.whole(tuple(batch) if is_arguments else (batch,))
-        if plan.batch.micro_size:
-            return whole.split(math.ceil(whole.rows / plan.batch.micro_size))
-        return whole.split((plan.batch.accumulation or 1) * plan.parallel.micro_batch_num)
+    def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
+        return self.strategy._sum(values)
 
-    def _global_sums(self) -> tuple[float, float]:
-        total, weight = self.strategy._sum(self._losses.take())
-        copies = self.strategy.plan.parallel.model_parallel
-        return total / copies, weight / copies
+    def peak_memory(self) -> int:
+        device = self.strategy.device
+        if device.type == "cpu":
+            return super().peak_memory()
+        return int(torch.get_device_module(device).max_memory_allocated(device))
 
-    def save(self, path: str | os.PathLike[str], extra: Any = None) -> None:
-        """Replace the checkpoint in the folder ``path``. A kill at any moment leaves the previous one whole."""
-        if self._losses:
-            raise distcore.DistcoreError("save() was called between backward() and update(); update first")
-        record = {
-            "extra": extra,
-            "scheduler": None if self.scheduler is None else self.scheduler.state_dict(),
-            "weight": self._losses.expected,
-            "grad_norm": self.grad_norm,
-        }
-        checkpoint.save(self.strategy, Path(path), {"steps": self.steps, **self._kinds()}, record, self._save_state)
+    def is_stream(self, dataset: object) -> bool:
+        return isinstance(dataset, torch.utils.data.IterableDataset) or super().is_stream(dataset)
 
-    def load(
-        self, path: str | os.PathLike[str], missing_ok: bool = False, *, merge: Callable[[list[Any]], Any] | None = None
-    ) -> Any:
-        """Resume from ``path``, and give this rank's ``extra``; None where there is nothing and ``missing_ok``.
+    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.indexed_loader(dataset, indices, seed, options)
 
-        Under another layout, extras that differ between ranks need ``merge``, from the list of them to one.
-        """
-        strategy, folder = self.strategy, Path(path)
-        if (manifest := checkpoint.find(strategy, folder, missing_ok)) is None:
-            return None
-        for role, kind in self._kinds().items():
-            if manifest.get(role) != kind:
-                raise distcore.DistcoreError(
-                    f"cannot load {path}: its {role} is {manifest.get(role)}, and this job's is {kind}; "
-                    "use the same one, or carry only the weights over with export()"
-                )
-        record = checkpoint.read_record(strategy, folder, manifest, merge)
-        self._load_state(folder / manifest["folder"] / "state", manifest)
-        if self.scheduler is not None:
-            self.scheduler.load_state_dict(record["scheduler"])
-        self.steps, self.grad_norm, self._losses.expected = manifest["steps"], record["grad_norm"], record["weight"]
-        randomness.restore(record["random"], strategy.device)
-        randomness.branch(f"{self.steps}/{strategy.data_rank}", record.get("unshared", ()), strategy.device)
-        return record["extra"]
+    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.stream_loader(dataset, batch_size, seed, options)
 
-    def _kinds(self) -> dict[str, str | None]:
-        scheduler = None if self.scheduler is None else type(self.scheduler).__name__
-        return {"optimizer": type(self.optimizer).__name__, "scheduler": scheduler}
+    def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
+        return randomness.generators(self.strategy.device)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights to ``path`` if it ends in .safetensors, else to model.safetensors in it; give the file."""
-        file = Path(path) if Path(path).suffix == ".safetensors" else Path(path, "model.safetensors")
+    def write_record(self, record: Mapping[str, object], file: BinaryIO) -> None:
+        torch.save(record, file)
+
+    def read_record(self, file: BinaryIO) -> dict[str, Any]:
+        return dict(torch.load(file, map_location="cpu", weights_only=False))
+
+    def write_export(self, path: Path) -> Path:
+        """Write the weights to ``path`` if it ends in .safetensors, or else to model.safetensors in it."""
+        file = path if path.suffix == ".safetensors" else path / "model.safetensors"
         state = self.full_state()
-        with self._together(f"export {file}"):
+        with self.together(f"export {file}"):
             if self.strategy.is_main:
-                write_safetensors(state, file)
+                export.write_safetensors(state, file)
         return file
 
 
-def _without_gradients(model: Any) -> Any:
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _without_gradients(model: nn.Module) -> nn.Module:
     """What a trial backward pass has left would otherwise go into the first update."""
-    if isinstance(model, torch.nn.Module):
+    if isinstance(model, nn.Module):
         model.zero_grad()
     return model

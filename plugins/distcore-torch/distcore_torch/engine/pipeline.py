@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from distcore_torch.engine.batches import MicroBatch, tensors_in
-from distcore_torch.engine.losses import Losses
-from distcore_torch.group import ProcessGroupStrategy
+from distcore import MicroBatch
+from distcore_torch.engine.base import Engine
 
 #: Each holds buffers for its activations. These are enough for training, evaluation, and a short batch of each.
 _KEPT_SCHEDULES = 4
@@ -24,16 +22,10 @@ class Pipeline:
     that neither the model's arguments nor its result need be plain tensors.
     """
 
-    def __init__(
-        self,
-        strategy: ProcessGroupStrategy,
-        model: Any,
-        stage: Any,
-        losses: Losses,
-        autocast: Callable[[], AbstractContextManager[Any]],
-    ) -> None:
-        self._strategy, self._model, self._stage = strategy, model, stage
-        self._losses, self._autocast = losses, autocast
+    def __init__(self, engine: Engine, stage: Any) -> None:
+        strategy = self._strategy = engine.strategy
+        self._model, self._stage = engine.model, stage
+        self._losses, self._autocast, self._tensors_in = engine.losses, engine.autocast, engine.tensors_in
         self._group = strategy.native.get_group("pipeline")
         self._is_first, self._is_last = self._group.rank() == 0, self._group.rank() == self._group.size() - 1
         self._schedules: dict[Any, Any] = {}
@@ -46,7 +38,7 @@ class Pipeline:
         """One pass. Micro-batches of unlike shapes go through one by one."""
         with self._autocast():
             work = [(micro, self._losses.inputs_for(self._model, micro)) for micro in micro_batches]
-        shapes = [tuple((each.shape, each.dtype) for each in tensors_in(inputs)) for _, inputs in work]
+        shapes = [tuple((each.shape, each.dtype) for each in self._tensors_in(inputs)) for _, inputs in work]
         if self._everywhere(len(set(shapes)) == 1):
             self._send(work, shapes[0], is_training)
         else:

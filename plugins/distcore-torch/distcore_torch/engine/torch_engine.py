@@ -5,22 +5,26 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import distcore
+from distcore import MicroBatch
 from distcore_torch.checkpoint import randomness
 from distcore_torch.dtensors import is_spread, local
 from distcore_torch.engine import gradients, sharding, weights
 from distcore_torch.engine.base import Engine
-from distcore_torch.engine.batches import MicroBatch
 from distcore_torch.engine.parts import refuse
+
+if TYPE_CHECKING:
+    from distcore_torch.checkpoint.writing import BackgroundWriter
 
 
 class _Around(nn.Module):  # type: ignore[misc]
@@ -39,25 +43,26 @@ class TorchEngine(Engine):
 
     _ddp: Any = None
     _pipeline: Any = None
+    _background: BackgroundWriter | None = None
     _owners: gradients.Owners | None = None
 
-    def _build(self, model: Any) -> None:
+    def lay_out(self, model: Any) -> None:
         strategy, plan, mesh = self.strategy, self.strategy.plan, self.strategy.native
         parallel, device = plan.parallel, strategy.device
         self._is_fsdp = parallel.zero_stage > 1
         self._is_split = self._is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
         self._is_fp16 = plan.precision == "fp16"
-        self._losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
+        self.losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
         values = None
         if self._is_split and not isinstance(model, nn.Module):
-            model, values = self._build_hollow(model)
+            model, values = self.build_on_meta_device(model)
         else:
             model = model if isinstance(model, nn.Module) else model()
-            self._require_same(model)
+            self.require_same_model(model)
             weights.copy_from_main(list(model.parameters()), device)
         weights.copy_from_main(list(model.buffers()), device)
         self.model = model
-        stages = self._parts.split(model, parallel.pipeline_stage) if parallel.pipeline_stage > 1 else [model]
+        stages = self.parts.split(model, parallel.pipeline_stage) if parallel.pipeline_stage > 1 else [model]
         self._root = stages[mesh.get_local_rank("pipeline")]
         slots = sharding.Slots(model, stages)
         holdings, held = [slots.within(stage) for stage in stages], slots.within(self._root)
@@ -73,11 +78,11 @@ class TorchEngine(Engine):
         self._foreign = {id(each) for stage in stages for each in (*stage.modules(), *stage.parameters())}
         self._foreign -= {id(each) for each in (*self._root.modules(), *self._held)}
         self._find_ties(parameters, holdings)
-        self._adopt(self._make_optimizer(model))
+        self._adopt(self.create_optimizer(model))
         self._wrap()
 
     def _split(self, slots: sharding.Slots, held: set[str]) -> None:
-        strategy, plan, parts = self.strategy, self.strategy.plan, self._parts
+        strategy, plan, parts = self.strategy, self.strategy.plan, self.parts
         if parts.units is None and plan.options.units:
             parts = dataclasses.replace(parts, units=plan.options.units)
         dataclasses.replace(parts, recompute=parts.recompute or plan.options.recompute).apply_recompute(self.model)
@@ -131,7 +136,7 @@ class TorchEngine(Engine):
         if plan.parallel.pipeline_stage > 1:
             from distcore_torch.engine.pipeline import Pipeline
 
-            self._pipeline = Pipeline(self.strategy, self.model, self._root, self._losses, self.autocast)
+            self._pipeline = Pipeline(self, self._root)
         elif not self._is_split and plan.world_size > 1:
             self._ddp = nn.parallel.DistributedDataParallel(
                 _Around(self.model),
@@ -141,13 +146,13 @@ class TorchEngine(Engine):
             )
             self._known_to_ddp = {each for each in self._held if each.requires_grad}
 
-    def _run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
+    def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         count = self.strategy.plan.parallel.micro_batch_num
         if self._pipeline is not None:
             for start in range(0, len(micro_batches), count):
                 self._pipeline.run(micro_batches[start : start + count], is_training)
         elif not is_training:
-            super()._run(micro_batches, is_training)
+            super().run_micro_batches(micro_batches, is_training)
         else:
             for number, micro in enumerate(micro_batches, 1):
                 self._train_on(micro, is_last=number == len(micro_batches))
@@ -157,28 +162,28 @@ class TorchEngine(Engine):
             self._root.set_reshard_after_backward(is_last)
         if self._is_fsdp and self.strategy.plan.layout.size("replicate") > 1:
             self._root.set_requires_all_reduce(is_last)
-        forward = partial(self._losses.of, self.model, micro)
+        forward = partial(self.losses.of, self.model, micro)
         with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
             with self.autocast():
                 loss = forward() if self._ddp is None else self._ddp(forward)
-            self._backward(loss)
+            self.add_gradients(loss)
         if is_last and self._ddp is not None:
             self._reduced_by_ddp = self._known_to_ddp
 
-    def _backward(self, loss: Any) -> None:
+    def add_gradients(self, loss: Any) -> None:
         loss.backward()
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _update(self, scale: float) -> float:
+    def apply_gradients(self, scale: float) -> float:
         self._reduce()
-        scale /= self._losses.scale
+        scale /= self.losses.scale
         by_copies = defaultdict(list)
         for parameter, copies in zip(self._trained, self._copies, strict=True):
             if parameter.grad is not None:
                 by_copies[copies].append(local(parameter.grad))
         squares = [gradients.squared_norm(by_copies)]
         norm = math.sqrt((self.strategy._sum(squares) if self._is_split else squares)[0]) * scale
-        if math.isfinite(norm) or not self._is_fp16:
+        if math.isfinite(norm):
             if limit := self.strategy.plan.gradient_clipping:
                 scale *= min(limit / (norm + 1e-6), 1.0)
             for same in by_copies.values() if scale != 1 else ():
@@ -187,7 +192,7 @@ class TorchEngine(Engine):
             self._step_optimizer()
         if self._is_fp16:  # GradScaler's rule; its own verdict is each rank's, where a stage needs the job's
             self._good_steps = (self._good_steps + 1) % 2000 if math.isfinite(norm) else 0
-            self._losses.scale *= 1 if self._good_steps else 2 if math.isfinite(norm) else 0.5
+            self.losses.scale *= 1 if self._good_steps else 2 if math.isfinite(norm) else 0.5
         for parameter in self._held:
             parameter.grad = None
         return norm
@@ -213,10 +218,12 @@ class TorchEngine(Engine):
         if self._owners is not None:
             self._owners.publish()
 
-    def evaluate(self, batches: Iterable[Any]) -> float:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         self._entries()
         try:
-            return super().evaluate(batches)
+            with super().evaluating():
+                yield
         finally:
             self._reshard()
 
@@ -246,22 +253,38 @@ class TorchEngine(Engine):
         aliases = {n for n, value in entries.items() if isinstance(value, nn.Parameter) and self._names[value] != n}
         return {n: entries[n] for n in entries if n not in aliases}, {n: own[n] for n in own if n not in aliases}
 
-    def _save_state(self, folder: Path) -> None:
+    def _to_save(self) -> dict[str, object]:
         from distcore_torch.checkpoint import state
 
-        scale = (self._losses.scale, self._good_steps) if self._is_fp16 else None
-        state.save(folder, self._stored_entries()[1], self.optimizer, self._names, {"loss_scale": scale})
+        scale = (self.losses.scale, self._good_steps) if self._is_fp16 else None
+        return state.flatten(self, self._stored_entries()[1], self._names, {"loss_scale": scale})
 
-    def _load_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+    def write_state(self, folder: Path) -> Iterable[Path]:
+        from distcore_torch.checkpoint import writing
+
+        return writing.write(folder, self._to_save())
+
+    def start_writing_state(self, folder: Path) -> distcore.BackgroundWrite:
+        from distcore_torch.checkpoint import writing
+
+        self._background = self._background or writing.BackgroundWriter(self.strategy)
+        return self._background.start(folder, self._to_save())
+
+    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         from distcore_torch.checkpoint import state
 
         entries, own = self._stored_entries()
         shapes = {name: value.shape if torch.is_tensor(value) else None for name, value in entries.items()}
-        objects, loop = state.load(self.strategy, folder, shapes, own, self.optimizer, self._names)
+        objects, loop, self._saved_group_of = state.load(self, folder, shapes, own, self._names)
         if objects:
             self.model.load_state_dict(objects, strict=False)
         if self._is_fp16 and loop["loss_scale"]:
-            self._losses.scale, self._good_steps = loop["loss_scale"]
+            self.losses.scale, self._good_steps = loop["loss_scale"]
+
+    def restore_scheduler(self, state: Any) -> None:
+        from distcore_torch.checkpoint import groups
+
+        super().restore_scheduler(groups.reorder_scheduler_state(state, self._saved_group_of))
 
     def full_state(self) -> dict[str, Any]:
         strategy, (entries, own) = self.strategy, self._entries()

@@ -106,7 +106,7 @@ def refusals():
             "its optimizer is AdamW, and this job's is SGD": load(optimizer=lambda m: torch.optim.SGD(m.parameters())),
             "its scheduler is ExponentialLR": load(optimizer=lambda model: toy.make_optimizer(model)[0]),
             "noise has the shape [3] in it, and [4] in the model": load(model=with_a_longer_buffer),
-            "version 2": load_damaged(partial(rewrite, version=2)),
+            "version 3": load_damaged(partial(rewrite, version=3)),
             "the backend deepspeed wrote it": load_damaged(partial(rewrite, backend="deepspeed")),
             "is damaged": load_damaged(lambda folder: (folder / "checkpoint.json").write_text("{")),
             "rank-1.pt": load_damaged(lambda folder: next(folder.glob("*/rank-1.pt")).unlink()),

@@ -1,0 +1,213 @@
+"""The job that ``EngineSuite`` launches, and the same training in plain Python to compare it with.
+
+It imports nothing of ``distcore.testing``, so that the ranks need not load pytest.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import random
+import runpy
+import shutil
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import distcore
+from distcore.training.data.order import Permutation
+
+Rows = Sequence[Sequence[float]]
+Weights = dict[str, Any]
+#: An epoch's last batch has one sample, so on two data ranks one of them has none.
+SAMPLES, GLOBAL_SIZE, EPOCHS, SAVED_AT = 25, 8, 2, 2
+LEARNING_RATE, MOMENTUM, CLIPPING = 0.02, 0.5, 0.5
+_INPUTS, _HIDDEN, _OUTPUTS = 4, 6, 2
+
+
+def _random_rows(generator: random.Random, rows: int, columns: int, spread: int) -> list[list[float]]:
+    """Multiples of 1/64, which fp32 holds exactly."""
+    return [[generator.randint(-spread, spread) / 64 for _ in range(columns)] for _ in range(rows)]
+
+
+def initial_weights(seed: int) -> Weights:
+    generator = random.Random(seed)
+    return {
+        "w1": _random_rows(generator, _HIDDEN, _INPUTS, 40),
+        "b1": _random_rows(generator, 1, _HIDDEN, 40)[0],
+        "w2": _random_rows(generator, _OUTPUTS, _HIDDEN, 40),
+        "b2": _random_rows(generator, 1, _OUTPUTS, 40)[0],
+    }
+
+
+def samples() -> tuple[Rows, Rows]:
+    generator = random.Random(100)
+    return _random_rows(generator, SAMPLES, _INPUTS, 128), _random_rows(generator, SAMPLES, _OUTPUTS, 256)
+
+
+def _affine(matrix: Rows, bias: Sequence[float], vector: Sequence[float]) -> list[float]:
+    return [sum(w * x for w, x in zip(row, vector, strict=True)) + b for row, b in zip(matrix, bias, strict=True)]
+
+
+def forward(weights: Weights, row: Sequence[float]) -> tuple[list[float], list[float]]:
+    hidden = [math.tanh(value) for value in _affine(weights["w1"], weights["b1"], row)]
+    return hidden, _affine(weights["w2"], weights["b2"], hidden)
+
+
+def _add(first: Any, second: Any, factor: float) -> Any:
+    """``first + factor * second``, for numbers in nested lists and dicts."""
+    if isinstance(first, dict):
+        return {name: _add(first[name], second[name], factor) for name in first}
+    if isinstance(first, list):
+        return [_add(one, other, factor) for one, other in zip(first, second, strict=True)]
+    return first + factor * second
+
+
+def _squared_norm(value: Any) -> float:
+    if isinstance(value, dict | list):
+        return sum(map(_squared_norm, value.values() if isinstance(value, dict) else value))
+    return float(value * value)
+
+
+def loss_and_gradient(weights: Weights, inputs: Rows, targets: Rows) -> tuple[float, Weights]:
+    loss, gradient, count = 0.0, _add(weights, weights, -1), len(inputs) * _OUTPUTS
+    for row, target in zip(inputs, targets, strict=True):
+        hidden, output = forward(weights, row)
+        errors = _add(output, target, -1)
+        back = [sum(e * w[n] for e, w in zip(errors, weights["w2"], strict=True)) for n in range(_HIDDEN)]
+        slopes = [value * (1 - h * h) for value, h in zip(back, hidden, strict=True)]
+        w1, w2 = [[slope * x for x in row] for slope in slopes], [[error * h for h in hidden] for error in errors]
+        gradient = _add(gradient, {"w1": w1, "b1": slopes, "w2": w2, "b2": errors}, 2 / count)
+        loss += _squared_norm(errors) / count
+    return loss, gradient
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: Weights
+    losses: list[float]
+    norms: list[float]
+
+
+def reference(clipping: float | None) -> Trained:
+    weights, (inputs, targets), losses, norms = initial_weights(0), samples(), [], []
+    velocity = zero = _add(weights, weights, -1)
+    for epoch, start in itertools.product(range(EPOCHS), range(0, SAMPLES, GLOBAL_SIZE)):
+        order = Permutation(SAMPLES, f"0/{epoch}")
+        batch = [order[place] for place in range(start, min(start + GLOBAL_SIZE, SAMPLES))]
+        loss, gradient = loss_and_gradient(weights, [inputs[n] for n in batch], [targets[n] for n in batch])
+        losses.append(loss)
+        norms.append(math.sqrt(_squared_norm(gradient)))
+        factor = min(clipping / norms[-1], 1.0) if clipping else 1.0
+        velocity = _add(_add(zero, velocity, MOMENTUM), gradient, factor)
+        weights = _add(weights, velocity, -LEARNING_RATE)
+    return Trained(weights, losses, norms)
+
+
+class _Run:
+    """One Engine, from the adapter's parts."""
+
+    def __init__(self, adapter: Mapping[str, Any], strategy: distcore.Strategy, seed: int) -> None:
+        self._adapter, self._strategy = adapter, strategy
+        self._micro_batch_sizes = [0]
+        self.dataset = adapter["make_dataset"](*samples())
+        # Only the main rank has the right weights, so an Engine that fails to share them goes wrong.
+        weights = initial_weights(seed if strategy.is_main else 7)
+        self.engine = strategy.engine(
+            lambda: adapter["make_model"](weights),
+            lambda model: adapter["make_optimizer"](model, LEARNING_RATE, MOMENTUM),
+            self._loss,
+            **adapter.get("KEYWORDS", {}),
+        )
+        if "check_layout" in adapter:
+            adapter["check_layout"](self.engine)
+
+    def _loss(self, model: object, inputs: Any, targets: Any) -> object:
+        self._micro_batch_sizes.append(inputs.shape[0])
+        return self._adapter["loss_fn"](model, inputs, targets)
+
+    def weights(self) -> Weights:
+        state = self.engine.full_state()
+        read = self._adapter["read_weights"](state) if self._strategy.is_main else {}
+        return {name: value.tolist() for name, value in read.items()}
+
+    def train(self, checkpoint: Path | None = None) -> dict[str, object]:
+        losses, norms = [], []
+        for batch in self.engine.batches(self.dataset, epochs=EPOCHS):
+            losses.append(self.engine.step(*batch))
+            norms.append(self.engine.grad_norm)
+            if checkpoint and self.engine.steps == SAVED_AT:
+                self.engine.save(checkpoint, wait=False)
+        log = {"losses": losses, "norms": norms, "largest_micro_batch": max(self._micro_batch_sizes)}
+        return {"weights": self.weights(), "steps": self.engine.steps, **log}
+
+
+def _train_evaluate_and_meet_a_nan(adapter: Mapping[str, Any], strategy: distcore.Strategy) -> dict[str, object]:
+    run = _Run(adapter, strategy, seed=0)
+    engine, results = run.engine, {"plain": run.train(), "micro_size": strategy.plan.batch.micro_size}
+    outputs = engine.predict(engine.batches(run.dataset, shuffle=False), lambda model, inputs, _: model(inputs))
+    evaluation = engine.evaluate(engine.batches(run.dataset))
+    inputs, targets = samples()
+    poisoned = adapter["make_dataset"](inputs[:GLOBAL_SIZE], [[math.nan] * _OUTPUTS, *targets[1:GLOBAL_SIZE]])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        engine.step(*next(engine.batches(poisoned)))
+        assert not math.isfinite(engine.grad_norm or 0.0), "grad_norm hides a NaN"
+    return results | {
+        "data_rank": strategy.data_rank,
+        "predictions": [row for output in outputs for row in output.tolist()],
+        "evaluation": evaluation,
+        "after_nan": run.weights(),
+        "nan_warnings": [str(each.message) for each in caught if each.category is distcore.DistcoreWarning],
+    }
+
+
+def _load_damaged(run: _Run, checkpoint: Path) -> str:
+    strategy, copy = run.engine.strategy, checkpoint.with_suffix(".damaged")
+    if strategy.is_main:
+        files = [file for file in shutil.copytree(checkpoint, copy).glob("*/state/**/*") if file.is_file()]
+        largest = max(files, key=lambda file: file.stat().st_size)
+        content = bytearray(largest.read_bytes())
+        content[len(content) // 2] ^= 1
+        largest.write_bytes(content)
+    strategy.barrier()
+    try:
+        run.engine.load(copy)
+    except distcore.DistcoreError as error:
+        return str(error)
+    return ""
+
+
+def _run_layout(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Path) -> dict[str, object]:
+    config, results = {**config, "batch": {"global_size": GLOBAL_SIZE, "accumulation": 2}}, {}
+    is_first_launch = distcore.get_environment().world_size > 1
+    if is_first_launch:
+        with distcore.get_strategy(config=config) as strategy:
+            results = _train_evaluate_and_meet_a_nan(adapter, strategy)
+    with distcore.get_strategy(config=config | {"gradient_clipping": CLIPPING}) as strategy:
+        if is_first_launch:
+            first = _Run(adapter, strategy, seed=0)
+            results["clipped"] = first.train(checkpoint)
+            first.engine.load(checkpoint)  # it waits for the save
+            results["damage"] = _load_damaged(first, checkpoint)
+        second = _Run(adapter, strategy, seed=1)
+        second.engine.load(checkpoint)
+        results["resumed"] = second.train()
+    return results
+
+
+def main(adapter_file: str, folder: str, configs: str) -> None:
+    adapter, environment = runpy.run_path(adapter_file), distcore.get_environment()
+    for number, config in json.loads(configs):
+        results = _run_layout(adapter, config, Path(folder, f"checkpoint-{number}"))
+        Path(folder, f"{number}-{environment.global_rank}-of-{environment.world_size}.json").write_text(
+            json.dumps(results)
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

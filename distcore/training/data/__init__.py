@@ -1,0 +1,1 @@
+"""The order of the data, and the position that a job has reached in it."""
