@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from distcore.cluster.environment import ClusterEnvironment
 from distcore.config.job import Config
@@ -16,10 +15,11 @@ from distcore.interfaces.strategy import Strategy
 from distcore.resolve.detect import detect
 from distcore.resolve.planning import Resolution, prepare, resolve
 from distcore.resolve.read import ConfigLike, job_config, read
+from distcore.resolve.syntax.document import Document
 
 
 def get_environment(name: str | None = None, environ: Mapping[str, str] | None = None) -> ClusterEnvironment:
-    """Where this process runs, read from ``environ`` (default: ``os.environ``). ``name`` forces an environment."""
+    """Where this process runs, as read from ``environ`` (default: ``os.environ``). ``name`` forces an environment."""
     detection = detect(get_registry(), os.environ if environ is None else environ, name)
     for message in detection.warnings:
         warnings.warn(message, DistcoreWarning, stacklevel=2)
@@ -50,8 +50,8 @@ def get_strategy(
         installed = ", ".join(sorted(cls.name for cls in get_registry().classes("strategies"))) or "none"
         hint = f"pass backend=, or set backend in the config (installed: {installed})"
         raise ConfigError(Finding.error("no-backend", "backend", "no backend is named", hint))
-    was_reported = environment.name == "distcore" and config is None and backend is None
-    if environment.global_rank == 0 and not was_reported:
+    launcher_has_warned = environment.name == "distcore" and config is None and backend is None
+    if environment.global_rank == 0 and not launcher_has_warned:
         for finding in plan.warnings:
             warnings.warn(str(finding), DistcoreWarning, stacklevel=2)
     return result.backend(plan, environment)
@@ -70,12 +70,12 @@ def check(config: ConfigLike | None, backend: str | None = None) -> list[Finding
 
 
 def examine(
-    inputs: Sequence[Any],
-    flags: Mapping[str, Any],
+    inputs: Sequence[ConfigLike | Document],
+    flags: Mapping[str, object],
     launched: ClusterEnvironment | None = None,
     target: str | None = None,
 ) -> Resolution:
-    """Read and resolve, giving each finding its file and line. What is wrong with the job is never raised."""
+    """Read and resolve, giving each finding its file and line. Problems are returned, never raised."""
     plugins = get_registry()
     try:
         source = read(plugins, inputs, flags)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 from distcore.findings import Finding, errors_in
+from distcore.redact import hide_url_passwords
 
 
 class DistcoreError(Exception):
     """The base of distcore's errors. Its text names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return hide_url_passwords(super().__str__())
 
 
 class ConfigError(DistcoreError, ValueError):
@@ -21,7 +24,7 @@ class ConfigError(DistcoreError, ValueError):
         self.findings = [findings] if isinstance(findings, Finding) else list(findings)
         super().__init__("\n".join(map(str, errors_in(self.findings) or self.findings)))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[ConfigError], tuple[list[Finding]]]:
         return type(self), (self.findings,)
 
 
@@ -38,7 +41,7 @@ class PluginError(DistcoreError):
 
 
 class SubmitError(DistcoreError):
-    """A cluster did not take a job, or lost track of it."""
+    """A cluster did not accept a job, or lost track of it."""
 
 
 class DistcoreWarning(UserWarning):

@@ -6,18 +6,36 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from distcore.redact import hide_passwords, hide_url_passwords
+
+#: The fields of a Finding that may quote a value.
+_QUOTING_FIELDS = ("message", "hint", "file")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One problem with a job: a stable ``code``, the dotted ``key`` at fault, and a ``hint`` that fixes it."""
+    """One problem with a job."""
 
+    #: An error stops the job, and a warning does not.
     severity: Literal["error", "warning"]
+    #: A stable name for this kind of problem, such as ``batch-mismatch``.
     code: str
+    #: The dotted config key at fault, if there is one.
     key: str = ""
+    #: What is wrong.
     message: str
+    #: How to fix it.
     hint: str = ""
+    #: The file that set the key, if it is known.
     file: str | None = None
+    #: The line of the key in that file, if it is known.
     line: int | None = None
+
+    def __post_init__(self) -> None:
+        # A malformed line such as `passwd:hunter2` can turn a password into a key.
+        for name, hide in (("key", hide_passwords), *((name, hide_url_passwords) for name in _QUOTING_FIELDS)):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, hide(text))
 
     @classmethod
     def error(cls, code: str, key: str, message: str, hint: str = "") -> Finding:
@@ -26,7 +44,7 @@ class Finding:
 
     @classmethod
     def warning(cls, code: str, key: str, message: str, hint: str = "") -> Finding:
-        """A problem that the job survives."""
+        """A problem that does not stop the job."""
         return cls(severity="warning", code=code, key=key, message=message, hint=hint)
 
     def __str__(self) -> str:

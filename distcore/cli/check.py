@@ -26,18 +26,19 @@ from distcore.cluster.builtin import Local
 from distcore.errors import ConfigError
 from distcore.findings import Finding, errors_in
 from distcore.plan.resolved import Plan
+from distcore.resolve.presets import BACKEND_SETTINGS
 
 
 @dataclass
-class _Verdict:
+class _Result:
     file: str | None
     backend: str | None
     plan: Plan | None
-    native: Any
+    native: object
     findings: list[Finding]
     ok: bool
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         plan = self.plan
         return {
             "ok": self.ok,
@@ -45,7 +46,7 @@ class _Verdict:
             "backend": self.backend,
             **{name: plan and getattr(plan, name) for name in ("strategy", "world_size", "world_source")},
             **{name: plan and getattr(plan, name)._values() for name in ("parallel", "batch", "resources")},
-            **{name: plan and getattr(plan, name) for name in ("precision", "gradient_clipping")},
+            **{name: plan and getattr(plan, name) for name in BACKEND_SETTINGS},
             "native": self.native,
             "findings": [asdict(finding) for finding in self.findings],
         }
@@ -61,21 +62,23 @@ def command(files: Sequence[str], strict: bool, ignore: Sequence[str], as_json: 
     """Show each file's plan and every finding. It needs no framework, and does not look at this machine."""
     ignored = {code for group in ignore for code in group.split(",")}
     with contextlib.redirect_stdout(sys.stderr):  # a plugin that prints must not spoil the JSON
-        verdicts = [_judge(file, flags, strict, ignored) for file in files] or [_judge(None, flags, strict, ignored)]
-    ok = all(verdict.ok for verdict in verdicts)
+        results = [_check_file(file, flags, strict, ignored) for file in files] or [
+            _check_file(None, flags, strict, ignored)
+        ]
+    ok = all(result.ok for result in results)
     if as_json:
-        results = [verdict.to_json() for verdict in verdicts]
-        print_json(results[0] if len(results) == 1 else {"ok": ok, "results": results})
+        reports = [result.to_json() for result in results]
+        print_json(reports[0] if len(reports) == 1 else {"ok": ok, "results": reports})
     else:
-        _report(verdicts)
+        _report(results)
     sys.exit(0 if ok else 1)
 
 
-def _judge(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[str]) -> _Verdict:
+def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[str]) -> _Result:
     try:
         result = examine([] if file is None else [file], config_from_flags(flags))
     except ConfigError as error:
-        return _Verdict(file, None, None, None, error.findings, ok=False)
+        return _Result(file, None, None, None, error.findings, ok=False)
     backend, plan, native = result.backend, result.plan, None
     if backend and plan and not errors_in(result.findings):
         with result.guarding(f"the backend {backend.name!r}"):
@@ -83,22 +86,23 @@ def _judge(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[s
     findings = [finding for finding in result.findings if finding.code not in ignored]
     findings.sort(key=lambda finding: (finding.severity != "error", finding.line or 0))
     ok = not (findings if strict else errors_in(findings))
-    return _Verdict(file, result.config.backend, plan, native, findings, ok)
+    file = next((finding.file for finding in findings if finding.code == "unreadable-file"), file)  # may be masked
+    return _Result(file, result.config.backend, plan, native, findings, ok)
 
 
-def _report(verdicts: list[_Verdict]) -> None:
-    if len(verdicts) > 1:
-        print_table(("ok" if each.ok else "FAILED", each.file, _headline(each.plan)) for each in verdicts)
+def _report(results: list[_Result]) -> None:
+    if len(results) > 1:
+        print_table(("ok" if each.ok else "FAILED", each.file, _headline(each.plan)) for each in results)
         echo("")
-    elif plan := verdicts[0].plan:
-        print_table(_facts(plan))
-        if verdicts[0].native is not None:
-            echo("native     " + json.dumps(verdicts[0].native, indent=2, default=str).replace("\n", "\n" + " " * 11))
+    elif plan := results[0].plan:
+        print_table(_summary_rows(plan))
+        if results[0].native is not None:
+            echo("native     " + json.dumps(results[0].native, indent=2, default=str).replace("\n", "\n" + " " * 11))
         echo("".join(f"\n{line}" for line in picture(plan)) + "\n")
-    findings = [finding for verdict in verdicts for finding in verdict.findings]
+    findings = [finding for result in results for finding in result.findings]
     print_findings(findings, err=False)
-    errors, failed = len(errors_in(findings)), sum(not verdict.ok for verdict in verdicts)
-    files = f"{len(verdicts) - failed} of {len(verdicts)} files passed, " if len(verdicts) > 1 else ""
+    errors, failed = len(errors_in(findings)), sum(not result.ok for result in results)
+    files = f"{len(results) - failed} of {len(results)} files passed, " if len(results) > 1 else ""
     word = click.style("failed" if failed else "ok", fg="red" if failed else "green", bold=True)
     echo(f"{word}: {files}{errors} error(s), {len(findings) - errors} warning(s)")
 
@@ -111,8 +115,8 @@ def _headline(plan: Plan | None) -> str:
     )
 
 
-def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
-    def listed(values: dict[str, Any]) -> str:
+def _summary_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    def listed(values: dict[str, object]) -> str:
         return ", ".join(f"{name} {'unknown' if value is None else value}" for name, value in values.items())
 
     resources, parallel = plan.resources, plan.parallel
@@ -124,3 +128,5 @@ def _facts(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "batch", listed(plan.batch._values())
     yield "precision", plan.precision
     yield "clipping", str(plan.gradient_clipping or "none")
+    if plan.collective_timeout:
+        yield "timeout", f"{plan.collective_timeout:g} s for each collective"

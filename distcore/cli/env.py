@@ -19,7 +19,7 @@ from distcore.resolve.detect import detect
 @click.command("env")
 @json_flag
 def command(as_json: bool) -> None:
-    """Show the environment, where each value came from, and why the others lost."""
+    """Show the environment, where each value came from, and why the others were not chosen."""
     try:
         with contextlib.redirect_stdout(sys.stderr):
             detection = detect(get_registry(), os.environ)

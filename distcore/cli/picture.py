@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from distcore.plan.resolved import Plan
 
 
-def _ends(count: int, first: int, last: int) -> list[int | None]:
-    """``range(count)``, with None in place of a long middle."""
+def _abbreviated_range(count: int, first: int, last: int) -> list[int | None]:
+    """``range(count)``, with None in position of a long middle."""
     return list(range(count)) if count <= first + last + 1 else [*range(first), None, *range(count - last, count)]
 
 
@@ -19,12 +19,12 @@ def picture(plan: Plan) -> Iterator[str]:
         axes = ["data" if axis in ("replicate", "shard") else axis for axis in axes]
     nodes, width = plan.world_size // procs, max(len(str(plan.world_size - 1)), 3)
     margin = len(f"node {nodes - 1}")
-    for node in _ends(nodes, 2, 1) if axes else ():
+    for node in _abbreviated_range(nodes, 2, 1) if axes else ():
         if node is None:
             yield f"... {nodes - 3:,} more nodes"
             continue
-        ranks = [local if local is None else node * procs + local for local in _ends(procs, 8, 2)]
-        places = [None if rank is None else layout.coordinates(rank) | {"rank": rank} for rank in ranks]
+        ranks = [local if local is None else node * procs + local for local in _abbreviated_range(procs, 8, 2)]
+        positions = [None if rank is None else layout.coordinates(rank) | {"rank": rank} for rank in ranks]
         for row in ("rank", *axes):
-            cells = " ".join(("..." if place is None else str(place[row])).rjust(width) for place in places)
+            cells = " ".join(("..." if position is None else str(position[row])).rjust(width) for position in positions)
             yield f"{f'node {node}' if row == 'rank' else '':{margin}}  {row:9} {cells}"

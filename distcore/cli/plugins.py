@@ -18,7 +18,7 @@ from distcore.interfaces.registry import KINDS, Plugin, Registry, get_registry, 
 @click.command("plugins")
 @json_flag
 def command(as_json: bool) -> None:
-    """List the installed plugins: what each provides, whether its framework is there, and its error."""
+    """List the installed plugins: what each provides, whether its framework is installed, and its error."""
     with contextlib.redirect_stdout(sys.stderr):
         registry = get_registry()
         for kind in KINDS:
@@ -50,7 +50,7 @@ def _entry(registry: Registry, plugin: Plugin) -> dict[str, Any]:
     try:
         for kind, names in provides.items():
             for name in names:
-                registry.find(kind, name)
+                registry.find(kind, str(name))
     except PluginError as clash:
         error = str(clash)
     frameworks = [module for cls in registry.provided(plugin, "strategies") for module in cls.frameworks]

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from distcore.config.job import merge, nest
 from distcore.findings import Finding
+from distcore.redact import hide_url_passwords
 from distcore.resolve.read import parse_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ def options(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else.")
 config_flags = options(
-    click.option("--backend", metavar="NAME", help="The plugin that trains."),
+    click.option("--backend", metavar="NAME", help="The backend's plugin, which trains the model."),
     click.option("--strategy", metavar="PRESET", help="One of the backend's presets."),
     click.option("--nodes", "--nnodes", "nodes", metavar="N", help="Machines in the job."),
     click.option(
@@ -50,11 +50,12 @@ config_flags = options(
 
 
 def config_from_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    """The config that CONFIG FLAGS spell. A count of devices is the node's to make, so it unsets the file's number."""
+    """The dotted keys that the config flags set. ``-n gpu`` and the like unset the count, which each node works out."""
     named = {key: flags[name] for name, key in _KEYS.items() if flags[name] is not None}
     if devices_wanted(flags):
         named["resources.procs_per_node"] = None
-    return merge(parse_settings(flags["settings"]), nest(named))
+    settings = {key: value for key, value in parse_settings(flags["settings"]).items() if key not in named}
+    return settings | named
 
 
 def devices_wanted(flags: dict[str, Any]) -> str | None:
@@ -62,8 +63,8 @@ def devices_wanted(flags: dict[str, Any]) -> str | None:
 
 
 def echo(text: str, err: bool = False) -> None:
-    """Print text that quotes users' files, in which a lone surrogate or a control character may hide."""
-    text = text.encode(errors="backslashreplace").decode()
+    """Print text that may quote a user's file, and so hold a lone surrogate or a URL with a password."""
+    text = hide_url_passwords(text).encode(errors="backslashreplace").decode()
     click.echo(text, err=err)
 
 

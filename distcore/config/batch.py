@@ -1,4 +1,4 @@
-"""global_size = micro_size x micro_batch_num x accumulation x data_parallel."""
+"""The batch sizes, related by global_size = micro_size x micro_batch_num x accumulation x data_parallel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class BatchConfig(Section):
 
 
 def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | None:
-    """The data-parallel degree that a complete equation leaves, if it is whole."""
+    """The data-parallel degree that all three batch terms imply, if that is a whole number."""
     if not (batch.global_size and batch.micro_size and batch.accumulation):
         return None
     degree, remainder = divmod(batch.global_size, batch.micro_size * micro_batch_num * batch.accumulation)
@@ -28,7 +28,7 @@ def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | Non
 
 
 def solve_batch(batch: BatchConfig, micro_batch_num: int, data_parallel: int) -> tuple[BatchConfig, list[Finding]]:
-    """Fill in the missing term. Where several are missing, accumulation is 1."""
+    """Fill in the missing term. If several are missing, accumulation is 1."""
     total, micro, accumulation = batch.global_size, batch.micro_size, batch.accumulation
     if not (total and micro):
         accumulation = accumulation or 1

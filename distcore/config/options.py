@@ -1,9 +1,17 @@
 """The base of a plugin's config section. It has a module of its own so that pydantic is imported only for it."""
 
+from collections.abc import Iterator
+
 from pydantic import BaseModel, ConfigDict
+
+from distcore.config.secret import masked, secrets_in
 
 
 class Options(BaseModel):
     """A pydantic model that is frozen, refuses unknown keys, and costs nothing until a config uses it."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
+        for name, value in super().__repr_args__():
+            yield name, masked(value) if any(secrets_in("", value)) else value

@@ -19,24 +19,28 @@ class ParallelConfig(Section):
 
     _prefix = "parallel."
 
+    #: The name of the backend that a subclass is for.
     backend: ClassVar[str | None] = None
-    #: The axes from the slowest-varying to the fastest. ``data`` stands for ``replicate``, then ``shard``.
-    #: A backend that lets spare ranks repeat work adds the axis ``repeat``, and warns of it in ``check``.
+    #: How the framework numbers its ranks: the axes from the slowest-varying to the fastest, so that neighbouring
+    #: ranks differ on the last one. ``data`` means ``replicate``, then ``shard``. A backend that lets spare ranks
+    #: repeat work adds the axis ``repeat``, and warns about that in ``check``.
     axis_order: ClassVar[tuple[str, ...]] = ("pipeline", "replicate", "shard", "context", "model")
 
     data_parallel = Key[Degree](
-        POSITIVE_OR_AUTO, AUTO, "Copies that see different data; auto: what the world has left."
+        POSITIVE_OR_AUTO, AUTO, "Copies of the model that see different data; auto: as many as the ranks allow."
     )
     model_parallel = Key(POSITIVE, 1, "Ranks that split each layer's tensors.", alias="tensor_parallel")
     pipeline_stage = Key(POSITIVE, 1, "Stages that the layers are split into.", alias="pipeline_parallel")
     context_parallel = Key(POSITIVE, 1, "Ranks that split each sequence.")
     expert_parallel = Key(POSITIVE, 1, "Ranks that split the experts; divides world / pipeline_stage.")
     micro_batch_num = Key(POSITIVE, 1, "Micro-batches in one pipeline pass; default and minimum: pipeline_stage.")
-    zero_stage = Key(integer(0, 3), 0, "Shard 0 nothing, 1 the optimizer, 2 also gradients, 3 also parameters.")
+    zero_stage = Key(
+        integer(0, 3), 0, "What is sharded: 0 nothing, 1 optimizer state, 2 also gradients, 3 also parameters."
+    )
     shard_size = Key[Degree](
         POSITIVE_OR_AUTO, AUTO, "Ranks in one sharding group; auto: all of data_parallel (1 at stage 0)."
     )
-    offload = Key(_OFFLOAD, "none", "Where sharded state waits between uses.")
+    offload = Key(_OFFLOAD, "none", "Where sharded state is kept between uses.")
 
     @property
     def tensor_parallel(self) -> int:
@@ -54,11 +58,11 @@ class ParallelConfig(Section):
         return self.zero_stage > 0
 
     def check(self, world_size: int) -> Iterable[Finding]:
-        """The backend's own limits. It is called on resolved degrees, none of which is ``auto``."""
+        """What the backend cannot do with these degrees. None of them is ``auto`` when this is called."""
         return []
 
     @classmethod
-    def _parse(cls: type[P], values: Mapping[str, Any]) -> tuple[P, list[Finding]]:
+    def _parse(cls: type[P], values: Mapping[str, object]) -> tuple[P, list[Finding]]:
         parallel, findings = super()._parse({key: value for key, value in values.items() if key != "optimizer_shard"})
         if values.get("optimizer_shard") is not None:
             key = "parallel.optimizer_shard"
@@ -77,7 +81,7 @@ class ParallelConfig(Section):
     def _spellings(cls) -> list[str]:
         return [*super()._spellings(), "optimizer_shard"]
 
-    def _default(self, key: Key[Any]) -> Any:
+    def _default(self, key: Key[Any]) -> object:
         return self.pipeline_stage if key.name == "micro_batch_num" else key.default
 
     def _conflicts(self) -> list[Finding]:

@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from distcore.errors import ConfigError
 from distcore.findings import Finding
+from distcore.redact import MASK, hide_url_passwords
+
+if TYPE_CHECKING:
+    from pydantic_core import CoreSchema
 
 T = TypeVar("T")
 _REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
@@ -26,11 +30,11 @@ class Secret:
         return _REFERENCE.fullmatch(self._value) is not None
 
     def reveal(self) -> str:
-        """The real text, for the framework alone."""
+        """The real text. Pass it to the framework, and nowhere else."""
         return expand(self._value)
 
     def __str__(self) -> str:
-        return self._value if self.is_reference else "********"
+        return self._value if self.is_reference else MASK
 
     def __repr__(self) -> str:
         return f"Secret({str(self)!r})"
@@ -48,25 +52,32 @@ class Secret:
         return value if isinstance(value, Secret) else cls(value)
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> CoreSchema:
         from pydantic_core import core_schema
 
         masked = core_schema.to_string_ser_schema(when_used="json-unless-none")
         return core_schema.no_info_plain_validator_function(cls._read, serialization=masked)
 
     @classmethod
-    def __get_pydantic_json_schema__(cls, schema: Any, handler: Any) -> dict[str, Any]:
+    def __get_pydantic_json_schema__(cls, schema: object, handler: object) -> dict[str, str]:
         return {"type": "string", "format": "password"}
+
+
+class _MaskedUrl(str):
+    """A URL with its password masked. ``expand`` restores it, since backends build ``native`` from ``describe()``."""
+
+    original: str
 
 
 def expand(value: T) -> T:
     """A copy of ``value`` with each ``${env:NAME}`` replaced, in text, lists, mappings and option models.
 
-    Call it where ``native`` is built. A Secret stays one until its ``reveal()``.
+    Call it when you build ``native``. It also restores a URL's password that ``describe()`` masked. A Secret stays
+    a Secret until you call its ``reveal()``.
     """
     result: Any = value
     if isinstance(value, str):
-        result = _REFERENCE.sub(_look_up, value)
+        result = _REFERENCE.sub(_look_up, value.original if isinstance(value, _MaskedUrl) else value)
     elif isinstance(value, Mapping):
         result = {key: expand(item) for key, item in value.items()}
     elif isinstance(value, list | tuple):
@@ -84,19 +95,24 @@ def _look_up(reference: re.Match[str]) -> str:
     return os.environ[name]
 
 
-def masked(value: Any) -> Any:
-    """``value`` as JSON data, with each Secret as it prints."""
+def masked(value: object) -> Any:
+    """``value`` as JSON data, with each Secret and each URL's password masked."""
     if isinstance(value, Mapping):
         return {key: masked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
+    if isinstance(value, str) and (hidden := _MaskedUrl(hide_url_passwords(value))) != value:
+        hidden.original = value
+        return hidden
     return str(value) if isinstance(value, Secret) else value
 
 
 def secrets_in(key: str, value: Any) -> Iterator[tuple[str, Secret]]:
-    """Each Secret in an options model, with its dotted key."""
+    """Each Secret in an options model or a mapping, with its dotted key. A URL with a password counts as one."""
     if isinstance(value, Secret):
         yield key, value
+    elif isinstance(value, str) and hide_url_passwords(value) != value:
+        yield key, Secret(value)
     elif isinstance(value, Mapping | list | tuple) or hasattr(value, "model_dump"):
         for name, item in enumerate(value) if isinstance(value, list | tuple) else dict(value).items():
             yield from secrets_in(f"{key}.{name}", item)

@@ -23,9 +23,10 @@ S = TypeVar("S", bound="Section")
 class Key(Generic[T]):
     """Declares one key of a section, and is the attribute that reads it."""
 
-    kind: Kind[Any]
+    kind: Kind[object]
     default: T
     doc: str
+    #: Another name that the key may be given under.
     alias: str | None = None
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -40,7 +41,7 @@ class Key(Generic[T]):
 
 
 class Section:
-    """Frozen settings that remember which of them were given. A null stands for the default."""
+    """Frozen settings that remember which of them were given. A null means the default."""
 
     _prefix: ClassVar[str] = ""
     _keys: ClassVar[dict[str, Key[Any]]] = {}
@@ -49,22 +50,22 @@ class Section:
     def __init_subclass__(cls) -> None:
         cls._keys = cls._keys | {name: key for name, key in vars(cls).items() if isinstance(key, Key)}
 
-    def __init__(self, /, **values: Any) -> None:
+    def __init__(self, /, **values: object) -> None:
         section, findings = self._parse(values)
         if findings := findings or section._conflicts():
             raise ConfigError(findings)
         object.__setattr__(self, "_given", section._given)
 
     @classmethod
-    def _parse(cls: type[S], values: Mapping[str, Any]) -> tuple[S, list[Finding]]:
+    def _parse(cls: type[S], values: Mapping[str, object]) -> tuple[S, list[Finding]]:
         """The keys that could be read, under their main names, and a finding for each other one."""
         section, findings = cls.__new__(cls), []
         object.__setattr__(section, "_given", {})
         for name, value in values.items():
-            findings += section._take(str(name), value)
+            findings += section._set_key(str(name), value)
         return section, findings
 
-    def _take(self, name: str, value: Any) -> list[Finding]:
+    def _set_key(self, name: str, value: object) -> list[Finding]:
         dotted = self._prefix + name
         key = next((key for key in self._keys.values() if name in (key.name, key.alias)), None)
         if key is None:
@@ -82,18 +83,18 @@ class Section:
     def _spellings(cls) -> list[str]:
         return [name for key in cls._keys.values() for name in (key.name, key.alias) if name]
 
-    def _default(self, key: Key[Any]) -> Any:
+    def _default(self, key: Key[Any]) -> object:
         return key.default
 
     def _conflicts(self) -> list[Finding]:
-        """What is wrong between keys, which can be judged only once every file and flag is merged."""
+        """Keys that contradict each other. This is checked only after every file and flag is merged."""
         return []
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that were given, as plain data."""
         return {name: _plain(value) for name, value in self._given.items()}
 
-    def replace(self: S, /, **changes: Any) -> S:
+    def replace(self: S, /, **changes: object) -> S:
         """A validated copy with some keys changed."""
         replaced = self._parse(changes)[0]._given
         return type(self)(**{name: value for name, value in self._given.items() if name not in replaced} | changes)
@@ -104,7 +105,7 @@ class Section:
     def __delattr__(self, name: str) -> None:
         raise FrozenInstanceError(f"{type(self).__name__} is frozen")
 
-    def _values(self) -> dict[str, Any]:
+    def _values(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in self._keys}
 
     def __eq__(self, other: object) -> bool:
@@ -118,7 +119,7 @@ class Section:
         return f"{type(self).__name__}({', '.join(given)})"
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
     return value.to_dict() if isinstance(value, Section) else value

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from distcore.findings import did_you_mean
+from distcore.redact import hide_passwords
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 _LARGEST = 2**63 - 1
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -25,7 +27,13 @@ def shown(value: object) -> str:
         return {True: "true", False: "false", None: "null"}[value]
     if isinstance(value, int) and abs(value) > _LARGEST:
         return "a huge number"
-    return repr(value) if len(repr(value)) <= 60 else f"{repr(value)[:60]}..."
+    text = repr(hide_passwords(value) if isinstance(value, str) else value)
+    return text if len(text) <= 60 else f"{text[:60]}..."
+
+
+def kind_of(value: object) -> str:
+    """Like ``shown``, for a place where text is probably a mistyped section, which may hold a secret."""
+    return "text" if isinstance(value, str) else shown(value)
 
 
 def as_boolean(value: object) -> bool:
@@ -35,10 +43,10 @@ def as_boolean(value: object) -> bool:
     raise ValueError(f"expected true or false, got {shown(value)}")
 
 
-def as_number(value: Any) -> float:
+def as_number(value: object) -> float:
     """Read a finite number, or text that spells one. A boolean is not a number."""
     try:
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+        if not isinstance(value, bool) and math.isfinite(number := float(value)):  # type: ignore[arg-type]
             return number
     except (TypeError, ValueError, OverflowError):
         pass
@@ -60,12 +68,12 @@ def as_integer(value: object) -> int:
 
 
 @dataclass(frozen=True)
-class Kind(Generic[T]):
+class Kind(Generic[T_co]):
     """The type of a config key: how to read it, how to say it in a hint, and its JSON Schema."""
 
-    read: Callable[[Any], T]
+    read: Callable[[Any], T_co]
     expected: str
-    schema: Mapping[str, Any]
+    schema: Mapping[str, object]
 
 
 def integer(minimum: int, maximum: int | None = None) -> Kind[int]:

@@ -21,49 +21,49 @@ hookimpl = pluggy.HookimplMarker("distcore")
 
 @hookspec
 def distcore_strategies() -> list[type[Strategy]]:
-    """Backends."""
+    """Return the plugin's backends."""
     return []
 
 
 @hookspec
 def distcore_parallel_configs() -> list[type[ParallelConfig]]:
-    """Backends' rank orders and limits."""
+    """Return the rank order and the limits of each of the plugin's backends."""
     return []
 
 
 @hookspec
 def distcore_environments() -> list[type[ClusterEnvironment]]:
-    """Launchers and clusters to detect."""
+    """Return the launchers and clusters that the plugin detects."""
     return []
 
 
 @hookspec
 def distcore_formats() -> list[type[Format]]:
-    """Other tools' config files."""
+    """Return the formats of other tools' config files that the plugin reads."""
     return []
 
 
 @hookspec
 def distcore_targets() -> list[type[Target]]:
-    """Clusters to submit to."""
+    """Return the clusters that the plugin submits jobs to."""
     return []
 
 
 @hookspec
 def distcore_check(plan: Plan) -> list[Finding]:
-    """A site's own rules, applied to every plan."""
+    """Check every plan against a site's own rules."""
     return []
 
 
 @hookspec
 def distcore_before_fork() -> list[Finding]:
-    """Why ``--preload`` must not fork this process, now that the modules are imported."""
+    """Return any reasons why ``--preload`` must not fork this process, now that it has imported the modules."""
     return []
 
 
 @hookspec
 def distcore_after_fork() -> None:
-    """In a preloaded rank, with its variables set: renew what a framework fixed when it was imported."""
+    """In each preloaded rank, once its variables are set: refresh what a framework read when it was imported."""
 
 
 Kind = Literal["strategies", "parallel_configs", "environments", "formats", "targets"]
@@ -76,13 +76,13 @@ class Plugins(Protocol):
         """Every class of that kind from the plugins that work."""
 
     def find(self, kind: Kind, name: str) -> Any | None:
-        """The class with that name. Raises PluginError where it is claimed twice, or its plugin is broken."""
+        """The class with that name. Raises PluginError if two plugins provide it, or its plugin is broken."""
 
-    def call(self, hook: str, **arguments: Any) -> list[Finding]:
-        """Run a hook that gives findings. One that raises gives an error finding."""
+    def call(self, hook: str, **arguments: object) -> list[Finding]:
+        """Run a hook that returns findings. An exception in it becomes an error finding."""
 
     def is_installed(self, plugin: str) -> bool:
-        """Whether that plugin is there and not disabled, working or not."""
+        """Whether that plugin is installed and not disabled, working or not."""
 
     def failures(self) -> dict[str, str]:
         """The error of each broken plugin."""

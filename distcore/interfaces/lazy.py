@@ -22,10 +22,18 @@ def lazy_exports(package: str, /, **modules: str) -> Callable[[str], object]:
 
 
 def lazy_options(module: str, name: str) -> type[BaseModel]:
-    """A value for the ``Options`` of a Strategy or Target that imports the model, and so pydantic, on first use."""
+    """A value for the ``Options`` of a Strategy or Target that imports the model, and so pydantic, on first use.
 
-    class Descriptor:
-        def __get__(self, instance: object, owner: type) -> object:
-            return getattr(importlib.import_module(module), name)
+    If a config has no section for the backend, that first use is when something reads ``plan.options``.
+    """
+    return cast("type[BaseModel]", LazyOptions(module, name))
 
-    return cast("type[BaseModel]", Descriptor())
+
+class LazyOptions:
+    """The descriptor behind ``lazy_options``."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._module, self._name = module, name
+
+    def __get__(self, instance: object, owner: type) -> object:
+        return getattr(importlib.import_module(self._module), self._name)

@@ -1,4 +1,4 @@
-"""Entry points in, classes out. One broken plugin never takes the others with it."""
+"""Load the plugins from their entry points. A broken plugin is disabled, and the others keep working."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Plugin:
 
 
 class Registry:
-    """The installed plugins. A hook runs when its classes are first wanted, so a plugin may import them there."""
+    """The installed plugins. A hook runs when its classes are first needed, so a plugin may import them there."""
 
     def __init__(self, points: list[EntryPoint]) -> None:
         self._manager = pluggy.PluginManager("distcore")
@@ -63,7 +63,7 @@ class Registry:
             self._require_known_hooks(plugin.module)
             self._manager.register(plugin.module, f"{plugin.distribution}:{plugin.name}")
         except (Exception, SystemExit) as error:
-            self._roll_back(plugin, "failed to load", error)
+            self._disable(plugin, "failed to load", error)
 
     def _require_known_hooks(self, module: object) -> None:
         known = [name for name in vars(hookspecs) if name.startswith("distcore_")]
@@ -75,14 +75,14 @@ class Registry:
             elif (hook := options.get("specname") or name) not in known and not options.get("optionalhook"):
                 raise PluginError(f"there is no hook {hook}; {did_you_mean(hook, known)}")
 
-    def _roll_back(self, plugin: Plugin, what: str, error: BaseException) -> None:
+    def _disable(self, plugin: Plugin, what: str, error: BaseException) -> None:
         cause = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
         plugin.error = f"the plugin {plugin.name!r} ({plugin.distribution} {plugin.version}) {what}: {cause}"
         if plugin.module is not None and self._manager.is_registered(plugin.module):
             self._manager.unregister(plugin.module)
 
-    def _call_one(self, plugin: Plugin, hook: str, **arguments: Any) -> list[Any]:
-        """One plugin at a time, unlike a plain hook call, so that a failure has an owner."""
+    def _call_one(self, plugin: Plugin, hook: str, **arguments: object) -> list[Any]:
+        """Call one plugin's hook rather than all of them, so that a failure can name its plugin."""
         implementations = [
             each for each in getattr(self._manager.hook, hook).get_hookimpls() if each.plugin is plugin.module
         ]
@@ -92,26 +92,28 @@ class Registry:
     def provided(self, plugin: Plugin, kind: Kind) -> list[Any]:
         if plugin.error is None and kind not in plugin.provides:
             try:
-                plugin.provides[kind] = [_checked(cls, kind) for cls in self._call_one(plugin, f"distcore_{kind}")]
+                plugin.provides[kind] = [
+                    _require_subclass(cls, kind) for cls in self._call_one(plugin, f"distcore_{kind}")
+                ]
             except (Exception, SystemExit) as error:
-                self._roll_back(plugin, f"failed in distcore_{kind}", error)
+                self._disable(plugin, f"failed in distcore_{kind}", error)
         return [] if plugin.error else plugin.provides[kind]
 
     def classes(self, kind: Kind) -> list[Any]:
         return [cls for plugin in self.plugins for cls in self.provided(plugin, kind)]
 
     def find(self, kind: Kind, name: str) -> Any | None:
-        claims = {
+        providers = {
             cls: plugin for plugin in self.plugins for cls in self.provided(plugin, kind) if name_of(cls, kind) == name
         }
-        if len(claims) > 1:
-            owners = " and ".join(f"{plugin.distribution} (plugin {plugin.name!r})" for plugin in claims.values())
+        if len(providers) > 1:
+            owners = " and ".join(f"{plugin.distribution} (plugin {plugin.name!r})" for plugin in providers.values())
             raise PluginError(f"the name {name!r} is claimed by {owners}; uninstall one, or name it in {DISABLE}")
-        if not claims and kind != "parallel_configs" and name in self.failures():
+        if not providers and kind != "parallel_configs" and name in self.failures():
             raise PluginError(self.failures()[name])
-        return next(iter(claims), None)
+        return next(iter(providers), None)
 
-    def call(self, hook: str, **arguments: Any) -> list[Finding]:
+    def call(self, hook: str, **arguments: object) -> list[Finding]:
         findings: list[Finding] = []
         for plugin in self.plugins:
             try:
@@ -131,11 +133,11 @@ class Registry:
         return {plugin.name: plugin.error for plugin in self.plugins if plugin.error}
 
 
-def name_of(cls: type, kind: Kind) -> Any:
+def name_of(cls: type, kind: Kind) -> str | None:
     return getattr(cls, KINDS[kind][2], None)
 
 
-def _checked(cls: Any, kind: Kind) -> Any:
+def _require_subclass(cls: object, kind: Kind) -> type:
     module, base, attribute = KINDS[kind]
     if not (isinstance(cls, type) and issubclass(cls, getattr(importlib.import_module(module), base))):
         raise PluginError(f"{cls!r} is not a subclass of distcore.{base}")
@@ -145,7 +147,7 @@ def _checked(cls: Any, kind: Kind) -> Any:
 
 
 def _require_this_core(header: str) -> None:
-    """Refuse a plugin whose lower bound on the core is above this version, which pip only warns of."""
+    """Refuse a plugin whose lower bound on the core is above this version, about which pip only warns."""
 
     def release(version: str) -> list[int]:
         return [*map(int, version.split(".")), 0, 0][:3]

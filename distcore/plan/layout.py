@@ -22,12 +22,14 @@ def _parts(axis: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Ranks as a grid in the backend's own order: ``axes`` from the slowest-varying to the fastest, and their sizes.
+    """The ranks as a grid, in the backend's own order.
 
     The axes are ``replicate``, ``shard``, ``pipeline``, ``context`` and ``model``; ``data`` is replicate x shard.
     """
 
+    #: The axes' names, from the slowest-varying to the fastest.
     axes: tuple[str, ...]
+    #: The size of each axis.
     shape: tuple[int, ...]
 
     @classmethod
@@ -49,8 +51,8 @@ class Layout:
         """The rank's position on every axis, ``data`` included."""
         if not 0 <= rank < self.world_size:
             raise LayoutError(f"rank {rank} is outside a world of {self.world_size}")
-        place = {axis: rank // self._stride(axis) % self.size(axis) for axis in self.axes}
-        return place | {"data": place["replicate"] * self.size("shard") + place["shard"]}
+        position = {axis: rank // self._stride(axis) % self.size(axis) for axis in self.axes}
+        return position | {"data": position["replicate"] * self.size("shard") + position["shard"]}
 
     def groups(self, axis: str) -> list[list[int]]:
         """The sets of ranks that differ only on ``axis``, each in the order of its coordinate."""

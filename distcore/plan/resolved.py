@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 from distcore.config.batch import BatchConfig
-from distcore.config.job import Config, Resources, look_up
+from distcore.config.job import Config, Resources
+from distcore.config.mappings import look_up
 from distcore.config.parallel import ParallelConfig
 from distcore.findings import Finding
 from distcore.plan.layout import Layout
@@ -33,21 +34,29 @@ WorldSource = Literal["launched", "resources", "degrees", "batch", "smallest"]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Generic[OptionsT]):
-    """What a Config resolves to. Nothing in ``parallel`` is ``auto``, and ``batch`` is solved."""
+    """What a Config resolves to. Write ``Plan[MyOptions]`` to give ``options`` its type."""
 
-    #: The description, with the keys that its preset implies.
+    #: The job's description, with the keys that its preset implies.
     config: Config = field(repr=False)
+    #: The backend's name, or None if the config names none.
     backend: str | None
     #: The preset that was named, or that the backend chose.
     strategy: str | None
+    #: The number of workers.
     world_size: int
+    #: What the world size was taken from: ``launched``, ``resources``, ``degrees``, ``batch`` or ``smallest``.
     world_source: WorldSource
+    #: A ParallelConfig in which every degree is an ``int``, and none is ``auto``.
     parallel: ResolvedParallelConfig
+    #: The batch sizes, with the missing term solved.
     batch: BatchConfig
+    #: The nodes, the workers on each, and the kind of device.
     resources: Resources
+    #: Which ranks work together, in the backend's own order.
     layout: Layout
     #: The validated ``Options`` of the backend and of every other section that is in use.
     sections: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    #: The findings that did not stop the job.
     warnings: tuple[Finding, ...] = ()
 
     @property
@@ -76,5 +85,5 @@ class Plan(Generic[OptionsT]):
         return cast(OptionsT, self.sections.get(self.backend or ""))
 
     def is_set(self, key: str) -> bool:
-        """Whether the config or its preset gives the dotted ``key``, as against leaving it to the default."""
+        """Whether the config or its preset gives the dotted ``key``, rather than leaving it to the default."""
         return look_up(self.config.to_dict(), key) not in (None, "auto")

@@ -23,20 +23,20 @@ def _refuse(code: str, key: str, message: str, hint: str) -> NoReturn:
     raise ConfigError(Finding.error(code, key, message, hint))
 
 
-def _copy_size(parallel: ParallelConfig) -> int:
-    """The ranks that hold one copy of the model."""
+def _ranks_per_model(parallel: ParallelConfig) -> int:
+    """The number of ranks that hold one copy of the model."""
     return parallel.model_parallel * parallel.pipeline_stage * parallel.context_parallel
 
 
 def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource, Resources]:
-    world, source = _size(config, launched)
+    world, source = _world_size(config, launched)
     resources = config.resources
     if world > MAX_WORLD:
         key = {"launched": "", "resources": "resources", "batch": "batch"}.get(source, "parallel")
         message = f"a world of {world:,} ranks is above the limit of {MAX_WORLD:,}"
-        _refuse("world-too-large", key, message, "check the degrees, nodes and procs_per_node for a slip")
+        _refuse("world-too-large", key, message, "check the degrees, nodes and procs_per_node for a typo")
     if launched is not None:
-        _require_agreement(resources, launched)
+        _require_same_resources(resources, launched)
         nodes = launched.num_nodes or resources.nodes
         procs = launched.local_world_size or resources.procs_per_node or (world // nodes if nodes else None)
         nodes = nodes or (world // procs if procs and world % procs == 0 else None)
@@ -50,22 +50,24 @@ def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int
     return world, source, resources.replace(nodes=nodes, procs_per_node=procs)
 
 
-def _size(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource]:
-    parallel, resources, copy = config.parallel, config.resources, _copy_size(config.parallel)
+def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource]:
+    parallel, resources, per_model = config.parallel, config.resources, _ranks_per_model(config.parallel)
     if launched is not None:
         return launched.world_size, "launched"
     if resources.procs_per_node:
         return resources.procs_per_node * (resources.nodes or 1), "resources"
     if parallel.data_parallel != "auto":
-        return parallel.data_parallel * copy, "degrees"
+        return parallel.data_parallel * per_model, "degrees"
     if degree := implied_data_parallel(config.batch, parallel.micro_batch_num):
-        return degree * copy, "batch"
+        return degree * per_model, "batch"
     # Every world that fits is a multiple of this one, so sizes that do not divide here divide nowhere.
     shard = 1 if parallel.shard_size == "auto" else parallel.shard_size
-    return math.lcm(copy * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1), "smallest"
+    return math.lcm(
+        per_model * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1
+    ), "smallest"
 
 
-def _require_agreement(resources: Resources, launched: ClusterEnvironment) -> None:
+def _require_same_resources(resources: Resources, launched: ClusterEnvironment) -> None:
     world, nodes, procs = launched.world_size, resources.nodes, resources.procs_per_node
     known_nodes = nodes or launched.num_nodes
     nodes_differ = nodes and (launched.num_nodes or nodes) != nodes
@@ -86,9 +88,9 @@ def fit_degrees(
     cls: type[ParallelConfig], given: ParallelConfig, world: int, source: str
 ) -> tuple[ResolvedParallelConfig, Layout]:
     """Resolve every ``auto``, and arrange the ranks in the backend's order."""
-    copy = _copy_size(given)
-    data = max(world // copy, 1) if given.data_parallel == "auto" else given.data_parallel
-    if world % (data * copy) or (world != data * copy and "repeat" not in cls.axis_order):
+    per_model = _ranks_per_model(given)
+    data = max(world // per_model, 1) if given.data_parallel == "auto" else given.data_parallel
+    if world % (data * per_model) or (world != data * per_model and "repeat" not in cls.axis_order):
         _refuse_degrees(given, world, source)
     shard = (data if given.zero_stage else 1) if given.shard_size == "auto" else given.shard_size
     findings = []
@@ -113,23 +115,26 @@ def fit_degrees(
         "shard": shard,
         "context": given.context_parallel,
         "model": given.model_parallel,
-        "repeat": world // (data * copy),
+        "repeat": world // (data * per_model),
     }
     parallel = cls(**given.to_dict() | {"data_parallel": data, "shard_size": shard})
     return cast(ResolvedParallelConfig, parallel), Layout._arrange(cls.axis_order, sizes)
 
 
 def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
-    copy = _copy_size(given)
+    per_model = _ranks_per_model(given)
     equation = " x ".join(f"{name} ({getattr(given, name)})" for name in _DEGREES)
     message = f"the world of {world} ranks ({source}) is not {equation}"
     if given.data_parallel == "auto":
         key = next(name for name in _DEGREES[1:] if getattr(given, name) > 1)
-        message, hint = f"{message}: it is no multiple of {copy}", f"use {nearest_multiples(world, copy)} ranks"
+        message, hint = (
+            f"{message}: it is not a multiple of {per_model}",
+            f"use {nearest_multiples(world, per_model)} ranks",
+        )
     else:
-        key, product = "data_parallel", given.data_parallel * copy
+        key, product = "data_parallel", given.data_parallel * per_model
         message, hint = f"{message} = {product}", f"use {product} ranks"
-        hint += "" if world % copy else f", or set data_parallel to {world // copy}"
+        hint += "" if world % per_model else f", or set data_parallel to {world // per_model}"
     _refuse("world-mismatch", f"parallel.{key}", message, hint)
 
 
@@ -140,7 +145,7 @@ def _nearest_divisors(whole: int, near: int) -> str:
 
 
 def slow_layouts(plan: Plan) -> Iterator[Finding]:
-    """Layouts that are legal, and waste the cluster."""
+    """Warn about layouts that are valid but slow."""
     parallel, procs = plan.parallel, plan.resources.procs_per_node
     span = plan.layout._stride("model") * parallel.model_parallel
     if parallel.model_parallel > 1 and procs and procs % span and plan.world_source != "smallest":

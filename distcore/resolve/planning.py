@@ -1,4 +1,4 @@
-"""Config and environment in; a Plan and every finding out."""
+"""Resolve a Config to a Plan, and collect every finding on the way."""
 
 from __future__ import annotations
 
@@ -10,30 +10,29 @@ from typing import Any
 from distcore.cluster.builtin import Local
 from distcore.cluster.environment import ClusterEnvironment
 from distcore.config.batch import solve_batch
-from distcore.config.job import Config, look_up, merge, nest
+from distcore.config.job import Config
 from distcore.config.parallel import ParallelConfig
 from distcore.errors import ConfigError, DistcoreError, PluginError
-from distcore.findings import Finding, did_you_mean, errors_in
+from distcore.findings import Finding, errors_in
 from distcore.interfaces.first_party import not_found_hint
 from distcore.interfaces.hookspecs import Plugins
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
 from distcore.plan.sizing import find_world, fit_degrees, slow_layouts
 from distcore.resolve.plugin_sections import validate_sections
+from distcore.resolve.presets import apply_preset, refuse_unless_supported, unsupported_settings
 
-_ARITHMETIC = ("parallel", "batch", "resources")
-#: The top-level keys that a backend must list in ``supports``.
-_BACKEND_SETTINGS = ("precision", "gradient_clipping", "collective_timeout")
+_SIZE_SECTIONS = ("parallel", "batch", "resources")
 
 
 @dataclass
 class Resolution:
-    """As much as could be worked out. There is no ``plan`` where the world or the degrees are in doubt."""
+    """As much as could be worked out. ``plan`` is None if the world size or the degrees could not be."""
 
     config: Config
     findings: list[Finding]
     backend: type[Strategy] | None = None
-    sections: dict[str, Any] = field(default_factory=dict)
+    sections: Mapping[str, Any] = field(default_factory=dict)
     plan: Plan | None = None
 
     def require_plan(self) -> Plan:
@@ -43,7 +42,7 @@ class Resolution:
 
     @contextmanager
     def guarding(self, what: str) -> Iterator[None]:
-        """Run a plugin's code. Its own failure is a finding like any other."""
+        """Run a plugin's code, and turn any exception that it raises into a finding."""
         try:
             yield
         except ConfigError as error:
@@ -57,7 +56,7 @@ class Resolution:
 def prepare(
     plugins: Plugins, config: Config, findings: Iterable[Finding] = (), target: str | None = None
 ) -> Resolution:
-    """Everything that does not depend on the size of the world. One backend's section alone implies that backend."""
+    """Do the checks that do not depend on the world size. If only one backend has a section, that implies it."""
     if config.backend is None:
         named = {name for name, values in config.sections.items() if values}
         owners = {cls.name for cls in plugins.classes("strategies")} & named if named else set()
@@ -69,9 +68,10 @@ def prepare(
         message = f"the preset {config.strategy!r} is not checked, since no backend is named"
         result.findings.append(Finding.warning("no-backend", "strategy", message, "set backend, or pass --backend"))
     if result.backend is not None:
-        result.findings += _unsupported(result.backend, config)
         if config.strategy is not None:
-            result.config = _apply_preset(result.backend, config, config.strategy, result.findings)
+            result.config, problems = apply_preset(result.backend, config, config.strategy)
+            result.findings += problems
+        result.findings += unsupported_settings(result.backend, result.config, config)
     result.sections, problems = validate_sections(plugins, result.config, result.backend, target)
     result.findings += [*result.config._conflicts(), *problems]
     return result
@@ -81,9 +81,9 @@ def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment
     """Fit a prepared config to the ``launched`` world, or to the one that it describes."""
     result = replace(prepared, findings=list(prepared.findings))
     config, backend = result.config, result.backend
-    faults = [finding for finding in errors_in(result.findings) if finding.code != "unknown-key"]
-    # Sums over a value that could not be read would only report that fault again, in a misleading form.
-    if config._conflicts() or any(f.code == "invalid-value" and f.key.startswith(_ARITHMETIC) for f in faults):
+    errors = [finding for finding in errors_in(result.findings) if finding.code != "unknown-key"]
+    # Arithmetic on a value that could not be read would report the same mistake again, in a misleading form.
+    if config._conflicts() or any(f.code == "invalid-value" and f.key.startswith(_SIZE_SECTIONS) for f in errors):
         return result
     try:
         parallel_class = (backend and plugins.find("parallel_configs", backend.name)) or ParallelConfig
@@ -108,21 +108,22 @@ def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment
     result.findings += [*problems, *slow_layouts(plan)]
     with result.guarding(f"{parallel_class.__name__}.check"):
         result.findings += parallel.check(world) or ()
-    if backend and backend.name in result.sections and not any(fault.key == "strategy" for fault in faults):
+    if backend and backend.name in result.sections and not any(error.key == "strategy" for error in errors):
         with result.guarding(f"the backend {backend.name!r}"):
             plan = result.plan = replace(plan, strategy=plan.strategy or backend.choose_preset(plan))
             result.findings += _check_backend(backend, plan)
-    for name, options in result.sections.items():
+    for name in result.sections:
         if name != config.backend and (target := plugins.find("targets", name)):
             with result.guarding(f"the target {name!r}"):
-                result.findings += target(options).check(plan) or ()
+                result.findings += target(result.sections[name]).check(plan) or ()
     result.findings += plugins.call("distcore_check", plan=plan)
     return result
 
 
 def _check_backend(backend: type[Strategy], plan: Plan) -> Iterator[Finding]:
     if (plan.batch.accumulation or 1) > 1 and not plan.is_set("batch.accumulation"):
-        yield from _refusal(backend, "batch.accumulation", f"{plan.batch.accumulation}, which the batch sizes imply")
+        value = f"{plan.batch.accumulation}, which the batch sizes imply"
+        yield from refuse_unless_supported(backend, "batch.accumulation", value)
     yield from backend(plan, Local.detect({})).check(plan) or ()
 
 
@@ -136,37 +137,3 @@ def _find_backend(plugins: Plugins, name: str, findings: list[Finding]) -> type[
         hint = "; ".join([not_found_hint(plugins, "strategies", name), *plugins.failures().values()])
         findings.append(Finding.error("unknown-backend", "backend", f"no plugin provides the backend {name!r}", hint))
     return backend
-
-
-def _unsupported(backend: type[Strategy], config: Config) -> Iterator[Finding]:
-    """Refuse each key that asks for something other than its default, unless the backend applies it."""
-    for section in (config, config.parallel, config.batch):
-        for name, key in section._keys.items():
-            is_setting = name in _BACKEND_SETTINGS if section is config else name != "data_parallel"
-            neutral = (section._default(key), 1) if name in ("accumulation", "shard_size") else (section._default(key),)
-            if is_setting and (value := getattr(section, name)) not in neutral:
-                yield from _refusal(backend, section._prefix + name, value)
-
-
-def _refusal(backend: type[Strategy], key: str, value: object) -> Iterator[Finding]:
-    if key not in backend.supports and key.partition(".")[0] not in backend.supports:
-        message = f"the backend {backend.name} does not support {key} (set to {value})"
-        yield Finding.error("unsupported-setting", key, message, f"remove {key}, or use another backend")
-
-
-def _apply_preset(backend: type[Strategy], config: Config, name: str, findings: list[Finding]) -> Config:
-    if name in backend.unsupported_presets:
-        message = f"the strategy {name!r} is unsupported by the backend {backend.name}"
-        findings.append(Finding.error("unsupported-preset", "strategy", message, backend.unsupported_presets[name]))
-        return config
-    if name not in backend.presets:
-        message = f"the backend {backend.name} has no preset {name!r}"
-        findings.append(Finding.error("unknown-preset", "strategy", message, did_you_mean(name, backend.presets)))
-        return config
-    implied = backend.presets[name] if isinstance(backend.presets, Mapping) else {}
-    given = config.to_dict()
-    for key, value in implied.items():
-        if (explicit := look_up(given, key)) not in (None, "auto", value):
-            message = f"{key} is {explicit}, but the preset {name!r} means {value}"
-            findings.append(Finding.error("preset-conflict", key, message, f"remove {key}, or choose another preset"))
-    return Config._parse(merge(given, nest(implied)))[0]

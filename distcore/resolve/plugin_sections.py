@@ -2,26 +2,66 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from distcore.config.job import Config
-from distcore.config.values import shown
-from distcore.errors import PluginError
+from distcore.config.values import kind_of, shown
+from distcore.errors import ConfigError, PluginError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.first_party import first_party, install_hint
 from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.lazy import LazyOptions
 from distcore.interfaces.strategy import Strategy
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel, ValidationError
+    from pydantic.fields import FieldInfo
 
 _CORE_SECTIONS = ("parallel", "batch", "resources")
 
 
+class Sections(Mapping[str, Any]):
+    """Validated Options by section. A backend's defaults may be left until they are read.
+
+    Importing pydantic would double the time that ``distcore run`` needs to start a job.
+    """
+
+    def __init__(self) -> None:
+        self.options: dict[str, BaseModel | None] = {}
+        self.postponed: dict[str, type[Strategy]] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self.postponed:
+            self.options[name], problems = _validate(name, self.postponed[name].Options, {})
+            if problems:
+                raise ConfigError(problems)
+            del self.postponed[name]
+        return self.options[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.options
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.options)
+
+    def __len__(self) -> int:
+        return len(self.options)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)  # a Plan in a checkpoint must not depend on this private class
+
+
 def validate_sections(
     plugins: Plugins, config: Config, backend: type[Strategy] | None, target: str | None = None
-) -> tuple[dict[str, Any], list[Finding]]:
+) -> tuple[Sections, list[Finding]]:
     """The Options of every section that is in use, and what is wrong with any section."""
-    sections: dict[str, Any] = {}
+    sections = Sections()
     findings: list[Finding] = []
     needed = [name for name in (backend and backend.name, target) if name]
     given = config.sections
@@ -36,36 +76,42 @@ def validate_sections(
             )
             continue
         if owner is None:
-            findings.append(_unowned(plugins, name))
+            findings.append(_section_without_plugin(plugins, name))
         elif as_backend and backend and name not in (backend.name, *backend.extra_sections):
             if values:
                 message = f"this section is ignored, since the backend is {backend.name}"
                 findings.append(Finding.warning("unused-section", name, message, f"remove it, or use --backend {name}"))
+        elif backend and owner is backend and values == {} and _has_lazy_options(backend):
+            sections.options[name], sections.postponed[name] = None, backend
         else:
             options, problems = _validate(name, owner.Options, values)
             findings += problems
             if not problems:
-                sections[name] = options
+                sections.options[name] = options
     return sections, findings
 
 
-def _unowned(plugins: Plugins, name: str) -> Finding:
+def _has_lazy_options(backend: type[Strategy]) -> bool:
+    return isinstance(inspect.getattr_static(backend, "Options"), LazyOptions)
+
+
+def _section_without_plugin(plugins: Plugins, name: str) -> Finding:
     if name in first_party() and not plugins.is_installed(name):
         message = f"this section is not checked, since distcore-{name} is not installed"
         return Finding.warning("unused-section", name, message, install_hint(name))
-    homes = [section for section in _CORE_SECTIONS if name in Config._keys[section].default._spellings()]
+    parents = [section for section in _CORE_SECTIONS if name in Config._keys[section].default._spellings()]
     owners = [cls.name for cls in (*plugins.classes("strategies"), *plugins.classes("targets"))]
     hint = (
-        f"did you mean '{homes[0]}.{name}'?"
-        if homes
+        f"did you mean '{parents[0]}.{name}'?"
+        if parents
         else did_you_mean(name, {*Config._keys, *owners, *first_party()} - {name})
     )
     return Finding.error("unknown-key", name, "unknown key", hint)
 
 
-def _validate(name: str, model: Any, values: Any) -> tuple[Any, list[Finding]]:
+def _validate(name: str, model: type[BaseModel] | None, values: object) -> tuple[BaseModel | None, list[Finding]]:
     if not isinstance(values, Mapping):
-        message = f"expected a mapping of keys, got {shown(values)}"
+        message = f"expected a mapping of keys, got {kind_of(values)}"
         return None, [Finding.error("invalid-value", name, message, f"indent its keys under '{name}:'")]
     if model is None:
         return None, [
@@ -74,29 +120,28 @@ def _validate(name: str, model: Any, values: Any) -> tuple[Any, list[Finding]]:
     from pydantic import ValidationError
 
     # A plain BaseModel drops unknown keys, and no setting may be dropped.
-    strays = [
+    unknown_keys = [
         key for key in values if model.model_config.get("extra", "ignore") == "ignore" and key not in _fields(model)
     ]
-    findings = [_unknown(name, model, (key,)) for key in strays]
+    findings = [_unknown_key(name, model, (key,)) for key in unknown_keys]
     try:
         return model.model_validate(values), findings
     except ValidationError as error:
-        by_key = {finding.key: finding for finding in reversed([*_translate(name, model, values, error)])}
+        by_key = {finding.key: finding for finding in reversed([*_findings_from(name, model, values, error)])}
         return None, findings + list(reversed(by_key.values()))
 
 
-def _translate(name: str, model: Any, values: Any, error: Any) -> Iterator[Finding]:
+def _findings_from(name: str, model: type[BaseModel], values: Any, error: ValidationError) -> Iterator[Finding]:
     for problem in error.errors():
         if problem["type"] == "extra_forbidden":
-            yield _unknown(name, model, problem["loc"])
+            yield _unknown_key(name, model, problem["loc"])
             continue
         path, inner = [name], values
         for part in problem["loc"]:  # a union adds its members' names to the location, and those are not keys
-            if (isinstance(inner, Mapping) and part in inner) or (isinstance(inner, list) and isinstance(part, int)):
-                path, inner = (
-                    [*path, str(part)],
-                    inner[part] if isinstance(inner, Mapping) or part < len(inner) else None,
-                )
+            if isinstance(inner, Mapping) and part in inner:
+                path, inner = [*path, str(part)], inner[part]
+            elif isinstance(inner, list) and isinstance(part, int):
+                path, inner = [*path, str(part)], inner[part] if part < len(inner) else None
         if problem["type"] == "missing":
             key = ".".join([*path, str(problem["loc"][-1])])
             yield Finding.error("missing-key", key, "this key is required", f"set {key}")
@@ -104,25 +149,25 @@ def _translate(name: str, model: Any, values: Any, error: Any) -> Iterator[Findi
         message = re.sub(r"^(Value error|Assertion failed), ", "", problem["msg"]).replace(
             "Input should be", "expected"
         )
-        if re.match(r"(int|float|bool|literal|greater|less|enum)", problem["type"]):  # never a secret's type
+        if re.match(r"(int|float|bool|literal|greater|less|enum)", problem["type"]):  # a Secret fails none of these
             message += f", got {shown(problem['input'])}"
         hint = "put the value in quotes" if problem["type"] == "string_type" else f"correct {'.'.join(path)}"
         yield Finding.error("invalid-value", ".".join(path), message, hint)
 
 
-def _unknown(name: str, model: Any, location: tuple[Any, ...]) -> Finding:
+def _unknown_key(name: str, model: type[BaseModel], location: tuple[str | int, ...]) -> Finding:
     for part in location[:-1]:
-        if field := _fields(model).get(part):
+        if field := _fields(model).get(str(part)):
             model = next(_models_in(field.annotation), model)
     key = ".".join(map(str, (name, *location)))
     return Finding.error("unknown-key", key, "unknown key", did_you_mean(str(location[-1]), _fields(model)))
 
 
-def _fields(model: Any) -> dict[str, Any]:
+def _fields(model: type[BaseModel]) -> dict[str, FieldInfo]:
     return {field.alias or name: field for name, field in model.model_fields.items()}
 
 
-def _models_in(annotation: Any) -> Iterator[Any]:
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if hasattr(annotation, "model_fields"):
         yield annotation
     for argument in get_args(annotation):

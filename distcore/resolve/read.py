@@ -1,24 +1,29 @@
-"""Files, mappings and flags in; one Config out, with the place that each key came from."""
+"""Merge files, mappings and flags into one Config, and remember where each key came from."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distcore.config.job import Config, merge, nest, plain
+from distcore.config.job import Config
+from distcore.config.mappings import Unquoted, is_null, leaves, merge, nest, plain
 from distcore.config.parallel import ParallelConfig
-from distcore.errors import ConfigError, DistcoreError
-from distcore.findings import Finding, did_you_mean
-from distcore.interfaces.first_party import first_party, install_hint, missing_plugins
-from distcore.interfaces.format import Format, Translation
+from distcore.errors import ConfigError, PluginError
+from distcore.findings import Finding
 from distcore.interfaces.hookspecs import Plugins
+from distcore.resolve.foreign import find_format, translate
 from distcore.resolve.syntax import parse_file, parse_text, parse_value
 from distcore.resolve.syntax.document import Document
 
 JOB_CONFIG = "DISTCORE_CONFIG"
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+#: YAML's ``key:`` with nothing after it.
+_BLANK = Unquoted("", None)
 
 
 @dataclass
@@ -27,22 +32,22 @@ class _Layer:
 
     file: str | None
     lines: Mapping[str, int] = field(default_factory=dict)
-    #: For a foreign file, or an alias, the key as the file spells it.
+    #: How the file spells each of our keys, if it is another tool's file or uses an alias.
     origins: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, object] = field(default_factory=dict)
 
     def locate(self, finding: Finding) -> Finding:
         key, message = finding.key, finding.message
-        if (ours := next((part for part in _ancestry(key) if part in self.origins), None)) is not None:
+        if (ours := next((part for part in _with_parents(key) if part in self.origins), None)) is not None:
             key = (self.origins[ours] + key.removeprefix(ours)).lstrip(".")
             if key and key.rpartition(".")[2] not in message:
                 message += f" (written as {key})"
-        line = next((self.lines[part] for part in _ancestry(key) if part in self.lines), None)
+        line = next((self.lines[part] for part in _with_parents(key) if part in self.lines), None)
         return replace(finding, message=message, file=finding.file or self.file, line=finding.line or line)
 
     def depth_of(self, key: str) -> int:
         """How many parts of the dotted key this layer gives."""
-        values: Any = self.values
+        values: object = self.values
         for depth, part in enumerate(key.split(".")):
             if not isinstance(values, dict) or part not in values:
                 return depth
@@ -52,16 +57,16 @@ class _Layer:
 
 @dataclass
 class Source:
-    """A merged config, and what was wrong with its parts."""
+    """A merged config, the problems found while reading it, and the layers that it was merged from."""
 
     config: Config
     findings: list[Finding]
     layers: list[_Layer]
 
     def located(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Give each later finding the file and line of the layer that set its key last."""
-        placed = set(self.findings)
-        return [finding if finding in placed else self._locate(finding) for finding in findings]
+        """Give each finding of a later check the file and line of the last layer that set its key."""
+        already_located = set(self.findings)
+        return [finding if finding in already_located else self._locate(finding) for finding in findings]
 
     def _locate(self, finding: Finding) -> Finding:
         owners = [layer for layer in reversed(self.layers) if layer.file or layer.depth_of(finding.key)]
@@ -69,9 +74,12 @@ class Source:
 
 
 def job_config() -> list[ConfigLike | Document]:
-    """What DISTCORE_CONFIG names: a path, or JSON itself where a cluster's job carries its config along."""
+    """The config in DISTCORE_CONFIG: a path, or the JSON itself in a submitted job."""
     value = os.environ.get(JOB_CONFIG, "").strip()
     if not value.startswith("{"):
+        if _is_content(value):
+            message, hint = "this is neither a file's path nor JSON", "JSON starts with {; remove any quotes around it"
+            raise ConfigError(replace(Finding.error("unreadable-file", "", message, hint), file=JOB_CONFIG))
         return [value] if value else []
     try:
         return [parse_text(value)]
@@ -79,39 +87,52 @@ def job_config() -> list[ConfigLike | Document]:
         raise ConfigError(replace(finding, file=JOB_CONFIG) for finding in error.findings) from None
 
 
-def parse_settings(settings: Iterable[str]) -> dict[str, Any]:
-    """``--set KEY=VALUE`` flags as a nested mapping."""
-    values: dict[str, Any] = {}
+def parse_settings(settings: Iterable[str]) -> dict[str, object]:
+    """``--set KEY=VALUE`` flags as dotted keys for ``read``, in the order in which they apply."""
+    values: dict[str, object] = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
-        if not equals or not all(key.strip().split(".")):
+        if not equals or not all((key := key.strip()).split(".")):
+            start = re.sub(r"(?s)[^\w.-].*", "...", key)[:60]  # the rest may be a password
             hint = "write, for example, --set parallel.zero_stage=2"
-            raise ConfigError(Finding.error("invalid-flag", "", f"--set needs KEY=VALUE, got {key[:60]!r}", hint))
+            raise ConfigError(Finding.error("invalid-flag", "", f"--set needs KEY=VALUE, got {start!r}", hint))
         try:
-            value = text if key.startswith("env.") else parse_value(text)
+            value = text if key.startswith("env.") and text != "null" else parse_value(text)
         except ConfigError as error:
             raise ConfigError(replace(finding, key=key, line=None) for finding in error.findings) from None
-        values = merge(values, nest({key.strip(): value}))
+        values |= merge({key: values.pop(key, None)}, {key: value})
     return values
 
 
-def read(plugins: Plugins, inputs: Sequence[ConfigLike | Document], flags: Mapping[str, Any] | None = None) -> Source:
-    """Merge ``inputs`` in order, and ``flags`` over them. Raises ConfigError where one cannot be read at all."""
+def read(
+    plugins: Plugins, inputs: Sequence[ConfigLike | Document], flags: Mapping[str, object] | None = None
+) -> Source:
+    """Merge ``inputs`` in order, and ``flags`` over them. Raises ConfigError if an input cannot be read at all."""
     layers, findings = [], []
     for item in inputs:
-        layer = _Layer(os.fspath(item) if isinstance(item, str | os.PathLike) else None)
+        path = os.fspath(item) if isinstance(item, str | os.PathLike) else None
+        layer = _Layer("(text)" if path and _is_content(path) else path)
         try:
-            findings += _fill(layer, _document(item), plugins)
+            findings += _fill_layer(layer, _document(item), plugins)
         except ConfigError as error:
             raise ConfigError([*findings, *map(layer.locate, error.findings)]) from None
         layers.append(layer)
     if flags:
+        # In `--set parallel=null --set parallel.zero_stage=2`, the reset must apply before the second flag hides it.
+        parents = {parent for key in flags for parent in _with_parents(key)[1:]}
+        layers += [_Layer(None, values=nest({key: None})) for key in flags if key in parents and is_null(flags[key])]
         layers.append(_Layer(None))
-        findings += _normalise(layers[-1], flags)
-    merged: dict[str, Any] = {}
+        findings += _keep_valid_values(layers[-1], flags)
+    merged: dict[str, object] = {}
     for layer in layers:
-        merged = merge(merged, layer.values)
+        merged = merge(merged, layer.values, null_removes=True)
+    merged |= {name: _conform_section(plugins, name, merged[name]) for name in merged if name not in Config._keys}
     return Source(Config._parse(merged)[0], findings, layers)
+
+
+def _is_content(path: str) -> bool:
+    """Whether a config's own text was given in place of its path. It must not be printed as a file's name."""
+    return bool(re.search(r"""\n|["']\s*:|: | = |\{.*[:=]""", path[:4096])) and not os.path.exists(path)
 
 
 def _document(item: ConfigLike | Document) -> Document:
@@ -122,30 +143,54 @@ def _document(item: ConfigLike | Document) -> Document:
     return Document({"parallel": plain(item)} if isinstance(item, ParallelConfig) else plain(item))
 
 
-def _fill(layer: _Layer, document: Document, plugins: Plugins) -> list[Finding]:
+def _fill_layer(layer: _Layer, document: Document, plugins: Plugins) -> list[Finding]:
     data, layer.lines = document.data, document.lines
+    if data is None:
+        hint = "check that it was saved; write {} if the defaults are what you want"
+        return [layer.locate(Finding.warning("empty-file", "", "the file is empty, so it sets nothing", hint))]
     if not isinstance(data, dict):
         message = f"a config is a mapping of keys to values, not {'a list' if isinstance(data, list) else 'one value'}"
         raise ConfigError(Finding.error("unrecognised-format", "", message, "write lines such as 'backend: NAME'"))
-    format_ = _recognise(data, plugins, is_file=layer.file is not None)
+    format_ = find_format(data, plugins, is_file=layer.file is not None)
     severity = Finding.warning if format_ and format_.allows_repeated_keys else Finding.error
     findings = [
         replace(severity("repeated-key", key, "this key is given twice", "keep one"), file=layer.file, line=line)
         for key, line in document.repeats
     ]
-    if format_ is not None:
-        translation = _translate(format_, data)
-        findings += map(layer.locate, translation.findings)
-        data, layer.origins = plain(translation.values), dict(translation.origins)
-    return findings + _normalise(layer, data)
+    if format_ is None:
+        findings += map(layer.locate, _dotted_repeats(data, is_file=layer.file is not None))
+        return findings + _keep_valid_values(layer, document.written)
+    translation = translate(format_, data)
+    findings += map(layer.locate, translation.findings)
+    layer.origins = dict(translation.origins)
+    return findings + _keep_valid_values(layer, plain(translation.values))
 
 
-def _normalise(layer: _Layer, data: Mapping[str, Any]) -> list[Finding]:
-    """Keep the layer's valid values under their main names, so that a later layer's alias overrides them too."""
-    data = nest(data)
-    config, findings = Config._parse(data)
-    findings = [layer.locate(finding) for finding in findings]
+def _dotted_repeats(data: Mapping[str, object], is_file: bool) -> Iterator[Finding]:
+    """Keys given both as ``a.b`` and under ``a``. Programs override a mapping that way, so there it is a warning."""
+    severity = Finding.error if is_file else Finding.warning
+    if any("." in key for key in data):
+        counts = Counter(key for key, _ in leaves(data))
+        scalars = {key for key, value in leaves(data) if value is not None}
+        for key, count in counts.items():
+            if count > 1 or any(parent in scalars for parent in _with_parents(key)[1:] if parent in data):
+                yield severity("repeated-key", key, "this key is given twice, dotted and nested", "keep one")
+
+
+def _keep_valid_values(layer: _Layer, written: Mapping[str, object]) -> list[Finding]:
+    """Store the layer's valid values under their main names, so that a later layer's alias overrides them too."""
+    # A section whose keys are all commented out changes nothing. Only a null that is spelt out resets one.
+    written = nest({name: {} if value == _BLANK and _is_section(name) else value for name, value in written.items()})
+    if isinstance(variables := written.get("env"), Mapping):
+        written["env"] = variables = {name: _variable(value) for name, value in variables.items()}
+    config, findings = Config._parse(written)
     layer.values = config.to_dict()
+    # Nulls must last until the layers are merged, and the plugins' values until their types are known.
+    layer.values |= {name: written[name] for name in config.sections}
+    layer.values |= {name: None for name, value in written.items() if is_null(value)}
+    if isinstance(variables, Mapping):
+        layer.values["env"] = {**config.env, **{name: None for name, value in variables.items() if value is None}}
+    findings = [layer.locate(finding) for finding in findings]
     aliases = {key.alias: key.name for key in config.parallel._keys.values()} | {"optimizer_shard": "zero_stage"}
     for alias, name in aliases.items():
         if f"parallel.{alias}" in layer.lines and f"parallel.{name}" not in layer.lines:
@@ -153,55 +198,27 @@ def _normalise(layer: _Layer, data: Mapping[str, Any]) -> list[Finding]:
     return findings
 
 
-def _recognise(data: dict[str, Any], plugins: Plugins, is_file: bool) -> Format | None:
-    """The foreign format of ``data``; None where it is distcore's own."""
-    names = {key.partition(".")[0] for key in data}
-    if "backend" in names or not names:
-        return None
-    claims = [
-        format_ for format_ in (cls() for cls in plugins.classes("formats")) if _guarded(format_, "recognises", data)
-    ]
-    if len(claims) > 1:
-        message = f"this reads as each of the formats {', '.join(format_.name for format_ in claims)}"
-        raise ConfigError(Finding.error("ambiguous-format", "", message, "keep each tool's keys in a file of its own"))
-    if claims:
-        return claims[0]  # type: ignore[no-any-return]
-    hints = [install_hint(name) for name, keys in missing_plugins(plugins, "file_keys").items() if names & set(keys)]
-    if not hints and is_file and not _resembles_ours(names, plugins):
-        hints = [f"distcore's own keys are {', '.join(Config._keys)}", *plugins.failures().values()]
-    if hints:
-        message = f"no installed plugin recognises this config, whose keys include {', '.join(list(data)[:4])[:200]}"
-        raise ConfigError(Finding.error("unrecognised-format", "", message, "; ".join(hints)))
-    return None
+def _is_section(name: str) -> bool:
+    return Config._keys[name].kind.read is dict if name in Config._keys else "." not in name
 
 
-def _resembles_ours(names: set[str], plugins: Plugins) -> bool:
-    """Whether these keys are better met with a did-you-mean than with "unrecognised"."""
-    ours = {*Config._keys, *first_party()} - {"version"}
-    if names & ours or names == {"version"}:
-        return True
-    ours |= {*Config.parallel._spellings(), *Config.batch._spellings(), *Config.resources._spellings()}
-    ours |= {cls.name for cls in (*plugins.classes("strategies"), *plugins.classes("targets"))}
-    return len(names) < 10 and all(did_you_mean(name, ours).startswith("did") for name in names - {"version"})
+def _variable(value: object) -> object:
+    """The text that was typed. A blank could mean empty or unset, so it becomes a value that validation refuses."""
+    if not isinstance(value, Unquoted):
+        return value
+    return [] if value == _BLANK else None if value.value is None else value.text
 
 
-def _guarded(format_: Format, method: str, data: dict[str, Any]) -> Any:
-    try:
-        return getattr(format_, method)(data)
-    except DistcoreError:
-        raise
-    except Exception as error:
-        if method == "recognises":
-            return False
-        message = f"the format {format_.name!r} failed: {type(error).__name__}: {error}"
-        raise ConfigError(Finding.error("plugin-failed", "", message, "report this to the plugin's author")) from error
+def _conform_section(plugins: Plugins, name: str, values: object) -> object:
+    with contextlib.suppress(PluginError):  # validate_sections reports it
+        if values and (owner := plugins.find("strategies", name) or plugins.find("targets", name)):
+            from distcore.resolve.as_typed import conform
+
+            return conform(values, owner.Options)
+    return values
 
 
-def _translate(format_: Format, data: dict[str, Any]) -> Translation:
-    result = _guarded(format_, "read", data)
-    return result if isinstance(result, Translation) else Translation(values=result[0], findings=result[1])
-
-
-def _ancestry(key: str) -> list[str]:
-    parts = key.split(".")
+def _with_parents(key: str) -> list[str]:
+    """``a.b.c``, ``a.b`` and ``a``."""
+    parts = key.split(".", 64)
     return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import pytest
 
 import distcore
-from distcore.config.job import merge, nest
+from distcore.config.mappings import merge, nest
 from distcore.config.secret import secrets_in
 from distcore.findings import errors_in
 from distcore.testing.support import installed, python, touching_nothing

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import distcore
 from distcore.api import examine
-from distcore.config.job import look_up
+from distcore.config.mappings import look_up
 from distcore.testing.support import installed, touching_nothing
 
 _WRONG_VALUES: tuple[Any, ...] = (None, "text", -1, 0, 1.5, True, [], [[]], {}, {"key": {}})

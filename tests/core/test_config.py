@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -139,7 +142,7 @@ def test_secrets_and_references(monkeypatch, cli):
     assert (strategy.native.path, strategy.native.password.reveal()) == ("/fast/x", "hunter2")
 
 
-@pytest.mark.parametrize("env", [{"RANK": "0"}, {"A B": "1"}, {"A": None}, {"A": ["x"]}, {"A": "\0"}])
+@pytest.mark.parametrize("env", [{"RANK": "0"}, {"A B": "1"}, {"A": ["x"]}, {"A": "\0"}])
 def test_variables_that_cannot_work_are_refused(env):
     assert brief({"env": env}) == [("error", "invalid-value", f"env.{next(iter(env))}")]
 
@@ -156,3 +159,49 @@ def test_check_ignores_this_machine(monkeypatch):
     monkeypatch.setenv("RANK", "nonsense")
     monkeypatch.setenv("WORLD_SIZE", "3")
     assert brief({"resources": {"procs_per_node": 512, "accelerator": "gpu"}}, "toy") == []
+
+
+@pytest.mark.parametrize(
+    ("implied", "code", "key"),
+    [
+        ({"gradient_clipping": 1}, "unsupported-setting", "gradient_clipping"),
+        ({"parallel": {"context_parallel": 2}}, "unsupported-setting", "parallel.context_parallel"),
+        ({"parallel.zero_stag": 1}, "unknown-key", "parallel.zero_stag"),
+        ({"batch.micro": 1}, "unknown-key", "batch.micro"),
+        ({"parallel.zero_stage": 7}, "invalid-value", "parallel.zero_stage"),
+        ({"parallel.tensor_parallel": 4}, "preset-conflict", "parallel.model_parallel"),
+    ],
+)
+def test_a_preset_is_checked_like_a_config(monkeypatch, implied, code, key):
+    monkeypatch.setitem(type(distcore.get_strategy("toy")).presets, "faulty", implied)
+    (finding,) = distcore.check({"strategy": "faulty", "parallel": {"model_parallel": 2}}, "toy")
+    assert (finding.severity, finding.code, finding.key) == ("error", code, key)
+    assert "the preset 'faulty'" in finding.message
+
+
+def test_a_backend_may_be_given_as_its_class():
+    cls = type(distcore.get_strategy("toy"))
+    assert type(distcore.get_strategy(cls)) is cls
+    with pytest.raises(distcore.PluginError, match="Unlisted is not an installed backend"):
+        distcore.get_strategy(type("Unlisted", (cls,), {}))
+
+
+def test_lazy_options_are_imported_only_when_they_are_read(install):
+    install(
+        "lazy",
+        """
+        class Lazy(distcore.Strategy):
+            name, Options = "lazy", distcore.lazy_options("toy_plugin", "ToyOptions")
+            describe = build_native = setup = teardown = all_gather = lambda self: None
+        distcore_strategies = distcore.hookimpl(lambda: [Lazy])
+        """,
+    )
+    program = """if True:
+        import distcore, pickle, sys
+        plan = distcore.get_strategy("lazy").plan
+        assert "pydantic" not in sys.modules
+        assert plan.options.path == "/data"
+        assert pickle.loads(pickle.dumps(plan)) == plan
+        assert b"plugin_sections" not in pickle.dumps(plan)
+    """
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"DISTCORE_DISABLE_PLUGINS": "toy"}, check=True)

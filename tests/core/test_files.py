@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,7 @@ TEXTS = {
     '"parallel": {"model_parallel": 4.0, "offload": "none",},\n}',
     "toml": '# a job\nprecision = "bf16"\ngradient_clipping = 1e-4\n\n[parallel]\nmodel_parallel = 4\noffload = "none"\n',
 }
+EMPTY = ["", "\n\n", "# nothing yet\n", "---\n"]
 
 
 def refusal(content, name="config"):
@@ -45,20 +47,56 @@ def test_any_way_of_saving_gives_the_clean_result(text):
                 assert examine([name], {}).require_plan().config == distcore.Config(**CLEAN)
 
 
-@pytest.mark.parametrize("text", ["", "\n\n", "# nothing yet\n", "---\n", "{}", "parallel:\nenv:\n"])
+@pytest.mark.parametrize("text", [*EMPTY, "{}", "parallel:\nenv:\n"])
 def test_an_empty_file_or_section_means_the_defaults(text):
     Path("job.yaml").write_text(text)
     assert examine(["job.yaml"], {}).require_plan().config == distcore.Config()
+    found = [(finding.severity, finding.code, finding.file) for finding in distcore.check("job.yaml")]
+    assert found == [("warning", "empty-file", "job.yaml")] * (text in EMPTY)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "syntax"),
+    [
+        ("job.toml", "precision bf16", "TOML"),
+        ("job.TOML", "[parallel\nzero_stage = 1", "TOML"),
+        ("job.json", "{precision: [bf16}", "JSON"),
+        ("job.yml", '{"precision": [bf16}', "YAML"),
+        ("job", "[[toy.list]]\nkey = bare", "TOML"),
+    ],
+)
+def test_a_known_extension_chooses_the_syntax(name, text, syntax):
+    assert refusal(text, name).message.startswith(f"not valid {syntax}")
+
+
+@pytest.mark.parametrize("name", ["job.toml", "job"])
+def test_toml_may_start_with_an_array_of_tables(name):
+    Path(name).write_text("[[slurm.list]]\nkey = 1\n[parallel]\nzero_stage = 2")
+    assert examine([name], {}).require_plan().parallel.zero_stage == 2
+
+
+def test_yaml_may_look_like_json():
+    Path("job.yaml").write_text('{"precision": bf16}')
+    assert examine(["job.yaml"], {}).require_plan().precision == "bf16"
+
+
+@pytest.mark.parametrize("space", ["\xa0", "\u3000", "\u2003", "\u200b"])
+@pytest.mark.parametrize(
+    "text",
+    ["toy_batch: 8\nextra:\n__a: 1", "env:\n  A: x\n _B: y", "\nparallel:\n  zero_stage:_1", '\n{\n__"env": {}}'],
+)
+def test_a_special_space_is_named_with_its_line(toy, text, space):
+    finding = refusal(re.sub(r"(?<![a-z])_", space, text))
+    assert (finding.code, finding.line, "non-breaking space" in finding.message) == ("syntax", 3, True)
+
+
+def test_a_special_space_in_a_value_is_text():
+    assert parse_text("a: |\n  \xa0x\nb: y\xa0z").data == {"a": "\xa0x\n", "b": "y\xa0z"}
 
 
 @pytest.mark.parametrize("text", ["slurm:\n  time: 12:00:00", "[slurm]\ntime = 12:00:00"])
 def test_an_unquoted_time_stays_text(text):
     assert parse_text(text).data == {"slurm": {"time": "12:00:00"}}
-
-
-def test_variables_and_leading_zeros_stay_as_typed():
-    data = parse_text("env: {A: 1.10, B: 010, C: True, D: no, E: 1e3}\nslurm: {account: 0123}").data
-    assert data == {"env": {"A": "1.10", "B": "010", "C": "True", "D": "no", "E": "1e3"}, "slurm": {"account": "0123"}}
 
 
 def test_comment_marks_inside_json_strings_are_text():

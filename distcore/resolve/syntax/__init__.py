@@ -1,13 +1,16 @@
-"""Bytes in, plain data and line numbers out. The syntax is told by the content, so any file name will do."""
+"""Parse a config's file or text into plain data, with the line of each key."""
 
 from __future__ import annotations
 
 import codecs
+import contextlib
+import importlib
+import os
 import re
-from typing import Any
 
-from distcore.config.job import plain
-from distcore.resolve.syntax.document import Document, refusal, scalar
+from distcore.config.mappings import plain
+from distcore.errors import ConfigError
+from distcore.resolve.syntax.document import Document, lines_with_odd_spaces, odd_space_error, refusal, scalar
 
 MAX_BYTES = 1024 * 1024
 _BYTE_ORDER_MARKS = (
@@ -16,9 +19,10 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_JSON = r'(\{\s*(["}/#]|$)|//|/\*)'
-_FLOW_YAML = r"\s*\{\s*\w"
-_TOML = r"""(\[[\w."' -]+\]\s*(#|$)|[\w."-]+[ \t]*=)"""
+_SYNTAX_BY_EXTENSION = {".json": "json", ".toml": "toml", ".yaml": "yaml", ".yml": "yaml"}
+_JSON_START = r'(\{\s*(["}/#]|$)|//|/\*)'
+_FLOW_YAML_START = r"\s*\{\s*\w"
+_TOML_START = r"""(\[\[?[\w."' -]+\]\]?\s*(#|$)|[\w."-]+[ \t]*=)"""
 
 
 def parse_file(path: str) -> Document:
@@ -27,37 +31,49 @@ def parse_file(path: str) -> Document:
             content = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise refusal(
-            "unreadable-file", f"cannot read the file: {reason}", "a config given as text is a path"
-        ) from None
+        hint = "give the path of a config file; a string is always taken for a path"
+        raise refusal("unreadable-file", f"cannot read the file: {reason}", hint) from None
     if len(content) > MAX_BYTES:
         raise refusal("file-too-large", "the file is larger than 1 MiB", "check that this is the config file")
-    return parse_text(_decode(content))
+    return parse_text(_decode(content), _SYNTAX_BY_EXTENSION.get(os.path.splitext(path)[1].lower()))
 
 
-def parse_text(text: str) -> Document:
+def parse_text(text: str, syntax: str | None = None) -> Document:
+    """Parse ``text`` in the given syntax, or else in the one that its first line suggests."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    start = next((line.strip() for line in text.split("\n") if line.strip()[:1] not in ("", "#")), "")
-    if not start:
-        return Document({})
-    if re.match(_JSON, start) and not re.match(_FLOW_YAML, text):
-        from distcore.resolve.syntax.json import parse
-    elif re.match(_TOML, start):
-        from distcore.resolve.syntax.toml import parse
+    first_line = next((line.strip() for line in text.split("\n") if line.strip()[:1] not in ("", "#")), "")
+    if not first_line:
+        return Document(None)
+    if re.match(_JSON_START, first_line) and not re.match(_FLOW_YAML_START, text):
+        apparent = "json"
     else:
-        from distcore.resolve.syntax.yaml import parse
-    document = parse(text)
-    document.data = plain({} if document.data is None else document.data)
-    return document
+        apparent = "toml" if re.match(_TOML_START, first_line) else "yaml"
+    if syntax not in (None, apparent):
+        # Version 0.1 ignored extensions, so a misnamed file that is valid in its apparent syntax keeps its meaning.
+        with contextlib.suppress(ConfigError):
+            if isinstance((document := _parse(text, apparent)).data, dict):
+                return document
+    return _parse(text, syntax or apparent)
 
 
-def parse_value(text: str) -> Any:
-    """The value of ``--set KEY=VALUE``: a YAML scalar, or YAML proper where it opens with a bracket or a quote."""
+def parse_value(text: str) -> object:
+    """The value of ``--set KEY=VALUE``: a YAML scalar, or any YAML if it starts with a bracket or a quote."""
     if not text.startswith(("[", "{", '"', "'")):
         return scalar(text) if text else ""
-    from distcore.resolve.syntax.yaml import parse
+    return _parse(text, "yaml").written
 
-    return plain(parse(text).data)
+
+def _parse(text: str, syntax: str) -> Document:
+    try:
+        document: Document = importlib.import_module(f"{__name__}.{syntax}").parse(text)
+    except ConfigError as error:
+        finding = error.findings[0]
+        earlier = [line for line in lines_with_odd_spaces(text) if line <= (finding.line or 0)]
+        if finding.code == "syntax" and earlier:
+            raise odd_space_error(min(earlier)) from None
+        raise
+    plain(document.written)  # enforces the size limits before anything else walks the data
+    return document
 
 
 def _decode(content: bytes) -> str:

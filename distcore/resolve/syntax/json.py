@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 
-from distcore.config.job import MAX_DEPTH, too_complex
-from distcore.resolve.syntax.document import Document, refusal
+from distcore.config.mappings import MAX_DEPTH, Unquoted, too_complex
+from distcore.redact import SECRET_NAME
+from distcore.resolve.syntax.document import Document, refusal, unquoted_float
 
 # An unterminated string or comment still matches, so that no pattern is retried at every later position.
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
@@ -20,11 +21,15 @@ def parse(text: str) -> Document:
         text = pattern.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
     document = _index(text)
     try:
-        document.data = json.loads(text)
+        document.written = json.loads(
+            text, parse_float=unquoted_float, parse_int=lambda text: Unquoted(text, int(text))
+        )
     except json.JSONDecodeError as error:
         placeholder = re.match(r"[A-Z$<{][A-Z0-9_${}<>]+(?![a-z])", text[error.pos :])
         if placeholder and error.msg == "Expecting value":
-            message = f"not valid JSON: {placeholder[0][:60]} looks like a template's placeholder"
+            may_be_secret = re.search(SECRET_NAME, text[max(error.pos - 100, 0) : error.pos])
+            name = f"the value at column {error.colno}" if may_be_secret else placeholder[0][:60]
+            message = f"not valid JSON: {name} looks like a template's placeholder"
             raise refusal("syntax", message, "replace it with a value", error.lineno) from None
         message = f"not valid JSON: {error.msg} at column {error.colno}"
         raise refusal("syntax", message, "check the quotes, commas and brackets up to there", error.lineno) from None
@@ -34,7 +39,7 @@ def parse(text: str) -> Document:
 
 
 def _index(text: str) -> Document:
-    """The standard parser keeps no lines, drops repeated keys and recurses without limit; this pass does first."""
+    """Record lines and repeated keys, and limit the depth. The standard parser does none of these."""
     document, line = Document(None), 1
     open_keys: list[list[str]] = []
     seen: list[set[str]] = []

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import sys
 
-from distcore.config.job import MAX_DEPTH, too_complex
-from distcore.resolve.syntax.document import Document, refusal
+from distcore.config.mappings import MAX_DEPTH, too_complex
+from distcore.resolve.syntax.document import Document, refusal, unquoted_float
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,7 +24,7 @@ def parse(text: str) -> Document:
             lines[key if match[1] else table + key] = number
             table = f"{key[:200]}." if match[1] else table
     try:
-        return Document(tomllib.loads(text), lines)
+        return Document(tomllib.loads(text, parse_float=unquoted_float), lines)
     except RecursionError:
         raise too_complex(f"nests deeper than {MAX_DEPTH} levels") from None
     except ValueError as error:

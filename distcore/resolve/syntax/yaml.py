@@ -1,15 +1,16 @@
-"""YAML, built from the parser's events: that gives lines and a depth limit, and no tag can construct anything."""
+"""YAML. Building it from the parser's events gives us line numbers and a depth limit, and no tag can run code."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
 
-from distcore.config.job import MAX_DEPTH, MAX_VALUES, too_complex
-from distcore.resolve.syntax.document import Document, refusal, scalar
+from distcore.config.mappings import MAX_DEPTH, MAX_VALUES, Unquoted, is_null, too_complex
+from distcore.resolve.syntax.document import Document, lines_with_odd_spaces, odd_space_error, refusal, scalar
 
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 
@@ -17,68 +18,81 @@ _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "
 def parse(text: str) -> Document:
     try:
         # The optional C parser speaks YAML 1.1, and refuses {time: 12:00:00}.
-        return _Builder(YAML(typ="safe", pure=True).parse(text)).document()
+        return _Builder(YAML(typ="safe", pure=True).parse(text), lines_with_odd_spaces(text)).document()
     except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it cannot be read"
+        problem = re.sub(r" '!.*", "", problem)  # so does an unquoted value that was taken for a tag
         hint = "indent with spaces, close each quote and bracket, and quote values that hold ': ' or '#'"
         raise refusal("syntax", f"not valid YAML: {problem}", hint, mark and mark.line + 1) from None
 
 
 class _Builder:
-    def __init__(self, stream: Iterator[Any]) -> None:
+    def __init__(self, stream: Iterator[Any], odd_space_lines: set[int]) -> None:
+        self._odd_space_lines = odd_space_lines
         self._events = stream
-        self._anchors: dict[str, Any] = {}
+        self._anchors: dict[str, object] = {}
         self._merged = 0
         self._document = Document(None)
 
     def document(self) -> Document:
         for event in self._events:
-            if isinstance(event, events.NodeEvent) and (value := self._value(event, ())) is not None:
-                if self._document.data is not None:
+            if isinstance(event, events.NodeEvent) and not is_null(value := self._value(event, ())):
+                if self._document.written is not None:
                     raise refusal("syntax", "the file holds several YAML documents", "keep one", _line(event))
-                self._document.data = value
+                self._document.written = value
         return self._document
 
     def _until(self, end: type) -> Iterator[Any]:
         while not isinstance(event := next(self._events), end):
             yield event
 
-    def _value(self, event: Any, path: tuple[str, ...]) -> Any:
+    def _value(self, event: Any, path: tuple[str, ...]) -> object:
         if len(path) > MAX_DEPTH:
             raise too_complex(f"nests deeper than {MAX_DEPTH} levels")
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 hint = "define its anchor above, or quote a value that starts with *"
-                raise refusal("syntax", "not valid YAML: an alias has no finished anchor", hint, _line(event))
+                raise refusal(
+                    "syntax",
+                    "not valid YAML: an alias refers to no earlier anchor, or to one that contains it",
+                    hint,
+                    _line(event),
+                )
             return self._anchors[event.anchor]
         if event.tag is not None and event.tag not in _PLAIN_TAGS:
             hint = "write the value as plain data, or quote a value that starts with !"
             raise refusal("yaml-tag", "YAML tags are not read, since they can run code", hint, _line(event))
-        value: Any
+        value: object
         if isinstance(event, events.MappingStartEvent):
-            value = self._mapping(path)
+            value = self._mapping(path, is_flow=bool(event.flow_style))
         elif isinstance(event, events.SequenceStartEvent):
             items = enumerate(self._until(events.SequenceEndEvent))
             value = [self._value(item, (*path, str(index))) for index, item in items]
         elif event.tag.endswith("str") if event.tag else event.style:
             value = event.value
-        else:  # a variable's value is text as typed: 1.10 is not 1.1
-            value = event.value if path[:-1] == ("env",) and event.value else scalar(event.value)
+        else:
+            self._require_ordinary_spaces(event)
+            value = scalar(event.value)
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
 
-    def _mapping(self, path: tuple[str, ...]) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        inherited: dict[str, Any] = {}
+    def _mapping(self, path: tuple[str, ...], is_flow: bool) -> dict[str, object]:
+        own: dict[str, object] = {}
+        inherited: dict[str, object] = {}
         for key in self._until(events.MappingEndEvent):
             if not isinstance(key, events.ScalarEvent):
                 hint = "a key is a word; if this is a template's placeholder, replace it with a value"
                 raise refusal("syntax", "a key is a list, a mapping or an alias", hint, _line(key))
+            self._require_ordinary_spaces(key)
             inner = (*path, key.value[:200])
             self._document.lines[".".join(inner)] = _line(key)
             value = self._value(next(self._events), inner)
+            if value == Unquoted("", None) and is_flow and not key.style and re.search(r"[:=\s]", key.value):
+                # In {passwd:hunter2} the whole entry is a key, which later messages would print.
+                message = f"not valid YAML: the entry at column {key.start_mark.column + 1} has no value"
+                raise refusal("syntax", message, "write it as key: value, with a space after the colon", _line(key))
             if key.value == "<<" and not key.style:
                 for parent in value if isinstance(value, list) else [value]:
                     if not isinstance(parent, dict):
@@ -93,6 +107,11 @@ class _Builder:
             own[key.value] = value
         return inherited | own
 
+    def _require_ordinary_spaces(self, event: events.ScalarEvent) -> None:
+        """YAML takes a non-breaking space for a letter, so a key that is indented with one leaves its section."""
+        if _line(event) in self._odd_space_lines:
+            raise odd_space_error(_line(event))
 
-def _line(event: Any) -> int:
+
+def _line(event: events.Event) -> int:
     return int(event.start_mark.line) + 1
