@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from distcore._moved import add_released_names as _add_released_names
-from distcore.api import check, get_environment, get_strategy
+from distcore.api import check, get_environment
 from distcore.cluster.environment import (
     PRIORITY_LAUNCHER,
     PRIORITY_LOCAL,
@@ -42,6 +42,7 @@ from distcore.plan.layout import Layout
 from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
+    from distcore._backend_types import get_strategy
     from distcore.config.options import Options
     from distcore.training.checkpoint.saving import BackgroundWrite
     from distcore.training.engine import Engine
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
     from distcore.training.micro_batches import MicroBatch
     from distcore.training.randomness import RandomGenerator
 else:
+    from distcore.api import get_strategy
+
     __getattr__ = lazy_exports(
         __name__,
         Options="config.options",
