@@ -123,7 +123,8 @@ class _Run:
             self._loss,
             **adapter.get("KEYWORDS", {}),
         )
-        if "check_layout" in adapter:
+        if "check_layout" in adapter or (strategy.is_distributed and _is_split(strategy.plan.parallel)):
+            assert "check_layout" in adapter, "the adapter needs check_layout(), to show that the model is laid out"
             adapter["check_layout"](self.engine)
 
     def _loss(self, model: object, inputs: Any, targets: Any) -> object:
@@ -144,6 +145,18 @@ class _Run:
                 self.engine.save(checkpoint, wait=False)
         log = {"losses": losses, "norms": norms, "largest_micro_batch": max(self._micro_batch_sizes)}
         return {"weights": self.weights(), "steps": self.engine.steps, **log}
+
+
+def _is_split(parallel: distcore.ParallelConfig) -> bool:
+    return parallel.zero_stage > 0 or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
+
+
+def _train_in_bf16(adapter: Mapping[str, Any], config: Mapping[str, Any]) -> object:
+    config = {**config, "batch": {"global_size": GLOBAL_SIZE}, "precision": "bf16"}
+    if any(finding.severity == "error" for finding in distcore.check(config)):
+        return None
+    with distcore.get_strategy(config=config) as strategy:
+        return _Run(adapter, strategy, seed=0).train()["weights"]
 
 
 def _train_evaluate_and_meet_a_nan(adapter: Mapping[str, Any], strategy: distcore.Strategy) -> dict[str, object]:
@@ -200,10 +213,12 @@ def _run_layout(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoin
     return results
 
 
-def main(adapter_file: str, folder: str, configs: str) -> None:
+def main(adapter_file: str, folder: str, configs: str, runs_bf16: str) -> None:
     adapter, environment = runpy.run_path(adapter_file), distcore.get_environment()
     for number, config in json.loads(configs):
         results = _run_layout(adapter, config, Path(folder, f"checkpoint-{number}"))
+        if number == 0 and environment.world_size == 1 and json.loads(runs_bf16):
+            results["bf16"] = _train_in_bf16(adapter, config)
         Path(folder, f"{number}-{environment.global_rank}-of-{environment.world_size}.json").write_text(
             json.dumps(results)
         )

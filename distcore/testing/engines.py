@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import pytest
 
-from distcore.config.job import merge, nest
+from distcore.config.mappings import merge, nest
 from distcore.testing import engine_job as job
 from distcore.testing.support import python
 from distcore.testing.weights import weight_difference
@@ -31,7 +31,8 @@ class EngineSuite:
     - ``loss_fn(model, inputs, targets)``: the mean squared error.
     - ``make_dataset(inputs, targets)``: a dataset of such pairs that can be indexed, from nested lists.
     - ``read_weights(state)``: the four weights in ``engine.full_state()``, under the names and shapes above.
-    - Optionally ``KEYWORDS`` for ``strategy.engine``, and ``check_layout(engine)``, which asserts that it is sharded.
+    - ``check_layout(engine)``, where a layout shards or splits the model: asserts that this rank holds only its part.
+    - Optionally ``KEYWORDS`` for ``strategy.engine``.
     """
 
     name: ClassVar[str]
@@ -43,13 +44,19 @@ class EngineSuite:
     layouts: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
     #: For a framework that can be set up in only one layout in a process's life.
     launches_each_layout: ClassVar[bool] = False
+    #: False where the backend accepts ``precision: bf16``, but its framework cannot run that on a CPU.
+    runs_bf16: ClassVar[bool] = True
     #: Further flags for ``distcore run``, such as ``--preload``.
     flags: ClassVar[Sequence[str]] = ()
 
     @pytest.fixture(scope="class")
     @classmethod
     def results(cls, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Results]:
-        folder = tmp_path_factory.mktemp("engine")
+        return cls.run_jobs(tmp_path_factory.mktemp("engine"))
+
+    @classmethod
+    def run_jobs(cls, folder: Path) -> dict[str, Results]:
+        """Launch the jobs whose results the tests look at."""
         configs = [merge(nest({"backend": cls.name, **cls.config}), nest(layout)) for layout in cls.layouts]
         numbered = list(enumerate(configs))
         for share in [[each] for each in numbered] if cls.launches_each_layout else [numbered]:
@@ -67,7 +74,7 @@ class EngineSuite:
     @classmethod
     def _launch(cls, folder: Path, ranks: int, configs: Sequence[tuple[int, Mapping[str, Any]]]) -> None:
         launch = ("-m", "distcore", "run", "-n", str(ranks), *cls.flags, job.__file__)
-        arguments = (os.fspath(cls.adapter), str(folder), json.dumps(configs))
+        arguments = (os.fspath(cls.adapter), str(folder), json.dumps(configs), json.dumps(cls.runs_bf16))
         python(*launch, *arguments, env={"DISTCORE_CONFIG": json.dumps(configs[0][1])})
 
     def _assert_trained(self, results: Results, run: str, expected: job.Trained) -> None:
@@ -90,6 +97,13 @@ class EngineSuite:
         for layout, ranks in zip(self.layouts, results["two"], strict=True):
             for rank in ranks:
                 assert rank["plain"]["largest_micro_batch"] <= rank["micro_size"], f"{layout}: it does not accumulate"
+
+    def test_applies_or_refuses_bf16(self, results: dict[str, Results]) -> None:
+        if (weights := results["one"][0][0].get("bf16")) is None:
+            pytest.skip("the backend does not train in bf16 here")
+        difference = weight_difference(weights, job.reference(clipping=None).weights, job.initial_weights(0))
+        assert difference > _EXACT, "precision is accepted, and the result is that of fp32"
+        assert difference < 0.02
 
     def test_resumes_in_the_middle_of_an_epoch(self, results: dict[str, Results]) -> None:
         self._assert_trained(results["two"], "resumed", job.reference(job.CLIPPING))

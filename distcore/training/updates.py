@@ -35,6 +35,7 @@ class UpdateLog:
         return math.isfinite(norm)
 
     def last_norm(self) -> float | None:
+        """The norm of the last update, for which it waits if need be."""
         if self._unchecked is not None:
             (step, norm), self._unchecked = self._unchecked, None
             self._norm = float(norm)
@@ -43,6 +44,7 @@ class UpdateLog:
         return self._norm
 
     def restart(self, norm: float | None) -> None:
+        """Forget the skipped updates, as after loading a checkpoint whose last norm was ``norm``."""
         self._norm, self._unchecked = norm, None
         self._skipped_steps.clear()
 

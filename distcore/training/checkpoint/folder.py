@@ -116,7 +116,10 @@ def finished_saves(path: Path) -> list[str]:
         if (folder / MANIFEST).exists():
             times[folder.name] = 0.0
             with contextlib.suppress(DamagedSave):
-                times[folder.name] = read_manifest(folder).manifest.get("time", 0.0)
+                manifest = read_manifest(folder).manifest
+                times[folder.name] = manifest.get("time", 0.0)
+                if manifest["folder"] != folder.name:  # someone has copied or renamed it, to keep it
+                    del times[folder.name]
     return sorted(times, key=lambda name: -times[name])
 
 
@@ -126,7 +129,8 @@ def kept_saves(path: Path, index: Mapping[str, Any] | None) -> list[str]:
         return finished_saves(path)
     listed = [index["folder"], *index.get("older", [])]
     # The job that wrote the index may have been overtaken by another, which has then replaced its save.
-    return listed if (path / listed[0]).exists() else list(dict.fromkeys([*listed, *finished_saves(path)]))
+    is_there = (path / listed[0] / ("rank-0.pt" if index["version"] == 1 else MANIFEST)).exists()
+    return listed if is_there else list(dict.fromkeys([*listed, *finished_saves(path)]))
 
 
 def unmarked_saves(path: Path) -> list[str]:

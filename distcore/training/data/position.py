@@ -13,7 +13,8 @@ class Position(NamedTuple):
     offset: int = 0
     #: What a stream's ``state_dict()`` gave; or, where it is read by workers, its loader's.
     state: object = None
-    has_workers: bool = False
+    #: The number of loader workers, on which the order of a stream's samples depends.
+    workers: int = 0
     #: Whether this rank's stream has run out in this epoch, while other ranks' go on.
     is_exhausted: bool = False
 

@@ -63,17 +63,22 @@ class Stream:
             self.dataset.set_epoch(start.epoch)
         seed = random.Random(f"{self.seed}/{start.epoch}/{0 if self.is_split else data_rank}").getrandbits(32)
         loader = engine.stream_loader(self.dataset, self.batch_size, seed, **self.options)
-        has_workers = bool(self.options.get("num_workers"))
+        workers = self.options.get("num_workers") or 0
+        if start.offset and max(workers, 1) != max(start.workers, 1):
+            raise DistcoreError(
+                f"the checkpoint is in the middle of a stream that {start.workers} loader workers read, and the order "
+                f"of its samples depends on their number; pass num_workers={start.workers}"
+            )
         # Workers advance copies of the dataset, so its own state says nothing when there are any.
-        owner: Any = loader if has_workers else self.dataset
+        owner: Any = loader if workers else self.dataset
         is_stateful = hasattr(owner, "state_dict")
-        is_restored = is_stateful and start.state is not None and start.has_workers == has_workers
+        is_restored = is_stateful and start.state is not None and start.workers == workers
         if is_restored:
             owner.load_state_dict(copy.deepcopy(start.state))
         elif start.offset:
             engine.warn_once(
                 f"the stream is read again up to batch {start.offset} to resume; to avoid that, give it "
-                "state_dict() and load_state_dict(), and use a loader that can save its workers' state, or no workers"
+                "state_dict() and load_state_dict()" + (", and read it without workers" if workers else "")
             )
         batches = loader if is_restored else itertools.islice(loader, start.offset, None)
         for offset, batch in enumerate(batches, start.offset + 1):
@@ -86,7 +91,7 @@ class Stream:
                 batch = take_rows(batch, share, rows, engine.is_tensor)
             state = copy.deepcopy(owner.state_dict()) if is_stateful else None
             # To end a short batch the loader has run the stream out, which may have reset the stream's state.
-            yield batch, Position(start.epoch, offset, state, has_workers, is_exhausted=is_short and not has_workers)
+            yield batch, Position(start.epoch, offset, state, workers, is_exhausted=is_short and not workers)
 
     def _warn_if_ranks_read_the_same(self, batch: object) -> None:
         strategy = self.engine.strategy

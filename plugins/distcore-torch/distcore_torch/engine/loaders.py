@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import distcore
+from distcore_torch.engine.resumable_loader import ResumableLoader
 
 
 def indexed_loader(
     dataset: Any, indices: Collection[list[int]], seed: int, options: Mapping[str, Any]
 ) -> Iterable[Any]:
-    if options.get("in_order") is False:
-        raise distcore.DistcoreError("with in_order=False, a checkpoint cannot tell what has been read; remove it")
     return DataLoader(dataset, batch_sampler=indices, **_seeded(options, seed))
 
 
@@ -30,16 +28,15 @@ def stream_loader(dataset: Any, batch_size: int | None, seed: int, options: Mapp
                 "each loader worker would read this whole stream; make it an IterableDataset that shards itself by "
                 "get_worker_info(), or pass num_workers=1"
             )
-    if options.get("num_workers") and hasattr(dataset, "state_dict") and find_spec("torchdata"):
-        from torchdata.stateful_dataloader import StatefulDataLoader  # only it can fetch its workers' state
-
-        loader: Iterable[Any] = StatefulDataLoader(dataset, batch_size, **_seeded(options, seed))
-        return loader
+    if options.get("num_workers") and hasattr(dataset, "state_dict"):
+        return ResumableLoader(dataset, batch_size, _seeded(options, seed))
     return DataLoader(dataset, batch_size, **_seeded(options, seed))
 
 
 def _seeded(options: Mapping[str, Any], seed: int) -> dict[str, Any]:
     """Without a generator of its own, a DataLoader draws its workers' seed from the one that dropout uses."""
+    if options.get("in_order") is False:
+        raise distcore.DistcoreError("with in_order=False, a checkpoint cannot tell what has been read; remove it")
     return {"generator": torch.Generator().manual_seed(seed), **options}
 
 

@@ -36,4 +36,6 @@ def check_layout(engine):
     parallel, first = engine.strategy.plan.parallel, engine.model[0].weight
     if engine.strategy.plan.world_size > 1 and (parallel.zero_stage > 1 or parallel.model_parallel > 1):
         assert first.to_local().numel() * 2 == first.numel()
+    if parallel.zero_stage == 1 and engine.strategy.plan.world_size > 1:
+        assert 0 < len(engine.optimizer.param_groups[0]["params"]) < len(NAMES)
     assert first.is_meta == (parallel.pipeline_stage > 1 and not engine.strategy.is_main)

@@ -1,0 +1,100 @@
+"""engine.batches: its order, resuming, and streams."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+EXACT, SIZE = 1e-6, 37
+
+
+@pytest.fixture(scope="module")
+def worlds(launch, tmp_path_factory):
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {2: launch("data.py", 2, root, "first"), 3: launch("data.py", 3, root, "later")}
+
+
+@pytest.fixture(scope="module")
+def order(worlds):
+    return worlds[2]["uninterrupted"][0]["seen"]
+
+
+def samples_of(batches):
+    return sorted(number for batch in batches for number in batch)
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order(order):
+    assert [len(batch) for batch in order] == [12, 12, 12, 1] * 2
+    assert samples_of(order[:4]) == samples_of(order[4:]) == list(range(SIZE))
+    assert order[0] not in (order[4], list(range(12)))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("name", ["uninterrupted", "indexed", "workers"])
+def test_the_global_batches_depend_on_neither_the_world_nor_a_resume(worlds, order, name, ranks):
+    result = worlds[ranks][name][0]
+    assert result["seen"] == order
+    assert result["difference"] < EXACT
+
+
+def test_what_a_resume_skips_is_not_loaded(worlds):
+    # The rank that has no share of an epoch's last batch loads one sample, to have something to collate.
+    assert worlds[2]["indexed"][0]["loaded"] == 2 * SIZE - 24 + 2
+    assert worlds[2]["uneven"][0]["loaded"] == 2 * 36 - 12
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_split_stream_resumes_on_any_world(worlds, ranks):
+    result = worlds[ranks]["split stream"][0]
+    assert result["seen"] == [list(range(start, min(start + 12, SIZE))) for start in range(0, SIZE, 12)] * 2
+    assert result["difference"] < EXACT
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [
+        ("uneven", (27, 9)),
+        ("uneven after one has ended", (27, 9)),
+        ("uneven without state", (9, 27)),
+        ("uneven with workers", (27, 9)),
+        ("one empty", (0, 27)),
+    ],
+)
+def test_streams_of_different_lengths_end_together_and_resume(worlds, name, lengths):
+    result = worlds[2][name][0]
+    assert samples_of(result["seen"]) == sorted([*range(lengths[0]), *range(100, 100 + lengths[1])] * 2)
+    assert result["difference"] < EXACT
+
+
+def test_a_streams_workers_resume_in_their_turn(worlds):
+    assert worlds[2]["uneven with workers"][0]["seen"] == worlds[2]["workers, to the end"][0]["seen"]
+
+
+def test_each_ranks_own_stream_cannot_resume_on_another_world(worlds):
+    assert all("positions of 2 streams" in refusal for refusal in worlds[3]["uneven elsewhere"])
+
+
+@pytest.mark.parametrize("name", ["an_epoch_a_call", "rolled_back"])
+def test_other_shapes_of_loop_get_the_same_batches(worlds, order, name):
+    assert worlds[2][name][0]["seen"] == order
+    assert worlds[2][name][0]["difference"] < EXACT
+
+
+def test_validation_reads_its_data_whole_in_the_middle_of_an_epoch(worlds):
+    assert worlds[2]["an_epoch_a_call"][0]["counts"] == [5, SIZE]
+
+
+def test_a_resumed_job_draws_the_same_dropout_masks(worlds):
+    assert worlds[2]["with_dropout"][0] == 0
+
+
+def test_mistakes_are_named(worlds):
+    assert {words: text for words, text in worlds[2]["messages"][0].items() if words not in (text or "")} == {}
+
+
+def test_metrics_count_the_whole_jobs_samples_and_the_wait_for_data(worlds):
+    for before, metrics, text in worlds[2]["metrics"]:
+        assert before == 0
+        assert metrics["samples_per_second"] * metrics["seconds_per_step"] == pytest.approx(12)
+        assert 0.05 <= metrics["data_wait_fraction"] * metrics["seconds_per_step"] < metrics["seconds_per_step"]
+        assert metrics["peak_memory_bytes"] > 2**26
+        assert "samples/s" in text
