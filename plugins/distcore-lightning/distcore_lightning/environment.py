@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import distcore
 
-#: The ranks on each node, which Lightning does not tell them. Only a job that this plugin started has it.
+#: The number of ranks on each node, which Lightning does not export. It is set only in jobs that this plugin starts.
 PROCS = "DISTCORE_LIGHTNING_PROCS"
 
 
@@ -20,7 +20,7 @@ class LightningRank(distcore.ClusterEnvironment):
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> LightningRank | None:
         variables = distcore.Variables(environ)
-        # A RANK is another launcher's sign, except in a pod, where it numbers the pod and every child inherits it.
+        # RANK indicates another launcher, except in a pod, where it numbers the pod and every child inherits it.
         if "RANK" in variables and PROCS not in variables and "PET_NNODES" not in variables:
             return None
         return cls.detect_forced(environ)
@@ -36,8 +36,8 @@ class LightningRank(distcore.ClusterEnvironment):
         procs = variables.integer("local_world_size", PROCS, "LOCAL_WORLD_SIZE", minimum=1)
         if procs and world % procs:
             source = variables.sources["local_world_size"]
-            raise distcore.DetectionError(f"WORLD_SIZE={world} is no multiple of {source}={procs}; fix or unset one")
-        procs = procs or _only_fit(world, node_rank, local_rank, environ.get("PET_NNODES", ""))
+            raise distcore.DetectionError(f"WORLD_SIZE={world} is not a multiple of {source}={procs}; fix or unset one")
+        procs = procs or _infer_procs_per_node(world, node_rank, local_rank, environ.get("PET_NNODES", ""))
         rank = node_rank * procs + local_rank if procs else None if node_rank else local_rank
         return cls(
             global_rank=rank,
@@ -56,14 +56,14 @@ class LightningRank(distcore.ClusterEnvironment):
         return super().variables() | {"NODE_RANK": str(self.node_rank)} | procs
 
 
-def _only_fit(world: int, node_rank: int, local_rank: int, pods: str) -> int | None:
-    """The ranks on each node, where just one count has room for this rank."""
+def _infer_procs_per_node(world: int, node_rank: int, local_rank: int, pods: str) -> int | None:
+    """The number of ranks on each node, if only one number is consistent with this rank's variables."""
     limit = min(math.isqrt(world), 4096)
     divisors = {each for low in range(1, limit + 1) if world % low == 0 for each in (low, world // low)}
     fits = [procs for procs in divisors if local_rank < procs and node_rank < world // procs]
     if not fits:
         raise distcore.DetectionError(
-            f"WORLD_SIZE={world} has no room for LOCAL_RANK={local_rank} on NODE_RANK={node_rank}; fix or unset them"
+            f"WORLD_SIZE={world} is too small for LOCAL_RANK={local_rank} on NODE_RANK={node_rank}; fix or unset them"
         )
     fits = [procs for procs in fits if str(world // procs) == pods] or fits
     return fits[0] if len(fits) == 1 else None

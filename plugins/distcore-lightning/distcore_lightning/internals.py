@@ -1,6 +1,6 @@
 """Every use of Lightning's private API.
 
-Lightning has no public way to learn that a Trainer has finished configuring a strategy, to start its ranks ahead of
+Lightning has no public way to learn that a Trainer has finished configuring a strategy, to start its ranks before
 ``fit()``, or to switch off its handling of SIGTERM.
 """
 
@@ -17,9 +17,14 @@ import distcore
 _OLDEST, _NEXT_MAJOR = (2, 4), (3, 0)
 
 if TYPE_CHECKING:
+    from subprocess import Popen
+
+    import torch
+    from lightning_fabric.plugins.environments import ClusterEnvironment
+    from lightning_fabric.strategies.launchers import _SubprocessScriptLauncher
 
     class Mixin(Any):  # type: ignore[misc]
-        """Goes in front of a class from whichever copy of Lightning the script uses."""
+        """The base of a mixin for classes of the Trainer and of Fabric, in either copy of Lightning."""
 else:
     Mixin = object
 
@@ -39,7 +44,7 @@ class Connected(Mixin):
 
     #: The copy of Lightning that the class belongs to.
     package: str
-    parallel_devices: Any
+    parallel_devices: list[torch.device]
     num_nodes: int
     requested_nodes = 1
 
@@ -48,19 +53,23 @@ class Connected(Mixin):
         self.on_connected()
 
     def use_no_launcher(self) -> None:
-        self._launcher = None
+        self._launcher: Any = None
 
     def use_fork_launcher(self) -> None:
         launchers = importlib.import_module(f"{self.package}.strategies.launchers")
         self._launcher = launchers._MultiProcessingLauncher(self, start_method="fork")
 
-    def use_script_launcher(self, procs: int, start: Callable[[], list[Any]]) -> None:
-        """Lightning's own launcher, which relays signals and sets thread counts, with ``start`` to make the ranks."""
+    def use_script_launcher(self, procs: int, start: Callable[[], list[Popen[bytes]]]) -> None:
+        """Use Lightning's launcher, which relays signals and sets thread counts, but let ``start`` start the ranks."""
         self._launcher = script_launcher(self.package, self.cluster_environment, procs, self.num_nodes)
-        self._launcher.launch = _Launch(self._launcher, start)
+        self._launcher.launch = _LaunchAfterStart(self._launcher, start)
 
-    def become(self, other: Any) -> None:
-        """Turn into the strategy ``other``, keeping what the Trainer has set, since it already holds this object."""
+    def turn_into(self, other: Connected) -> None:
+        """Become the strategy ``other``, and keep what the Trainer has set.
+
+        Nothing plainer works: ``native`` is built before the Trainer's ``devices`` are known, the Trainer's reference
+        to it cannot be reached from here, and Lightning tells strategies apart with ``isinstance``.
+        """
         kept = ("_accelerator", "_precision_plugin", "_precision", "_checkpoint_io", "_layer_sync")
         state = vars(other) | {name: value for name, value in vars(self).items() if name in kept}
         devices, nodes = self.parallel_devices, self.requested_nodes
@@ -72,12 +81,14 @@ class Connected(Mixin):
         self._format_config()
         self._config_initialized = True
 
-    def build_mesh_of(self, data: int, tensor: int) -> None:
+    def set_mesh_shape(self, data: int, tensor: int) -> None:
         self._data_parallel_size, self._tensor_parallel_size = data, tensor
 
 
-class _Launch:
-    def __init__(self, launcher: Any, start: Callable[[], list[Any]]) -> None:
+class _LaunchAfterStart:
+    """A launcher's ``launch`` method that first calls ``start``. Unlike a closure, it can be pickled."""
+
+    def __init__(self, launcher: _SubprocessScriptLauncher, start: Callable[[], list[Popen[bytes]]]) -> None:
         self._launcher, self._start = launcher, start
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -85,16 +96,19 @@ class _Launch:
         return type(self._launcher).launch(self._launcher, *arguments, **keywords)
 
 
-def script_launcher(package: str, cluster_environment: Any, procs: int, nodes: int) -> Any:
-    """What runs the script again for each further rank, knows Hydra, and ends the job when one of them fails."""
+def script_launcher(
+    package: str, cluster_environment: ClusterEnvironment, procs: int, nodes: int
+) -> _SubprocessScriptLauncher:
+    """The launcher that runs the script again for each further rank, supports Hydra, and ends the job if one fails."""
     launchers = importlib.import_module(f"{package}.strategies.launchers")
-    return launchers._SubprocessScriptLauncher(cluster_environment, procs, nodes)
+    launcher: _SubprocessScriptLauncher = launchers._SubprocessScriptLauncher(cluster_environment, procs, nodes)
+    return launcher
 
 
 def release_stop_signals() -> None:
-    """Take TERM and USR1 away from a running Trainer, so that a trap for them works now and outlives ``fit()``.
+    """Remove a running Trainer's handling of TERM and USR1, so that distcore's works now and after ``fit()``.
 
-    The Trainer's handler starts a broadcast that the other ranks know nothing of, and then ends the run unsaved.
+    The Trainer's handler starts a broadcast that the other ranks do not expect, and then ends the run without saving.
     """
     for handler in getattr(signal.getsignal(signal.SIGTERM), "signal_handlers", ()):
         originals = getattr(getattr(handler, "__self__", None), "_original_handlers", {})

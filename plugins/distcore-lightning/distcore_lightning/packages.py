@@ -1,4 +1,4 @@
-"""Lightning is published twice, and each copy refuses the other's objects. Which one does the script use?"""
+"""Find the script's copy of Lightning: it is published twice, and each copy refuses the other's objects."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ FABRIC = ("lightning_fabric", "lightning.fabric")
 
 
 def choose(packages: Sequence[str], named: str | None = None) -> str:
-    """The one that is ``named``; else the one that the calling code refers to; else one that is imported or there."""
+    """The package that is ``named``, or else the only one imported, or the one that the caller uses, or any."""
     if named is not None:
         if named not in packages:
             message, hint = f"there is no package {named!r}", distcore.did_you_mean(named, packages)
@@ -26,9 +26,11 @@ def choose(packages: Sequence[str], named: str | None = None) -> str:
     imported = {package for root, package in by_root.items() if root in sys.modules}
     if len(imported) == 1:
         return imported.pop()
+    # Nothing plainer than reading the callers' frames works here: `strategy.native` takes no argument, libraries import
+    # either copy, and a Trainer checks the strategy's class before it calls any of its methods.
     for frame, _ in traceback.walk_stack(sys._getframe()):
         imports = [name for name in frame.f_code.co_names if name in by_root or name.startswith("lightning.")]
-        for modules in (_homes(frame.f_locals.values()), _homes(frame.f_globals.values()), imports):
+        for modules in (_module_names(frame.f_locals.values()), _module_names(frame.f_globals.values()), imports):
             used = {by_root[root] for module in modules if (root := module.partition(".")[0]) in by_root}
             if len(used) == 1:
                 return used.pop()
@@ -40,12 +42,12 @@ def fabric_of(package: str) -> str:
     return FABRIC[package.startswith("lightning.")]
 
 
-def _homes(values: Iterable[object]) -> list[str]:
+def _module_names(values: Iterable[object]) -> list[str]:
     """The modules among ``values``, and those that define the classes among them or their bases."""
-    homes = []
+    names = []
     for value in list(values):
-        if issubclass(type(value), ModuleType):  # isinstance() would wake a lazy proxy
-            homes.append(str(vars(value).get("__name__")))
+        if issubclass(type(value), ModuleType):  # isinstance() would make a lazy module import itself
+            names.append(str(vars(value).get("__name__")))
         elif issubclass(type(value), type):
-            homes += [str(base.__module__) for base in getattr(value, "__mro__", ())]
-    return homes
+            names += [str(base.__module__) for base in getattr(value, "__mro__", ())]
+    return names

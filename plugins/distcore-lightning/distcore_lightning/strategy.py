@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import threading
@@ -10,11 +9,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import distcore
-from distcore_lightning import checks, presets, settings
+from distcore_lightning import internals, packages
+from distcore_lightning.config import checks, presets, settings
+from distcore_lightning.ranks.membership import Membership, reset_deepspeed_groups
 from distcore_torch import ProcessGroupStrategy
 
 if TYPE_CHECKING:
-    from distcore_lightning.membership import Membership
+    import torch
 
 T = TypeVar("T")
 
@@ -37,6 +38,28 @@ class LightningStrategy(ProcessGroupStrategy):
     extra_sections = ("deepspeed",)
     frameworks = ("pytorch_lightning", "lightning", "lightning_fabric", "torch")
     starts_own_ranks = True
+
+    def __init__(self, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
+        self._membership = Membership(plan, environment)
+        super().__init__(plan, environment)
+
+    @property
+    def plan(self) -> distcore.Plan:
+        """The job's plan. It is made again when Lightning starts the ranks itself."""
+        return self._membership.plan
+
+    @plan.setter
+    def plan(self, plan: distcore.Plan) -> None:
+        self._membership.plan = plan
+
+    @property
+    def environment(self) -> distcore.ClusterEnvironment:
+        """Where this process runs. It becomes ``lightning`` when Lightning starts the ranks itself."""
+        return self._membership.environment
+
+    @environment.setter
+    def environment(self, environment: distcore.ClusterEnvironment) -> None:
+        self._membership.environment = environment
 
     @classmethod
     def choose_preset(cls, plan: distcore.Plan) -> str | None:
@@ -65,8 +88,6 @@ class LightningStrategy(ProcessGroupStrategy):
         return description
 
     def build_native(self) -> Any:
-        from distcore_lightning import packages
-
         return self._build(packages.choose(packages.TRAINER))
 
     def trainer_kwargs(self, *, package: str | None = None) -> dict[str, Any]:
@@ -74,8 +95,6 @@ class LightningStrategy(ProcessGroupStrategy):
 
         ``package`` is ``pytorch_lightning`` or ``lightning.pytorch``; by default, the one that the script uses.
         """
-        from distcore_lightning import packages
-
         package = packages.choose(packages.TRAINER, package)
         native = vars(self).get("native")
         if native is None or native.package != package or native.accelerator is not None:
@@ -91,8 +110,6 @@ class LightningStrategy(ProcessGroupStrategy):
         ``package`` is ``lightning_fabric`` or ``lightning.fabric``; by default, the one that the script uses.
         ``parallelize_fn(model, mesh)`` splits the model's layers, and is called under ``fsdp2`` alone.
         """
-        from distcore_lightning import packages
-
         return self._keywords(self._build(packages.choose(packages.FABRIC, package), parallelize_fn))
 
     def fabric_step(self, fabric: Any, model: Any, optimizer: Any, compute_loss: Callable[[], Any]) -> Any:
@@ -107,21 +124,19 @@ class LightningStrategy(ProcessGroupStrategy):
     def setup(self) -> None:
         membership = self._membership
         membership.refresh()
-        if membership.forks:  # a look at the devices here could spoil them for the forks
+        if membership.forks_ranks:  # touching a GPU here would make it unusable in the forks
             return
         _ = self.device  # raises for a missing framework or GPU, before any rank is started
         if not membership.is_rank and self.plan.world_size > 1:
-            membership.expect(*settings.shape(self.plan, self.environment))
-            membership.start()
+            membership.prepare_to_start(*settings.devices_and_nodes(self.plan, self.environment))
+            membership.start_ranks(self.join_timeout)
         if self.environment.world_size > 1:
             self._join_group()
 
     def teardown(self) -> None:
-        from distcore_lightning.membership import forget_group
-
         if "torch" in sys.modules:  # a process that only waits for its forks may not have imported it
             super().teardown()
-            forget_group()
+            reset_deepspeed_groups()
 
     def all_gather(self, value: T) -> list[T]:
         return [value] if self._is_alone() else super().all_gather(value)
@@ -130,51 +145,57 @@ class LightningStrategy(ProcessGroupStrategy):
         return distcore.Strategy.all_reduce(self, value, op) if self._is_alone() else super().all_reduce(value, op)
 
     def should_stop(self) -> bool:
-        from distcore_lightning import internals
-
         if threading.current_thread() is threading.main_thread():
             internals.release_stop_signals()
         return super().should_stop()
-
-    @functools.cached_property
-    def _membership(self) -> Membership:
-        from distcore_lightning.membership import Membership
-
-        return Membership(self)
 
     @property
     def _rank(self) -> int | None:
         """A process that has yet to start its node's ranks will be the first of them."""
         if self.environment.creates_processes_externally:
             return self.environment.global_rank
-        procs, nodes = settings.shape(self.plan, self.environment)
+        procs, nodes = settings.devices_and_nodes(self.plan, self.environment)
         return procs * (settings.node_rank(self.environment, nodes) or 0)
 
     def _is_alone(self) -> bool:
         """The process that forks a notebook's ranks has no peers of its own."""
         self._membership.refresh()
-        return self._membership.forks
+        return self._membership.forks_ranks
+
+    def _join_on(self, device: torch.device) -> None:
+        """Join the process group when Lightning starts on ``device``, whether or not the script called ``setup()``."""
+        import torch.distributed as dist
+
+        self._membership.recognize_fork()
+        self.device = device
+        self.setup()
+        if not dist.is_initialized():
+            self._join_group()
+        if dist.get_world_size() != (world_size := self._membership.position.world_size):
+            raise distcore.LaunchError(
+                f"torch's process group has {dist.get_world_size()} ranks, but this job has {world_size}; "
+                "leave init_process_group() to distcore"
+            )
 
     def _join_group(self) -> None:
-        """``setup()`` may have run before this process knew its rank."""
-        os.environ.update(self.variables())
+        os.environ.update(self.variables())  # setup() may have exported them before this process knew its rank
         super().setup()
 
     def _build(self, package: str, parallelize_fn: Callable[[Any, Any], Any] | None = None) -> Any:
-        from distcore_lightning import native
-
         self._membership.refresh()
         os.environ.update(self.plan.env)  # a Trainer reads some, such as CUDA_VISIBLE_DEVICES, as soon as it is made
         with self.importing_framework():
-            return native.build(self._membership, package, parallelize_fn)
+            from distcore_lightning.strategies.build import build_strategy
+
+            return build_strategy(self, package, parallelize_fn)
 
     def _placement(self) -> dict[str, Any]:
-        devices, nodes = settings.shape(self.plan, self.environment)
+        devices, nodes = settings.devices_and_nodes(self.plan, self.environment)
         keywords = {"accelerator": self.plan.resources.accelerator, "devices": devices, "num_nodes": nodes}
         return keywords | ({"precision": precision} if (precision := settings.precision(self.plan)) else {})
 
     def _keywords(self, strategy: Any) -> dict[str, Any]:
-        from distcore_lightning import native
+        from distcore_lightning.strategies.build import visible_devices
 
         keywords = {"strategy": strategy, **self._placement()}
-        return keywords | {"devices": native.visible_devices(self.plan, self.environment, keywords["devices"])}
+        return keywords | {"devices": visible_devices(self.plan, self.environment, keywords["devices"])}

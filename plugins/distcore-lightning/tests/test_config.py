@@ -16,6 +16,8 @@ FOUR = {"resources.procs_per_node": 4}
 
 class TestContract(StrategySuite):
     name = "lightning"
+    applied_elsewhere = ("batch.global_size", "batch.micro_size")  # by the script's loader, or by Engine.batches()
+    test_rank_order_matches_the_layout = None  # test_training.py trains FSDP2 with tensor parallelism on four ranks
 
 
 def describe(config):

@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import distcore
-from distcore_lightning.loops import FabricLoop, TrainerLoop
-from distcore_lightning.placement import Ranks
+from distcore_lightning.strategies.loops import FabricLoop, TrainerLoop
+from distcore_lightning.strategies.placement import Distributed
 
+ParallelizeFunction = Callable[[Any, Any], Any]
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -75,10 +76,10 @@ def clip_by_norm(optimizer: Any, max_norm: float, norm_type: float = 2.0, error_
     return total
 
 
-class Sharding(Ranks):
+class Sharding(Distributed):
     def setup_environment(self) -> None:
-        self.join()
-        self.build_mesh_of(self.world_size // self.plan.parallel.model_parallel, self.plan.parallel.model_parallel)
+        self.join_job()
+        self.set_mesh_shape(self.world_size // self.plan.parallel.model_parallel, self.plan.parallel.model_parallel)
         super().setup_environment()
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import distcore
-from distcore_lightning import settings
-from distcore_lightning.placement import Configured
+from distcore_lightning.config import settings
+from distcore_lightning.strategies.placement import Configured
 
 
 class TrainerLoop(Configured):

@@ -1,4 +1,4 @@
-"""A plan's settings in Lightning's words. Nothing here imports a framework."""
+"""A plan's settings as Lightning's keywords."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _PRECISION = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 
 
 def precision(plan: distcore.Plan) -> str | None:
-    """None where the config leaves it to the script."""
+    """Lightning's name for the config's precision, or None where the config leaves it to the script."""
     return _PRECISION[plan.precision] if plan.is_set("precision") else None
 
 
@@ -25,8 +25,8 @@ def loop_keywords(plan: distcore.Plan) -> dict[str, Any]:
     return keywords
 
 
-def shape(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tuple[int, int]:
-    """The ranks on this node, and the nodes. Where a launcher tells neither, a rank counts as a node."""
+def devices_and_nodes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tuple[int, int]:
+    """The ranks on this node, and the nodes. If the launcher gives neither, each rank counts as a node."""
     procs = plan.resources.procs_per_node
     if not environment.creates_processes_externally:
         return procs or 1, plan.resources.nodes or 1
@@ -35,17 +35,17 @@ def shape(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tupl
     return procs, plan.resources.nodes or -(-plan.world_size // procs)
 
 
-def node_rank(place: distcore.ClusterEnvironment, nodes: int) -> int | None:
-    """Which of a job's nodes a process that nothing launched is on: the platform's word, or Lightning's variable."""
+def node_rank(environment: distcore.ClusterEnvironment, nodes: int) -> int | None:
+    """The node of a process that was not launched: from the cluster, or else from Lightning's NODE_RANK."""
     if nodes == 1:
         return 0
-    if place.num_nodes == nodes:
-        return place.node_rank
+    if environment.num_nodes == nodes:
+        return environment.node_rank
     return distcore.Variables(os.environ).integer("node_rank", "NODE_RANK")
 
 
 def deepspeed_config(plan: distcore.Plan) -> dict[str, Any]:
-    """DeepSpeed's config, less the batch arithmetic, which Lightning insists on writing itself."""
+    """DeepSpeed's config, without the batch sizes that Lightning must write itself."""
     import distcore_deepspeed
 
     config = dict(distcore_deepspeed.build_config(plan))
@@ -64,7 +64,7 @@ def deepspeed_config(plan: distcore.Plan) -> dict[str, Any]:
 
 
 def conflict(key: str, configured: object, keyword: str, given: object) -> distcore.ConfigError:
-    """The script tells Lightning something other than the config does."""
+    """The error for a script that gives Lightning a value that contradicts the config."""
     message = f"the config means {configured}, but the script gives Lightning {keyword}={given!r}"
     hint = f"leave {keyword} to trainer_kwargs() or fabric_kwargs(), or change {key}"
     return distcore.ConfigError(distcore.Finding.error("script-conflict", key, message, hint))

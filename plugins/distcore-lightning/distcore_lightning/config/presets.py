@@ -1,4 +1,4 @@
-"""Lightning's strategy names, and which of its strategies a plan comes to."""
+"""Lightning's strategy names, and which of its strategies a plan calls for."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DDP: Mapping[str, Mapping[str, Any]] = {
     "ddp_find_unused_parameters_true": {"find_unused_parameters": True},
     "ddp_notebook": {},
 }
-# The DeepSpeed names are here too, so that without distcore-deepspeed they get its install command.
+# The DeepSpeed names are here too, so that using one without distcore-deepspeed gives its install command.
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "auto": {},
     **{name: _sharding(0) for name in DDP},
@@ -53,12 +53,12 @@ UNSUPPORTED: Mapping[str, str] = {
 
 
 def is_named(plan: distcore.Plan) -> bool:
-    """Whether the config names a preset, as against leaving the choice to us."""
+    """Whether the config names a preset, rather than leaving the choice to the backend."""
     return plan.config.strategy not in (None, "auto")
 
 
 def name_of(plan: distcore.Plan) -> str:
-    """The preset that was named, or else Lightning's name for what the other keys ask."""
+    """The preset that was named, or else Lightning's name for the layout that the other keys describe."""
     parallel = plan.parallel
     if is_named(plan):
         return str(plan.config.strategy)

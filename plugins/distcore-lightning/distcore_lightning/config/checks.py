@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import distcore
 from distcore import Finding
-from distcore_lightning import presets, settings
+from distcore_lightning.config import presets, settings
 
 NO_FP16_ON_CPU = Finding.error(
     "unsupported-setting", "precision", "on a CPU, Lightning would train in bf16 instead of fp16", "set it to bf16"
@@ -65,15 +65,15 @@ def _check_fsdp2(plan: distcore.Plan) -> Iterator[Finding]:
         message = "Lightning's ModelParallelStrategy has no mixed fp16"
         yield Finding.error("unsupported-setting", "precision", message, "set it to bf16")
     if parallel.offload != "none":
-        message = "offload is DeepSpeed's, which Lightning cannot combine with tensor parallel"
+        message = "only DeepSpeed offloads, and Lightning cannot combine it with tensor parallelism"
         yield Finding.error("unsupported-setting", "parallel.offload", message, "remove it, or parallel.model_parallel")
     if parallel.zero_stage == 3:
         if parallel.shard_size != parallel.data_parallel:
             message = f"fsdp2 shards over all {parallel.data_parallel} data-parallel ranks, not {parallel.shard_size}"
             yield Finding.error("unsupported-setting", "parallel.shard_size", message, "remove it")
     elif parallel.zero_stage or parallel.data_parallel != 1:
-        message = "beside tensor parallel, Lightning shards the parameters too, which is stage 3"
+        message = "with tensor parallelism, Lightning also shards the parameters, which is stage 3"
         if plan.is_set(stage):
             yield Finding.error("unsupported-setting", stage, f"{message}, not {parallel.zero_stage}", "set it to 3")
         else:
-            yield Finding.warning("implied-sharding", stage, message, "say so: set strategy to fsdp2")
+            yield Finding.warning("implied-sharding", stage, message, "set strategy to fsdp2 to confirm it")

@@ -11,9 +11,10 @@ from importlib.util import find_spec
 from typing import Any
 
 import distcore
-from distcore_lightning import packages, settings
-from distcore_lightning.loops import FabricLoop, TrainerLoop
-from distcore_lightning.placement import Ranks
+from distcore_lightning import packages
+from distcore_lightning.config import settings
+from distcore_lightning.strategies.loops import FabricLoop, TrainerLoop
+from distcore_lightning.strategies.placement import Distributed
 
 _CONFIG_PATH = "PL_DEEPSPEED_CONFIG_PATH"
 _MANAGED = "managed_gradient_accumulation"
@@ -44,7 +45,7 @@ def prepare(plan: distcore.Plan) -> dict[str, Any]:
     return {"config": config, "remote_device": "nvme" if parameters.get("device") == "nvme" else None}
 
 
-class Zero(Ranks):
+class Zero(Distributed):
     def on_connected(self) -> None:
         super().on_connected()
         device = self.parallel_devices[0].type
@@ -73,7 +74,7 @@ class Zero(Ranks):
 
         import distcore_deepspeed
 
-        self.join()
+        self.join_job()
         distcore_deepspeed.prepare_runtime(self.config, self.root_device.type)  # again, now that the rank is known
         self.accelerator.setup_device(self.root_device)
         importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.seed").reset_seed()

@@ -1,0 +1,1 @@
+"""Presets, and the translation of a plan into Lightning's keywords. Nothing here imports a framework."""

@@ -1,0 +1,1 @@
+"""Which rank this process is, and starting the other ranks when no launcher has."""

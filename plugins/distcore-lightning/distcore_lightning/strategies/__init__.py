@@ -1,0 +1,1 @@
+"""Lightning's strategy classes, extended to apply a distcore config."""

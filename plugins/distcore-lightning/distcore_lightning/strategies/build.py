@@ -1,0 +1,83 @@
+"""Combine Lightning's strategy classes with our mixins, for whichever copy of Lightning the script uses."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import distcore
+from distcore_lightning import internals, packages
+from distcore_lightning.config import presets
+from distcore_lightning.strategies import loops, placement, sharding, zero
+from distcore_lightning.strategies.cluster import EnvironmentAdapter
+
+if TYPE_CHECKING:
+    from distcore_lightning.strategy import LightningStrategy
+
+#: For each of Lightning's classes, our mixins under a Trainer and under Fabric.
+_MIXINS: dict[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
+    "SingleDeviceStrategy": ((loops.TrainerLoop, placement.OneDevice), (loops.FabricLoop, placement.OneDevice)),
+    "DDPStrategy": ((loops.TrainerLoop, placement.Replicas), (loops.FabricLoop, placement.Replicas)),
+    "DeepSpeedStrategy": ((zero.TrainerZero,), (zero.FabricZero,)),
+    "ModelParallelStrategy": ((sharding.TrainerSharding,), (sharding.FabricSharding,)),
+    "ClusterEnvironment": ((EnvironmentAdapter,), (EnvironmentAdapter,)),
+}
+
+
+@functools.cache
+def _extended_class(package: str, name: str) -> Any:
+    module = "plugins.environments" if name == "ClusterEnvironment" else "strategies"
+    base = getattr(importlib.import_module(f"{package}.{module}"), name)
+    namespace = {"package": package, "__module__": __name__, "__qualname__": f"{package.replace('.', '-')}:{name}"}
+    return type(base)(name, (*_MIXINS[name][package in packages.FABRIC], base), namespace)
+
+
+def __getattr__(qualname: str) -> Any:
+    """Let pickle find the classes, as when a data loader's worker is spawned with a reference to the Trainer."""
+    package, _, name = qualname.partition(":")
+    if name not in _MIXINS:
+        raise AttributeError(f"module {__name__!r} has no attribute {qualname!r}")
+    return _extended_class(package.replace("-", "."), name)
+
+
+def build_strategy(
+    owner: LightningStrategy,
+    package: str,
+    parallelize_fn: sharding.ParallelizeFunction | None = None,
+    family: presets.Family | None = None,
+) -> placement.Configured:
+    """A new Lightning strategy from ``package``, of the ``family`` that the plan calls for unless one is given."""
+    internals.require_known_version(package)
+    plan, membership = owner.plan, owner._membership
+    family = family or presets.family_of(plan)
+    native: placement.Configured
+    if family == "single_device":
+        make_ddp = functools.partial(build_strategy, owner, package, family="ddp")
+        native = _extended_class(package, "SingleDeviceStrategy")(make_ddp)
+    elif family == "ddp":
+        start_method = "fork" if membership.forks_ranks else "popen"
+        keywords = presets.DDP.get(presets.name_of(plan), {})
+        native = _extended_class(package, "DDPStrategy")(start_method=start_method, **keywords)
+    elif family == "deepspeed":
+        native = _extended_class(package, "DeepSpeedStrategy")(**zero.prepare(plan))
+    else:
+        fabric_only = {"parallelize_fn": sharding.Parallelize(parallelize_fn)} if package in packages.FABRIC else {}
+        native = _extended_class(package, "ModelParallelStrategy")(
+            data_parallel_size=plan.parallel.data_parallel,
+            tensor_parallel_size=plan.parallel.model_parallel,
+            **fabric_only,
+        )
+    native.owner = owner
+    native.cluster_environment = _extended_class(package, "ClusterEnvironment")(membership)
+    placement.set_rank_zero_only(membership.position)
+    return native
+
+
+def visible_devices(plan: distcore.Plan, environment: distcore.ClusterEnvironment, procs: int) -> int | list[int]:
+    """Lightning's ``devices``. A scheduler may show each task one GPU, and Lightning refuses to be given more."""
+    if plan.resources.accelerator == "cpu" or not environment.creates_processes_externally:
+        return procs
+    return [environment.device_index or 0] if 0 < torch.cuda.device_count() < procs else procs
