@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from distcore.training.metrics import Metrics
     from distcore.training.micro_batches import MicroBatch
     from distcore.training.randomness import RandomGenerator
+    from distcore.training.updates import UpdateLog
 else:
     from distcore.api import get_strategy
 
@@ -60,6 +61,7 @@ else:
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
+        UpdateLog="training.updates",
     )
 
 
@@ -101,6 +103,7 @@ __all__ = [
     "SubmitError",
     "Target",
     "Translation",
+    "UpdateLog",
     "Variables",
     "__version__",
     "as_boolean",
