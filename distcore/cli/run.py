@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import fields
 from importlib.util import find_spec
@@ -13,52 +14,29 @@ from typing import Any
 import click
 
 from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, options, print_findings
-from distcore.cluster.environment import Variables
-from distcore.cluster.rank import DEFAULT_JOIN_TIMEOUT
+from distcore.cluster.environment import ClusterEnvironment, Variables
 from distcore.config.job import Config
-from distcore.config.values import as_number
-from distcore.errors import ConfigError, LaunchError
+from distcore.errors import ConfigError, DistcoreError, LaunchError
 from distcore.findings import errors_in
 from distcore.interfaces.first_party import install_hint, missing_plugins
 from distcore.interfaces.registry import Registry, get_registry
-from distcore.launch.job import run_elastic, run_node
+from distcore.launch.early_stop import EarlyStop
+from distcore.launch.flags import LAUNCHER_OPTIONS
+from distcore.launch.job import run_node, run_with_torchrun
 from distcore.launch.model import Script, Settings
-from distcore.launch.nodes.place import PlaceFlags, count_workers, find_place
+from distcore.launch.nodes.placement import PlacementFlags, count_workers, find_placement
+from distcore.launch.torchrun import HANDOVER_FLAGS, TORCHRUN_OPTIONS, OutputFlags, torchrun_arguments
 from distcore.plan.resolved import Plan
 from distcore.resolve.detect import detect
 from distcore.resolve.planning import Resolution, prepare, resolve
 from distcore.resolve.read import job_config, read
 
-_RENDEZVOUS = ("rdzv-backend", "rdzv-endpoint", "rdzv-conf")
+
+def launcher_flags(function: Any) -> Any:
+    function.__click_params__ += LAUNCHER_OPTIONS[::-1]
+    return function
 
 
-def _seconds(text: str | float) -> float:
-    if not 0 <= (seconds := as_number(text)) <= 1e7:
-        raise ValueError(f"expected from 0 to 10,000,000 seconds, got {text}")
-    return seconds
-
-
-#: What ``submit`` passes on to the ``run`` of each node.
-launcher_flags = options(
-    click.option(
-        "--grace", type=_seconds, default=10.0, metavar="S", help="Seconds between TERM and KILL; default 10."
-    ),
-    click.option(
-        "--join-timeout",
-        type=_seconds,
-        default=DEFAULT_JOIN_TIMEOUT,
-        metavar="S",
-        help="Seconds to wait for a node or a rank that has not come; default 600.",
-    ),
-    click.option(
-        "--max-restarts", type=click.IntRange(0), default=0, metavar="N", help="Restart a failed one-node job."
-    ),
-    click.option("--no-prefix", is_flag=True, help="Do not put the rank in front of each line."),
-    click.option("--log-dir", metavar="DIR", help="Also keep each process's output in a file here."),
-    click.option("--preload", metavar="MODULE[,MODULE]", multiple=True, help="Import these once, and fork the ranks."),
-    click.option("--no-python", is_flag=True, help="SCRIPT is a program of its own."),
-    click.option("-m", "--module", is_flag=True, help="SCRIPT is a module's name."),
-)
 job_arguments = options(
     click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config; later ones win."),
     click.argument("script"),
@@ -66,30 +44,36 @@ job_arguments = options(
 )
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@config_flags
-@launcher_flags
-@click.option("--node-rank", type=click.IntRange(0), metavar="N", help="This node's index, from 0.")
-@click.option("--main-address", "--master-addr", "main_address", metavar="HOST", help="Where node 0 is reached.")
-@click.option(
-    "--main-port", "--master-port", "main_port", type=click.IntRange(1, 65535), metavar="PORT", help="Its port."
+@click.command(
+    "run", params=[*LAUNCHER_OPTIONS, *TORCHRUN_OPTIONS], context_settings={"allow_interspersed_args": False}
 )
-@click.option("--job-id", "--rdzv-id", "job_id", metavar="ID", help="Tells this job's nodes from another's.")
+@config_flags
+@click.option("--node-rank", type=click.IntRange(0), metavar="N", help="This node's index, from 0.")
+@click.option("--main-address", "--master-addr", "main_address", metavar="HOST", help="The address of node 0.")
+@click.option(
+    "--main-port",
+    "--master-port",
+    "main_port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="The port on node 0.",
+)
+@click.option("--job-id", "--rdzv-id", "job_id", metavar="ID", help="Keeps this job's nodes apart from another job's.")
 @click.option("--standalone", is_flag=True, help="One node, whatever the environment says.")
-@options(*(click.option(f"--{name}", metavar="TEXT", help="Hands the job to torchrun.") for name in _RENDEZVOUS))
 @job_arguments
 def command(**flags: Any) -> None:
     """Check the config, then start and watch this node's processes."""
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a request for stacks must not kill a node that awaits the others
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a request for stacks must not kill a node that waits for others
+    early_stop = EarlyStop(flags["grace"])
+    early_stop.trap(signal.SIGUSR1)
     plugins, script = get_registry(), script_from(flags)
     _require_present(script)
-    detection = detect(plugins, os.environ)
-    for message in detection.warnings:
-        click.echo(f"distcore: warning: {message}", err=True)
-    environment, node_range = detection.environment, flags["nodes"] if ":" in (flags["nodes"] or "") else None
-    source = read(
-        plugins, flags["files"] or job_config(), config_from_flags(flags | {"nodes": None} if node_range else flags)
-    )
+    environment = _detect_environment(plugins, flags["standalone"])
+    node_range = flags["nodes"] if ":" in (flags["nodes"] or "") else None
+    has_no_workers = flags["procs_per_node"] == "0"
+    # Neither a range of nodes nor a node that runs only servers can be written in a config.
+    unset = dict.fromkeys(["nodes"] * bool(node_range) + ["procs_per_node"] * has_no_workers)
+    source = read(plugins, flags["files"] or job_config(), config_from_flags(flags | unset))
     prepared = prepare(plugins, source.config, source.findings)
 
     def report(result: Resolution) -> Plan:
@@ -100,25 +84,45 @@ def command(**flags: Any) -> None:
 
     if errors_in(prepared.findings):
         report(resolve(plugins, prepared))
-    settings, config = _settings(flags, plugins), prepared.config
-    if node_range or environment.elastic or any(flags[name.replace("-", "_")] for name in _RENDEZVOUS):
-        print_findings(source.located(prepared.findings))  # the ranks check the rest, once they know their world
-        sys.exit(run_elastic(config, _torchrun_flags(flags, config), script, settings))
-    given = PlaceFlags(**{field.name: flags[field.name] for field in fields(PlaceFlags)})
-    place = find_place(given, config, environment)
-    workers = count_workers(config, place.num_nodes, devices_wanted(flags), environment)
+    config = prepared.config
+    needs_torchrun = node_range or any(flags[name] for name in HANDOVER_FLAGS)
+    if needs_torchrun or (environment.elastic and not flags["standalone"]):
+        print_findings(source.located(prepared.findings))  # the ranks check the rest, once they know the world size
+        nodes, wanted = flags["nodes"] or config.resources.nodes, devices_wanted(flags)
+        arguments = torchrun_arguments(flags, nodes, wanted or config.resources.procs_per_node)
+        sys.exit(run_with_torchrun(config, arguments, script, _settings(flags, config, plugins), early_stop))
+    given = PlacementFlags(**{field.name: flags[field.name] for field in fields(PlacementFlags)})
+    placement = find_placement(given, config, environment)
+    workers = 0 if has_no_workers else count_workers(config, placement.num_nodes, devices_wanted(flags), environment)
+    if _output_flags(flags).needs_log_files and not flags["log_dir"]:
+        flags["log_dir"] = tempfile.mkdtemp(prefix="distcore-logs-")
+        click.echo(f"distcore: the log files are in {flags['log_dir']}; choose a folder with --log-dir", err=True)
     sys.exit(
         run_node(
             plugins,
             prepared,
             report,
-            place=place,
+            placement=placement,
             workers=workers,
             environment=environment,
             script=script,
-            settings=settings,
+            settings=_settings(flags, config, plugins),
+            early_stop=early_stop,
         )
     )
+
+
+def _detect_environment(plugins: Registry, is_standalone: bool) -> ClusterEnvironment:
+    try:
+        detection = detect(plugins, os.environ)
+    except DistcoreError as error:
+        if not is_standalone:
+            raise
+        detection = detect(plugins, {}, "local")
+        detection.warnings.append(f"--standalone ignores the environment, which cannot be read: {error}")
+    for message in detection.warnings:
+        click.echo(f"distcore: warning: {message}", err=True)
+    return detection.environment
 
 
 def script_from(flags: dict[str, Any]) -> Script:
@@ -133,7 +137,7 @@ def script_from(flags: dict[str, Any]) -> Script:
 
 
 def _require_present(script: Script) -> None:
-    """One line here, instead of one from every rank."""
+    """Report a missing script once, instead of once from every rank."""
     import shutil
 
     if script.is_module:
@@ -146,7 +150,11 @@ def _require_present(script: Script) -> None:
         raise LaunchError(f"there is no script {script.target!r}; check the path, or use -m for a module")
 
 
-def _settings(flags: dict[str, Any], plugins: Registry) -> Settings:
+def _output_flags(flags: dict[str, Any]) -> OutputFlags:
+    return OutputFlags(**{field.name: flags[field.name] for field in fields(OutputFlags)})
+
+
+def _settings(flags: dict[str, Any], config: Config, plugins: Registry) -> Settings:
     if flags["log_dir"]:
         try:
             os.makedirs(flags["log_dir"], exist_ok=True)
@@ -172,6 +180,10 @@ def _settings(flags: dict[str, Any], plugins: Registry) -> Settings:
         grace=flags["grace"],
         join_timeout=flags["join_timeout"],
         max_restarts=flags["max_restarts"],
+        hang_timeout=flags["hang_timeout"],
+        collective_timeout=config.collective_timeout,
+        hidden_streams=_output_flags(flags).hidden_streams,
+        role_name=flags["role"] or "default",
         prefix=not flags["no_prefix"],
         log_dir=flags["log_dir"],
         preload=[module for group in flags["preload"] for module in group.replace(",", " ").split()],
@@ -179,19 +191,3 @@ def _settings(flags: dict[str, Any], plugins: Registry) -> Settings:
         before_fork=before_fork,
         after_fork=hook("distcore_after_fork"),
     )
-
-
-def _torchrun_flags(flags: dict[str, Any], config: Config) -> list[str]:
-    """Only what was given, so that torchrun reads the rest from its own variables."""
-    values = {
-        "nnodes": flags["nodes"] or config.resources.nodes,
-        "nproc-per-node": devices_wanted(flags) or config.resources.procs_per_node,
-        "node-rank": flags["node_rank"],
-        "master-addr": flags["main_address"],
-        "master-port": flags["main_port"],
-        "rdzv-id": flags["job_id"],
-        "max-restarts": flags["max_restarts"] or None,
-        **{name: flags[name.replace("-", "_")] for name in _RENDEZVOUS},
-    }
-    given = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    return [*given, "--standalone"] if flags["standalone"] else given

@@ -21,10 +21,13 @@ _SIOCGIFADDR = 0x8915
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
-    """The way to a host: its IP address, and this host's own address and interface on that way."""
+    """The route to a host: its IP address, and the address and interface that this host uses to reach it."""
 
+    #: The other host's IP address.
     peer: str
+    #: This host's IP address on the route.
     address: str
+    #: This host's network interface on the route, where the system tells.
     interface: str | None
 
 
@@ -53,22 +56,22 @@ def is_loopback(address: str) -> bool:
 
 
 def _interfaces() -> Iterator[tuple[str, str]]:
-    """Each address with its interface, the default route's first. Only Linux tells."""
+    """Each local address with its interface, starting with the default route's. It finds none outside Linux."""
     if sys.platform != "linux":
         return
     import fcntl
 
-    default = [row[0] for row in _table("/proc/net/route") if row[1] == "00000000"]
+    default = [row[0] for row in _read_table("/proc/net/route") if row[1] == "00000000"]
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for name in sorted((name for _, name in socket.if_nameindex()), key=lambda name: name not in default):
             with contextlib.suppress(OSError):
                 yield socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]), name
-    for row in _table("/proc/net/if_inet6"):
+    for row in _read_table("/proc/net/if_inet6"):
         if not (address := ipaddress.IPv6Address(int(row[0], 16))).is_link_local:
             yield str(address), row[-1]
 
 
-def _table(path: str) -> list[list[str]]:
+def _read_table(path: str) -> list[list[str]]:
     return [line.split() for line in Path(path).read_text().splitlines()] if os.path.exists(path) else []
 
 
@@ -83,17 +86,19 @@ def port_is_free(port: int) -> bool:
 
 
 def free_port() -> int:
-    """A free TCP port that no other distcore job on this host is given while this process lives.
+    """A free TCP port that no other distcore job on this host is given while this process lives."""
+    return reserve_port()[0]
 
-    The claim is a UDP socket with the same number, so the TCP port stays open to whoever was meant to have it.
+
+def reserve_port() -> tuple[int, int]:
+    """A free TCP port, and a file descriptor that keeps other distcore jobs from being given it until it is closed.
+
+    The reservation is a UDP socket with the same number, so the TCP port stays open to whoever was meant to have it.
     """
     for _ in range(1000):
         port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
-        claim = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        with contextlib.suppress(OSError):
-            claim.bind((LOOPBACK, port))
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as reservation, contextlib.suppress(OSError):
+            reservation.bind((LOOPBACK, port))
             if port_is_free(port):
-                claim.detach()
-                return port
-        claim.close()
+                return port, reservation.detach()
     raise LaunchError(f"found no free port from {_PORTS.start} to {_PORTS.stop - 1}; is loopback up?")

@@ -1,40 +1,100 @@
-"""A rank's side of ``distcore run``: telling the launcher how it fares, and answering its signals."""
+"""A rank's side of ``distcore run``: reporting events and progress. With no launcher, these functions do nothing.
+
+Reports only help the launcher to explain what happens, so a report that cannot be written is never an error.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
-import threading
+import sys
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-#: The launcher's named pipe, and what it calls this process.
+if TYPE_CHECKING:
+    from distcore.cluster.monitor import Backend
+    from distcore.cluster.reporter import Reporter
+
+#: The launcher's named pipe, and its name for this process.
 EVENTS = "DISTCORE_EVENTS"
 PROCESS = "DISTCORE_PROCESS"
 JOIN_TIMEOUT = "DISTCORE_JOIN_TIMEOUT"
 DEFAULT_JOIN_TIMEOUT = 600.0
 
+Event = Literal["joining", "joined", "reporting", "stopping", "failing", "cannot exit", "spent"]
 
-def notify(event: Literal["joining", "joined", "stopping", "failing"]) -> None:
-    """Tell the launcher, if there is one. It only sharpens the launcher's messages, so it never fails."""
+_reporter: Reporter | None = None
+_is_forked_helper = False
+
+
+def notify(event: Event, detail: str = "") -> None:
+    """Send an event to the launcher."""
     with contextlib.suppress(KeyError, OSError):
-        message = f"{event} {os.environ[PROCESS]}\n".encode()
+        line = "\t".join([event, os.environ[PROCESS], " ".join(detail[:400].split())])
         pipe = os.open(os.environ[EVENTS], os.O_WRONLY | os.O_NONBLOCK)
         try:
-            os.write(pipe, message)
+            os.write(pipe, f"{line}\n".encode(errors="replace"))
         finally:
             os.close(pipe)
 
 
+def launcher_directory() -> str | None:
+    """The job's private folder, if ``distcore run`` started this process."""
+    return os.path.dirname(os.environ.get(EVENTS, "")) or None
+
+
+def reporter() -> Reporter | None:
+    """This process's reporter, which is started on first use."""
+    global _reporter
+    if _reporter is None and not _is_forked_helper and PROCESS in os.environ and (directory := launcher_directory()):
+        from distcore.cluster.reporter import Reporter
+
+        with contextlib.suppress(OSError):
+            _reporter = Reporter(directory, os.environ[PROCESS], notify)
+            os.register_at_fork(after_in_child=_stop_reporting)
+    return _reporter
+
+
+def _stop_reporting() -> None:
+    """A forked helper, such as a data loader's worker, does not speak for the rank."""
+    global _reporter, _is_forked_helper
+    _reporter, _is_forked_helper = None, True
+
+
+def report_joining(backend: Backend) -> None:
+    if current := reporter():
+        current.begin(backend)
+    notify("joining")
+
+
+def report_joined() -> None:
+    if _reporter:
+        _reporter.joined()
+    notify("joined")
+
+
+def report_left(error: BaseException | None) -> None:
+    """This rank is no longer in the job. ``error`` is what made it leave, if anything did."""
+    if _reporter:
+        _reporter.left(error)
+
+
 def report_progress(step: int | None = None) -> None:
     """Note that this rank has moved on; ``step`` is the number of updates so far, where the caller knows it."""
+    if current := _reporter or reporter():
+        current.progress(step)
 
 
 @contextlib.contextmanager
-def activity(name: str) -> Iterator[None]:
-    """Mark work that may take far longer than a step without being a hang, such as ``"saving"``."""
-    yield
+def activity(name: str, *, on_every_rank: bool = True) -> Iterator[None]:
+    """Mark work that may take far longer than a step without being a hang, such as ``"saving"``.
+
+    Work that is ``on_every_rank`` gets the extra time only once every rank has reached it.
+    """
+    current = reporter()
+    with current.activity(name, on_every_rank, sys.exc_info()[1]) if current else contextlib.nullcontext():
+        yield
 
 
 def print_stack_on_request() -> None:
@@ -43,25 +103,3 @@ def print_stack_on_request() -> None:
         import faulthandler
 
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=True)
-
-
-class StopTrap:
-    """Turns TERM and USR1 into a flag. A handler that the script had installed is still called."""
-
-    def __init__(self) -> None:
-        self.signalled = False
-        self._previous: dict[int, Any] = {}
-
-    def install(self) -> None:
-        if not self._previous and threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGUSR1)}
-
-    def remove(self) -> None:
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _note(self, number: int, frame: Any) -> None:
-        self.signalled = True
-        if callable(previous := self._previous.get(number)):
-            previous(number, frame)

@@ -10,12 +10,14 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from distcore.cluster import rank
-from distcore.cluster.environment import ClusterEnvironment
+from distcore.cluster.environment import PRIORITY_LOCAL, ClusterEnvironment
+from distcore.cluster.progress import STOP_FILE
+from distcore.cluster.stop_signals import StopTrap
 from distcore.config.secret import masked
 from distcore.config.values import as_number
 from distcore.errors import ConfigError, DistcoreWarning, LaunchError, PluginError
@@ -40,9 +42,11 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Process:
-    """One process for ``distcore run`` to start: a worker's global ``rank``, or the index within another role."""
+    """One process for ``distcore run`` to start."""
 
+    #: A worker's global rank, or the process's index within another role.
     rank: int
+    #: ``worker``, or a name of the backend's own such as ``server``. Other roles are ended once the workers finish.
     role: str = "worker"
     #: The backend's own variables; the launcher adds the RANK convention for workers.
     env: Mapping[str, str] = field(default_factory=dict)
@@ -56,6 +60,7 @@ class Strategy(ABC):
     Creating one touches nothing. The framework is first imported by ``native`` or ``setup()``.
     """
 
+    #: The backend's name, which is also that of its config section.
     name: ClassVar[str]
     #: The model of the config section that has this backend's name.
     Options: ClassVar[type[BaseModel] | None] = None
@@ -76,18 +81,21 @@ class Strategy(ABC):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         # Scripts call setup(), teardown() and describe() directly, and released plugins override them without calling
-        # super(), so the core can do its share of each only by wrapping the override.
+        # super(), so the only way for the core to run its own part of each is to wrap the override.
         super().__init_subclass__(**keywords)
         for name, wrapper in (("setup", cls._setup), ("teardown", cls._teardown), ("describe", cls._describe)):
-            setattr(cls, name, _outermost(name, getattr(cls, name), wrapper))
+            setattr(cls, name, _wrap_outermost_call(name, getattr(cls, name), wrapper))
 
     def __init__(self, plan: Plan, environment: ClusterEnvironment) -> None:
+        #: The job's config, with every ``auto`` worked out.
         self.plan = plan
+        #: Where this process runs, and its rank.
         self.environment = environment
         #: True while ``teardown()`` runs for an exception: it must then not wait for the other ranks.
         self.is_failing = False
-        self._outer_environ: dict[str, str] | None = None
-        self._trap = rank.StopTrap()
+        self._environ_before_setup: dict[str, str] | None = None
+        self._trap = StopTrap()
+        self._exit_error: BaseException | None = None
         #: What must finish while the ranks can still reach each other, such as a save in the background.
         self._before_teardown = ExitStack()
 
@@ -118,7 +126,7 @@ class Strategy(ABC):
 
     @classmethod
     def check(cls, plan: Plan) -> Iterable[Finding]:
-        """What this backend cannot do with the plan, judged without the framework or this machine."""
+        """What this backend cannot do with the plan, decided without importing the framework or inspecting the host."""
         return []
 
     @classmethod
@@ -169,7 +177,7 @@ class Strategy(ABC):
     @property
     def is_set_up(self) -> bool:
         """Whether this is between ``setup()`` and ``teardown()``."""
-        return self._outer_environ is not None
+        return self._environ_before_setup is not None
 
     @property
     def is_worker(self) -> bool:
@@ -184,8 +192,8 @@ class Strategy(ABC):
     @property
     def is_distributed(self) -> bool:
         """Whether the job has other processes."""
-        own_ranks = self.starts_own_ranks and self.plan.world_size > 1
-        return own_ranks or self.environment.world_size > 1 or not self.is_worker
+        will_start_ranks = self.starts_own_ranks and self.plan.world_size > 1
+        return will_start_ranks or self.environment.world_size > 1 or not self.is_worker
 
     @property
     def data_rank(self) -> int | None:
@@ -226,7 +234,7 @@ class Strategy(ABC):
 
     def activity(self, name: str) -> AbstractContextManager[None]:
         """Mark a ``with`` block that may take far longer than a step without being a hang, such as ``"uploading"``."""
-        return rank.activity(name)
+        return rank.activity(name, on_every_rank=False)
 
     def pending_collective(self) -> str | None:
         """A description of the collective that this rank has begun and not finished, where the backend can tell.
@@ -236,13 +244,15 @@ class Strategy(ABC):
         return None
 
     def should_stop(self) -> bool:
-        """Whether any worker has been sent TERM or USR1, which the first call starts to trap.
+        """Whether any worker has been sent TERM or USR1. It is a collective, so it turns true on every rank at once.
 
-        It is a collective, so it turns true on every rank at the same call.
+        A launched job traps the signals from ``setup()`` on, and a lone process from the first call.
         """
-        self._trap.install()
-        if is_stopping := bool(self.all_reduce(float(self._trap.signalled), "max")):
+        directory = rank.launcher_directory()
+        was_signalled = self._trap.poll(directory and os.path.join(directory, STOP_FILE))
+        if is_stopping := bool(self.all_reduce(float(was_signalled), "max")):
             rank.notify("stopping")
+        rank.report_progress()
         return is_stopping
 
     def __enter__(self: S) -> S:
@@ -252,7 +262,8 @@ class Strategy(ABC):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.is_failing = error is not None and not (isinstance(error, SystemExit) and not error.code)
         if self.is_failing:
-            rank.notify("failing")  # leaving takes the peers down, and one of them may well exit before we do
+            self._exit_error = error
+            rank.notify("failing")  # leaving makes the other ranks fail, and one of them may exit before this one does
         self.teardown()
 
     def _describe(self, describe: Callable[[], Any]) -> Any:
@@ -261,37 +272,49 @@ class Strategy(ABC):
     def _setup(self, join: Callable[[], None]) -> None:
         if self.is_set_up:
             return
-        self._require_ranks()
-        self._outer_environ = dict(os.environ)
+        self._require_launched_ranks()
+        self._environ_before_setup = dict(os.environ)
         try:
             os.environ.update(self.variables())
-            rank.notify("joining")
+            self._prepare_for_stop_signals()
+            rank.report_joining(self)
             with self.importing_framework():
                 join()
         except BaseException:
-            self._restore()
+            self._restore_process_state()
             raise
-        rank.notify("joined")
+        rank.report_joined()
+
+    def _prepare_for_stop_signals(self) -> None:
+        from distcore.cluster.loader_workers import protect_loader_workers
+
+        if self.is_worker:  # a server must end on TERM
+            protect_loader_workers()
+            if self.environment.priority > PRIORITY_LOCAL or self.is_distributed:
+                self._trap.install()
 
     def _teardown(self, leave: Callable[[], None]) -> None:
         try:
             try:
-                self._before_teardown.close()
+                with rank.activity("saving") if self.is_set_up else nullcontext():
+                    self._before_teardown.close()
             finally:
                 if self.is_set_up:
                     leave()
         finally:
-            self._restore()
+            self._restore_process_state()
 
-    def _restore(self) -> None:
+    def _restore_process_state(self) -> None:
         self._trap.remove()
-        if self._outer_environ is not None:
-            for name in os.environ.keys() - self._outer_environ.keys():
+        if self._environ_before_setup is not None:
+            rank.report_left(self._exit_error)
+            self._exit_error = None
+            for name in os.environ.keys() - self._environ_before_setup.keys():
                 del os.environ[name]
-            os.environ.update(self._outer_environ)
-            self._outer_environ = None
+            os.environ.update(self._environ_before_setup)
+            self._environ_before_setup = None
 
-    def _require_ranks(self) -> None:
+    def _require_launched_ranks(self) -> None:
         environment, resources = self.environment, self.plan.resources
         if environment.creates_processes_externally or (self.starts_own_ranks and self.plan.world_size > 1):
             return
@@ -307,8 +330,8 @@ class Strategy(ABC):
             warnings.warn(f"{message}; on each node, use: distcore run {script}", DistcoreWarning, stacklevel=4)
 
 
-def _outermost(name: str, method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """``method`` inside ``wrapper``, except where it is reached through ``super()``."""
+def _wrap_outermost_call(name: str, method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Run ``method`` inside ``wrapper``, except when a subclass's override calls it through ``super()``."""
 
     @functools.wraps(method)
     def wrapped(self: Strategy, *arguments: object, **keywords: object) -> Any:

@@ -1,1 +1,1 @@
-"""A list of processes in, an exit code out."""
+"""Run one node's share of a job: meet the other nodes, start the processes, watch them, and give an exit code."""

@@ -1,8 +1,9 @@
-"""``distcore run`` on one node: meet the others, resolve the plan for the real world, and launch."""
+"""``distcore run`` on one node: meet the other nodes, resolve the plan for the job's real size, and launch."""
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -14,10 +15,12 @@ from distcore.cluster.network import free_port, port_is_free, route_to
 from distcore.config.job import Config
 from distcore.errors import LaunchError
 from distcore.interfaces.hookspecs import Plugins
-from distcore.launch.model import Command, Roster, Script, Settings, new_job_id
-from distcore.launch.nodes.place import Place
+from distcore.interfaces.strategy import Strategy
+from distcore.launch.early_stop import EarlyStop, StoppedBeforeStart
+from distcore.launch.model import Attempt, Command, NodeJob, Script, Settings, new_job_id, signal_name
+from distcore.launch.nodes.placement import Placement, Roster
+from distcore.launch.parent import launch
 from distcore.launch.process.commands import CONFIG_FILE, commands_for, job_variables
-from distcore.launch.process.keeper import launch
 from distcore.plan.resolved import Plan
 from distcore.resolve.planning import Resolution, resolve
 
@@ -27,29 +30,43 @@ def run_node(
     prepared: Resolution,
     report: Callable[[Resolution], Plan],
     *,
-    place: Place,
+    placement: Placement,
     workers: int,
     environment: ClusterEnvironment,
     script: Script,
     settings: Settings,
+    early_stop: EarlyStop,
 ) -> int:
-    """``report`` shows a resolution's findings, and gives its plan or raises."""
+    """``report`` shows a resolution's findings, and then returns its plan or raises."""
     backend = prepared.backend
-    spare = backend.spare_ports(prepared.sections.get(backend.name), workers) if backend else 0
-    roster = _alone(place, workers) if place.num_nodes == 1 else _meet(place, workers, spare, prepared.config, settings)
-    nodes, own = roster.nodes, roster.nodes[place.node_rank]
+    if backend or settings.stopped_code:  # the script is then expected to call should_stop()
+        early_stop.trap(signal.SIGTERM)
+    spare_ports = tuple(free_port() for _ in range(_count_spare_ports(prepared, workers)))
+    try:
+        if placement.num_nodes == 1:
+            roster = _single_node_roster(placement, workers, spare_ports)
+        else:
+            roster = _meet_other_nodes(placement, workers, spare_ports, prepared.config, settings, early_stop)
+    except (StoppedBeforeStart, LaunchError):
+        if not early_stop.signals:
+            raise
+        return _stopped_before_start(early_stop.signals, settings)
+    nodes, own = roster.nodes, roster.nodes[placement.node_rank]
+    if not (world_size := nodes[-1].ranks.stop):
+        raise LaunchError("every node has -n 0, so the job has no worker; give at least one node a worker")
+    rank_0_node = next(each for each in nodes if each.ranks)
     is_even = len({len(each.ranks) for each in nodes}) == 1
     resources = prepared.config.resources.replace(nodes=len(nodes), procs_per_node=workers if is_even else None)
     prepared = replace(prepared, config=prepared.config.replace(resources=resources))
     node = DistcoreRun(
-        global_rank=own.ranks[0],
-        world_size=nodes[-1].ranks.stop,
+        global_rank=own.ranks[0] if workers else 0,
+        world_size=world_size,
         local_rank=0,
-        local_world_size=workers,
-        node_rank=place.node_rank,
+        local_world_size=workers or None,
+        node_rank=placement.node_rank,
         num_nodes=len(nodes),
-        main_address=roster.main_address,
-        main_port=place.main_port,
+        main_address=roster.main_address if rank_0_node is nodes[0] else rank_0_node.address,
+        main_port=placement.main_port,
         job_id=roster.job_id,
         network_interface=route_to(own.address).interface or environment.network_interface,
         nodes=nodes,
@@ -57,52 +74,96 @@ def run_node(
     plan = report(resolve(plugins, prepared, node))
     directory = _private_directory(prepared.config)
 
-    def commands(attempt: int) -> list[Command]:
-        current = replace(node, restart_count=environment.restart_count + attempt)
-        if len(nodes) == 1:
-            alone = replace(own, ports=tuple(free_port() for _ in range(spare)))
-            port = place.main_port if place.main_port and not attempt else free_port()
-            current = replace(current, main_port=port, nodes=(alone,))
+    def commands(attempt: Attempt) -> list[Command]:
+        current = replace(
+            node,
+            restart_count=environment.restart_count + attempt.number,
+            main_port=attempt.main_port,
+            nodes=tuple(
+                replace(each, ports=tuple(ports)) for each, ports in zip(nodes, attempt.spare_ports, strict=True)
+            ),
+        )
         return commands_for(backend, plan, current, script, settings, directory)
 
-    return launch(commands, settings, directory, roster.links)
+    job = NodeJob(
+        commands=commands,
+        settings=settings,
+        directory=directory,
+        first_attempt=Attempt(main_port=placement.main_port or free_port(), spare_ports=[each.ports for each in nodes]),
+        node_rank=placement.node_rank,
+        connections=roster.connections,
+    )
+    return launch(job, early_stop)
 
 
-def _alone(place: Place, workers: int) -> Roster:
-    if place.main_port and not port_is_free(place.main_port):
-        raise LaunchError(f"port {place.main_port} is in use; choose another --main-port, or omit it for a free one")
-    node = Node(address=route_to(place.main_address).address, ranks=range(workers))
-    return Roster(nodes=(node,), main_address=place.main_address, job_id=place.job_id or new_job_id())
+def _count_spare_ports(prepared: Resolution, workers: int) -> int:
+    """Building a backend's options imports pydantic, which is slow, so a backend that has no use for them is spared."""
+    backend = prepared.backend
+    if backend is None or next(cls for cls in backend.__mro__ if "spare_ports" in vars(cls)) is Strategy:
+        return 0
+    return backend.spare_ports(prepared.sections.get(backend.name), workers)
 
 
-def _meet(place: Place, workers: int, spare: int, config: Config, settings: Settings) -> Roster:
-    from distcore.launch.nodes.rollcall import Seat, roll_call
+def _single_node_roster(placement: Placement, workers: int, spare_ports: tuple[int, ...]) -> Roster:
+    if placement.main_port and not port_is_free(placement.main_port):
+        raise LaunchError(
+            f"port {placement.main_port} is in use; choose another --main-port, or omit it for a free one"
+        )
+    address = placement.local_address or route_to(placement.main_address).address
+    node = Node(address=address, ranks=range(workers), ports=spare_ports)
+    return Roster(nodes=(node,), main_address=placement.main_address, job_id=placement.job_id or new_job_id())
 
-    if settings.max_restarts:
-        raise LaunchError("--max-restarts is for one node; across nodes, let the cluster retry the job")
-    ports = tuple(free_port() for _ in range(spare))
-    return roll_call(Seat(place=place, config=config, workers=workers, ports=ports, timeout=settings.join_timeout))
+
+def _meet_other_nodes(
+    placement: Placement,
+    workers: int,
+    ports: tuple[int, ...],
+    config: Config,
+    settings: Settings,
+    early_stop: EarlyStop,
+) -> Roster:
+    from distcore.launch.nodes.rendezvous import JoinRequest, join_main_node
+    from distcore.launch.nodes.rendezvous_server import RendezvousServer
+
+    request = JoinRequest(placement=placement, config=config, settings=settings, workers=workers, ports=ports)
+    return (
+        RendezvousServer(request).run(early_stop) if placement.node_rank == 0 else join_main_node(request, early_stop)
+    )
 
 
-def run_elastic(config: Config, flags: Sequence[str], script: Script, settings: Settings) -> int:
-    """Hand the job to torchrun, which owns changing membership, and watch torchrun."""
+def _stopped_before_start(signals: Sequence[int], settings: Settings) -> int:
+    print(f"distcore: stopped by {signal_name(signals[0])} before every node had joined; no rank ran", file=sys.stderr)
+    return settings.stopped_code or (128 + signal.SIGTERM if signal.SIGTERM in signals else 0)
+
+
+def run_with_torchrun(
+    config: Config, flags: Sequence[str], script: Script, settings: Settings, early_stop: EarlyStop
+) -> int:
+    """Hand the job to torchrun, which handles nodes that come and go, and watch torchrun."""
     from importlib.util import find_spec
 
     if find_spec("torch") is None:
-        raise LaunchError("elastic membership is torchrun's, and torch is not installed; install it, or fix --nodes")
+        raise LaunchError(
+            "elastic jobs and --numa-binding need torchrun, and torch is not installed; install it, or fix --nodes"
+        )
+    if settings.hang_timeout:
+        raise LaunchError("--hang-timeout cannot watch ranks that torchrun starts; remove it, or give a fixed --nodes")
+    if early_stop.signals:
+        return _stopped_before_start(early_stop.signals, settings)
     directory = _private_directory(config)
     flags = [*flags, *(["-m"] if script.is_module else []), *([] if script.is_python else ["--no-python"])]
     argv = [sys.executable, "-m", "torch.distributed.run", *flags, script.target, *script.arguments]
     command = Command(
         name="torchrun", is_worker=True, argv=argv, env=job_variables(config.env, directory), takes_stdin=True
     )
-    return launch(lambda attempt: [command], replace(settings, max_restarts=0, prefix=False, preload=()), directory, ())
+    settings = replace(settings, max_restarts=0, prefix=False, preload=())
+    return launch(NodeJob(commands=lambda attempt: [command], settings=settings, directory=directory), early_stop)
 
 
 def _private_directory(config: Config) -> str:
     """A folder that only this user can read, since the config in it may hold a secret."""
     try:
-        directory = tempfile.mkdtemp(prefix="distcore-")
+        directory = os.path.abspath(tempfile.mkdtemp(prefix="distcore-"))
         with open(os.path.join(directory, CONFIG_FILE), "w", encoding="ascii") as file:
             file.write(config.to_json())
     except OSError as error:

@@ -33,7 +33,7 @@ class Loop:
             self._timers.pop(name, None)
 
     def run_until(self, is_done: Callable[[], object], seconds: float | None = None) -> None:
-        """Sleep between events: with no timer set, it uses no CPU."""
+        """Handle events until ``is_done()``, or for at most ``seconds``. With no timer set, waiting uses no CPU."""
         if seconds is not None:
             self.after(is_done, seconds, lambda: None)
         while not is_done() and (seconds is None or is_done in self._timers):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from distcore.cluster.environment import Node
-    from distcore.launch.nodes.link import Link
+    from distcore.launch.nodes.connection import Connection
+
+#: The exit code of a job that ``--hang-timeout`` ended. The ``timeout`` program uses the same.
+HANG_EXIT_CODE = 124
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,10 @@ class Command:
     #: Set where ``argv`` is the user's Python script, which a preloaded process runs without ``exec``.
     script: Script | None = None
     takes_stdin: bool = False
+    #: The signals that it starts out ignoring.
+    ignored_signals: Collection[int] = ()
+    #: Which of its streams (1 and 2) go only to its log file.
+    hidden_streams: Collection[int] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +48,15 @@ class Settings:
     grace: float
     join_timeout: float
     max_restarts: int
+    hang_timeout: float | None
+    collective_timeout: float | None
     prefix: bool
     log_dir: str | None
+    #: For a worker's local rank, which of its streams go only to its log file.
+    hidden_streams: Callable[[int], Collection[int]]
+    role_name: str
     preload: Sequence[str]
-    #: The exit code of a job that ``should_stop()`` ended, by which a batch script knows to requeue it.
+    #: The exit code of a job that ``should_stop()`` ended, which tells a batch script to requeue it.
     stopped_code: int
     #: Run the plugins' hooks of these names.
     before_fork: Callable[[], None]
@@ -53,8 +64,32 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One start of the job's processes. Each restart gets new ports."""
+
+    number: int = 0
+    main_port: int | None = None
+    #: For each node, the ports that the backend asked for.
+    spare_ports: Sequence[Sequence[int]] = ((),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeJob:
+    """This node's share of a job."""
+
+    commands: Callable[[Attempt], Sequence[Command]]
+    settings: Settings
+    #: A private folder, which is removed when the job ends.
+    directory: str
+    first_attempt: Attempt = field(default_factory=Attempt)
+    node_rank: int = 0
+    #: On the main node, one to each other node. On the others, the one to the main node.
+    connections: Sequence[Connection] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Failure:
-    """Why a job ended. It travels between nodes as JSON."""
+    """Why an attempt ended. It travels between nodes as JSON."""
 
     name: str
     host: str
@@ -62,21 +97,16 @@ class Failure:
     code: int
     reason: str
     stderr: str = ""
+    #: The traceback of an exception that the process was handling when it ended.
+    exception: str = ""
+    #: True for what cannot be the consequence of another rank's failure, such as a hang or the kernel's SIGKILL.
+    is_root_cause: bool = False
 
     def __str__(self) -> str:
-        tail = "".join(f"\n  | {line}" for line in self.stderr.splitlines())
-        return f"{self.name} on {self.host} {self.reason}" + (f"; its last lines of stderr:{tail}" if tail else "")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Roster:
-    """Who is in the job."""
-
-    nodes: tuple[Node, ...]
-    main_address: str
-    job_id: str
-    #: On the main node, one to each other node; elsewhere, the one to the main node.
-    links: Sequence[Link] = ()
+        title = "; the exception that it was handling:" if self.exception else "; its last lines of stderr:"
+        quoted = "".join(f"\n  | {line}" for line in (self.exception or self.stderr).splitlines())
+        where = f" on {self.host}" if self.host else ""
+        return f"{self.name}{where} {self.reason}" + (title + quoted if quoted else "")
 
 
 def new_job_id() -> str:

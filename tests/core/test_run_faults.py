@@ -280,6 +280,6 @@ def test_mistakes_are_one_clear_line(cli, script):
 
 
 def test_without_linuxs_facilities_process_groups_do(cli, script, ready, is_alive, install):
-    install("elsewhere", "import distcore.launch.tree as tree; tree._prctl = None")
+    install("elsewhere", "import distcore.launch.process.tree as tree; tree._prctl = None")
     cli("run", script("ready(pid=subprocess.Popen(['sleep', '600']).pid); sys.exit(3)"), code=3)
     assert not is_alive(ready(1)[0])

@@ -170,10 +170,6 @@ def test_strangers_and_other_jobs_are_ignored(node, script, port, until):
         assert finish(main, node(1, "--job-id", "ours", name))[:2] == ([0, 0], "0\n1\n")
 
 
-def test_restarts_across_nodes_are_the_clusters(node, script):
-    assert "let the cluster retry" in finish(node(0, "--max-restarts", 1, script("")))[2][0]
-
-
 @pytest.fixture
 def two_hosts(require_programs):
     """Two namespaces on one cable. As on Debian, each maps its own name to 127.0.1.1."""

@@ -1,90 +1,133 @@
-"""The other nodes of a running job. The main node passes on what each one says."""
+"""The other nodes of a running job. Each is connected to the main node, which relays what the others must hear."""
 
 from __future__ import annotations
 
 import functools
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from distcore.launch.loop import Loop
 from distcore.launch.model import Failure
-from distcore.launch.nodes.link import Link
+from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL, Connection, Message, encode
+
+Handler = Callable[[Message, Connection], None]
+
+#: Counting intervals rather than seconds means that a job that was suspended as a whole loses no node when it resumes.
+_MOST_MISSED_HEARTBEATS = 10
+_SECONDS_TO_LEAVE = 1.0
 
 
 class Peers:
-    def __init__(self, loop: Loop, links: Sequence[Link]) -> None:
-        self._loop, self.links = loop, list(links)
-        self._is_main = all(link.node != 0 for link in links)
-        self._working: set[Link | None] = {None, *links}
+    def __init__(self, loop: Loop, connections: Sequence[Connection]) -> None:
+        self._loop, self.connections = loop, list(connections)
+        self.is_main = all(connection.node != 0 for connection in connections)
+        #: The first node that was lost or has left, in words.
+        self.departed: str | None = None
         #: Whether every worker of every node has exited 0.
         self.all_done = False
+        #: Handlers for the events that do not belong to one attempt.
+        self.handlers: dict[str, Handler] = {}
+        self._unfinished: set[Connection | None] = set()
+        self._heartbeat_checks = 0
+        self._is_paused = True
+        self._on_failure: Callable[[Failure, Connection], None] = lambda failure, source: None
+        self._on_message: Handler = lambda message, source: None
 
-    def listen(self, on_event: Callable[[str, str], object], on_failure: Callable[[Failure], None]) -> None:
-        self._on_event, self._on_failure = on_event, on_failure
-        for link in self.links:
-            self._loop.watch(link.socket.fileno(), functools.partial(self._read, link))
-            self._deliver(link)
+    def start_attempt(self, on_failure: Callable[[Failure, Connection], None], on_message: Handler) -> None:
+        self._on_failure, self._on_message, self._is_paused = on_failure, on_message, False
+        self._unfinished = {None, *self.connections}
+        for connection in list(self.connections):
+            self._loop.watch(connection.socket.fileno(), functools.partial(self._read, connection))
+            self._deliver(connection)
+        if self.connections:
+            self._loop.after(self, HEARTBEAT_INTERVAL, self._check_heartbeats)
 
-    def tell(self, event: str, name: str) -> None:
-        self._send({"event": event, "name": name})
+    def pause(self) -> None:
+        """Keep further messages for the next attempt."""
+        self._is_paused = True
 
-    def tell_failure(self, failure: Failure) -> None:
-        self._send({"event": "failed", "failure": asdict(failure)})
+    def send(self, message: Message, except_to: Connection | None = None) -> None:
+        data = encode(message) if self.connections else b""
+        for connection in self.connections:
+            if connection is not except_to:
+                connection.send(data)
 
-    def tell_done(self, link: Link | None = None) -> None:
-        """The workers of this node, or of that link's, have all exited 0."""
-        self._working.discard(link)
-        if not self._is_main:
-            self._send({"event": "done"})
-        elif not self._working:
+    def send_failure(self, failure: Failure, except_to: Connection | None = None) -> None:
+        self.send({"event": "failed", "failure": asdict(failure)}, except_to)
+
+    def report_done(self, connection: Connection | None = None) -> None:
+        """The workers of this node, or of the node at ``connection``, have all exited 0."""
+        self._unfinished.discard(connection)
+        if not self.is_main:
+            self.send({"event": "done"})
+        elif not self._unfinished:
             self.all_done = True
-            self._send({"event": "all done"})
+            self.send({"event": "all done"})
 
-    def hang_up(self) -> None:
-        for link in list(self.links):
-            self._close(link)
+    def leave(self) -> None:
+        """Let the last messages arrive first. Closing a socket that has unread heartbeats would discard them."""
+        self.pause()
+        self._on_failure = lambda failure, source: None
+        for connection in self.connections:
+            connection.shut_down(socket.SHUT_WR)
+            self._loop.watch(connection.socket.fileno(), functools.partial(self._read, connection))
+        self._loop.run_until(lambda: not self.connections, _SECONDS_TO_LEAVE)
+        self.disconnect()
 
-    def _close(self, link: Link) -> None:
-        self._loop.unwatch(link.socket.fileno())
-        self.links.remove(link)
-        link.socket.close()
+    def disconnect(self) -> None:
+        self._loop.cancel(self)
+        for connection in list(self.connections):
+            self._close(connection)
 
-    def _send(self, message: dict[str, Any], but: Link | None = None) -> None:
-        for link in self.links:
-            if link is not but:
-                link.send(**message)
+    def _close(self, connection: Connection) -> None:
+        self._loop.unwatch(connection.socket.fileno())
+        self.connections.remove(connection)
+        connection.shut_down()
 
-    def _read(self, link: Link) -> None:
-        if link.receive():
-            return self._deliver(link)
-        self._close(link)
-        if not self.all_done:
-            reason = "was lost: its launcher was killed, or the network failed"
-            self._fail(Failure(name=f"node {link.node}", host=link.host, code=1, reason=reason), link)
+    def _check_heartbeats(self) -> None:
+        self._heartbeat_checks += 1
+        for connection in list(self.connections):
+            connection.missed_heartbeats += 1
+            if connection.missed_heartbeats > _MOST_MISSED_HEARTBEATS:
+                seconds = _MOST_MISSED_HEARTBEATS * HEARTBEAT_INTERVAL
+                self._lose(connection, f"has sent no heartbeat for {seconds:g} s: it is frozen, down or cut off")
+            elif self._heartbeat_checks % 3 == 0:
+                connection.send_heartbeat()  # in case Ctrl-Z has stopped the parent process, which sends the rest
+        self._loop.after(self, HEARTBEAT_INTERVAL, self._check_heartbeats)
 
-    def _deliver(self, link: Link) -> None:
-        while link.inbox:
-            message = link.inbox.pop(0)
-            event = message.get("event")
-            if event == "done":
-                self.tell_done(link)
-            elif event == "all done":
-                self.all_done = True
-            elif event == "failed":
-                self._fail(_failure(message.get("failure"), link), link)
-            else:
-                self._send(message, but=link)
-                self._on_event(str(event), str(message.get("name")))
+    def _read(self, connection: Connection) -> None:
+        if connection.receive():
+            self._deliver(connection)
+        else:
+            self._lose(connection, "was lost: its launcher was killed, or the network failed")
 
-    def _fail(self, failure: Failure, source: Link) -> None:
-        self._send({"event": "failed", "failure": asdict(failure)}, but=source)
-        self._on_failure(failure)
+    def _lose(self, connection: Connection, reason: str) -> None:
+        self._close(connection)
+        name, is_first = f"node {connection.node}", self.departed is None
+        self.departed = self.departed or f"{name} on {connection.host}"
+        if is_first and not self.all_done:
+            self._on_failure(
+                Failure(name=name, host=connection.host, code=1, reason=reason, is_root_cause=True), connection
+            )
 
+    def _deliver(self, connection: Connection) -> None:
+        while connection.inbox and not self._is_paused:
+            try:
+                self._handle(connection.inbox.pop(0), connection)
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
+                if connection in self.connections:
+                    self._lose(connection, f"sent a message that cannot be read ({type(error).__name__}: {error})")
+                return
 
-def _failure(fields: Any, link: Link) -> Failure:
-    try:
-        text = {name: str(fields[name]) for name in ("name", "host", "reason", "stderr")}
-        return Failure(code=int(fields["code"]) % 256 or 1, **text)
-    except (KeyError, TypeError, ValueError, OverflowError):
-        return Failure(name=f"node {link.node}", host=link.host, code=1, reason="failed")
+    def _handle(self, message: Message, source: Connection) -> None:
+        event = message["event"]
+        if event == "done":
+            self.report_done(source)
+        elif event == "all done":
+            self.all_done = True
+        elif event == "failed":
+            fields = message["failure"]
+            self._on_failure(Failure(**{**fields, "code": int(fields["code"]) % 256 or 1}), source)
+        else:
+            self.handlers.get(event, self._on_message)(message, source)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
 from distcore.cluster import rank
 from distcore.cluster.environment import RANK_VARIABLES, ClusterEnvironment
+from distcore.cluster.progress import EVENTS_FILE
+from distcore.errors import LaunchError
 from distcore.interfaces.strategy import Process, Strategy
 from distcore.launch.model import Command, Script, Settings
-from distcore.launch.process.keeper import EVENTS_FILE
 from distcore.plan.resolved import Plan
 from distcore.resolve.detect import FORCE
 from distcore.resolve.read import JOB_CONFIG
@@ -25,7 +27,7 @@ def argv_of(script: Script) -> list[str]:
 
 
 def job_variables(env: Mapping[str, str], directory: str) -> dict[str, str]:
-    """What every process gets. An environment that was forced by name was the node's, and is not its ranks'."""
+    """The variables that every process gets. DISTCORE_ENVIRONMENT is left out: it describes the node, not the ranks."""
     inherited = {name: value for name, value in os.environ.items() if name != FORCE}
     return {**inherited, **env, JOB_CONFIG: os.path.join(directory, CONFIG_FILE)}
 
@@ -39,6 +41,8 @@ def commands_for(
     directory: str,
 ) -> list[Command]:
     processes = list(backend(plan, node).processes(plan, node) if backend else Strategy.processes(plan, node))
+    if not processes:
+        raise LaunchError("-n 0 is for a node that runs only servers, and this job has none for it; raise -n")
     ranks = node.nodes[node.node_rank or 0].ranks
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "PYTHONUNBUFFERED": "1"}
     if len(processes) > 1:
@@ -51,7 +55,7 @@ def commands_for(
         **{name: value for name, value in inherited if name not in RANK_VARIABLES.values()},
         "DISTCORE_JOB_ID": str(node.job_id),
         rank.EVENTS: os.path.join(directory, EVENTS_FILE),
-        # The framework's own limit comes second, so that the launcher can first name who is missing.
+        # The framework's own limit is a little longer, so that the launcher can first name the missing ranks.
         rank.JOIN_TIMEOUT: str(settings.join_timeout + 5),
         "TORCHELASTIC_RUN_ID": str(node.job_id),
         "TORCHELASTIC_RESTART_COUNT": str(node.restart_count),
@@ -59,13 +63,16 @@ def commands_for(
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
     }
+    # A scheduler sends its warning, USR1, to every process. Servers must outlast the workers that save, and a script
+    # that is expected to call should_stop() must survive it while it is still importing its framework.
+    workers_ignore_warning = backend is not None or bool(settings.stopped_code)
 
     def command(process: Process) -> Command:
         is_worker = process.role == "worker"
         name = f"{'rank' if is_worker else process.role} {process.rank}"
         if is_worker:
             own = replace(node, global_rank=process.rank, local_rank=ranks.index(process.rank)).variables()
-            own |= {"ROLE_NAME": "default", "ROLE_WORLD_SIZE": str(node.world_size)}
+            own |= {"ROLE_NAME": settings.role_name, "ROLE_WORLD_SIZE": str(node.world_size)}
         else:
             own = {key: value for key, value in node.variables().items() if key not in ("RANK", "LOCAL_RANK")}
         own |= {
@@ -81,6 +88,8 @@ def commands_for(
             env={**shared, **own, **process.env},
             script=script if script.is_python and not process.command else None,
             takes_stdin=is_worker and process.rank == 0,
+            ignored_signals=[signal.SIGUSR1] if workers_ignore_warning or not is_worker else [],
+            hidden_streams=settings.hidden_streams(ranks.index(process.rank)) if is_worker else [],
         )
 
     return [command(process) for process in processes]

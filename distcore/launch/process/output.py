@@ -1,79 +1,42 @@
-"""Relay the processes' output in whole, prefixed lines, without ever blocking the supervisor."""
+"""Relay a process's output in whole lines, with its name in front of each."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import select
-from typing import BinaryIO
 
 from distcore.launch.loop import Loop
+from distcore.launch.process.sinks import Sink
 
 _LINE_START = re.compile(rb"\n(?=.)|\r(?=[^\r\n])", re.DOTALL)
-_PROMPT = (b") ", b"> ", b"? ")
-_BACKLOG = 4 << 20
+_PROMPT_ENDINGS = (b") ", b"> ", b"? ")
 _LONGEST_LINE = 16 << 20
 
 
-class Sink:
-    """One of the launcher's own streams. When its reader falls behind, the processes wait as they would alone."""
-
-    def __init__(self, loop: Loop, fd: int) -> None:
-        self.fd, self._loop = fd, loop
-        self.is_terminal = os.isatty(fd)
-        self.backlog = bytearray()
-        #: Who wrote the line that has no newline yet.
-        self.writer: object = None
-        self.paused: list[Stream] = []
-        self._is_closed = False
-
-    def write(self, writer: object, data: bytes) -> None:
-        if self._is_closed or not data:
-            return
-        if self.writer not in (None, writer):
-            self.backlog += b"\n"
-        self.backlog += data
-        self.writer = None if data.endswith(b"\n") else writer
-        self._flush()
-
-    def _flush(self) -> None:
-        # O_NONBLOCK would change the stream for everyone who shares it. A write this small cannot block once ready.
-        try:
-            while self.backlog and select.select([], [self.fd], [], 0)[1]:
-                del self.backlog[: os.write(self.fd, self.backlog[: select.PIPE_BUF])]
-        except BlockingIOError:
-            pass
-        except OSError:  # the reader has gone, as after `| head`; the job goes on
-            self._is_closed = True
-            self.backlog.clear()
-        if self.backlog:
-            self._loop.watch(self.fd, self._flush, writable=True)
-            return
-        self._loop.unwatch(self.fd)
-        while self.paused:
-            self.paused.pop().resume()
-
-
-def open_sinks(loop: Loop) -> tuple[Sink, Sink]:
-    """stdout and stderr; one Sink where both are one file, so that their lines cannot cut into each other."""
-    out = Sink(loop, 1)
-    return out, out if os.path.sameopenfile(1, 2) else Sink(loop, 2)
-
-
 class Stream:
-    """One process's stdout or stderr. It is a terminal where ours is, so that progress bars draw."""
+    """One process's stdout or stderr. It is a terminal if the launcher's is, so that progress bars are drawn.
+
+    With no ``sink``, the output goes only to the ``log``.
+    """
 
     def __init__(
-        self, loop: Loop, sink: Sink, prefix: str, log: BinaryIO | None, *, is_alone: bool, prompts: bool
+        self,
+        loop: Loop,
+        sink: Sink | None,
+        prefix: str,
+        log: Sink | None,
+        *,
+        is_only_process: bool,
+        shows_prompts: bool,
     ) -> None:
         self._loop, self._sink, self._prefix, self._log = loop, sink, prefix.encode(), log
-        # Half a line is worth showing to a person, or where no other process can cut into it.
-        self._shows_halves, self._prompts = is_alone or sink.is_terminal, prompts
-        self.fd, self.child_end = _open_terminal(sink.fd, len(prefix)) if sink.is_terminal else os.pipe()
+        terminal = sink.fd if sink and sink.is_terminal else None
+        # An unfinished line is worth showing to a person, or where no other process can cut into it.
+        self._shows_unfinished_lines, self._shows_prompts = is_only_process or terminal is not None, shows_prompts
+        self.fd, self.child_end = os.pipe() if terminal is None else _open_terminal(terminal, len(prefix))
         os.set_blocking(self.fd, False)
         self._held = bytearray()
-        self._last = b"\n"
+        self._last_byte = b"\n"
         self._tail = b""
         self.resume()
 
@@ -86,48 +49,49 @@ class Stream:
             data = os.read(self.fd, 1 << 16)
         except BlockingIOError:
             return False
-        except OSError:  # a terminal's way of saying that its last writer has gone
+        except OSError:  # how a terminal reports that its last writer has gone
             data = b""
         if not data:
-            self._release()
+            self._write_held()
             self._loop.unwatch(self.fd)
             os.close(self.fd)
             self.fd = -1
             return False
-        self._take(data)
-        if len(self._sink.backlog) > _BACKLOG:
+        self._relay(data)
+        if self._sink and self._sink.is_congested:
             self._loop.unwatch(self.fd)
-            self._sink.paused.append(self)
+            self._sink.on_drained.append(self.resume)
         return True
 
-    def _take(self, data: bytes) -> None:
+    def _relay(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-8192:]
-        if self._log is not None:
-            with contextlib.suppress(OSError):  # a full disk must not end the job, whose output still shows
-                self._log.write(data)
+        if self._log:
+            self._log.write_unchanged(data)
+        if self._sink is None:
+            return
         lines, newline, rest = data.rpartition(b"\n")
         if newline:
             self._held += lines + newline
-            self._release()
+            self._write_held()
         self._held += rest
-        if b"\r" in rest or self._sink.writer is self or len(self._held) > _LONGEST_LINE:
-            self._release()
-        elif self._held and (self._shows_halves or (self._prompts and rest.endswith(_PROMPT))):
-            self._loop.after(self, 0.2, self._release)
+        if b"\r" in rest or self._sink.open_line_writer is self or len(self._held) > _LONGEST_LINE:
+            self._write_held()
+        elif self._held and (self._shows_unfinished_lines or (self._shows_prompts and rest.endswith(_PROMPT_ENDINGS))):
+            self._loop.after(self, 0.2, self._write_held)
 
-    def _release(self) -> None:
-        """Write what is held back. Short of a newline, that is a progress bar, a prompt or the end of the stream."""
+    def _write_held(self) -> None:
+        """Write what is held back. If it lacks a newline, it is a progress bar, a prompt or the end of the stream."""
         self._loop.cancel(self)
         data, self._held = bytes(self._held), bytearray()
-        if not data:
+        if not data or self._sink is None:
             return
-        last, self._last = self._last if self._sink.writer is self else b"\n", data[-1:]
+        last, self._last_byte = self._last_byte if self._sink.open_line_writer is self else b"\n", data[-1:]
         if self._prefix:
             data = _LINE_START.sub(rb"\g<0>" + self._prefix, last + data)[1:]
         self._sink.write(self, data)
 
     def drain(self) -> None:
-        """Take what an ended process left in the pipe. A descendant that keeps writing cannot hold us here."""
+        """Read what an exited process left in the pipe, up to a limit, since a descendant may keep writing."""
         for _ in range(64):
             if self.fd < 0 or not self._read():
                 break
@@ -139,17 +103,15 @@ class Stream:
 
     def close(self) -> None:
         self.drain()
-        self._release()
+        self._write_held()
         if self.fd >= 0:
             self._loop.unwatch(self.fd)
-        self.abandon()
+        self.close_without_writing()
 
-    def abandon(self) -> None:
-        """Close our ends and write nothing, as a forked rank must."""
+    def close_without_writing(self) -> None:
+        """For a forked rank, which must not repeat what the launcher holds."""
         if self.fd >= 0:
             os.close(self.fd)
-        if self._log is not None:
-            self._log.close()
         self.fd = -1
 
 

@@ -1,21 +1,23 @@
-"""Start one process: by exec, or, when modules are preloaded, by carrying on in the fork."""
+"""Start one process: with exec, or, when modules are preloaded, by running the script in the fork."""
 
 from __future__ import annotations
 
 import importlib
 import os
+import resource
 import signal
 import sys
 import types
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from distcore._interrupt import restore_excepthook
 from distcore.cluster import rank
 from distcore.errors import LaunchError
 from distcore.launch.model import Command, Script, Settings
 from distcore.launch.process import tree
 
-#: What the launcher handles, and so must set back for its children.
+#: The signals that the launcher handles, and so must reset in its children.
 RELAYED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
 _HANDLED = (*RELAYED, signal.SIGCHLD)
 
@@ -29,7 +31,7 @@ class BecomeRank(BaseException):
 
 def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int:
     parent = os.getpid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # or the launcher's handlers could swallow the child's first
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # or the launcher's handlers could swallow a signal to the child
     try:
         pid = os.fork()
     except OSError:
@@ -48,9 +50,7 @@ def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         signal.set_wakeup_fd(-1)
-        # USR2 asks for stacks, and must not kill a script that has none to give. A scheduler sends its warning, USR1,
-        # to every process, and servers must outlast the workers that save.
-        ignored = (signal.SIGUSR2,) if command.is_worker else (signal.SIGUSR2, signal.SIGUSR1)
+        ignored = {signal.SIGUSR2, *command.ignored_signals}  # USR2 asks for stacks, and must not kill a script
         for number in _HANDLED:
             signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
@@ -66,15 +66,26 @@ def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int
     raise BecomeRank(command.script)
 
 
+def allow_open_files(count: int) -> None:
+    """Raise the soft limit, which is often 1024, so that ``count`` files can be open beside the usual few."""
+    count += 64
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+        except (OSError, ValueError):
+            raise LaunchError(f"this job needs {count} open files, and the limit is {hard}; raise ulimit -n") from None
+
+
 def preload(commands: Sequence[Command], settings: Settings) -> None:
     """Import the modules once, under the variables that every rank shares, since many are read only at import."""
     ranks = [command for command in commands if command.script]
-    script = ranks[0].script
-    assert script is not None
+    if not ranks or (script := ranks[0].script) is None:
+        return
     _replace_environ(
         {name: value for name, value in ranks[0].env.items() if all(r.env.get(name) == value for r in ranks)}
     )
-    # A fork keeps no thread but its own, so a pool that was started here would deadlock the ranks.
+    # A fork copies no other thread, so a thread pool that was started here would deadlock the ranks.
     pools = [name for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if name in os.environ]
     os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", *pools], "1"))
     if sys.path and not getattr(sys.flags, "safe_path", sys.flags.isolated):
@@ -116,6 +127,7 @@ def run_preloaded(script: Script, settings: Settings) -> NoReturn:
     import runpy
     import traceback
 
+    restore_excepthook()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, write_through=True)  # type: ignore[union-attr]
@@ -139,6 +151,7 @@ def run_preloaded(script: Script, settings: Settings) -> NoReturn:
         for frame, _ in traceback.walk_tb(frames):
             if frames and frames.tb_next and frame.f_globals["__name__"] in (__name__, "runpy"):
                 frames = frames.tb_next
+        sys.last_value = error  # as Python does for an uncaught exception
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
     sys.exit(0)

@@ -1,4 +1,4 @@
-"""The launcher's descendants. Linux can find every one; elsewhere the ranks' process groups have to do."""
+"""The launcher's descendants. Linux can find every one; elsewhere the ranks' process groups are used instead."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
+#: Two results of ``state_of``: stopped by a signal, and stopped by a debugger such as gdb.
+STOPPED, TRACED = "T", "t"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" else None
 
 
-def _set(option: int, value: int) -> None:
+def _set_process_option(option: int, value: int) -> None:
     if _prctl is not None:
         _prctl(option, *(ctypes.c_ulong(each) for each in (value, 0, 0, 0)))
 
 
 def adopt_orphans() -> None:
-    """Keep a descendant ours when its parent dies, even one that has left its session."""
-    _set(_PR_SET_CHILD_SUBREAPER, 1)
+    """Become the parent of any descendant whose own parent dies, even one that has left its session."""
+    _set_process_option(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent(parent: int) -> None:
-    _set(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _set_process_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -46,6 +48,15 @@ def descendants(excluding: Collection[int] = ()) -> list[int]:
     for pid in found:
         found += children[pid]
     return found
+
+
+def state_of(pid: int) -> str:
+    """The kernel's one-letter state of a process, or "" where it is unknown."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2][1:2].decode()
+    except OSError:
+        return ""
 
 
 def _has_children() -> bool:
@@ -70,7 +81,7 @@ def send(pid: int, number: int) -> bool:
 
 
 def kill_descendants(excluding: Collection[int] = ()) -> None:
-    """Repeat, since one may fork meanwhile; give up on a process that is stuck in the kernel."""
+    """Repeat until none is left, since one may fork meanwhile. Give up on a process that is stuck in the kernel."""
     deadline = time.monotonic() + 5
     while (pids := descendants(excluding)) and time.monotonic() < deadline:
         for pid in pids:

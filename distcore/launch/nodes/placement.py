@@ -1,66 +1,102 @@
-"""Which node of which job this launcher is, from its flags, its config and its environment."""
+"""Work out which node of which job this launcher is, from its flags, its config and its environment."""
 
 from __future__ import annotations
 
 import os
+import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distcore.cluster.devices import count_devices
-from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, ClusterEnvironment
-from distcore.cluster.network import LOOPBACK
+from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, ClusterEnvironment, Node
+from distcore.cluster.network import LOOPBACK, route_to
 from distcore.config.job import Config
 from distcore.errors import ConfigError, LaunchError
+from distcore.launch.nodes.connection import Connection
 from distcore.plan.sizing import find_world
 
 DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlaceFlags:
+class PlacementFlags:
     node_rank: int | None
     main_address: str | None
     main_port: int | None
     job_id: str | None
     standalone: bool
+    local_addr: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place:
+class Placement:
     num_nodes: int
     node_rank: int
     main_address: str
     #: None, for one node, leaves the choice to the launcher.
     main_port: int | None
     job_id: str | None
+    #: This node's IP address, if the user chose one. By default it is the one that leads to the main node.
+    local_address: str | None
 
 
-def find_place(flags: PlaceFlags, config: Config, environment: ClusterEnvironment) -> Place:
-    nodes, node_rank = _position(flags, config.resources.nodes, environment)
+@dataclass(frozen=True, kw_only=True)
+class Roster:
+    """The nodes of the job, once they have met."""
+
+    nodes: tuple[Node, ...]
+    main_address: str
+    job_id: str
+    connections: Sequence[Connection] = ()
+
+
+def find_placement(flags: PlacementFlags, config: Config, environment: ClusterEnvironment) -> Placement:
+    nodes, node_rank = _node_count_and_rank(flags, config.resources.nodes, environment)
     job_id = flags.job_id or environment.job_id
     if nodes == 1:
         address, port, node_rank = flags.main_address or LOOPBACK, flags.main_port, node_rank or 0
     else:
-        is_shared = environment.num_nodes != 1 or "main_address" in environment.sources  # not a lone host's loopback
-        known = environment.main_address if is_shared else None
+        names_main_node = environment.num_nodes != 1 or "main_address" in environment.sources
+        known = environment.main_address if names_main_node else None
         address, port = flags.main_address or known or "", flags.main_port or environment.main_port or DEFAULT_PORT
     if node_rank is None or not address:
-        message = f"the job has {nodes} nodes, and nothing here says where this one stands"
+        message = f"the job has {nodes} nodes, and nothing here says which of them this is"
         raise LaunchError(f"{message}; pass --node-rank and --main-address")
     if node_rank >= nodes:
         raise LaunchError(f"--node-rank {node_rank} is outside a job of {nodes} node(s), counted from 0; pass --nodes")
-    return Place(num_nodes=nodes, node_rank=node_rank, main_address=address.strip("[]"), main_port=port, job_id=job_id)
+    return Placement(
+        num_nodes=nodes,
+        node_rank=node_rank,
+        main_address=address.strip("[]"),
+        main_port=port,
+        job_id=job_id,
+        local_address=_own_address(flags.local_addr) if flags.local_addr else None,
+    )
 
 
-def _position(flags: PlaceFlags, asked: int | None, environment: ClusterEnvironment) -> tuple[int, int | None]:
+def _own_address(host: str) -> str:
+    address = route_to(host).peer
+    try:
+        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
+    except OSError:
+        raise LaunchError(f"--local-addr {host} is not an address of this node; correct it, or leave it out") from None
+    return address
+
+
+def _node_count_and_rank(
+    flags: PlacementFlags, asked: int | None, environment: ClusterEnvironment
+) -> tuple[int, int | None]:
     """The number of nodes, and this one's index. Flags that give the index overrule a cluster, but not a launcher."""
     is_task = environment.creates_processes_externally
     uses_first_node_only = asked == 1 and not is_task and not environment.node_rank
-    is_placed = flags.standalone or flags.node_rank is not None or uses_first_node_only
-    if (not is_placed or environment.priority >= PRIORITY_LAUNCHER) and (refusal := environment.launch_refusal()):
+    is_placed_by_flags = flags.standalone or flags.node_rank is not None or uses_first_node_only
+    if (not is_placed_by_flags or environment.priority >= PRIORITY_LAUNCHER) and (
+        refusal := environment.launch_refusal()
+    ):
         raise LaunchError(refusal)
     if flags.standalone and (asked or 1) > 1:
         raise LaunchError(f"--standalone means one node, but nodes is {asked}; drop one of them")
-    if is_placed or environment.priority == PRIORITY_LOCAL:
+    if is_placed_by_flags or environment.priority == PRIORITY_LOCAL:
         return 1 if flags.standalone else asked or environment.num_nodes or 1, flags.node_rank
     nodes = environment.world_size if is_task else environment.num_nodes or asked or 1
     if asked not in (None, nodes):
@@ -72,14 +108,14 @@ def _position(flags: PlaceFlags, asked: int | None, environment: ClusterEnvironm
 
 
 def count_workers(config: Config, nodes: int, wanted: str | int | None, environment: ClusterEnvironment) -> int:
-    """This node's workers: ``wanted`` devices, else what the config implies, else what the place expects."""
+    """This node's workers: ``wanted`` devices, else what the config implies, else what the pod or host expects."""
     accelerator, environ = config.resources.accelerator, {**os.environ, **config.env}
     workers = config.resources.procs_per_node
     if workers is None and wanted is None:
         try:
             world, source, _ = find_world(config.replace(resources=config.resources.replace(nodes=nodes)), None)
         except ConfigError:
-            return 1  # resolving the plan reports it, with the rest
+            return 1  # resolving the plan reports this, along with any other mistake
         workers = world // nodes
         wanted = environment.procs_per_node if source == "smallest" else None
     if isinstance(wanted, str):

@@ -1,0 +1,217 @@
+"""A background thread in each rank that samples the training thread's stack and answers the launcher's requests."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import faulthandler
+import itertools
+import json
+import os
+import random
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Collection, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from distcore.cluster import progress
+from distcore.cluster.progress import PROGRESS, SAMPLES, RankFiles
+from distcore.cluster.stop_signals import only_distcore_handles
+
+if TYPE_CHECKING:
+    from distcore.cluster.rank import Event
+
+_SAMPLE_INTERVAL = 0.1
+#: The largest share of a core, and so of the GIL, that sampling may use.
+_SAMPLING_BUDGET = 0.002
+_SECONDS_TO_EXIT = 1.0
+#: The function in which each debugger waits at its prompt, and a part of its module's name.
+_DEBUGGER_PROMPTS = {"interaction": "db", "do_wait_suspend": "pydevd", "interact": "code", "mainloop": "IPython"}
+#: Collectives whose names are ordinary words. They count only inside a framework's ``distributed`` package.
+_TRANSFER = ("send", "recv", "reduce", "gather", "scatter")
+
+
+class Notify(Protocol):
+    def __call__(self, event: Event, detail: str = "") -> None: ...
+
+
+class Backend(Protocol):
+    """What the monitor needs of a Strategy."""
+
+    frameworks: ClassVar[Sequence[str]]
+    compiler_modules: ClassVar[Collection[str]]
+
+    def pending_collective(self) -> str | None: ...
+
+
+class Monitor:
+    def __init__(self, files: RankFiles, record: int, notify: Notify) -> None:
+        self._files, self._record, self._notify = files, record, notify
+        self._backend: Backend | None = None
+        self._training_thread = threading.get_ident()
+        self._taken = self._waiting = 0
+        self._debugging_at = self._compiling_at = 0.0
+        self._has_seen_pending_collective = False
+        self._recent_lines: collections.deque[tuple[int, int]] = collections.deque(maxlen=50)
+        self._has_saved_exception = False
+        self._warned_launcher_at = 0.0
+        self._survived_exception_id = 0
+        self._exit_code = 0
+        self._exiting_since: float | None = None
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(files.requests, 0o600)
+        self._requests = os.open(files.requests, os.O_RDWR | os.O_NONBLOCK)
+        if signal.getsignal(progress.DUMP_SIGNAL) == signal.SIG_DFL:
+            dump = os.open(files.stack_dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.register(progress.DUMP_SIGNAL, file=dump, all_threads=True)
+        self._thread = threading.Thread(target=self._run, name="distcore-monitor", daemon=True)
+        self._thread.start()
+        self._write()
+
+    def watch_this_thread(self, backend: Backend) -> None:
+        self._backend, self._training_thread, self._exit_code = backend, threading.get_ident(), 0
+
+    def stop_watching(self, error: BaseException | None) -> None:
+        self._backend = None
+        if isinstance(error, SystemExit):
+            self._exit_code = error.code if isinstance(error.code, int) else 1
+
+    def made_progress(self, being_handled: BaseException | None) -> None:
+        """An exception under which the rank makes progress, as in a loop inside an ``except`` block, is no failure."""
+        self._survived_exception_id = id(being_handled)
+        if self._has_saved_exception:
+            self.forget_exception()
+
+    def save_exception(self, error: BaseException | None) -> bool:
+        """Save the traceback of an exception that is being handled. Return whether it is the first to be saved."""
+        is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        if error is None or is_clean_exit or id(error) == self._survived_exception_id:
+            return False
+        if is_first := not self._has_saved_exception:
+            self._has_saved_exception = True
+            _replace_file(self._files.exception, "".join(traceback.format_exception(error)))
+            self._write()
+        if time.monotonic() - self._warned_launcher_at > 1:
+            self._warned_launcher_at = time.monotonic()
+            self._notify("failing")
+        return is_first
+
+    def forget_exception(self) -> None:
+        if self._has_saved_exception:
+            self._has_saved_exception = False
+            with contextlib.suppress(OSError):
+                os.remove(self._files.exception)
+            self._write()
+
+    def _run(self) -> None:
+        requests = select.poll()
+        requests.register(self._requests, select.POLLIN)
+        # A fixed interval could fall in step with the training loop. The script's own random stream is left alone.
+        jitter, interval = random.Random(), _SAMPLE_INTERVAL
+        while True:
+            has_request = requests.poll(1000 * interval * jitter.uniform(0.5, 1.5))
+            cpu_before = time.thread_time()
+            with contextlib.suppress(Exception):  # such as a backend that is being torn down
+                if has_request:
+                    self._answer(os.read(self._requests, 64))
+                self._check_for_blocked_exit()
+                self._sample()
+            interval = min(max(_SAMPLE_INTERVAL, (time.thread_time() - cpu_before) / _SAMPLING_BUDGET), 1)
+
+    def _sample(self) -> None:
+        frames = _frames_of(self._training_thread)
+        compilers = self._backend.compiler_modules if self._backend else ()
+        for frame in frames:
+            module, debugger = _module(frame), _DEBUGGER_PROMPTS.get(frame.f_code.co_name)
+            if debugger and debugger in module.partition(".")[0]:
+                self._debugging_at = time.monotonic()
+            elif module in compilers:
+                self._compiling_at = time.monotonic()
+        self._taken += 1
+        if self._collective(frames):
+            self._waiting += 1
+            self._recent_lines.append((0, 0))
+            self.save_exception(_exception_being_handled(self._training_thread))
+        elif frames:
+            self._recent_lines.append((id(frames[0].f_code), frames[0].f_lasti))
+            # A backend with no record of its collectives may be waiting whenever the rank is inside the framework.
+            self._waiting += not self._has_seen_pending_collective and self._is_in_framework(frames)
+        self._write()
+
+    def _collective(self, frames: Sequence[FrameType]) -> str | None:
+        if self._backend and (pending := self._backend.pending_collective()):
+            self._has_seen_pending_collective = True
+            return pending
+        for frame in frames:
+            name = frame.f_code.co_name
+            if progress.is_collective(name) or (name in _TRANSFER and "distributed" in _module(frame)):
+                return name
+        return None
+
+    def _is_in_framework(self, frames: Sequence[FrameType]) -> bool:
+        frameworks = self._backend.frameworks if self._backend else ()
+        return bool(frames) and _module(frames[0]).partition(".")[0] in frameworks
+
+    def _answer(self, requests: bytes) -> None:
+        if progress.REQUEST_EXIT in requests and only_distcore_handles(signal.SIGTERM):
+            os.kill(os.getpid(), signal.SIGKILL)  # what TERM would have done, had it not been trapped for should_stop()
+        if progress.REQUEST_STACK in requests:
+            frames, lines = _frames_of(self._training_thread), list(self._recent_lines)
+            moves = sum(before != after for before, after in itertools.pairwise(lines))
+            answer = {
+                "frames": [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames[::-1]],
+                "collective": self._collective(frames),
+                "is_in_framework": self._is_in_framework(frames),
+                "is_running": moves > len(lines) / 5,
+            }
+            _replace_file(self._files.stack, json.dumps(answer))
+
+    def _check_for_blocked_exit(self) -> None:
+        """After a failure, Python waits for every thread that is not a daemon, and the other ranks would wait too."""
+        error = getattr(sys, "last_value", None)
+        if error is None and not self._exit_code:
+            return
+        frames = _frames_of(threading.main_thread().ident)
+        if not frames or (_module(frames[-1]), frames[-1].f_code.co_name) != ("threading", "_shutdown"):
+            return
+        self._exiting_since = self._exiting_since or time.monotonic()
+        if time.monotonic() - self._exiting_since > _SECONDS_TO_EXIT:
+            self._notify("cannot exit", str(1 if error else self._exit_code))
+            self._exiting_since = float("inf")
+
+    def _write(self) -> None:
+        ids, times = (os.getpid(), self._thread.native_id), (self._debugging_at, self._compiling_at)
+        data = SAMPLES.pack(*ids, self._taken, self._waiting, *times, self._has_saved_exception)
+        with contextlib.suppress(OSError):
+            os.pwrite(self._record, data, PROGRESS.size)
+
+
+def _frames_of(thread: int | None) -> list[FrameType]:
+    """A thread's stack, from the innermost frame outwards."""
+    frames, frame = [], sys._current_frames().get(thread or 0)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _exception_being_handled(thread: int) -> BaseException | None:
+    found: object = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, BaseException) else None
+
+
+def _replace_file(path: str, text: str) -> None:
+    with contextlib.suppress(OSError):
+        with open(f"{path}.new", "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
+        os.replace(f"{path}.new", path)

@@ -1,0 +1,107 @@
+"""Turn a scheduler's TERM or USR1 into a flag that ``should_stop()`` can read."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+#: How long TERM waits for the first ``should_stop()``. A script that never polls must still be ended by it.
+_SECONDS_UNTIL_FIRST_POLL = 30.0
+
+_Disposition = Callable[[int, FrameType | None], object] | int | None
+
+
+class _Handler:
+    """Calls back, and then calls the handler that the script had installed."""
+
+    def __init__(self, number: int, on_signal: Callable[[int], None]) -> None:
+        self.number, self._on_signal = number, on_signal
+        self.previous: _Disposition = signal.getsignal(number)
+        signal.signal(number, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self._on_signal(number)
+        if callable(self.previous):
+            self.previous(number, frame)
+
+    def remove(self) -> None:
+        current: object = signal.getsignal(self.number)
+        if current is self:
+            signal.signal(self.number, signal.SIG_DFL if self.previous is None else self.previous)
+
+
+class StopTrap:
+    def __init__(self) -> None:
+        self._was_signalled = self._was_polled = False
+        self._handlers: list[_Handler] = []
+        self._poll_deadline: threading.Timer | None = None
+
+    def install(self) -> None:
+        """Trap the signals, also where the script has replaced the trap since. Only the main thread can."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        _untrap_term_in_forks()
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) not in self._handlers:
+                self._handlers.append(_Handler(number, self._on_signal))
+
+    def poll(self, stop_file: str | None) -> bool:
+        """Whether a signal has come. ``stop_file`` exists if the launcher got one before this process could."""
+        if not self._was_polled or not self._handlers:
+            self._was_polled = True
+            self.install()
+            self._was_signalled |= stop_file is not None and os.path.exists(stop_file)
+        return self._was_signalled
+
+    def remove(self) -> None:
+        self._was_polled = False
+        if self._poll_deadline:
+            self._poll_deadline.cancel()
+            self._poll_deadline = None
+        while self._handlers and threading.current_thread() is threading.main_thread():
+            self._handlers.pop().remove()
+
+    def _on_signal(self, number: int) -> None:
+        self._was_signalled = True
+        is_fatal_by_default = number == signal.SIGTERM and only_distcore_handles(number)
+        if is_fatal_by_default and not self._was_polled and self._poll_deadline is None:
+            self._poll_deadline = threading.Timer(_SECONDS_UNTIL_FIRST_POLL, self._exit_unless_polled)
+            self._poll_deadline.daemon = True
+            self._poll_deadline.start()
+
+    def _exit_unless_polled(self) -> None:
+        if not self._was_polled:
+            os._exit(128 + signal.SIGTERM)
+
+
+def only_distcore_handles(number: int) -> bool:
+    """Whether the signal is trapped here, and would otherwise end the process."""
+    handler: _Disposition = signal.getsignal(number)
+    is_trapped = isinstance(handler, _Handler)
+    while isinstance(handler, _Handler):
+        handler = handler.previous
+    return is_trapped and handler == signal.SIG_DFL
+
+
+@functools.cache
+def _untrap_term_in_forks() -> None:
+    """A fork inherits the trap, and ``Pool.terminate()`` would then wait for ever for its workers to die."""
+    state = threading.local()
+
+    def block() -> None:  # a TERM that came between the fork and the child's reset would be lost
+        state.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, state.mask)
+
+    def untrap() -> None:
+        while isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
+            handler.remove()
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=untrap)

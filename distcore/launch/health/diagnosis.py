@@ -1,0 +1,122 @@
+"""From every rank's report, work out which ranks the others wait for, and say so in a screenful."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from distcore.launch.health.probe import RankReport
+
+_MOST_GROUPS, _MOST_RANGES, _MOST_HOSTS = 3, 8, 3
+_STATES = {
+    "blocked": "stuck in native code that holds the GIL",
+    "stopped": "stopped by a signal such as SIGSTOP",
+    "traced": "stopped by a debugger",
+    "exited": "has exited",
+    "unknown": "has not called setup()",
+    "unreachable": "its launcher does not answer",
+}
+
+
+def find_culprits(reports: Sequence[RankReport]) -> list[RankReport]:
+    """The ranks that the others wait for, or none where the evidence does not tell them apart."""
+    if frozen := [each for each in reports if each.state in ("stopped", "unreachable")]:
+        return frozen if len(frozen) < len(reports) else []
+    candidates = [each for each in reports if each.state != "exited"]
+    if all(each.collective for each in candidates):
+        if len(candidates) < len(reports):
+            return [each for each in reports if each.state == "exited"]
+        return _outside_the_majority(candidates)
+    total = len(reports)
+    candidates = _prefer(candidates, lambda each: not each.collective)
+    if len(candidates) == total:  # the backend may have no record of its collectives
+        candidates = _prefer(candidates, lambda each: not each.is_in_framework)
+    if len(candidates) == total:
+        fewest = min(each.reports for each in candidates)
+        candidates = _prefer(candidates, lambda each: each.reports == fewest)
+    if len(candidates) == total:
+        return _outside_the_majority(candidates)
+    return _prefer(candidates, lambda each: not each.is_in_framework)
+
+
+def _prefer(reports: list[RankReport], condition: Callable[[RankReport], bool]) -> list[RankReport]:
+    return list(filter(condition, reports)) or reports
+
+
+def _outside_the_majority(reports: Sequence[RankReport]) -> list[RankReport]:
+    largest, *others = _group(reports, lambda each: tuple(each.stack))
+    return list(itertools.chain(*others)) if len(largest) > len(reports) / 2 else []
+
+
+def find_deadlocked_handler(reports: Sequence[RankReport]) -> RankReport | None:
+    """A rank that has raised and then, as in ``finally: engine.save()``, entered a collective that no other will."""
+    others = [each for each in reports if not each.exception]
+    if not others or not all(each.collective for each in reports):
+        return None
+    places = {(each.collective, *each.stack[-2:]) for each in others}
+    return next(
+        (each for each in reports if each.exception and (each.collective, *each.stack[-2:]) not in places), None
+    )
+
+
+def describe(reports: Sequence[RankReport], culprits: Sequence[RankReport]) -> str:
+    """A verdict, and then the stacks. Ranks with identical stacks are grouped, and the culprits come first."""
+    blamed = {each.name for each in culprits}
+    groups = _group(reports, lambda each: (each.name in blamed, each.state, bool(each.collective), *each.stack))
+    groups.sort(key=lambda group: group[0].name not in blamed)
+    lines = [_verdict(reports, culprits, len(groups))]
+    for group in groups[:_MOST_GROUPS]:
+        lines.append(f"  {name_ranks(group)} on {name_hosts(group)}: {_doing(group[0])}")
+        lines += [f"    {line}" for line in group[0].stack]
+        lines += [f"    while handling {line}" for line in group[0].exception.splitlines()[-1:]]
+    if rest := list(itertools.chain(*groups[_MOST_GROUPS:])):
+        lines.append(f"  {name_ranks(rest)}: in {len(groups) - _MOST_GROUPS} other place(s)")
+    return "\n".join(lines)
+
+
+def _verdict(reports: Sequence[RankReport], culprits: Sequence[RankReport], places: int) -> str:
+    are_all_waiting = all(each.collective for each in reports)
+    if culprits:
+        mismatch = "the ranks are in different collectives, and " if are_all_waiting else ""
+        return f"{mismatch}the other ranks wait for {name_ranks(culprits)} on {name_hosts(culprits)}"
+    if len(reports) == 1:
+        return f"{name_ranks(reports)} on {name_hosts(reports)} is stuck"
+    if are_all_waiting and places > 1:
+        return "the ranks are in different collectives, and wait for each other"
+    if are_all_waiting:
+        return "every rank is in the same collective, so the network or a device may have failed"
+    return "every rank is stuck at the same place" if places == 1 else "no rank is seen to wait for another"
+
+
+def _doing(report: RankReport) -> str:
+    facts = [f"after step {report.step}"] if report.step >= 0 else []
+    if report.state in _STATES and not (report.state == "blocked" and report.collective):
+        facts.append(_STATES[report.state])
+    elif report.collective:
+        facts.append(f"waiting in {report.collective}")
+    else:
+        facts.append("running, in no collective" if report.is_running else "in no collective")
+    return ", ".join(facts)
+
+
+def _group(reports: Iterable[RankReport], key: Callable[[RankReport], object]) -> list[list[RankReport]]:
+    """The largest group comes first."""
+    groups = defaultdict(list)
+    for report in reports:
+        groups[key(report)].append(report)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def name_ranks(reports: Sequence[RankReport]) -> str:
+    """Such as ``rank 3`` or ``ranks 0-2, 4-999``."""
+    numbers = sorted(int(each.name.removeprefix("rank ")) for each in reports)
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]]
+    more = f" and {sum(map(len, runs[_MOST_RANGES:]))} more" if runs[_MOST_RANGES:] else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}{more}"
+
+
+def name_hosts(reports: Sequence[RankReport]) -> str:
+    hosts = sorted({each.host for each in reports})
+    return ", ".join(hosts) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"

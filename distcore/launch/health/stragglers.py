@@ -1,0 +1,60 @@
+"""Name a rank that is steadily slower than the rest.
+
+Synchronous ranks all take the same time for a step, so a slow one shows only in that it waits less than the others.
+Each rank's monitor thread samples whether it is waiting. The samples are noisy, so each rank's lag is summed over
+successive windows (a CUSUM test), with limits at which chance should name no rank in a month of training.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+
+from distcore.cluster.progress import Phase
+from distcore.launch.health.probe import RankStatus
+
+#: A window closes once every rank has this many new reports and samples, so that one long pause fills only one.
+_WINDOW_REPORTS, _WINDOW_SAMPLES = 4, 10
+#: A rank may wait this much less of its time than the median rank does without counting as slow.
+_TOLERATED_LAG = 0.2
+_ALARM_SCORE = 25.0
+_MOST_SCORE_PER_WINDOW = _ALARM_SCORE / 3
+
+
+class Stragglers:
+    def __init__(self) -> None:
+        self._window_start: dict[str, RankStatus] = {}
+        self._scores: dict[str, float] = {}
+        self._named: set[str] = set()
+
+    def update(self, statuses: Sequence[RankStatus]) -> list[str]:
+        """Return a message for each rank that has now shown itself to be slow."""
+        start = self._window_start
+        is_training = all(each.phase in (Phase.TRAINING, Phase.AFTER_ACTIVITY) for each in statuses)
+        if len(statuses) < 2 or len(start) != len(statuses) or not is_training or statuses[0].is_starting:
+            self._window_start = {each.name: each for each in statuses}
+            return []
+        samples = min(each.samples - start[each.name].samples for each in statuses)
+        if (
+            samples < _WINDOW_SAMPLES
+            or min(each.reports - start[each.name].reports for each in statuses) < _WINDOW_REPORTS
+        ):
+            return []
+        self._window_start = {each.name: each for each in statuses}
+        shares = [_waiting_share(start[each.name], each) for each in statuses]
+        typical, messages = statistics.median(shares), []
+        for index, status in enumerate(statuses):
+            others = shares[1 - index] if len(shares) == 2 else typical
+            gain = min(samples * (others - shares[index] - _TOLERATED_LAG), _MOST_SCORE_PER_WINDOW)
+            self._scores[status.name] = score = max(self._scores.get(status.name, 0) + gain, 0)
+            if score > _ALARM_SCORE and status.name not in self._named:
+                self._named.add(status.name)
+                messages.append(
+                    f"{status.name} on {status.host} is steadily slower than the rest: they wait about {others:.0%} of "
+                    f"the time, and it waits {shares[index]:.0%}; check its device, its data and the load on its host"
+                )
+        return messages
+
+
+def _waiting_share(before: RankStatus, after: RankStatus) -> float:
+    return (after.waiting_samples - before.waiting_samples) / (after.samples - before.samples)

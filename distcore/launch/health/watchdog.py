@@ -1,0 +1,234 @@
+"""Watch the whole job's progress. Every node sends its ranks' statuses to the main node, which alone judges them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+from distcore.cluster.progress import Phase
+from distcore.launch.health import diagnosis
+from distcore.launch.health.probe import RankReport, RankStatus, StackProbe, read_statuses
+from distcore.launch.health.stragglers import Stragglers
+from distcore.launch.loop import Loop
+from distcore.launch.model import HANG_EXIT_CODE, Failure, Settings
+from distcore.launch.nodes.connection import Connection, Message
+from distcore.launch.nodes.peers import Peers
+from distcore.launch.process.children import Children
+
+_TICK = 0.5
+#: How many statuses a second the main node is sent, at most.
+_STATUS_RATE = 500
+_NODE_ANSWER_TIMEOUT = 2.0
+#: How many times longer than ``--hang-timeout`` the first step, compiling or an activity may take.
+_SLOW_WORK_FACTOR = 10
+#: Without ``--hang-timeout``, a stall is this many times the longest pause so far, and at least the seconds below.
+_STALL_FACTOR = 10
+#: The limit for slow work is under NCCL's own timeout of 600 s, which would blame a healthy rank.
+_SHORTEST_STALL, _SHORTEST_STALL_IN_SLOW_WORK = 30.0, 480.0
+_SECONDS_UNTIL_DEADLOCK_CHECK = 2.0
+
+
+class Watchdog:
+    def __init__(
+        self,
+        loop: Loop,
+        peers: Peers,
+        children: Children,
+        settings: Settings,
+        *,
+        num_nodes: int,
+        say: Callable[[str], None],
+        fail: Callable[[Failure], None],
+    ) -> None:
+        self._loop, self._peers, self._children, self._settings = loop, peers, children, settings
+        self._say, self._fail = say, fail
+        self._interval = _TICK if peers.is_main else max(_TICK, num_nodes / _STATUS_RATE)
+        self._started_at = self._last_tick = time.monotonic()
+        #: For each other node, its latest statuses and when they arrived.
+        self._remote: dict[int, tuple[list[RankStatus], float]] = {}
+        self._stragglers = Stragglers()
+        self._probe: StackProbe | None = None
+        self._collection: _Collection | None = None
+        self._is_stopped = self._has_warned_of_silence = False
+        #: The longest pause that has ended, in training (False) and in slow work (True).
+        self._longest_pause = {False: 0.0, True: 0.0}
+        # The present pause: its length, its kind, whether it was diagnosed, and when to look at the ranks again.
+        self._idle, self._is_slow_work, self._was_diagnosed, self._next_look = 0.0, False, False, 0.0
+        self._recovered_stall_seconds = 0.0
+        loop.after(self, self._interval, self._tick)
+
+    @property
+    def seconds_stalled(self) -> float:
+        """The length of the stalls that were diagnosed and did not end the job."""
+        return self._recovered_stall_seconds + (self._idle if self._was_diagnosed else 0)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._loop.cancel(self, "stacks")
+        if self._probe:
+            self._probe.cancel()
+
+    def on_message(self, message: Message, source: Connection) -> None:
+        if self._is_stopped:
+            return
+        if message["event"] == "statuses":
+            self._remote[source.node] = ([RankStatus(*each) for each in message["ranks"]], time.monotonic())
+        elif message["event"] == "send stacks":
+            reply = {"event": "stacks", "id": message["id"]}
+            self._probe_local_ranks(message["may_wake"], lambda reports: self._peers.send(reply | {"ranks": reports}))
+        elif message["event"] == "stacks" and self._collection and message["id"] == self._collection.id:
+            self._add_reports(source.node, [RankReport(*each) for each in message["ranks"]])
+
+    def _tick(self) -> None:
+        self._loop.after(self, self._interval, self._tick)
+        now = time.monotonic()
+        if now - self._last_tick > self._interval + 3:  # the launcher itself was suspended, presumably with its ranks
+            self._children.resumed_at = now
+        self._last_tick = now
+        statuses = read_statuses(self._children)
+        if not self._peers.is_main:
+            return self._peers.send({"event": "statuses", "ranks": statuses})
+        idle_times = [each.idle for each in statuses]
+        for remote, arrived_at in self._remote.values():
+            statuses += remote
+            idle_times += [each.idle + now - arrived_at for each in remote]
+        if active := [each for each in statuses if each.phase != Phase.LEFT]:
+            for message in self._stragglers.update(statuses)[:3]:
+                self._say(f"warning: {message}")
+            if self._collection is None:
+                self._check(active, min(idle_times))
+        elif not statuses:
+            self._warn_if_nothing_reports(now - self._started_at)
+
+    def _warn_if_nothing_reports(self, seconds: float) -> None:
+        timeout = self._settings.hang_timeout
+        if timeout and seconds > timeout * _SLOW_WORK_FACTOR and not self._has_warned_of_silence:
+            self._has_warned_of_silence = True
+            self._say("warning: --hang-timeout has nothing to watch yet; no rank has called setup() or heartbeat()")
+
+    def _check(self, statuses: Sequence[RankStatus], idle: float) -> None:
+        if idle < self._idle:
+            self._end_pause()
+        slow_work = _slow_work(statuses)
+        self._idle, self._is_slow_work = idle, slow_work is not None
+        if self._was_diagnosed:
+            return
+        limit = self._limit(statuses)
+        is_handling = [each.is_handling_exception for each in statuses]
+        if limit is not None and idle >= limit:
+            if idle >= self._next_look or self._settings.hang_timeout:
+                self._collect(lambda reports: self._diagnose(reports, limit, slow_work), will_end=True)
+        elif any(is_handling) and not all(is_handling) and idle >= max(self._next_look, _SECONDS_UNTIL_DEADLOCK_CHECK):
+            self._next_look = idle + min(idle / 2, 10)
+            self._collect(self._end_if_deadlocked, will_end=False)
+
+    def _end_pause(self) -> None:
+        self._longest_pause[self._is_slow_work] = max(self._longest_pause[self._is_slow_work], self._idle)
+        if self._was_diagnosed:
+            self._recovered_stall_seconds += self._idle
+            self._say(f"the job is making progress again, after {self._idle:.0f} s")
+        self._was_diagnosed, self._next_look = False, 0.0
+
+    def _limit(self, statuses: Sequence[RankStatus]) -> float | None:
+        """The seconds without progress after which the present pause is a stall, or None if there is no telling."""
+        settings, longest = self._settings, self._longest_pause[self._is_slow_work]
+        # Ranks that are late for setup() are named by --join-timeout.
+        joining = settings.join_timeout + 10 if any(each.phase == Phase.JOINING for each in statuses) else 0
+        if settings.hang_timeout:
+            return joining + settings.hang_timeout * (_SLOW_WORK_FACTOR if self._is_slow_work else 1)
+        if all(not each.reports and each.phase == Phase.TRAINING for each in statuses):
+            return None  # a loop of the user's own, which may never report
+        limit = max(_SHORTEST_STALL_IN_SLOW_WORK if self._is_slow_work else _SHORTEST_STALL, _STALL_FACTOR * longest)
+        if settings.collective_timeout and not self._is_slow_work:
+            # Diagnose before the framework's timeout, whose error blames a healthy rank.
+            just_before = max(settings.collective_timeout - 3, settings.collective_timeout / 2, 2)
+            limit = min(limit, just_before) if 2 * longest < just_before else limit
+        return joining + limit
+
+    def _diagnose(self, reports: list[RankReport], limit: float, slow_work: str | None) -> None:
+        idle, timeout = min(each.idle for each in reports), self._settings.hang_timeout
+        if idle < limit - 0.1:  # another node had made progress since its last statuses
+            return
+        if any(each.state == "traced" for each in reports):
+            self._children.resumed_at = time.monotonic()
+            return
+        if not timeout and idle < _SHORTEST_STALL_IN_SLOW_WORK and any(each.is_running for each in reports):
+            self._next_look = idle + limit  # probably work of the script's own, such as an evaluation
+            return
+        culprits, step = diagnosis.find_culprits(reports), max(each.step for each in reports)
+        when = (f" after step {step}" if step >= 0 else "") + (f", {slow_work}" if slow_work else "")
+        text = f"no progress for {idle:.0f} s{when}: {diagnosis.describe(reports, culprits)}"
+        if not any(each.reports for each in reports):
+            text += "\n  No rank has reported any progress. A loop of your own must call strategy.heartbeat()."
+        if not timeout:
+            self._was_diagnosed = True
+            return self._say(f"{text}\n  Nothing has been ended; --hang-timeout would end such a job.")
+        self._say(text)
+        name, host = (diagnosis.name_ranks(culprits), diagnosis.name_hosts(culprits)) if culprits else ("the job", "")
+        reason = f"hung: there was no progress for {idle:.0f} s{when} (see --hang-timeout)"
+        self._fail(Failure(name=name, host=host, code=HANG_EXIT_CODE, reason=reason, is_root_cause=True))
+
+    def _end_if_deadlocked(self, reports: list[RankReport]) -> None:
+        is_still_paused = min(each.idle for each in reports) >= _SECONDS_UNTIL_DEADLOCK_CHECK
+        if is_still_paused and (rank := diagnosis.find_deadlocked_handler(reports)):
+            reason = "raised, and then entered a collective that the other ranks are not in"
+            self._fail(
+                Failure(
+                    name=rank.name, host=rank.host, code=1, reason=reason, exception=rank.exception, is_root_cause=True
+                )
+            )
+
+    def _collect(self, on_done: Callable[[list[RankReport]], None], will_end: bool) -> None:
+        """Ask every rank of the job for a report."""
+        may_wake = will_end and bool(self._settings.hang_timeout)
+        self._collection = _Collection(self._peers.connections, on_done)
+        self._peers.send({"event": "send stacks", "id": self._collection.id, "may_wake": may_wake})
+        self._probe_local_ranks(may_wake, lambda reports: self._add_reports(0, reports))
+        timeout = _NODE_ANSWER_TIMEOUT + len(self._peers.connections) / _STATUS_RATE
+        self._loop.after("stacks", timeout, self._give_up_on_silent_nodes)
+
+    def _probe_local_ranks(self, may_wake: bool, on_done: Callable[[list[RankReport]], None]) -> None:
+        if self._probe:
+            self._probe.cancel()
+        self._probe = StackProbe(self._loop, self._children, may_wake, on_done)
+
+    def _give_up_on_silent_nodes(self) -> None:
+        for each in list(self._collection.awaited.values()) if self._collection else ():
+            if each is not None:
+                self._add_reports(each.node, [RankReport(f"rank {n}", each.host, "unreachable") for n in each.ranks])
+
+    def _add_reports(self, node: int, reports: list[RankReport]) -> None:
+        collection = self._collection
+        if collection is None or node not in collection.awaited:
+            return
+        del collection.awaited[node]
+        collection.reports += reports
+        if not collection.awaited:
+            self._collection = None
+            self._loop.cancel("stacks")
+            collection.on_done(collection.reports)
+
+
+class _Collection:
+    """The reports that have arrived so far in answer to one request."""
+
+    def __init__(self, connections: Sequence[Connection], on_done: Callable[[list[RankReport]], None]) -> None:
+        self.id, self.on_done = time.monotonic_ns(), on_done
+        self.awaited: dict[int, Connection | None] = {0: None} | {each.node: each for each in connections}
+        self.reports: list[RankReport] = []
+
+
+def _slow_work(statuses: Sequence[RankStatus]) -> str | None:
+    """What the job is doing, if that may rightly take far longer than a step."""
+    # A rank that is still training has not reached the others' shared activity, and is what they wait for.
+    have_all_arrived = all(each.phase != Phase.TRAINING or each.is_starting for each in statuses)
+    for each in statuses:
+        if each.phase == Phase.IN_OWN_ACTIVITY or (each.phase == Phase.IN_SHARED_ACTIVITY and have_all_arrived):
+            return f"while {each.activity}"
+    if any(each.is_compiling for each in statuses):
+        return "while compiling"
+    starting = sum(each.is_starting for each in statuses)
+    # Some ranks may never report, so only the job's first few reports can belong to another rank's first step.
+    if starting == len(statuses) or (starting and max(each.reports for each in statuses) <= 3):
+        return "before the end of the first step"
+    return None

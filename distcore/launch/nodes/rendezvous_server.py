@@ -1,0 +1,195 @@
+"""The main node's side of the rendezvous."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import socket
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+from distcore.cluster.network import is_loopback, route_to
+from distcore.errors import LaunchError
+from distcore.launch.early_stop import EarlyStop
+from distcore.launch.loop import Loop
+from distcore.launch.model import new_job_id
+from distcore.launch.nodes.connection import Connection, Message, encode
+from distcore.launch.nodes.placement import Roster
+from distcore.launch.nodes.rendezvous import POLL_INTERVAL, PROTOCOL, JoinRequest, read_roster
+from distcore.launch.process.spawn import allow_open_files
+
+#: How many connections that have not said hello are kept open.
+_MOST_UNIDENTIFIED = 256
+_PING_TIMEOUT = 3.0
+
+
+@dataclass
+class _Member:
+    connection: Connection
+    address: str
+    workers: int
+    ports: list[int]
+
+
+class RendezvousServer:
+    def __init__(self, request: JoinRequest) -> None:
+        self._request, self._num_nodes = request, request.placement.num_nodes
+        self._loop = Loop()
+        self._unidentified: list[Connection] = []
+        self._members: dict[int, _Member] = {}
+        #: Nodes that claim a node rank that is taken. Each waits to see whether the earlier one is still alive.
+        self._replacements: dict[int, _Member] = {}
+
+    def run(self, early_stop: EarlyStop) -> Roster:
+        request = self._request
+        allow_open_files(self._num_nodes + _MOST_UNIDENTIFIED)
+        deadline = time.monotonic() + request.settings.join_timeout
+        # The listener closes before any node is answered, since rank 0 is about to need its port.
+        with _listen(request) as listener, contextlib.closing(self._loop):
+            listener.setblocking(False)
+            self._loop.watch(listener.fileno(), lambda: self._accept(listener))
+            while not self._is_complete():
+                early_stop.raise_if_overdue()
+                if time.monotonic() > deadline and not self._replacements:
+                    self._abort(self._timeout_message())
+                self._loop.run_until(self._is_complete, POLL_INTERVAL)
+        for connection in self._unidentified:
+            connection.socket.close()
+        return self._send_roster()
+
+    def _is_complete(self) -> bool:
+        return len(self._members) == self._num_nodes - 1 and not self._replacements
+
+    def _timeout_message(self) -> str:
+        absent = [str(node) for node in range(1, self._num_nodes) if node not in self._members]
+        names = ", ".join(absent[:20]) + (f" and {len(absent) - 20} more" if len(absent) > 20 else "")
+        return (
+            f"node {names} of {self._num_nodes} did not come to {self._request.endpoint} within "
+            f"{self._request.settings.join_timeout:g} s; "
+            "check that it started and can reach that address, or raise --join-timeout"
+        )
+
+    def _send_roster(self) -> Roster:
+        request, members = self._request, [self._members[node] for node in sorted(self._members)]
+        connections = [member.connection for member in members]
+        own_addresses = [_ip_address(connection.socket.getsockname()[0]) for connection in connections]
+        main = next((address for address in own_addresses if not is_loopback(address)), own_addresses[0])
+        nodes = [(request.placement.local_address or main, request.workers, request.ports)]
+        nodes += [(member.address, member.workers, tuple(member.ports)) for member in members]
+        message = {"protocol": PROTOCOL, "job": request.placement.job_id or new_job_id(), "nodes": nodes}
+        data = encode(message)  # once, or the cost would grow with the square of the number of nodes
+        for connection in connections:
+            connection.send(data)
+        # This node's ranks must use the address that the other nodes reached, and here the name may mean 127.0.1.1.
+        name = request.placement.main_address
+        return read_roster(message, name if _resolves_to(name, main) else main, connections)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            connected, endpoint = listener.accept()
+            connection = Connection(connected)
+        except OSError:
+            return
+        self._unidentified.append(connection)
+        self._loop.watch(connected.fileno(), functools.partial(self._read, connection, _ip_address(endpoint[0])))
+        if len(self._unidentified) > _MOST_UNIDENTIFIED:
+            self._drop(self._unidentified[0])
+
+    def _drop(self, connection: Connection) -> None:
+        """A node that is dropped may join again, as when its pod restarts."""
+        self._loop.unwatch(connection.socket.fileno())
+        connection.socket.close()
+        if connection in self._unidentified:
+            self._unidentified.remove(connection)
+            return
+        self._loop.cancel(("ping", connection.node))
+        replacement = self._replacements.pop(connection.node, None)
+        if self._members[connection.node].connection is connection:
+            del self._members[connection.node]
+            if replacement:
+                self._members[connection.node] = replacement
+
+    def _read(self, connection: Connection, address: str) -> None:
+        if not connection.receive():
+            return self._drop(connection)
+        messages, connection.inbox = connection.inbox, []
+        if messages and connection in self._unidentified:
+            self._admit(connection, messages[0], address)
+        elif messages and (replacement := self._replacements.get(connection.node)):
+            self._abort_for_node_rank(replacement.connection)  # the earlier node has answered the ping
+
+    def _admit(self, connection: Connection, hello: Message, address: str) -> None:
+        ours, protocol = self._request.hello, hello.get("protocol")
+        if protocol != PROTOCOL and str(protocol).startswith("distcore/"):
+            connection.send({"protocol": protocol, "error": "node 0 has another version of distcore; install the same"})
+        if not _is_hello(hello):
+            return self._drop(connection)
+        if hello.get("job") != ours["job"]:
+            error = "another job is using the main port; choose another --main-port"
+            connection.send({"protocol": PROTOCOL, "error": error})
+            return self._drop(connection)
+        node = connection.node = hello["node"]
+        connection.host, theirs = hello["host"][:255], hello["config"]
+        if differing := sorted(key for key in {*theirs, *ours["config"]} if theirs.get(key) != ours["config"].get(key)):
+            problem = (
+                f"node {node} ({connection.host}) and node 0 have different configs, in {', '.join(differing):.200}"
+            )
+            self._abort(f"{problem}; give every node the same one", connection)
+        if node in self._replacements or not 0 < node < self._num_nodes:
+            self._abort_for_node_rank(connection)
+        self._unidentified.remove(connection)
+        member = _Member(connection, str(hello.get("address") or address), hello["workers"], hello["ports"])
+        if earlier := self._members.get(node):
+            # A node that lost power or its address could not close its connection, and this may be its return.
+            self._replacements[node] = member
+            earlier.connection.send({"protocol": PROTOCOL, "ping": True})
+            self._loop.after(("ping", node), _PING_TIMEOUT, lambda: self._drop(earlier.connection))
+        else:
+            self._members[node] = member
+
+    def _abort_for_node_rank(self, connection: Connection) -> NoReturn:
+        problem = f"node {connection.node} ({connection.host}) has a node rank that is taken or out of range"
+        self._abort(f"{problem}; give each node its own", connection)
+
+    def _abort(self, problem: str, *newcomers: Connection) -> NoReturn:
+        known = [member.connection for member in (*self._members.values(), *self._replacements.values())]
+        for connection in {*newcomers, *known}:
+            connection.send({"protocol": PROTOCOL, "error": problem})
+        raise LaunchError(problem)
+
+
+def _is_hello(message: Message) -> bool:
+    shape = {"protocol": str, "node": int, "host": str, "config": dict, "workers": int, "ports": list}
+    return (
+        all(type(message.get(key)) is kind for key, kind in shape.items())
+        and message["protocol"] == PROTOCOL
+        and message["workers"] >= 0
+        and all(type(port) is int for port in message["ports"])
+    )
+
+
+def _listen(request: JoinRequest) -> socket.socket:
+    """Listen on every interface, since the main address may be a name that only the other nodes resolve correctly."""
+    host = ""
+    with contextlib.suppress(LaunchError):
+        if is_loopback(peer := route_to(request.placement.main_address).peer):
+            host = peer
+    is_dual_stack = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual_stack or ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, request.port), family=family, dualstack_ipv6=is_dual_stack, backlog=4096)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise LaunchError(f"cannot listen on port {request.port}: {reason}; choose another --main-port") from None
+
+
+def _ip_address(text: str) -> str:
+    return text.removeprefix("::ffff:")
+
+
+def _resolves_to(name: str, address: str) -> bool:
+    try:
+        return address in {entry[4][0] for entry in socket.getaddrinfo(name, None)}
+    except (OSError, UnicodeError):
+        return False

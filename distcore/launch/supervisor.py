@@ -1,0 +1,230 @@
+"""Supervise one attempt at a job: react to exits, signals and other nodes, and work out which failure came first."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from distcore.cluster.progress import read_record
+from distcore.launch.failures import FailureLog
+from distcore.launch.health.history import Outcome
+from distcore.launch.loop import Loop
+from distcore.launch.model import HANG_EXIT_CODE, Command, Failure, NodeJob, signal_name
+from distcore.launch.nodes.connection import Connection, Message
+from distcore.launch.nodes.peers import Peers
+from distcore.launch.process.children import Child, Children
+from distcore.launch.process.sinks import Output
+
+if TYPE_CHECKING:
+    from distcore.launch.health.watchdog import Watchdog
+
+#: A failure on another node must end this one within 5 s, whatever the grace.
+_REMOTE_GRACE = 3.0
+#: How long a rank that has announced its failure is given to exit with its own code.
+_SECONDS_TO_EXIT_UNAIDED = 3.0
+#: A rank that loses a peer raises or aborts. It does not die of these.
+_ROOT_CAUSE_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+
+
+class Supervisor:
+    def __init__(self, loop: Loop, output: Output, peers: Peers, job: NodeJob) -> None:
+        self._loop, self._output, self._peers, self._settings = loop, output, peers, job.settings
+        self._children = Children(loop, output, job.settings, job.directory)
+        self._num_nodes = len(job.first_attempt.spare_ports)
+        self._failures = FailureLog()
+        self._watchdog: Watchdog | None = None
+        self._started_at = time.monotonic()
+        self._joined_at = self._failed_at = 0.0
+        self._is_waiting_for_ranks = self._has_ended = False
+        self._seconds_in_activities: defaultdict[str, float] = defaultdict(float)
+        #: The first signal that asked the job to end. USR1 is only a warning, so it is never this.
+        self.ending_signal: int | None = None
+        self.was_told_to_stop = False
+        #: Whether ``should_stop()`` has turned true on any node.
+        self.is_stopping = False
+
+    def run(self, commands: Sequence[Command], early_signals: Iterable[int]) -> Outcome:
+        settings, children = self._settings, self._children
+        children.start(commands, is_only_process=len(commands) == 1 and not self._peers.connections)
+        for number in early_signals:
+            self._note_stop_signal(number)
+        self._peers.start_attempt(self._on_remote_failure, self._on_message)
+        if settings.hang_timeout:
+            self._start_watchdog()
+        self._loop.run_until(lambda: not any(child.command.is_worker for child in children.running))
+        if not self._failures:
+            self._peers.report_done()
+            self._loop.run_until(lambda: self._peers.all_done or self._failures or children.were_killed)
+        self._stop_watchdog()
+        # The other roles only serve the workers, so from here on their exit codes mean nothing.
+        self._terminate(children.running, settings.grace)
+        self._loop.run_until(lambda: not children.running)
+        if self._failures and self._peers.connections:
+            self._loop.run_until(lambda: not self._awaits_remote_failure(), _SECONDS_TO_EXIT_UNAIDED)
+        outcome = self._outcome()
+        children.clean_up(settings.grace if self.ending_signal else 0)
+        self._has_ended = True
+        self._loop.cancel("kill", "terminate the rest", "join")
+        return outcome
+
+    def _outcome(self) -> Outcome:
+        records = [read_record(child.files.progress) for child in self._children.workers]
+        return Outcome(
+            failure=self._failures.cause(),
+            started_at=self._started_at,
+            joined_at=self._joined_at,
+            ended_at=self._failed_at or time.monotonic(),
+            progress=max((record[0] for record in records if record), key=lambda each: each.step, default=None),
+            seconds_in_activities=self._seconds_in_activities,
+            seconds_stalled=self._watchdog.seconds_stalled if self._watchdog else 0,
+        )
+
+    def close_in_fork(self) -> None:
+        self._children.close_in_fork()
+
+    def kill(self) -> None:
+        self._children.kill()
+
+    def reap(self) -> None:
+        for child, code in self._children.reap():
+            # A rank that is ended inside `finally:` never prints its exception, so its failure is reported for it.
+            exception = child.exception_being_handled() if code else ""
+            is_announced = child.name == self._failures.announced
+            if code and (not child.was_terminated or (exception and is_announced)):
+                how = f"exited with code {code}" if code > 0 else f"was killed by {signal_name(-code)}"
+                failure = _failure_of(child, code if code > 0 else 128 - code, how)
+                if exception and (child.was_terminated or code == -signal.SIGABRT):
+                    failure = replace(failure, code=1, reason="failed")
+                is_root_cause = -code in _ROOT_CAUSE_SIGNALS and not child.was_terminated
+                self._fail(replace(failure, exception=exception, is_root_cause=is_root_cause))
+
+    def _fail(self, failure: Failure) -> None:
+        if self.ending_signal is not None:
+            reason = f"{failure.reason} after the launcher got {signal_name(self.ending_signal)}"
+            failure = replace(failure, code=128 + self.ending_signal, reason=reason)
+        self._end_attempt(failure, self._settings.grace)
+
+    def _on_remote_failure(self, failure: Failure, source: Connection) -> None:
+        if not self._has_ended:
+            self._end_attempt(failure, min(self._settings.grace, _REMOTE_GRACE), source)
+
+    def _end_attempt(self, failure: Failure, grace: float, source: Connection | None = None) -> None:
+        if not self._failures or failure.name == self._failures.announced:
+            self._peers.send_failure(failure, except_to=source)
+        self._failures.add(failure)
+        self._failed_at = self._failed_at or time.monotonic()
+        self._stop_watchdog()
+        if self.ending_signal is not None:  # the other ranks keep their grace, in which to save
+            return
+        running = self._children.running
+        self._terminate([child for child in running if child.name != self._failures.announced], grace)
+        if failure.code == HANG_EXIT_CODE and failure.is_root_cause:
+            self._children.kill([child for child in running if child.is_unresponsive])
+        self._loop.after(
+            "terminate the rest", _SECONDS_TO_EXIT_UNAIDED, lambda: self._terminate(self._children.running, grace)
+        )
+
+    def _awaits_remote_failure(self) -> bool:
+        """Whether a rank on another node has announced a failure whose details have yet to arrive."""
+        name = self._failures.announced
+        return bool(name) and self._children.named(name) is None and not self._failures.has(name)
+
+    def _terminate(self, children: Iterable[Child], grace: float) -> None:
+        self._children.terminate(children)
+        self._loop.after("kill", grace, self.kill)
+
+    def on_signal(self, number: int) -> None:
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            self._children.set_suspended(number == signal.SIGTSTP)
+        elif number == signal.SIGINT and self.ending_signal is not None:
+            self.kill()
+        elif number == signal.SIGUSR2:
+            self._children.send(self._children.running, number)
+        else:
+            self._note_stop_signal(number)
+            workers = [child for child in self._children.running if child.command.is_worker]  # servers stay meanwhile
+            self._children.send(workers, signal.SIGTERM if number == signal.SIGHUP else number)
+
+    def _note_stop_signal(self, number: int) -> None:
+        self.was_told_to_stop = True
+        if number != signal.SIGUSR1:
+            self.ending_signal = self.ending_signal or number
+            self._stop_watchdog()
+            self._loop.after("kill", self._settings.grace, self.kill)
+
+    def on_event(self, event: str, name: str, detail: str) -> None:
+        """Handle what one of this node's processes has sent with ``distcore.cluster.rank.notify``."""
+        child = self._children.named(name)
+        if child is None or self._has_ended:
+            return
+        child.has_arrived |= event != "reporting"
+        if event == "reporting" and child.command.is_worker:
+            self._start_watchdog()
+        elif event == "spent" and child in self._children.workers[:1]:
+            seconds, _, activity = detail.partition(" ")
+            with contextlib.suppress(ValueError):
+                self._seconds_in_activities[activity] += float(seconds)
+        elif event == "cannot exit" and not child.was_terminated and child in self._children.running:
+            child.stderr.drain()
+            code = int(detail) % 256 if detail.isdecimal() else 1
+            self._fail(_failure_of(child, code or 1, "failed, and a thread that is not a daemon kept it from exiting"))
+            self._terminate([child], self._settings.grace)
+        elif self._update_job_state(event, name):
+            self._peers.send({"event": event, "name": name})
+
+    def _on_message(self, message: Message, source: Connection) -> None:
+        if self._has_ended:
+            return
+        if "name" not in message:
+            if watchdog := self._start_watchdog():
+                watchdog.on_message(message, source)
+        elif self._update_job_state(message["event"], str(message["name"])):
+            self._peers.send(message, except_to=source)
+
+    def _update_job_state(self, event: str, name: str) -> bool:
+        """Return whether the event changed anything. Only then do the other nodes need to hear of it."""
+        is_worker = name.startswith("rank ")
+        if event == "failing":
+            return self._failures.announce(name)
+        if event == "joining" and is_worker and not (self._is_waiting_for_ranks or self._joined_at):
+            self._is_waiting_for_ranks = True
+            self._loop.after("join", self._settings.join_timeout, self._fail_absent_ranks)
+        elif event == "joined" and is_worker and not self._joined_at:
+            self._joined_at = time.monotonic()
+            self._loop.cancel("join")
+        elif event == "stopping" and not self.is_stopping:
+            self.is_stopping = True
+        else:
+            return False
+        return True
+
+    def _fail_absent_ranks(self) -> None:
+        absent = [child for child in self._children.workers if not child.has_arrived]
+        if absent and not self._failures:
+            seconds = self._settings.join_timeout
+            reason = f"did not join within {seconds:g} s, while the other ranks waited in setup() (see --join-timeout)"
+            self._fail(replace(_failure_of(absent[0], 1, reason), name=", ".join(child.name for child in absent[:20])))
+
+    def _start_watchdog(self) -> Watchdog | None:
+        """It wakes twice a second, so a job whose ranks report nothing does without it."""
+        if self._watchdog is None and not (self._failures or self.ending_signal or self._peers.all_done):
+            from distcore.launch.health.watchdog import Watchdog
+
+            parts = (self._loop, self._peers, self._children, self._settings)
+            self._watchdog = Watchdog(*parts, num_nodes=self._num_nodes, say=self._output.say, fail=self._fail)
+        return self._watchdog
+
+    def _stop_watchdog(self) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
+
+
+def _failure_of(child: Child, code: int, reason: str) -> Failure:
+    stderr = child.stderr.last_lines()
+    return Failure(name=child.name, host=socket.gethostname(), code=code, reason=reason, stderr=stderr)
