@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from distcore import _interrupt  # noqa: F401  (first, so that a Ctrl-C during these imports prints no traceback)
 from distcore._moved import add_released_names as _add_released_names
 from distcore.api import check, get_environment
 from distcore.cluster.environment import (
@@ -37,13 +38,16 @@ from distcore.interfaces.hookspecs import hookimpl
 from distcore.interfaces.lazy import lazy_exports, lazy_options
 from distcore.interfaces.registry import VERSION as __version__
 from distcore.interfaces.strategy import Process, Strategy
-from distcore.interfaces.target import Job, Rendered, Target
+from distcore.interfaces.target import Job, JobReference, JobStatus, Rendered, Target
 from distcore.plan.layout import Layout
 from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
     from distcore._backend_types import get_strategy
     from distcore.config.options import Options
+    from distcore.jobs.handle import SubmittedJob, find_job
+    from distcore.jobs.snapshot import Snapshot
+    from distcore.jobs.submission import submit
     from distcore.training.checkpoint.saving import BackgroundWrite
     from distcore.training.engine import Engine
     from distcore.training.metrics import Metrics
@@ -56,6 +60,10 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         Options="config.options",
+        Snapshot="jobs.snapshot",
+        SubmittedJob="jobs.handle",
+        find_job="jobs.handle",
+        submit="jobs.submission",
         BackgroundWrite="training.checkpoint.saving",
         Engine="training.engine",
         Metrics="training.metrics",
@@ -84,6 +92,8 @@ __all__ = [
     "Finding",
     "Format",
     "Job",
+    "JobReference",
+    "JobStatus",
     "LaunchError",
     "Layout",
     "Metrics",
@@ -99,8 +109,10 @@ __all__ = [
     "Resources",
     "Route",
     "Secret",
+    "Snapshot",
     "Strategy",
     "SubmitError",
+    "SubmittedJob",
     "Target",
     "Translation",
     "UpdateLog",
@@ -112,6 +124,7 @@ __all__ = [
     "check",
     "did_you_mean",
     "expand",
+    "find_job",
     "free_port",
     "get_environment",
     "get_strategy",
@@ -119,6 +132,7 @@ __all__ = [
     "lazy_exports",
     "lazy_options",
     "route_to",
+    "submit",
 ]
 
 _add_released_names()

@@ -6,14 +6,13 @@ import gc
 import importlib
 import os
 import sys
-from typing import Any
 
 import click
 
 from distcore.errors import ConfigError, DistcoreError
 from distcore.interfaces.registry import VERSION
 
-_COMMANDS = ("run", "check", "submit", "env", "plugins", "schema", "new-plugin")
+_COMMANDS = ("run", "check", "submit", "jobs", "logs", "cancel", "env", "plugins", "schema", "new-plugin")
 
 
 class _Program(click.Group):
@@ -26,7 +25,7 @@ class _Program(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except ConfigError as error:
@@ -40,7 +39,7 @@ class _Program(click.Group):
         sys.exit(1)
 
 
-# torchrun's flags are spelt with dashes or underscores.
+# Like torchrun's, each flag may be spelt with dashes or underscores.
 @click.group(
     cls=_Program,
     context_settings={
@@ -54,9 +53,9 @@ def main() -> None:
 
 
 def program() -> None:
-    """``main`` as a process of its own, which is spared collecting what its imports allocate: a tenth of its time."""
+    """Run ``main`` as the whole process. Garbage collection is put off, which saves a tenth of the start-up time."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:  # a daemon closed it, and the next file to be opened would take its place
+        if getattr(sys, name) is None:  # it was closed, so the next file to be opened would get its descriptor
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
             setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
     pid, thresholds = os.getpid(), gc.get_threshold()
@@ -65,5 +64,5 @@ def program() -> None:
     try:
         main(prog_name="distcore")
     finally:
-        if os.getpid() == pid:  # a preloaded rank ends here too, and must finalise as usual
+        if os.getpid() == pid:  # a rank forked by --preload also exits through here, and needs its finalisers to run
             gc.freeze()

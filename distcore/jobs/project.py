@@ -1,0 +1,77 @@
+"""The user's project: where it starts, which files it has, and which commit it is at."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from distcore.errors import SubmitError
+
+_GIT_SECONDS = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class GitState:
+    commit: str
+    #: Whether tracked files had uncommitted edits.
+    dirty: bool
+
+
+def repository_of(folder: Path) -> Path | None:
+    return next((each for each in (folder, *folder.parents) if _is_repository(each)), None)
+
+
+def git_state(folder: Path) -> GitState | None:
+    """None outside a repository, before its first commit, or if git fails. A record can do without it."""
+    if repository_of(folder) is None:
+        return None
+    try:
+        lines = _git(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+    except SubmitError:
+        return None
+    commit = next((line.split()[-1] for line in lines if line.startswith("# branch.oid ")), "(initial)")
+    dirty = any(not line.startswith("#") for line in lines)
+    return None if commit == "(initial)" else GitState(commit=commit, dirty=dirty)
+
+
+def project_files(root: Path) -> Iterator[str]:
+    """The relative paths of the files and links under ``root`` that git does not ignore. Some may have been deleted."""
+    if not _is_repository(root):
+        yield from _walk(root)
+        return
+    listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    for path in dict.fromkeys(path.rstrip("/") for path in listing.split("\0") if path):
+        # git lists a submodule or a nested repository as one entry.
+        if os.path.exists(f"{root}/{path}/.git") and not os.path.islink(f"{root}/{path}"):
+            yield from (f"{path}/{inner}" for inner in project_files(root / path))
+        else:
+            yield path
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.exists(folder / ".git")
+
+
+def _walk(root: Path) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(root):
+        links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        yield from (os.path.relpath(os.path.join(folder, name), root) for name in (*files, *links))
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    # A git hook exports these for its own repository, which need not be this one.
+    environ = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    command = ["git", "--no-optional-locks", *arguments]
+    try:
+        done = subprocess.run(
+            command, cwd=folder, env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SubmitError(f"a snapshot of {folder} needs git, to know which files are ignored: {error}") from None
+    if done.returncode:
+        raise SubmitError(f"git cannot list the files of {folder}: {os.fsdecode(done.stderr).strip()}")
+    return os.fsdecode(done.stdout)
