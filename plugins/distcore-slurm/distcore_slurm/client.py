@@ -1,30 +1,33 @@
-"""Slurm's own programs: send a script, and follow its job."""
+"""Submit, query, follow and cancel a job through Slurm's own programs."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import distcore
+from distcore_slurm.logs import LogReader, ends_in_logs, fill_in_from_record, find_logs
 
 _COMMAND_SECONDS = 120
-#: How long the controller may be out of reach, as when it restarts, before following a job is given up.
+#: How long the controller may be unreachable, as when it restarts, before following a job is given up.
 _OUTAGE_SECONDS = 600
 _LONGEST_POLL_SECONDS = 10
 _ENDED = {"BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 _ENDED |= {"REVOKED", "TIMEOUT"}
-#: These say how to reach Slurm. In a job, the other SLURM_ variables describe that job.
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+#: These variables say how to reach Slurm. Inside a job, the other SLURM_ variables describe that job.
 _CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """Of a job, or of one task of an array."""
+    """Slurm's state of a job, or of one task of an array."""
 
     state: str
     #: ``CODE:SIGNAL``
@@ -34,130 +37,191 @@ class Status:
 
     @property
     def code(self) -> int:
-        """0 only for a job that completed: one that was cancelled may well have stopped cleanly."""
+        """0 only for a job that completed. A cancelled job may have exited cleanly, but it did not finish."""
         code, _, signal = self.exit_code.partition(":")
         return (128 + int(signal) if int(signal) else int(code)) % 256 or int(self.state != "COMPLETED")
 
+    def to_job_status(self) -> distcore.JobStatus:
+        if self.state in _WAITING:
+            return distcore.JobStatus(state="pending", reason="" if self.reason == "None" else self.reason)
+        if self.state not in _ENDED:
+            return distcore.JobStatus(state="running", reason="" if self.state == "RUNNING" else self.state)
+        if self.state == "CANCELLED":
+            return distcore.JobStatus(state="cancelled", exit_code=self.code)
+        reason = "" if self.state in ("COMPLETED", "FAILED") else self.state
+        return distcore.JobStatus(state="failed" if self.code else "succeeded", exit_code=self.code, reason=reason)
+
+
+class NoAnswer(distcore.SubmitError):
+    """The controller did not answer. It may do so later."""
+
 
 def sbatch(script: str, directives: Sequence[str]) -> tuple[str, str]:
-    """The new job's id, and its cluster where sbatch names one."""
+    """Return the new job's id, and its cluster if sbatch names one."""
     environ = dict(os.environ)
-    if "SLURM_JOB_ID" in environ:  # the new job's srun would read this job's memory and CPU masks as its options
+    if "SLURM_JOB_ID" in environ:  # the new job's srun would take this job's memory and CPU masks as its own options
         inherited = [name for name in environ if name.startswith("SLURM_") and name not in _CLIENT_VARIABLES]
         environ = {name: value for name, value in environ.items() if name not in inherited}
     environ.pop("SBATCH_WAIT", None)
-    # SBATCH_PARTITION and the like override a script's directives, and only the command line overrides them.
-    done = _run(["sbatch", "--parsable", *directives], script, environ)
+    # Variables such as SBATCH_PARTITION override a script's directives, and only the command line overrides them.
+    done = _run(["sbatch", "--parsable", *directives], environ, script)
     match = re.search(r"^([0-9]+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     if done.returncode or not match:
         cause = (done.stderr or done.stdout).strip() or f"exit code {done.returncode}, and no job id"
-        raise distcore.SubmitError(f"sbatch did not take the job: {cause}")
+        raise distcore.SubmitError(f"sbatch did not accept the job: {cause}")
     sys.stderr.write(done.stderr)
     return match[1], match[2] or ""
 
 
-def follow(job_id: str, cluster_flags: Sequence[str]) -> int:
-    """Copy the job's logs to our output until it has ended, through any requeue."""
-    offsets: dict[str, int] = {}
-    reported, pause, last_answer = "", 0.25, time.monotonic()
-    while True:
-        try:
-            statuses, last_answer = _statuses(job_id, cluster_flags), time.monotonic()
-        except _NoAnswer as error:
-            if time.monotonic() - last_answer > _OUTAGE_SECONDS:
-                raise distcore.SubmitError(f"lost track of job {job_id}, which may still run: {error}") from None
-            time.sleep(_LONGEST_POLL_SECONDS)
-            continue
-        for status in statuses:
-            if status.state != "PENDING":  # until then, a log of that name is an earlier job's
-                offsets = dict.fromkeys(status.logs, 0) | offsets
-        _copy_new_output(offsets)
-        unfinished = [status for status in statuses if status.state not in _ENDED]
-        shown = unfinished[0] if unfinished else max(statuses, key=lambda status: (status.code, status.state))
-        news = shown.state + (f" ({shown.reason})" if shown.state == "PENDING" and shown.reason != "None" else "")
-        if news != reported and shown.state != "COMPLETING":
-            print(f"distcore: job {job_id} is {news}", file=sys.stderr, flush=True)
-            reported, pause = news, 0.25
-        if not unfinished:
-            for path in [path for path in offsets if not os.access(path, os.R_OK)]:
-                print(f"distcore: cannot read the log {path}; its folder must exist, and be shared", file=sys.stderr)
-            return shown.code
-        # The controller is shared, so it is asked less and less often; the logs are read all the while.
-        deadline, pause = time.monotonic() + pause, min(pause * 1.2, _LONGEST_POLL_SECONDS)
-        while time.monotonic() < deadline:
-            time.sleep(0.25)
-            _copy_new_output(offsets)
+def has_default_cpus_per_gpu(partitions: str | None, clusters: str | None) -> bool:
+    """Whether the site sets DefCpuPerGPU for each of these partitions, or for the default one. If in doubt, no."""
+    try:
+        config, listing = _site_settings(clusters, os.environ.get("SLURM_CONF"))
+    except distcore.SubmitError:
+        return False
+    names = [f"PartitionName={name} " for name in partitions.split(",")] if partitions else [" Default=YES "]
+    lines = [line for line in listing.splitlines() if any(name in line for name in names)]
+    is_set = re.compile(r"DefCpuPerGPU *= *[1-9]", re.IGNORECASE).search
+    return bool(is_set(config) or (lines and all(map(is_set, lines))))
 
 
-class _NoAnswer(distcore.SubmitError):
-    """A failure that may pass."""
+@functools.cache
+def _site_settings(clusters: str | None, config_file: str | None) -> tuple[str, str]:
+    """What scontrol says of the cluster and its partitions. A sweep asks only once for each ``config_file``."""
+    command = ["scontrol", *([f"--clusters={clusters}"] if clusters else []), "--oneliner", "show"]
+    return _run([*command, "config"], os.environ).stdout, _run([*command, "partition"], os.environ).stdout
 
 
-def _statuses(job_id: str, cluster_flags: Sequence[str]) -> list[Status]:
-    done = _run(["scontrol", *cluster_flags, "show", "job", job_id])
-    if "Invalid job id" in done.stderr + done.stdout:
-        return _from_accounting(job_id, cluster_flags)
-    statuses = []
-    for record in re.split(r"^JobId=", done.stdout, flags=re.MULTILINE)[1:]:
-        # A job's name is on the first line and its paths have lines of their own, so neither is taken for a field.
-        state = re.search(r"^ +JobState=(\w+) Reason=(\S+)", record, re.MULTILINE)
-        code = re.search(r"^ +Requeue=.* ExitCode=([0-9]+:[0-9]+)", record, re.MULTILINE)
-        logs = tuple(_fill_in(path, record) for path in re.findall(r"^ +Std(?:Out|Err)=(.+)$", record, re.MULTILINE))
-        if state and code:
-            statuses.append(Status(state=state[1], reason=state[2], exit_code=code[1], logs=logs))
-    if done.returncode or not statuses:
-        raise _NoAnswer(done.stderr.strip() or "scontrol shows no state")
+def cancel(job: distcore.JobReference) -> None:
+    if not _from_controller(job):  # scancel would say nothing, or end another job that now has this id
+        raise distcore.SubmitError(f"Slurm no longer knows job {job.id}, so there is nothing to cancel")
+    done = _ask(job, "scancel", job.id)
+    if done.returncode:
+        raise distcore.SubmitError(f"scancel did not cancel job {job.id}: {done.stderr.strip()}")
+
+
+def task_statuses(job: distcore.JobReference) -> list[Status]:
+    """The controller forgets a job some minutes after its end. Accounting, or else the job's log, still knows."""
+    statuses = _from_controller(job)
+    if statuses is None:
+        statuses = _from_accounting(job)
+    # The controller forgets an array's tasks one by one, and those may be the ones that failed.
+    if not statuses or ("array" in job.details and all(status.state in _ENDED for status in statuses)):
+        statuses += [Status(state=state, exit_code=f"{code}:0") for state, code in ends_in_logs(job)]
     return statuses
 
 
-def _fill_in(path: str, record: str) -> str:
-    """scontrol expands %j in a log's name, but leaves the host, %N, and padded numbers such as %6j."""
-    fields = {
-        "j": r"\A",
-        "A": r"\A\d+ ArrayJobId=|\A",
-        "a": r"\A\d+ ArrayJobId=\d+ ArrayTaskId=",
-        "N": r"^ +BatchHost=",
-    }
-
-    def value(pattern: re.Match[str]) -> str:
-        found = re.search(rf"(?:{fields[pattern[2]]})([^\s.]+)", record, re.MULTILINE)
-        return found[1].zfill(int(pattern[1] or 0)) if found else pattern[0]
-
-    return re.sub(r"%([0-9]{0,2})([jAaN])", value, path)
+def overall(statuses: Sequence[Status]) -> Status:
+    """The task that stands for the job: one that runs, or else one that waits, or else the one that did worst."""
+    unfinished = sorted(
+        (each for each in statuses if each.state not in _ENDED), key=lambda each: each.state in _WAITING
+    )
+    return unfinished[0] if unfinished else max(statuses, key=lambda status: (status.code, status.state))
 
 
-def _from_accounting(job_id: str, cluster_flags: Sequence[str]) -> list[Status]:
-    """The controller forgets a job some minutes after its end."""
-    flags = ["--allocations", "--noheader", "--parsable2", "--format=State,ExitCode", f"--jobs={job_id}"]
-    done = _run(["sacct", *cluster_flags, *flags])
-    if not (rows := re.findall(r"^(\w+)[^|]*\|([0-9]+:[0-9]+)$", done.stdout, re.MULTILINE)):
-        raise distcore.SubmitError(f"neither scontrol nor sacct knows job {job_id}; see its log for how it ended")
-    return [Status(state=state, exit_code=code) for state, code in rows]
+def forgotten(job: distcore.JobReference) -> str:
+    return f"neither scontrol nor sacct knows job {job.id}, and its log does not say how it ended"
 
 
-def _copy_new_output(offsets: dict[str, int]) -> None:
-    for path, offset in offsets.items():
-        if not os.path.isfile(path):  # not there yet, /dev/null, or on a disk that only the nodes have
-            continue
+def log_paths(job: distcore.JobReference, statuses: Sequence[Status]) -> list[str]:
+    paths = [path for status in statuses for path in status.logs]
+    is_waiting = bool(statuses) and overall(statuses).state == "PENDING"
+    # While a job waits, a file of its log's name may be an earlier job's.
+    found = find_logs(job) if ("array" in job.details or not paths) and not is_waiting else []
+    return list(dict.fromkeys([*found, *paths]))
+
+
+def follow(job: distcore.JobReference) -> Iterator[bytes | Status]:
+    """Yield the job's output as it grows, through any requeue, and its status after each poll, until it has ended."""
+    reader, pause, last_answer, last_state = LogReader(), 0.25, time.monotonic(), ""
+    while True:
         try:
-            log = open(path, "rb")  # noqa: SIM115
-        except OSError:
+            statuses, last_answer = task_statuses(job), time.monotonic()
+        except NoAnswer as error:
+            if time.monotonic() - last_answer > _OUTAGE_SECONDS:
+                raise distcore.SubmitError(f"lost track of job {job.id}, which may still run: {error}") from None
+            time.sleep(_LONGEST_POLL_SECONDS)
             continue
-        with log:
-            log.seek(offset if offset <= os.fstat(log.fileno()).st_size else 0)
-            while chunk := log.read(1 << 20):
-                sys.stdout.buffer.write(chunk)
-            offsets[path] = log.tell()
-        sys.stdout.buffer.flush()
+        reader.add(log_paths(job, statuses))
+        yield from reader.read_new()
+        if statuses:
+            yield (status := overall(statuses))
+        if not statuses or status.state in _ENDED:
+            for path in reader.unreadable():
+                print(f"distcore: cannot read the log {path}; its folder must exist, and be shared", file=sys.stderr)
+            return
+        # The controller is shared, so it is asked less and less often. The logs are still read four times a second.
+        pause = min(pause * 1.2, _LONGEST_POLL_SECONDS) if status.state == last_state else 0.25
+        deadline, last_state = time.monotonic() + pause, status.state
+        while time.monotonic() < deadline:
+            time.sleep(0.25)
+            yield from reader.read_new()
 
 
-def _run(
-    command: Sequence[str], text: str = "", environ: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
+def wait(job: distcore.JobReference) -> int:
+    status, reported = None, ""
+    for item in follow(job):
+        if isinstance(item, bytes):
+            sys.stdout.buffer.write(item)
+            sys.stdout.buffer.flush()
+            continue
+        status = item
+        state = status.state + (f" ({status.reason})" if status.state == "PENDING" and status.reason != "None" else "")
+        if state != reported and status.state != "COMPLETING":
+            print(f"distcore: job {job.id} is {state}", file=sys.stderr, flush=True)
+            reported = state
+    if status is None or status.state not in _ENDED:
+        raise distcore.SubmitError(forgotten(job))
+    return status.code
+
+
+def _from_controller(job: distcore.JobReference) -> list[Status] | None:
+    """None if the controller has forgotten the id, and an empty list if the id now belongs to another job."""
+    done = _ask(job, "scontrol", "show", "job", job.id)
+    if "Invalid job id" in done.stderr or done.stdout.startswith("slurm_load_jobs error: Invalid job id"):
+        return None
+    statuses = []
+    for record in re.split(r"^JobId=", done.stdout, flags=re.MULTILINE)[1:]:
+        # A job's name ends the first line and its paths have lines of their own, so neither is mistaken for a field.
+        name = record.partition("\n")[0].partition(" JobName=")[2]
+        if name and name.strip() != job.details.get("name", name).strip():
+            return []
+        state = re.search(r"^ +JobState=(\w+) Reason=(\S+)", record, re.MULTILINE)
+        code = re.search(r"^ +Requeue=.* ExitCode=([0-9]+:[0-9]+)", record, re.MULTILINE)
+        if state and code:
+            has_started = state[1] != "PENDING" or re.search(r"^ +Requeue=\d Restarts=[1-9]", record, re.MULTILINE)
+            paths = re.findall(r"^ +Std(?:Out|Err)=(.+)$", record, re.MULTILINE) if has_started else []
+            logs = tuple(fill_in_from_record(path, record) for path in paths)
+            statuses.append(Status(state=state[1], reason=state[2], exit_code=code[1], logs=logs))
+    if done.returncode or not statuses:
+        raise NoAnswer(done.stderr.strip() or "scontrol shows no state")
+    return statuses
+
+
+def _from_accounting(job: distcore.JobReference) -> list[Status]:
+    flags = ["--allocations", "--noheader", "--parsable2", "--format=State,ExitCode", f"--jobs={job.id}"]
+    try:
+        rows = re.findall(r"^(\w+)[^|]*\|([0-9]+:[0-9]+)$", _ask(job, "sacct", *flags).stdout, re.MULTILINE)
+    except distcore.SubmitError:  # many clusters have no accounting
+        return []
+    # The controller has forgotten the job, so a row that says it still runs is stale.
+    return [Status(state=state, exit_code=code) for state, code in rows if state in _ENDED]
+
+
+def _ask(job: distcore.JobReference, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run a program against the cluster that the job was sent to, whatever this shell's settings are."""
+    cluster = [f"--clusters={job.details['cluster']}"] if "cluster" in job.details else []
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
+    if "SLURM_CONF" in job.details:
+        environ["SLURM_CONF"] = job.details["SLURM_CONF"]
+    return _run([program, *cluster, *arguments], environ)
+
+
+def _run(command: Sequence[str], environ: Mapping[str, str], stdin: str = "") -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
-            input=text,
+            input=stdin,
             env=environ,
             capture_output=True,
             encoding="utf-8",
@@ -165,7 +229,8 @@ def _run(
             timeout=_COMMAND_SECONDS,
         )
     except OSError as error:
-        hint = "run this on the cluster's login node, or copy the output of --dry-run there"
+        hint = "run this on the cluster's login node"
+        hint += ", or copy the output of --dry-run there" if command[0] == "sbatch" else ""
         raise distcore.SubmitError(f"cannot run {command[0]}: {error.strerror}; {hint}") from None
     except subprocess.TimeoutExpired:
-        raise _NoAnswer(f"{command[0]} gave no answer in {_COMMAND_SECONDS} s; see squeue before you retry") from None
+        raise NoAnswer(f"{command[0]} gave no answer in {_COMMAND_SECONDS} s; see squeue before you retry") from None

@@ -25,7 +25,7 @@ def expand_hostlist(hostlist: str) -> list[str]:
 
 
 def hosts_in(hostlist: str, source: str = "the hostlist") -> Iterator[str]:
-    """Check the whole list at once, and spell its names only as they are asked for."""
+    """Validate the whole list now, and produce its names lazily."""
     patterns, count = [], 0
     try:
         for match in re.finditer(r"(?:[^,\s\[]+|\[[^\[\]]*\]?)+", hostlist):
@@ -35,7 +35,7 @@ def hosts_in(hostlist: str, source: str = "the hostlist") -> Iterator[str]:
                 raise ValueError(f"it has more than {MAX_HOSTS:,} hosts")
     except ValueError as error:
         raise _malformed(source, hostlist, f"{error}; expected a list such as node[01-03,07]") from None
-    return itertools.chain.from_iterable(map(_spell, patterns))
+    return itertools.chain.from_iterable(map(_expand, patterns))
 
 
 def _parse(pattern: str) -> list[_Part]:
@@ -63,12 +63,12 @@ def _parse_range(text: str) -> tuple[range, int]:
     return span, len(match[1])
 
 
-def _spell(parts: list[_Part]) -> Iterator[str]:
+def _expand(parts: list[_Part]) -> Iterator[str]:
     *leading, last = [
         [part] if isinstance(part, str) else [f"{number:0{width}}" for span, width in part for number in span]
         for part in parts[:-1] or [""]
     ]
-    # Slurm counts the last bracket fastest, and then the others from the first one on.
+    # In Slurm's order the last bracket varies fastest, then the first, the second and so on.
     for reversed_prefix in itertools.product(*reversed(leading)):
         prefix = "".join(reversed(reversed_prefix))
         yield from (f"{prefix}{number}{parts[-1]}" for number in last)

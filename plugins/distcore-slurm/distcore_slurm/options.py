@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 import distcore
 
@@ -36,7 +36,7 @@ def _shell_text(value: str) -> str:
 
 
 def one_line(value: str) -> str:
-    """A value for a directive, which ends at the end of its line."""
+    """Check a value for a directive, which cannot span lines."""
     if not value.strip() or re.search(r"[\x00-\x1f\x7f\x85\u2028\u2029]", value):
         raise ValueError("expected one line of text, with no control characters")
     return _shell_text(value)
@@ -77,7 +77,7 @@ def _setup_line(value: str) -> str:
     return _shell_text(value)
 
 
-def _option_value(value: Any) -> str | bool:
+def _option_value(value: object) -> str | bool:
     if not isinstance(value, str | int | float):
         raise ValueError("expected text, a number, or true for an option that takes no value")
     return value if isinstance(value, bool) else one_line(str(value))
@@ -88,6 +88,20 @@ def _as_list(value: object) -> object:
 
 
 _Line = Annotated[str, BeforeValidator(_digits_as_text), AfterValidator(one_line)]
+_SCALAR_SCHEMA = {"type": ["string", "number", "boolean"]}
+_Options = Annotated[
+    dict[str, Annotated[str | bool, BeforeValidator(_option_value), WithJsonSchema(_SCALAR_SCHEMA)]],
+    BeforeValidator(lambda value: {} if value is None else value),
+]
+
+
+class Container(distcore.Options):
+    """A container for Pyxis, Slurm's plugin for enroot."""
+
+    image: _Line = Field(description="`REGISTRY#IMAGE:TAG`, or the path of a squashfs file.")
+    mounts: Annotated[list[_Line], BeforeValidator(_as_list)] = Field(
+        [], description="More folders to mount, each as `PATH` or `SOURCE:DESTINATION[:FLAGS]`."
+    )
 
 
 class SlurmOptions(distcore.Options):
@@ -102,18 +116,22 @@ class SlurmOptions(distcore.Options):
         None, description="A count, or `TYPE:COUNT`. Default: one for each worker where the accelerator is `gpu`."
     )
     cpus_per_task: Annotated[int, Field(ge=1), BeforeValidator(distcore.as_integer)] | None = Field(
-        None, description="CPUs for each node's one task, which its workers share. Default: one for each worker."
+        None, description="CPUs for each node's one task, which its workers share. Default: at least one each."
     )
     setup: Annotated[list[Annotated[str, AfterValidator(_setup_line)]], BeforeValidator(_as_list)] = Field(
         [], description="Shell lines that run before srun. The job ends at the first that fails."
     )
     python: Annotated[_Line, AfterValidator(_program)] | None = Field(
-        None, description="The interpreter on the nodes. Default: the submitting one."
+        None, description="The interpreter on the nodes. Default: the submitting one, or `python` in a container."
     )
-    options: Annotated[
-        dict[str, Annotated[str | float | bool, BeforeValidator(_option_value)]],
-        BeforeValidator(lambda value: {} if value is None else value),
-    ] = Field({}, description="Any other sbatch option by its long name; `true` for one that takes no value.")
+    options: _Options = Field({}, description="Any other sbatch option by its long name; `true` if it takes no value.")
+    srun_options: _Options = Field({}, description="Options for the job's `srun`, written in the same way.")
+    container: Annotated[
+        Container | None, BeforeValidator(lambda value: {"image": value} if isinstance(value, str) else value)
+    ] = Field(None, description="The Pyxis container that each node runs in: an image, or `image` and `mounts`.")
+    snapshot_folder: _Line | None = Field(
+        None, description="Where `--snapshot` puts the code; the nodes must see it. Default: `.distcore/snapshots`."
+    )
     requeue: Annotated[bool, BeforeValidator(distcore.as_boolean)] = Field(
         False, description="Warn the job before its time limit, and queue it again if it stops through `should_stop()`."
     )

@@ -1,4 +1,4 @@
-"""Write the batch script, so that everything but the ``setup`` lines stays text."""
+"""Write the batch script. Only the ``setup`` lines are shell code; all other text from the user is quoted."""
 
 from __future__ import annotations
 
@@ -9,25 +9,35 @@ import sys
 from collections.abc import Sequence
 
 import distcore
-from distcore_slurm.directives import Directives
+from distcore_slurm.flags import Flags, srun_options, uses_container
 from distcore_slurm.options import SlurmOptions
+from distcore_slurm.resources import prefers_site_cpus
 
 _DIRECTIVE = "#SBATCH "
-#: EX_TEMPFAIL.
-_STOPPED = 75
-_SRUN = (
-    "srun",
-    "--ntasks-per-node=1",
-    "--export=ALL",  # whatever sbatch's --export was, the tasks need this script's variables
-    # The launchers end each other when one fails, and keep its exit code. --wait is for one that never started.
-    "--kill-on-bad-exit=0",
-    "--wait=60",
+_MINIMUM_CPUS = (
+    "# distcore submit leaves out the next line if the partition has a DefCpuPerGPU, which it would override."
 )
-_UNTIL_THE_STEP_ENDS = """\
+#: The exit code with which a job asks to be requeued: EX_TEMPFAIL.
+_STOPPED = 75
+_SRUN_DEFAULTS: Flags = {
+    "ntasks-per-node": "1",
+    "export": "ALL",  # whatever sbatch's --export was, the tasks need this script's variables
+    # The launchers end each other when one fails, and keep its exit code. --wait is for one that never started.
+    "kill-on-bad-exit": "0",
+    "wait": "60",
+}
+_RECORD_THE_END = """\
+distcore_job=${SLURM_JOB_ID-} distcore_signal=
+if [ -n "${SLURM_ARRAY_TASK_ID-}" ]; then distcore_job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID; fi
+# `distcore jobs` reads this line once Slurm has forgotten the job.
+trap 'echo "distcore: job $distcore_job ended with exit code $?$distcore_signal" >&2' EXIT
+trap 'distcore_signal=" after SIGTERM"; exit 143' TERM
+"""
+_WAIT_FOR_THE_STEP = """\
 step=$!
-# Pass USR1 on, and outlast TERM, which Slurm sends to the tasks too, so that they have the time to save.
+# Pass USR1 on to srun. Survive TERM, which Slurm also sends to the tasks, so that they have time to save.
 trap 'interrupted=1; kill -USR1 "$step" 2>/dev/null' USR1
-trap 'interrupted=1' TERM
+trap 'interrupted=1; distcore_signal=" after SIGTERM"' TERM
 interrupted=1
 while [ -n "$interrupted" ]; do
   interrupted=
@@ -36,43 +46,75 @@ while [ -n "$interrupted" ]; do
 done
 """
 _REQUEUE = f"""\
-# A job that was cancelled stops in the same way, but is no longer RUNNING.
-job=$SLURM_JOB_ID
-if [ -n "${{SLURM_ARRAY_TASK_ID-}}" ]; then job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID; fi
-if [ "$status" = {_STOPPED} ] && [ "$(squeue --noheader --jobs="$job" --format=%T)" = RUNNING ]; then
-  echo "distcore: job $job stopped before its end, and is requeued"
-  scontrol requeue "$job"
+# A cancelled job stops with the same code, but its state is no longer RUNNING.
+if [ "$status" = {_STOPPED} ] && [ "$(squeue --noheader --jobs="$distcore_job" --format=%T)" = RUNNING ]; then
+  echo "distcore: job $distcore_job stopped before its end, and is requeued"
+  scontrol requeue "$distcore_job"
 fi
 """
 
 
-def write_script(job: distcore.Job, options: SlurmOptions, directives: Directives) -> str:
-    # From Slurm 22.05 on, srun does not inherit --cpus-per-task.
-    srun = [*_SRUN, *(f"--{name}={value}" for name, value in directives.items() if name == "cpus-per-task")]
+def write_script(job: distcore.Job, options: SlurmOptions, directives: Flags, snapshot_folder: str | None) -> str:
+    python = options.python or ("python" if uses_container(options) else sys.executable)
+    import_folders = [f"{snapshot_folder}/{each}" for each in job.snapshot.python_path] if job.snapshot else []
+    header, cpus = [], []
+    for name, value in directives.items():
+        if name == "cpus-per-task":  # from Slurm 22.05 on, srun does not inherit it
+            cpus = [f"--cpus-per-task={value}"]
+            if prefers_site_cpus(job, options):
+                header.append(_MINIMUM_CPUS)
+                cpus = ['${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}']
+        header.append(_DIRECTIVE + _directive(name, value))
     lines = [
         "#!/bin/bash",
-        *(_DIRECTIVE + _directive(name, value) for name, value in directives.items()),
+        *header,
         "",
-        "unset MASTER_ADDR MASTER_PORT  # the submitting shell's are another job's",
+        _RECORD_THE_END,
+        "unset MASTER_ADDR MASTER_PORT  # values from the submitting shell belong to another job",
         *(["set -e", *options.setup, "set +e"] if options.setup else []),
         "export DISTCORE_ENVIRONMENT=slurm",
         f"export DISTCORE_CONFIG={_quote(job.config)}",
         f"export DISTCORE_STOPPED_CODE={_STOPPED}" if options.requeue else "unset DISTCORE_STOPPED_CODE",
         "",
-        f"{' '.join(srun)} \\",
-        f"  {_command(options.python or sys.executable, job.arguments)} &",
+        f"srun {' '.join([*cpus, *_srun_flags(options, snapshot_folder)])} \\",
+        f"  {_command(python, job.arguments, import_folders)} &",
     ]
-    return "\n".join(lines) + f"\n{_UNTIL_THE_STEP_ENDS}{_REQUEUE if options.requeue else ''}" + 'exit "$status"\n'
+    return "\n".join(lines) + f"\n{_WAIT_FOR_THE_STEP}{_REQUEUE if options.requeue else ''}" + 'exit "$status"\n'
 
 
 def read_directives(script: str) -> list[str]:
-    """The options in the header of a script that ``write_script`` wrote, as arguments for sbatch."""
+    """The options in the header of a script from ``write_script``, as arguments for sbatch."""
     header = script.partition("\n\n")[0].split("\n")
     return [word for line in header if line.startswith(_DIRECTIVE) for word in shlex.split(line)[1:]]
 
 
+def without_minimum_cpus(script: str) -> str:
+    return re.sub(rf"^{re.escape(_MINIMUM_CPUS)}\n.*\n", "", script, count=1, flags=re.MULTILINE)
+
+
+def _srun_flags(options: SlurmOptions, snapshot_folder: str | None) -> list[str]:
+    flags = _SRUN_DEFAULTS | srun_options(options)
+    words, mounts = [], []
+    if options.container is not None:
+        words = [f"--container-image={_quote(options.container.image)}"]
+        words += [] if "container-workdir" in flags else ['--container-workdir="$PWD"']
+        mounts = [
+            '"$PWD:$PWD"',
+            *(_quote(each if ":" in each else f"{each}:{each}") for each in options.container.mounts),
+        ]
+    elif "container-mounts" in flags:
+        mounts = [_quote(str(flags.pop("container-mounts")))]
+    if snapshot_folder and (options.container or flags.keys() & {"container-image", "container-name"}):
+        mounts.append(_quote(f"{snapshot_folder}:{snapshot_folder}"))
+    words += [f"--container-mounts={','.join(mounts)}"] if mounts else []
+    return [
+        *words,
+        *(f"--{name}" if value is True else f"--{name}={_quote(str(value))}" for name, value in flags.items()),
+    ]
+
+
 def _directive(name: str, value: str | bool) -> str:
-    """sbatch splits a directive at spaces, ends it at ``#``, and takes a backslash as an escape even in quotes."""
+    """sbatch splits a directive at spaces, ends it at ``#``, and treats a backslash as an escape even in quotes."""
     if isinstance(value, bool):
         return f"--{name}"
     if re.fullmatch(r"[\w@%+=:,./-]+", value, re.ASCII):
@@ -81,15 +123,18 @@ def _directive(name: str, value: str | bool) -> str:
     return f'--{name}="{escaped}"'
 
 
-def _command(python: str, arguments: Sequence[str]) -> str:
+def _command(python: str, arguments: Sequence[str], import_folders: Sequence[str]) -> str:
     program = f"~/{_quote(python[2:])}" if python.startswith("~/") else _quote(python)
     command = " ".join([program, *map(_quote, arguments)])
+    if import_folders:  # set in the task, because a container's own PYTHONPATH would replace the batch script's
+        folders = _quote(":".join(map(os.path.normpath, import_folders)))
+        return "/bin/bash -c " + _quote(f"PYTHONPATH={folders}${{PYTHONPATH:+:$PYTHONPATH}} exec {command}")
     # srun would take a lone colon for the start of a second, heterogeneous step.
     return f"/bin/bash -c {_quote(f'exec {command}')}" if ":" in arguments else command
 
 
 def _quote(text: str) -> str:
-    """One word on one line: sbatch reads the script by lines, with no regard for the shell's quotes."""
+    """Quote text as one word on one line. sbatch reads the script by lines, with no regard for the shell's quotes."""
     if text.isprintable():
         return shlex.quote(text)
     plain = {*range(0x20, 0x7F)} - {*b"'\\"}

@@ -2,35 +2,65 @@
 
 from __future__ import annotations
 
+import codecs
+import os
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import distcore
 from distcore import Finding
 
+if TYPE_CHECKING:
+    from distcore_slurm.options import SlurmOptions
+
 #: Linux's limit for one variable or argument, less room for the variable's name.
 _LONGEST_CONFIG = 128 * 1024 - 64
+#: The options that say where a job's logs are, each with the variable that sbatch reads in its absence.
+_LOG_OPTIONS = {"output": "SBATCH_OUTPUT", "error": "SBATCH_ERROR", "array": "SBATCH_ARRAY_INX"}
 
 
 class SlurmTarget(distcore.Target):
-    """One task on each node, which is ``distcore run``."""
+    """Submits a batch script that starts one task on each node. That task is ``distcore run``."""
 
     name = "slurm"
     Options = distcore.lazy_options("distcore_slurm.options", "SlurmOptions")
+    options: SlurmOptions
+    max_snapshot_bytes = 256 * 2**20
+    output_files = ("slurm-*.out",)
 
-    def __init__(self, options: Any = None) -> None:
+    def __init__(self, options: SlurmOptions | None = None) -> None:
         super().__init__(self.Options() if options is None else options)
-        self._cluster_flags: list[str] = []
+        self._details: dict[str, dict[str, str]] = {}
 
     def check(self, plan: distcore.Plan) -> Iterable[Finding]:
-        from distcore_slurm.directives import check_options, check_resources
+        from distcore_slurm.flags import check_options
+        from distcore_slurm.resources import check_resources
 
         return [*check_options(self.options), *check_resources(self.options, plan)]
 
+    def check_submission(self, job: distcore.Job) -> Iterable[Finding]:
+        from distcore_slurm.flags import sbatch_options, uses_container
+
+        options = sbatch_options(self.options)
+        if job.script is None or uses_container(self.options):
+            return []
+        if os.path.exists(os.path.join(str(options.get("chdir", "")), job.script)):
+            return []
+        # The script may be on the nodes' own disks, or a setup line or an earlier job may put it in place.
+        may_appear = os.path.isabs(job.script) or self.options.setup or options.keys() & {"chdir", "dependency"}
+        severity = Finding.warning if may_appear else Finding.error
+        hint = "check the path; for a script that only the nodes have, give its absolute path"
+        return [severity("missing-script", "", f"there is no script {job.script!r} on this machine", hint)]
+
+    def snapshot_folder(self, snapshot: distcore.Snapshot) -> str:
+        return os.path.join(self._snapshots(), snapshot.id)
+
     def render(self, job: distcore.Job) -> distcore.Rendered:
-        from distcore_slurm.directives import check_gpu_request, check_options, directives_for
+        from distcore_slurm.directives import directives_for
+        from distcore_slurm.flags import check_options
         from distcore_slurm.options import one_line
+        from distcore_slurm.resources import check_gpu_request
         from distcore_slurm.script import write_script
 
         errors = [finding for finding in check_options(self.options) if finding.severity == "error"]
@@ -44,25 +74,64 @@ class SlurmTarget(distcore.Target):
         if errors:
             raise distcore.ConfigError(errors)
         directives = directives_for(job, self.options)
-        warnings = tuple(check_gpu_request(directives, job))
-        return distcore.Rendered(text=write_script(job, self.options, directives), warnings=warnings)
+        text = write_script(job, self.options, directives, self.snapshot_folder(job.snapshot) if job.snapshot else None)
+        warnings = tuple(check_gpu_request(self.options, directives, job))
+        return distcore.Rendered(text=text, warnings=warnings, snapshot=job.snapshot)
 
     def submit(self, rendered: distcore.Rendered) -> str:
-        from distcore_slurm.client import sbatch
-        from distcore_slurm.script import read_directives
+        from distcore_slurm.client import has_default_cpus_per_gpu, sbatch
+        from distcore_slurm.script import read_directives, without_minimum_cpus
 
-        job_id, cluster = sbatch(rendered.text, read_directives(rendered.text))
-        self._cluster_flags = [f"--clusters={cluster}"] if cluster else []
+        if rendered.snapshot is not None:
+            self._write_snapshot(rendered.snapshot)
+        script, shorter = rendered.text, without_minimum_cpus(rendered.text)
+        values = {name[2:]: value for name, _, value in (word.partition("=") for word in read_directives(script))}
+        partitions = values.get("partition") or os.environ.get("SBATCH_PARTITION")
+        if shorter != script and has_default_cpus_per_gpu(partitions, values.get("clusters")):
+            script = shorter
+        job_id, cluster = sbatch(script, read_directives(script))
+        details = {
+            "name": values.get("job-name"),
+            "user": _user_name(),
+            "directory": os.path.abspath(values.get("chdir", ".")),
+            "cluster": cluster,
+            "SLURM_CONF": os.environ.get("SLURM_CONF") and os.path.abspath(os.environ["SLURM_CONF"]),
+            **{name: values.get(name) or os.environ.get(variable) for name, variable in _LOG_OPTIONS.items()},
+        }
+        self._details[job_id] = {name: value for name, value in details.items() if value}
         return job_id
 
-    def wait(self, job_id: str) -> int:
-        from distcore_slurm.client import follow
+    def details(self, job_id: str) -> Mapping[str, str]:
+        return self._details.get(job_id, {})
 
-        return follow(job_id, self._cluster_flags)
+    def wait(self, job_id: str) -> int:
+        from distcore_slurm import client
+
+        return client.wait(distcore.JobReference(id=job_id, details=self.details(job_id)))
+
+    def status(self, job: distcore.JobReference) -> distcore.JobStatus:
+        from distcore_slurm import client
+
+        if statuses := client.task_statuses(job):
+            return client.overall(statuses).to_job_status()
+        return distcore.JobStatus(state="unknown", reason=client.forgotten(job))
+
+    def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
+        from distcore_slurm import client
+
+        chunks = (item for item in client.follow(job) if isinstance(item, bytes)) if follow else _log_so_far(job)
+        return codecs.iterdecode(chunks, "utf-8", errors="replace")
+
+    def cancel(self, job: distcore.JobReference) -> None:
+        from distcore_slurm import client
+
+        client.cancel(job)
 
     def commands(self, job_id: str) -> Mapping[str, str]:
+        cluster = self.details(job_id).get("cluster")
+
         def command(program: str, *arguments: str) -> str:
-            return shlex.join([program, *self._cluster_flags, *arguments])
+            return shlex.join([program, *([f"--clusters={cluster}"] if cluster else []), *arguments])
 
         if any(name.lstrip("-") in ("output", "chdir", "array") for name in self.options.options):
             log = f"\"$({command('scontrol', 'show', 'job', job_id)} | sed -n 's/^ *StdOut=//p' | head -n 1)\""
@@ -73,3 +142,47 @@ class SlurmTarget(distcore.Target):
             "logs": f"tail -F {log}",
             "cancel": command("scancel", job_id),
         }
+
+    def _snapshots(self) -> str:
+        """By default they go beside the job's log, in a folder that the nodes must be able to see anyway."""
+        return os.path.abspath(os.path.expanduser(self.options.snapshot_folder or ".distcore/snapshots"))
+
+    def _write_snapshot(self, snapshot: distcore.Snapshot) -> None:
+        try:
+            # The files may be private to their owner, whatever the folder around them allows.
+            os.makedirs(self._snapshots(), mode=0o700, exist_ok=True)
+            if not os.path.exists(ignore_file := os.path.join(self._snapshots(), ".gitignore")):
+                with open(ignore_file, "w", encoding="ascii") as file:
+                    file.write("/.gitignore\n/.*-*/\n/" + "[0-9a-f]" * len(snapshot.id) + "/\n")
+            snapshot.write(self.snapshot_folder(snapshot))
+        except OSError as error:
+            hint = "set slurm.snapshot_folder to a folder that you can write to and the nodes can read"
+            raise distcore.SubmitError(f"cannot write the snapshot: {error}; {hint}") from None
+
+
+def _log_so_far(job: distcore.JobReference) -> Iterator[bytes]:
+    from distcore_slurm import client
+    from distcore_slurm.logs import LogReader
+
+    try:
+        statuses = client.task_statuses(job)
+    except distcore.SubmitError:  # the files can be read without the controller
+        statuses = []
+    paths, reader = client.log_paths(job, statuses), LogReader()
+    is_active = statuses and not client.overall(statuses).to_job_status().has_ended
+    if not (is_active or any(map(os.path.isfile, paths))):
+        where = paths[0] if paths else f"in {job.details.get('directory', 'its folder')}"
+        raise distcore.SubmitError(
+            f"there is no log of job {job.id} ({where}); the job never started, or the file is gone or not shared"
+        )
+    reader.add(paths)
+    yield from reader.read_new()
+
+
+def _user_name() -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())

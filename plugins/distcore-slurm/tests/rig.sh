@@ -63,6 +63,7 @@ GresTypes=gpu
 NodeName=node[01-02] CPUs=8 RealMemory=8000 Gres=gpu:2
 PartitionName=debug Nodes=ALL Default=YES MaxTime=60 State=UP
 PartitionName=long Nodes=ALL State=UP
+PartitionName=generous Nodes=ALL DefCpuPerGPU=3 State=UP
 CONF
   mknod "$folder/gpu0" c 1 3 # copies of /dev/null stand in for GPUs
   mknod "$folder/gpu1" c 1 3

@@ -143,7 +143,7 @@ def test_submit_applies_its_options_and_carries_text_as_typed(login):
 
 
 def test_sbatchs_refusal_is_quoted(login):
-    words = ("submit", "--to", "slurm", "--set", "slurm.partition=nowhere", "a.py")
+    words = ("submit", "--to", "slurm", "--set", "slurm.partition=nowhere", HERE / "report.py")
     assert "invalid partition" in login.run(sys.executable, "-m", "distcore", *words, code=1)
 
 

@@ -66,6 +66,52 @@ def test_each_worker_gets_a_cpu_and_a_gpu_by_default():
     assert [finding.code for finding in unsized.warnings] == ["no-gpus-requested"]
 
 
+@pytest.mark.parametrize(
+    ("options", "procs", "cpus"),
+    [
+        ({}, 2, ["--cpus-per-task=2"]),
+        ({"exclusive": "user"}, 2, ["--cpus-per-task=2"]),
+        ({"gres": "gpu:a100:8", "extra": "a=1"}, None, ["--cpus-per-task=8"]),
+        ({"gpus": 16}, None, ["--cpus-per-task=8"]),
+        ({"gres": "gpu:2", "cpus-per-gpu": 4}, 2, ["--cpus-per-gpu=4"]),
+    ],
+)
+def test_workers_never_have_to_share_one_cpu(options, procs, cpus):
+    assert [word for word in read_directives(render({"options": options}, procs=procs).text) if "cpus" in word] == cpus
+
+
+def test_a_container_goes_to_srun_with_the_job_folder_and_the_snapshot(cli, programs, tmp_path):
+    programs(srun='printf "%s\\n" "$@"')
+    (tmp_path / "train.py").touch()
+
+    def srun_words(**slurm):
+        config = {"DISTCORE_CONFIG": json.dumps({"slurm": slurm})}
+        done = cli("submit", "--to=slurm", "--dry-run", "--json", "--snapshot", "train.py", env=config)
+        report = json.loads(done.stdout)
+        assert [word for word in read_directives(report["text"]) if "container" in word] == []
+        return bash(report["text"]).stdout.decode().splitlines(), report["snapshot"]["folder"]
+
+    container = {"image": "example.com#team/a:1 $(touch x)", "mounts": ["/data", "/a:/b:ro"]}
+    words, folder = srun_words(container=container, srun_options={"mpi": "pmix", "no_container_mount_home": True})
+    assert set(words) >= {
+        f"--container-image={container['image']}",
+        f"--container-workdir={tmp_path}",
+        f"--container-mounts={tmp_path}:{tmp_path},/data:/data,/a:/b:ro,{folder}:{folder}",
+        *("--mpi=pmix", "--no-container-mount-home"),
+    }
+    assert words[-5:] == ["python", "-m", "distcore", "run", f"{folder}/train.py"]
+    words, folder = srun_words(options={"container-image": "a.sqsh", "container-mounts": "/a:/b"})
+    assert set(words) >= {"--container-image=a.sqsh", f"--container-mounts=/a:/b,{folder}:{folder}"}
+
+
+def test_a_missing_script_is_refused_unless_it_may_yet_appear(cli, programs, tmp_path):
+    programs(sbatch="touch sent; echo 1")
+    assert "error: there is no script 'trian.py'" in cli("submit", "--to=slurm", "trian.py", code=1).stderr
+    assert "warning: there is no script" in cli("submit", "--to=slurm", "--dry-run", "trian.py").stderr
+    assert not (tmp_path / "sent").exists()
+    assert "warning: there is no script" in cli("submit", "--to=slurm", "--set=slurm.setup=cd ..", "trian.py").stderr
+
+
 def test_a_short_job_is_not_warned_as_soon_as_it_starts():
     assert "--signal=USR1@60" in read_directives(render({"time": 4, "requeue": True}).text)
 
@@ -116,7 +162,6 @@ def test_time_formats(time, seconds):
         ({"python": "--nodes=9"}, "python", "invalid-value"),
         ({"setup": ["true", "true\n#SBATCH --mem=1"]}, "setup.1", "invalid-value"),
         ({"options": {"comment": "a\nb"}}, "options.comment", "invalid-value"),
-        ({"options": {"comment": None}}, "options.comment", "invalid-value"),
         ({"options": {"comment": True}}, "options.comment", "invalid-value"),
         ({"options": {"hold": "now"}}, "options.hold", "invalid-value"),
         ({"options": {"mem\n#SBATCH --nodes": 9}}, "options", "invalid-value"),
@@ -130,6 +175,12 @@ def test_time_formats(time, seconds):
         ({"cpus_per_task": 2, "options": {"cpus-per-gpu": 2}}, "options.cpus-per-gpu", "conflicting-keys"),
         ({"options": {"constriant": "a100"}}, "options.constriant", "unknown-sbatch-option"),
         ({"gpus_per_node": 1}, "gpus_per_node", "too-few-gpus"),
+        ({"options": {"gpus-per-task": 1}}, "options.gpus-per-task", "too-few-gpus"),
+        ({"options": {"gres": "tmp:10,gpu:a100"}}, "options.gres", "too-few-gpus"),
+        ({"options": {"tres-per-task": "cpu=4,gres/gpu=1"}}, "options.tres-per-task", "too-few-gpus"),
+        ({"options": {"gpus": "a100:8"}}, "options.gpus", "idle-gpus"),
+        ({"srun_options": {"ntasks": 4}}, "srun_options.ntasks", "reserved-sbatch-option"),
+        ({"container": "a", "options": {"container-image": "b"}}, "container", "conflicting-keys"),
         ({"gpus_per_node": 8}, "gpus_per_node", "idle-gpus"),
         ({"cpus_per_task": 1}, "cpus_per_task", "too-few-cpus"),
     ],
@@ -169,6 +220,7 @@ def test_setup_is_shell_code_and_its_failure_ends_the_job(programs):
 
 def test_submit_sends_the_dry_run_and_prints_the_commands(cli, programs, tmp_path):
     programs(sbatch='cat >sent; env >environ; echo "42;north"')
+    (tmp_path / "train.py").touch()
     arguments = ("--set", "slurm.partition=gpu", "train.py", "a b")
     outer = {"SLURM_JOB_ID": "7", "SLURM_MEM_PER_CPU": "1", "SLURM_CONF": "site.conf"}
     said = cli("submit", "--to", "slurm", *arguments, env=outer).stdout
@@ -188,7 +240,7 @@ def test_nothing_is_sent_on_an_error(cli, programs, tmp_path):
 
 
 def test_without_sbatch_the_error_says_where_to_run(cli, tmp_path):
-    assert "login node" in cli("submit", "--to", "slurm", "a.py", env={"PATH": str(tmp_path)}, code=1).stderr
+    assert "login node" in cli("submit", "--to", "slurm", __file__, env={"PATH": str(tmp_path)}, code=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -207,6 +259,38 @@ def test_wait_outlasts_an_outage_and_then_asks_accounting(programs, monkeypatch)
     programs(sacct="exit 1")
     with pytest.raises(distcore.SubmitError, match="knows job 42"):
         SlurmTarget().wait("42")
+
+
+STOPPED = "slurmstepd-n1: error: *** JOB 42 ON n1 CANCELLED AT 2026-01-01T00:00:00{} ***\n"
+ENDED = "distcore: job 42 ended with exit code {}\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "state", "code"),
+    [
+        ("50%\r100%" + ENDED.format(0), "succeeded", 0),
+        (ENDED.format(3), "failed", 3),
+        (STOPPED.format("") + ENDED.format("0 after SIGTERM"), "cancelled", 1),
+        (STOPPED.format(" DUE TO TIME LIMIT"), "failed", 1),
+        (STOPPED.format(" DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS"), "failed", 1),
+        (STOPPED.format(" DUE TO JOB REQUEUE") + ENDED.format("75 after SIGTERM") + ENDED.format(0), "succeeded", 0),
+        (STOPPED.format(" DUE TO JOB REQUEUE") + ENDED.format("75 after SIGTERM"), "unknown", None),
+        (ENDED.format(0).replace("42", "421"), "unknown", None),
+    ],
+)
+def test_the_log_says_how_a_forgotten_job_ended(programs, tmp_path, log, state, code):
+    programs(scontrol="echo 'Invalid job id specified' >&2; exit 1", sacct="exit 1")
+    (tmp_path / "a [b]-0042-n1.log").write_text(log)
+    details = {"name": "a [b]", "user": "me", "directory": str(tmp_path), "output": "%x-%4j-%N.log"}
+    status = SlurmTarget().status(distcore.JobReference(id="42", details=details))
+    assert (status.state, status.exit_code) == (state, code)
+
+
+def test_a_reused_id_is_not_cancelled(programs, tmp_path):
+    programs(scontrol="printf 'JobId=42 JobName=other\\n   JobState=RUNNING Reason=None\\n'", scancel="touch cancelled")
+    with pytest.raises(distcore.SubmitError, match="no longer knows"):
+        SlurmTarget().cancel(distcore.JobReference(id="42", details={"name": "mine"}))
+    assert not (tmp_path / "cancelled").exists()
 
 
 def test_wait_gives_up_on_a_controller_that_stays_away(programs, monkeypatch):
