@@ -17,3 +17,5 @@ spec:
               image: example.com/team/trainer:1.0
               command: [python, -m, distcore, run]
               args: [--backend=torch, --accelerator=cpu, --set=batch.global_size=24, train.py]
+              volumeMounts: [{name: shared-memory, mountPath: /dev/shm}]
+          volumes: [{name: shared-memory, emptyDir: {medium: Memory}}]

@@ -9,7 +9,3 @@ kubeflow:
       containers:
         - resources:
             requests: {cpu: 2, memory: 2Gi}
-          volumeMounts:
-            - {name: shared-memory, mountPath: /dev/shm}  # a container's own 64 MiB is too little for data loaders
-      volumes:
-        - {name: shared-memory, emptyDir: {medium: Memory}}

@@ -1,10 +1,9 @@
-"""What a cluster would refuse, or take and then never run."""
+"""Find what a cluster would refuse, or would accept and then never run."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import distcore
 from distcore_kubeflow.kinds import TRAIN_JOB, Kind
@@ -29,9 +28,9 @@ _RUN_POLICY_CHOICES = {
     "cleanPodPolicy": ("None", "Running", "All"),
     "managedBy": ("kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue"),
 }
-# Linux starts no program with a longer argument or variable.
+# Linux cannot start a program with a longer argument or variable.
 _LONGEST_STRING = 128 * 1024 - len("DISTCORE_CONFIG=\0")
-_TRAIN_JOB_ARGUMENTS = 128
+_MAX_TRAIN_JOB_ARGUMENTS = 128
 
 
 def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> Iterator[Finding]:
@@ -52,8 +51,8 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
     yield from (reserved_variable(f"env.{name}", name) for name in plan.env if RESERVED.fullmatch(name))
 
     template = without_nulls(options.pod_template or {})
-    if misshapen := list(check_shape(template)):
-        yield from misshapen
+    if type_errors := list(check_shape(template)):
+        yield from type_errors
         return
     yield from check_template(template, kind, options.image)
     yield from _check_labels(template.get("metadata", {}).get("labels", {}), f"{KEY}.metadata.labels")
@@ -61,10 +60,10 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
 
 
 def check_job(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Iterator[Finding]:
-    """What only a submission needs."""
+    """The checks that need the job's name and arguments, and so apply only to a submission."""
     container = training_container(without_nulls(options.pod_template or {}), kind) or {}
     if not (options.image or container.get("image")):
-        hint = "set it to an image that holds the script, distcore and distcore-kubeflow"
+        hint = "set it to an image that has distcore and distcore-kubeflow"
         yield Finding.error("missing-key", "kubeflow.image", "the job needs an image", hint)
     longest = 63 - len(kind.pod_suffix.format(last=job.nodes - 1))
     if len(job.name) > longest or not (DNS_LABEL.fullmatch(job.name) and job.name[0].isalpha()):
@@ -77,19 +76,19 @@ def check_job(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Iterat
             f"the config or an argument is longer than the {_LONGEST_STRING:,} bytes that a container can be given"
         )
         yield Finding.error("job-too-large", "", message, "move the bulk to a file in the image or on a volume")
-    if kind is TRAIN_JOB and len(job.arguments) > _TRAIN_JOB_ARGUMENTS:
-        message = f"a TrainJob takes {_TRAIN_JOB_ARGUMENTS} arguments, and this one has {len(job.arguments)}"
+    if kind is TRAIN_JOB and len(job.arguments) > _MAX_TRAIN_JOB_ARGUMENTS:
+        message = f"a TrainJob takes {_MAX_TRAIN_JOB_ARGUMENTS} arguments, and this one has {len(job.arguments)}"
         yield Finding.error("job-too-large", "", message, "write them as --name=value, or use PyTorchJob")
 
 
-def _check_labels(labels: Mapping[str, Any], key: str) -> Iterator[Finding]:
+def _check_labels(labels: Mapping[str, object], key: str) -> Iterator[Finding]:
     for name, value in labels.items():
         if not (re.fullmatch(_LABEL_NAME, name) and isinstance(value, str) and re.fullmatch(f"|{_LABEL_VALUE}", value)):
             hint = "use up to 63 letters, digits, '-', '_' and '.', and put a number in quotes"
             yield Finding.error("invalid-value", f"{key}.{name}", "not a Kubernetes label", hint)
 
 
-def _check_devices(devices: Mapping[str, Any], plan: distcore.Plan) -> Iterator[Finding]:
+def _check_devices(devices: Mapping[str, object], plan: distcore.Plan) -> Iterator[Finding]:
     accelerator, procs = plan.resources.accelerator, plan.resources.procs_per_node or 1
     if accelerator in ("npu", "xpu") and not devices:
         hint = "add your device plugin's resource to the container's resources.limits"
@@ -98,3 +97,20 @@ def _check_devices(devices: Mapping[str, Any], plan: distcore.Plan) -> Iterator[
     if accelerator != "cpu" and counts and max(counts) < procs and (accelerator != "auto" or "gpu" in str(devices)):
         message = f"each pod runs {procs} processes, but asks for {max(counts)} of {' and '.join(devices)}"
         yield Finding.error("too-few-devices", KEY, message, f"ask for {procs}, or lower resources.procs_per_node")
+    elif plan.world_source != "smallest":
+        yield from _idle_gpus(devices, 0 if accelerator == "cpu" else procs)
+
+
+def check_gpu_request(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Iterator[Finding]:
+    """The warnings that show only once the job's number of workers is settled."""
+    if job.plan.world_source == "smallest" and job.procs_per_node:
+        container = training_container(without_nulls(options.pod_template or {}), kind) or {}
+        yield from _idle_gpus(devices_of(container), job.procs_per_node)
+
+
+def _idle_gpus(devices: Mapping[str, object], used: int) -> Iterator[Finding]:
+    # A resource such as volcano.sh/vgpu-memory counts something other than GPUs.
+    given = sum(int(str(count)) for name, count in devices.items() if name.endswith("/gpu") and str(count).isdecimal())
+    if given > used:
+        hint = f"ask for {used}" + (f", or set resources.procs_per_node to {given}" if used else "")
+        yield Finding.warning("idle-gpus", KEY, f"each pod is given {given} GPU(s) and uses {used}", hint)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import distcore
+
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
@@ -11,9 +13,9 @@ class Kind:
     api_version: str
     #: The operator injects its variables into the container with this name.
     container: str
-    #: The label that has the job's name on each of its pods.
+    #: The label that holds the job's name on each of its pods.
     job_label: str
-    #: What the operator adds to the job's name for its last pod. The whole must still be a DNS label.
+    #: The suffix that turns the job's name into its last pod's. The result must still be a DNS label.
     pod_suffix: str
 
 
@@ -43,3 +45,11 @@ KINDS = {kind.name: kind for kind in (PYTORCH_JOB, PADDLE_JOB, TRAIN_JOB)}
 
 def kind_for(name: str | None, backend: str | None) -> Kind:
     return KINDS[name] if name else PADDLE_JOB if backend == "paddle" else PYTORCH_JOB
+
+
+def parse_job_id(job_id: str) -> tuple[Kind, str]:
+    resource, _, name = job_id.partition("/")
+    for kind in KINDS.values():
+        if resource == kind.name.lower() and name:
+            return kind, name
+    raise distcore.SubmitError(f"{job_id!r} is not a job's id, such as pytorchjob/NAME")

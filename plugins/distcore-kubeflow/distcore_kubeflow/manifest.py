@@ -2,108 +2,153 @@
 
 from __future__ import annotations
 
-import io
+import base64
 import json
+import math
+import posixpath
 import re
-from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.representer import SafeRepresenter
 
 import distcore
 from distcore_kubeflow.kinds import PADDLE_JOB, PYTORCH_JOB, TRAIN_JOB, Kind
 from distcore_kubeflow.options import KubeflowOptions
-from distcore_kubeflow.template import devices_of, training_container, without_nulls
+from distcore_kubeflow.template import Resource, devices_of, training_container, without_nulls
+from distcore_kubeflow.yaml import to_yaml
 
+DOCUMENT_SEPARATOR = "\n---\n"
 _REPLICA_INDEX = "metadata.labels['training.kubeflow.org/replica-index']"
+#: The operator takes exit code 0 for success, and its ExitCode policy retries only codes from 128 up.
+_STOPPED_CODE = 128 + 15
+#: Trainer's webhook requires the form DOMAIN/PATH.
+_PATCH_MANAGER = "distcore.dev/submit"
+_SHARED_MEMORY = "distcore-shared-memory"
+_ARCHIVE_FOLDER, _ARCHIVE_NAME, _CODE_FOLDER = "/distcore/archive", "snapshot.tar.gz", "/distcore/code"
+_LARGEST_CONFIG_MAP = 2**20
+_DEFAULT_TERMINATION_SECONDS = 30
 
 
-def build(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> dict[str, Any]:
+def render(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> str:
     template = without_nulls(options.pod_template or {})
     container = _fill_container(template, job, options, kind)
+    _add_defaults(template, container)
+    if job.grace is not None and (seconds := math.ceil(job.grace) + 5) > _DEFAULT_TERMINATION_SECONDS:
+        template["spec"].setdefault("terminationGracePeriodSeconds", seconds)
+    config_map = job.snapshot and _add_snapshot(template, container, job.snapshot, options)
     spec = _train_job(template, container, job, options) if kind is TRAIN_JOB else _v1_job(template, job, options, kind)
-    metadata = _given(name=job.name, namespace=options.namespace, labels=options.labels)
-    return {"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, "spec": spec}
+    metadata = _non_empty(
+        name=job.name,
+        generateName=None if job.is_named else f"{job.name}-",  # used only if the name is taken
+        namespace=options.namespace,
+        labels=options.labels,
+    )
+    text = to_yaml({"apiVersion": kind.api_version, "kind": kind.name, "metadata": metadata, "spec": spec})
+    # JSON is also YAML, and is far quicker to write and read for a megabyte of base64.
+    return text.rstrip("\n") + DOCUMENT_SEPARATOR + json.dumps(config_map, indent=2) + "\n" if config_map else text
 
 
-def literal(text: str) -> str:
+def snapshot_folder(snapshot: distcore.Snapshot) -> str:
+    return f"{_CODE_FOLDER}/{snapshot.id}"
+
+
+def has_only_default_patch(manifest: Resource) -> bool:
+    """Whether a TrainJob's patch holds nothing that the user asked for."""
+    container: Resource = {"name": TRAIN_JOB.container}
+    template = {"spec": {"containers": [container]}}
+    _add_defaults(template, container)
+    return bool(manifest["spec"].get("runtimePatches") == [_runtime_patch(template)])
+
+
+def _escape(text: str) -> str:
     """Escape text for the kubelet, which replaces ``$(NAME)`` and ``$$`` in commands and variables."""
     return re.sub(r"\$(?![{A-Za-z0-9_])", "$$", text)
 
 
-def _fill_container(template: dict[str, Any], job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Any:
+def _fill_container(template: Resource, job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Resource:
     container = training_container(template, kind)
     if container is None:
         template.setdefault("spec", {}).setdefault("containers", []).insert(0, container := {})
-    variables: list[dict[str, Any]] = [{"name": "DISTCORE_CONFIG", "value": literal(job.config)}]
-    if kind is PADDLE_JOB:  # whose operator gives neither the pod's index nor a number of processes
+    variables: list[Resource] = [*container.get("env", []), {"name": "DISTCORE_CONFIG", "value": _escape(job.config)}]
+    if all(variable.get("name") != "DISTCORE_STOPPED_CODE" for variable in variables):
+        variables.append({"name": "DISTCORE_STOPPED_CODE", "value": str(_STOPPED_CODE)})
+    if kind is PADDLE_JOB:  # its operator gives neither the pod's index nor a number of processes
         variables.append({"name": "PADDLE_RANK", "valueFrom": {"fieldRef": {"fieldPath": _REPLICA_INDEX}}})
         variables.append({"name": "PET_NPROC_PER_NODE", "value": str(job.procs_per_node or "auto")})
     container.update(
         name=kind.container,
         image=options.image or container["image"],
-        command=[literal(options.python)],
-        args=[literal(argument) for argument in job.arguments],
-        env=[*container.get("env", []), *variables],
+        command=[_escape(options.python)],
+        args=[_escape(argument) for argument in job.arguments],
+        env=variables,
     )
     if job.plan.resources.accelerator == "gpu" and not devices_of(container):
         container.setdefault("resources", {}).setdefault("limits", {})["nvidia.com/gpu"] = job.procs_per_node or 1
     return container
 
 
-def _v1_job(template: dict[str, Any], job: distcore.Job, options: KubeflowOptions, kind: Kind) -> dict[str, Any]:
+def _add_defaults(template: Resource, container: Resource) -> None:
+    # Istio's sidecar intercepts the ranks' connections, and keeps a finished pod running.
+    if "sidecar.istio.io/inject" not in template.get("metadata", {}).get("labels", {}):
+        template.setdefault("metadata", {}).setdefault("annotations", {}).setdefault("sidecar.istio.io/inject", "false")
+    # A container's own /dev/shm has 64 MiB, which is too little for NCCL and for data loaders.
+    mounted = [posixpath.normpath(str(mount.get("mountPath"))) for mount in container.get("volumeMounts", [])]
+    if "/dev/shm" not in mounted and not template["spec"].get("hostIPC"):
+        _mount(template, container, "/dev/shm", {"name": _SHARED_MEMORY, "emptyDir": {"medium": "Memory"}})
+
+
+def _add_snapshot(
+    template: Resource, container: Resource, snapshot: distcore.Snapshot, options: KubeflowOptions
+) -> Resource:
+    """Have the container unpack the snapshot before it starts the launcher. Return the ConfigMap that carries it."""
+    archive, name = snapshot.archive(), f"distcore-snapshot-{snapshot.id}"
+    if len(archive) > _LARGEST_CONFIG_MAP:
+        raise distcore.ConfigError(snapshot.too_large(len(archive), _LARGEST_CONFIG_MAP))
+    _mount(template, container, _ARCHIVE_FOLDER, {"name": "distcore-archive", "configMap": {"name": name}})
+    _mount(template, container, _CODE_FOLDER, {"name": "distcore-code", "emptyDir": {}})
+    unpack = ["-m", "distcore_kubeflow.container", f"{_ARCHIVE_FOLDER}/{_ARCHIVE_NAME}", snapshot_folder(snapshot)]
+    container["command"] += unpack
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": _non_empty(name=name, namespace=options.namespace),
+        "binaryData": {_ARCHIVE_NAME: base64.b64encode(archive).decode()},
+    }
+
+
+def _mount(template: Resource, container: Resource, path: str, volume: Resource) -> None:
+    template["spec"].setdefault("volumes", []).append(volume)
+    container.setdefault("volumeMounts", []).append({"name": volume["name"], "mountPath": path})
+
+
+def _v1_job(template: Resource, job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Resource:
     # The operator overwrites the template's restart policy with the replica's.
     replica = {"restartPolicy": template["spec"].pop("restartPolicy", "Never"), "template": template}
-    # Without a Master, PyTorch's pods get no rank; with one, Paddle's operator starts parameter servers itself.
+    # Without a Master, PyTorch's pods get no rank. With one, Paddle's operator starts parameter servers itself.
     counts = {"Master": 1, "Worker": job.nodes - 1} if kind is PYTORCH_JOB else {"Worker": job.nodes}
     replicas = {role: {"replicas": count, **replica} for role, count in counts.items() if count}
-    policy = without_nulls(options.run_policy)
+    policy = without_nulls(options.run_policy or {})
     if kind is PADDLE_JOB:
-        return _given(runPolicy=policy, paddleReplicaSpecs=replicas)
-    return _given(runPolicy=policy, nprocPerNode=str(job.procs_per_node or "auto"), pytorchReplicaSpecs=replicas)
+        return _non_empty(runPolicy=policy, paddleReplicaSpecs=replicas)
+    return _non_empty(runPolicy=policy, nprocPerNode=str(job.procs_per_node or "auto"), pytorchReplicaSpecs=replicas)
 
 
-def _train_job(
-    template: dict[str, Any], container: dict[str, Any], job: distcore.Job, options: KubeflowOptions
-) -> dict[str, Any]:
-    """The runtime owns the pods. What ``trainer`` has no field for goes into a patch to them."""
-    trainer = _given(
+def _train_job(template: Resource, container: Resource, job: distcore.Job, options: KubeflowOptions) -> Resource:
+    """A TrainJob's pods come from its runtime. Whatever ``spec.trainer`` has no field for goes into a patch."""
+    trainer = _non_empty(
         numNodes=job.nodes,
         numProcPerNode=job.procs_per_node,
         resourcesPerNode=container.pop("resources", None),
         **{name: container.pop(name) for name in ("image", "command", "args", "env")},
     )
-    containers = [each for each in template["spec"]["containers"] if each.keys() != {"name"}]
-    pod = _given(metadata=template.get("metadata"), spec=_given(**template["spec"] | {"containers": containers}))
-    jobs = [{"name": TRAIN_JOB.container, "template": {"spec": {"template": pod}}}]
-    patch = {"manager": "distcore", "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}
     runtime = {"name": options.runtime or "torch-distributed"}
-    return _given(runtimeRef=runtime, trainer=trainer, runtimePatches=[patch] if pod else None)
+    return {"runtimeRef": runtime, "trainer": trainer, "runtimePatches": [_runtime_patch(template)]}
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _runtime_patch(template: Resource) -> Resource:
+    containers = [each for each in template["spec"]["containers"] if each.keys() != {"name"}]
+    pod_spec = _non_empty(**template["spec"] | {"containers": containers})
+    pod = _non_empty(metadata=template.get("metadata"), spec=pod_spec)
+    jobs = [{"name": TRAIN_JOB.container, "template": {"spec": {"template": pod}}}]
+    return {"manager": _PATCH_MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}}
+
+
+def _non_empty(**values: object) -> Resource:
     return {name: value for name, value in values.items() if value not in (None, {}, [])}
-
-
-class _Representer(SafeRepresenter):
-    """Quotes all text but plain words, since kubectl reads YAML 1.1, where ``no`` and ``1_0`` are not text."""
-
-    def represent_text(self, text: str) -> Any:
-        is_word = re.fullmatch(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z][\w./-]*", text, re.I | re.A)
-        style = None if is_word else "'" if text.isascii() and text.isprintable() else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
-
-
-_Representer.add_representer(str, _Representer.represent_text)
-
-
-def to_yaml(manifest: dict[str, Any]) -> str:
-    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.Representer, yaml.default_flow_style, yaml.width, yaml.allow_unicode = _Representer, False, 2**30, False
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.dump(json.loads(json.dumps(manifest)), stream)  # a copy shares no parts, which YAML would write as aliases
-    return stream.getvalue()
-
-
-def from_yaml(text: str) -> Any:
-    return YAML(typ="safe", pure=True).load(text)

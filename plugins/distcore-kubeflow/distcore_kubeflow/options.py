@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, field_validator
 
@@ -15,14 +15,14 @@ class KubeflowOptions(distcore.Options):
         None, description="The resource to create. Default: PaddleJob for the backend paddle, else PyTorchJob."
     )
     image: str | None = Field(
-        None, description="The image that holds the script, distcore and this plugin. `submit` needs it."
+        None, description="The image with distcore and this plugin, and the script if there is no snapshot. Required."
     )
     namespace: str | None = Field(None, description="Default: that of kubectl's current context.")
-    pod_template: dict[str, Any] | None = Field(
+    pod_template: dict[str, object] | None = Field(
         None, description="A Kubernetes pod template (`metadata` and `spec`) that every pod starts from."
     )
     labels: dict[str, str] | None = Field(None, description="Labels of the job itself, such as a Kueue queue's name.")
-    run_policy: dict[str, Any] | None = Field(
+    run_policy: dict[str, object] | None = Field(
         None, description="The `runPolicy` of a PyTorchJob or PaddleJob: `backoffLimit`, `suspend` and so on."
     )
     runtime: str | None = Field(

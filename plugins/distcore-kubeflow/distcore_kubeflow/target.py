@@ -3,61 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import distcore
-from distcore_kubeflow.kinds import KINDS, Kind, kind_for
-from distcore_kubeflow.options import KubeflowOptions
+from distcore_kubeflow.kinds import kind_for, parse_job_id
+
+if TYPE_CHECKING:
+    from distcore_kubeflow.options import KubeflowOptions
+    from distcore_kubeflow.watch import Watch
 
 
 class KubeflowTarget(distcore.Target):
     """Creates one pod for each node, in which ``distcore run`` starts the ranks. A job's id is KIND/NAME."""
 
     name = "kubeflow"
-    Options = KubeflowOptions
+    Options = distcore.lazy_options("distcore_kubeflow.options", "KubeflowOptions")
     options: KubeflowOptions
+    #: The real limit is on the compressed size, which ``render`` checks. This one spares reading gigabytes first.
+    max_snapshot_bytes = 32 * 2**20
+    keeps_logs = False
+
+    def __init__(self, options: KubeflowOptions | None = None) -> None:
+        super().__init__(self.Options() if options is None else options)
+        self._details: dict[str, dict[str, str]] = {}
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         from distcore_kubeflow.checks import check_options
 
         return list(check_options(self.options, kind_for(self.options.kind, plan.backend), plan))
 
+    def snapshot_folder(self, snapshot: distcore.Snapshot) -> str:
+        from distcore_kubeflow.manifest import snapshot_folder
+
+        return snapshot_folder(snapshot)
+
     def render(self, job: distcore.Job) -> distcore.Rendered:
-        from distcore_kubeflow.checks import check_job
-        from distcore_kubeflow.manifest import build, to_yaml
+        from distcore_kubeflow.checks import check_gpu_request, check_job
+        from distcore_kubeflow.manifest import render
 
         kind = kind_for(self.options.kind, job.plan.backend)
         if findings := list(check_job(job, self.options, kind)):
             raise distcore.ConfigError(findings)
-        return distcore.Rendered(text=to_yaml(build(job, self.options, kind)))
+        warnings = tuple(check_gpu_request(job, self.options, kind))
+        return distcore.Rendered(text=render(job, self.options, kind), warnings=warnings)
 
     def submit(self, rendered: distcore.Rendered) -> str:
-        from distcore_kubeflow.kubectl import kubectl
-        from distcore_kubeflow.manifest import from_yaml
+        from distcore_kubeflow.create import create
 
-        manifest = from_yaml(rendered.text)
-        kubectl("create", "--validate=strict", "-f", "-", stdin=rendered.text)
-        return f"{manifest['kind'].lower()}/{manifest['metadata']['name']}"
+        job_id, details = create(rendered.text)
+        self._details[job_id] = details
+        return job_id
+
+    def details(self, job_id: str) -> Mapping[str, str]:
+        return self._details.get(job_id) or ({"namespace": self.options.namespace} if self.options.namespace else {})
 
     def wait(self, job_id: str) -> int:
-        from distcore_kubeflow.kubectl import Watch
+        return _watch(distcore.JobReference(id=job_id, details=self.details(job_id))).wait()
 
-        return Watch(*_parse(job_id), self._scope()).until_done()
+    def status(self, job: distcore.JobReference) -> distcore.JobStatus:
+        return _watch(job).status()
+
+    def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
+        return _watch(job).logs(follow)
+
+    def cancel(self, job: distcore.JobReference) -> None:
+        _watch(job).delete()
 
     def commands(self, job_id: str) -> Mapping[str, str]:
-        (kind, name), kubectl = _parse(job_id), " ".join(["kubectl", *self._scope()])
+        kind, name = parse_job_id(job_id)
+        kubectl = f"kubectl -n {self.options.namespace}" if self.options.namespace else "kubectl"
         return {
             "status": f"{kubectl} describe {job_id}",
             "logs": f"{kubectl} logs -l {kind.job_label}={name} -c {kind.container} --prefix --tail=-1",
             "cancel": f"{kubectl} delete {job_id}",
         }
 
-    def _scope(self) -> list[str]:
-        return ["-n", self.options.namespace] if self.options.namespace else []
 
+def _watch(job: distcore.JobReference) -> Watch:
+    from distcore_kubeflow.watch import Watch
 
-def _parse(job_id: str) -> tuple[Kind, str]:
-    resource, _, name = job_id.partition("/")
-    for kind in KINDS.values():
-        if resource == kind.name.lower() and name:
-            return kind, name
-    raise distcore.SubmitError(f"{job_id!r} is not a job's id, such as pytorchjob/NAME")
+    return Watch(job)

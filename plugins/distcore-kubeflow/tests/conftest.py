@@ -146,6 +146,7 @@ def cluster(require_programs, test_data, tmp_path_factory):
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([*inside, shutil.which("kubectl")])} "$@"\n')
         wrapper.chmod(0o755)
         variables = {"KUBECONFIG": f"{folder}/config", "KUBECACHEDIR": f"{folder}/cache"}
+        variables["XDG_STATE_HOME"] = f"{folder}/state"
         result = Cluster({**os.environ, **variables, "PATH": f"{wrapper.parent}{os.pathsep}{os.environ['PATH']}"})
         deadline = time.monotonic() + 240
         while result.kubectl("get", "--raw=/readyz", check=False) != "ok":

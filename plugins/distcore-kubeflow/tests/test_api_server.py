@@ -1,9 +1,13 @@
 """Manifests and submission against a real API server. No operator runs, so the tests write the jobs' status."""
 
+import base64
+import io
 import json
+import os
 import shlex
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -68,6 +72,45 @@ def test_the_servers_refusals_are_passed_on(cluster, command, cli):
     assert "nodeSelecter" in cli(*command("PyTorchJob", "twice", typo), env=cluster.environ, code=1).stderr
     cli(*command("PyTorchJob", "twice"), env=cluster.environ)
     assert "another --name" in cli(*command("PyTorchJob", "twice"), env=cluster.environ, code=1).stderr
+
+
+SWEEP = """
+import sys, distcore
+config = {"kubeflow": {"image": "a", "kind": sys.argv[1], "namespace": "team"}}
+for rate in (1, 2):
+    print(distcore.submit("sweep.py", "--lr", rate, config=config, to="kubeflow", snapshot=True).id)
+"""
+
+
+@pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob"])
+def test_sweeps_share_one_snapshot_and_are_found_from_another_shell(kind, cluster, cli, tmp_path):
+    (tmp_path / "sweep.py").write_text(f"# {kind}{SWEEP}")
+    environ = cluster.environ | {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]}
+    options = {"env": environ, "cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    sweeps = [subprocess.Popen([sys.executable, "sweep.py", kind], **options) for _ in range(2)]
+    ids = [job_id for sweep in sweeps for job_id in sweep.communicate(timeout=200)[0].split()]
+    assert (len(set(ids)), f"{kind.lower()}/sweep" in ids) == (4, True)
+
+    other_shell = environ | {"KUBECONFIG": str(tmp_path / "another-cluster")}
+    details = {"reason": "Test", "message": "the reason", "lastTransitionTime": "2026-01-01T00:00:00Z"}
+    set_status(cluster, ids[0], conditions=[{"type": "Failed", "status": "True", **details}])
+    jobs = {job["id"]: job for job in json.loads(cli("jobs", "--json", env=other_shell).stdout)["jobs"]}
+    assert [jobs[job_id]["state"] for job_id in ids] == ["failed", "pending", "pending", "pending"]
+
+    stored = cluster.get(*ids, "-n", "team")["items"]
+    name = f"distcore-snapshot-{jobs[ids[0]]['snapshot']['id']}"
+    assert all(name in str(job["spec"]) for job in stored)
+    config_map = cluster.get("configmap", name, "-n", "team")
+    owners = {owner["uid"] for owner in config_map["metadata"]["ownerReferences"]}
+    assert owners == {job["metadata"]["uid"] for job in stored}
+    with tarfile.open(fileobj=io.BytesIO(base64.b64decode(config_map["binaryData"]["snapshot.tar.gz"]))) as tar:
+        assert tar.extractfile("sweep.py").read() == (tmp_path / "sweep.py").read_bytes()
+
+    assert cli("cancel", *ids[:2], env=other_shell).stdout == f"{ids[0]} has already ended\ncancelled {ids[1]}\n"
+    assert cluster.kubectl("get", ids[1], "-n", "team", "--ignore-not-found") == ""
+    cluster.kubectl("delete", ids[0], ids[2], "-n", "team")
+    jobs = {job["id"]: job for job in json.loads(cli("jobs", "--json", env=other_shell).stdout)["jobs"]}
+    assert [jobs[job_id]["state"] for job_id in ids] == ["failed", "cancelled", "unknown", "pending"]
 
 
 def end_pod(cluster, name, job, code, second):

@@ -1,6 +1,6 @@
 import json
-import os
-import sys
+import random
+import re
 
 import pytest
 from hypothesis import given
@@ -72,7 +72,56 @@ def test_another_vendors_gpus_are_not_added_to(load):
     resources = {"limits": {"amd.com/gpu": 2}}
     manifest = load(render(kind="trainjob", resources={"accelerator": "gpu"}, **containers({"resources": resources})))
     assert manifest["spec"]["trainer"]["resourcesPerNode"] == resources
-    assert "runtimePatches" not in manifest["spec"]  # which Trainer has only since v2.2
+
+
+@pytest.mark.parametrize("adapter", ["nvidia.com/hostdev", "nvidia.com/roce_gdr", "vpc.amazonaws.com/efa", "x.io/ib0"])
+def test_a_network_adapter_is_not_taken_for_a_gpu(adapter, load):
+    options = containers({"resources": {"limits": {adapter: 1}}})
+    manifest = load(render(kind="TrainJob", resources={"accelerator": "gpu"}, **options))
+    assert manifest["spec"]["trainer"]["resourcesPerNode"] == {"limits": {adapter: 1, "nvidia.com/gpu": 2}}
+
+
+@pytest.mark.parametrize(
+    ("resources", "codes"), [({"procs_per_node": 2}, ["idle-gpus"]), ({"procs_per_node": 8}, []), ({}, [])]
+)
+def test_idle_gpus_are_warned_of(resources, codes):
+    section = containers({"resources": {"limits": {"nvidia.com/gpu": "8"}}})
+    assert [finding.code for finding in distcore.check({"kubeflow": section, "resources": resources})] == codes
+
+
+def pod_template_of(manifest):
+    spec = manifest["spec"]
+    if manifest["kind"] != "TrainJob":
+        return (spec.get("pytorchReplicaSpecs") or spec["paddleReplicaSpecs"])["Worker"]["template"]
+    (patch,) = spec["runtimePatches"]
+    assert re.fullmatch(r"[a-z0-9]+(\.[a-z0-9]+)+/[a-z]+", patch["manager"])  # as Trainer's webhook requires
+    return patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pods_get_shared_memory_and_no_istio_unless_the_template_says_otherwise(kind, load):
+    pod = pod_template_of(load(render(kind=kind)))
+    ((mount,), (volume,)) = pod["spec"]["containers"][0]["volumeMounts"], pod["spec"]["volumes"]
+    assert (mount["mountPath"], volume) == ("/dev/shm", {"name": mount["name"], "emptyDir": {"medium": "Memory"}})
+    assert pod["metadata"] == {"annotations": {"sidecar.istio.io/inject": "false"}}
+
+    spec = {"containers": [{"volumeMounts": [{"name": "a", "mountPath": "/dev/shm/"}]}], "volumes": [{"name": "a"}]}
+    metadata = {"annotations": {"sidecar.istio.io/inject": "true"}}
+    pod = pod_template_of(load(render(kind=kind, pod_template={"metadata": metadata, "spec": spec})))
+    assert (pod["metadata"], pod["spec"]["volumes"]) == (metadata, [{"name": "a"}])
+
+
+def test_a_long_grace_is_given_to_the_kubelet_too(cli, load):
+    done = cli("submit", "--to=kubeflow", "--dry-run", "--nodes=2", "--set=kubeflow.image=a", "--grace=90", "train.py")
+    assert pod_template_of(load(done.stdout))["spec"]["terminationGracePeriodSeconds"] == 95
+
+
+def test_a_snapshot_over_a_config_maps_limit_is_refused(cli, tmp_path):
+    (tmp_path / "train.py").write_text("# text compresses well\n" * 100_000)
+    submit = ("submit", "--to=kubeflow", "--dry-run", "--snapshot", "--set=kubeflow.image=a", "train.py")
+    cli(*submit, cwd=tmp_path)
+    (tmp_path / "weights.bin").write_bytes(random.Random(0).randbytes(2**20))
+    assert re.search(r"limit is 1.0 MiB.* weights.bin \(1.0 MiB\)", cli(*submit, cwd=tmp_path, code=1).stderr)
 
 
 def test_paddle_gets_a_paddle_job(cli, load):
@@ -153,38 +202,3 @@ def test_any_template_is_rendered_or_refused(kind, options):
     except distcore.ConfigError as error:
         codes = {finding.code for finding in error.findings}
     assert not codes & {"plugin-failed", "nothing"}
-
-
-@pytest.fixture
-def fake_kubectl(tmp_path):
-    """It keeps what it is sent, and shows a job that has run, with the log that only a kubelet could give."""
-    pod = {
-        "metadata": {"name": "train-master-0", "uid": "1"},
-        "status": {"containerStatuses": [{"name": "pytorch", "state": {"terminated": {"exitCode": 0}}}]},
-    }
-    job = {"status": {"conditions": [{"type": "Succeeded", "status": "True"}]}}
-    answers = {"get pods": json.dumps({"items": [pod]}), "get pytorchjob/train": json.dumps(job)}
-    (tmp_path / "kubectl").write_text(
-        f"""#!{sys.executable}
-import pathlib, sys
-if sys.argv[1] == "create":
-    pathlib.Path({str(tmp_path / "sent")!r}).write_bytes(sys.stdin.buffer.read())
-print({answers!r}.get(" ".join(sys.argv[1:3]), " ".join(sys.argv[1:])))
-"""
-    )
-    (tmp_path / "kubectl").chmod(0o755)
-    return {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-
-
-def test_submit_sends_the_dry_run_and_follows_the_log(cli, fake_kubectl, tmp_path):
-    submit = ("submit", "--to=kubeflow", "--set=kubeflow.image=a")
-    cli(*submit, "--name=Bad", "train.py", env=fake_kubectl, code=1)
-    printed = cli(*submit, "--dry-run", "train.py", env=fake_kubectl).stdout
-    assert not (tmp_path / "sent").exists()
-    assert "logs --follow train-master-0" in cli(*submit, "--wait", "train.py", env=fake_kubectl).stdout
-    assert (tmp_path / "sent").read_text() == printed
-
-
-def test_without_kubectl_it_says_so(cli, tmp_path):
-    done = cli("submit", "--to=kubeflow", "--set=kubeflow.image=a", "train.py", env={"PATH": str(tmp_path)}, code=1)
-    assert "cannot run kubectl" in done.stderr

@@ -1,0 +1,134 @@
+"""A created job: its state, the log of its first pod, and deleting it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+import distcore
+from distcore_kubeflow.kinds import parse_job_id
+from distcore_kubeflow.kubectl import Kubectl
+from distcore_kubeflow.pod_log import PodLog
+from distcore_kubeflow.template import Resource
+
+_POLL_SECONDS = 2.0
+_MAX_FAILED_POLLS = 30
+#: How long the log of a container that has ended may take to arrive.
+_LOG_SECONDS = 15
+
+
+class Watch:
+    def __init__(self, job: distcore.JobReference) -> None:
+        self._id, self._uid, self._kubectl = job.id, job.details.get("uid"), Kubectl(job.details)
+        self._kind, self._name = parse_job_id(job.id)
+        self._last_status = distcore.JobStatus(state="pending")
+
+    def status(self) -> distcore.JobStatus:
+        answer = self._kubectl.run("get", self._id, "--ignore-not-found", "--output=json")
+        job = json.loads(answer) if answer.strip() else None
+        # A later job may have taken the name.
+        if job is None or (self._uid and job["metadata"]["uid"] != self._uid):
+            return distcore.JobStatus(state="unknown", reason=f"{self._id} was deleted before its end was seen")
+        status = job.get("status", {})
+        reached = {each["type"]: each for each in status.get("conditions") or [] if each["status"] == "True"}
+        if "Failed" in reached:
+            reason = reached["Failed"].get("message", "")
+            return distcore.JobStatus(state="failed", exit_code=self._first_exit_code(), reason=reason)
+        if reached.keys() & {"Succeeded", "Complete"}:
+            return distcore.JobStatus(state="succeeded", exit_code=0)
+        if "Suspended" in reached:
+            return distcore.JobStatus(state="pending", reason="Suspended")
+        # A TrainJob has no Running condition, and before Trainer v2.1 no counts either.
+        is_running = "Running" in reached or any(each.get("ready") for each in status.get("jobsStatus") or [])
+        statuses = [] if is_running else [self._container(pod).get("state", {}) for pod in self._pods()]
+        if is_running or any("running" in state for state in statuses):
+            return distcore.JobStatus(state="running")
+        reasons = {state["waiting"].get("reason", "") for state in statuses if "waiting" in state}
+        return distcore.JobStatus(state="pending", reason=", ".join(sorted(reasons)))
+
+    def logs(self, follow: bool) -> Iterator[str]:
+        status = self.status()
+        pod = None if status.state == "unknown" else self._first_pod()
+        if status.state == "unknown" or (status.has_ended and pod is None):
+            raise distcore.SubmitError(f"the pods of {self._id} are gone or never started, so there is no log")
+        if follow and not status.has_ended:
+            yield from self._follow()
+        elif pod is not None:
+            yield from PodLog(self._kubectl, pod["metadata"]["name"], self._kind.container).rest()
+
+    def wait(self) -> int:
+        for line in self._follow():
+            print(line, end="", flush=True)
+        status = self._last_status
+        if status.exit_code is None:
+            raise distcore.SubmitError(status.reason)
+        if status.exit_code:
+            print(f"distcore: {self._name} failed: {status.reason or 'no reason given'}", file=sys.stderr)
+        return status.exit_code
+
+    def delete(self) -> None:
+        if self.status().state == "unknown":
+            raise distcore.SubmitError(f"{self._id} has been deleted already, so there is nothing to cancel")
+        self._kubectl.run("delete", self._id, "--wait=false")
+
+    def _follow(self) -> Iterator[str]:
+        """Yield the first pod's log until the job ends, and also that of each container that replaces it."""
+        log, instance = None, None
+        try:
+            while True:
+                pod = self._poll()
+                current = pod and (pod["metadata"]["uid"], self._container(pod).get("restartCount", 0))
+                if pod and current != instance:
+                    if log is not None:
+                        yield from log.follow(_LOG_SECONDS, reconnect=False)
+                        log.close()
+                    log, instance = PodLog(self._kubectl, pod["metadata"]["name"], self._kind.container), current
+                if self._last_status.has_ended or self._last_status.state == "unknown":
+                    break
+                next_poll = time.monotonic() + _POLL_SECONDS
+                if log is not None:
+                    yield from log.follow(_POLL_SECONDS, reconnect=pod is not None)
+                time.sleep(max(next_poll - time.monotonic(), 0))
+            if log is not None:
+                yield from log.follow(_LOG_SECONDS, reconnect=pod is not None)
+                with contextlib.suppress(distcore.SubmitError):  # the operator may have removed the pod by now
+                    yield from log.rest() if pod else ()
+        finally:
+            if log is not None:
+                log.close()
+
+    def _poll(self) -> Resource | None:
+        """Update the status, and return the first pod. A wait of days must survive an occasional failed request."""
+        failures = 0
+        while True:
+            try:
+                self._last_status = self.status()
+                return None if self._last_status.state == "unknown" else self._first_pod()
+            except distcore.SubmitError as error:
+                if (failures := failures + 1) == _MAX_FAILED_POLLS or "Forbidden" in str(error):
+                    raise distcore.SubmitError(f"lost track of {self._id}, which may still run: {error}") from None
+                time.sleep(_POLL_SECONDS)
+
+    def _pods(self) -> list[Resource]:
+        selector = f"--selector={self._kind.job_label}={self._name}"
+        return list(json.loads(self._kubectl.run("get", "pods", selector, "--output=json"))["items"])
+
+    def _first_pod(self) -> Resource | None:
+        """The pod of node 0, if its container has started. Of a TrainJob's failed and retried pods, the newest."""
+        # "master-0" sorts before "worker-0", and "node-0-0-" before "node-0-1-", which a random suffix follows.
+        pods = sorted(self._pods(), key=lambda pod: pod["metadata"].get("creationTimestamp", ""), reverse=True)
+        pod = min(pods, key=lambda pod: pod["metadata"].get("generateName", pod["metadata"]["name"]), default=None)
+        return pod if pod and self._container(pod).get("state", {}).keys() & {"running", "terminated"} else None
+
+    def _container(self, pod: Resource) -> Resource:
+        statuses = pod.get("status", {}).get("containerStatuses") or []
+        return next((status for status in statuses if status["name"] == self._kind.container), {})
+
+    def _first_exit_code(self) -> int:
+        """The code of the pod that failed first, or 1 if the pods are gone."""
+        states = [self._container(pod).get("state", {}).get("terminated", {}) for pod in self._pods()]
+        failures = [state for state in states if state.get("exitCode")]
+        return int(min(failures, key=lambda state: state.get("finishedAt") or "~")["exitCode"]) if failures else 1
