@@ -1,4 +1,4 @@
-"""What is wrong with the ``sagemaker`` section, judged with no AWS library."""
+"""Check the ``sagemaker`` section, without any AWS library."""
 
 from __future__ import annotations
 
@@ -7,7 +7,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import distcore
-from distcore_sagemaker.distribution import check_hardware, enabled_strategies, is_enabled, read_distribution, under
+from distcore_sagemaker.distribution import (
+    check_hardware,
+    enabled_strategies,
+    is_enabled,
+    read_distribution,
+    with_key_prefix,
+)
 from distcore_sagemaker.options import SageMakerOptions
 
 Finding = distcore.Finding
@@ -30,7 +36,7 @@ def check_options(options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Fi
     texts += [(f"instance_groups.{n}.instance_type", group.instance_type, _INSTANCE) for n, group in enumerate(groups)]
     for key, text, (pattern, form) in texts:
         if text is not None and not re.fullmatch(pattern, text):
-            message = f"SageMaker does not take {text[:80]!r} here"
+            message = f"SageMaker does not accept {text[:80]!r} here"
             yield Finding.error("invalid-value", f"sagemaker.{key}", message, f"write {form}")
     if groups and options.instance_type:
         message = "instance_type and instance_groups both describe the hosts"
@@ -39,11 +45,11 @@ def check_options(options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Fi
         yield Finding.error("invalid-value", "sagemaker.instance_groups", "two groups have one name", "rename one")
 
     distribution, findings = read_distribution(options.distribution or {})
-    yield from under(_KEY, findings)
+    yield from with_key_prefix(_KEY, findings)
     if findings:
         return
     types = [options.instance_type, *(group.instance_type for group in groups)]
-    yield from under(_KEY, check_hardware(distribution, types, options.image))
+    yield from with_key_prefix(_KEY, check_hardware(distribution, types, options.image))
     yield from _check_groups(distribution, options, plan)
     asked = distribution["mpi"].get("processes_per_host") if is_enabled(distribution, "mpi") else None
     procs = plan.resources.procs_per_node
@@ -54,19 +60,19 @@ def check_options(options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Fi
 
 def _check_groups(distribution: Mapping[str, Any], options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Finding]:
     counts = {group.name: group.count for group in options.instance_groups or []}
-    chosen = distribution.get("instance_groups") or []
+    training_groups = distribution.get("instance_groups") or []
     if not counts and not options.instance_type:  # the hosts are described elsewhere
         return
-    if unknown := [name for name in chosen if name not in counts]:
+    if unknown := [name for name in training_groups if name not in counts]:
         message = f"sagemaker.instance_groups has no group {unknown[0]!r}"
         yield Finding.error(
             "invalid-value", f"{_KEY}.instance_groups", message, distcore.did_you_mean(unknown[0], counts)
         )
-    elif len(set(chosen)) < len(chosen):
+    elif len(set(training_groups)) < len(training_groups):
         yield Finding.error("invalid-value", f"{_KEY}.instance_groups", "a group is named twice", "name it once")
-    elif len(counts) > 1 and not chosen and enabled_strategies(distribution):
+    elif len(counts) > 1 and not training_groups and enabled_strategies(distribution):
         message = "SageMaker would run each instance group as a job of its own"
         yield Finding.error("missing-key", f"{_KEY}.instance_groups", message, "name the groups that train")
-    elif counts and (hosts := sum(counts[name] for name in chosen or counts)) != plan.resources.nodes:
+    elif counts and (hosts := sum(counts[name] for name in training_groups or counts)) != plan.resources.nodes:
         message = f"the groups that train have {hosts} hosts, but the job has {plan.resources.nodes} node(s)"
         yield Finding.error("world-mismatch", "resources.nodes", message, f"set resources.nodes to {hosts}")

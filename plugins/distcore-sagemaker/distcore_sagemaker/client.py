@@ -1,10 +1,14 @@
-"""Create and follow a training job through boto3, so that the user's profiles and credentials apply."""
+"""Create, follow and stop a training job through boto3, so that the user's profiles and credentials apply."""
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 import sys
+import threading
 import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import distcore
@@ -12,84 +16,156 @@ import distcore
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 INSTALL = "from distcore's checkout: pip install './plugins/distcore-sagemaker[boto3]'"
 _POLL_SECONDS = 10.0
-_FAILED_POLLS = 30
-_STOPPED = 128 + 15  # SageMaker stops a job with TERM
+_MAX_FAILED_POLLS = 30
+_STOPPED_CODE = 128 + 15  # SageMaker stops a job with TERM
+_BEFORE_TRAINING = {"Starting", "Pending", "LaunchingMLInstances", "PreparingTrainingStack", "Downloading"}
+_BEFORE_TRAINING |= {"DownloadingTrainingImage", "Interrupted", "Restarting"}
+_connection_lock = threading.Lock()
 
 
 class Client:
-    def __init__(self, region: str | None) -> None:
+    def __init__(self, details: Mapping[str, str]) -> None:
+        """``details`` may have a ``region`` and a ``profile``. Otherwise those of this shell apply."""
         try:
-            import boto3
             from botocore.exceptions import BotoCoreError, ClientError
         except ImportError:
-            raise distcore.SubmitError(f"sending a job to SageMaker needs boto3; {INSTALL}") from None
+            raise distcore.SubmitError(f"reaching SageMaker needs boto3; {INSTALL}") from None
         self._errors = (BotoCoreError, ClientError)
-        #: For each host's log, where the next read starts.
+        self._details = details
+        self._sagemaker = self._connect("sagemaker")
+        #: For each host's log, the arguments with which the next read starts.
         self._positions: dict[str, dict[str, str]] = {}
-        try:
-            session = boto3.Session(region_name=region)
-            self._sagemaker, self._logs = session.client("sagemaker"), session.client("logs")
-        except self._errors as error:
-            raise distcore.SubmitError(f"cannot use AWS: {error} Set sagemaker.region or AWS_PROFILE") from None
+        self._last_status = distcore.JobStatus(state="pending")
 
-    def create(self, request: dict[str, Any]) -> None:
+    @property
+    def details(self) -> dict[str, str]:
+        """What makes another shell reach the same account and region."""
+        # If the environment has keys, boto3 has used those and not AWS_PROFILE.
+        profile = None if "AWS_ACCESS_KEY_ID" in os.environ else os.environ.get("AWS_PROFILE")
+        return {"region": self._sagemaker.meta.region_name, **({"profile": profile} if profile else {})}
+
+    def upload(self, content: bytes, uri: str, kms_key: str | None) -> None:
+        """Put an object in S3, unless it is there already. Its name must be a digest of its content."""
+        s3, (bucket, _, key) = self._connect("s3"), uri.removeprefix("s3://").partition("/")
+        try:
+            s3.head_object(Bucket=bucket, Key=key)
+        except self._errors:
+            encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": kms_key} if kms_key else {}
+            try:
+                s3.put_object(Bucket=bucket, Key=key, Body=content, **encryption)
+            except self._errors as error:
+                hint = "you need to be able to write under sagemaker.output_path"
+                raise distcore.SubmitError(f"cannot upload the snapshot to {uri}: {error}; {hint}") from None
+
+    def create(self, request: Mapping[str, object]) -> None:
         try:
             self._sagemaker.create_training_job(**request)
         except self._errors as error:
             hint = "; SageMaker never reuses a name, so pass another --name" if _code(error) == "ResourceInUse" else ""
-            raise distcore.SubmitError(f"SageMaker did not take the job: {error}{hint}") from None
+            raise distcore.SubmitError(f"SageMaker did not accept the job: {error}{hint}") from None
 
-    def wait(self, name: str) -> int:
-        while True:
-            job = self._describe(name)
-            self._print_logs(name)
-            if (status := job["TrainingJobStatus"]) not in ("InProgress", "Stopping"):
-                break
-            time.sleep(_POLL_SECONDS)
-        if status == "Completed":
-            return 0
-        reason = job.get("FailureReason") or job.get("SecondaryStatus", "no reason given")
-        print(f"distcore: {name} {status.lower()}: {reason}", file=sys.stderr)
-        # The API has no field for the container's exit code.
-        codes = [code for code in map(int, re.findall(r"exit code: ([0-9]{1,3})\b", reason)) if 0 < code < 256]
-        return codes[-1] if codes else _STOPPED if status == "Stopped" else 1
+    def stop(self, name: str) -> None:
+        try:
+            self._sagemaker.stop_training_job(TrainingJobName=name)
+        except self._errors as error:
+            raise distcore.SubmitError(f"SageMaker did not stop the job {name}: {error}") from None
 
-    def _describe(self, name: str) -> Any:
-        """A wait of days must outlast the odd failed request."""
-        failures = 0
+    def status(self, name: str, attempts: int = 1) -> distcore.JobStatus:
         while True:
             try:
-                return self._sagemaker.describe_training_job(TrainingJobName=name)
+                return _status_of(self._sagemaker.describe_training_job(TrainingJobName=name))
             except self._errors as error:
-                is_final = re.search("Validation|NotFound|AccessDenied|Token", _code(error))
-                if (failures := failures + 1) == _FAILED_POLLS or is_final:
+                if re.search("Validation|NotFound", _code(error)):
+                    return distcore.JobStatus(state="unknown", reason=f"SageMaker does not know {name}: {error}")
+                if not (attempts := attempts - 1) or re.search("AccessDenied|Token", _code(error)):
                     raise distcore.SubmitError(f"lost track of the job {name}, which may still run: {error}") from None
                 time.sleep(_POLL_SECONDS)
 
-    def _print_logs(self, name: str) -> None:
-        """Print what each host has written since the last call. The job's fate does not depend on its logs."""
-        if self._logs is None:
-            return
+    def logs(self, name: str) -> Iterator[str]:
+        """What each host has written since the last call."""
+        logs = self._connect("logs")
         try:
-            listing = self._logs.get_paginator("describe_log_streams")
+            listing = logs.get_paginator("describe_log_streams")
             for page in listing.paginate(logGroupName=LOG_GROUP, logStreamNamePrefix=f"{name}/"):
                 for stream in page["logStreams"]:
-                    self._print_stream(stream["logStreamName"])
+                    yield from self._new_lines(stream["logStreamName"])
         except self._errors as error:
-            if "AccessDenied" in _code(error):  # anything else may pass, as before the first line is written
-                print(f"distcore: warning: waiting without the job's logs: {error}", file=sys.stderr)
-                self._logs = None
+            if "ResourceNotFound" not in _code(error):  # the group does not exist until a first job has written to it
+                raise distcore.SubmitError(f"cannot read the logs of {name}: {error}") from None
 
-    def _print_stream(self, stream: str) -> None:
-        host = stream.partition("/")[2].rpartition("-")[0]  # JOB/algo-1-TIME
+    def follow(self, name: str) -> Iterator[str]:
+        """Yield the logs until the job ends. A wait of days must survive an occasional failed request."""
+        may_read_logs = True
+        while True:
+            self._last_status = self.status(name, _MAX_FAILED_POLLS)
+            is_over = self._last_status.has_ended or self._last_status.state == "unknown"
+            try:
+                yield from self.logs(name) if may_read_logs else ()
+            except distcore.SubmitError as error:
+                if is_over or "AccessDenied" in str(error):  # otherwise the next poll catches up
+                    print(f"distcore: warning: {error}", file=sys.stderr)
+                    may_read_logs = False
+            if is_over:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def wait(self, name: str) -> int:
+        for line in self.follow(name):
+            print(line, end="", flush=True)
+        status = self._last_status
+        if status.exit_code is None:
+            raise distcore.SubmitError(status.reason)
+        if status.exit_code:
+            print(f"distcore: {name} {status.state}: {status.reason or 'no reason given'}", file=sys.stderr)
+        return status.exit_code
+
+    def _new_lines(self, stream: str) -> Iterator[str]:
+        host = stream.partition("/")[2].rpartition("-")[0]  # a stream's name is JOB/algo-1-TIME
+        logs = self._connect("logs")
         while True:
             start = self._positions.get(stream, {})
-            page = self._logs.get_log_events(logGroupName=LOG_GROUP, logStreamName=stream, startFromHead=True, **start)
-            for event in page["events"]:
-                print(f"[{host}] {event['message']}", flush=True)
+            page = logs.get_log_events(logGroupName=LOG_GROUP, logStreamName=stream, startFromHead=True, **start)
+            yield from (f"[{host}] {event['message']}\n" for event in page["events"])
             self._positions[stream] = {"nextToken": page["nextForwardToken"]}
             if self._positions[stream] == start:
                 return
+
+    def _connect(self, service: str) -> Any:
+        """boto3 generates its clients at run time, so they have no type."""
+        variables = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+        try:
+            with _connection_lock:  # a client may be shared between threads, but not created by two at once
+                return _boto3_client(service, self._details.get("region"), self._details.get("profile"), variables)
+        except ImportError:
+            raise distcore.SubmitError(f"reaching SageMaker needs boto3; {INSTALL}") from None
+        except self._errors as error:
+            raise distcore.SubmitError(f"cannot use AWS: {error} Set sagemaker.region or AWS_PROFILE") from None
+
+
+@functools.lru_cache(maxsize=16)
+def _boto3_client(service: str, region: str | None, profile: str | None, variables: frozenset[tuple[str, str]]) -> Any:
+    """Creating a client takes longer than using it, so a sweep keeps one while the AWS ``variables`` are the same."""
+    import boto3
+    from botocore.config import Config
+
+    # A sweep can exceed the rate at which SageMaker accepts new jobs.
+    retries = Config(retries={"mode": "standard", "max_attempts": 8})
+    return boto3.Session(region_name=region, profile_name=profile).client(service, config=retries)
+
+
+def _status_of(job: Mapping[str, str]) -> distcore.JobStatus:
+    state, stage = job["TrainingJobStatus"], job.get("SecondaryStatus", "")
+    if state == "Completed":
+        return distcore.JobStatus(state="succeeded", exit_code=0)
+    if state in ("InProgress", "Stopping"):
+        is_pending = state == "InProgress" and stage in _BEFORE_TRAINING
+        return distcore.JobStatus(state="pending" if is_pending else "running", reason=stage)
+    reason = job.get("FailureReason") or stage
+    # The API has no field for the container's exit code.
+    codes = [code for code in map(int, re.findall(r"exit code: ([0-9]{1,3})\b", reason)) if 0 < code < 256]
+    code = codes[-1] if codes else _STOPPED_CODE if state == "Stopped" else 1
+    is_cancelled = state == "Stopped" and not stage.startswith("Max")  # such as MaxRuntimeExceeded
+    return distcore.JobStatus(state="cancelled" if is_cancelled else "failed", exit_code=code, reason=reason)
 
 
 def _code(error: Exception) -> str:

@@ -12,13 +12,18 @@ from distcore_sagemaker.model_parallel import read_parameters
 Finding = distcore.Finding
 
 PROCESSES_PER_HOST = "sagemaker_mpi_num_of_processes_per_host"
-_SWITCHES = {
+_ENABLING_HYPERPARAMETERS = {
     "pytorchxla": "sagemaker_pytorch_xla_multi_worker_enabled",
     "parameter_server": "sagemaker_parameter_server_enabled",
     "mpi": "sagemaker_mpi_enabled",
     "multi_worker_mirrored_strategy": "sagemaker_multi_worker_mirrored_strategy_enabled",
 }
-_STRATEGIES = (*_SWITCHES, "smdistributed.dataparallel", "smdistributed.modelparallel", "torch_distributed")
+_STRATEGIES = (
+    *_ENABLING_HYPERPARAMETERS,
+    "smdistributed.dataparallel",
+    "smdistributed.modelparallel",
+    "torch_distributed",
+)
 _IMAGE_WITHOUT_SMDISTRIBUTED = "2.0.1-gpu-py310-cu121"
 
 
@@ -44,7 +49,7 @@ def _group_names(value: object) -> list[str] | None:
     return [_text(getattr(group, "instance_group_name", group)) for group in value]
 
 
-_ENABLED: dict[str, Callable[[Any], Any]] = {"enabled": distcore.as_boolean}
+_ENABLED: dict[str, Callable[[object], object]] = {"enabled": distcore.as_boolean}
 SHAPE: dict[str, Any] = {
     "mpi": {**_ENABLED, "processes_per_host": _count, "custom_mpi_options": _text},
     "parameter_server": _ENABLED,
@@ -63,7 +68,7 @@ def distribution_hyperparameters(
     distribution: Mapping[str, Any],
     *,
     instance_type: str | None = None,
-    instance_groups: Iterable[Any] | None = None,
+    instance_groups: Iterable[object] | None = None,
     image_uri: str | None = None,
 ) -> dict[str, Any]:
     """The hyperparameters with which the SageMaker SDK asks a container for ``distribution``, not yet JSON-encoded.
@@ -75,18 +80,20 @@ def distribution_hyperparameters(
     types = [instance_type] if instance_type is not None else [_type_of(group) for group in instance_groups or ()]
     if findings := findings or list(check_hardware(values, types, image_uri)):
         raise distcore.ConfigError(findings)
-    result = {name: is_enabled(values, strategy) for strategy, name in _SWITCHES.items() if strategy in values}
-    return result | _details(values, instance_type)
+    result = {
+        name: is_enabled(values, strategy) for strategy, name in _ENABLING_HYPERPARAMETERS.items() if strategy in values
+    }
+    return result | _strategy_settings(values, instance_type)
 
 
 def read_distribution(distribution: object) -> tuple[dict[str, Any], list[Finding]]:
-    """A copy with its values in their proper types, and the errors that hold on any hardware."""
+    """A copy with its values in their proper types, and the errors that do not depend on the hardware."""
     findings: list[Finding] = []
     values = _read(distribution, SHAPE, "", findings)
     if not findings and is_enabled(values, "smdistributed.modelparallel"):
         section = values["smdistributed"]["modelparallel"]
         section["parameters"], problems = read_parameters(section.get("parameters", {}))
-        findings += under("smdistributed.modelparallel.parameters", problems)
+        findings += with_key_prefix("smdistributed.modelparallel.parameters", problems)
     return values, findings or list(_conflicts(values))
 
 
@@ -100,12 +107,12 @@ def enabled_strategies(values: Mapping[str, Any]) -> list[str]:
     return [strategy for strategy in _STRATEGIES if is_enabled(values, strategy)]
 
 
-def under(key: str, findings: Iterable[Finding]) -> list[Finding]:
+def with_key_prefix(key: str, findings: Iterable[Finding]) -> list[Finding]:
     return [replace(finding, key=f"{key}.{finding.key}".strip(".")) for finding in findings]
 
 
-def check_hardware(values: Mapping[str, Any], instance_types: Iterable[Any], image: Any) -> Iterator[Finding]:
-    """Like the SDK, this minds the key ``smdistributed``, whether or not anything in it is enabled."""
+def check_hardware(values: Mapping[str, Any], instance_types: Iterable[object], image: object) -> Iterator[Finding]:
+    """Like the SDK, this looks for the key ``smdistributed``, whether or not anything in it is enabled."""
     if "smdistributed" not in values or is_enabled(values, "torch_distributed"):
         return
     hint = "add torch_distributed: {enabled: true}, or remove smdistributed"
@@ -117,16 +124,16 @@ def check_hardware(values: Mapping[str, Any], instance_types: Iterable[Any], ima
         yield Finding.error("unsupported-instance", "smdistributed", message, hint)
 
 
-def _default_of(value: Any) -> str:
-    """A parameter of a SageMaker pipeline stands for its default."""
+def _default_of(value: object) -> str:
+    """If the value is a parameter of a SageMaker pipeline, use its default."""
     return str(getattr(value, "default_value", value))
 
 
-def _type_of(group: Any) -> Any:
-    is_mapping = isinstance(group, Mapping)
-    name = (
-        group.get("InstanceType", group.get("instance_type")) if is_mapping else getattr(group, "instance_type", None)
-    )
+def _type_of(group: object) -> object:
+    if isinstance(group, Mapping):
+        name = group.get("InstanceType", group.get("instance_type"))
+    else:
+        name = getattr(group, "instance_type", None)
     if name is None:
         hint = "pass the SDK's InstanceGroup objects, or mappings with InstanceType"
         raise distcore.ConfigError(Finding.error("invalid-value", "instance_groups", "a group has no type", hint))
@@ -174,7 +181,7 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding.error("groups-without-strategy", "instance_groups", message, hint)
 
 
-def _details(values: Mapping[str, Any], instance_type: str | None) -> dict[str, Any]:
+def _strategy_settings(values: Mapping[str, Any], instance_type: str | None) -> dict[str, Any]:
     result: dict[str, Any] = {}
     if "instance_groups" in values:
         result["sagemaker_distribution_instance_groups"] = values["instance_groups"]

@@ -1,4 +1,4 @@
-"""The SDK's rules for ``smdistributed.modelparallel.parameters``. Other keys are the library's own to check."""
+"""The SDK's rules for ``smdistributed.modelparallel.parameters``. The library checks any other keys itself."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import distcore
 
 Finding = distcore.Finding
-Rule = tuple[str, Callable[[Any], bool]]
+Rule = tuple[str, Callable[[object], bool]]
 
 _LARGEST_FILE = 2**20
 
@@ -36,7 +36,7 @@ _RULES: dict[str, Rule] = {
 _NEEDS = {"default_partition": "partitions", "ddp_port": "ddp", "ddp_dist_backend": "ddp"}
 
 
-def read_parameters(value: Any) -> tuple[dict[str, Any], list[Finding]]:
+def read_parameters(value: object) -> tuple[dict[str, Any], list[Finding]]:
     """``value`` is a mapping, or the path of a JSON file that holds one."""
     if isinstance(value, str | os.PathLike):
         value = _load(value)
@@ -45,13 +45,13 @@ def read_parameters(value: Any) -> tuple[dict[str, Any], list[Finding]]:
         return {}, [Finding.error("invalid-value", "", message, "write the parameters here")]
     findings = [
         Finding.error("invalid-value", name, f"expected {expected}", f"correct {name}")
-        for name, (expected, holds) in _RULES.items()
-        if name in value and not holds(value[name])
+        for name, (expected, is_valid) in _RULES.items()
+        if name in value and not is_valid(value[name])
     ]
     return dict(value), findings or list(_conflicts(value))
 
 
-def _load(path: Any) -> Any:
+def _load(path: str | os.PathLike[str]) -> object:
     try:
         if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_FILE:
             with open(path, "rb") as file:

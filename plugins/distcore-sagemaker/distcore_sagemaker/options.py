@@ -19,7 +19,7 @@ class InstanceGroup(distcore.Options):
 
 class SageMakerOptions(distcore.Options):
     image: str | None = Field(
-        None, description="The image that holds the script, distcore and this plugin. `submit` needs it."
+        None, description="The image with distcore and this plugin, and the script if there is no snapshot. Required."
     )
     role: str | None = Field(None, description="The ARN of the job's execution role. `submit` needs it.")
     output_path: str | None = Field(None, description="The S3 URI for what the job saves. `submit` needs it.")
@@ -35,7 +35,7 @@ class SageMakerOptions(distcore.Options):
     distribution: dict[str, Any] | None = Field(None, description="The SageMaker SDK's `distribution` dict.")
     inputs: dict[str, str] | None = Field(None, description="For each input channel's name, its S3 prefix.")
     volume_size_gb: Positive = Field(30, description="Each host's storage.")
-    max_runtime_seconds: Positive = Field(86400, description="When SageMaker stops the job.")
+    max_runtime_seconds: Positive = Field(86400, description="The job's time limit.")
     region: str | None = Field(None, pattern=r"^[a-z0-9-]+$", description="Default: that of your AWS configuration.")
     python: str = Field("python", min_length=1, description="The interpreter in the image.")
     request: dict[str, Any] | None = Field(

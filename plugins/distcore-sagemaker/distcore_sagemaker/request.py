@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -16,13 +17,15 @@ from distcore_sagemaker.distribution import (
     read_distribution,
 )
 from distcore_sagemaker.options import SageMakerOptions
-from distcore_sagemaker.payload import Payload
+from distcore_sagemaker.payload import SNAPSHOT_ARCHIVE, SNAPSHOT_CHANNEL, Payload
 
 Finding = distcore.Finding
 
 # Linux allows a variable 128 KiB. The toolkit puts all hyperparameters into one, and quoting can double their size.
 _LARGEST_PAYLOAD = 60_000
-#: The keys that the request's fields come from, for findings.
+#: SageMaker sends KILL 120 s after TERM. The launcher keeps the last few seconds to end the ranks and report.
+_SECONDS_AFTER_TERM, _DEFAULT_GRACE = 120, 110
+#: The config key behind each field of the request, so that a finding can name it.
 ORIGINS = {
     "AlgorithmSpecification.TrainingImage": "sagemaker.image",
     "AlgorithmSpecification.ContainerEntrypoint": "sagemaker.python",
@@ -38,11 +41,17 @@ ORIGINS = {
 
 
 def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
-    """Raises ConfigError for what only a submission needs."""
+    """Raises ConfigError for the problems that only a submission has, such as a missing role."""
     distribution = read_distribution(options.distribution or {})[0]
     # `distcore run` is what torch_distributed asks for. Any other strategy is a launcher that only the toolkit has.
     uses_toolkit = enabled_strategies(distribution) not in ([], ["torch_distributed"])
-    payload = Payload(arguments=job.arguments, config=job.config, uses_toolkit=uses_toolkit)
+    grace = [f"--grace={_DEFAULT_GRACE}"] if job.grace is None and not uses_toolkit else []
+    payload = Payload(
+        arguments=[*job.arguments[:3], *grace, *job.arguments[3:]],
+        config=job.config,
+        uses_toolkit=uses_toolkit,
+        snapshot_folder=snapshot_folder(job.snapshot) if job.snapshot else None,
+    )
     findings = list(_check(job, options, payload))
 
     settings = distribution_hyperparameters(distribution, instance_type=options.instance_type)
@@ -51,8 +60,7 @@ def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
     # To the toolkit, an empty list of groups would mean that no host is part of the distribution.
     encoded = {name: json.dumps(value) for name, value in settings.items() if value not in (None, [])}
     request: dict[str, Any] = {
-        # SageMaker never lets a name be used twice.
-        "TrainingJobName": job.name if job.is_named else f"{job.name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}",
+        "TrainingJobName": job.name if job.is_named else _unique_name(job.name),
         "RoleArn": options.role,
         "AlgorithmSpecification": {
             "TrainingImage": options.image,
@@ -65,14 +73,38 @@ def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
     }
     if options.inputs:
         request["InputDataConfig"] = [_channel(name, uri) for name, uri in options.inputs.items()]
-    findings += _add(request, options.request or {}, "")
+    findings += _merge_fields(request, options.request or {}, "")
     if findings:
         raise distcore.ConfigError(findings)
     request["AlgorithmSpecification"].setdefault("TrainingInputMode", "File")
+    if job.snapshot is not None and isinstance(channels := request.get("InputDataConfig", []), list):
+        channel = _channel(SNAPSHOT_CHANNEL, snapshot_uri(job.snapshot, options)) | {"InputMode": "File"}
+        request["InputDataConfig"] = [*channels, channel]
     return request
 
 
-def _hosts(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
+def warnings_for(job: distcore.Job) -> Iterator[Finding]:
+    if (job.grace or 0) > _SECONDS_AFTER_TERM:
+        message = f"SageMaker kills a job {_SECONDS_AFTER_TERM} s after asking it to stop, whatever --grace says"
+        yield Finding.warning("grace-too-long", "--grace", message, f"save within {_DEFAULT_GRACE} s")
+
+
+def snapshot_folder(snapshot: distcore.Snapshot) -> str:
+    """Every image has a writable /tmp, and SageMaker uploads nothing from it."""
+    return f"/tmp/distcore-snapshot-{snapshot.id}"
+
+
+def snapshot_uri(snapshot: distcore.Snapshot, options: SageMakerOptions) -> str:
+    """Under the output path, which the job's role can already reach."""
+    return f"{(options.output_path or '').rstrip('/')}/distcore-snapshots/{snapshot.id}/{SNAPSHOT_ARCHIVE}"
+
+
+def _unique_name(name: str) -> str:
+    """SageMaker never lets a name be used twice, and a sweep submits several jobs in a second."""
+    return f"{name}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
+
+
+def _hosts(job: distcore.Job, options: SageMakerOptions) -> dict[str, object]:
     if not options.instance_groups:
         return {"InstanceType": options.instance_type, "InstanceCount": job.nodes}
     groups = [
@@ -82,16 +114,16 @@ def _hosts(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
     return {"InstanceGroups": groups}
 
 
-def _channel(name: str, uri: str) -> dict[str, Any]:
+def _channel(name: str, uri: str) -> dict[str, object]:
     source = {"S3DataType": "S3Prefix", "S3Uri": uri, "S3DataDistributionType": "FullyReplicated"}
     return {"ChannelName": name, "DataSource": {"S3DataSource": source}}
 
 
-def _add(request: dict[str, Any], extra: Mapping[str, Any], path: str) -> Iterator[Finding]:
+def _merge_fields(request: dict[str, Any], extra: Mapping[str, object], path: str) -> Iterator[Finding]:
     """Merge the user's own fields in. None may replace one that the job depends on."""
     for name, value in extra.items():
         if isinstance(value, Mapping) and isinstance(request.get(name), dict):
-            yield from _add(request[name], value, f"{path}{name}.")
+            yield from _merge_fields(request[name], value, f"{path}{name}.")
         elif name in request:
             hint = f"use {ORIGINS[path + name]}" if path + name in ORIGINS else "remove it"
             yield Finding.error("conflicting-keys", f"sagemaker.request.{path}{name}", "distcore sets this field", hint)
@@ -109,6 +141,9 @@ def _check(job: distcore.Job, options: SageMakerOptions, payload: Payload) -> It
     if (size := len(job.config) + len(json.dumps(job.arguments))) > _LARGEST_PAYLOAD:
         message = f"the config and the arguments have {size:,} characters, and a job can carry {_LARGEST_PAYLOAD:,}"
         yield Finding.error("job-too-large", "", message, "move the bulk to a file in the image or in an input channel")
+    if job.snapshot is not None and not (options.output_path or "s3://").startswith("s3://"):
+        message = "the snapshot is stored under this path, which must be an S3 URI"
+        yield Finding.error("invalid-value", "sagemaker.output_path", message, "write s3://BUCKET/PREFIX")
     flags = [flag for flag in payload.launcher_flags if flag not in ("--module", "--no-python")]
     if payload.uses_toolkit and flags:
         message = f"SageMaker's toolkit starts the ranks of this distribution, and has no {flags[0].partition('=')[0]}"

@@ -1,12 +1,16 @@
-"""Hold a request to botocore's model of the API. botocore itself checks no maximum, pattern or list of choices."""
+"""Validate a request against botocore's model of the API. botocore itself checks no maximum, pattern or choice."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import distcore
+
+if TYPE_CHECKING:
+    from botocore.model import Shape
 
 _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     "structure": ((dict,), "a mapping"),
@@ -21,15 +25,20 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 _JAVA_CLASSES = {r"\p{L}": r"\w", r"\p{N}": r"\d", r"\p{Z}": " ", r"\p{Alnum}": "a-zA-Z0-9"}
 
 
-def violations(request: dict[str, Any]) -> list[distcore.Finding]:
-    """Keyed by the field's dotted path. No value is quoted, since ``Environment`` may hold a secret."""
+def violations(request: dict[str, object]) -> list[distcore.Finding]:
+    """Each finding's key is the field's dotted path. No value is quoted, since ``Environment`` may hold a secret."""
+    return list(_check(request, _request_shape(), ""))
+
+
+@functools.cache
+def _request_shape() -> Shape:
     import botocore.session
 
     model = botocore.session.Session().get_service_model("sagemaker")
-    return list(_check(request, model.operation_model("CreateTrainingJob").input_shape, ""))
+    return model.operation_model("CreateTrainingJob").input_shape
 
 
-def _check(value: Any, shape: Any, path: str) -> Iterator[distcore.Finding]:
+def _check(value: Any, shape: Shape, path: str) -> Iterator[distcore.Finding]:
     if problem := _problem(value, shape):
         yield distcore.Finding.error("invalid-value", path, f"SageMaker's {path} {problem[0]}", problem[1])
     elif shape.type_name == "list":
@@ -51,7 +60,7 @@ def _check(value: Any, shape: Any, path: str) -> Iterator[distcore.Finding]:
                 yield from _check(value[name], shape.members[name], key)
 
 
-def _problem(value: Any, shape: Any) -> tuple[str, str] | None:
+def _problem(value: Any, shape: Shape) -> tuple[str, str] | None:
     types, expected = _TYPES.get(shape.type_name, ((type(value),), ""))
     if type(value) not in types:
         return f"must be {expected}", "put the value in quotes" if str in types else "correct it"
@@ -74,5 +83,5 @@ def _matches(pattern: str, text: str) -> bool:
         pattern = pattern.replace(java, python)
     try:
         return re.fullmatch(pattern, text) is not None
-    except re.error:  # more of Java's syntax, which the service will apply itself
+    except re.error:  # Java syntax that Python lacks; the service applies the pattern anyway
         return True

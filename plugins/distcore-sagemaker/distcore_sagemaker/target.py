@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any
 
 import distcore
 from distcore_sagemaker.client import INSTALL, LOG_GROUP, Client
@@ -19,33 +18,55 @@ class SageMakerTarget(distcore.Target):
     name = "sagemaker"
     Options = SageMakerOptions
     options: SageMakerOptions
+    max_snapshot_bytes = 256 * 2**20
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         from distcore_sagemaker.checks import check_options
 
         return list(check_options(self.options, plan))
 
+    def snapshot_folder(self, snapshot: distcore.Snapshot) -> str:
+        from distcore_sagemaker.request import snapshot_folder
+
+        return snapshot_folder(snapshot)
+
     def render(self, job: distcore.Job) -> distcore.Rendered:
-        from distcore_sagemaker.request import ORIGINS, build
+        from distcore_sagemaker.request import ORIGINS, build, warnings_for
         from distcore_sagemaker.service_model import violations
 
         request = build(job, self.options)
-        text = json.dumps(request, indent=2) + "\n"
+        text, warnings = json.dumps(request, indent=2) + "\n", list(warnings_for(job))
         if find_spec("botocore") is None:
-            message = "without botocore, the request is not held to all of SageMaker's limits"
-            warning = distcore.Finding.warning("unchecked-request", "sagemaker", message, INSTALL)
-            return distcore.Rendered(text=text, warnings=(warning,))
-        if findings := violations(json.loads(text)):
+            message = "without botocore, the request is not checked against all of SageMaker's limits"
+            warnings.append(distcore.Finding.warning("unchecked-request", "sagemaker", message, INSTALL))
+        elif findings := violations(json.loads(text)):
             raise distcore.ConfigError(replace(each, key=self._key_of(each.key, ORIGINS)) for each in findings)
-        return distcore.Rendered(text=text)
+        return distcore.Rendered(text=text, warnings=tuple(warnings), snapshot=job.snapshot)
 
     def submit(self, rendered: distcore.Rendered) -> str:
-        request = json.loads(rendered.text)
-        Client(self.options.region).create(request)
+        from distcore_sagemaker.request import snapshot_uri
+
+        request, client = json.loads(rendered.text), self._client()
+        if (snapshot := rendered.snapshot) is not None:
+            kms_key = request["OutputDataConfig"].get("KmsKeyId")
+            client.upload(snapshot.archive(), snapshot_uri(snapshot, self.options), kms_key)
+        client.create(request)
         return str(request["TrainingJobName"])
 
     def wait(self, job_id: str) -> int:
-        return Client(self.options.region).wait(job_id)
+        return self._client().wait(job_id)
+
+    def details(self, job_id: str) -> Mapping[str, str]:
+        return self._client().details
+
+    def status(self, job: distcore.JobReference) -> distcore.JobStatus:
+        return Client(job.details).status(job.id)
+
+    def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
+        return Client(job.details).follow(job.id) if follow else Client(job.details).logs(job.id)
+
+    def cancel(self, job: distcore.JobReference) -> None:
+        Client(job.details).stop(job.id)
 
     def commands(self, job_id: str) -> Mapping[str, str]:
         region = f" --region {self.options.region}" if self.options.region else ""
@@ -55,9 +76,12 @@ class SageMakerTarget(distcore.Target):
             "cancel": f"aws sagemaker stop-training-job --training-job-name {job_id}{region}",
         }
 
+    def _client(self) -> Client:
+        return Client({"region": self.options.region} if self.options.region else {})
+
     def _key_of(self, path: str, origins: Mapping[str, str]) -> str:
         """The config's key for a field of the request."""
-        own: Any = self.options.request or {}
+        own = self.options.request or {}
         section, _, rest = path.partition(".")
         if section == "HyperParameters" and rest not in own.get(section, {}):
             return "sagemaker.distribution"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -42,7 +43,7 @@ class TestContract(TargetSuite):
 
 
 def test_a_derived_name_gets_the_time_and_a_given_one_is_kept(dry_run):
-    assert re.fullmatch(r"train-\d{8}-\d{6}", dry_run("train.py")["TrainingJobName"])
+    assert re.fullmatch(r"train-\d{8}-\d{6}-[0-9a-f]{6}", dry_run("train.py")["TrainingJobName"])
     assert dry_run("--name=Mine-1", "train.py")["TrainingJobName"] == "Mine-1"
 
 
@@ -80,10 +81,41 @@ def test_the_script_is_told_from_the_launchers_flags(words, command):
     assert payload.script_command("python") == command
 
 
-def start(request, base):
+def entry_point(request, base):
     command = [sys.executable, *request["AlgorithmSpecification"]["ContainerEntrypoint"][1:]]
-    environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}
-    return subprocess.run(command, env=environ, capture_output=True, text=True, timeout=120)
+    return {"args": command, "env": {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}, "text": True}
+
+
+def start(request, base):
+    return subprocess.run(**entry_point(request, base), capture_output=True, timeout=120)
+
+
+def test_a_job_gets_efa_and_its_failure_becomes_the_reason(dry_run, provision):
+    settings = ["--set=sagemaker.instance_type=ml.p4d.24xlarge", "--set=env.RDMAV_FORK_SAFE=0"]
+    request = dry_run("--nodes=1", "-n", 1, *settings, "fail.py")
+    (base,) = provision(request)
+    names = ["FI_PROVIDER", "FI_EFA_USE_DEVICE_RDMA", "RDMAV_FORK_SAFE", "NCCL_HOSTID"]
+    program = f"import os, sys\nprint(*map(os.environ.get, {names}))\nprint('noise\\n' * 999, file=sys.stderr)\n1 / 0"
+    (base / "code" / "fail.py").write_text(program)
+    done = start(request, base)
+    assert (done.returncode, done.stdout, done.stderr.count("noise") >= 999) == (1, "efa 1 0 algo-1\n", True)
+    reason = (base / "output" / "failure").read_text()
+    assert ("ZeroDivisionError" in reason, reason.endswith("exit code: 1"), len(reason) < 1000) == (True, True, True)
+
+
+def test_term_reaches_the_script_which_has_most_of_sagemakers_time_to_save(dry_run, provision):
+    request = dry_run("--nodes=1", "-n", 1, "save.py")
+    assert Payload.from_hyperparameters(request["HyperParameters"]).launcher_flags == ["--grace=110"]
+    chosen = Payload.from_hyperparameters(dry_run("--grace=10", "save.py")["HyperParameters"])
+    assert chosen.launcher_flags == ["--grace=10.0"]
+    (base,) = provision(request)
+    program = "import signal\nsignal.pthread_sigmask(0, [15])\nprint('ready')\nsignal.sigwait([15])\nprint('saved')"
+    (base / "code" / "save.py").write_text(program)
+    with subprocess.Popen(**entry_point(request, base), stdout=subprocess.PIPE) as container:
+        assert container.stdout.readline() == "ready\n"
+        container.send_signal(signal.SIGTERM)
+        assert (container.communicate(timeout=100)[0], container.returncode) == ("saved\n", 0)
+    assert not (base / "output" / "failure").exists()
 
 
 def test_each_kind_of_host_gets_the_text_as_typed_and_gives_the_scripts_code(dry_run, provision, tmp_path):
@@ -102,7 +134,7 @@ def test_each_kind_of_host_gets_the_text_as_typed_and_gives_the_scripts_code(dry
 
 def test_the_entry_point_refuses_another_releases_job_and_a_laptop(dry_run, provision, tmp_path):
     request = dry_run("train.py")
-    request["HyperParameters"]["sagemaker_distcore_version"] = "2"
+    request["HyperParameters"]["sagemaker_distcore_version"] = "3"
     for base, message in ((provision(request)[0], "jobs of version 1"), (tmp_path, "only in a SageMaker container")):
         done = start(request, base)
         assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)

@@ -1,12 +1,18 @@
 """Requests beside botocore's service model, and sent to moto. Nothing here reaches AWS."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
 import time
 
 import pytest
 from click.testing import CliRunner
 
+import distcore
+from distcore.cli import main
 from distcore.cli.submit import command
 from distcore_sagemaker import client
 
@@ -83,6 +89,75 @@ def test_what_the_service_model_forbids_is_not_sent(setting, key, words, aws, su
     assert words in str(finding)
 
 
+def test_a_sweep_uploads_one_snapshot_which_the_hosts_run(aws, examples, provision, tmp_path, monkeypatch):
+    import boto3
+
+    s3 = boto3.client("s3", "us-east-1")
+    s3.create_bucket(Bucket="example-bucket")
+    (project := tmp_path / "project").mkdir()
+    monkeypatch.chdir(project)
+    (project / "train.py").write_text(
+        "import sys\nprint(open('note.txt').read(), open('in-image').read(), sys.argv[1])"
+    )
+    (project / "note.txt").write_text("frozen")
+    config = [examples / "job.yaml", {"resources": {"nodes": 1, "procs_per_node": 1}}]
+    config.append({"sagemaker": {"inputs": {"train": "s3://example-bucket/data"}}})
+    dry_run = ["--to=sagemaker", "--dry-run", "--snapshot", "-c", str(config[0]), "train.py"]
+    assert CliRunner().invoke(command, dry_run).exit_code == 0
+    assert s3.list_objects_v2(Bucket="example-bucket")["KeyCount"] == 0
+
+    jobs = [distcore.submit("train.py", rate, config=config, to="sagemaker", snapshot=True) for rate in (1, 2, 3)]
+    assert (len({job.id for job in jobs}), [job.wait() for job in jobs]) == (3, [0, 0, 0])
+    (stored,) = s3.list_objects_v2(Bucket="example-bucket")["Contents"]
+    request = json.loads(aws[1])
+    data, code = request["InputDataConfig"]
+    assert data["ChannelName"] == "train"
+    assert code["DataSource"]["S3DataSource"]["S3Uri"] == f"s3://example-bucket/{stored['Key']}"
+
+    (base,) = provision(request)  # the image has an older train.py
+    (base / "code" / "in-image").write_text("data")
+    (channel := base / "input" / "data" / code["ChannelName"]).mkdir(parents=True)
+    s3.download_file("example-bucket", stored["Key"], channel / stored["Key"].rpartition("/")[2])
+    entry = [sys.executable, *request["AlgorithmSpecification"]["ContainerEntrypoint"][1:]]
+    environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}
+    done = subprocess.run(entry, env=environ, capture_output=True, text=True, timeout=120)
+    shutil.rmtree(request["HyperParameters"]["sagemaker_distcore_snapshot"], ignore_errors=True)
+    assert done.stdout == "frozen data 2\n", done.stderr
+
+
+def test_a_job_is_found_again_in_its_own_region(submit, monkeypatch):
+    import boto3
+    from moto.sagemaker.responses import SageMakerResponse
+
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    assert submit("--set=sagemaker.region=null").exit_code == 0
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    logs, stream = (
+        boto3.client("logs", "eu-west-1"),
+        {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"},
+    )
+    logs.create_log_group(logGroupName=client.LOG_GROUP)
+    logs.create_log_stream(**stream)
+    logs.put_log_events(**stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": "step 1"}])
+    assert (
+        CliRunner().invoke(main, ["logs", "-f", "job"]).stdout == distcore.find_job("job").logs() == "[algo-1] step 1\n"
+    )
+
+    # moto completes every job at once, and cannot stop one.
+    state = {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Downloading"}
+
+    def stop(self):
+        assert (self.region, json.loads(self.body)) == ("eu-west-1", {"TrainingJobName": "job"})
+        state.update(TrainingJobStatus="Stopped", SecondaryStatus="Stopped")
+        return "{}"
+
+    monkeypatch.setattr(SageMakerResponse, "describe_training_job", lambda self: json.dumps(state))
+    monkeypatch.setattr(SageMakerResponse, "stop_training_job", stop, raising=False)
+    assert json.loads(CliRunner().invoke(main, ["jobs", "--json"]).stdout)["jobs"][0]["state"] == "pending"
+    assert CliRunner().invoke(main, ["cancel", "job"]).stdout == "cancelled job\n"
+    assert distcore.find_job("job").status() == distcore.JobStatus(state="cancelled", exit_code=143, reason="Stopped")
+
+
 def test_the_services_refusal_is_passed_on(submit, monkeypatch):
     from moto.core.exceptions import JsonRESTError
     from moto.sagemaker.responses import SageMakerResponse
@@ -126,7 +201,9 @@ def test_wait_prints_each_line_once_and_gives_the_jobs_code(end, code, submit, m
             **stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": f"{len(states)} left"}]
         )
 
-    monkeypatch.setattr(SageMakerResponse, "describe_training_job", lambda self: json.dumps(states.pop(0)))
+    monkeypatch.setattr(
+        SageMakerResponse, "describe_training_job", lambda self: json.dumps(states.pop(0) if states else end)
+    )
     monkeypatch.setattr(client.time, "sleep", between_polls)
     result = submit("--wait")
     assert result.exit_code == code

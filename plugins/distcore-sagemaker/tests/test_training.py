@@ -10,7 +10,7 @@ from example_jobs import COLLECTIVE, SERVERS, each_of, plain_weights
 from hosts import path_with
 
 from distcore_sagemaker import distribution_hyperparameters
-from distcore_sagemaker.container import host_variables
+from distcore_sagemaker.host import EFA_INSTANCES, RDMA_INSTANCES, host_variables
 
 pytestmark = pytest.mark.cluster
 
@@ -78,6 +78,12 @@ def test_an_estimators_job_trains(program, distribution, provision, run_hosts, i
     output = run_hosts(bases, TOOLKIT, image | {"DISTCORE_CONFIG": config})
     assert ("torchrun --nnodes 2" in output) == bool(distribution)
     assert_trained(bases, [0, 1], [])
+
+
+def test_efa_is_turned_on_where_the_toolkit_turns_it_on():
+    code = "import json, sagemaker_training as t; print(json.dumps([t.SM_EFA_NCCL_INSTANCES, t.SM_EFA_RDMA_INSTANCES]))"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, timeout=120).stdout
+    assert list(map(set, json.loads(output.splitlines()[-1]))) == [EFA_INSTANCES, RDMA_INSTANCES]
 
 
 def test_the_entry_points_variables_are_the_toolkits(provision):
