@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import distcore
 from distcore.interfaces.registry import _registry_without
 
 
@@ -90,6 +91,34 @@ def start():
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def port():
+    return distcore.free_port()
+
+
+@pytest.fixture
+def node(start, port):
+    """Start one node of a job on loopback. ``other_job`` starts one of a second job instead."""
+    other_port = distcore.free_port()
+
+    def run(rank, *arguments, nodes=2, address="127.0.0.1", other_job=False, **options):
+        place = ["--nodes", nodes, "--node-rank", rank, "--main-address", address]
+        return start(*place, "--main-port", other_port if other_job else port, "--no-prefix", *arguments, **options)
+
+    return run
+
+
+@pytest.fixture
+def finish():
+    """Wait for launchers. Give their exit codes, all of their stdout, and each one's stderr."""
+
+    def wait(*jobs):
+        results = [job.communicate(timeout=120) for job in jobs]
+        return [job.returncode for job in jobs], "".join(out for out, _ in results), [err for _, err in results]
+
+    return wait
 
 
 @pytest.fixture(params=[(), ("--preload", "json")], ids=["exec", "preload"])

@@ -69,15 +69,17 @@ def test_no_descendant_outlives_the_job(cli, script, mode, ready, is_alive, code
     assert not any(map(is_alive, ready(3)))
 
 
-@pytest.mark.parametrize("victim", ["front", "keeper", "group"])
-def test_nor_a_launcher_that_is_killed(start, script, mode, ready, until, is_alive, victim, tmp_path):
+@pytest.mark.parametrize("victim", ["parent", "runner", "group"])
+def test_no_descendant_outlives_a_launcher_that_is_killed(
+    start, script, mode, ready, until, is_alive, victim, tmp_path
+):
     (tmp_path / "tmp").mkdir()
     job = start(*mode, "-n", 2, script(FAMILY + "time.sleep(600)"), start_new_session=True, env={"TMPDIR": "tmp"})
-    pids, (keeper,) = ready(6), psutil.Process(job.pid).children()
-    os.kill({"front": job.pid, "keeper": keeper.pid, "group": -job.pid}[victim], signal.SIGKILL)
+    pids, (runner,) = ready(6), psutil.Process(job.pid).children()
+    os.kill({"parent": job.pid, "runner": runner.pid, "group": -job.pid}[victim], signal.SIGKILL)
     job.communicate(timeout=60)
     assert job.returncode in (-9, 137)
-    until(lambda: not any(map(is_alive, [*pids, keeper.pid])))
+    until(lambda: not any(map(is_alive, [*pids, runner.pid])))
     assert os.listdir("tmp") == []
 
 
@@ -279,7 +281,7 @@ def test_mistakes_are_one_clear_line(cli, script):
             assert words in line
 
 
-def test_without_linuxs_facilities_process_groups_do(cli, script, ready, is_alive, install):
+def test_outside_linux_the_ranks_process_groups_are_killed(cli, script, ready, is_alive, install):
     install("elsewhere", "import distcore.launch.process.tree as tree; tree._prctl = None")
     cli("run", script("ready(pid=subprocess.Popen(['sleep', '600']).pid); sys.exit(3)"), code=3)
     assert not is_alive(ready(1)[0])

@@ -4,38 +4,19 @@ import contextlib
 import json
 import os
 import pickle
+import resource
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 from hosts import two_namespaces
-
-import distcore
 
 SHOW = """
 import distcore
 e = distcore.get_environment()
 print(json.dumps([e.global_rank, e.world_size, e.node_rank, e.local_rank, e.local_world_size, e.job_id, e.main_port]))
 """
-
-
-@pytest.fixture
-def port():
-    return distcore.free_port()
-
-
-@pytest.fixture
-def node(start, port):
-    def run(rank, *arguments, nodes=2, address="127.0.0.1", **options):
-        place = ["--nodes", nodes, "--node-rank", rank, "--main-address", address, "--main-port", port]
-        return start(*place, "--no-prefix", *arguments, **options)
-
-    return run
-
-
-def finish(*jobs):
-    results = [job.communicate(timeout=120) for job in jobs]
-    return [job.returncode for job in jobs], "".join(out for out, _ in results), [err for _, err in results]
 
 
 def connect(port, until):
@@ -47,7 +28,7 @@ def connect(port, until):
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
-def test_nodes_exchange_their_process_counts(node, script, port, address):
+def test_nodes_exchange_their_process_counts(node, finish, script, port, address):
     codes, out, _ = finish(
         *(node(rank, "-n", n, script(SHOW), nodes=3, address=address) for rank, n in [(2, 1), (1, 1), (0, 2)])
     )
@@ -57,7 +38,7 @@ def test_nodes_exchange_their_process_counts(node, script, port, address):
 
 
 @pytest.mark.parametrize("as_task", [False, True])
-def test_the_place_comes_from_the_environment(start, script, toy, port, as_task):
+def test_the_place_comes_from_the_environment(start, finish, script, toy, port, as_task):
     def variables(rank):
         task = {"TOY_TASK": str(rank), "TOY_TASKS": "2", "TOY_TASKS_HERE": "1"} if as_task else {}
         return {
@@ -74,7 +55,7 @@ def test_the_place_comes_from_the_environment(start, script, toy, port, as_task)
     assert sorted(map(json.loads, out.splitlines())) == [[n, 4, n // 2, n % 2, 2, "j", port] for n in range(4)]
 
 
-def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, script, toy):
+def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, finish, script, toy):
     body = """
         import socket
         if rank == -1:
@@ -95,7 +76,7 @@ def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, scr
 
 
 @pytest.mark.slow
-def test_a_node_that_does_not_come_is_named(node, script):
+def test_a_node_that_does_not_come_is_named(node, finish, script):
     codes, _, errors = finish(*(node(rank, "--join-timeout", 6, script("ready()"), nodes=3) for rank in (0, 2)))
     assert codes == [1, 1]
     assert all("node 1 of 3 did not come" in error for error in errors)
@@ -103,21 +84,21 @@ def test_a_node_that_does_not_come_is_named(node, script):
     assert not list(Path().glob("ready-*"))
 
 
-def test_different_configs_are_refused(node, script):
+def test_different_configs_are_refused(node, finish, script):
     name = script("ready()")
     codes, _, errors = finish(node(0, name), node(1, "--set", "precision=bf16", name))
     assert (codes, list(Path().glob("ready-*"))) == ([1, 1], [])
     assert all("different configs, in precision" in error for error in errors)
 
 
-def test_a_node_rank_that_is_taken_is_refused(node, script):
+def test_a_node_rank_that_is_taken_is_refused(node, finish, script):
     codes, _, errors = finish(*(node(rank, script(""), nodes=3) for rank in (0, 1, 1)))
     assert codes == [1, 1, 1]
     assert all("node rank that is taken" in error for error in errors)
 
 
 @pytest.mark.parametrize("culprit", [0, 2])
-def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, script, culprit):
+def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, finish, script, culprit):
     body = f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN if {culprit} else signal.SIG_DFL)
         ready()
@@ -135,7 +116,7 @@ def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, script,
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_node_that_is_killed_ends_the_others(node, script, ready, victim):
+def test_a_node_that_is_killed_ends_the_others(node, finish, script, ready, victim):
     name = script("ready(); time.sleep(600)")
     jobs = [node(rank, name) for rank in (0, 1)]
     ready(2)
@@ -145,13 +126,13 @@ def test_a_node_that_is_killed_ends_the_others(node, script, ready, victim):
 
 
 @pytest.mark.slow
-def test_a_rank_on_another_node_that_never_joins_is_named(node, script, toy):
+def test_a_rank_on_another_node_that_never_joins_is_named(node, finish, script, toy):
     name = script("import distcore\nrank and time.sleep(600)\ndistcore.get_strategy('toy').setup()")
     _, _, errors = finish(node(0, "--join-timeout", 60, name), node(1, "--join-timeout", 3, name))
     assert all("distcore: rank 1 on" in error and "did not join" in error for error in errors)
 
 
-def test_strangers_and_other_jobs_are_ignored(node, script, port, until):
+def test_strangers_and_other_jobs_are_ignored(node, finish, script, port, until):
     name = script("print(rank)")
     main = node(0, "--job-id", "ours", name)
     noise = [
@@ -170,6 +151,72 @@ def test_strangers_and_other_jobs_are_ignored(node, script, port, until):
         assert finish(main, node(1, "--job-id", "ours", name))[:2] == ([0, 0], "0\n1\n")
 
 
+def test_a_node_may_run_only_servers(node, finish, script, toy):
+    body = """
+        if rank == -1:
+            ready("server")
+            time.sleep(600)
+        wait_for("ready-server"), time.sleep(0.3)
+        os.kill(int(Path("ready-server").read_text()), 0)
+        print(rank, os.environ["WORLD_SIZE"])
+    """
+    flags = ("--backend", "toy", "--set", "toy.servers=1", script(body))
+    assert finish(node(0, "-n", 0, *flags), node(1, "-n", 1, *flags)) == ([0, 0], "0 1\n", ["", ""])
+    assert "the job has no worker" in finish(node(0, "-n", 0, *flags), node(1, "-n", 0, *flags))[2][1]
+    assert "has none for it" in finish(node(0, "-n", 1, *flags), node(1, "-n", 0, *flags))[2][1]
+
+
+@pytest.fixture
+def hello_of(node, port):
+    """What a real node 1 says first, so that a test can play other nodes."""
+
+    def capture(*arguments, nodes):
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            real = node(1, *arguments, nodes=nodes)
+            with listener.accept()[0] as connection, connection.makefile() as lines:
+                hello = json.loads(lines.readline())
+                real.kill()
+                real.wait()
+        return hello
+
+    return capture
+
+
+@pytest.mark.slow
+def test_a_node_that_vanished_during_the_rendezvous_may_come_back(node, finish, script, port, until, hello_of):
+    name = script("print(rank)")
+    hello = hello_of(name, nodes=3)
+    main = node(0, name, nodes=3)
+    with connect(port, until) as vanished:
+        vanished.sendall(json.dumps(hello).encode() + b"\n")
+        returned = node(1, name, nodes=3)
+        assert b"ping" in vanished.recv(999)
+        assert finish(main, returned, node(2, name, nodes=3))[:2] == ([0, 0, 0], "0\n1\n2\n")
+
+
+@pytest.mark.slow
+def test_more_nodes_than_the_soft_limit_of_open_files(node, finish, port, until, hello_of):
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hello = hello_of("--no-python", "true", nodes=300)
+    main = node(
+        0,
+        "--no-python",
+        "true",
+        nodes=300,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard_limit)),
+    )
+    with contextlib.ExitStack() as stack:
+        others = []
+        for number in range(1, 300):
+            others.append(stack.enter_context(connect(port, until)))
+            others[-1].sendall(json.dumps(hello | {"node": number}).encode() + b"\n")
+        for other in others:
+            with other.makefile() as lines:
+                assert len(json.loads(lines.readline())["nodes"]) == 300
+            other.sendall(b'{"event": "done"}\n')
+        assert finish(main) == ([0], "", [""])
+
+
 @pytest.fixture
 def two_hosts(require_programs):
     """Two namespaces on one cable. As on Debian, each maps its own name to 127.0.1.1."""
@@ -185,7 +232,21 @@ def two_hosts(require_programs):
         ]
 
 
-def test_a_host_whose_own_name_is_loopback(node, script, two_hosts):
+@pytest.mark.slow
+def test_a_node_that_is_cut_off_is_named_on_both_sides(node, finish, script, two_hosts, ready):
+    name = script("ready(); time.sleep(600)")
+    jobs = [node(rank, name, address="10.77.9.1", through=two_hosts[rank]) for rank in (0, 1)]
+    ready(2)
+    subprocess.run([*two_hosts[1], "ip", "address", "flush", "dev", "cable"], check=True)
+    codes, _, errors = finish(*jobs)
+    assert codes == [1, 1]
+    assert [error.partition(" for 10 s")[0] for error in errors] == [
+        "distcore: node 1 on host1 has sent no heartbeat",
+        "distcore: node 0 on 10.77.9.1 has sent no heartbeat",
+    ]
+
+
+def test_a_host_whose_own_name_is_loopback(node, finish, script, two_hosts):
     body = """
         import socket, distcore
         main = os.environ["MASTER_ADDR"]

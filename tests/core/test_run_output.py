@@ -101,3 +101,33 @@ def test_pdb_works_on_rank_0(start, script, mode):
         shown += job.stdout.read(1) or "(Pdb) "
     assert "42" in job.communicate("p answer\nc\n", timeout=60)[0]
     assert job.returncode == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lines", "is_lost"), [(200, False), (60_000, True)])
+def test_output_resumes_after_a_full_disk(start, script, require_programs, lines, is_lost):
+    require_programs("unshare", "mount", root=True)
+    body = f"""
+        print("before")
+        wait_for("disk/logs/rank-0.log")
+        subprocess.run(["dd", "if=/dev/zero", "of=disk/filler"], stderr=subprocess.DEVNULL)
+        print("".join(f"during {{n}} {{'x' * 100}}\\n" for n in range({lines})), end="")
+        while Path("stderr").read_text().count("No space left") < 2:
+            time.sleep(0.01)
+        os.remove("disk/filler")
+        while min(os.path.getsize(path) for path in ("disk/out", "disk/logs/rank-0.log")) < 20_000:
+            time.sleep(0.01)
+        time.sleep(0.3)
+        print("after")
+    """
+    Path("disk").mkdir()
+    on_a_small_disk = 'mount -t tmpfs -o size=16m none disk && "$@" > disk/out 2> stderr && cp disk/out disk/logs/* .'
+    job = start(
+        "--log-dir", "disk/logs", script(body), through=["unshare", "--mount", "sh", "-c", on_a_small_disk, "sh"]
+    )
+    assert job.wait(100) == 0
+    for path in ("out", "rank-0.log"):
+        text = Path(path).read_text()
+        assert (text[:7], text[-6:]) == ("before\n", "after\n")
+        assert (text.count("during") < lines, "bytes of output were lost here" in text) == (is_lost, is_lost)
+    assert Path("stderr").read_text().count("its output were lost") == 2 * is_lost

@@ -45,6 +45,25 @@ def test_omp_threads_follow_torchrun(cli, script, mode, monkeypatch, ranks, give
     assert dumps(cli("run", *mode, "-n", ranks, "--no-prefix", script(DUMP)))[0].get("OMP_NUM_THREADS") == seen
 
 
+def test_torchruns_output_and_role_flags(cli, script):
+    body = "print('out', os.environ['ROLE_NAME']); print('err', file=sys.stderr)"
+    flags = ["--role", "trainer", "--monitor-interval", 0.1, "--local_addr", "127.0.0.1", "--log_dir", "logs"]
+    done = cli(
+        "run", "-n", 3, *flags, "--redirects", 3, "--tee", "0:1,1:2,2:3", "--local-ranks-filter", "0,1", script(body)
+    )
+    assert (done.stdout, done.stderr) == ("[rank 0] out trainer\n", "[rank 1] err\n")
+    assert [sorted(log.read_text().splitlines()) for log in Path("logs").iterdir()] == [["err", "out trainer"]] * 3
+    assert "expected 1 (stdout)" in cli("run", "--tee", 4, script(""), code=2).stderr
+
+
+def test_standalone_does_not_need_an_environment_that_cannot_be_read(cli, script, toy):
+    broken = {"TOY_JOB": "j", "TOY_NODES": "many"}
+    assert "TOY_NODES" in cli("run", script(""), env=broken, code=1).stderr
+    body = "import distcore; print(distcore.get_environment().world_size)"
+    done = cli("run", "--standalone", "-n", 2, "--no-prefix", script(body), env=broken)
+    assert (done.stdout, "warning: --standalone ignores" in done.stderr) == ("2\n2\n", True)
+
+
 def test_a_module_and_a_program(cli, script, mode):
     Path("package").mkdir()
     script(DUMP, "package/main.py")
@@ -162,7 +181,7 @@ def test_preload_asks_the_plugins_and_refuses_a_framework_without_its_own(cli, s
 def test_an_import_that_hangs_can_be_ended(start, script, ready, until, is_alive, number):
     script("ready(); time.sleep(600)", "hangs.py")
     job = start("--preload", "hangs", script(""))
-    (keeper,) = ready(1)
+    (runner,) = ready(1)
     job.send_signal(number)
     assert job.wait(60) in (128 + number, -9)
-    until(lambda: not is_alive(keeper))
+    until(lambda: not is_alive(runner))

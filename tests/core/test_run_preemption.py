@@ -1,0 +1,125 @@
+"""A scheduler's TERM and USR1, which reach every process of a job at any moment."""
+
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+pytestmark = pytest.mark.usefixtures("toy")
+SIGNALS = pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["TERM", "USR1"])
+STOPPED = {"DISTCORE_STOPPED_CODE": "75"}
+LOOP = """
+import distcore
+{before_setup}
+with distcore.get_strategy() as strategy:
+    {before_poll}
+    while not strategy.should_stop():
+        time.sleep(0.01)
+    print("saved")
+"""
+
+
+def signal_every_process(job, number):
+    for process in [*psutil.Process(job.pid).children(recursive=True)[::-1], psutil.Process(job.pid)]:
+        process.send_signal(number)
+
+
+@SIGNALS
+def test_a_signal_before_the_first_poll_is_kept(start, script, ready, number):
+    body = LOOP.format(before_setup="", before_poll="ready(); wait_for('go')")
+    job = start("-n", 2, "--no-prefix", "--grace", 60, "--backend", "toy", script(body), env=STOPPED)
+    ready(2)
+    signal_every_process(job, number)
+    Path("go").touch()
+    assert (*job.communicate(timeout=60), job.returncode) == ("saved\nsaved\n", "", 75)
+
+
+def test_a_warning_while_the_script_is_still_importing_is_kept(start, script, ready):
+    body = LOOP.format(before_setup="ready(); wait_for('go'); time.sleep(0.3)", before_poll="")
+    job = start("--backend", "toy", script(body))
+    ready(1)
+    signal_every_process(job, signal.SIGUSR1)
+    Path("go").touch()
+    assert (*job.communicate(timeout=60), job.returncode) == ("saved\n", "", 0)
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@SIGNALS
+def test_a_signal_during_the_rendezvous_reaches_every_nodes_first_poll(node, finish, script, port, until, number):
+    flags = ("--backend", "toy", "--grace", 60, script(LOOP.format(before_setup="", before_poll="")))
+    main = node(0, *flags, env=STOPPED)
+    until(lambda: is_listening(port))
+    main.send_signal(number)
+    assert finish(main, node(1, *flags, env=STOPPED)) == ([75, 75], "saved\nsaved\n", ["", ""])
+
+
+def test_a_signalled_node_waits_only_its_grace_for_the_others(node, finish, script, port, until):
+    main = node(0, "--grace", 0.2, script("ready()"), env=STOPPED)
+    until(lambda: is_listening(port))
+    main.send_signal(signal.SIGUSR1)
+    assert finish(main) == ([75], "", ["distcore: stopped by SIGUSR1 before every node had joined; no rank ran\n"])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_loaders_workers_survive_a_scheduler_but_not_their_parent(start, script, ready, method):
+    body = """
+        import distcore, multiprocessing
+        def _worker_loop(pipe):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as the frameworks' workers do
+            while True:
+                pipe.send(pipe.recv() + 1)
+        if __name__ == "__main__":
+            context = multiprocessing.get_context(sys.argv[1])
+            with distcore.get_strategy() as strategy:
+                ours, theirs = context.Pipe()
+                worker = context.Process(target=_worker_loop, args=[theirs], daemon=True)
+                worker.start()
+                theirs.close()
+                ours.send(0), ours.recv(), ready(), wait_for("go"), ours.send(1)
+                print(ours.recv(), strategy.should_stop(), worker.is_alive())
+                worker.terminate(), worker.join()
+                other = context.Process(target=time.sleep, args=[600])
+                other.start(), other.terminate(), other.join()
+                print(other.exitcode)
+    """
+    job = start("--grace", 60, "--backend", "toy", script(body), method)
+    ready(1)
+    signal_every_process(job, signal.SIGTERM)
+    if method == "fork":  # the others have a resource tracker, which USR1 kills and Python replaces with a warning
+        signal_every_process(job, signal.SIGUSR1)
+    Path("go").touch()
+    assert (*job.communicate(timeout=100), job.returncode) == ("2 True True\n-15\n", "", 0)
+
+
+def test_term_still_ends_a_rank_that_never_polls(cli, script):
+    body = """
+        import distcore
+        distcore.cluster.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.1
+        with distcore.get_strategy("toy"):
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(600)
+    """
+    cli("run", script(body), code=143)
+
+
+def test_a_handler_that_the_script_installs_after_setup_is_still_called(cli, script):
+    before_poll = "old = signal.signal(signal.SIGTERM, lambda *a: (print('own'), old(*a))); strategy.should_stop(); signal.raise_signal(15)"
+    body = LOOP.format(before_setup="", before_poll=before_poll)
+    assert cli("run", "--backend", "toy", script(body)).stdout == "own\nsaved\n"
+
+
+@pytest.mark.parametrize(
+    "program", [["-m", "distcore"], [str(Path(sys.executable).with_name("distcore"))]], ids=["-m", "script"]
+)
+def test_ctrl_c_while_the_program_is_importing_prints_no_traceback(program, tmp_path):
+    (tmp_path / "site" / "pluggy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    done = subprocess.run([sys.executable, *program, "run", "script.py"], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
