@@ -32,11 +32,6 @@ from distcore.resolve.planning import Resolution, prepare, resolve
 from distcore.resolve.read import job_config, read
 
 
-def launcher_flags(function: Any) -> Any:
-    function.__click_params__ += LAUNCHER_OPTIONS[::-1]
-    return function
-
-
 job_arguments = options(
     click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config; later ones win."),
     click.argument("script"),

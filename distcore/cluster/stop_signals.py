@@ -37,7 +37,7 @@ class _Handler:
 
 class StopTrap:
     def __init__(self) -> None:
-        self._was_signalled = self._was_polled = False
+        self._was_signalled = self._was_polled = self._has_postponed_term = False
         self._handlers: list[_Handler] = []
         self._poll_deadline: threading.Timer | None = None
 
@@ -58,6 +58,13 @@ class StopTrap:
             self._was_signalled |= stop_file is not None and os.path.exists(stop_file)
         return self._was_signalled
 
+    def end_polling(self, keep_trapping: bool) -> None:
+        self._was_polled = False
+        if not keep_trapping:
+            self.remove()
+        if self._has_postponed_term:
+            self._start_poll_deadline()
+
     def remove(self) -> None:
         self._was_polled = False
         if self._poll_deadline:
@@ -68,8 +75,12 @@ class StopTrap:
 
     def _on_signal(self, number: int) -> None:
         self._was_signalled = True
-        is_fatal_by_default = number == signal.SIGTERM and only_distcore_handles(number)
-        if is_fatal_by_default and not self._was_polled and self._poll_deadline is None:
+        if number == signal.SIGTERM and only_distcore_handles(number):
+            self._has_postponed_term = True
+            self._start_poll_deadline()
+
+    def _start_poll_deadline(self) -> None:
+        if not self._was_polled and not (self._poll_deadline and self._poll_deadline.is_alive()):
             self._poll_deadline = threading.Timer(_SECONDS_UNTIL_FIRST_POLL, self._exit_unless_polled)
             self._poll_deadline.daemon = True
             self._poll_deadline.start()

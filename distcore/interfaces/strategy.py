@@ -95,6 +95,7 @@ class Strategy(ABC):
         self.is_failing = False
         self._environ_before_setup: dict[str, str] | None = None
         self._trap = StopTrap()
+        self._is_stopping = False
         self._exit_error: BaseException | None = None
         #: What must finish while the ranks can still reach each other, such as a save in the background.
         self._before_teardown = ExitStack()
@@ -251,9 +252,23 @@ class Strategy(ABC):
         directory = rank.launcher_directory()
         was_signalled = self._trap.poll(directory and os.path.join(directory, STOP_FILE))
         if is_stopping := bool(self.all_reduce(float(was_signalled), "max")):
+            self._is_stopping = True
             rank.notify("stopping")
         rank.report_progress()
         return is_stopping
+
+    def stop_polling(self) -> None:
+        """Say that the loop that called ``should_stop()`` has ended, so that TERM can end this process again.
+
+        It does nothing once ``should_stop()`` has been true, since the script then needs the time to save.
+        """
+        if not self._is_stopping:
+            self._trap.end_polling(keep_trapping=self.is_set_up and self._traps_from_setup)
+
+    @property
+    def _traps_from_setup(self) -> bool:
+        """A server must end on TERM, and so must a lone process that its user kills."""
+        return self.is_worker and (self.environment.priority > PRIORITY_LOCAL or self.is_distributed)
 
     def __enter__(self: S) -> S:
         self.setup()
@@ -288,10 +303,10 @@ class Strategy(ABC):
     def _prepare_for_stop_signals(self) -> None:
         from distcore.cluster.loader_workers import protect_loader_workers
 
-        if self.is_worker:  # a server must end on TERM
+        if self.is_worker:
             protect_loader_workers()
-            if self.environment.priority > PRIORITY_LOCAL or self.is_distributed:
-                self._trap.install()
+        if self._traps_from_setup:
+            self._trap.install()
 
     def _teardown(self, leave: Callable[[], None]) -> None:
         try:

@@ -92,7 +92,7 @@ def test_a_subclass_may_give_setup_arguments():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
-def test_should_stop_traps_only_once_polled_and_until_teardown(number):
+def test_a_lone_process_traps_from_its_first_poll_until_teardown(number):
     before = signal.getsignal(number)
     with distcore.get_strategy("toy") as strategy:
         assert signal.getsignal(number) == before
@@ -100,6 +100,19 @@ def test_should_stop_traps_only_once_polled_and_until_teardown(number):
         signal.raise_signal(number)
         assert [strategy.should_stop(), strategy.should_stop()] == [True, True]
     assert signal.getsignal(number) == before
+
+
+def test_stop_polling_gives_term_back_unless_the_script_is_saving():
+    before = signal.getsignal(signal.SIGTERM)
+    with distcore.get_strategy("toy") as strategy:
+        strategy.should_stop()
+        strategy.stop_polling()
+        assert signal.getsignal(signal.SIGTERM) == before
+        strategy.should_stop()
+        signal.raise_signal(signal.SIGUSR1)
+        assert strategy.should_stop()
+        strategy.stop_polling()
+        assert signal.getsignal(signal.SIGTERM) != before
 
 
 def test_a_missing_framework_gives_the_install_command(monkeypatch):
