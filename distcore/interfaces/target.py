@@ -89,6 +89,7 @@ class JobStatus:
 class Target(ABC):
     """A cluster that ``distcore submit`` can send jobs to. Only ``render``, ``submit`` and ``wait`` are required."""
 
+    #: What ``--to`` takes, and the name of the target's section in a config.
     name: ClassVar[str]
     #: The model of the config section that has this target's name.
     Options: ClassVar[type[BaseModel] | None] = None
@@ -100,6 +101,7 @@ class Target(ABC):
     keeps_logs: ClassVar[bool] = True
 
     def __init__(self, options: Any = None) -> None:
+        #: The target's section, as an instance of ``Options``.
         self.options = options
 
     def check(self, plan: Plan) -> Iterable[Finding]:

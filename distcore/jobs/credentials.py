@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
 
 from distcore.redact import MASK, hide_url_passwords
 
@@ -18,7 +18,11 @@ _LIKELY_NAME = re.compile(rf"{_CERTAIN_NAME.pattern}|(token|credentials?|[_-]key
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: ?))""")
 _FLAG_AND_SPACE = re.compile(r"(?<!\S)(--[\w.-]+)( +)")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&;,}]+""")
-_KNOWN_TOKEN = re.compile(r"\b(A[KS]IA[0-9A-Z]{16}|(hf|gh[opsu]|github_pat)_\w{30,}|(sk|xox[bp]|glpat)-[\w-]{20,})")
+#: The tokens of AWS, Hugging Face, GitHub, GitLab and Slack, and API keys that start with sk-.
+_KNOWN_TOKEN = re.compile(
+    r"\b(A[KS]IA[0-9A-Z]{16}|(hf|gh[opsu])_[A-Za-z0-9]{30,}|github_pat_\w{30,}|(glpat|xox[bp])-[\w-]{20,}"
+    r"|sk-(?=[\w-]{0,80}[A-Z])[\w-]{32,})"
+)
 
 _FILE_NAME = re.compile(
     r"(.*\.)?env|\.env[._-].*|\.envrc|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|dockercfg|s3cfg|boto|htpasswd)"
@@ -34,8 +38,9 @@ _SOURCE_SUFFIXES = (".py", ".sh")
 _LARGEST_CREDENTIAL_FILE = 64 * 1024
 
 
+@functools.cache  # each job of a sweep asks about every file
 def is_credential_path(path: str) -> bool:
-    *folders, name = PurePosixPath(path).parts
+    *folders, name = path.split("/")
     is_match = _FILE_NAME.fullmatch(name) and not name.endswith((*_EXAMPLE_SUFFIXES, *_SOURCE_SUFFIXES))
     return bool(is_match or _FOLDERS.intersection(folders))
 

@@ -59,6 +59,8 @@ class LauncherFlags:
 
 def read_keywords(keywords: Mapping[str, FlagValue]) -> LauncherFlags:
     """Check the keywords of ``distcore.submit`` as the command line would."""
+    if not keywords:
+        return LauncherFlags({})
     for name, value in keywords.items():
         if name not in _OPTIONS:
             hint = did_you_mean(name, [*_OPTIONS, "config", "name", "snapshot"])

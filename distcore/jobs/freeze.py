@@ -18,7 +18,7 @@ from distcore.errors import ConfigError, SubmitError
 from distcore.findings import Finding
 from distcore.jobs.credentials import is_credential_content, is_credential_path
 from distcore.jobs.project import project_files, repository_of
-from distcore.jobs.snapshot import Snapshot, SnapshotFile, too_large
+from distcore.jobs.snapshot import METADATA_FILE, Snapshot, SnapshotFile, too_large
 
 _SKIPPED_FOLDERS = re.compile(r"(^|/)(\.distcore|__pycache__)/")
 #: ``python -m`` would look in the working directory first, where the code is not frozen.
@@ -123,21 +123,16 @@ def project_folder(script: str | None) -> Path:
 
 
 def _list_files(root: Path, output_files: Sequence[str]) -> dict[str, os.stat_result]:
-    paths = sorted(path for path in project_files(root) if not _SKIPPED_FOLDERS.search(path))
-    markers = ("/pyvenv.cfg", "/conda-meta/history")
-    environments = tuple(path.removesuffix(end) + "/" for path in paths for end in markers if path.endswith(end))
-    found = {}
-    for path in paths:
-        name = path.rpartition("/")[2]
-        if path.startswith(environments) or any(fnmatch.fnmatchcase(name, pattern) for pattern in output_files):
-            continue
-        try:
-            info = os.lstat(f"{root}/{path}")
-        except (FileNotFoundError, NotADirectoryError):  # deleted, but still in git's index
-            continue
-        if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
-            found[path] = info
-    return found
+    found = dict(project_files(root))
+    # These files mark virtual environments and earlier snapshots.
+    markers = ("/pyvenv.cfg", "/conda-meta/history", f"/{METADATA_FILE}")
+    skipped = tuple(path.removesuffix(end) + "/" for end in markers for path in found if path.endswith(end))
+    is_output = re.compile("|".join(map(fnmatch.translate, (*output_files, METADATA_FILE)))).match
+    return {
+        path: found[path]
+        for path in sorted(found)
+        if not (path.startswith(skipped) or _SKIPPED_FOLDERS.search(path) or is_output(path.rpartition("/")[2]))
+    }
 
 
 def _read_files(root: Path, found: dict[str, os.stat_result]) -> dict[str, _CachedFile]:
@@ -181,15 +176,16 @@ def _import_folders(root: Path, contents: Collection[str], python_path: str) -> 
     """The project's folders that Python imports from, through PYTHONPATH or an editable install."""
     # The first entry of sys.path is only the folder of the program that is submitting.
     entries = [entry for entry in (*python_path.split(os.pathsep), *sys.path[1:]) if entry]
-    folders = [_relative(Path(entry).resolve(), root) for entry in entries]
+    folders = [_relative(os.path.realpath(entry), root) for entry in entries]
     # The nodes' interpreter may have the project installed even if this one does not.
     if "pyproject.toml" in contents or "setup.py" in contents:
         folders.append("src" if "src" in contents and "src/__init__.py" not in contents else ".")
     return tuple(dict.fromkeys(folder for folder in folders if folder is not None and folder in contents))
 
 
-def _relative(path: Path, root: Path) -> str | None:
-    return path.relative_to(root).as_posix() if path.is_relative_to(root) else None
+def _relative(path: str | Path, root: Path) -> str | None:
+    relative = os.path.relpath(path, root)
+    return None if relative.partition("/")[0] == ".." else relative
 
 
 def _credentials_warning(paths: Sequence[str]) -> Finding:

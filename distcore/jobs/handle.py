@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -50,6 +51,8 @@ class SubmittedJob:
         if status.has_ended and status != self._record.outcome:
             self._keep_logs()
             self._remember(status)
+        elif not status.has_ended and self._record.outcome and self._record.outcome.state != "cancelled":
+            self._remember(None)  # the job has been requeued
         return status
 
     def logs(self, follow: bool = False) -> str:
@@ -134,7 +137,7 @@ class SubmittedJob:
             with contextlib.suppress(SubmitError, OSError):  # the job may never have started
                 records.write_privately(self._path.with_suffix(".log"), self._target.logs(self._reference))
 
-    def _remember(self, outcome: JobStatus) -> None:
+    def _remember(self, outcome: JobStatus | None) -> None:
         self._record = replace(self._record, outcome=outcome)
         try:
             records.save(self._path, self._record)
@@ -157,8 +160,6 @@ def find_target(name: str) -> type[Target]:
 
 def statuses_of(jobs: Sequence[tuple[Path, records.Record]]) -> list[JobStatus]:
     """The status of each job. Only those not known to have ended are asked about, and no failure is raised."""
-    from concurrent.futures import ThreadPoolExecutor
-
     seconds_lost: dict[str, float] = defaultdict(float)
     last_errors: dict[str, str] = {}
 

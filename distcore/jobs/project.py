@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,18 +38,23 @@ def git_state(folder: Path) -> GitState | None:
     return None if commit == "(initial)" else GitState(commit=commit, dirty=dirty)
 
 
-def project_files(root: Path) -> Iterator[str]:
-    """The relative paths of the files and links under ``root`` that git does not ignore. Some may have been deleted."""
-    if not _is_repository(root):
-        yield from _walk(root)
-        return
-    listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-    for path in dict.fromkeys(path.rstrip("/") for path in listing.split("\0") if path):
-        # git lists a submodule or a nested repository as one entry.
-        if os.path.exists(f"{root}/{path}/.git") and not os.path.islink(f"{root}/{path}"):
-            yield from (f"{path}/{inner}" for inner in project_files(root / path))
-        else:
-            yield path
+def project_files(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """The files and links under ``root`` that git does not ignore, each with its relative path and its status."""
+    if _is_repository(root):
+        listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+        paths: Iterable[str] = dict.fromkeys(path.rstrip("/") for path in listing.split("\0") if path)
+    else:
+        paths = _walk(root)
+    prefix = os.path.join(root, "")
+    for path in paths:
+        try:
+            info = os.lstat(prefix + path)
+        except (FileNotFoundError, NotADirectoryError):  # deleted, but still in git's index
+            continue
+        if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+            yield path, info
+        elif _is_repository(root / path):  # git lists a submodule or a nested repository as one entry
+            yield from ((f"{path}/{inner}", inner_info) for inner, inner_info in project_files(root / path))
 
 
 def _is_repository(folder: Path) -> bool:

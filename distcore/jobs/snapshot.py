@@ -18,7 +18,7 @@ from distcore.errors import LaunchError
 from distcore.findings import Finding
 
 FORMAT_VERSION = 1
-_METADATA = ".distcore-snapshot.json"
+METADATA_FILE = ".distcore-snapshot.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class Snapshot:
         if os.path.isdir(folder):
             return
         with _creating(Path(folder)) as draft:
-            for file in self._files:
+            for file in _with_metadata(self):
                 (path := draft / file.path).parent.mkdir(parents=True, exist_ok=True)
                 if file.link_target is not None:
                     path.symlink_to(file.link_target)
@@ -81,7 +81,7 @@ class Snapshot:
                 with _creating(root) as draft, tarfile.open(archive) as tar:
                     tar.extraction_filter = lambda member, _: member  # the user's own, and its links may be absolute
                     tar.extractall(draft)
-            metadata = json.loads((root / _METADATA).read_bytes())
+            metadata = json.loads((root / METADATA_FILE).read_bytes())
             if metadata["version"] != FORMAT_VERSION:
                 raise LaunchError("the job's snapshot is from a newer distcore; upgrade distcore in the image")
             if change_directory:
@@ -107,16 +107,20 @@ def _readable(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
 
 
-@functools.lru_cache(maxsize=1)  # the jobs of a sweep have the same snapshot
-def _archive(snapshot: Snapshot) -> bytes:
+def _with_metadata(snapshot: Snapshot) -> list[SnapshotFile]:
     metadata = {
         "version": FORMAT_VERSION,
         "working_directory": snapshot.working_directory,
         "python_path": snapshot.python_path,
     }
+    return [*snapshot._files, SnapshotFile(path=METADATA_FILE, content=json.dumps(metadata).encode())]
+
+
+@functools.lru_cache(maxsize=1)  # the jobs of a sweep have the same snapshot
+def _archive(snapshot: Snapshot) -> bytes:
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as tar:
-        for file in (*snapshot._files, SnapshotFile(path=_METADATA, content=json.dumps(metadata).encode())):
+        for file in _with_metadata(snapshot):
             member = tarfile.TarInfo(file.path)
             member.size, member.mode = len(file.content), 0o755 if file.is_executable else 0o644
             if file.link_target is not None:
@@ -151,9 +155,19 @@ def _link_missing_entries(source: Path, folder: Path) -> None:
         if own.is_symlink():
             if not own.exists():  # it points to data on the submitting machine
                 own.unlink(missing_ok=True)
-        elif own.is_dir() and (entry.is_symlink() or os.path.ismount(entry)):
+        elif own.is_dir() and _leads_to_a_volume(entry) and not _holds_code(own):
             shutil.rmtree(own)  # what the job writes there must reach the volume
         elif own.is_dir() and entry.is_dir():
             _link_missing_entries(entry, own)
         with contextlib.suppress(FileExistsError):
             own.symlink_to(entry)
+
+
+def _leads_to_a_volume(path: Path) -> bool:
+    """The links in the root folder, such as /bin and /lib, are the operating system's own."""
+    return os.path.ismount(path) or (path.is_symlink() and path.parent != Path("/"))
+
+
+def _holds_code(folder: Path) -> bool:
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return any(path.suffix in (".py", ".sh") or path.stat().st_mode & 0o100 for path in files)

@@ -7,6 +7,7 @@ import posixpath
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
@@ -134,9 +135,11 @@ def prepare(request: Request) -> Submission:
 
 def send(submission: Submission, warn: Callable[[str], None]) -> SubmittedJob:
     request, target, job = submission.request, submission.target, submission.job
-    git = git_state(project_folder(request.script_file))
     config = job.plan.config.replace(resources=_resources(request, job.plan)).to_dict()
-    job_id = target.submit(submission.rendered)
+    with ThreadPoolExecutor(1) as pool:  # git is as slow as a cluster, so a sweep waits for both at once
+        asking_git = pool.submit(git_state, project_folder(request.script_file))
+        job_id = target.submit(submission.rendered)
+    git = asking_git.result()
     record = records.Record(
         id=job_id,
         target=request.target,

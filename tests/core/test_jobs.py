@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -93,7 +94,9 @@ def frozen(*arguments, **keywords):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+    files = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+    assert json.loads(files.pop(".distcore-snapshot.json"))["version"] == 1
+    return files
 
 
 def run(queue, job, cli):
@@ -160,6 +163,24 @@ def test_an_archive_is_unpacked_over_what_the_image_has(queue, tmp_path, monkeyp
         distcore.Snapshot.enter(queue / job.id / "archive", tmp_path / "node")
         assert [Path(name).read_text() for name in ("conf/a", "conf/b", "data/c")] == ["snapshot", "image", "image"]
     assert (Path.cwd(), os.environ["PYTHONPATH"].split(":")[0]) == (tmp_path / "node/sub", str(tmp_path / "node"))
+
+
+def test_a_volume_replaces_a_placeholder_folder_but_never_code(queue, tmp_path, monkeypatch):
+    write({"bin/train.py": "code", "saves/README.md": ""})
+    job, _ = frozen("bin/train.py")
+    for name in ("image", "volume"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "image")
+    for name in ("bin", "saves"):
+        os.symlink(tmp_path / "volume", name)
+    distcore.Snapshot.enter(queue / job.id / "archive", tmp_path / "node")
+    assert (Path("bin/train.py").read_text(), Path("saves").resolve()) == ("code", tmp_path / "volume")
+
+
+def test_a_snapshot_never_holds_an_earlier_one():
+    write({"train.py": ""})
+    shutil.copytree(frozen("train.py")[1], "snapshots/earlier")
+    assert contents(frozen("train.py")[1]) == {"train.py": ""}
 
 
 def test_credentials_are_left_out_with_a_warning():

@@ -149,8 +149,8 @@ def _boto3_client(service: str, region: str | None, profile: str | None, variabl
     from botocore.config import Config
 
     # A sweep can exceed the rate at which SageMaker accepts new jobs.
-    retries = Config(retries={"mode": "standard", "max_attempts": 8})
-    return boto3.Session(region_name=region, profile_name=profile).client(service, config=retries)
+    config = Config(retries={"mode": "standard", "max_attempts": 6}, connect_timeout=5)
+    return boto3.Session(region_name=region, profile_name=profile).client(service, config=config)
 
 
 def _status_of(job: Mapping[str, str]) -> distcore.JobStatus:

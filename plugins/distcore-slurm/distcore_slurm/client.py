@@ -182,10 +182,9 @@ def _from_controller(job: distcore.JobReference) -> list[Status] | None:
         return None
     statuses = []
     for record in re.split(r"^JobId=", done.stdout, flags=re.MULTILINE)[1:]:
-        # A job's name ends the first line and its paths have lines of their own, so neither is mistaken for a field.
-        name = record.partition("\n")[0].partition(" JobName=")[2]
-        if name and name.strip() != job.details.get("name", name).strip():
+        if _is_another_job(job, record):
             return []
+        # A job's name ends the first line and its paths have lines of their own, so neither is mistaken for a field.
         state = re.search(r"^ +JobState=(\w+) Reason=(\S+)", record, re.MULTILINE)
         code = re.search(r"^ +Requeue=.* ExitCode=([0-9]+:[0-9]+)", record, re.MULTILINE)
         if state and code:
@@ -196,6 +195,13 @@ def _from_controller(job: distcore.JobReference) -> list[Status] | None:
     if done.returncode or not statuses:
         raise NoAnswer(done.stderr.strip() or "scontrol shows no state")
     return statuses
+
+
+def _is_another_job(job: distcore.JobReference, record: str) -> bool:
+    """Slurm reuses ids in the end. A different name alone is no proof, since users and sites may rename a job."""
+    name = record.partition("\n")[0].partition(" JobName=")[2].strip()
+    is_renamed = bool(name) and name != job.details.get("name", name).strip()
+    return is_renamed and f" WorkDir={job.details.get('directory')}\n" not in record
 
 
 def _from_accounting(job: distcore.JobReference) -> list[Status]:

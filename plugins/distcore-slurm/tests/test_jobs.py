@@ -63,6 +63,7 @@ def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_
     assert login.run(*DISTCORE, "cancel", cancelled, cwd="/") == f"cancelled {cancelled}\n"
     assert "JobState=CANCELLED" in login.show(cancelled)
     login.run("scancel", cancelled_elsewhere)
+    login.run("scontrol", "update", f"JobId={good}", "JobName=renamed")
     login.run("scontrol", "release", f"{good},{bad}")
     assert login.run(*DISTCORE, "logs", "-f", good, cwd="/").count("ran 1 1 data\n") == 2
     wait_until_ended(login, good, bad)
