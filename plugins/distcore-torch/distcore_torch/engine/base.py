@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,14 +15,21 @@ from torch import nn
 
 import distcore
 from distcore_torch.checkpoint import export, randomness
-from distcore_torch.engine import loaders, weights
+from distcore_torch.engine import compiling, loaders, precision, weights
+from distcore_torch.engine.buffers import preserved_buffers
+from distcore_torch.engine.fillers import Fillers, zero_loss
+from distcore_torch.engine.padding import PaddingCheck
 from distcore_torch.engine.parts import Parts, refuse
 from distcore_torch.engine.released import ReleasedHooks
 from distcore_torch.group import ProcessGroupStrategy
 
 ModelSource = nn.Module | Callable[[], nn.Module]
 #: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``.
-MakeOptimizer = Callable[[Any], Any]
+MakeOptimizer = Callable[[Any], torch.optim.Optimizer | tuple[torch.optim.Optimizer, object]]
+
+#: Every Engine's model by its serial number. One Engine's loss function may call another's model, as a GAN's does.
+_MODELS: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_SERIAL_NUMBERS = itertools.count()
 
 
 class Engine(ReleasedHooks):
@@ -39,16 +49,82 @@ class Engine(ReleasedHooks):
         loss_fn: Callable[..., object] | None,
         parts: Parts,
     ) -> None:
-        #: The keywords of ``strategy.engine``, with ``find_units``, ``apply_recompute`` and ``split``.
+        #: The keywords of ``strategy.engine``, with ``find_units``, ``apply_compile``, ``apply_recompute``, ``split``.
         self.parts = parts
+        self._widens_inputs = False
         super().__init__(strategy, model, make_optimizer, loss_fn)
+        self._fillers, self._padding = Fillers(strategy, self.tensors_in), PaddingCheck(strategy)
+        _MODELS[strategy.broadcast(next(_SERIAL_NUMBERS))] = self.model
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         self._optimizer_factory = make_optimizer
         if isinstance(model, nn.Module):
-            self.lay_out(_without_gradients(model))
+            self.lay_out(self.normalize_model(model))
         else:
-            self.lay_out(lambda: _without_gradients(model()))
+            self.lay_out(lambda: self.normalize_model(model()))
+
+    def normalize_model(self, model: nn.Module) -> nn.Module:
+        """The model under its own names, with no gradients, and with fp32 weights to train; frozen for inference."""
+        if not isinstance(model, nn.Module):
+            refuse("model", f"the factory gave {type(model).__name__}", "return a torch.nn.Module")
+        model = compiling.unwrap(model)
+        model.zero_grad()  # what a trial backward pass has left would otherwise go into the first update
+        if self._optimizer_factory is None:
+            model.requires_grad_(False)
+        if precision.widen_weights(model, self.strategy.plan.precision) and self.strategy.plan.precision == "fp32":
+            self._widens_inputs = True
+            model.register_forward_pre_hook(precision.widen_inputs, with_kwargs=True)
+        return model
+
+    def step(self, *batch: object) -> float:
+        self._warn_of_eval_mode()
+        return super().step(*batch)
+
+    def backward(self, loss: torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]) -> None:
+        self._warn_of_eval_mode()
+        super().backward(loss)
+
+    def _warn_of_eval_mode(self) -> None:
+        if not self.model.training and self.optimizer is not None:
+            self.warn_once(
+                "the model is being trained in eval mode, in which from_pretrained() leaves it, so dropout is off and "
+                "batch normalisation's statistics are fixed; call engine.model.train() unless you intend that"
+            )
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        super().run_micro_batches(self.arrange_fillers(micro_batches), is_training)
+
+    def arrange_fillers(self, micro_batches: Sequence[distcore.MicroBatch]) -> Sequence[distcore.MicroBatch]:
+        """The micro-batches to run. In its fillers, this rank will repeat another rank's calls of the model.
+
+        A backend that overrides ``run_micro_batches`` calls it first, on every rank. It does nothing in a pipeline.
+        """
+        if not self.needs_fillers or self.strategy.plan.parallel.pipeline_stage > 1:
+            return micro_batches
+        return self._fillers.arrange(micro_batches)
+
+    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
+        call = partial(super().call_function, function, model, micro)
+        if self._fillers.has_partner(micro):
+            # A backend may pass a wrapper of its own as ``model``.
+            models = {**_MODELS, -1: model if isinstance(model, nn.Module) else self.model}
+            if micro.is_filler:
+                return self._fillers.follow(micro, models)
+            result = self._fillers.lead(micro, models, call)
+        elif not micro.is_filler:
+            result = call()
+        elif self.needs_fillers or self.strategy.plan.parallel.pipeline_stage > 1:  # the backend has arranged nothing
+            with preserved_buffers(self.model.modules()):
+                return call()
+        else:
+            return self.loss_of_empty_share()
+        if self._padding.remaining and torch.is_grad_enabled():
+            self._padding.read(result, self.tensors_in(micro.values))
+        return result
+
+    def loss_of_empty_share(self) -> torch.Tensor:
+        """Where ``needs_fillers`` is false, the loss of a rank that has no sample: a gradient of zero everywhere."""
+        return zero_loss(list(self.model.parameters()), self.strategy.device)
 
     def create_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
         """Set ``optimizer`` and ``scheduler`` from the sharded model, and give the optimizer; None for inference."""
@@ -62,7 +138,7 @@ class Engine(ReleasedHooks):
 
     def build_on_meta_device(self, factory: Callable[[], nn.Module]) -> tuple[nn.Module, dict[str, torch.Tensor]]:
         """The factory's model with its parameters on meta; and their values by name, on the main rank only."""
-        return weights.build_hollow(self.strategy, factory)
+        return weights.build_on_meta_device(self.strategy, factory)
 
     def require_same_model(self, model: nn.Module) -> None:
         """Refuse, on every rank, a model whose tensors are not those of rank 0's in name, shape and type."""
@@ -87,13 +163,14 @@ class Engine(ReleasedHooks):
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         device = self.strategy.device
-        return tensor.to(device, non_blocking=device.type != "cpu")
+        tensor = tensor.to(device, non_blocking=device.type != "cpu")
+        return precision.widened(tensor) if self._widens_inputs else tensor
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", copy=True)  # a view would be pickled with all that it is a view of
 
     def autocast(self) -> AbstractContextManager[object]:
-        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.strategy.plan.precision)
+        dtype = precision.HALF_TYPES.get(self.strategy.plan.precision)
         return torch.autocast(self.strategy.device.type, dtype) if dtype else nullcontext()
 
     @contextmanager
@@ -139,21 +216,13 @@ class Engine(ReleasedHooks):
         return dict(torch.load(file, map_location="cpu", weights_only=False))
 
     def write_export(self, path: Path) -> Path:
-        """Write the weights to ``path`` if it ends in .safetensors, or else to model.safetensors in it."""
-        file = path if path.suffix == ".safetensors" else path / "model.safetensors"
-        state = self.full_state()
-        with self.together(f"export {file}"):
+        """Write one file if ``path`` ends in .safetensors, or else a folder in the model's own format."""
+        state, written = self.full_state(), path
+        with self.together(f"export {path}"):
             if self.strategy.is_main:
-                export.write_safetensors(state, file)
-        return file
+                written = export.write(self.model, state, path)
+        return self.strategy.broadcast(written)
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _without_gradients(model: nn.Module) -> nn.Module:
-    """What a trial backward pass has left would otherwise go into the first update."""
-    if isinstance(model, nn.Module):
-        model.zero_grad()
-    return model

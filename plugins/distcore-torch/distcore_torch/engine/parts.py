@@ -1,4 +1,4 @@
-"""The parts of a model that ``prepare``'s keywords name."""
+"""The parts of a model that the keywords of ``strategy.engine`` name."""
 
 from __future__ import annotations
 
@@ -6,13 +6,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distcore
+from distcore_torch.engine import compiling, internals
+from distcore_torch.engine.buffers import preserved_buffers
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor.parallel import ParallelStyle
 
 Classes = type | str | Iterable[type | str]
 Layers = Iterable[Callable[..., Any] | str]
@@ -24,21 +30,27 @@ def refuse(key: str, message: str, hint: str) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parts:
-    """``prepare``'s keywords."""
+    """The keywords of ``strategy.engine``."""
 
     units: Classes | None = None
     recompute: bool | Classes = False
-    tensor_plan: Mapping[str, Any] | None = None
+    tensor_plan: Mapping[str, str | ParallelStyle] | None = None
     stages: Layers | Callable[[Any], Layers] | None = None
 
-    def find_units(self, model: Any) -> list[Any]:
+    def find_units(self, model: nn.Module) -> list[nn.Module]:
         """The submodules to shard one by one, the innermost first."""
         if self.units is not None:
             return _instances(model, self.units, "units")
-        # A family's list may name classes that this member lacks.
+        # Transformers shares this list within a model family, so it may name classes that this model lacks.
         return _instances(model, getattr(model, "_no_split_modules", None) or (), None)
 
-    def apply_recompute(self, model: Any) -> None:
+    def apply_compile(self, model: nn.Module) -> None:
+        """Compile each unit, or with none the whole model. No name changes. Call it before ``apply_recompute``."""
+        for unit in self.find_units(model) or [model]:
+            compiling.compile_unit(unit)
+        compiling.compile_losses(model)
+
+    def apply_recompute(self, model: nn.Module) -> None:
         """Make the chosen submodules drop their activations. No name in the model changes."""
         if self.recompute is False:
             return
@@ -46,16 +58,19 @@ class Parts:
         if not modules:
             refuse("recompute", "the model has no units to recompute", "pass units=, or module classes as recompute=")
         for module in modules:
-            module.forward = functools.partial(_recomputing, module.forward)
+            norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+            recomputing = functools.partial(_recomputing, module.forward, norms)
+            module.forward = functools.partial(compiling.without_empty_cache, recomputing)
 
-    def split(self, model: Any, count: int) -> list[Stage]:
+    def split(self, model: nn.Module, count: int) -> list[Stage]:
         """The model as ``count`` stages, with about as many parameters in each."""
         if self.stages is None and type(model).forward is not nn.Sequential.forward:
             hint = "pass stages=, a function from the model to its layers in the order in which they run"
             refuse("stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint)
-        given = model if self.stages is None else self.stages
+        given: Any = model if self.stages is None else self.stages
         modules = dict(model.named_modules(remove_duplicate=False))
         layers: list[Any] = list(given if isinstance(given, Iterable) else given(model))
+        layers = [internals.without_wrapper_names(layer) if isinstance(layer, str) else layer for layer in layers]
         layers = [modules.get(layer, layer) if isinstance(layer, str) else layer for layer in layers]
         if odd := [str(layer) for layer in layers if not callable(layer)]:
             refuse("stages", f"{odd[0]!r} is no layer, and names none", distcore.did_you_mean(odd[0], modules))
@@ -72,17 +87,17 @@ class Parts:
         return stages
 
 
-class Stage(nn.Module):  # type: ignore[misc]
-    """Consecutive layers. The model's first gets its arguments; each other gets the tensor or tuple before it."""
+class Stage(nn.Module):
+    """Consecutive layers. The model's first layer gets the model's arguments, and each other the previous result."""
 
     def __init__(self, layers: Sequence[Callable[..., Any]], is_first: bool = False) -> None:
         super().__init__()
         self.held = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
         self._layers, self._is_first = tuple(layers), is_first
-        opening = layers[0]
-        while isinstance(opening, nn.Sequential) and len(opening):
-            opening = opening[0]
-        self._begins_in_place = getattr(opening, "inplace", False)
+        first_layer = layers[0]
+        while isinstance(first_layer, nn.Sequential) and len(first_layer):
+            first_layer = first_layer[0]
+        self._begins_in_place = getattr(first_layer, "inplace", False)
 
     def forward(self, *inputs: Any) -> Any:
         first, *others = self._layers
@@ -94,22 +109,20 @@ class Stage(nn.Module):  # type: ignore[misc]
         return value
 
 
-def _recomputing(forward: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _recomputing(
+    forward: Callable[..., object], norms: Sequence[nn.Module], /, *arguments: object, **keywords: object
+) -> object:
+    """The second run leaves the running statistics of ``norms`` alone."""
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
-
-    def kept(value: Any) -> Any:
-        """Transformers hands each layer an empty key-value cache, to which a second run would add again."""
-        return None if hasattr(value, "get_seq_length") and not value.get_seq_length() else value
-
-    keywords = {name: kept(value) for name, value in keywords.items()}
-    return checkpoint(forward, *map(kept, arguments), use_reentrant=False, **keywords)
+    contexts = {"context_fn": lambda: (nullcontext(), preserved_buffers(norms))} if norms else {}
+    return checkpoint(forward, *arguments, use_reentrant=False, **contexts, **keywords)
 
 
-def _instances(model: Any, classes: Classes, key: str | None) -> list[Any]:
+def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.Module]:
     wanted = [classes] if isinstance(classes, type | str) else list(classes)
 
-    def matches(module: Any, cls: type | str) -> bool:
+    def matches(module: nn.Module, cls: type | str) -> bool:
         return any(base is cls or base.__name__ == cls for base in type(module).__mro__)
 
     for cls in wanted:

@@ -89,7 +89,7 @@ class TorchEngine(Engine):
         units = parts.find_units(self.model)
         for name, parameter in slots.parameters().items():
             if name not in held:
-                weights.hollow(parameter)
+                weights.move_to_meta_device(parameter)
         if plan.parallel.model_parallel > 1:
             mesh = strategy.native["model"]
             sharding.split_tensors(self.model, parts.tensor_plan, mesh, slots)
@@ -154,6 +154,7 @@ class TorchEngine(Engine):
         elif not is_training:
             super().run_micro_batches(micro_batches, is_training)
         else:
+            micro_batches = self.arrange_fillers(micro_batches)
             for number, micro in enumerate(micro_batches, 1):
                 self._train_on(micro, is_last=number == len(micro_batches))
 

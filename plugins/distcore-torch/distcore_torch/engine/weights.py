@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -16,15 +15,15 @@ from distcore_torch.engine.parts import refuse
 from distcore_torch.group import ProcessGroupStrategy
 
 
-def _swap(parameter: Any, data: Any) -> None:
+def _swap(parameter: nn.Parameter, data: torch.Tensor) -> None:
     """Raises RuntimeError where an autograd graph holds the parameter, as after a trial pass or under weight_norm."""
     new = nn.Parameter(data, requires_grad=parameter.requires_grad)
     vars(new).update(vars(parameter) | vars(new))
     torch.utils.swap_tensors(parameter, new)
 
 
-def replace_data(parameter: Any, data: Any) -> None:
-    """Change what a parameter holds, even across the meta device, while every tie to it stays."""
+def replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
+    """Change what a parameter holds, even to or from the meta device. It stays the same object, so ties remain."""
     try:
         _swap(parameter, data)
     except RuntimeError:
@@ -32,65 +31,82 @@ def replace_data(parameter: Any, data: Any) -> None:
             parameter.data = data
 
 
-def hollow(parameter: Any) -> None:
+def move_to_meta_device(parameter: nn.Parameter) -> None:
     """Free a parameter's memory, and keep its shape."""
     if not parameter.is_meta:
         replace_data(parameter, torch.empty_like(parameter, device="meta"))
 
 
-def build_hollow(strategy: ProcessGroupStrategy, factory: Callable[[], Any]) -> tuple[Any, dict[str, Any]]:
-    """The factory's model with hollow parameters; and their values, which only the main rank has."""
+def build_on_meta_device(
+    strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module]
+) -> tuple[nn.Module, dict[str, torch.Tensor]]:
+    """The factory's model with its parameters on the meta device; and their values, which only the main rank has."""
     before = randomness.capture(strategy.device)
-    model = factory() if strategy.is_main else _without_values(factory, before, strategy.device)
+    model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
     # Ranks that were seeded alike must stay alike, although only one of them has drawn the weights.
     main_before, main_after = strategy.broadcast((before, randomness.capture(strategy.device)))
-    randomness.restore({n: main_after[n] for n in randomness.shared_by([main_before, before])}, strategy.device)
+    randomness.restore(
+        {name: main_after[name] for name in randomness.shared_by([main_before, before])}, strategy.device
+    )
     require_same(strategy, model)
     values = {name: parameter.detach() for name, parameter in model.named_parameters() if strategy.is_main}
     for parameter in model.parameters():
-        hollow(parameter)
+        move_to_meta_device(parameter)
     return model, values
 
 
-def _without_values(factory: Callable[[], Any], generators: Mapping[str, bytes], device: Any) -> Any:
+def _build_without_values(
+    factory: Callable[[], nn.Module], generators: Mapping[str, bytes], device: torch.device
+) -> nn.Module:
     # Unlike `with torch.device("meta")`, this leaves buffers and plain tensors real, and from_pretrained() allows it.
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: hollow(new)):
+        with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: move_to_meta_device(new)):
             model = factory()
         for parameter in model.parameters():  # one that cannot be swapped now could not be filled later
             _swap(parameter, torch.empty_like(parameter, device="meta"))
         return model
-    except Exception:  # it reads, moves or computes with its own weights; any other fault is raised again below
+    except Exception:  # the factory reads, moves or computes with its weights; any other error is raised again below
         randomness.restore(generators, device)
     return factory()
 
 
-def require_same(strategy: ProcessGroupStrategy, model: Any) -> None:
+def require_same(strategy: ProcessGroupStrategy, model: nn.Module) -> None:
     """Ranks with different models would otherwise wait in collectives that do not match."""
-    if not isinstance(model, nn.Module):
-        refuse("model", f"the factory gave {type(model).__name__}", "return a torch.nn.Module")
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
+    lazy = next((name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)), None)
+    if lazy:
+        refuse("model", f"{lazy} belongs to a lazy module, and has no shape yet", "call the model once beforehand")
     outline = repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()])
     empty = next((name for name, tensor in tensors.items() if tensor.is_meta), None)
     models = strategy.all_gather((zlib.crc32(outline.encode()), empty))
     if models[0][1]:
-        refuse("model", f"{models[0][1]} has no values on rank 0", "pass a function that makes the model, off meta")
-    if odd := [rank for rank, (checksum, _) in enumerate(models) if checksum != models[0][0]]:
-        raise distcore.DistcoreError(f"rank {odd[0]}'s model differs from rank 0's in a tensor's name, shape or type")
+        hint = "pass a function that makes the model, and do not put it on the meta device"
+        refuse("model", f"{models[0][1]} has no values on rank 0", hint)
+    if different := [rank for rank, (checksum, _) in enumerate(models) if checksum != models[0][0]]:
+        message = f"rank {different[0]}'s model differs from rank 0's in a tensor's name, shape or type"
+        raise distcore.DistcoreError(message)
 
 
-def copy_from_main(tensors: list[Any], device: Any, group: Any = None) -> None:
+def copy_from_main(
+    tensors: Iterable[torch.Tensor], device: torch.device, group: dist.ProcessGroup | None = None
+) -> None:
     """Overwrite ``tensors`` with those of the group's first rank."""
     for tensor in tensors if dist.get_world_size(group) > 1 else ():
         if tensor.is_meta:
             torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device="cpu")))
         moved = tensor.detach().to(device).contiguous()
         dist.broadcast(_bytes_of(moved), group=group, group_src=0)
-        tensor.detach().copy_(moved)
+        tensor.data.copy_(moved)  # through `data`, since a backward pass to come may check the tensor's version
 
 
-def fill(parameters: Mapping[str, Any], held: set[str], values: dict[str, Any], device: Any, home: Any) -> None:
-    """Give the ``held`` hollow parameters their shares, on ``home``. One whole tensor is in flight at a time."""
+def fill(
+    parameters: Mapping[str, nn.Parameter],
+    held: Collection[str],
+    values: dict[str, torch.Tensor],
+    device: torch.device,
+    shard_device: torch.device,
+) -> None:
+    """Give the ``held`` parameters their shares of the main rank's ``values``, one whole tensor at a time."""
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     for name, parameter in parameters.items():
@@ -101,15 +117,15 @@ def fill(parameters: Mapping[str, Any], held: set[str], values: dict[str, Any], 
         dist.broadcast(_bytes_of(whole), 0)
         if name in held and isinstance(parameter, DTensor):
             share = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-            replace_data(parameter, share.to(home, copy=True))
+            replace_data(parameter, share.to(shard_device, copy=True))
         elif name in held:
             replace_data(parameter, whole)
 
 
-def _like(old: Any, data: Any) -> Any:
+def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
 
 
-def _bytes_of(tensor: Any) -> Any:
-    """Not every type can be sent as itself."""
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The collectives do not take every type."""
     return tensor.view(-1).view(torch.uint8)

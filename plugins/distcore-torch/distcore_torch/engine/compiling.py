@@ -1,0 +1,57 @@
+"""Compile modules in place, so that no name in the model changes."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from distcore_torch.engine import internals
+
+
+def compile_forward(module: nn.Module, compiler: internals.Compiler) -> None:
+    """The module's hooks, where sharding does its collectives, stay outside the compiled code."""
+    if "forward" in vars(module):
+        module.forward = compiler(module.forward)
+    else:  # as a method, so that a deep copy of the module runs on its own weights
+        module.forward = types.MethodType(compiler(type(module).forward), module)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Remove ``torch.compile``'s wrappers, which rename everything inside them. What they held stays compiled."""
+    while found := internals.inside_compiled(model):
+        model, compiler = found
+        compile_forward(model, compiler)
+    for name, child in list(model.named_children()):
+        if (inner := unwrap(child)) is not child:
+            setattr(model, name, inner)
+    return model
+
+
+def compile_unit(unit: nn.Module) -> None:
+    compile_forward(unit, torch.compile)
+    unit.forward = functools.partial(without_empty_cache, unit.forward)
+
+
+def compile_losses(model: nn.Module) -> None:
+    """A Transformers model computes its loss outside its units, on the largest tensor of the step."""
+    for module in model.modules():
+        if isinstance(getattr(type(module), "loss_function", None), property) and getattr(module, "loss_type", None):
+            module.loss_function = torch.compile(module.loss_function)  # type: ignore[assignment]
+
+
+def without_empty_cache(forward: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
+    """Even in training, Transformers hands each layer an empty key-value cache to fill.
+
+    A recomputed layer would add to it twice, and a compiled one would be compiled again for each layer's index.
+    """
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+
+    def kept(value: object) -> object:
+        return None if hasattr(value, "get_seq_length") and not value.get_seq_length() else value
+
+    return forward(*map(kept, arguments), **{name: kept(value) for name, value in keywords.items()})
