@@ -45,6 +45,7 @@ from distcore.plan.resolved import Plan
 if TYPE_CHECKING:
     from distcore._backend_types import get_strategy
     from distcore.config.options import Options
+    from distcore.interfaces.rehearsal import Rehearsal
     from distcore.jobs.handle import SubmittedJob, find_job
     from distcore.jobs.snapshot import Snapshot
     from distcore.jobs.submission import submit
@@ -69,6 +70,7 @@ else:
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
+        Rehearsal="interfaces.rehearsal",
         UpdateLog="training.updates",
     )
 
@@ -105,6 +107,7 @@ __all__ = [
     "PluginError",
     "Process",
     "RandomGenerator",
+    "Rehearsal",
     "Rendered",
     "Resources",
     "Route",

@@ -12,7 +12,7 @@ import click
 from distcore.errors import ConfigError, DistcoreError
 from distcore.interfaces.registry import VERSION
 
-_COMMANDS = ("run", "check", "submit", "jobs", "logs", "cancel", "env", "plugins", "schema", "new-plugin")
+_COMMANDS = ("run", "check", "rehearse", "submit", "jobs", "logs", "cancel", "env", "plugins", "schema", "new-plugin")
 
 
 class _Program(click.Group):

@@ -1,0 +1,132 @@
+"""Find the least costly changes to a config with which its job fits, keeping the global batch."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from distcore.errors import ConfigError
+from distcore.interfaces.rehearsal import Rehearsal
+from distcore.rehearsal.job import Job, Outcome, Settings
+
+_MOST_SUGGESTIONS, _MOST_REHEARSALS = 3, 12
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """One setting of a knob that saves memory. The first choice of each knob leaves it as it is."""
+
+    settings: Settings
+    #: A rough rank of what it costs in speed. A halving of the micro-batch costs 1, and recomputation 4.
+    cost: float
+    #: The smallest share of each part of the peak that can remain, which spares rehearsing what cannot fit.
+    remaining: dict[str, float]
+
+
+_UNCHANGED = _Choice({}, 0, {})
+#: For each knob, the index of a choice.
+_Candidate = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """Changes that have been rehearsed, and fit."""
+
+    settings: Settings
+    peak_bytes: int
+
+    @property
+    def flags(self) -> list[str]:
+        words = {None: "null", True: "true"}
+        values = {
+            key: words[value] if value is None or value is True else value for key, value in self.settings.items()
+        }
+        return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
+
+
+def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
+    """Rehearse candidates from the cheapest up, leaving out those that add to one that fits."""
+    base = outcome.fullest
+    knobs = [[_UNCHANGED, *choices(base)] for choices in (_smaller_micro_batches, _sharding, _recomputation)]
+    candidates = itertools.product(*(range(len(knob)) for knob in knobs))
+    too_large: dict[_Candidate, Rehearsal] = {(0,) * len(knobs): base}
+    found: dict[_Candidate, Suggestion] = {}
+    rehearsals = 0
+    for candidate in sorted(candidates, key=lambda each: sum(choice.cost for choice in _choices(knobs, each))):
+        if any(_includes(candidate, other) for other in found) or any(_includes(each, candidate) for each in too_large):
+            continue
+        milder = [each for each in too_large if _includes(candidate, each)]
+        if any(_least_needed(knobs, candidate, each, too_large[each]) > device_bytes for each in milder):
+            continue
+        settings = {key: value for choice in _choices(knobs, candidate) for key, value in choice.settings.items()}
+        try:
+            job.plan(settings)
+            rehearsals += 1
+            changed = job.rehearse(settings)
+        except ConfigError:
+            changed = None
+        if changed is not None and changed.fullest.samples == base.samples:  # or the script's batch has changed
+            if changed.needed_bytes <= device_bytes:
+                found[candidate] = Suggestion(settings, changed.fullest.peak_bytes)
+            else:
+                too_large[candidate] = changed.fullest
+        if len(found) == _MOST_SUGGESTIONS or rehearsals >= (_MOST_REHEARSALS // 2 if found else _MOST_REHEARSALS):
+            break
+    return list(found.values())
+
+
+def _choices(knobs: Sequence[Sequence[_Choice]], candidate: _Candidate) -> list[_Choice]:
+    return [knob[index] for knob, index in zip(knobs, candidate, strict=True)]
+
+
+def _includes(candidate: _Candidate, other: _Candidate) -> bool:
+    return all(own >= others for own, others in zip(candidate, other, strict=True))
+
+
+def _least_needed(
+    knobs: Sequence[Sequence[_Choice]], candidate: _Candidate, milder: _Candidate, known: Rehearsal
+) -> float:
+    """A lower bound on a candidate's need, from the rehearsal of a milder one."""
+    parts: dict[str, float] = dict(known.parts)
+    for new, old in zip(_choices(knobs, candidate), _choices(knobs, milder), strict=True):
+        for name in parts if new is not old else ():
+            parts[name] *= new.remaining.get(name, 1) / (old.remaining.get(name, 1) or 1)
+    return sum(parts.values()) * known.headroom
+
+
+def _smaller_micro_batches(base: Rehearsal) -> Iterator[_Choice]:
+    batch, passes = base.plan.batch, base.plan.parallel.micro_batch_num
+    accumulation = batch.accumulation or 1
+    size = base.samples // (accumulation * passes) if base.samples else 0
+    size, last = batch.micro_size or size, 1
+    for factor in range(2, size + 1):
+        if size % factor == 0 and (factor >= 2 * last or factor == size):
+            last, settings = factor, {"batch.accumulation": accumulation * factor}
+            if base.plan.is_set("batch.micro_size"):
+                settings = {"batch.micro_size": size // factor, **settings}
+            yield _Choice(settings, factor.bit_length() - 1, {"activations": 1 / factor})
+
+
+def _sharding(base: Rehearsal) -> Iterator[_Choice]:
+    """Each stage shards more than the one before, over all of the data ranks; offloading comes last."""
+    plan, parallel = base.plan, base.plan.parallel
+    common: dict[str, object] = {"strategy": None} if plan.is_set("strategy") else {}
+    common |= {"parallel.shard_size": "auto"} if plan.is_set("parallel.shard_size") else {}
+    share, cost = parallel.shard_size / parallel.data_parallel, 0.0
+    for stage, parts in ((1, ["optimizer"]), (3, ["optimizer", "parameters", "gradients"])):
+        if parallel.data_parallel > 1 and (stage > parallel.zero_stage or (stage == parallel.zero_stage and share < 1)):
+            cost += 1.5
+            unsharded = {"optimizer": parallel.zero_stage < 1, "parameters": parallel.zero_stage < 2}
+            unsharded["gradients"] = unsharded["parameters"]
+            remaining = {part: 1 / parallel.data_parallel if unsharded[part] else share for part in parts}
+            remaining["communication"] = 0 if stage == 3 else 1
+            yield _Choice({**common, "parallel.zero_stage": stage}, cost, remaining)
+    if parallel.offload == "none":
+        everything = dict.fromkeys(("optimizer", "parameters", "gradients", "communication"), 0.0)
+        yield _Choice({**common, "parallel.zero_stage": 3, "parallel.offload": "cpu"}, 20, everything)
+
+
+def _recomputation(base: Rehearsal) -> Iterator[_Choice]:
+    if base.recompute_keys:
+        yield _Choice(base.recompute_keys, 4, {"activations": 0})

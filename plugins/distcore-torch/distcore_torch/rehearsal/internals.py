@@ -1,0 +1,133 @@
+"""Every use that a rehearsal makes of torch's private API. Written for torch 2.11 to 2.13.
+
+Fake tensors, dispatch modes and the fake process group have no public names. The rest replaces what would otherwise
+ask another rank, cost time for each rank of the world, or choose differently on a CPU than on CUDA.
+"""
+# mypy: disable-error-code="attr-defined, method-assign, assignment, no-untyped-call"
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import distcore
+
+if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 11):
+    raise distcore.PluginError(f"a rehearsal needs torch 2.11 or newer, and this is {torch.__version__}; upgrade it")
+
+from torch._guards import active_fake_mode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "UnsupportedOperatorException", "active_fake_mode"]
+
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+Operator = torch._ops.OpOverload
+
+
+def written_arguments(operator: Operator, arguments: Sequence[object]) -> list[object]:
+    """The positional arguments that the operator changes in place."""
+    declared = zip(operator._schema.arguments, arguments, strict=False)
+    return [value for each, value in declared if each.alias_info is not None and each.alias_info.is_write]
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike ``to_local()``, it runs no operator."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def join_fake_group(rank: int, world_size: int) -> None:
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def on_resize(callback: Callable[[torch.UntypedStorage], None]) -> None:
+    """FSDP2 frees and refills its gathered parameters by resizing their storage, which is no operator."""
+    resize = torch.UntypedStorage.resize_
+
+    def resize_and_tell(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+        resize(storage, size)
+        callback(storage)
+        return storage
+
+    torch.UntypedStorage.resize_ = resize_and_tell
+
+
+def prefer_foreach_optimizers(is_on_device: Callable[[], bool]) -> None:
+    """On CUDA, optimizers update all parameters at once by default, with temporaries as large as all of them."""
+    import importlib
+
+    module = importlib.import_module("torch.optim.optimizer")
+    module._foreach_supported_types.append(FakeTensor)
+    module._get_foreach_kernels_supported_devices = lambda: ["cpu"] if is_on_device() else []
+
+
+@contextmanager
+def outside_autocast() -> Iterator[None]:
+    """For use in an autocast kernel. Unlike ``torch.autocast``, it leaves the cache of cast weights alone."""
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
+        yield
+
+
+def math_attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
+    result: torch.Tensor = torch.ops.aten._scaled_dot_product_attention_math(*arguments, **keywords)[0]
+    return result
+
+
+class _Chunks:
+    """Only the chunks that are asked for. FSDP2 makes one for every rank, and uses two."""
+
+    def __init__(self, tensor: torch.Tensor, count: int, dim: int) -> None:
+        self._tensor, self._size, self._dim = tensor, -(-tensor.size(dim) // count), dim
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        start, whole = index * self._size, self._tensor.size(self._dim)
+        if start >= whole:
+            return self._tensor.new_empty(0)
+        return self._tensor.narrow(self._dim, start, min(self._size, whole - start))
+
+
+def shard_in_constant_time() -> None:
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    _fsdp_param._chunk_with_empty = _Chunks
+
+
+class NeighbouringStages:
+    """Answers a pipeline stage's questions about the shapes that it will receive, from the stage before's rehearsal."""
+
+    def __init__(self, received: bytes) -> None:
+        self._received = pickle.loads(received) if received else []
+        self._sent: list[object] = []
+
+    @property
+    def sent(self) -> bytes:
+        return pickle.dumps(self._sent)
+
+    def install(self) -> None:
+        from torch.distributed.pipelining import stage as module
+
+        if not hasattr(module.PipelineStage, "_recv_meta"):
+            raise distcore.PluginError("rehearsing a pipeline needs torch 2.13; upgrade it")
+
+        def send(stage: Any, shapes: object, destination: int) -> None:
+            if destination > stage.stage_index:
+                self._sent.append(shapes)
+
+        def receive(stage: Any, source: int) -> object:
+            if source < stage.stage_index:
+                return self._received.pop(0)
+            return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
+
+        module.PipelineStage._send_meta, module.PipelineStage._recv_meta = send, receive

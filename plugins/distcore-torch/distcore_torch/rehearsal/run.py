@@ -1,0 +1,207 @@
+"""Rehearse one rank: put the fakes in place, run the script until its Engines have taken two steps, and report."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+
+import distcore
+from distcore_torch.engine.base import MakeOptimizer, ModelSource
+from distcore_torch.engine.torch_engine import TorchEngine
+from distcore_torch.rehearsal import cuda_kernels, internals, pretrained, unknown
+from distcore_torch.rehearsal.fake_device import FakeDevice, storages
+from distcore_torch.strategy import TorchStrategy
+
+#: The first step makes the optimizer's state, which the second holds beside its activations.
+_STEPS = 2
+#: How long to wait for a second Engine that trains less often than the first, as a GAN's generator may.
+_MOST_STEPS = 12
+#: The most that CUDA's allocator has been seen to reserve for each byte at the peak. Gathering parameters on other
+#: streams leaves far more of its cache unused.
+_HEADROOM, _FSDP_HEADROOM = 1.2, 1.5
+
+
+class _Finished(BaseException):
+    """Ends the script, past any ``except Exception`` in it."""
+
+
+class _RehearsedEngine(TorchEngine):
+    """The real Engine, which tells the fake device what each tensor is for, and reads and writes no files."""
+
+    fake_device: FakeDevice
+    instances: list[_RehearsedEngine]
+    samples: int | None = None
+    has_run = False
+
+    def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
+        if self.strategy.plan.parallel.zero_stage > 1:
+            internals.shard_in_constant_time()
+        super().build(model, make_optimizer)
+        self.instances.append(self)
+        self._is_offloaded = self.strategy.plan.parallel.offload == "cpu"
+        self._parameters = list(self.model.parameters())
+        ledger = self.fake_device.ledger
+        for storage in storages([*self.model.buffers(), *([] if self._is_offloaded else self._parameters)]):
+            ledger.add(storage, "parameters")
+        for parameter in self._parameters:
+            if parameter.requires_grad and not parameter.is_meta:
+                parameter.register_post_accumulate_grad_hook(self._note_gradient)
+
+    def build_on_meta_device(self, factory: Callable[[], nn.Module]) -> Any:
+        """Fake weights cost nothing, so there is no need to send them from rank 0."""
+        return factory(), None
+
+    def _note_gradient(self, parameter: torch.Tensor) -> None:
+        ledger = self.fake_device.ledger
+        for storage in storages([parameter.grad]):
+            if self._is_offloaded:
+                ledger.move_to_host(storage)
+            else:
+                ledger.add(storage, "gradients")
+                ledger.assign(storage, "gradients")
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_there = all(storage in self.fake_device.ledger for storage in storages([tensor]))
+        return tensor if is_there else tensor.clone()
+
+    def step(self, *batch: object) -> float:
+        self.samples = self.samples or next((len(each) for each in self.tensors_in(batch) if each.ndim), None)
+        return self._counted(super().step(*batch))
+
+    def update(self) -> float:
+        return self._counted(super().update())
+
+    def _counted(self, loss: float) -> float:
+        counts = [engine.steps for engine in self.instances if engine.optimizer is not None]
+        if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
+            raise _Finished
+        return loss
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        """From the second pass on, each allocates the same."""
+        count, self.has_run = self.strategy.plan.parallel.micro_batch_num, True
+        with self.fake_device.allocating("activations"):
+            super().run_micro_batches(micro_batches[: 2 * count], is_training)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return _both(self.fake_device.allocating("activations"), super().autocast())
+
+    def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
+        for parameter in self._parameters:
+            self._note_gradient(parameter)
+        with self.fake_device.allocating(None if self._is_offloaded else "optimizer"):
+            return super().finish_step()
+
+    def evaluate(self, batches: Iterable[object]) -> float:
+        return super().evaluate(itertools.islice(batches, _STEPS))
+
+    def predict(self, batches: Iterable[object], function: Callable[..., object] | None = None) -> list[Any]:
+        return super().predict(itertools.islice(batches, _STEPS), function)
+
+    def save(self, *arguments: object, **keywords: object) -> None:
+        pass
+
+    def load(self, *arguments: object, **keywords: object) -> None:
+        """The job is rehearsed from its start."""
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        return Path(path)
+
+
+@contextmanager
+def _both(first: AbstractContextManager[object], second: AbstractContextManager[object]) -> Iterator[None]:
+    with first, second:
+        yield
+
+
+def rehearse(run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:
+    """It changes torch for good, so it needs a process of its own."""
+    device, environment = FakeDevice(), distcore.get_environment()
+    engines: list[_RehearsedEngine] = []
+    _RehearsedEngine.fake_device, _RehearsedEngine.instances = device, engines
+    neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
+    internals.join_fake_group(environment.global_rank or 0, environment.world_size)
+    _pretend_to_be_every_rank(neighbours)
+    _pretend_to_be_cuda(device, engines)
+    pretrained.skip_weights()
+    logging.disable(logging.ERROR)  # fake tensors log each error as well as raising it
+    with device, suppress(_Finished):
+        run_script()
+    if not any(engine.has_run or engine.steps for engine in engines):
+        message = "the script ended without running a step on an Engine, so there is nothing to measure"
+        hint = "train with strategy.engine(...) and its step(), and give the script enough data for two steps"
+        raise distcore.ConfigError(distcore.Finding.error("no-steps", "", message, hint))
+    main = next((engine for engine in engines if engine.optimizer is not None), engines[0])
+    plan = main.strategy.plan
+    can_recompute = not (plan.options.recompute or main.parts.recompute) and bool(
+        plan.options.units or main.parts.find_units(main.model)
+    )
+    return distcore.Rehearsal(
+        plan=plan,
+        parts=device.ledger.parts_at_peak(),
+        headroom=_FSDP_HEADROOM if plan.parallel.zero_stage > 1 else _HEADROOM,
+        samples=main.samples,
+        recompute_keys={"torch.recompute": True} if can_recompute else {},
+        findings=list(_caveats(main, engines)),
+        for_next_stage=neighbours.sent,
+    )
+
+
+def _pretend_to_be_every_rank(neighbours: internals.NeighbouringStages) -> None:
+    def engine_class(strategy: TorchStrategy) -> type[TorchEngine]:
+        if strategy.plan.parallel.pipeline_stage > 1:
+            neighbours.install()
+        return _RehearsedEngine
+
+    replacements = {
+        "device": torch.device("cpu"),
+        "engine_class": engine_class,
+        "variables": distcore.Strategy.variables,
+        "_group": lambda strategy: None,
+        "all_gather": lambda strategy, value: [value] * strategy.plan.world_size,
+    }
+    for name, value in replacements.items():
+        setattr(TorchStrategy, name, value)
+
+
+def _pretend_to_be_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> None:
+    def note_resize(storage: torch.UntypedStorage) -> None:
+        device.ledger.add(storage, "communication")
+        device.ledger.assign(storage, "communication")
+
+    def item(tensor: torch.Tensor) -> object:
+        return torch.Tensor.item(tensor) if unknown.is_asked_by_the_engine() else unknown.UnknownNumber()
+
+    def values(tensor: torch.Tensor, *arguments: object, **keywords: object) -> object:
+        if not unknown.is_asked_by_the_engine():
+            unknown.refuse("this line reads a tensor's values")
+        return [values(row) for row in tensor] if tensor.ndim else item(tensor)
+
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    cuda_kernels.install()
+    internals.on_resize(note_resize)
+    internals.prefer_foreach_optimizers(lambda: not any(engine._is_offloaded for engine in engines))
+    for name, replacement in {"item": item, "tolist": values, "numpy": values}.items():
+        setattr(internals.FakeTensor, name, replacement)
+    nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: device.make_fake(new))
+
+
+def _caveats(main: _RehearsedEngine, engines: Sequence[_RehearsedEngine]) -> Iterator[distcore.Finding]:
+    def caveat(key: str, message: str, hint: str) -> distcore.Finding:
+        return distcore.Finding.warning("rough-estimate", key, message, hint)
+
+    if getattr(main.strategy.plan.options, "compile", False):
+        yield caveat("torch.compile", "the model was rehearsed uncompiled", "compiled, it usually needs less")
+    if any(engine.optimizer is not None and engine.steps < _STEPS for engine in engines):
+        message = "an Engine took fewer than two steps, so its optimizer's state was never beside its activations"
+        yield caveat("", message, "give the script enough data for two steps")
+    if any(isinstance(module, nn.RNNBase | nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in main.model.modules()):
+        yield caveat("", "cuDNN's workspaces are not counted", "leave room for about one layer's activations more")

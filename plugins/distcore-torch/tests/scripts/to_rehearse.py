@@ -1,0 +1,47 @@
+"""A stack of wide layers, built before the Engine as many scripts do. argv may name a mistake to make."""
+
+import sys
+
+import torch
+from torch import nn
+
+import distcore
+
+WIDTH, DEPTH, LENGTH = 4096, 4, 512
+MISTAKE = sys.argv[1] if sys.argv[1:] else None
+losses = []
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
+
+    def forward(self, x):
+        if MISTAKE == "branch" and x.mean().item() > 0:  # line: branch
+            return x
+        if MISTAKE == "mask":
+            x = x[x.sum(-1) > 0]  # line: mask
+        return self.down(self.up(x).relu())  # line: shape
+
+
+def loss_fn(model, inputs):
+    loss = model(inputs).sum()
+    losses.append(loss.item())
+    return loss
+
+
+model = nn.Sequential(*(Block() for _ in range(DEPTH)))
+plan = {"*.up": "colwise", "*.dwon" if MISTAKE == "plan" else "*.down": "rowwise"}
+data = torch.utils.data.TensorDataset(torch.randn(1024, LENGTH, WIDTH + (MISTAKE == "shape")))
+with distcore.get_strategy("deepspeed" if MISTAKE == "backend" else "torch") as strategy:  # line: backend
+    make_optimizer = lambda model: torch.optim.SGD(model.parameters(), momentum=0.9, foreach=False)  # noqa: E731
+    engine = strategy.engine(model, make_optimizer, loss_fn, units=Block, tensor_plan=plan)  # line: plan
+    engine.load("checkpoint", missing_ok=True)
+    try:
+        for batch in engine.batches(data, epochs=0 if MISTAKE == "idle" else 1000):
+            print(f"loss {engine.step(*batch):.3f}, {sum(losses) / max(len(losses), 1):.3f}; {engine.grad_norm}")
+            engine.save("checkpoint")
+            strategy.should_stop()
+    finally:
+        engine.export("export")
