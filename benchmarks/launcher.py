@@ -18,7 +18,7 @@ import distcore
 
 OURS = [DISTCORE, "run", "--no-prefix", "-n"]
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--standalone", "--nproc-per-node"]
-# Each rank reports, and then holds still until it is told to go, so that the memory of all can be read at once.
+# Each rank reports, and then waits until it is told to go, so that the memory of all can be read at once.
 HOLD = "import os, sys\nos.write(1, b'ready\\n')\nopen(sys.argv[1]).read()\n"
 ALL_REDUCE = """import torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -63,7 +63,7 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     return sum(int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) for process in processes) / 1e9
 
 
-def at_rest(launcher: Sequence[str], ranks: int, idle: float = 0) -> tuple[float, float, float]:
+def idle_cost(launcher: Sequence[str], ranks: int, idle: float = 0) -> tuple[float, float, float]:
     """The launcher's summed RSS in MiB, the CPU milliseconds that it took to start the ranks, and those while idle."""
     command = [*launcher, str(ranks), "--no-python", "sh", "-c", "echo ready; exec cat $0"]
     with holding(command, ranks) as (_, launchers, _):
@@ -106,10 +106,13 @@ def main() -> None:
     os.mkfifo("gate")
     Path("empty.py").touch()
     Path("all_reduce.py").write_text(ALL_REDUCE + HOLD)
-    empty = medians(
-        {"theirs": lambda: timed([*TORCHRUN, "2", "empty.py"]), "ours": lambda: timed([*OURS, "2", "empty.py"])}, 9
-    )
-    rest = medians({"theirs": lambda: at_rest(TORCHRUN, 2, 1), "ours": lambda: at_rest(OURS, 2, 1)}, 3)
+    empty_jobs = {
+        "theirs": lambda: timed([*TORCHRUN, "2", "empty.py"]),
+        "ours": lambda: timed([*OURS, "2", "empty.py"]),
+        "ours with a backend": lambda: timed([*OURS, "2", "--backend", "torch", "empty.py"]),
+    }
+    empty = medians(empty_jobs, 9)
+    rest = medians({"theirs": lambda: idle_cost(TORCHRUN, 2, 1), "ours": lambda: idle_cost(OURS, 2, 1)}, 3)
     cases = {
         "theirs 2": lambda: first_all_reduce([*TORCHRUN, "2"], 2),
         "ours 2": lambda: first_all_reduce([*OURS, "2"], 2),
@@ -117,11 +120,14 @@ def main() -> None:
         "ours 8": lambda: first_all_reduce([*OURS, "8", "--preload", "torch"], 8),
     }
     reduce = medians(cases, 5)
-    sizes = medians({str(ranks): lambda ranks=ranks: at_rest(OURS, ranks) for ranks in (2, 8, 64, 256)}, 9)
+    sizes = medians({str(ranks): lambda ranks=ranks: idle_cost(OURS, ranks) for ranks in (2, 8, 64, 256)}, 9)
     print_table(
         ["Measure", "torchrun", "distcore run", "Ratio", "Target"],
         [
             compare("Empty script, 2 ranks", empty["theirs"][0], empty["ours"][0], "s", "8x"),
+            compare(
+                "The same, with `--backend torch`", empty["theirs"][0], empty["ours with a backend"][0], "s", "10x"
+            ),
             compare("Launcher's RSS, summed", rest["theirs"][0], rest["ours"][0], "MiB", "4x"),
             compare("To the first all-reduce, 2 ranks", reduce["theirs 2"][0], reduce["ours 2"][0], "s", "1.7x"),
             compare("The same, 8 ranks, `--preload torch`", reduce["theirs 8"][0], reduce["ours 8"][0], "s", "4.5x"),

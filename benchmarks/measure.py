@@ -1,4 +1,4 @@
-"""What the launcher's and the pre-flight's benchmarks share."""
+"""Timing and table helpers for the benchmarks."""
 
 from __future__ import annotations
 

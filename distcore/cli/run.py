@@ -31,7 +31,6 @@ from distcore.resolve.detect import detect
 from distcore.resolve.planning import Resolution, prepare, resolve
 from distcore.resolve.read import job_config, read
 
-
 job_arguments = options(
     click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config; later ones win."),
     click.argument("script"),

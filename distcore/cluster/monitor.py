@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _SAMPLE_INTERVAL = 0.1
 #: The largest share of a core, and so of the GIL, that sampling may use.
-_SAMPLING_BUDGET = 0.002
+_SAMPLING_BUDGET = 0.0025
 _SECONDS_TO_EXIT = 1.0
 #: The function in which each debugger waits at its prompt, and a part of its module's name.
 _DEBUGGER_PROMPTS = {"interaction": "db", "do_wait_suspend": "pydevd", "interact": "code", "mainloop": "IPython"}

@@ -8,6 +8,7 @@ processes of a host share.
 from __future__ import annotations
 
 import enum
+import functools
 import os
 import re
 import signal
@@ -81,6 +82,7 @@ PROGRESS = struct.Struct("=dqqqdq40s")
 SAMPLES = struct.Struct("=qqqqdd?")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_collective(function: str) -> bool:
     """Whether a function has one of the names that all frameworks give their collectives."""
     return bool(re.fullmatch(r"(all_?reduce|all_?gather|reduce_scatter|all_?to_?all)\w*|barrier|broadcast", function))

@@ -28,6 +28,7 @@ from distcore.plan.resolved import Plan
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from distcore.interfaces.rehearsal import Rehearsal
     from distcore.training.engine import Engine
 
 T = TypeVar("T")
@@ -139,6 +140,14 @@ class Strategy(ABC):
     def processes(cls, plan: Plan, environment: ClusterEnvironment) -> Iterable[Process]:
         """What ``distcore run`` starts on ``environment.nodes[environment.node_rank]``."""
         return [Process(rank=number) for number in environment.nodes[environment.node_rank or 0].ranks]
+
+    @classmethod
+    def rehearse(cls, run_script: Callable[[], None], previous: Rehearsal | None) -> Rehearsal:
+        """For ``distcore rehearse``: run the script as this rank with no device, in a process that then ends.
+
+        ``previous`` is the rehearsal of the pipeline stage before this rank's.
+        """
+        raise NotImplementedError
 
     def variables(self) -> Mapping[str, str]:
         """What ``setup()`` exports: the config's ``env`` and the RANK convention. A backend adds its own."""

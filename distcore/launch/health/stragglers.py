@@ -18,7 +18,8 @@ _WINDOW_REPORTS, _WINDOW_SAMPLES = 4, 10
 #: A rank may wait this much less of its time than the median rank does without counting as slow.
 _TOLERATED_LAG = 0.2
 _ALARM_SCORE = 25.0
-_MOST_SCORE_PER_WINDOW = _ALARM_SCORE / 3
+#: This makes an alarm need at least three windows.
+_MOST_SCORE_PER_WINDOW = 9.0
 
 
 class Stragglers:
@@ -45,7 +46,9 @@ class Stragglers:
         typical, messages = statistics.median(shares), []
         for index, status in enumerate(statuses):
             others = shares[1 - index] if len(shares) == 2 else typical
-            gain = min(samples * (others - shares[index] - _TOLERATED_LAG), _MOST_SCORE_PER_WINDOW)
+            lag = others - shares[index]
+            weight = max(1, 2 * lag)  # shares near 0 and 1 have less noise
+            gain = min(samples * weight * (lag - _TOLERATED_LAG), _MOST_SCORE_PER_WINDOW)
             self._scores[status.name] = score = max(self._scores.get(status.name, 0) + gain, 0)
             if score > _ALARM_SCORE and status.name not in self._named:
                 self._named.add(status.name)

@@ -19,7 +19,7 @@ from distcore.launch.process.sinks import Output
 from distcore.launch.process.spawn import spawn
 
 _LEFTOVER_GRACE = 0.3
-_TRACEBACK_LINES = 30
+_TRACEBACK_LINES = 150
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ BATCH_SCRIPT = """#!/bin/bash
 trap : TERM
 export DISTCORE_STOPPED_CODE=75
 srun --ntasks-per-node=1 "$1" -m distcore run --backend torch --set batch.global_size=12 -n 1 "$2" "$3"
-echo "exit code $?"
+echo "srun gave $?"
 """
 
 
@@ -29,19 +29,16 @@ def test_a_job_saves_at_the_time_limits_signal_and_at_a_requeue_and_goes_on_with
         return login.run("sbatch", *common, *options, "job.sbatch", python_with("torch"), SCRIPT, faults).split()[-1]
 
     def wait_until(condition):
-        deadline = time.monotonic() + 200
+        deadline = time.monotonic() + 150
         while not condition():
             assert time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
-
-    def wait_for_exits(count):
-        wait_until(lambda: log.exists() and log.read_text().count("exit code") == count)
 
     # The signal is due 120 s before the limit, so it is sent once the limit has been brought that near.
     job = submit("--time=30", "--signal=USR1@120")
     wait_until((login.folder / "struck-6").exists)
     login.run("scontrol", "update", f"JobId={job}", "TimeLimit=2")
-    wait_for_exits(1)
+    wait_until(lambda: "srun gave" in log.read_text())
 
     job = submit()
     wait_until((login.folder / "struck-19").exists)
@@ -57,5 +54,5 @@ def test_a_job_saves_at_the_time_limits_signal_and_at_a_requeue_and_goes_on_with
         *("starting at step 6 on 2", "saved step 19"),
         *("starting at step 19 on 1", "saved step 42"),
     ], text
-    assert (re.findall(r"exit code (\d+)", text)[0], "Traceback" in text) == ("75", False), text
+    assert (re.findall(r"srun gave (\d+)", text)[0], "Traceback" in text) == ("75", False), text
     assert float(re.search(r"difference (\S+)", text)[1]) < 1e-6
