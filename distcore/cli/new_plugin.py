@@ -17,7 +17,9 @@ from distcore.interfaces.registry import VERSION, get_registry
 
 @click.command("new-plugin")
 @click.argument("name")
-@click.option("--kind", type=click.Choice(["backend", "environment"]), required=True, help="What the plugin provides.")
+@click.option(
+    "--kind", type=click.Choice(["backend", "environment", "target"]), required=True, help="What the plugin provides."
+)
 def command(name: str, kind: str) -> None:
     """Write a working plugin, with its contract tests, into ./distcore-NAME."""
     name = name.removeprefix("distcore-")

@@ -16,10 +16,10 @@ from distcore.testing.support import installed, touching_nothing
 _WRONG_VALUES: tuple[Any, ...] = (None, "text", -1, 0, 1.5, True, [], [[]], {}, {"key": {}})
 
 
-def _damaged(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _with_wrong_types(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """``data`` with one value at a time replaced by one of another type."""
     for key, value in data.items():
-        for wrong in (*_WRONG_VALUES, *(_damaged(value) if isinstance(value, Mapping) else ())):
+        for wrong in (*_WRONG_VALUES, *(_with_wrong_types(value) if isinstance(value, Mapping) else ())):
             yield {**data, key: wrong}
 
 
@@ -53,5 +53,5 @@ class FormatSuite:
         assert data == self.sample
 
     def test_a_value_of_the_wrong_type_never_crashes_it(self) -> None:
-        for data in _damaged(self.sample):
+        for data in _with_wrong_types(self.sample):
             assert [finding for finding in distcore.check(data) if finding.code == "plugin-failed"] == [], data

@@ -20,17 +20,22 @@ def installed(kind: Kind, name: str) -> Any:
     return cls
 
 
-def python(*arguments: str, env: Mapping[str, str] = {}) -> str:
-    """Run a fresh interpreter as a lone process, and give its stdout."""
+def run_python(*arguments: str, env: Mapping[str, str] = {}) -> subprocess.CompletedProcess[str]:
+    """Run a fresh interpreter that belongs to no job."""
     environ = {**os.environ, "DISTCORE_ENVIRONMENT": "local", **env}
-    done = subprocess.run([sys.executable, *arguments], env=environ, capture_output=True, text=True, timeout=300)
+    return subprocess.run([sys.executable, *arguments], env=environ, capture_output=True, text=True, timeout=300)
+
+
+def python(*arguments: str, env: Mapping[str, str] = {}) -> str:
+    """Like ``run_python``, for a command that must succeed. Returns its stdout."""
+    done = run_python(*arguments, env=env)
     assert done.returncode == 0, f"exit code {done.returncode}:\n{done.stdout}\n{done.stderr}"
     return done.stdout
 
 
 @contextmanager
 def touching_nothing() -> Iterator[None]:
-    """Fail where the block opens a socket, looks up a name, starts a process or changes ``os.environ``."""
+    """Fail if the block opens a socket, looks up a name, starts a process or changes ``os.environ``."""
     before = dict(os.environ)
     targets = ("socket.socket", "socket.getaddrinfo", "socket.gethostbyname", "subprocess.Popen", "os.system")
     with mock.patch.dict(os.environ), ExitStack() as stack:

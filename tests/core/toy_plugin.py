@@ -48,6 +48,7 @@ class ToyStrategy(distcore.Strategy):
         return {
             "degrees": degrees,
             "precision": self.plan.precision,
+            "micro_size": self.plan.batch.micro_size,
             "path": options.path,
             "password": options.password,
         }
@@ -71,9 +72,9 @@ class ToyStrategy(distcore.Strategy):
         self.round += 1
         stem = Path(os.environ["TOY_FOLDER"], f"{environment.job_id}-{environment.restart_count}-{self.round}")
         files = [Path(f"{stem}-{rank}") for rank in range(environment.world_size)]
-        draft = files[environment.global_rank].with_suffix(".draft")
-        draft.write_text(json.dumps(value))
-        draft.rename(files[environment.global_rank])
+        partial = files[environment.global_rank].with_suffix(".partial")
+        partial.write_text(json.dumps(value))
+        partial.rename(files[environment.global_rank])
         deadline = time.monotonic() + self.join_timeout
         while not all(file.exists() for file in files):
             if time.monotonic() > deadline:

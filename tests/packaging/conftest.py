@@ -23,7 +23,7 @@ class Venv:
         self.folder, self.python = folder, folder / "venv/bin/python"
         call(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
         self.site = next(folder.glob("venv/lib/*/site-packages"))
-        self.env = os.environ | {"PATH": path_with(self.python)}
+        self.env = os.environ | {"PATH": path_with(self.python), "TMPDIR": str(folder)}
 
     def borrow(self, python):
         """Link another virtualenv's packages, ours excepted: installing a framework takes a minute."""

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import pytest
 
+import distcore
+
 pytestmark = pytest.mark.packaging
 INSTALL = ("pip", "install", "--no-index", "--no-build-isolation")
 
 
-@pytest.mark.parametrize("kind", ["backend", "environment"])
+@pytest.mark.parametrize("kind", ["backend", "environment", "target"])
 def test_a_new_plugin_installs_is_found_and_passes_its_suite_untouched(with_core, kind):
     with_core("distcore", "new-plugin", "my-own", "--kind", kind)
     assert '"distcore>=0.1,<0.2"' in (with_core.folder / "distcore-my-own/pyproject.toml").read_text()
@@ -18,6 +20,12 @@ def test_a_new_plugin_installs_is_found_and_passes_its_suite_untouched(with_core
     (entry,) = json.loads(with_core("distcore", "plugins", "--json"))["plugins"]
     assert (entry["name"], entry["error"], list(entry["provides"].values())) == ("my-own", None, [["my-own"]])
     assert re.search(r"=+ \d+ passed in", with_core("pytest", "-W", "error", "distcore-my-own"))
+    if kind == "target":
+        script = "import os, sys\nopen('rank' + os.environ['RANK'], 'w').write(sys.argv[1])\n"
+        (with_core.folder / "train.py").write_text(script)
+        job = ("--nodes", 2, "-n", 1, "--set", f"my-own.port={distcore.free_port()}", "train.py", "it's $HOME")
+        with_core("distcore", "submit", "--to", "my-own", "--wait", *job)
+        assert [path.read_text() for path in with_core.folder.glob("rank?")] == ["it's $HOME"] * 2
 
 
 def test_the_tutorial(with_core):
@@ -33,7 +41,7 @@ def test_the_tutorial(with_core):
 
 def test_mistakes_are_shown_and_harm_no_other_plugin(with_core):
     mistakes = {
-        "sound": ("", "", None),
+        "correct": ("", "", None),
         "crashes": ("import socket", "import no_such_driver", "no_such_driver"),
         "raises": ("return [RaisesStrategy]", "raise RuntimeError('in the hook')", "in the hook"),
         "misspelt": ("def distcore_strategies", "def distcore_strategys", "did you mean 'distcore_strategies'"),
@@ -52,8 +60,8 @@ def test_mistakes_are_shown_and_harm_no_other_plugin(with_core):
     errors = {
         entry["name"]: entry["error"] for entry in json.loads(with_core("distcore", "plugins", "--json"))["plugins"]
     }
-    assert (set(errors), errors["sound"]) == (set(mistakes), None)
-    with_core("distcore", "check", "--backend", "sound")
-    for name in mistakes.keys() - {"sound"}:
+    assert (set(errors), errors["correct"]) == (set(mistakes), None)
+    with_core("distcore", "check", "--backend", "correct")
+    for name in mistakes.keys() - {"correct"}:
         assert re.search(mistakes[name][2], errors[name])
         assert errors[name] in with_core("distcore", "check", "--backend", name.replace("rival", "twin"), code=1)
