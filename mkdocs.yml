@@ -1,14 +1,14 @@
 site_name: distcore
 theme: {name: readthedocs, highlightjs: false}
-hooks: [docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  generate.py
   __pycache__/
 markdown_extensions: [tables, fenced_code]
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
   - concepts.md
+  - choosing.md
   - config.md
   - command-line.md
   - launcher.md

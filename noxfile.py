@@ -36,7 +36,7 @@ task = functools.partial(nox.session, venv_params=["--without-pip"])
 
 
 def install(session: nox.Session, *requirements: str, projects: Sequence[str] = PROJECTS) -> None:
-    """Install the requirements and our own projects, unless this virtualenv already has just these."""
+    """Install the requirements and our own projects, unless this virtualenv already has exactly these."""
     folder = Path(session.virtualenv.location)
     files = ["tests/constraints.txt", *(f"{project}/pyproject.toml" for project in projects), *requirements]
     recipe = [
@@ -183,6 +183,13 @@ def docs(session: nox.Session) -> None:
     """Build the site strictly, into site/."""
     install(session, "mkdocs")
     session.run("mkdocs", "build", "--strict")
+
+
+@task(default=False)
+def reference(session: nox.Session) -> None:
+    """Rewrite the parts of the docs that are generated from the code."""
+    install(session, "pytest")
+    session.run("python", "docs/generate.py")
 
 
 @task

@@ -16,12 +16,13 @@ class DistcoreError(Exception):
 
 
 class ConfigError(DistcoreError, ValueError):
-    """The job's description is wrong. ``findings`` holds every problem, warnings included."""
+    """The job's description is wrong."""
 
     def __init__(self, findings: Iterable[Finding] | Finding | str) -> None:
         if isinstance(findings, str):
             findings = Finding.error("invalid-config", "", findings)
-        self.findings = [findings] if isinstance(findings, Finding) else list(findings)
+        #: Every problem, warnings included.
+        self.findings: list[Finding] = [findings] if isinstance(findings, Finding) else list(findings)
         super().__init__("\n".join(map(str, errors_in(self.findings) or self.findings)))
 
     def __reduce__(self) -> tuple[type[ConfigError], tuple[list[Finding]]]:

@@ -9,7 +9,7 @@ import subprocess
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pytest
 
@@ -58,9 +58,10 @@ print(json.dumps([name for name in strategy.frameworks if name in sys.modules]))
 class StrategySuite:
     """The contract of a backend."""
 
+    #: The backend's name.
     name: ClassVar[str]
     #: Keys that every job of this backend needs, to run on a CPU. Give a value to each Secret option.
-    config: ClassVar[Mapping[str, Any]] = {}
+    config: ClassVar[Mapping[str, object]] = {}
     #: Supported keys that take effect somewhere other than in ``native``, so that ``describe()`` cannot show them.
     #: The suite cannot check these, so test them yourself.
     applied_elsewhere: ClassVar[Collection[str]] = ()
@@ -75,13 +76,13 @@ class StrategySuite:
         """
         raise NotImplementedError
 
-    def _config(self, extra: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def _config(self, extra: Mapping[str, object] = {}) -> dict[str, object]:
         return merge(nest({"backend": self.name, **self.config}), nest(extra))
 
-    def _strategy(self, extra: Mapping[str, Any] = {}) -> distcore.Strategy:
+    def _strategy(self, extra: Mapping[str, object] = {}) -> distcore.Strategy:
         return distcore.get_strategy(config=self._config(extra), environment=distcore.get_environment("local", {}))
 
-    def _launch(self, extra: Mapping[str, Any], *arguments: object) -> subprocess.CompletedProcess[str]:
+    def _launch(self, extra: Mapping[str, object], *arguments: object) -> subprocess.CompletedProcess[str]:
         launch = (
             "-m",
             "distcore",
@@ -205,6 +206,7 @@ class StrategySuite:
 class ParallelConfigSuite:
     """The contract of a backend's rank order and limits."""
 
+    #: The backend's name.
     backend: ClassVar[str]
 
     def test_is_found_through_its_entry_point(self) -> None:

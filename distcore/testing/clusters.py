@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import distcore
 from distcore.api import examine
@@ -19,6 +19,7 @@ _AWKWARD_TEXT = """two words; $HOME $(date) `date` it's "quoted" & back\\slash #
 class EnvironmentSuite:
     """The contract of a launcher or a cluster."""
 
+    #: The environment's name.
     name: ClassVar[str]
     #: The variables of every worker of one job with several workers, in rank order.
     ranks: ClassVar[Sequence[Mapping[str, str]]] = ()
@@ -70,9 +71,10 @@ class EnvironmentSuite:
 class TargetSuite:
     """The contract of a cluster that takes jobs. Nothing is submitted."""
 
+    #: The target's name.
     name: ClassVar[str]
     #: The keys of the target's section that a job needs.
-    options: ClassVar[Mapping[str, Any]] = {}
+    options: ClassVar[Mapping[str, object]] = {}
 
     def strings_in(self, text: str) -> Iterable[str]:
         """The strings that the cluster reads from ``text``. Override it for a syntax other than shell, JSON or YAML."""
@@ -87,7 +89,7 @@ class TargetSuite:
         target: distcore.Target = installed("targets", self.name)(job.plan.sections[self.name])
         return target.render(job)
 
-    def _dry_run(self, *arguments: str, **config: Any) -> str:
+    def _dry_run(self, *arguments: str, **config: object) -> str:
         inline = json.dumps({self.name: dict(self.options), "resources": {"nodes": 2, "procs_per_node": 2}, **config})
         return python(
             "-m", "distcore", "submit", "--to", self.name, "--dry-run", *arguments, env={"DISTCORE_CONFIG": inline}

@@ -6,17 +6,17 @@ import copy
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import distcore
 from distcore.api import examine
 from distcore.config.mappings import look_up
 from distcore.testing.support import installed, touching_nothing
 
-_WRONG_VALUES: tuple[Any, ...] = (None, "text", -1, 0, 1.5, True, [], [[]], {}, {"key": {}})
+_WRONG_VALUES: tuple[object, ...] = (None, "text", -1, 0, 1.5, True, [], [[]], {}, {"key": {}})
 
 
-def _with_wrong_types(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _with_wrong_types(data: Mapping[str, object]) -> Iterator[dict[str, object]]:
     """``data`` with one value at a time replaced by one of another type."""
     for key, value in data.items():
         for wrong in (*_WRONG_VALUES, *(_with_wrong_types(value) if isinstance(value, Mapping) else ())):
@@ -26,11 +26,12 @@ def _with_wrong_types(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 class FormatSuite:
     """The contract of another tool's config file."""
 
+    #: The format's name.
     name: ClassVar[str]
     #: A valid file's content.
-    sample: ClassVar[Mapping[str, Any]]
+    sample: ClassVar[Mapping[str, object]]
     #: Some of the dotted keys that it translates to.
-    expected: ClassVar[Mapping[str, Any]]
+    expected: ClassVar[Mapping[str, object]]
 
     def test_is_found_through_its_entry_point(self) -> None:
         assert installed("formats", self.name)().recognises(self.sample)

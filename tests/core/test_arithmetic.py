@@ -22,7 +22,7 @@ def plan(config):
     return examine([config], {}).require_plan()
 
 
-def only(config):
+def only_finding(config):
     (finding,) = distcore.check(config)
     return finding
 
@@ -37,9 +37,9 @@ def test_a_degree_is_a_positive_integer(key, value):
 
 
 def test_other_spellings_are_the_same_setting():
-    spelt = distcore.ParallelConfig(tensor_parallel="2", pipeline_parallel=4.0, optimizer_shard=True)
-    assert spelt == distcore.ParallelConfig(model_parallel=2, pipeline_stage=4, zero_stage=1, micro_batch_num=4)
-    assert spelt.replace(tensor_parallel=8).model_parallel == 8
+    aliased = distcore.ParallelConfig(tensor_parallel="2", pipeline_parallel=4.0, optimizer_shard=True)
+    assert aliased == distcore.ParallelConfig(model_parallel=2, pipeline_stage=4, zero_stage=1, micro_batch_num=4)
+    assert aliased.replace(tensor_parallel=8).model_parallel == 8
 
 
 @pytest.mark.parametrize(
@@ -57,14 +57,14 @@ def test_keys_that_contradict_each_other_are_refused(keys):
 
 
 def test_values_are_frozen_and_survive_pickling():
-    made = plan({"parallel": {"model_parallel": 2}, "env": {"A": "1"}})
-    for value in (made, made.config, made.parallel, distcore.get_environment()):
+    resolved = plan({"parallel": {"model_parallel": 2}, "env": {"A": "1"}})
+    for value in (resolved, resolved.config, resolved.parallel, distcore.get_environment()):
         assert pickle.loads(pickle.dumps(value)) == copy.deepcopy(value) == value
         assert hash(copy.deepcopy(value)) == hash(value)
         with pytest.raises(AttributeError):
             value.world_size = 3
     with pytest.raises(TypeError):
-        made.env["A"] = "2"
+        resolved.env["A"] = "2"
 
 
 @given(order=st.permutations(AXES), shape=st.tuples(*[st.integers(1, 3)] * 5))
@@ -94,7 +94,7 @@ def test_one_missing_batch_term_is_solved(micro, passes, accumulation, data, mis
 
 
 @given(total=st.integers(1, 300), micro=st.none() | small, accumulation=st.none() | small, ranks=st.integers(1, 9))
-def test_every_batch_fix_on_offer_works(total, micro, accumulation, ranks):
+def test_every_batch_fix_that_a_hint_suggests_works(total, micro, accumulation, ranks):
     batch = {"global_size": total, "micro_size": micro, "accumulation": accumulation}
     step = (micro or 1) * (accumulation or 1) * ranks
     findings = distcore.check({"batch": batch, "resources": {"procs_per_node": ranks}})
@@ -109,7 +109,7 @@ def test_every_batch_fix_on_offer_works(total, micro, accumulation, ranks):
 
 
 @given(ranks=st.integers(1, 40), model=small, pipeline=st.integers(1, 2), data=st.just("auto") | small)
-def test_every_world_on_offer_works(ranks, model, pipeline, data):
+def test_every_world_size_that_a_hint_suggests_works(ranks, model, pipeline, data):
     parallel = {"data_parallel": data, "model_parallel": model, "pipeline_stage": pipeline}
     findings = distcore.check({"parallel": parallel, "resources": {"procs_per_node": ranks}})
     assert (not findings) == (ranks % (model * pipeline) == 0 if data == "auto" else ranks == data * model * pipeline)
@@ -119,7 +119,7 @@ def test_every_world_on_offer_works(ranks, model, pipeline, data):
 
 
 def test_a_batch_error_prints_the_equation_and_the_nearest_sizes():
-    finding = only({"batch": {"global_size": 256, "micro_size": 2}, "resources": {"procs_per_node": 7}})
+    finding = only_finding({"batch": {"global_size": 256, "micro_size": 2}, "resources": {"procs_per_node": 7}})
     assert "micro_size (2) x micro_batch_num (1) x accumulation (?) x data_parallel (7)" in finding.message
     assert finding.hint == "set global_size to 252 or 266"
 
@@ -134,8 +134,8 @@ def test_a_batch_error_prints_the_equation_and_the_nearest_sizes():
     ],
 )
 def test_with_several_terms_missing_accumulation_is_one(batch, solved):
-    made = plan({"batch": batch, "parallel": {"data_parallel": 2}}).batch
-    assert (made.global_size, made.micro_size, made.accumulation) == solved
+    resolved = plan({"batch": batch, "parallel": {"data_parallel": 2}}).batch
+    assert (resolved.global_size, resolved.micro_size, resolved.accumulation) == solved
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_where_the_world_comes_from(config, world, source):
     ],
 )
 def test_groups_must_divide(parallel, key, hint):
-    finding = only({"parallel": parallel, "resources": {"procs_per_node": 6}})
+    finding = only_finding({"parallel": parallel, "resources": {"procs_per_node": 6}})
     assert (finding.severity, finding.key, finding.hint) == ("error", f"parallel.{key}", hint)
 
 
@@ -178,12 +178,12 @@ def test_sharding_takes_all_of_data_parallel_by_default():
 
 def test_slow_layouts_are_warnings():
     across = {"parallel": {"model_parallel": 8}, "resources": {"nodes": 2, "procs_per_node": 4}}
-    assert (only(across).severity, only(across).code) == ("warning", "tensor-parallel-across-nodes")
+    assert (only_finding(across).severity, only_finding(across).code) == ("warning", "tensor-parallel-across-nodes")
     assert distcore.check(across | {"parallel": {"model_parallel": 4}}) == []
-    assert only({"parallel": {"pipeline_stage": 8}}).code == "pipeline-bubble"
+    assert only_finding({"parallel": {"pipeline_stage": 8}}).code == "pipeline-bubble"
     assert distcore.check({"parallel": {"pipeline_stage": 8, "micro_batch_num": 14}}) == []
 
 
 def test_the_world_has_a_limit():
     assert distcore.check({"parallel": {"data_parallel": 1_048_576}}) == []
-    assert only({"parallel": {"data_parallel": 1_048_577}}).code == "world-too-large"
+    assert only_finding({"parallel": {"data_parallel": 1_048_577}}).code == "world-too-large"

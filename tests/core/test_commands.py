@@ -73,7 +73,7 @@ def test_no_mistake_prints_a_traceback(cli, arguments, code):
     assert "Traceback" not in done.stderr
 
 
-def test_env_says_where_values_came_from_and_why_others_lost(cli):
+def test_env_says_where_values_came_from_and_why_others_were_not_chosen(cli):
     variables = {"TOY_JOB": "9", "TOY_NODES": "2", "RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
     report = json.loads(cli("env", "--json", env=variables).stdout)
     assert (report["name"], report["global_rank"], report["sources"]["job_id"]) == ("torchrun", 1, "TOY_JOB")

@@ -13,7 +13,7 @@ from distcore.resolve.read import parse_settings
 pytestmark = pytest.mark.usefixtures("toy")
 
 
-def brief(config, backend=None):
+def summarise(config, backend=None):
     return [(finding.severity, finding.code, finding.key) for finding in distcore.check(config, backend)]
 
 
@@ -34,7 +34,7 @@ def test_every_finding_comes_at_once_with_its_line():
     assert {"did you mean 'precision'?", "did you mean 'mode'?"} <= {finding.hint for finding in findings}
 
 
-def test_a_key_outside_its_section_is_shown_its_home():
+def test_a_key_outside_its_section_is_pointed_to_that_section():
     assert distcore.check({"zero_stage": 2})[0].hint == "did you mean 'parallel.zero_stage'?"
 
 
@@ -57,20 +57,22 @@ def test_a_finding_points_at_the_layer_and_spelling_that_set_its_key():
 
 
 def test_a_setting_is_applied_or_refused():
-    assert brief({"gradient_clipping": 1}, "toy") == [("error", "unsupported-setting", "gradient_clipping")]
-    assert brief({"parallel": {"context_parallel": 1, "offload": "none"}, "batch": {"accumulation": 1}}, "toy") == []
+    assert summarise({"gradient_clipping": 1}, "toy") == [("error", "unsupported-setting", "gradient_clipping")]
+    assert (
+        summarise({"parallel": {"context_parallel": 1, "offload": "none"}, "batch": {"accumulation": 1}}, "toy") == []
+    )
     solved = {"batch": {"global_size": 8, "micro_size": 2}}
-    assert brief(solved, "toy") == [("error", "unsupported-setting", "batch.accumulation")]
-    assert brief({"parallel": {"model_parallel": 16}}, "toy") == [("error", "toy-limit", "parallel.model_parallel")]
+    assert summarise(solved, "toy") == [("error", "unsupported-setting", "batch.accumulation")]
+    assert summarise({"parallel": {"model_parallel": 16}}, "toy") == [("error", "toy-limit", "parallel.model_parallel")]
 
 
 def test_presets():
     assert distcore.get_strategy("toy", {"strategy": "Sharded"}).plan.parallel.zero_stage == 2
     assert distcore.get_strategy("toy", {"strategy": "None"}).plan.strategy is None
-    assert brief({"strategy": "sharded", "parallel": {"zero_stage": 2}}, "toy") == []
+    assert summarise({"strategy": "sharded", "parallel": {"zero_stage": 2}}, "toy") == []
     conflict = {"strategy": "sharded", "parallel": {"zero_stage": 0}}
-    assert brief(conflict, "toy") == [("error", "preset-conflict", "parallel.zero_stage")]
-    assert brief({"strategy": "fancy"}, "toy") == [("error", "unsupported-preset", "strategy")]
+    assert summarise(conflict, "toy") == [("error", "preset-conflict", "parallel.zero_stage")]
+    assert summarise({"strategy": "fancy"}, "toy") == [("error", "unsupported-preset", "strategy")]
     assert distcore.check({"strategy": "shardd"}, "toy")[0].hint == "did you mean 'sharded'?"
 
 
@@ -84,7 +86,7 @@ def test_sections_that_are_not_in_use_are_warnings(install):
         distcore_strategies = distcore.hookimpl(lambda: [Other])
         """,
     )
-    assert brief({"other": {"servers": 1}}, "toy") == [("warning", "unused-section", "other")]
+    assert summarise({"other": {"servers": 1}}, "toy") == [("warning", "unused-section", "other")]
     (finding,) = distcore.check({"slurm": {"partition": "gpu"}})
     assert (finding.severity, "distcore-slurm" in finding.hint) == ("warning", True)
 
@@ -144,7 +146,7 @@ def test_secrets_and_references(monkeypatch, cli):
 
 @pytest.mark.parametrize("env", [{"RANK": "0"}, {"A B": "1"}, {"A": ["x"]}, {"A": "\0"}])
 def test_variables_that_cannot_work_are_refused(env):
-    assert brief({"env": env}) == [("error", "invalid-value", f"env.{next(iter(env))}")]
+    assert summarise({"env": env}) == [("error", "invalid-value", f"env.{next(iter(env))}")]
 
 
 def test_the_stored_format_has_a_version():
@@ -158,7 +160,7 @@ def test_the_stored_format_has_a_version():
 def test_check_ignores_this_machine(monkeypatch):
     monkeypatch.setenv("RANK", "nonsense")
     monkeypatch.setenv("WORLD_SIZE", "3")
-    assert brief({"resources": {"procs_per_node": 512, "accelerator": "gpu"}}, "toy") == []
+    assert summarise({"resources": {"procs_per_node": 512, "accelerator": "gpu"}}, "toy") == []
 
 
 @pytest.mark.parametrize(

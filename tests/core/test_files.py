@@ -1,4 +1,4 @@
-"""Files as people save them, files that are traps, and fuzz."""
+"""Files as people save them, malicious files, and fuzzed input."""
 
 import contextlib
 import json
@@ -157,7 +157,7 @@ values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.di
 marks = st.sampled_from(
     [*"{}[]:,-&*!|>'\"#%@`=?.\\\n\t ", ": ", "\n  ", "<<", "---", "1", "\\ud800", "/*", "%YAML 1.9"]
 )
-soup = st.lists(words | marks | st.text(max_size=2), max_size=25).map("".join)
+random_syntax = st.lists(words | marks | st.text(max_size=2), max_size=25).map("".join)
 
 
 @given(config=st.dictionaries(words, values, max_size=5))
@@ -165,7 +165,7 @@ def test_fuzzed_mappings_give_only_findings(toy, config):
     assert all(finding.message and finding.code != "plugin-failed" for finding in distcore.check(config))
 
 
-@given(text=soup)
+@given(text=random_syntax)
 def test_fuzzed_files_and_flags_raise_only_our_errors(text):
     Path("fuzz").write_bytes(text.encode(errors="replace"))
     assert all(finding.file == "fuzz" for finding in distcore.check("fuzz"))

@@ -49,11 +49,11 @@ def test_a_variable_is_as_typed_however_it_is_reached(text):
 
 @pytest.mark.parametrize("text", SPELLINGS)
 def test_a_text_option_is_as_typed_here_and_on_the_ranks(text):
-    made = plan(
+    resolved = plan(
         f"typed: {{names: [{text}], inner: [{{name: {text}}}], folder: {text}}}", settings=[f"typed.text={text}"]
     )
-    on_a_rank = distcore.get_strategy(config=json.loads(made.config.to_json())).plan
-    for options in (made.options, on_a_rank.options):
+    on_a_rank = distcore.get_strategy(config=json.loads(resolved.config.to_json())).plan
+    for options in (resolved.options, on_a_rank.options):
         assert (options.text, options.names, options.inner[0].name, str(options.folder)) == (text, (text,), text, text)
 
 
@@ -85,16 +85,16 @@ typed: {count: 9, labels: {a: b, c: d}, extra: {e: 1}}
 @pytest.mark.parametrize(
     ("key", "read", "expected"),
     [
-        ("parallel", lambda made: (made.parallel.zero_stage, made.world_size), (0, 1)),
-        ("parallel.tensor_parallel", lambda made: (made.parallel.zero_stage, made.world_size), (3, 1)),
-        ("env", lambda made: made.env, {}),
-        ("env.A", lambda made: made.env, {"B": "y"}),
-        ("env.OTHER", lambda made: made.env, {"A": "x", "B": "y"}),
-        ("typed", lambda made: (made.options.count, made.options.labels), (3, {})),
-        ("typed.count", lambda made: made.options.count, 3),
-        ("typed.rate", lambda made: made.options.rate, 0.5),
-        ("typed.labels.a", lambda made: made.options.labels, {"c": "d"}),
-        ("typed.extra.e", lambda made: made.options.extra, {}),
+        ("parallel", lambda resolved: (resolved.parallel.zero_stage, resolved.world_size), (0, 1)),
+        ("parallel.tensor_parallel", lambda resolved: (resolved.parallel.zero_stage, resolved.world_size), (3, 1)),
+        ("env", lambda resolved: resolved.env, {}),
+        ("env.A", lambda resolved: resolved.env, {"B": "y"}),
+        ("env.OTHER", lambda resolved: resolved.env, {"A": "x", "B": "y"}),
+        ("typed", lambda resolved: (resolved.options.count, resolved.options.labels), (3, {})),
+        ("typed.count", lambda resolved: resolved.options.count, 3),
+        ("typed.rate", lambda resolved: resolved.options.rate, 0.5),
+        ("typed.labels.a", lambda resolved: resolved.options.labels, {"c": "d"}),
+        ("typed.extra.e", lambda resolved: resolved.options.extra, {}),
     ],
 )
 def test_null_resets_a_key_or_a_section(key, read, expected):

@@ -1,4 +1,4 @@
-"""Every Python block of the docs runs as printed. The scripts supply the names that a block takes for granted."""
+"""Every Python block of the docs runs as printed. The scripts supply the names that a block assumes."""
 
 import json
 import os
@@ -43,6 +43,7 @@ def test_no_block_is_left_out():
 
 def test_without_a_framework(run):
     run("without_a_framework.py", sys.executable)
+    run("plugin_examples.py", sys.executable)
 
 
 @pytest.mark.parametrize(

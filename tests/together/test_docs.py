@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pages import PAGES, ROOT, code_blocks
 import distcore
 from distcore.cli import main
 from distcore.interfaces.first_party import first_party
+from distcore.interfaces.registry import get_registry
 
 
 def blocks(language):
@@ -39,6 +41,21 @@ def test_each_command_has_real_flags(text):
     for name, words in re.findall(pattern, text.replace("\\\n", " ")):
         context = click.Context(main, **main.context_settings)
         main.get_command(context, name).make_context(name, shlex.split(words), parent=context)
+
+
+@pytest.mark.slow  # so that it is left out where the oldest click and pydantic would word things differently
+def test_the_generated_reference_is_current():
+    refreshed = runpy.run_path(str(ROOT / "docs/generate.py"))["refreshed"]
+    stale = [page.name for page in PAGES if refreshed(text := page.read_text(encoding="utf-8")) != text]
+    assert stale == [], "run ./nox -s reference"
+
+
+def test_every_command_and_section_has_its_reference():
+    requested = set(re.findall(r"^<!-- (\w+): (\S+) -->$", "".join(page.read_text() for page in PAGES), re.M))
+    owners = [*get_registry().classes("strategies"), *get_registry().classes("targets")]
+    needed = {("command", name) for name in main.list_commands(None)}
+    needed |= {("options", owner.name) for owner in owners if owner.Options}
+    assert needed - requested == set()
 
 
 def test_the_paths_that_the_docs_name_exist():

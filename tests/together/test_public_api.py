@@ -24,7 +24,7 @@ PACKAGES = sorted(path.name for path in ROOT.glob("plugins/*/distcore_*"))
 
 
 def parameters(name, function):
-    """A line for each parameter, so that a new optional one breaks no pin."""
+    """One line for each parameter, so that adding an optional one changes no existing line."""
     yield f"{name}()"
     for position, each in enumerate(inspect.signature(function).parameters.values()):
         place = "keyword" if each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) else position
@@ -39,7 +39,8 @@ def members(name, value):
         yield name
     else:
         yield name
-        for member, found in vars(value).items():
+        ours = [cls for cls in reversed(value.__mro__) if cls.__module__.startswith("distcore")]
+        for member, found in {name: found for cls in ours for name, found in vars(cls).items()}.items():
             if inspect.isfunction(found) or isinstance(found, classmethod):
                 is_public = member == "__init__" or not member.startswith("_")
                 yield from parameters(f"{name}.{member}", getattr(value, member)) if is_public else ()

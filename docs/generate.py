@@ -1,0 +1,220 @@
+"""Rewrite the parts of the docs that are generated from the code. ``./nox -s reference`` runs it.
+
+A page asks for a part with a line such as ``<!-- options: slurm -->``. The part is written below that line, up to
+``<!-- end of generated text -->``.
+"""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import inspect
+import json
+import re
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+import distcore
+from distcore.cli import main
+from distcore.config.section import Key, Section
+from distcore.interfaces import hookspecs
+from distcore.interfaces.registry import get_registry
+
+END = "<!-- end of generated text -->"
+#: Classes that are not exported, but that users get from one that is.
+REACHABLE = {"distcore": ["distcore.training.losses.Losses"]}
+JSON_TYPES = {"string": "text", "boolean": "true or false", "object": "mapping", "array": "list"}
+
+
+def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(one_line(cell).replace("|", "\\|") for cell in row) + " |" for row in lines)
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.replace("``", "`").split())
+
+
+# Config keys and commands
+
+
+def core_keys(section: Section) -> Iterator[list[str]]:
+    for key in section._keys.values():
+        if isinstance(key.default, Section):
+            yield from core_keys(key.default)
+        else:
+            name = f"`{section._prefix}{key.name}`" + (f", or `{key.alias}`" if key.alias else "")
+            yield [name, key.kind.expected, f"`{json.dumps(key.default).strip(chr(34))}`", key.doc]
+
+
+def options(name: str) -> str:
+    model = (get_registry().find("strategies", name) or get_registry().find("targets", name)).Options
+    if model is None:
+        return "It has no options."
+    schema = model.model_json_schema()
+    return table(["Key", "Type", "Default", "Meaning"], option_rows(name, schema, schema.get("$defs", {})))
+
+
+def option_rows(prefix: str, model: dict[str, Any], models: dict[str, Any]) -> Iterator[list[str]]:
+    for name, field in model["properties"].items():
+        default = field.get("default", [] if field.get("type") == "array" else {})
+        shown = "required" if name in model.get("required", ()) else f"`{json.dumps(default)}`"
+        inner = [models[each] for each in re.findall(r'#/\$defs/(\w+)"', json.dumps(field))]
+        yield [f"`{prefix}.{name}`", type_in_words(field), shown, field.get("description", "")]
+        if inner and "properties" in inner[0]:
+            is_list = type_in_words(field).startswith("list")
+            yield from option_rows(f"{prefix}.{name}{'[]' * is_list}", inner[0], models)
+
+
+def type_in_words(schema: dict[str, Any]) -> str:
+    if "anyOf" in schema:
+        return " or ".join(dict.fromkeys(type_in_words(each) for each in schema["anyOf"] if each != {"type": "null"}))
+    if "enum" in schema or "const" in schema:
+        return " or ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])
+    if schema.get("format") == "password":
+        return "secret text"
+    if "$ref" in schema:
+        return "mapping"
+    kind = JSON_TYPES.get(schema.get("type", ""), schema.get("type", "anything"))
+    inner = schema.get("items") or schema.get("additionalProperties")
+    return f"{kind} of {type_in_words(inner)}" if isinstance(inner, dict) and inner else kind
+
+
+def command(name: str) -> str:
+    context = click.Context(main, info_name="distcore", terminal_width=110, max_content_width=110)
+    found = main.get_command(context, name)
+    return f"```text\n{found.get_help(click.Context(found, context, name))}\n```"
+
+
+# The Python API. It is read from the source, which has the annotations as written and the fields' `#:` comments.
+
+
+def parse(value: Any) -> tuple[Any, list[str]]:
+    source = textwrap.dedent(inspect.getsource(value))
+    return ast.parse(source).body[0], source.splitlines()
+
+
+def signature(name: str, function: ast.FunctionDef) -> str:
+    arguments = re.sub(r"^(self|cls)(: [^,]+)?(, /)?(, |$)", "", ast.unparse(function.args))
+    arguments = re.sub(r"(: [^=]+)=", r"\1 = ", arguments)
+    returns = f" -> {ast.unparse(function.returns)}" if function.returns and function.name != "__init__" else ""
+    return f"{name}({arguments}){returns}"
+
+
+def item(declaration: str, marks: Iterable[str], meaning: str) -> str:
+    text = f"- `{declaration}`" + (f" (*{', '.join(marks)}*)" if marks else "")
+    return text + (f": {one_line(meaning)}" if meaning else "")
+
+
+def comment_above(node: ast.stmt, lines: list[str]) -> str:
+    found = re.search(r"(^ *#: .*\n)*\Z", "".join(f"{line}\n" for line in lines[: node.lineno - 1]), re.MULTILINE)
+    return re.sub(r" *#: ", "", found[0]) if found else ""
+
+
+def method_item(cls: type, node: ast.FunctionDef) -> str:
+    decorators = {ast.unparse(each).rpartition(".")[2] for each in node.decorator_list}
+    words = {"classmethod": "class method", "staticmethod": "static method", "abstractmethod": "abstract"}
+    marks = [word for decorator, word in words.items() if decorator in decorators]
+    meaning = inspect.getdoc(getattr(cls, node.name)) or ""
+    if decorators & {"property", "cached_property"}:
+        return item(f"{node.name}: {ast.unparse(node.returns)}", ["property", *marks], meaning)
+    return item(signature(node.name, node), marks, meaning)
+
+
+def attribute_item(cls: type, name: str, node: ast.Assign | ast.AnnAssign, lines: list[str]) -> str:
+    if isinstance(key := vars(cls).get(name), Key):
+        return item(name, [key.kind.expected], key.doc)
+    annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
+    declaration = name + re.sub(r"^: ClassVar\[(.*)\]$", r": \1", f": {annotation}" if annotation else "")
+    if node.value and not isinstance(node.value, ast.Call | ast.Name):
+        declaration += f" = {ast.unparse(node.value)}"
+    return item(declaration, ["class attribute"] * annotation.startswith("ClassVar"), comment_above(node, lines))
+
+
+def instance_attribute_item(name: str, node: Any, init: ast.FunctionDef, lines: list[str]) -> str:
+    """Its type is its annotation, or that of the parameter or the constant that it is set to."""
+    parameters = {each.arg: ast.unparse(each.annotation) for each in init.args.args if each.annotation}
+    if isinstance(node, ast.AnnAssign):
+        kind = ast.unparse(node.annotation)
+    elif isinstance(node.value, ast.Constant):
+        kind = type(node.value.value).__name__
+    else:
+        kind = parameters.get(ast.unparse(node.value))
+    return item(f"{name}: {kind}" if kind else name, [], comment_above(node, lines))
+
+
+def members(cls: type) -> dict[str, str]:
+    """A list item for each public member that ``cls`` itself defines."""
+    definition, lines = parse(cls)
+    items = {}
+    for node in definition.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+            for statement in node.body:
+                if found := re.match(r"self\.(\w+)(:| =)", ast.unparse(statement)):
+                    items.setdefault(found[1], instance_attribute_item(found[1], statement, node, lines))
+        elif isinstance(node, ast.FunctionDef) and ".setter" not in "".join(map(ast.unparse, node.decorator_list)):
+            items[node.name] = method_item(cls, node)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            name = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
+            items[name] = attribute_item(cls, name, node, lines)
+    return {name: text for name, text in items.items() if not name.startswith(("_", "model_config", "test_"))}
+
+
+def describe(name: str, value: Any, exported: list[Any]) -> Iterator[str]:
+    yield f"### {name}"
+    if inspect.isfunction(value):
+        yield f"`{signature(name, parse(value)[0])}`"
+    else:
+        constructors = [node for node in parse(value)[0].body if getattr(node, "name", "") == "__init__"]
+        yield from (f"`{signature(name, node)}`" for node in constructors)
+    yield inspect.getdoc(value).replace("``", "`")
+    seen: set[str] = set()
+    for cls in getattr(value, "__mro__", ()):
+        if cls.__module__.startswith("distcore") and (cls is value or cls not in exported):
+            items = {member: text for member, text in members(cls).items() if member not in seen}
+            seen |= items.keys()
+            if items and cls not in (value, Section):
+                yield one_line(inspect.getdoc(cls) or "")
+            yield "\n".join(items.values())
+
+
+def api(package: str) -> str:
+    module = importlib.import_module(package)
+    values = {name: getattr(module, name) for name in module.__all__}
+    for path in REACHABLE.get(package, ()):
+        parent, _, name = path.rpartition(".")
+        values[name] = getattr(importlib.import_module(parent), name)
+    functions = sorted(name for name, value in values.items() if inspect.isfunction(value))
+    classes = sorted(name for name, value in values.items() if inspect.isclass(value))
+    parts = (part for name in functions + classes for part in describe(name, values[name], list(values.values())))
+    return "\n\n".join(filter(None, parts))
+
+
+def hooks() -> str:
+    found = {name: function for name, function in vars(hookspecs).items() if name.startswith("distcore_")}
+    return "\n".join(item(signature(name, parse(each)[0]), [], each.__doc__) for name, each in found.items())
+
+
+GENERATORS: dict[str, Callable[[str], str]] = {
+    "options": options,
+    "command": command,
+    "keys": lambda _: table(["Key", "Type", "Default", "Meaning"], core_keys(distcore.Config())),
+    "api": api,
+    "hooks": lambda _: hooks(),
+}
+
+
+def refreshed(page: str) -> str:
+    """The page's text with each generated part up to date."""
+    request = rf"^(<!-- ({'|'.join(GENERATORS)}): (\S+) -->)$(?:\n(?:(?!<!-- ).*\n)*{END}$)?"
+    return re.sub(request, lambda m: f"{m[1]}\n\n{GENERATORS[m[2]](m[3])}\n\n{END}", page, flags=re.MULTILINE)
+
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[1:] or Path(__file__).parent.rglob("*.md")):
+        path.write_text(refreshed(path.read_text(encoding="utf-8")), encoding="utf-8")
