@@ -9,9 +9,6 @@ from types import MappingProxyType
 from typing import Any
 
 from distcore.config.batch import BatchConfig
-from distcore.config.mappings import look_up as look_up
-from distcore.config.mappings import merge as merge
-from distcore.config.mappings import nest as nest
 from distcore.config.mappings import plain
 from distcore.config.parallel import ParallelConfig
 from distcore.config.section import Key, S, Section

@@ -22,7 +22,7 @@ def parse(text: str) -> Document:
     except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it cannot be read"
-        problem = re.sub(r" '!.*", "", problem)  # so does an unquoted value that was taken for a tag
+        problem = re.sub(r" '!.*", "", problem)  # this one quotes a value that starts with !
         hint = "indent with spaces, close each quote and bracket, and quote values that hold ': ' or '#'"
         raise refusal("syntax", f"not valid YAML: {problem}", hint, mark and mark.line + 1) from None
 
@@ -53,12 +53,8 @@ class _Builder:
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self._anchors:
                 hint = "define its anchor above, or quote a value that starts with *"
-                raise refusal(
-                    "syntax",
-                    "not valid YAML: an alias refers to no earlier anchor, or to one that contains it",
-                    hint,
-                    _line(event),
-                )
+                message = "not valid YAML: an alias refers to no earlier anchor, or to one that contains it"
+                raise refusal("syntax", message, hint, _line(event))
             return self._anchors[event.anchor]
         if event.tag is not None and event.tag not in _PLAIN_TAGS:
             hint = "write the value as plain data, or quote a value that starts with !"
