@@ -12,6 +12,7 @@ nav:
   - config.md
   - command-line.md
   - launcher.md
+  - jobs.md
   - training-loop.md
   - migrating.md
   - support.md

@@ -72,6 +72,8 @@ def option_rows(prefix: str, model: dict[str, Any], models: dict[str, Any]) -> I
 
 
 def type_in_words(schema: dict[str, Any]) -> str:
+    if isinstance(schema.get("type"), list):
+        schema = {"anyOf": [{"type": each} for each in schema["type"]]}
     if "anyOf" in schema:
         return " or ".join(dict.fromkeys(type_in_words(each) for each in schema["anyOf"] if each != {"type": "null"}))
     if "enum" in schema or "const" in schema:

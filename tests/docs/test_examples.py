@@ -46,6 +46,10 @@ def test_without_a_framework(run):
     run("plugin_examples.py", sys.executable)
 
 
+def test_submitting(run):
+    run("submitting.py", sys.executable)
+
+
 @pytest.mark.parametrize(
     ("script", "virtualenv", "config"),
     [
