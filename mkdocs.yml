@@ -13,6 +13,7 @@ nav:
   - command-line.md
   - launcher.md
   - jobs.md
+  - rehearsal.md
   - training-loop.md
   - migrating.md
   - support.md

@@ -211,7 +211,8 @@ def demo(session: nox.Session) -> None:
 @task(default=False, venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Run the benchmarks that are named, or all. Keep the machine quiet meanwhile."""
-    backends = {"launcher": "torch", "preflight": "torch", "engine": "torch", "engine_deepspeed": "deepspeed"}
-    for name in session.posargs or backends:
-        python = backend_python(session, backends[name])
+    everything = sorted(path.stem for path in Path("benchmarks").glob("*.py") if path.stem != "measure")
+    for name in session.posargs or everything:
+        # A benchmark runs on torch, unless its name has another backend's in it, as engine_deepspeed does.
+        python = backend_python(session, next((word for word in name.split("_") if word in BACKENDS), "torch"))
         session.run(python, f"benchmarks/{name}.py", env={"PYTHONDONTWRITEBYTECODE": ""}, external=True)
