@@ -31,7 +31,7 @@ class FakeDevice(internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.ledger = Ledger()
-        self._fake_mode = internals.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._fake_mode = internals.new_fake_mode()
         #: Real storages that a fake value has been written to, so that what they hold means nothing.
         self._overwritten: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._part: str | None = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -31,10 +31,17 @@ from torch._subclasses.fake_tensor import (
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "UnsupportedOperatorException", "active_fake_mode"]
+__all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "active_fake_mode"]
 
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 Operator = torch._ops.OpOverload
+
+
+def new_fake_mode() -> FakeTensorMode:
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    # Its memo holds a weak reference to each result, and torch refuses to swap a parameter that has one.
+    mode.fake_tensor_converter.set_tensor_memo = lambda *_: None
+    return mode
 
 
 def written_arguments(operator: Operator, arguments: Sequence[object]) -> list[object]:
@@ -50,6 +57,28 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def join_fake_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
+def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) -> None:
+    """DDP reads each bucket back from its all-reduce's result, and the fake group gives none.
+
+    It makes its buckets as it starts, which it does inside ``counting()``.
+    """
+    cls = torch.nn.parallel.DistributedDataParallel
+    initialise, register = cls.__init__, cls.register_comm_hook
+
+    def keep(state: None, bucket: Any) -> torch.futures.Future[torch.Tensor]:
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    def initialise_and_register(ddp: Any, *arguments: Any, **keywords: Any) -> None:
+        with counting():
+            initialise(ddp, *arguments, **keywords)
+        register(ddp, None, keep)
+
+    keep.__annotations__.clear()  # DDP checks them, and cannot read them as text
+    cls.__init__, cls.register_comm_hook = initialise_and_register, lambda *_, **__: None
 
 
 def on_resize(callback: Callable[[torch.UntypedStorage], None]) -> None:

@@ -47,6 +47,7 @@ class _RehearsedEngine(TorchEngine):
         super().build(model, make_optimizer)
         self.instances.append(self)
         self._is_offloaded = self.strategy.plan.parallel.offload == "cpu"
+        self._has_one_stage = self.strategy.plan.parallel.pipeline_stage == 1
         self._parameters = list(self.model.parameters())
         ledger = self.fake_device.ledger
         for storage in storages([*self.model.buffers(), *([] if self._is_offloaded else self._parameters)]):
@@ -91,6 +92,10 @@ class _RehearsedEngine(TorchEngine):
         with self.fake_device.allocating("activations"):
             super().run_micro_batches(micro_batches[: 2 * count], is_training)
 
+    def arrange_fillers(self, micro_batches: Sequence[distcore.MicroBatch]) -> Sequence[distcore.MicroBatch]:
+        """Every rank is taken to have the same batch as this one, so none needs a filler."""
+        return [micro for micro in micro_batches if not micro.is_filler] if self._has_one_stage else micro_batches
+
     def autocast(self) -> AbstractContextManager[object]:
         return _both(self.fake_device.allocating("activations"), super().autocast())
 
@@ -129,6 +134,7 @@ def rehearse(run_script: Callable[[], None], previous: distcore.Rehearsal | None
     _RehearsedEngine.fake_device, _RehearsedEngine.instances = device, engines
     neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
     internals.join_fake_group(environment.global_rank or 0, environment.world_size)
+    internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
     _pretend_to_be_every_rank(neighbours)
     _pretend_to_be_cuda(device, engines)
     pretrained.skip_weights()

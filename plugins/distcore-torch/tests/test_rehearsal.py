@@ -1,0 +1,105 @@
+"""distcore rehearse, against peaks that were measured on an H200 and against arithmetic."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parent / "scripts" / "to_rehearse.py"
+#: Rank 0 of plain torch 2.11 with a fake process group: fp32 weights, default AdamW, two steps.
+MEASURED = [json.loads(line) for line in Path(__file__).with_name("h200_peaks.jsonl").read_text().splitlines()]
+GIB = 2**30
+WEIGHTS = 2 * GIB  # of to_rehearse.py
+
+
+@pytest.fixture
+def rehearse(cli, tmp_path):
+    def run(*arguments, code=0, **settings):
+        flags = [f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()]
+        report = json.loads(cli("rehearse", "--json", *flags, *arguments, code=code, cwd=tmp_path, timeout=500).stdout)
+        assert report["ok"] == (code == 0)
+        assert list(tmp_path.iterdir()) == [], "it has written a checkpoint or an export"
+        return report
+
+    return run
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize("case", [MEASURED[0], MEASURED[3], MEASURED[10]], ids=lambda case: case["model"])
+def test_the_peak_is_the_one_that_was_measured(rehearse, case):
+    """Attention in fp32, FSDP2 and dropout. benchmarks/rehearsal.py has all eleven."""
+    report = rehearse(
+        *("-n", case["world"], SCRIPT.with_name("causal_lm.py"), json.dumps(case["config"]), case["length"]),
+        **{"backend": "torch", "precision": case["precision"], "batch__micro_size": case["micro_size"]},
+        **{"parallel__zero_stage": case["zero_stage"], "torch__cast_parameters": case["cast_parameters"]},
+    )
+    assert report["peak_bytes"] / GIB == pytest.approx(case["allocated_gib"], rel=0.03)
+    assert sum(report["parts"].values()) == report["peak_bytes"]
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
+    ("parallel", "ranks", "parameters", "optimizer"),
+    [
+        ({"zero_stage": 1}, [0], 1, 1 / 8),
+        ({"zero_stage": 3, "offload": "cpu"}, [0], 0, 0),
+        ({"zero_stage": 3, "shard_size": 2, "model_parallel": 2}, [0], 1 / 4, 1 / 4),
+        ({"pipeline_stage": 2}, [0, 4], 1 / 2, 1 / 2),
+    ],
+    ids=["zero1", "offload", "hsdp and tensor", "pipeline"],
+)
+def test_each_layout_holds_its_share(rehearse, parallel, ranks, parameters, optimizer):
+    report = rehearse("-n", 8, SCRIPT, parallel=parallel, batch__global_size=64)
+    assert [rank["rank"] for rank in report["ranks"]] == ranks
+    for rank in report["ranks"]:
+        assert rank["parts"]["parameters"] == WEIGHTS * parameters
+        assert rank["parts"]["optimizer"] == pytest.approx(WEIGHTS * optimizer, abs=2**20)
+
+
+@pytest.mark.framework
+def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
+    flags = ("--device-memory", "12GiB", "--backend", "torch", "--strategy", "ddp", "-n", 2)
+    batch = {"global_size": 128, "micro_size": 64}
+    report = rehearse(*flags, SCRIPT, code=1, batch=batch)
+    assert [finding["code"] for finding in report["findings"]] == ["does-not-fit"]
+    assert report["parts"]["gradients"] >= WEIGHTS
+    first = report["suggestions"][0]
+    assert "parallel.offload" not in first["set"]
+    assert first["set"]["batch.micro_size"] * first["set"]["batch.accumulation"] == 64
+    assert rehearse(*flags[:2], *first["flags"], *flags[2:], SCRIPT, **{"batch.global_size": 128})["peak_bytes"] == first["peak_bytes"]
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
+    ("mistake", "code", "words"),
+    [
+        ("shape", "script-failed", "4097"),
+        ("plan", "invalid-value", "no submodule matches '*.dwon'"),
+        ("branch", "needs-real-values", "item()"),
+        ("mask", "needs-real-values", "depends on a tensor's values"),
+        ("backend", "no-rehearsal", "the backend deepspeed"),
+    ],
+)
+def test_a_mistake_is_reported_with_its_line(rehearse, mistake, code, words):
+    split = 2 if mistake == "plan" else 1
+    report = rehearse("-n", 2, SCRIPT, mistake, code=1, batch__global_size=4, parallel__model_parallel=split)
+    (finding,), lines = report["findings"], SCRIPT.read_text().splitlines()
+    assert (finding["code"], finding["file"], report["peak_bytes"]) == (code, str(SCRIPT), None)
+    assert words in finding["message"]
+    assert lines[finding["line"] - 1].endswith(f"# line: {mistake}")
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        (["--backend", "paddle"], "no-rehearsal"),
+        (["-n", "6", "--set", "parallel.model_parallel=4"], "world-mismatch"),
+        (["-n", "gpu"], "invalid-flag"),
+    ],
+)
+def test_what_needs_no_run_is_refused_at_once(rehearse, flags, code):
+    assert [finding["code"] for finding in rehearse(*flags, SCRIPT, code=1)["findings"]] == [code]
+
+
+def test_a_size_needs_its_unit(cli):
+    assert "such as 80GiB" in cli("rehearse", "--device-memory", "80", SCRIPT, code=2).stderr
