@@ -5,6 +5,7 @@ FILE holds the pickled rehearsal of the stage before, or None. FILE.result gets 
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import runpy
@@ -81,6 +82,7 @@ def _is_users(file: str, script: str) -> bool:
 
 
 def main(file: str, backend_name: str, script: str, *arguments: str) -> None:
+    gc.set_threshold(100_000)  # imports and fake tensors make millions of objects, and few of them are garbage
     backend = get_registry().find("strategies", backend_name)
     assert backend is not None
     sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))

@@ -35,7 +35,9 @@ class EngineSuite:
     - Optionally ``KEYWORDS`` for ``strategy.engine``.
     """
 
+    #: The backend to test.
     name: ClassVar[str]
+    #: The path of the adapter.
     adapter: ClassVar[str | os.PathLike[str]]
     #: Keys that every job of this backend needs, to run on a CPU.
     config: ClassVar[Mapping[str, Any]] = {}

@@ -39,6 +39,7 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
     scheduler: Any = None
 
     def __init__(self, strategy: Strategy, loss_fn: Callable[..., object] | None) -> None:
+        #: The Strategy that made this Engine.
         self.strategy = strategy
         #: Calls the loss function, and weighs its results.
         self.losses = Losses(self, loss_fn)

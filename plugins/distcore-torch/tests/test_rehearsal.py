@@ -66,7 +66,10 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
     first = report["suggestions"][0]
     assert "parallel.offload" not in first["set"]
     assert first["set"]["batch.micro_size"] * first["set"]["batch.accumulation"] == 64
-    assert rehearse(*flags[:2], *first["flags"], *flags[2:], SCRIPT, **{"batch.global_size": 128})["peak_bytes"] == first["peak_bytes"]
+    assert (
+        rehearse(*flags[:2], *first["flags"], *flags[2:], SCRIPT, **{"batch.global_size": 128})["peak_bytes"]
+        == first["peak_bytes"]
+    )
 
 
 @pytest.mark.framework

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 
@@ -33,8 +34,19 @@ def batch_for(step):
     return TOKENS, TOKENS
 
 
-def batches_from(start):
-    return ((position, batch_for(position)) for position in range(start, 5))
+class Rows:
+    """Two batches an epoch. The job is warned while it reads the third."""
+
+    reads = 0
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if self.reads == 5:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return TOKENS[index % 4], TOKENS[index % 4]
 
 
 padded_loss = run("training-loop.md", 1)["loss_fn"]
@@ -44,21 +56,27 @@ assert run("clusters/slurm.md", 0)["engine"].steps == 3
 assert run("clusters/slurm.md", 0)["engine"].steps == 5
 
 
-def loss_fn(model, batch):
+os.environ["DISTCORE_CONFIG"] = json.dumps({"backend": "torch", "batch": {"global_size": 4}})
+make_model, dataset = Network, Rows()
+assert run("training-loop.md", 0)["engine"].steps == 3
+assert run("training-loop.md", 0)["engine"].steps == 6
+
+
+def my_loss(model, batch):
     return padded_loss(model, *batch)
 
 
-assert run("training-loop.md", 0)["engine"].steps == 3
-assert run("training-loop.md", 0)["engine"].steps == 5
-
 with distcore.get_strategy() as strategy:
-    engine, my_loss, micro_batches = strategy.prepare(model, make_optimizer), loss_fn, [batch_for(0)] * 2
+    engine, micro_batches = strategy.engine(model, make_optimizer), [batch_for(0)] * 2
     assert run("training-loop.md", 2)["global_loss"] > run("training-loop.md", 2)["global_loss"]
+    test_set = torch.utils.data.TensorDataset(TOKENS[:3], TOKENS[:3])
+    expected = (model(TOKENS[:3]).argmax(-1) == TOKENS[:3]).sum().item() / 18
+    assert run("training-loop.md", 3)["accuracy"] == expected
 
 with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as strategy:
     model = Network()
-    engine = run("training-loop.md", 3)["engine"]
-    assert engine.step(batch_for(0)) > engine.step(batch_for(0))
+    engine = run("training-loop.md", 4)["engine"]
+    assert engine.step(*batch_for(0)) > engine.step(*batch_for(0))
     assert model.head.weight.is_meta == strategy.is_main
 
 model, count = Network(), torch.ones(1)

@@ -13,7 +13,7 @@ from distcore_torch.rehearsal import internals
 
 #: What autocast runs in fp32 on CUDA and not on a CPU, from "CUDA Ops that can autocast to float32" in torch's docs.
 _IN_FP32 = (
-    *("layer_norm", "group_norm", "softplus", "cosine_similarity", "nll_loss"),
+    *("layer_norm", "group_norm", "softplus", "cosine_similarity"),
     *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "exp", "expm1", "log", "log1p", "log2", "log10", "rsqrt", "reciprocal"),
     *("logsumexp", "upsample_nearest2d", "upsample_bilinear2d"),
 )

@@ -96,6 +96,8 @@ class FakeDevice(internals.TorchDispatchMode):
         for tensor in _tensors((*internals.written_arguments(func, args), kwargs.get("out"))):
             if not isinstance(tensor, FakeTensor):
                 self._overwritten[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        if func.__name__.startswith("_foreach") and func.__name__.partition(".")[0].endswith("_"):
+            return None  # an optimizer's update in place allocates nothing, and is slow to fake
         try:
             with self._fake_mode:
                 return func(*args, **kwargs)
