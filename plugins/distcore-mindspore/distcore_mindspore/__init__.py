@@ -31,7 +31,7 @@ def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
 
 @distcore.hookimpl
 def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
-    from distcore_mindspore.msrun import Msrun
+    from distcore_mindspore.cluster.msrun import Msrun
 
     return [Msrun]
 
@@ -47,7 +47,7 @@ def distcore_formats() -> list[type[distcore.Format]]:
 def distcore_before_fork() -> list[distcore.Finding]:
     if "mindspore" not in sys.modules:
         return []
-    from distcore_mindspore.device import fork_hazards
+    from distcore_mindspore.runtime.device import fork_hazards
 
     return fork_hazards()
 
@@ -55,6 +55,6 @@ def distcore_before_fork() -> list[distcore.Finding]:
 @distcore.hookimpl
 def distcore_after_fork() -> None:
     if "mindspore" in sys.modules:
-        from distcore_mindspore.device import renew_after_fork
+        from distcore_mindspore.runtime.device import reset_after_fork
 
-        renew_after_fork()
+        reset_after_fork()

@@ -8,23 +8,23 @@ from pydantic import BeforeValidator, Field
 
 import distcore
 
-_Folded = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-_Whole = BeforeValidator(distcore.as_integer)
+_Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_Integer = BeforeValidator(distcore.as_integer)
 Switch = Annotated[bool, BeforeValidator(distcore.as_boolean)]
-Positive = Annotated[int, Field(ge=1), _Whole]
+Positive = Annotated[int, Field(ge=1), _Integer]
 SearchMode = Literal["sharding_propagation", "recursive_programming", "dynamic_programming"]
 Scheduler = Literal["1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v"]
 
 
 class PipelineOptions(distcore.Options):
     pipeline_interleave: Switch = Field(False, description="Give each rank several parts of the pipeline.")
-    pipeline_scheduler: Annotated[Scheduler, _Folded] = Field(
+    pipeline_scheduler: Annotated[Scheduler, _Lowercase] = Field(
         "1f1b", description="The order of micro-batches. All but 1f1b need pipeline_interleave."
     )
 
 
 class OptimizerShardOptions(distcore.Options):
-    parallel_optimizer_threshold: Annotated[int, Field(ge=0), _Whole] | None = Field(
+    parallel_optimizer_threshold: Annotated[int, Field(ge=0), _Integer] | None = Field(
         None, description="Parameters below this many KB are not sharded. MindSpore's default is 64."
     )
     optimizer_weight_shard_size: Positive | None = Field(
@@ -41,7 +41,7 @@ class StrategyFileOptions(distcore.Options):
 class ContextOptions(distcore.Options):
     """Keywords of ``set_auto_parallel_context``, under MindSpore's own names. None leaves the default."""
 
-    search_mode: Annotated[SearchMode, _Folded] | None = Field(
+    search_mode: Annotated[SearchMode, _Lowercase] | None = Field(
         None, description="How auto_parallel finds layouts. The default is sharding_propagation."
     )
     gradients_mean: Switch | None = Field(
@@ -51,7 +51,7 @@ class ContextOptions(distcore.Options):
         None, description="Every rank reads the whole global batch. The default is true in the sharded modes."
     )
     dataset_strategy: (
-        Annotated[Literal["full_batch", "data_parallel"], _Folded]
+        Annotated[Literal["full_batch", "data_parallel"], _Lowercase]
         | Annotated[tuple[Annotated[tuple[Positive, ...], Field(min_length=1)], ...], Field(min_length=1)]
         | None
     ) = Field(None, description="For each input, the number of parts along each dimension, such as [[2, 1], [2]].")
@@ -64,15 +64,15 @@ class ContextOptions(distcore.Options):
     gradient_fp32_sync: Switch | None = Field(None, description="Reduce half-precision gradients in fp32.")
     force_fp32_communication: Switch | None = Field(None, description="Run every reduction in fp32.")
     parameter_broadcast: Switch | None = Field(
-        None, description="Have Model.train copy rank 0's weights to the rest, as prepare() always does."
+        None, description="Have Model.train copy rank 0's weights to the rest, as engine() and prepare() do."
     )
 
 
 class MindSporeOptions(ContextOptions):
-    mode: Annotated[Literal["graph", "pynative"], _Folded] | None = Field(
+    mode: Annotated[Literal["graph", "pynative"], _Lowercase] | None = Field(
         None, description="The execution mode that setup() selects. By default the process keeps its own."
     )
     manual_parallel: Switch = Field(
         False, description="With stand_alone: the model's own layers split the work and communicate."
     )
-    allow_repeats: Switch = Field(True, description="Accept more devices than the degrees fill, with a warning.")
+    allow_repeats: Switch = Field(True, description="Accept more devices than the degrees use, with a warning.")

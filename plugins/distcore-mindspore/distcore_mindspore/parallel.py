@@ -8,20 +8,22 @@ import distcore
 
 
 class MindSporeParallelConfig(distcore.ParallelConfig):
-    """Stages are the outermost. Ranks that the degrees leave over repeat their neighbours' work."""
+    """Pipeline stages are the outermost axis. Ranks that the degrees do not use repeat their neighbours' work."""
 
     backend = "mindspore"
     axis_order = ("pipeline", "replicate", "shard", "context", "model", "repeat")
 
     def check(self, world_size: int) -> Iterator[distcore.Finding]:
-        copy = self.model_parallel * self.pipeline_stage * self.context_parallel
-        data = max(world_size // copy, 1) if self.data_parallel == "auto" else self.data_parallel
-        used = data * copy
+        ranks_per_replica = self.model_parallel * self.pipeline_stage * self.context_parallel
+        data = max(world_size // ranks_per_replica, 1) if self.data_parallel == "auto" else self.data_parallel
+        used = data * ranks_per_replica
         equation = (
             f"data_parallel ({data}) x model_parallel ({self.model_parallel}) x pipeline_stage ({self.pipeline_stage}) "
             f"x context_parallel ({self.context_parallel}) = {used}"
         )
-        fix = f"use {used} ranks" + ("" if world_size % copy else f", or set data_parallel to {world_size // copy}")
+        fix = f"use {used} ranks"
+        if world_size % ranks_per_replica == 0:
+            fix += f", or set data_parallel to {world_size // ranks_per_replica}"
         if world_size % used:
             message = f"{equation}, which does not divide the {world_size} devices"
             yield distcore.Finding.error("world-mismatch", "parallel.data_parallel", message, fix)

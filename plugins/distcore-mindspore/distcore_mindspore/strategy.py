@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import distcore
 from distcore_mindspore import rules
-from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords
-from distcore_mindspore.msrun import SIMULATION, Msrun
+from distcore_mindspore.cluster import membership
+from distcore_mindspore.cluster.msrun import SIMULATION, Msrun
+from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords, parallel_mode
 from distcore_mindspore.options import MindSporeOptions
+
+if TYPE_CHECKING:
+    from mindspore import Tensor, nn
+    from mindspore.parallel import Layout
+    from mindspore.parallel.auto_parallel import AutoParallel
 
 T = TypeVar("T")
 
@@ -24,16 +30,23 @@ class MindSporeStrategy(distcore.Strategy):
     name = "mindspore"
     Options = MindSporeOptions
     frameworks = ("mindspore",)
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {name: {} for name in ("stand_alone", *REPLICATED, *SHARDED)}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **{name: {} for name in ("stand_alone", *REPLICATED, *SHARDED)},
+        "ddp": {"parallel.zero_stage": 0},
+        "fsdp": {"parallel.zero_stage": 3},
+        "fsdp2": {"parallel.zero_stage": 3},
+    }
     supports = (
         *(f"parallel.{name}" for name in (*rules.MODEL_DEGREES, "micro_batch_num", "zero_stage", "shard_size")),
         "batch",
         "precision",
         "gradient_clipping",
+        "collective_timeout",
     )
+    plan: distcore.Plan[MindSporeOptions]
 
     @classmethod
-    def choose_preset(cls, plan: distcore.Plan) -> str:
+    def choose_preset(cls, plan: distcore.Plan[MindSporeOptions]) -> str:
         if plan.options.manual_parallel:
             return "stand_alone"
         if plan.options.search_mode:
@@ -43,18 +56,21 @@ class MindSporeStrategy(distcore.Strategy):
         return "data_parallel" if plan.world_size > 1 else "stand_alone"
 
     @classmethod
-    def check(cls, plan: distcore.Plan) -> Iterable[distcore.Finding]:
+    def check(cls, plan: distcore.Plan[MindSporeOptions]) -> Iterable[distcore.Finding]:
         return rules.check(plan)
 
     @classmethod
-    def spare_ports(cls, options: Any, workers: int) -> int:
+    def spare_ports(cls, options: MindSporeOptions, workers: int) -> int:
         return 1
 
     @classmethod
     def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
-        from distcore_mindspore import cluster
+        if _needs_cluster(plan):
+            return membership.processes(plan, environment)
+        return super().processes(plan, environment)
 
-        return cluster.processes(plan, environment) if _needs_cluster(plan) else super().processes(plan, environment)
+    def variables(self) -> Mapping[str, str]:
+        return {**super().variables(), **membership.timeout_variables(self.plan.collective_timeout)}
 
     def describe(self) -> dict[str, Any]:
         return context_keywords(self.plan, self.environment.global_rank)
@@ -66,25 +82,23 @@ class MindSporeStrategy(distcore.Strategy):
         return keywords
 
     def setup(self) -> None:
-        from distcore_mindspore import cluster, context, device
+        from distcore_mindspore.runtime import context, device
 
         if self.environment.role == "scheduler":  # msrun runs the user's script in that role as well
-            cluster.serve()
+            membership.serve()
         if not self.is_worker:
             raise distcore.LaunchError("MindSpore no longer trains with parameter servers; start workers only")
         self._report([*context.conflicts(self.plan), *device.limits(self.plan)])
         device.select(self.plan, self.environment)
-        if _needs_cluster(self.plan) or isinstance(self.environment, Msrun):  # whose scheduler waits even for one
-            self._adopt_rank(cluster.join(self.environment, self.join_timeout))
+        if _needs_cluster(self.plan) or isinstance(self.environment, Msrun):  # its scheduler waits even for one rank
+            self._adopt_rank(membership.join(self.environment, self.join_timeout))
         with ExitStack() as undo:
             undo.enter_context(device.execution_mode(self.plan.options.mode))
             undo.enter_context(context.applied(self.native))
             self._undo = undo.pop_all()
 
     def teardown(self) -> None:
-        from distcore_mindspore import cluster
-
-        cluster.leave(0 if self.is_failing else self.join_timeout)
+        membership.leave(0 if self.is_failing else self.join_timeout)
         self._undo.close()
 
     def all_gather(self, value: T) -> list[T]:
@@ -93,15 +107,15 @@ class MindSporeStrategy(distcore.Strategy):
         self._require_setup("a collective")
         if os.environ.get(SIMULATION):  # the other ranks of a dry run do not exist
             return [value] * self.plan.world_size
-        from distcore_mindspore import collectives
+        from distcore_mindspore.cluster import collectives
 
         return collectives.all_gather(value)
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> Layout:
         """One stage's ranks as a ``mindspore.parallel.Layout``, for ``.shard()``.
 
-        Its axes are ``data``, ``context`` and ``model``, then ``repeat`` where the degrees leave ranks over.
+        Its axes are ``data``, ``context`` and ``model``, then ``repeat`` where the degrees do not use every rank.
         """
         with self.importing_framework():
             from mindspore.parallel import Layout
@@ -109,30 +123,50 @@ class MindSporeStrategy(distcore.Strategy):
         axes = ("data", "context", "model", *(["repeat"] if self.plan.layout.size("repeat") > 1 else []))
         return Layout(tuple(map(self.plan.layout.size, axes)), axes)
 
-    def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+    def engine(
+        self,
+        model: nn.Cell | Callable[[], nn.Cell],
+        make_optimizer: Callable[[nn.Cell], object] | None = None,
+        loss_fn: Callable[..., object] | None = None,
+        **keywords: object,
+    ) -> distcore.Engine[nn.Cell, nn.Cell, Tensor]:
+        """The training loop for one process or data parallel. With no optimizer, it is for inference only."""
+        unknown = [
+            distcore.Finding.error("unsupported-setting", name, "MindSpore's Engine takes no keywords", "remove it")
+            for name in keywords
+        ]
+        self._report([*rules.engine_limits(self.plan), *unknown])
+        self._require_setup("engine()")
+        from distcore_mindspore.engine.base import MindSporeEngine
+
+        return MindSporeEngine(self, model, make_optimizer, loss_fn)
+
+    def prepare(self, model: nn.Cell, optimizer: nn.Cell) -> tuple[nn.TrainOneStepCell, nn.Cell]:
         """A ``TrainOneStepCell`` for ``model``, a cell that gives the mean loss of its inputs; and the optimizer.
 
         One call of the cell is one update, with the plan's micro-batches, precision and clipping.
         """
         self._require_setup("prepare()")
-        self._report(list(rules.step_limits(self.plan)))
-        from distcore_mindspore import collectives, training
+        self._report(list(rules.prepare_limits(self.plan)))
+        from distcore_mindspore.cluster import collectives
+        from distcore_mindspore.engine.step_cell import build_step
 
-        if self.plan.strategy in REPLICATED and self.plan.world_size > 1 and not os.environ.get(SIMULATION):
-            collectives.copy_from_main(model.get_parameters())
-        return training.build_step(self.plan, model, optimizer), optimizer
+        if parallel_mode(self.plan) in REPLICATED:
+            replicated = {name: each for name, each in model.parameters_and_names() if not each.layerwise_parallel}
+            collectives.copy_from_main(self, replicated)
+        return build_step(self.plan, model, optimizer), optimizer
 
-    def auto_parallel(self, cell: Any) -> Any:
+    def auto_parallel(self, cell: nn.Cell) -> AutoParallel:
         """``cell`` inside a ``mindspore.parallel.AutoParallel`` that has the settings of ``native``."""
         self._require_setup("auto_parallel()")
-        from distcore_mindspore.auto_parallel import wrap
+        from distcore_mindspore.runtime.auto_parallel import wrap
 
         return wrap(cell, self.native)
 
     def _require_setup(self, what: str) -> None:
         if not self.is_set_up:
             raise distcore.LaunchError(
-                f"{what} needs the job joined; call it inside 'with strategy:', or after setup()"
+                f"{what} needs the other ranks; call it inside 'with strategy:', or after setup()"
             )
 
     def _report(self, findings: list[distcore.Finding]) -> None:
@@ -143,13 +177,13 @@ class MindSporeStrategy(distcore.Strategy):
             raise distcore.ConfigError(findings)
 
     def _adopt_rank(self, rank: int) -> None:
-        """The scheduler has the last word: it numbers workers that came without an id, or by a rank table."""
+        """Use the scheduler's rank, since it renumbers workers that have no id, or that a rank table lists."""
         if rank != self.environment.global_rank:
             self.environment = replace(self.environment, global_rank=rank, role_rank=rank)
             self.native["global_rank"] = rank
             os.environ.update(self.environment.variables())
 
 
-def _needs_cluster(plan: distcore.Plan) -> bool:
+def _needs_cluster(plan: distcore.Plan[MindSporeOptions]) -> bool:
     """Every mode but stand_alone builds communication operators, even for a world of one."""
     return plan.world_size > 1 or plan.strategy != "stand_alone"

@@ -172,7 +172,7 @@ def test_an_inference_file_keeps_its_degrees():
 
 
 def test_semi_auto_must_fill_the_devices_and_auto_need_not():
-    with pytest.raises(distcore.ConfigError, match="fill 16 of the 32 devices"):
+    with pytest.raises(distcore.ConfigError, match="use 16 of the 32 devices"):
         strategy_for(SAMPLE, 32)
     assert strategy_for(varied({"parallel.parallel_mode": 2}), 32).plan.layout.size("repeat") == 2
 
@@ -238,6 +238,13 @@ def test_the_pynative_schema():
     assert (plan.layout.size("replicate"), plan.layout.size("shard"), plan.batch.accumulation) == (2, 2, 4)
     assert keys_of(varied({"parallelism.sequence_parallel": False}, PYNATIVE)) == {"parallelism.tensor_parallel"}
     assert keys_of(varied({"parallelism.tensor_paralel": 2}, PYNATIVE)) == {"parallelism.tensor_paralel"}
+
+
+def test_a_file_indented_with_non_breaking_spaces_is_refused_at_the_first_such_line(tmp_path):
+    (path := tmp_path / "pasted.yaml").write_text(TEXT.replace("\n  ", "\n\xa0\xa0"), encoding="utf-8")
+    (finding,) = distcore.check(path)
+    assert (finding.severity, finding.line) == ("error", 4)
+    assert "non-breaking space" in finding.message
 
 
 def test_every_file_of_the_corpus_passes_with_mindformers_own_sums(cli, test_data):

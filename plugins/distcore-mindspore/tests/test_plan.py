@@ -15,10 +15,14 @@ class TestStrategy(StrategySuite):
         "parallel.model_parallel",  # all three: in the Layout, or by the model's own layers
         "parallel.context_parallel",
         "parallel.expert_parallel",
-        "batch.accumulation",  # the rest: in the cell that prepare() builds
+        "collective_timeout",  # in a variable
+        "batch.global_size",  # both: by Engine.batches()
+        "batch.micro_size",
+        "batch.accumulation",  # the rest: by the Engine, and in the cell that prepare() builds
         "precision",
         "gradient_clipping",
     }
+    test_rank_order_matches_the_layout = None  # test_compile.py checks the compiled groups
 
 
 class TestParallelConfig(ParallelConfigSuite):
@@ -58,6 +62,36 @@ def summary(config):
 def test_the_degrees_choose_the_preset(config, preset):
     strategy = strategy_for(config)
     assert strategy.plan.strategy == strategy.describe()["parallel_mode"] == preset
+
+
+@pytest.mark.parametrize(
+    ("preset", "own"), [("ddp", {}), ("fsdp", {"parallel__zero_stage": 3}), ("fsdp2", {"parallel__zero_stage": 3})]
+)
+def test_the_shared_presets_are_mindspores_own_layouts(preset, own):
+    assert strategy_for(job(4, strategy=preset)).native == strategy_for(job(4, **own)).native
+
+
+@pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
+@pytest.mark.parametrize(
+    ("keys", "code", "key"),
+    [
+        ({"strategy": "fsdp"}, "no-engine", "strategy"),
+        ({"strategy": "auto_parallel"}, "no-engine", "strategy"),
+        ({"parallel__pipeline_stage": 2}, "no-engine", "strategy"),
+        ({"mindspore__manual_parallel": True}, "no-engine", "mindspore.manual_parallel"),
+        ({"strategy": "data_parallel", "parallel__zero_stage": 1}, "no-engine", "parallel.zero_stage"),
+        ({"mindspore__gradients_mean": False}, "unsupported-setting", "mindspore.gradients_mean"),
+    ],
+)
+def test_the_engine_refuses_by_name(keys, code, key):
+    with pytest.raises(distcore.ConfigError) as raised:
+        strategy_for(job(4, **keys)).engine(object)
+    assert [(finding.code, finding.key) for finding in raised.value.findings] == [(code, key)]
+
+
+def test_collective_timeout_is_refused_on_gpus():
+    config = job(2, collective_timeout=60, resources__accelerator="gpu")
+    assert summary(config) == [("warning", "unsupported-device", "collective_timeout")]
 
 
 def test_keywords_of_data_parallel():

@@ -14,9 +14,12 @@ import pytest
 from hosts import path_with
 
 import distcore
+from distcore.testing import weight_difference
 
 pytestmark = pytest.mark.framework
 QUIET = {"GLOG_v": "3", "OMP_NUM_THREADS": "1"}
+#: How many random combinations of habits to train. Set it to some hundreds for a long run.
+DRAWS = {"DRAWS": os.environ.get("DISTCORE_TEST_DRAWS", "2")}
 
 
 def python(*arguments, env=None, **options):
@@ -33,14 +36,15 @@ def losses_in(output):
 
 
 def distance(one, other):
-    return max(abs(a - b) for a, b in zip(one["weights"], other["weights"], strict=True))
+    return weight_difference(one["weights"], other["weights"])
 
 
 @pytest.fixture(scope="module")
 def trained(cli, scripts, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
-    python(scripts / "train.py", out, "plain")
-    cli("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore", scripts / "train.py", out, env=QUIET)
+    python(scripts / "train.py", out, "plain", env=DRAWS)
+    launch = ("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore")
+    cli(*launch, scripts / "train.py", out, env=QUIET | DRAWS, timeout=500)
     return {name: json.loads((out / f"{name}.json").read_text()) for name in ("plain", "0", "1")}
 
 
@@ -52,6 +56,38 @@ def test_two_ranks_end_with_the_weights_of_one_process(trained, mode, case):
     for rank in "01":
         assert distance(trained[rank][f"{mode} {case}"], expected) < 1e-6
         assert trained[rank][f"{mode} {case}"]["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_the_engine_gives_the_weights_of_one_process_whatever_the_script_does(trained):
+    differences = {}
+    for name, expected in trained["plain"]["habits"].items():
+        for rank in "01":
+            result = trained[rank]["habits"][name]
+            assert result["losses"] == pytest.approx(expected["losses"], rel=1e-5), name
+            differences[name, rank] = weight_difference(result["weights"], expected["weights"], expected["initial"])
+    assert len(differences) > 20
+    assert {case: difference for case, difference in differences.items() if difference >= 1e-6} == {}
+
+
+def test_with_batch_norm_evaluate_agrees_with_the_export_and_each_sample_is_seen_once(trained):
+    result = trained["0"]["batch norm"]
+    evaluated, exported = result["losses"]
+    assert evaluated == pytest.approx(exported, rel=1e-5)
+    assert all(result["statistics"])
+    assert result["samples"] == 12 + 7
+    assert [message.partition(",")[0] for message in result["warnings"]] == ["batch normalisation"]
+
+
+def test_ranks_with_different_models_are_refused(trained):
+    for rank in "01":
+        assert "weight of shape (2, 4) in Float32 where rank 1's has" in trained[rank]["batch norm"]["refusal"]
+
+
+def test_collective_timeout_ends_a_wait_for_a_late_rank(cli, scripts):
+    launch = ("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore", "--set", "collective_timeout=5")
+    done = cli(*launch, scripts / "late_rank.py", env=QUIET, code=1, timeout=200)
+    assert "both arrived" in done.stdout
+    assert "passed the barrier" not in done.stdout
 
 
 def test_the_norm_is_low_enough_to_clip(trained):

@@ -1,4 +1,3 @@
-import mindspore
 import numpy as np
 from mindspore import nn
 from page import run
@@ -8,8 +7,6 @@ def build_network():
     return nn.Dense(4, 1, weight_init="zeros", bias_init="zeros")
 
 
-def batches(data_rank, data_parallel):
-    return [(mindspore.Tensor(np.ones((2, 4), np.float32)), mindspore.Tensor(np.ones((2, 1), np.float32)))] * 10
+dataset = [(np.ones(4, np.float32), np.ones(1, np.float32))] * 32
 
-
-assert float(run("backends/mindspore.md", 0)["loss"]) < 0.01
+assert run("backends/mindspore.md", 0)["loss"] < 0.01

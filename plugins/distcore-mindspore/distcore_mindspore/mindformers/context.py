@@ -6,8 +6,8 @@ import distcore
 from distcore_mindspore.mindformers.file import File, one_of, positive
 from distcore_mindspore.mindformers.job import Job
 
-#: Keys that the ``mindspore`` section has too, and validates; with MindFormers' default, where it has one.
-_SHARED = {
+#: Keys that go to the ``mindspore`` section, which validates them, each with MindFormers' default if it has one.
+_PASSED_THROUGH = {
     "search_mode": "sharding_propagation",
     "gradients_mean": False,
     "enable_alltoall": False,
@@ -32,7 +32,7 @@ _TRANSLATED = (
     "strategy_ckpt_save_file",
 )
 #: The rest of MindSpore's keywords.
-_LEFT_OUT = (
+_NOT_APPLIED = (
     "global_rank",
     "pipeline_segments",
     "auto_parallel_search_mode",
@@ -58,9 +58,9 @@ _SHARDING_KEYS = (
 
 
 def translate(file: File, job: Job) -> list[str]:
-    """Gives the keys that it leaves out."""
-    section = file.section("parallel", (*_SHARED, *_TRANSLATED, *_LEFT_OUT))
-    for name, default in _SHARED.items():
+    """Returns the keys that are set and that the plan does not apply."""
+    section = file.section("parallel", (*_PASSED_THROUGH, *_TRANSLATED, *_NOT_APPLIED))
+    for name, default in _PASSED_THROUGH.items():
         value = section.get(name)
         file.set(f"mindspore.{name}", default if value is None else value, f"parallel.{name}")
     for name in ("load_file", "save_file"):
@@ -69,20 +69,20 @@ def translate(file: File, job: Job) -> list[str]:
     for name, value in file.section("parallel.strategy_ckpt_config").items():
         file.set(f"mindspore.strategy_ckpt_config.{name}", value, f"parallel.strategy_ckpt_config.{name}")
     key = "parallel.pipeline_stages"
-    file.override(key, file.count(key), job.stages, "parallel_config.pipeline_stage decides")
+    file.warn_if_overridden(key, file.count(key), job.stages, "parallel_config.pipeline_stage decides")
     if section.get("device_num") is not None:
         message = "MindFormers replaces device_num with the number of ranks that were launched"
         file.warn("overridden-value", "parallel.device_num", message, "remove it")
     _set_inputs(file, job)
     _set_optimizer_sharding(file, job)
-    return [f"parallel.{name}" for name in _LEFT_OUT if section.get(name) is not None]
+    return [f"parallel.{name}" for name in _NOT_APPLIED if section.get(name) is not None]
 
 
 def _set_inputs(file: File, job: Job) -> None:
     key, split_key = "parallel.full_batch", "parallel.dataset_strategy"
     is_full, split = file.flag(key, default=True), file.raw(split_key)
     if not job.is_sharded:
-        file.override(key, is_full, False, "only the semi-auto and auto modes read whole batches")
+        file.warn_if_overridden(key, is_full, False, "only the semi-auto and auto modes read whole batches")
     else:
         file.set("mindspore.full_batch", is_full, key)
     if job.is_sharded and not is_full and isinstance(split, list):
@@ -101,9 +101,9 @@ def _set_optimizer_sharding(file: File, job: Job) -> None:
     file.section(_SHARDING, _SHARDING_KEYS)
     is_on = file.flag(key)
     if job.mode in ("stand_alone", "hybrid_parallel"):
-        file.override(key, is_on, False, f"{job.mode} mode does not shard the optimizer")
+        file.warn_if_overridden(key, is_on, False, f"{job.mode} mode does not shard the optimizer")
         is_on = False
-    file.override(old_key, file.flag(old_key), is_on, "only parallel.enable_parallel_optimizer counts")
+    file.warn_if_overridden(old_key, file.flag(old_key), is_on, "only parallel.enable_parallel_optimizer counts")
     stage = _zero_stage(file)
     file.set("parallel.zero_stage", (stage if job.is_sharded else 1) if is_on else 0, key)
 

@@ -1,4 +1,4 @@
-"""One file being translated: typed reading of its keys, and the values and findings so far."""
+"""Reads a MindFormers file's keys by type, and collects the translated values and the findings."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def positive(value: object) -> int:
 
 
 def one_of(meanings: Mapping[str, T]) -> Callable[[object], T]:
-    """A reader of the keys of ``meanings``, in any case."""
-    folded = {name.lower(): meaning for name, meaning in meanings.items()}
+    """A function that looks a value up in ``meanings``, ignoring case."""
+    by_lowercase = {name.lower(): meaning for name, meaning in meanings.items()}
 
     def read(value: object) -> T:
         word = str(value).strip().lower() if isinstance(value, str | int) else "this"
-        if word not in folded:
+        if word not in by_lowercase:
             raise ValueError(f"expected one of {', '.join(meanings)}, not {word[:60]}")
-        return folded[word]
+        return by_lowercase[word]
 
     return read
 
@@ -65,7 +65,7 @@ class File:
         return self.get(key, distcore.as_boolean, default)
 
     def is_readable(self, *keys: str) -> bool:
-        """A rule over a value that could not be read would only report that fault again, in a misleading form."""
+        """Whether these values are valid. A check on an invalid one would only add a second, misleading error."""
         return not self._unreadable.intersection(keys)
 
     def section(self, key: str, known: Collection[str] | None = None) -> Mapping[str, Any]:
@@ -91,14 +91,14 @@ class File:
     def warn(self, code: str, key: str, message: str, hint: str) -> None:
         self._findings.append(distcore.Finding.warning(code, key, message, hint))
 
-    def override(self, key: str, given: object, used: object, reason: str) -> None:
-        """Warn where the file has a value in whose place MindFormers uses another."""
+    def warn_if_overridden(self, key: str, given: object, used: object, reason: str) -> None:
+        """Warn where MindFormers would replace the file's value with another."""
         if self.raw(key) is not None and given != used:
             name, was, now = key.rpartition(".")[2], *(str(each).lower() for each in (given, used))
             message = f"{name} is {was}, but MindFormers uses {now}: {reason}"
             self.warn("overridden-value", key, message, f"set {name} to {now}, or remove it")
 
-    def leave_out(self, keys: list[str]) -> None:
+    def warn_not_applied(self, keys: list[str]) -> None:
         """List the distribution settings that the plan does not have."""
         if keys:
             message = f"MindFormers applies these itself, and the plan leaves them out: {', '.join(keys)}"

@@ -21,7 +21,7 @@ _MODE_NAMES = {
 _RUN_MODES = {name: name for name in ("train", "finetune", "eval", "predict", "predict_with_train_model")}
 _EXECUTION = {"0": "graph", "1": "pynative", "GRAPH_MODE": "graph", "PYNATIVE_MODE": "pynative"}
 #: The keys of ``parallel_config`` that only MindFormers' own layers read, with their defaults.
-_FOR_THE_MODEL = {
+_MODEL_KEYS = {
     "use_seq_parallel": False,
     "vocab_emb_dp": True,
     "gradient_aggregation_group": 4,
@@ -42,7 +42,7 @@ _RUNNER_KEYS = (
 
 
 def translate(file: File) -> None:
-    file.section("parallel_config", (*DEGREES, "micro_batch_num", "optimizer_shard", *_FOR_THE_MODEL))
+    file.section("parallel_config", (*DEGREES, "micro_batch_num", "optimizer_shard", *_MODEL_KEYS))
     file.section("runner_config", _RUNNER_KEYS)
     job = _resolve(file)
     file.set("strategy", job.mode, "parallel.parallel_mode" if job.is_parallel else "use_parallel")
@@ -50,14 +50,14 @@ def translate(file: File) -> None:
     file.set_device_and_precision(f"{MODEL}.compute_dtype")
     for name, degree in job.degrees.items():
         file.set(f"parallel.{name}", degree, f"parallel_config.{name}")
-    if job.mode in ("semi_auto_parallel", "stand_alone"):  # there MindFormers wants the degrees to fill every device
+    if job.mode in ("semi_auto_parallel", "stand_alone"):  # MindFormers then requires that every device is used
         file.set("mindspore.allow_repeats", False, "parallel_config")
     if job.is_parallel and job.mode == "stand_alone":
         file.set("mindspore.manual_parallel", True, "parallel.parallel_mode")
     _set_batch(file, job)
     _set_clipping(file, job)
-    left_out = context.translate(file, job) if job.is_parallel else []
-    file.leave_out([*_model_settings(file, job), *left_out])
+    not_applied = context.translate(file, job) if job.is_parallel else []
+    file.warn_not_applied([*_model_settings(file, job), *not_applied])
     rules.check(file, job)
 
 
@@ -73,7 +73,7 @@ def _resolve(file: File) -> Job:
         reason = "use_parallel is not true, unless its command line says so"
     elif mode == "stand_alone" and run_mode == "predict":
         degrees["context_parallel"], reason = 1, "its inference layers do not split sequences"
-    elif mode == "stand_alone":  # it insists that the degrees fill the devices, and then trains a copy on each
+    elif mode == "stand_alone":  # the degrees must match the device count, and each device then trains a whole copy
         copies = math.prod(given[name] for name in ("data_parallel", "model_parallel", "pipeline_stage"))
         degrees = {**dict.fromkeys(DEGREES, 1), "data_parallel": copies}
     elif mode in ("data_parallel", "hybrid_parallel"):
@@ -83,7 +83,7 @@ def _resolve(file: File) -> Job:
             file.warn("overridden-value", "parallel_config.data_parallel", message, "size the job with --nodes and -n")
     for name in DEGREES:
         if name != "data_parallel" or not is_parallel:
-            file.override(f"parallel_config.{name}", given[name], degrees[name], reason)
+            file.warn_if_overridden(f"parallel_config.{name}", given[name], degrees[name], reason)
     return Job(run_mode=run_mode, mode=mode, is_parallel=is_parallel, degrees=degrees, reason=reason)
 
 
@@ -97,20 +97,20 @@ def _parallel_mode(file: File) -> str:
 
 
 def _set_batch(file: File, job: Job) -> None:
-    """Its global batch is batch_size x interleave x (micro-batches in a pipeline, else accumulation) x data."""
+    """The global batch is batch_size x interleave x (micro-batches in a pipeline, else accumulation) x data."""
     size_key, steps_key = "runner_config.batch_size", "runner_config.gradient_accumulation_steps"
     micro_key, interleave_key = "parallel_config.micro_batch_num", "micro_batch_interleave_num"
     size, steps, micro, interleave = map(file.count, (size_key, steps_key, micro_key, interleave_key))
     if job.stages == 1:
-        file.override(micro_key, micro, 1, "there is no pipeline")
+        file.warn_if_overridden(micro_key, micro, 1, "there is no pipeline")
     elif file.is_readable(micro_key) and (job.run_mode != "predict" or micro >= job.stages):
         file.set("parallel.micro_batch_num", micro, micro_key)
     if not job.is_sharded:
-        file.override(steps_key, steps, 1, "it accumulates only in the semi-auto and auto modes")
-        file.override(interleave_key, interleave, 1, "it interleaves only in the semi-auto and auto modes")
+        file.warn_if_overridden(steps_key, steps, 1, "it accumulates only in the semi-auto and auto modes")
+        file.warn_if_overridden(interleave_key, interleave, 1, "it interleaves only in the semi-auto and auto modes")
         steps = interleave = 1
     elif job.stages > 1:
-        file.override(steps_key, steps, 1, "in a pipeline, micro_batch_num takes its place")
+        file.warn_if_overridden(steps_key, steps, 1, "in a pipeline, micro_batch_num takes its place")
         steps = 1
     if job.run_mode != "predict" or file.raw(size_key) is not None:
         file.set("batch.micro_size", size * interleave, size_key)
@@ -120,7 +120,7 @@ def _set_batch(file: File, job: Job) -> None:
 def _set_clipping(file: File, job: Job) -> None:
     if not job.is_training:
         return
-    # Its default wrapper clips, and so does the one that it swaps in for micro-batches. One that a file names does not.
+    # MindFormers' default wrapper clips, as does its wrapper for micro-batches. A wrapper that the file names does not.
     has_micro_batches = job.is_sharded and max(job.stages, file.count("runner_config.gradient_accumulation_steps")) > 1
     if file.flag("runner_wrapper.use_clip_grad", default=has_micro_batches or not file.raw("runner_wrapper")):
         key = "runner_wrapper.max_grad_norm"
@@ -129,7 +129,7 @@ def _set_clipping(file: File, job: Job) -> None:
 
 def _model_settings(file: File, job: Job) -> list[str]:
     values: dict[str, object] = {}
-    for name, default in _FOR_THE_MODEL.items():
+    for name, default in _MODEL_KEYS.items():
         key = f"parallel_config.{name}"
         if isinstance(default, bool):
             values[name] = file.flag(key, default)
@@ -143,10 +143,10 @@ def _model_settings(file: File, job: Job) -> list[str]:
     if not job.is_sharded and job.run_mode != "predict":
         overridden["use_seq_parallel"] = job.reason
     for name, reason in overridden.items():
-        file.override(f"parallel_config.{name}", values[name], False, reason)
+        file.warn_if_overridden(f"parallel_config.{name}", values[name], False, reason)
     if not job.is_parallel:
         return []
-    names = [name for name, default in _FOR_THE_MODEL.items() if values[name] != default and name not in overridden]
+    names = [name for name, default in _MODEL_KEYS.items() if values[name] != default and name not in overridden]
     interleave = (
         ["micro_batch_interleave_num"] if job.is_sharded and file.count("micro_batch_interleave_num") > 1 else []
     )

@@ -1,4 +1,4 @@
-"""What MindFormers makes of a file's mode and degrees."""
+"""The parallel mode and the degrees that MindFormers would really use for a file."""
 
 from __future__ import annotations
 

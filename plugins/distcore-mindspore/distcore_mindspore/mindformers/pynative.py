@@ -12,7 +12,7 @@ _DEGREES = {
     "expert_parallel": "expert_parallel",
 }
 _TRANSLATED = (*_DEGREES, "data_parallel_shard")
-_LEFT_OUT = (
+_NOT_APPLIED = (
     "data_parallel_shard_strategy",
     "reshard_after_forward_policy",
     "cpu_offload",
@@ -41,7 +41,7 @@ _LEFT_OUT = (
 
 
 def translate(file: File) -> None:
-    section = file.section("parallelism", (*_TRANSLATED, *_LEFT_OUT))
+    section = file.section("parallelism", (*_TRANSLATED, *_NOT_APPLIED))
     for key, value in {"mode": "pynative", "manual_parallel": True, "allow_repeats": False}.items():
         file.set(f"mindspore.{key}", value, "parallelism")
     file.set("strategy", "stand_alone", "parallelism")
@@ -56,8 +56,10 @@ def translate(file: File) -> None:
             f"tensor_parallel is {degree}, which MindFormers' PyNative trainer runs only with sequence parallelism"
         )
         file.error("conflicting-keys", "parallelism.tensor_parallel", message, "set sequence_parallel to true")
-    left_out = _set_training(file)
-    file.leave_out([*(f"parallelism.{name}" for name in _LEFT_OUT if section.get(name) is not None), *left_out])
+    not_applied = _set_training(file)
+    file.warn_not_applied(
+        [*(f"parallelism.{name}" for name in _NOT_APPLIED if section.get(name) is not None), *not_applied]
+    )
 
 
 def _shard_size(value: object) -> int | None:
@@ -65,14 +67,14 @@ def _shard_size(value: object) -> int | None:
 
 
 def _set_training(file: File) -> list[str]:
-    """Gives the keys that it leaves out."""
+    """Returns the keys that are set and that the plan does not apply."""
     file.section("training")
     if (norm := file.get("training.max_norm", distcore.as_number, 1.0)) > 0:
         file.set("gradient_clipping", norm, "training.max_norm")
     local_key, global_key = "training.local_batch_size", "training.global_batch_size"
     local, total = file.count(local_key), file.get(global_key, positive, None)
     file.set("batch.micro_size", local, local_key)
-    # Its pipeline takes any number of micro-batches, where a plan counts whole passes of one for each stage.
+    # MindFormers' pipeline takes any number of micro-batches, but a plan needs a multiple of the number of stages.
     stages = file.count("parallelism.pipeline_parallel")
     if total and stages > 1 and total % (local * stages):
         return [global_key]

@@ -41,10 +41,8 @@ def _check_run_mode(file: File, job: Job) -> None:
             message = f"{job.run_mode} needs every rank to read the whole batch"
             file.error("conflicting-keys", "parallel.full_batch", message, "set full_batch to true")
     if job.mode == "stand_alone" and job.stages > 1 and data > 1:
-        message = (
-            "MindFormers' inference layers put the stages inside each data-parallel copy; the plan has the reverse"
-        )
-        hint = "take a rank's stage and copy from MindFormers' own groups, not from plan.layout"
+        message = "MindFormers' inference layers order ranks by replica and then by stage; the plan does the reverse"
+        hint = "take a rank's stage and replica from MindFormers' own groups, not from plan.layout"
         file.warn("different-rank-order", "parallel_config.pipeline_stage", message, hint)
 
 

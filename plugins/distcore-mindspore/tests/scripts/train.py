@@ -1,16 +1,19 @@
 """train.py OUT [plain]: train each case and save the weights. With "plain", distcore is not involved."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
+import habits
 import mindspore
 import numpy as np
 from mindspore import nn
 
 BATCH, STEPS, RATE, NORM = 16, 12, 0.05, 0.5
-CASES = {"simple": (1, None), "clipped": (1, NORM), "accumulated": (2, NORM)}
+CASES = {"simple": (1, None), "clipped": (1, NORM), "accumulated": (2, None)}
+HABITS = habits.cases(draws=int(os.environ["DRAWS"]))
 out = Path(sys.argv[1])
 
 
@@ -30,7 +33,7 @@ def batches(share=slice(None)):
 
 
 def weights(model):
-    return [float(value) for parameter in model.trainable_params() for value in parameter.asnumpy().flat]
+    return {str(index): parameter.tolist() for index, parameter in enumerate(model.trainable_params())}
 
 
 def train_plainly(norm):
@@ -84,9 +87,12 @@ def try_collectives():
 if sys.argv[2:] == ["plain"]:
     name, results = "plain", {case: train_plainly(norm) for case, (_, norm) in CASES.items()}
     results["untrained"] = {"weights": weights(build(0)[0])}
+    results["habits"] = {name: habits.train_plainly(case) for name, case in HABITS.items()}
 else:
     import distcore
 
     name, results = distcore.get_environment().global_rank, {"collectives": try_collectives()}
     results |= {f"{mode} {case}": train(mode, *CASES[case]) for mode in ("graph", "pynative") for case in CASES}
+    results["habits"] = {name: habits.train(case, out / name) for name, case in HABITS.items()}
+    results["batch norm"] = habits.train_with_batch_norm(out)
 (out / f"{name}.json").write_text(json.dumps(results))

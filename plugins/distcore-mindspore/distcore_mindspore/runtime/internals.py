@@ -1,11 +1,12 @@
-"""Every use of MindSpore's private API. Each is for something that 2.10 has no public call for.
+"""Every use of MindSpore's private API, each for something that 2.10 has no public call for.
 
-On a version that lacks one, the function does without, as its docstring says.
+On a version that lacks the private name, each function falls back to what the public API allows.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import mindspore
@@ -15,7 +16,7 @@ _ABSENT = (ImportError, AttributeError)
 
 
 def parallel_optimizer_config() -> dict[str, Any]:
-    """The context's ``parallel_optimizer_config``, which can be set but not read. Else it is not restored."""
+    """The context's ``parallel_optimizer_config``, which the public API cannot read; empty as a fallback."""
     try:
         from mindspore.parallel._auto_parallel_context import auto_parallel_context
 
@@ -30,7 +31,7 @@ def parallel_optimizer_config() -> dict[str, Any]:
 
 
 def has_started_runtime() -> bool:
-    """Whether a device has been initialised. Else whether the process has joined a cluster."""
+    """Whether a device has been initialised, or the process has joined a cluster."""
     with contextlib.suppress(*_ABSENT):
         from mindspore._c_expression import DeviceContextManager
 
@@ -38,6 +39,23 @@ def has_started_runtime() -> bool:
         if context is not None and context.initialized():
             return True
     return bool(mindspore.communication.GlobalComm.INITED)
+
+
+def is_jitted(function: object) -> bool:
+    """Whether ``mindspore.jit`` has wrapped it already."""
+    return hasattr(function, "__wrapped_by_jit__")
+
+
+@contextlib.contextmanager
+def pynative_mode() -> Iterator[None]:
+    """Leave graph mode for a while. MindSpore keeps a record of every switch, which would grow with each step."""
+    mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
+    try:
+        yield
+    finally:
+        mindspore.set_context(mode=mindspore.GRAPH_MODE)
+        with contextlib.suppress(*_ABSENT):
+            del mindspore.context._context()._context_switches.context_stack[-2:]
 
 
 def set_default_device(index: int) -> None:

@@ -10,14 +10,15 @@ import mindspore
 import numpy
 
 import distcore
-from distcore_mindspore import internals
+from distcore_mindspore.options import MindSporeOptions
 from distcore_mindspore.rules import TARGETS, runtime_limits
+from distcore_mindspore.runtime import internals
 
 _MODES = {"graph": mindspore.GRAPH_MODE, "pynative": mindspore.PYNATIVE_MODE}
 
 
-def limits(plan: distcore.Plan) -> Iterator[distcore.Finding]:
-    """What stops this plan in this process."""
+def limits(plan: distcore.Plan[MindSporeOptions]) -> Iterator[distcore.Finding]:
+    """What prevents this process, with its device and mode, from running the plan."""
     current = "graph" if mindspore.get_context("mode") == mindspore.GRAPH_MODE else "pynative"
     yield from runtime_limits(plan, _target(plan), plan.options.mode or current)
     if not numpy.__version__.startswith("1.") and internals.VERSION <= (2, 10):
@@ -28,8 +29,8 @@ def limits(plan: distcore.Plan) -> Iterator[distcore.Finding]:
         yield distcore.Finding.warning("incompatible-numpy", "", message, "pip install 'numpy<2'")
 
 
-def select(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
-    """MindSpore read DEVICE_ID when it was imported, which may have been before this rank's was exported."""
+def select(plan: distcore.Plan[MindSporeOptions], environment: distcore.ClusterEnvironment) -> None:
+    """Choose the device. MindSpore reads DEVICE_ID at import, which may be before the variable is set."""
     target, index = _target(plan), environment.device_index
     if target == "CPU" or not environment.creates_processes_externally:
         index = None
@@ -64,10 +65,10 @@ def fork_hazards() -> list[distcore.Finding]:
     return [distcore.Finding.error("unsafe-preload", "", message, "preload only modules that define things")]
 
 
-def renew_after_fork() -> None:
+def reset_after_fork() -> None:
     if os.environ.get("DEVICE_ID", "").isdecimal():
         internals.set_default_device(int(os.environ["DEVICE_ID"]))
 
 
-def _target(plan: distcore.Plan) -> str:
+def _target(plan: distcore.Plan[MindSporeOptions]) -> str:
     return TARGETS.get(plan.resources.accelerator) or str(mindspore.get_context("device_target"))

@@ -1,4 +1,4 @@
-"""MindSpore's auto-parallel context, of which a process has one."""
+"""MindSpore's auto-parallel context, which is global to the process."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import mindspore
 
 import distcore
-from distcore_mindspore import internals
+from distcore_mindspore.runtime import internals
 
-_UNTOUCHED = {"parallel_mode": "stand_alone", "device_num": 1, "pipeline_stages": 1, "enable_parallel_optimizer": False}
+_DEFAULTS = {"parallel_mode": "stand_alone", "device_num": 1, "pipeline_stages": 1, "enable_parallel_optimizer": False}
 # Resetting is the only way to undo some keys, so even those that distcore never sets have to be put back.
 _READABLE = (
-    *_UNTOUCHED,
+    *_DEFAULTS,
     "global_rank",
     "gradients_mean",
     "gradient_fp32_sync",
@@ -41,9 +41,9 @@ _READABLE = (
 
 
 def conflicts(plan: distcore.Plan) -> Iterator[distcore.Finding]:
-    """Where the plan departs from a context that the script has set. Cells may have been built for that one."""
-    current = {key: mindspore.get_auto_parallel_context(key) for key in _UNTOUCHED}
-    if current == _UNTOUCHED:
+    """Where the plan differs from a context that the script has set, and may have built cells for."""
+    current = {key: mindspore.get_auto_parallel_context(key) for key in _DEFAULTS}
+    if current == _DEFAULTS:
         return
     hint = "make them agree, or leave set_auto_parallel_context to setup()"
     if (stages := current["pipeline_stages"]) != plan.parallel.pipeline_stage:

@@ -1,4 +1,4 @@
-"""The scheduler process: the program, and the handle through which rank 0 owns one."""
+"""MindSpore's scheduler: the program itself, and how rank 0 starts it and the ranks watch it."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from collections.abc import Mapping
 import distcore
 
 COMMAND = (sys.executable, "-c", f"from {__name__} import main; main()")
-_TIED = "--tied-to-stdin"
+_EXIT_WITH_STDIN = "--tied-to-stdin"
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
-# Its clock starts before the workers reach setup(), and whoever started it also ends it. The workers keep the limit.
+# The scheduler's timer would start long before the workers reach setup(), so only the workers have a join timeout.
 _NO_LIMIT = str(7 * 24 * 3600)
 
 
@@ -28,8 +28,8 @@ def variables(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def main() -> None:
-    if _TIED in sys.argv:
-        _end_with_stdin()
+    if _EXIT_WITH_STDIN in sys.argv:
+        _exit_when_stdin_closes()
     serve()
 
 
@@ -39,12 +39,12 @@ def serve() -> None:
     communication.init()
 
 
-def _end_with_stdin() -> None:
+def _exit_when_stdin_closes() -> None:
     """Have the kernel end this process when stdin closes. A thread could not: ``init()`` holds the GIL."""
     import fcntl
     import select
 
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # the workers may yet want to save
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):  # the workers need it while they save
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
@@ -53,66 +53,66 @@ def _end_with_stdin() -> None:
         sys.exit(0)
 
 
-class Child:
+class SchedulerProcess:
     """A scheduler that ends with this process, however this process ends."""
 
     def __init__(self, address: str, port: int) -> None:
         import subprocess
 
-        _require_free(address, port)
+        _require_free_port(address, port)
         #: How long this process waits, as it exits, for the workers that still need the scheduler.
-        self.patience = 10.0
+        self.exit_timeout = 10.0
         self._owner = os.getpid()
         environ = {name: value for name, value in os.environ.items() if name != "MS_NODE_ID"} | variables(os.environ)
-        self.process = subprocess.Popen([*COMMAND, _TIED], env=environ, stdin=subprocess.PIPE, bufsize=0)
+        self.process = subprocess.Popen([*COMMAND, _EXIT_WITH_STDIN], env=environ, stdin=subprocess.PIPE, bufsize=0)
         assert self.process.stdin is not None
         os.register_at_fork(after_in_child=self.process.stdin.close)
         # Exit handlers run last in, first out, so MindSpore's own comes next and still finds its scheduler.
-        atexit.register(self._outlast_workers)
+        atexit.register(self._wait_for_workers)
 
-    def _outlast_workers(self) -> None:
+    def _wait_for_workers(self) -> None:
         """A worker whose scheduler has gone fails, even one that has only its own files left to write."""
         if os.getpid() != self._owner or hasattr(sys, "last_value"):
             return
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.exit_timeout
         while time.monotonic() < deadline and self.process.poll() is None and self._has_other_workers():
             time.sleep(_POLL_SECONDS)
 
     def _has_other_workers(self) -> bool:
-        import psutil  # type: ignore[import-not-found,import-untyped,unused-ignore]  # MindSpore depends on it
+        import psutil  # type: ignore[import-untyped,unused-ignore]  # MindSpore depends on it
 
-        links = [link for link in psutil.net_connections("tcp") if link.status == psutil.CONN_ESTABLISHED]
-        own_ends = {link.laddr for link in links if link.pid == self._owner}
-        return any(link.pid == self.process.pid and link.raddr not in own_ends for link in links)
+        connections = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED]
+        own_addresses = {each.laddr for each in connections if each.pid == self._owner}
+        return any(each.pid == self.process.pid and each.raddr not in own_addresses for each in connections)
 
 
-class Watch:
+class SchedulerWatch:
     """Ends this process when the scheduler has gone, which it does when any rank dies.
 
-    MindSpore's own answer is to send itself TERM. ``should_stop()`` traps that, and the rank would then stay in its
+    MindSpore itself only sends TERM to the process. ``should_stop()`` traps that, and the rank would then stay in its
     next collective for as long as a launcher such as srun lets it.
     """
 
-    def __init__(self, link: socket.socket) -> None:
-        #: False outside the job, where losing the scheduler harms nothing that distcore knows of.
-        self.is_armed = True
-        link.settimeout(None)
-        atexit.register(setattr, self, "is_armed", False)
-        threading.Thread(target=self._run, args=(link,), name="distcore-scheduler-watch", daemon=True).start()
+    def __init__(self, connection: socket.socket) -> None:
+        #: False outside a strategy's ``with`` block, where a rank no longer needs the scheduler.
+        self.is_enabled = True
+        connection.settimeout(None)
+        atexit.register(setattr, self, "is_enabled", False)
+        threading.Thread(target=self._run, args=(connection,), name="distcore-scheduler-watch", daemon=True).start()
 
-    def _run(self, link: socket.socket) -> None:
-        with contextlib.suppress(OSError), link:
-            while link.recv(1024):
+    def _run(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), connection:
+            while connection.recv(1024):
                 pass
-        time.sleep(_GRACE_SECONDS)  # for this rank's own account of the failure, if it has one
-        if self.is_armed:
+        time.sleep(_GRACE_SECONDS)  # lets this rank print its own exception, if it has one
+        if self.is_enabled:
             os.write(
                 2, b"distcore: another rank has failed, and MindSpore's scheduler with it; this rank is stopping\n"
             )
             os._exit(1)
 
 
-def _require_free(address: str, port: int) -> None:
+def _require_free_port(address: str, port: int) -> None:
     try:
         socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
     except OSError as error:
@@ -122,7 +122,7 @@ def _require_free(address: str, port: int) -> None:
         ) from None
 
 
-def wait_for(address: str, port: int, timeout: float, child: Child | None) -> socket.socket:
+def wait_for(address: str, port: int, timeout: float, child: SchedulerProcess | None) -> socket.socket:
     """Connect once the scheduler listens. MindSpore's own retries are slow, and their failure names no cause."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mindspore import nn
 from mindspore.parallel.auto_parallel import AutoParallel
 
 import distcore
 from distcore_mindspore.keywords import SHARDED
 
-#: The methods that each turn one switch away from its default.
+#: For each keyword with a value other than its default, the method that sets it.
 _SWITCHES = {
     ("gradients_mean", True): "enable_gradients_mean",
     ("gradient_fp32_sync", False): "disable_gradient_fp32_sync",
@@ -19,7 +20,7 @@ _SWITCHES = {
 }
 
 
-def wrap(cell: Any, keywords: Mapping[str, Any]) -> Any:
+def wrap(cell: nn.Cell, keywords: Mapping[str, Any]) -> AutoParallel:
     if refusals := list(_refusals(keywords)):
         raise distcore.ConfigError(refusals)
     is_searched = keywords["parallel_mode"] == "auto_parallel"

@@ -1,4 +1,4 @@
-"""MindSpore's cluster: the workers, and one more process, the scheduler, through which they find each other."""
+"""Join MindSpore's cluster, which consists of the workers and a scheduler through which they find each other."""
 
 from __future__ import annotations
 
@@ -11,23 +11,23 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 import distcore
-from distcore_mindspore import scheduler
-from distcore_mindspore.msrun import SIMULATION, Msrun
+from distcore_mindspore.cluster import scheduler
+from distcore_mindspore.cluster.msrun import SIMULATION, Msrun
 
 # MindSpore's default fails a CPU collective when one rank is half a minute late, as it is when it saves or evaluates.
 _WORKER_DEFAULTS = {"MS_CPU_COMM_OP_TIMEOUT": "1800"}
 # Above the ports of MindSpore's workers, and below those that distcore and the kernel hand out.
 _DERIVED_PORTS = range(12300, 15000)
-# Like its place in the cluster, these belong to the process, and outlast any one strategy.
-_own_scheduler: scheduler.Child | None = None
-_watch: scheduler.Watch | None = None
+# A process stays in the cluster until it exits, so these outlast any one strategy.
+_own_scheduler: scheduler.SchedulerProcess | None = None
+_watch: scheduler.SchedulerWatch | None = None
 
 
 def processes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
     """This node's share of the job under ``distcore run``."""
     main, node = environment.nodes[0], environment.nodes[environment.node_rank or 0]
-    given = {**os.environ, **plan.env}
-    shared = _cluster_variables(plan.world_size, main.address, _port_in(given) or main.ports[0])
+    given = {**os.environ, **plan.env, **timeout_variables(plan.collective_timeout)}
+    shared = _cluster_variables(plan.world_size, main.address, _chosen_port(given) or main.ports[0])
     if not environment.node_rank:
         yield distcore.Process(
             rank=0, role="scheduler", command=scheduler.COMMAND, env=shared | scheduler.variables(given)
@@ -37,13 +37,19 @@ def processes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> 
         yield distcore.Process(rank=rank, env=shared | defaults | _worker_variables(rank, device))
 
 
+def timeout_variables(seconds: float | None) -> dict[str, str]:
+    """``collective_timeout`` for the CPU's collectives, and for Ascend's."""
+    names = () if seconds is None else ("MS_CPU_COMM_OP_TIMEOUT", "HCCL_EXEC_TIMEOUT")
+    return dict.fromkeys(names, str(math.ceil(seconds or 0)))
+
+
 def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
     """Join the cluster, unless this process is in it already, and give the rank that MindSpore has for it."""
     from mindspore import communication
 
     if not communication.GlobalComm.INITED:
         if not os.environ.get(SIMULATION):
-            _meet_scheduler(environment, timeout)
+            _connect_to_scheduler(environment, timeout)
         try:
             communication.init()
         except RuntimeError as error:
@@ -59,19 +65,19 @@ def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
             f"{environment.world_size}; leave communication.init() to setup()"
         )
     if _watch is not None:
-        _watch.is_armed = True
+        _watch.is_enabled = True
     return int(communication.get_rank())
 
 
-def leave(patience: float) -> None:
-    """Note how long the others may outlast this process.
+def leave(exit_timeout: float) -> None:
+    """Set how long rank 0 keeps the scheduler alive for the other ranks when it exits.
 
     The process stays in the cluster until it exits: after ``communication.release()`` it could not join again.
     """
     if _own_scheduler is not None:
-        _own_scheduler.patience = patience
+        _own_scheduler.exit_timeout = exit_timeout
     if _watch is not None:
-        _watch.is_armed = False
+        _watch.is_enabled = False
 
 
 def serve() -> NoReturn:
@@ -80,14 +86,14 @@ def serve() -> NoReturn:
     sys.exit(0)
 
 
-def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) -> None:
+def _connect_to_scheduler(environment: distcore.ClusterEnvironment, timeout: float) -> None:
     """Export MindSpore's variables, and start the scheduler where the launcher has not."""
     global _own_scheduler, _watch
     # Where distcore run did not know the backend, it has exported none of MindSpore's variables.
     launcher = Msrun.detect(os.environ) if environment.name == "distcore" else environment
-    provided = launcher if isinstance(launcher, Msrun) else None
-    if provided and provided.main_address and provided.main_port:
-        host, port = provided.main_address, provided.main_port
+    msrun = launcher if isinstance(launcher, Msrun) else None
+    if msrun and msrun.main_address and msrun.main_port:
+        host, port = msrun.main_address, msrun.main_port
     else:
         host, port = _choose_address(environment)
         os.environ.update(_worker_variables(environment.global_rank or 0, environment.device_index or 0))
@@ -95,21 +101,21 @@ def _meet_scheduler(environment: distcore.ClusterEnvironment, timeout: float) ->
     os.environ.update(_cluster_variables(environment.world_size, route.peer, port))
     for name, value in {**_defaults(route.address), "MS_TOPO_TIMEOUT": str(math.ceil(timeout))}.items():
         os.environ.setdefault(name, value)
-    if not provided and environment.global_rank == 0 and _own_scheduler is None:
-        _own_scheduler = scheduler.Child(route.peer, port)
-    link = scheduler.wait_for(route.peer, port, timeout, _own_scheduler)
-    if provided:  # a launcher that starts a scheduler also stops the job when a rank fails
-        link.close()
+    if not msrun and environment.global_rank == 0 and _own_scheduler is None:
+        _own_scheduler = scheduler.SchedulerProcess(route.peer, port)
+    connection = scheduler.wait_for(route.peer, port, timeout, _own_scheduler)
+    if msrun:  # a launcher that starts a scheduler also stops the job when a rank fails
+        connection.close()
     else:
-        _watch = scheduler.Watch(link)
+        _watch = scheduler.SchedulerWatch(connection)
 
 
 def _choose_address(environment: distcore.ClusterEnvironment) -> tuple[str, int]:
-    """Where rank 0 is to put the scheduler. Every rank works it out alone, and gets the same answer."""
-    port = _port_in(dict(os.environ))
+    """The address of the scheduler that rank 0 starts. Every rank works out the same one by itself."""
+    port = _chosen_port(dict(os.environ))
     if environment.world_size == 1:
         return "127.0.0.1", port or distcore.free_port()
-    if port is None and (port := environment.main_port) and environment.name == "torchrun":  # whose agent has it
+    if port is None and (port := environment.main_port) and environment.name == "torchrun":  # its agent has that
         port = _DERIVED_PORTS[port % len(_DERIVED_PORTS)]
     if environment.main_address is None or port is None:
         raise distcore.LaunchError(
@@ -118,7 +124,7 @@ def _choose_address(environment: distcore.ClusterEnvironment) -> tuple[str, int]
     return environment.main_address, port
 
 
-def _port_in(environ: dict[str, str]) -> int | None:
+def _chosen_port(environ: dict[str, str]) -> int | None:
     """The port that the user has chosen for the scheduler."""
     port = distcore.Variables(environ).integer("port", "MS_SCHED_PORT", minimum=1)
     if port is not None and port > 65535:
@@ -141,5 +147,5 @@ def _worker_variables(rank: int, device: int) -> dict[str, str]:
 
 
 def _defaults(own_address: str) -> dict[str, str]:
-    """Left to itself, a worker listens on the host's first interface, which its peers may have no route to."""
+    """By default, a worker listens on the host's first interface, which its peers may have no route to."""
     return {**_WORKER_DEFAULTS, "MS_WORKER_IP": own_address}

@@ -1,4 +1,4 @@
-"""The variables of MindSpore's own launcher, which people also export by hand."""
+"""The variables of MindSpore's own launcher, which users may also export by hand."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Msrun(distcore.ClusterEnvironment):
             world_size = variables.integer("world_size", "RANK_SIZE", minimum=1) or 1
             rank = variables.integer("global_rank", "RANK_ID") or 0
             return cls(global_rank=rank, world_size=world_size, device_index=0, sources=variables.sources)
-        # The scheduler's address alone is no sign of a launcher: it also chooses the port under any other.
+        # MS_SCHED_PORT alone does not mean msrun: it also chooses the scheduler's port under other launchers.
         if "MS_ROLE" not in variables and "MS_WORKER_NUM" not in variables:
             return None
         if not variables.complete("MS_ROLE", "MS_WORKER_NUM", "MS_SCHED_HOST", "MS_SCHED_PORT"):
@@ -39,7 +39,7 @@ class Msrun(distcore.ClusterEnvironment):
             position["local_rank"] = variables.integer("local_rank", "DEVICE_ID")
         world_size = variables.integer("world_size", "MS_WORKER_NUM", minimum=1) or 1
         if (position.get("local_rank") or 0) >= world_size or (world_size == 1 and role == "MS_WORKER"):
-            position["device_index"] = position.pop("local_rank")  # by hand, any free card may be named
+            position["device_index"] = position.pop("local_rank")  # set by hand, it may name any free device
         return cls(
             role=_ROLES[role],
             world_size=world_size,

@@ -1,0 +1,1 @@
+"""MindSpore's cluster: its variables, its scheduler process, joining it, and collectives."""

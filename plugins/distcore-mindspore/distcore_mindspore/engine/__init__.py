@@ -1,0 +1,1 @@
+"""Training: the Engine, and the cell that ``prepare()`` builds."""

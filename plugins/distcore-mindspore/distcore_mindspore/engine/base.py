@@ -1,0 +1,239 @@
+"""The Engine for one process and for data parallel."""
+
+# MindSpore builds its lists of exports at run time, so mypy cannot see its operators.
+# mypy: disable-error-code="attr-defined"
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import mindspore
+import numpy
+from mindspore import Parameter, Tensor, nn, ops
+
+import distcore
+from distcore_mindspore.cluster import collectives
+from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers
+from distcore_mindspore.engine.execution import Execution
+from distcore_mindspore.runtime.tensors import StableMemory
+
+#: From the model to an optimizer, or to ``(optimizer, scheduler)``.
+MakeOptimizer = Callable[[nn.Cell], object]
+
+
+class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
+    """Every rank holds the whole model. The gradients are averaged once a step, after its last micro-batch."""
+
+    def build(self, model: nn.Cell | Callable[[], nn.Cell], make_optimizer: MakeOptimizer | None) -> None:
+        self.model = model if isinstance(model, nn.Cell) else model()
+        if not isinstance(self.model, nn.Cell):
+            _refuse("model", f"it gave {type(self.model).__name__}", "return an nn.Cell")
+        for name, parameter in self.model.parameters_and_names():
+            if parameter.layerwise_parallel:
+                message = f"{name} is layerwise_parallel, and the Engine keeps the same weights on every rank"
+                _refuse("model", message, "use prepare(), or remove that mark")
+        self.model.init_parameters_data()
+        precision.keep_master_weights(self.model, self.strategy.plan.precision)
+        if make_optimizer is not None:
+            self._create_optimizer(make_optimizer)
+            # Unlike other frameworks' models, a new cell is in eval mode.
+            if not any(cell.training for _, cell in self.model.cells_and_names()):
+                self.model.set_train()
+        tensors = checkpoint.model_tensors(self.model, self._trained_parameters())
+        collectives.copy_from_main(self.strategy, tensors)
+        # The compiler takes the precision from the cell itself, and not from the function that calls it.
+        self._execution = Execution(precision.in_precision(self.model, self.strategy.plan.precision))
+        state = checkpoint.tensors_by_part(self.model, self.optimizer)
+        self._memory = StableMemory(tensor for part in state.values() for tensor in part.values())
+        self._loss_scale = precision.LossScale(self.strategy.plan.precision)
+        self._gradients: list[Tensor] = []
+        self._reducer: nn.DistributedGradReducer | None = None
+
+    def _create_optimizer(self, make_optimizer: MakeOptimizer) -> None:
+        made = make_optimizer(self.model)
+        optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        if not isinstance(optimizer, nn.Cell) or not hasattr(optimizer, "parameters"):
+            hint = "return an optimizer, or (optimizer, scheduler)"
+            _refuse("make_optimizer", f"it gave {type(made).__name__}", hint)
+        if self.scheduler is not None and not hasattr(self.scheduler, "step"):
+            hint = "pass a LearningRateSchedule to the optimizer as its learning_rate, and return only the optimizer"
+            _refuse("make_optimizer", f"its scheduler, a {type(self.scheduler).__name__}, has no step()", hint)
+        self.optimizer = optimizer
+
+    def _trained_parameters(self) -> tuple[Parameter, ...]:
+        return () if self.optimizer is None else tuple(self.optimizer.parameters)
+
+    # Tensors
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def as_scalar(self, value: Tensor | float) -> Tensor:
+        scalar: Tensor = value.reshape(()) if isinstance(value, Tensor) else Tensor(value)
+        return scalar if scalar.dtype in (mindspore.float32, mindspore.float64) else scalar.float()
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        detached: Tensor = ops.stop_gradient(tensor)
+        return detached
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return Tensor(tensor.asnumpy().copy(), tensor.dtype)
+
+    # Training
+
+    @property
+    def needs_fillers(self) -> bool:
+        return False
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        if is_training:
+            self._gradients, self.losses.scale = [], self._loss_scale.value
+            self._warn_of_surprises()
+        with self._execution.running(), self._memory.restored():
+            # A rank with no samples still takes part in the average, for which it needs no pass.
+            for micro in micro_batches:
+                if not micro.is_filler:
+                    self._run_pass(micro, is_training)
+
+    def _run_pass(self, micro: distcore.MicroBatch, is_training: bool) -> None:
+        forward = precision.in_precision(lambda: self.losses.of(self.model, micro), self.strategy.plan.precision)
+        if not is_training:
+            forward()
+            return
+        gradients = mindspore.grad(forward, None, self._trained_parameters())()
+        if self._gradients:
+            gradients = [total + more for total, more in zip(self._gradients, gradients, strict=True)]
+        self._gradients = list(gradients)
+
+    def _warn_of_surprises(self) -> None:
+        plan, cells = self.strategy.plan, dict(self.model.cells_and_names())
+        if not any(cell.training for cell in cells.values()):
+            self.warn_once("the model is training in eval mode, so dropout is off; call engine.model.set_train()")
+        if (parts := plan.layout.size("data") * (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num) > 1:
+            for name in [name for name, cell in cells.items() if cell.training and _is_batch_norm(cell)][:1]:
+                self.warn_once(
+                    f"batch normalisation, as in {name!r}, takes its statistics from one of a step's {parts} "
+                    "micro-batches at a time, so the result depends on the layout; LayerNorm and GroupNorm do not"
+                )
+
+    def add_gradients(self, loss: Tensor) -> None:
+        self.losses.take_terms()
+        raise distcore.DistcoreError(
+            "MindSpore differentiates a function, not a loss that has been computed already; "
+            "pass loss_fn when you make the engine, and use step() in place of backward() and update()"
+        )
+
+    def apply_gradients(self, scale: float) -> float:
+        assert self.optimizer is not None
+        gradients, self._gradients = self._gradients, []
+        with self._execution.eager(), self._memory.restored():
+            averaged = self._average(gradients or [ops.zeros_like(each) for each in self._trained_parameters()])
+            scale /= self.losses.scale
+            norm = scale * float(ops.stack([ops.square(each.float()).sum() for each in averaged]).sum().sqrt())
+            self._loss_scale.update(has_overflowed=not math.isfinite(norm))
+            if math.isfinite(norm):
+                limit = self.strategy.plan.gradient_clipping
+                if limit is not None and norm > limit:
+                    scale *= limit / norm
+                self.optimizer(averaged if scale == 1 else tuple(each * scale for each in averaged))
+        return norm
+
+    def _average(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if not collectives.has_peers(self.strategy):
+            return tuple(gradients)
+        if self._reducer is None or len(self._reducer.allreduce_filter) != len(gradients):
+            ranks, group = self.strategy.plan.world_size, collectives.world_group()
+            self._reducer = nn.DistributedGradReducer(self._trained_parameters(), mean=True, degree=ranks, group=group)
+        return tuple(self._reducer(tuple(gradients)))
+
+    def step_scheduler(self) -> None:
+        with self._execution.eager():
+            schedulers.step(self.scheduler)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        cells = dict(self.model.cells_and_names())
+        # Each rank has gathered statistics of its own. Rank 0's are the ones that are saved and exported.
+        statistics = dict(self.model.named_buffers())
+        for name, cell in cells.items():
+            if _is_batch_norm(cell):
+                statistics |= {key: value for key, value in cell.parameters_and_names(name) if not value.requires_grad}
+        collectives.copy_from_main(self.strategy, statistics)
+        modes = [(cell, cell.training, cell.phase) for cell in cells.values()]
+        self.model.set_train(False)
+        try:
+            yield  # outside mindspore.grad, nothing is recorded
+        finally:
+            for cell, was_training, phase in modes:
+                cell.add_flags(training=was_training).phase = phase
+
+    def peak_memory(self) -> int:
+        if mindspore.get_context("device_target") == "CPU":
+            return super().peak_memory()
+        return int(mindspore.runtime.max_memory_allocated())
+
+    # Data
+
+    def is_stream(self, dataset: object) -> bool:
+        return loaders.is_stream(dataset) or super().is_stream(dataset)
+
+    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.indexed_loader(dataset, indices, seed, options)
+
+    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.stream_loader(dataset, batch_size, seed, options)
+
+    # Checkpoints
+
+    def write_state(self, folder: Path) -> Iterable[Path]:
+        with self.together(f"save {folder.parents[1]}"):
+            if self.strategy.is_main:
+                checkpoint.write(folder, self.model, self.optimizer, self._loss_scale)
+        return list(folder.iterdir()) if self.strategy.is_main else []
+
+    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        with self.together(f"load {folder.parents[1]}"):
+            checkpoint.read(folder, self.model, self.optimizer, self._loss_scale)
+
+    def full_state(self) -> dict[str, Any]:
+        if not self.strategy.is_main:
+            return {}
+        return {
+            name: Parameter(self.to_host(value), name, requires_grad=False) if isinstance(value, Tensor) else value
+            for name, value in self.model.state_dict().items()
+        }
+
+    def write_export(self, path: Path) -> Path:
+        """Write the weights to ``path`` if it ends in .ckpt or .safetensors, or else to model.ckpt in it."""
+        file = path if path.suffix in (".ckpt", ".safetensors") else path / "model.ckpt"
+        with self.together(f"export {file}"):
+            if self.strategy.is_main:
+                checkpoint.export(self.model, file)
+        return file
+
+    def scheduler_state(self) -> object:
+        return schedulers.state_of(self.scheduler)
+
+    def restore_scheduler(self, state: Any) -> None:
+        schedulers.restore(self.scheduler, state)
+
+    def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
+        own = distcore.RandomGenerator(
+            get_state=lambda: bytes(mindspore.get_rng_state().asnumpy()),
+            set_state=lambda state: mindspore.set_rng_state(Tensor(numpy.frombuffer(state, numpy.uint8).copy())),
+            seed=mindspore.manual_seed,
+        )
+        return {**super().random_generators(), "mindspore": own}
+
+
+def _is_batch_norm(cell: nn.Cell) -> bool:
+    """The first name is ``nn``'s, and the second ``mint.nn``'s."""
+    return any(getattr(cell, name, None) is not None for name in ("moving_mean", "running_mean"))
+
+
+def _refuse(key: str, message: str, hint: str) -> NoReturn:
+    raise distcore.ConfigError(distcore.Finding.error("invalid-value", key, message, hint))

@@ -1,0 +1,46 @@
+"""Mixed precision: the weights stay in fp32, and MindSpore chooses the operators that run in half precision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import mindspore
+from mindspore import amp, nn
+
+Forward = TypeVar("Forward", bound=Callable[..., object])
+_HALF_TYPES = {"bf16": mindspore.bfloat16, "fp16": mindspore.float16}
+
+
+def in_precision(forward: Forward, precision: str) -> Forward:
+    """A cell or a function, set to run in the config's precision."""
+    if precision != "fp32":
+        forward = amp.auto_mixed_precision(forward, "auto", _HALF_TYPES[precision])
+    return forward
+
+
+def keep_master_weights(model: nn.Cell, precision: str) -> None:
+    """Convert half-precision weights to fp32, since most updates are too small to change them otherwise.
+
+    Frozen weights keep their type under mixed precision. In fp32 they cannot: MindSpore's operators do not mix types.
+    """
+    for parameter in model.get_parameters():
+        if parameter.dtype in _HALF_TYPES.values() and (parameter.requires_grad or precision == "fp32"):
+            parameter.set_dtype(mindspore.float32)
+
+
+class LossScale:
+    """In fp16, the factor that keeps small gradients from vanishing; in any other precision, 1."""
+
+    _STEPS_BEFORE_DOUBLING = 2000
+
+    def __init__(self, precision: str) -> None:
+        self.is_dynamic = precision == "fp16"
+        self.value = 2.0**16 if self.is_dynamic else 1.0
+        self.steps_since_change = 0
+
+    def update(self, has_overflowed: bool) -> None:
+        self.steps_since_change += 1
+        if self.is_dynamic and (has_overflowed or self.steps_since_change >= self._STEPS_BEFORE_DOUBLING):
+            self.value = max(self.value / 2, 1.0) if has_overflowed else self.value * 2
+            self.steps_since_change = 0

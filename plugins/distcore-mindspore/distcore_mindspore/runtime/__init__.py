@@ -1,0 +1,1 @@
+"""The settings that MindSpore keeps for a whole process: the device, the execution mode and the parallel context."""
