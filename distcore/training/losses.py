@@ -66,7 +66,7 @@ class Losses(Generic[Tensor]):
         if self._predictions is not None:
             if micro and not micro.is_filler:
                 self._predictions[micro.key] = result
-            return engine.as_scalar(0.0)
+            return self._engine.as_scalar(0.0)
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         value, weight = result if is_pair else (result, micro.rows if micro else 1)
         if not engine.is_tensor(value) or any(size != 1 for size in value.shape):

@@ -71,11 +71,14 @@ def draw(seed, without=()):
     habits = {name for name in chance.sample(list(HABITS), chance.randint(2, 7)) if name not in without}
     if "add_group" in habits:  # torch's schedulers take no new group
         habits -= {"scheduler", "thaw"}
+    optimizer = chance.choice(["sgd", *OPTIMIZERS])
+    if optimizer == "fused_sgd":  # it fails on a parameter that joins a group late, in plain torch too
+        habits -= {"thaw"}
     accumulation = chance.choice([1, 2, 3])
     return Script(
         seed=seed,
         habits=tuple(sorted(habits)),
-        optimizer=chance.choice(["sgd", *OPTIMIZERS]),
+        optimizer=optimizer,
         clipping=chance.choice([None, None, 0.3]),
         rows=8 * accumulation,
         accumulation=accumulation,

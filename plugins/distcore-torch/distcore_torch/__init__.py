@@ -5,15 +5,41 @@ from typing import TYPE_CHECKING
 
 import distcore
 
-__all__ = ["Engine", "EngineStrategy", "ProcessGroupStrategy"]
+__all__ = [
+    "Engine",
+    "EngineStrategy",
+    "ModelSource",
+    "Parts",
+    "ProcessGroupStrategy",
+    "TorchEngine",
+    "TorchStrategy",
+    "compile_unit",
+    "match_by_members",
+    "reorder_scheduler_state",
+]
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.base import Engine
+    from distcore_torch.checkpoint.groups import match_by_members, reorder_scheduler_state
+    from distcore_torch.engine.base import Engine, ModelSource
+    from distcore_torch.engine.compiling import compile_unit
+    from distcore_torch.engine.parts import Parts
+    from distcore_torch.engine.torch_engine import TorchEngine
     from distcore_torch.group import ProcessGroupStrategy
     from distcore_torch.prepare import EngineStrategy
+    from distcore_torch.strategy import TorchStrategy
 else:
     __getattr__ = distcore.lazy_exports(
-        __name__, Engine="engine.base", EngineStrategy="prepare", ProcessGroupStrategy="group"
+        __name__,
+        Engine="engine.base",
+        EngineStrategy="prepare",
+        ModelSource="engine.base",
+        Parts="engine.parts",
+        ProcessGroupStrategy="group",
+        TorchEngine="engine.torch_engine",
+        TorchStrategy="strategy",
+        compile_unit="engine.compiling",
+        match_by_members="checkpoint.groups",
+        reorder_scheduler_state="checkpoint.groups",
     )
 
 

@@ -12,16 +12,24 @@ import distcore
 class TorchOptions(distcore.Options):
     """How the Engine uses torch's own machinery."""
 
-    find_unused_parameters: bool = Field(
-        False, description="DDP: let a step leave some parameters without a gradient, at the price of a graph search."
+    compile: bool = Field(
+        False, description="Compile each unit with `torch.compile`, or the whole model if it has no units."
     )
-    cast_parameters: bool = Field(
-        False,
-        description="FSDP2 with bf16 or fp16: gather parameters in that type, which halves their traffic. "
-        "Otherwise only autocast applies, as in every other layout.",
+    cast_parameters: bool | None = Field(
+        None,
+        description="FSDP2: gather parameters in the job's `precision`, which halves their traffic and memory. "
+        "It is on by default in bf16. With `false` only autocast applies, as in every other layout.",
     )
     units: tuple[str, ...] = Field(
-        (), description="The names of the module classes to shard one by one, where `prepare` is given no `units`."
+        (), description="The names of the module classes to shard one by one, where the script passes no `units`."
     )
-    recompute: bool = Field(False, description="Recompute the units' activations, as `prepare(recompute=True)` does.")
+    recompute: bool = Field(False, description="Recompute the units' activations, as `recompute=True` does.")
     schedule: Literal["1f1b", "gpipe"] = Field("1f1b", description="The order of a pipeline's passes.")
+    find_unused_parameters: bool = Field(
+        False, description="Not needed: with either value, a step may leave any parameter without a gradient."
+    )
+
+    def casts_parameters(self, plan: distcore.Plan) -> bool:
+        """Whether FSDP2 gathers parameters in half precision under ``plan``."""
+        is_wanted = plan.precision == "bf16" if self.cast_parameters is None else self.cast_parameters
+        return is_wanted and plan.parallel.zero_stage > 1 and plan.precision != "fp32"

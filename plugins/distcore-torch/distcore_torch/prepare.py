@@ -1,4 +1,4 @@
-"""What gives a backend ``engine``. Like any strategy, it imports no framework."""
+"""The base of every strategy that has an Engine on torch. Like any strategy, it imports no framework."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import distcore
 from distcore_torch.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
+    from torch.distributed.tensor.parallel import ParallelStyle
+
     from distcore_torch.engine.base import Engine, MakeOptimizer, ModelSource
     from distcore_torch.engine.parts import Classes, Layers
 
@@ -25,18 +27,19 @@ class EngineStrategy(ProcessGroupStrategy):
         self,
         model: ModelSource,
         make_optimizer: MakeOptimizer | None = None,
-        loss_fn: Callable[..., Any] | None = None,
+        loss_fn: Callable[..., object] | None = None,
         *,
         units: Classes | None = None,
         recompute: bool | Classes = False,
-        tensor_plan: Mapping[str, Any] | None = None,
+        tensor_plan: Mapping[str, str | ParallelStyle] | None = None,
         stages: Layers | Callable[[Any], Layers] | None = None,
     ) -> Engine:
         """Lay a model out over the ranks as the config says. It is a collective.
 
         Args:
             model: A module, or a function that makes one without every rank holding all of it.
-            make_optimizer: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``.
+            make_optimizer: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``. Without it,
+                the model is frozen and laid out for inference.
             loss_fn: From ``(model, *micro_batch)`` to a mean, or to ``(sum, weight)``.
             units: The module classes to shard one by one, or their names; by default, ``model._no_split_modules``.
             recompute: The classes whose activations are computed again in the backward pass; True means the units.

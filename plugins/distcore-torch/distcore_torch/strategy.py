@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import distcore
@@ -11,27 +12,43 @@ from distcore_torch.prepare import EngineStrategy
 
 if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
+    from distcore_torch.mesh import Mesh
+    from distcore_torch.options import TorchOptions
+
+#: Silences NCCL's advice against the unbatched sends that torch's own pipeline schedules make on purpose.
+_P2P_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
 
 
 class TorchStrategy(EngineStrategy):
-    """``native`` is the job's DeviceMesh, and ``prepare`` gives an Engine on torch's own DDP, FSDP2 and pipelines."""
+    """``native`` is the job's DeviceMesh, and ``engine`` gives an Engine on torch's own DDP, FSDP2 and pipelines."""
 
     name = "torch"
     Options = distcore.lazy_options("distcore_torch.options", "TorchOptions")
+    plan: distcore.Plan[TorchOptions]
+    native: Mesh
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "ddp": {"parallel.zero_stage": 0},
         "zero1": {"parallel.zero_stage": 1},
         "fsdp": {"parallel.zero_stage": 3},
+        "fsdp2": {"parallel.zero_stage": 3},
     }
-    supports = ("parallel", "batch", "precision", "gradient_clipping")
+    supports = ("parallel", "batch", "precision", "gradient_clipping", "collective_timeout")
 
     @classmethod
-    def check(cls, plan: distcore.Plan) -> Iterator[Finding]:
+    def check(cls, plan: distcore.Plan[TorchOptions]) -> Iterator[Finding]:
+        if "torch" not in plan.config.sections:  # reading the options imports pydantic, which slows every launch
+            return
         parallel, options = plan.parallel, plan.options
-        if options.cast_parameters and (parallel.zero_stage < 2 or plan.precision == "fp32"):
+        if options.cast_parameters and not options.casts_parameters(plan):
             message = f"it has no effect at zero_stage {parallel.zero_stage} in {plan.precision}"
             hint = "use zero_stage 2 or 3 with bf16 or fp16, or remove it"
             yield Finding.warning("unused-setting", "torch.cast_parameters", message, hint)
+
+    @classmethod
+    def rehearse(cls, run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:
+        from distcore_torch.rehearsal.run import rehearse
+
+        return rehearse(run_script, previous)
 
     def describe(self) -> Mapping[str, Any]:
         plan, parallel = self.plan, self.plan.parallel
@@ -42,13 +59,21 @@ class TorchStrategy(EngineStrategy):
             **({"reshard_after_forward": parallel.zero_stage == 3} if parallel.zero_stage > 1 else {}),
             "offload": parallel.offload,
             "micro_batch_num": parallel.micro_batch_num,
+            "global_size": plan.batch.global_size,
+            "micro_size": plan.batch.micro_size,
             "accumulation": plan.batch.accumulation,
             "precision": plan.precision,
             "gradient_clipping": plan.gradient_clipping,
+            "collective_timeout": plan.collective_timeout,
             **plan.options.model_dump(mode="json"),
+            "cast_parameters": plan.options.casts_parameters(plan),
         }
 
-    def build_native(self) -> Any:
+    def variables(self) -> Mapping[str, str]:
+        is_quieted = self.plan.parallel.pipeline_stage > 1 and _P2P_WARNING not in os.environ
+        return {**({_P2P_WARNING: "false"} if is_quieted else {}), **super().variables()}
+
+    def build_native(self) -> Mesh:
         if not self.is_set_up:
             raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
         from distcore_torch.mesh import Mesh

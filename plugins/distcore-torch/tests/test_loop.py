@@ -31,7 +31,7 @@ def test_means_are_weighed_by_their_samples(cases, layout):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "torch.bfloat16"), ("fp16", "torch.float16")])
 def test_mixed_precision_stays_near_fp32(cases, layout, precision, dtype):
     main, last = cases[f"{precision}, {layout}"]
-    assert last["types"] == ["in torch.float32", dtype]
+    assert last["types"] == [f"in {dtype if (precision, layout) == ('bf16', 'fsdp') else 'torch.float32'}", dtype]
     assert 1e-6 < main["distance"] < 0.01
     assert main["norms"][0] == pytest.approx(main["norms"][1], rel=0.02)
     overflows = [True] if precision == "fp16" else []  # its first step is made to
@@ -44,8 +44,8 @@ def test_a_trial_pass_before_prepare_leaves_no_trace(cases, layout):
     assert cases[f"tried, {layout}"][0] < 1e-6
 
 
-def test_fsdp_can_gather_in_the_low_precision(cases):
-    assert cases["cast"][0]["types"] == ["in torch.bfloat16", "torch.bfloat16"]
+def test_fsdp_can_gather_in_fp32(cases):
+    assert cases["cast"][0]["types"] == ["in torch.float32", "torch.bfloat16"]
     assert cases["cast"][0]["distance"] < 0.01
 
 

@@ -78,7 +78,11 @@ class Engine(ReleasedHooks):
 
     def step(self, *batch: object) -> float:
         self._warn_of_eval_mode()
-        return super().step(*batch)
+        try:
+            return super().step(*batch)
+        except BaseException:
+            self.losses.take_terms()  # a script may go on to the next batch, as after running out of memory
+            raise
 
     def backward(self, loss: torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]) -> None:
         self._warn_of_eval_mode()

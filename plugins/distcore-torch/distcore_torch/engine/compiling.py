@@ -32,6 +32,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def compile_unit(unit: nn.Module) -> None:
+    """Compile a module's forward pass in place, as ``torch.compile: true`` does for each unit."""
     compile_forward(unit, torch.compile)
     unit.forward = functools.partial(without_empty_cache, unit.forward)
 

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from distcore import MicroBatch
-from distcore_torch.engine.base import Engine
+from distcore_torch.engine.buffers import preserved_buffers
+from distcore_torch.engine.fillers import zero_loss
+
+if TYPE_CHECKING:
+    from distcore_torch.engine.base import Engine
+    from distcore_torch.engine.placement import Placement
 
 #: Each holds buffers for its activations. These are enough for training, evaluation, and a short batch of each.
 _KEPT_SCHEDULES = 4
+Schedule = Schedule1F1B | ScheduleGPipe
+#: A micro-batch and, on the first stage, the arguments with which the loss function calls the model.
+_Work = tuple[MicroBatch, tuple[object, ...]]
 
 
 class Pipeline:
@@ -22,66 +32,101 @@ class Pipeline:
     that neither the model's arguments nor its result need be plain tensors.
     """
 
-    def __init__(self, engine: Engine, stage: Any) -> None:
-        strategy = self._strategy = engine.strategy
-        self._model, self._stage = engine.model, stage
-        self._losses, self._autocast, self._tensors_in = engine.losses, engine.autocast, engine.tensors_in
-        self._group = strategy.native.get_group("pipeline")
-        self._is_first, self._is_last = self._group.rank() == 0, self._group.rank() == self._group.size() - 1
-        self._schedules: dict[Any, Any] = {}
-        self._queue: list[tuple[MicroBatch, tuple[Any, ...]]] = []
-        self._is_probing = False
-        self._buffers: list[tuple[Any, Any]] = []
-        self._layers, stage.forward = stage.forward, self._forward
+    def __init__(self, engine: Engine, placement: Placement) -> None:
+        self._engine, self._placement, self._strategy, self._stage = engine, placement, engine.strategy, placement.root
+        self._group = placement.mesh.get_group("pipeline")
+        self._is_first, self._is_last = placement.stage == 0, placement.stage == self._group.size() - 1
+        self._schedules: dict[tuple[bool, int, float], Schedule] = {}
+        self._queue: list[_Work] = []
+        self._is_probing, self._after_probe = False, ExitStack()
+        self._layers, self._stage.forward = self._stage.forward, self._forward
+
+    def forget_schedules(self) -> None:
+        """A schedule also fixes which activations get a gradient, which depends on what is frozen."""
+        self._schedules = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         """One pass. Micro-batches of unlike shapes go through one by one."""
-        with self._autocast():
-            work = [(micro, self._losses.inputs_for(self._model, micro)) for micro in micro_batches]
-        shapes = [tuple((each.shape, each.dtype) for each in self._tensors_in(inputs)) for _, inputs in work]
-        if self._everywhere(len(set(shapes)) == 1):
-            self._send(work, shapes[0], is_training)
+        engine = self._engine
+        with engine.autocast():
+            work = [
+                (micro, engine.losses.inputs_for(engine.model, micro) if self._is_first else ())
+                for micro in micro_batches
+                if not micro.is_filler
+            ]
+        table = self._exchange_shapes(work)
+        if self._placement.is_fsdp and any(table):  # each pass is then a collective of the data ranks
+            self._add_fillers(work, table, micro_batches[-1].filler())
+        shapes = table[self._strategy.data_rank or 0]
+        if all(len(set(row)) == 1 for row in (table if self._placement.is_fsdp else [shapes])):
+            self._run_schedule(work, shapes[0], is_training)
         else:
             for one, shape in zip(work, shapes, strict=True):
-                self._send([one], shape, is_training)
+                self._run_schedule([one], shape, is_training)
 
-    def _everywhere(self, is_true: bool) -> bool:
-        """Under FSDP2, each pass is a collective of the data ranks, which must therefore take the same path."""
-        is_sharded = self._strategy.plan.parallel.zero_stage > 1
-        return bool(self._strategy.all_reduce(float(is_true), "min")) if is_sharded else is_true
+    def _exchange_shapes(self, work: Sequence[_Work]) -> list[list[float]]:
+        """For each data rank, a checksum of the input shapes of each of its real micro-batches."""
+        plan = self._strategy.plan
+        count = plan.parallel.micro_batch_num
+        numbers = [0.0] * count * plan.layout.size("data")
+        if self._is_first and self._placement.mesh.get_local_rank("model") == 0:
+            for index, (_, inputs) in enumerate(work, count * (self._strategy.data_rank or 0)):
+                shapes = [(each.shape, each.dtype) for each in self._engine.tensors_in(inputs)]
+                numbers[index] = 1 + zlib.crc32(repr(shapes).encode())
+        sums = self._engine.sum_over_ranks(numbers)
+        return [[each for each in sums[start : start + count] if each] for start in range(0, len(sums), count)]
 
-    def _send(self, work: list[tuple[MicroBatch, tuple[Any, ...]]], shape: Any, is_training: bool) -> None:
-        key, held = (is_training, len(work), shape), []
+    def _add_fillers(self, work: list[_Work], table: list[list[float]], filler: MicroBatch) -> None:
+        """Fill up ``work`` and ``table``. A data rank repeats its first inputs, or with none, another rank's."""
+        engine, count = self._engine, max(map(len, table))
+        lender = next(rank for rank, row in enumerate(table) if row)
+        inputs = work[0][1] if work else ()
+        if not all(table):
+            is_lender = self._is_first and self._strategy.data_rank == lender
+            offers = self._strategy.all_gather(engine.map_tensors(engine.to_host, inputs) if is_lender else None)
+            if self._is_first and not work:
+                inputs = engine.map_tensors(engine.to_device, next(each for each in offers if each is not None))
+        work += [(filler, inputs)] * (count - len(work))
+        for row in table:
+            row += [(row or table[lender])[0]] * (count - len(row))
+
+    def _run_schedule(self, work: list[_Work], shape: float, is_training: bool) -> None:
+        key, earlier_gradients = (is_training, len(work), shape), []
         schedule = self._schedules.pop(key, None)
-        if not self._everywhere(schedule is not None):
+        if self._placement.is_fsdp and not self._strategy.all_reduce(float(schedule is not None), "min"):
+            schedule = None  # a new schedule runs one more pass, which every data rank must then run
+        if schedule is None:
             schedule, self._is_probing = self._make_schedule(len(work)), True
             for parameter in self._stage.parameters():  # the probe clears sharded gradients
-                held += [] if parameter.grad is None else [(parameter, parameter.grad)]
+                earlier_gradients += [] if parameter.grad is None else [(parameter, parameter.grad)]
                 parameter.grad = None
         self._schedules = dict([*self._schedules.items(), (key, schedule)][-_KEPT_SCHEDULES:])
         self._queue, placeholder = list(work), torch.zeros(len(work), device=self._strategy.device)
         run = schedule.step if is_training else schedule.eval
         run(*[placeholder] * self._is_first, target=placeholder if self._is_last else None, return_outputs=False)
-        for parameter, gradient in held:
+        for parameter, gradient in earlier_gradients:
             parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
-    def _make_schedule(self, count: int) -> Any:
+    def _make_schedule(self, count: int) -> Schedule:
         stages = self._group.size()
-        stage = PipelineStage(self._stage, self._group.rank(), stages, self._strategy.device, group=self._group)
-        is_1f1b = self._strategy.plan.options.schedule == "1f1b" and count >= stages
+        stage = PipelineStage(self._stage, self._placement.stage, stages, self._strategy.device, group=self._group)
+        is_1f1b = self._placement.options.schedule == "1f1b" and count >= stages
         return (Schedule1F1B if is_1f1b else ScheduleGPipe)(stage, count, lambda loss, _: loss, scale_grads=False)
 
-    def _forward(self, *received: Any) -> Any:
+    def _forward(self, *received: torch.Tensor) -> object:
+        engine = self._engine
+        self._after_probe.close()
         if self._is_probing:
             # A new schedule first learns its shapes from a pass over unset memory, which must leave no trace.
             self._is_probing, (micro, inputs) = False, self._queue[0]
-            self._buffers = [(buffer, buffer.clone()) for buffer in self._stage.buffers()]
+            self._after_probe.enter_context(preserved_buffers(self._stage.modules()))
             micro, received = micro.filler(), tuple(each.clone().zero_() for each in received)
         else:
             micro, inputs = self._queue.pop(0)
-            while self._buffers:
-                buffer, value = self._buffers.pop()
-                buffer.copy_(value)
-        with self._autocast():
+        with engine.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
             output = self._layers(*(inputs if self._is_first else received))
-            return self._losses.of_output(self._model, output, micro) if self._is_last else output
+            if not self._is_last:
+                return output
+            if micro.is_filler:
+                return zero_loss(engine.tensors_in(output), self._strategy.device)
+            return engine.losses.of_output(engine.model, output, micro).float()

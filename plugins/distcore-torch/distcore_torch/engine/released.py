@@ -25,7 +25,7 @@ _HELPERS = {
 
 
 class ReleasedHooks(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]):
-    """Each public hook calls the one that it has replaced, unless a backend overrides it."""
+    """Each public hook calls the one that it has replaced, unless a backend overrides the public one."""
 
     _build: Callable[[Any], None]
     _backward: Callable[[torch.Tensor], None]

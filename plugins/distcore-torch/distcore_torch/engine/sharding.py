@@ -5,12 +5,22 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 import distcore
+from distcore_torch.dtensors import is_spread
+from distcore_torch.engine import internals, precision
 from distcore_torch.engine.parts import refuse
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor.parallel import ParallelStyle
+
+#: With batch and instance normalisation, these layers need their weights in fp32 when their input or statistics are.
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class Slots:
@@ -19,21 +29,21 @@ class Slots:
     Sharding puts a new parameter in the places that it visits, which would undo the model's ties.
     """
 
-    def __init__(self, model: Any, stages: Iterable[Any]) -> None:
+    def __init__(self, model: nn.Module, stages: Iterable[nn.Module]) -> None:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self.places: dict[str, list[tuple[Any, str]]] = {name: [] for name in names.values()}
+        self.places: dict[str, list[tuple[nn.Module, str]]] = {name: [] for name in names.values()}
         for module in dict.fromkeys(module for root in (model, *stages) for module in root.modules()):
             for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self.places[names[id(parameter)]].append((module, attribute))
 
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, nn.Parameter]:
         return {name: getattr(*places[0]) for name, places in self.places.items()}
 
-    def within(self, root: Any) -> set[str]:
+    def within(self, root: nn.Module) -> set[str]:
         modules = set(root.modules())
         return {name for name, places in self.places.items() if any(module in modules for module, _ in places)}
 
-    def tie(self, root: Any) -> None:
+    def tie(self, root: nn.Module) -> None:
         """Where ``root`` holds a parameter, put that one in all of its places."""
         modules = set(root.modules())
         for places in self.places.values():
@@ -42,7 +52,9 @@ class Slots:
                     setattr(module, attribute, inside[0])
 
 
-def split_tensors(model: Any, plan: Mapping[str, Any] | None, mesh: Any, slots: Slots) -> None:
+def split_tensors(
+    model: nn.Module, plan: Mapping[str, str | ParallelStyle] | None, mesh: DeviceMesh, slots: Slots
+) -> None:
     from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
     if not plan:
@@ -71,26 +83,33 @@ def split_tensors(model: Any, plan: Mapping[str, Any] | None, mesh: Any, slots: 
 
 
 def _matches(name: str, pattern: str) -> bool:
-    parts, wanted = name.split("."), pattern.split(".")
+    parts, wanted = name.split("."), internals.without_wrapper_names(pattern).split(".")
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
-def shard(root: Any, units: Iterable[Any], slots: Slots, mesh: Any, plan: distcore.Plan) -> None:
-    """FSDP2 for the units inside ``root``, then for the rest of it. Scalars, which it cannot split, stay whole."""
+def shard(
+    root: nn.Module, units: Iterable[nn.Module], slots: Slots, mesh: DeviceMesh, plan: distcore.Plan, casts: bool
+) -> None:
+    """FSDP2 for the units inside ``root``, then for the rest of it. With ``casts``, it gathers in half precision."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     for parameter in root.parameters():
         if not parameter.is_contiguous():  # as in channels_last, which FSDP2 cannot split
             parameter.data = parameter.data.contiguous()
-    settings = {
+    whole = {parameter for parameter in root.parameters() if not parameter.ndim}  # FSDP2 cannot split a scalar
+    for module in root.modules() if casts else ():
+        if isinstance(module, _NORMS) or hasattr(module, "track_running_stats"):
+            whole.update(parameter for parameter in module.parameters(recurse=False) if not is_spread(parameter))
+    settings: dict[str, Any] = {
         "mesh": mesh["replicate", "shard"] if plan.layout.size("replicate") > 1 else mesh["shard"],
-        "ignored_params": {parameter for parameter in root.parameters() if not parameter.ndim},
+        "ignored_params": whole,
     }
     if plan.parallel.offload == "cpu":
         settings["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
-    if plan.options.cast_parameters and plan.precision != "fp32":
-        dtype = torch.bfloat16 if plan.precision == "bf16" else torch.float16
-        settings["mp_policy"] = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    if casts:  # inputs such as timestamps and positions lose too much in half precision, so autocast decides for them
+        settings["mp_policy"] = MixedPrecisionPolicy(
+            param_dtype=precision.HALF_TYPES[plan.precision], reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
     inside, reshards = set(root.modules()), plan.parallel.zero_stage == 3
     ties = [{module for module, _ in places} & inside for places in slots.places.values() if len(places) > 1]
     for unit in units:

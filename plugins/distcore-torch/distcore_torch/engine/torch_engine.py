@@ -2,281 +2,266 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import distcore
 from distcore import MicroBatch
-from distcore_torch.checkpoint import randomness
-from distcore_torch.dtensors import is_spread, local
-from distcore_torch.engine import gradients, sharding, weights
-from distcore_torch.engine.base import Engine
-from distcore_torch.engine.parts import refuse
+from distcore_torch.engine import gradients
+from distcore_torch.engine.base import Engine, ModelSource
+from distcore_torch.engine.ddp import Replicated
+from distcore_torch.engine.fillers import zero_loss
+from distcore_torch.engine.placement import Placement
+from distcore_torch.engine.readback import LossSums
+from distcore_torch.engine.unsplit import UnsplitParameters
+from distcore_torch.engine.update import PendingNorm, Updater
+from distcore_torch.engine.usage import GradientLog
 
 if TYPE_CHECKING:
     from distcore_torch.checkpoint.writing import BackgroundWriter
+    from distcore_torch.engine.fsdp import FullySharded
+    from distcore_torch.engine.pipeline import Pipeline
 
-
-class _Around(nn.Module):  # type: ignore[misc]
-    """What DDP wraps, so that the loss function gets the model itself, with all of its methods."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, call: Callable[[], Any]) -> Any:
-        return call()
+#: The strategies that have a model under FSDP2. Any Engine's loss function may call that model, as a student's does.
+_SHARDING_STRATEGIES: list[distcore.Strategy] = []
 
 
 class TorchEngine(Engine):
     """Every layout of the ``torch`` backend."""
 
-    _ddp: Any = None
-    _pipeline: Any = None
+    _ddp: Replicated | None = None
+    _fsdp: FullySharded | None = None
+    _pipeline: Pipeline | None = None
+    _unsplit: UnsplitParameters | None = None
     _background: BackgroundWriter | None = None
-    _owners: gradients.Owners | None = None
+    _sums: LossSums | None = None
+    _pending_norm: PendingNorm | None = None
 
-    def lay_out(self, model: Any) -> None:
-        strategy, plan, mesh = self.strategy, self.strategy.plan, self.strategy.native
-        parallel, device = plan.parallel, strategy.device
-        self._is_fsdp = parallel.zero_stage > 1
-        self._is_split = self._is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
+    def lay_out(self, model: ModelSource) -> None:
+        plan = self.strategy.plan
+        placement = self._placement = Placement(self.strategy, model, self.parts)
+        self.model, self._log, self._updater = placement.model, GradientLog(), Updater(placement)
         self._is_fp16 = plan.precision == "fp16"
         self.losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
-        values = None
-        if self._is_split and not isinstance(model, nn.Module):
-            model, values = self.build_on_meta_device(model)
-        else:
-            model = model if isinstance(model, nn.Module) else model()
-            self.require_same_model(model)
-            weights.copy_from_main(list(model.parameters()), device)
-        weights.copy_from_main(list(model.buffers()), device)
-        self.model = model
-        stages = self.parts.split(model, parallel.pipeline_stage) if parallel.pipeline_stage > 1 else [model]
-        self._root = stages[mesh.get_local_rank("pipeline")]
-        slots = sharding.Slots(model, stages)
-        holdings, held = [slots.within(stage) for stage in stages], slots.within(self._root)
-        self._split(slots, held)
-        parameters = slots.parameters()
-        if values is not None:
-            weights.fill(parameters, held, values, device, "cpu" if parallel.offload == "cpu" else device)
-        if not self._is_fsdp:
-            for module in self._root.modules():
-                _move(module, device)
-        self._names = {parameter: name for name, parameter in parameters.items()}
-        self._held = [parameter for name, parameter in parameters.items() if name in held]
-        self._foreign = {id(each) for stage in stages for each in (*stage.modules(), *stage.parameters())}
-        self._foreign -= {id(each) for each in (*self._root.modules(), *self._held)}
-        self._find_ties(parameters, holdings)
-        self._adopt(self.create_optimizer(model))
-        self._wrap()
+        self._has_synchronized_norm = any(isinstance(each, nn.SyncBatchNorm) for each in self.model.modules())
+        if (optimizer := self.create_optimizer(self.model)) is not None:
+            self._updater.follow(optimizer)
+        self._trainable = [parameter.requires_grad for parameter in placement.parameters]
+        self._averaged_by_ddp: set[int] = set()
+        self._has_trained = False
+        if placement.is_fsdp:
+            from distcore_torch.engine.fsdp import FullySharded
 
-    def _split(self, slots: sharding.Slots, held: set[str]) -> None:
-        strategy, plan, parts = self.strategy, self.strategy.plan, self.parts
-        if parts.units is None and plan.options.units:
-            parts = dataclasses.replace(parts, units=plan.options.units)
-        dataclasses.replace(parts, recompute=parts.recompute or plan.options.recompute).apply_recompute(self.model)
-        units = parts.find_units(self.model)
-        for name, parameter in slots.parameters().items():
-            if name not in held:
-                weights.move_to_meta_device(parameter)
+            self._fsdp = FullySharded(placement, self._log, self.autocast, self.tensors_in)
+            _SHARDING_STRATEGIES[:] = [*(each for each in _SHARDING_STRATEGIES if each.is_set_up), self.strategy]
         if plan.parallel.model_parallel > 1:
-            mesh = strategy.native["model"]
-            sharding.split_tensors(self.model, parts.tensor_plan, mesh, slots)
-            # These ranks repeat whatever is not split, and would drift apart with different dropout masks.
-            states = strategy.all_gather(randomness.capture(strategy.device))[int(mesh.mesh[0])]
-            randomness.restore({name: states[name] for name in ("cpu", strategy.device.type)}, strategy.device)
-        if self._is_fsdp:
-            sharding.shard(self._root, units, slots, strategy.native, plan)
-
-    def _find_ties(self, parameters: Mapping[str, Any], holdings: Sequence[set[str]]) -> None:
-        """For each set of stages that share parameters, a group in which to add up their gradients."""
-        shared = defaultdict(list)
-        for name, parameter in parameters.items():
-            if len(stages := tuple(stage for stage, names in enumerate(holdings) if name in names)) > 1:
-                shared[stages].append(parameter)
-        self._ties = []
-        self._stages_holding: dict[Any, int] = {}
-        for stages, tied in shared.items():
-            ranks = [[line[stage] for stage in stages] for line in self.strategy.plan.layout.groups("pipeline")]
-            if (group := dist.new_subgroups_by_enumeration(ranks)[0]) is not None:
-                self._ties.append((group, tied))
-                self._stages_holding |= dict.fromkeys(tied, len(stages))
-
-    def _adopt(self, optimizer: Any) -> None:
-        given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if given - self._names.keys():
-            hint = "take the parameters from make_optimizer's argument, and put any others in the model"
-            refuse("make_optimizer", "the optimizer holds a parameter that the prepared model lacks", hint)
-        self._trained = own = [parameter for parameter in self._held if parameter in given]
-        if self.strategy.plan.parallel.zero_stage == 1:
-            self._owners = gradients.Owners(self._trained, self.strategy.native.get_group("shard"))
-            own = self._owners.own
-        gradients.narrow(optimizer, own)
-        ranks = self.strategy.plan.world_size // self.strategy.plan.parallel.pipeline_stage if self._is_split else 1
-        self._copies = [
-            ranks // gradients.shares_of(each) * self._stages_holding.get(each, 1) for each in self._trained
-        ]
-
-    def _wrap(self) -> None:
-        plan = self.strategy.plan
-        #: What torch will not average over the data ranks by itself.
-        self._unreduced = [each for each in self._trained if not (self._is_fsdp and each.ndim)]
-        self._reduced_by_ddp: set[Any] = set()
+            self._unsplit = UnsplitParameters(placement)
         if plan.parallel.pipeline_stage > 1:
             from distcore_torch.engine.pipeline import Pipeline
 
-            self._pipeline = Pipeline(self, self._root)
-        elif not self._is_split and plan.world_size > 1:
-            self._ddp = nn.parallel.DistributedDataParallel(
-                _Around(self.model),
-                init_sync=False,
-                gradient_as_bucket_view=True,
-                find_unused_parameters=plan.options.find_unused_parameters,
-            )
-            self._known_to_ddp = {each for each in self._held if each.requires_grad}
+            self._pipeline = Pipeline(self, placement)
+        if not placement.is_split and plan.world_size > 1 and any(self._trainable):
+            self._ddp = Replicated(self.model, placement.parameters, self._log)
+
+    @property
+    def needs_fillers(self) -> bool:
+        has_collectives = self._has_synchronized_norm or any(each.is_set_up for each in _SHARDING_STRATEGIES)
+        return self._pipeline is not None or (has_collectives and self.strategy.plan.layout.size("data") > 1)
+
+    def loss_of_empty_share(self) -> torch.Tensor:
+        return zero_loss([], self.strategy.device)
 
     def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
-        count = self.strategy.plan.parallel.micro_batch_num
-        if self._pipeline is not None:
-            for start in range(0, len(micro_batches), count):
-                self._pipeline.run(micro_batches[start : start + count], is_training)
-        elif not is_training:
-            super().run_micro_batches(micro_batches, is_training)
-        else:
-            micro_batches = self.arrange_fillers(micro_batches)
-            for number, micro in enumerate(micro_batches, 1):
-                self._train_on(micro, is_last=number == len(micro_batches))
+        if is_training and not self.losses:
+            self._begin_step()
+        with self._running_the_model(is_training):
+            if self._pipeline is not None:
+                count = self.strategy.plan.parallel.micro_batch_num
+                for start in range(0, len(micro_batches), count):
+                    self._pipeline.run(micro_batches[start : start + count], is_training)
+            elif is_training:
+                micro_batches = self.arrange_fillers(micro_batches)
+                for number, micro in enumerate(micro_batches, 1):
+                    self._train_on(micro, is_last=number == len(micro_batches))
+            else:
+                super().run_micro_batches(micro_batches, is_training)
+
+    @contextmanager
+    def _running_the_model(self, is_training: bool) -> Iterator[None]:
+        if self._fsdp is None:
+            yield
+            return
+        may_differ = self._pipeline is None and self.strategy.plan.layout.size("data") > 1
+        self._fsdp.is_in_pass, self._fsdp.compares_each_unit = (
+            True,
+            may_differ and is_training and not self._has_trained,
+        )
+        try:
+            yield
+        finally:
+            self._fsdp.is_in_pass = self._fsdp.compares_each_unit = False
+
+    def _begin_step(self) -> None:
+        """Drop the gradients that the script's own backward passes, or another Engine's, have left."""
+        self._clear_gradients()
+        self._log.take()
+        self._sums = None
+        if (trainable := [parameter.requires_grad for parameter in self._placement.parameters]) != self._trainable:
+            self._trainable = trainable
+            if self._fsdp:
+                self._fsdp.refresh_gradient_types()
+            if self._pipeline:
+                self._pipeline.forget_schedules()
+
+    def _clear_gradients(self) -> None:
+        for parameter in self._placement.parameters:
+            parameter.grad = None
 
     def _train_on(self, micro: MicroBatch, is_last: bool) -> None:
-        if self._is_fsdp and self.strategy.plan.parallel.zero_stage == 2:
-            self._root.set_reshard_after_backward(is_last)
-        if self._is_fsdp and self.strategy.plan.layout.size("replicate") > 1:
-            self._root.set_requires_all_reduce(is_last)
+        if self._fsdp:
+            self._fsdp.before_micro_batch(is_last)
         forward = partial(self.losses.of, self.model, micro)
-        with nullcontext() if is_last or self._ddp is None else self._ddp.no_sync():
+        with self._ddp.averaging(is_last) if self._ddp else nullcontext():
             with self.autocast():
-                loss = forward() if self._ddp is None else self._ddp(forward)
-            self.add_gradients(loss)
-        if is_last and self._ddp is not None:
-            self._reduced_by_ddp = self._known_to_ddp
+                loss = self._ddp.forward(forward) if self._ddp else forward()
+            if self._fsdp:
+                self._fsdp.after_forward()
+            if is_last:  # the copy is queued before the backward pass, so the wait for it ends with the forward pass
+                self._sums = LossSums(self)
+            reached = self._run_backward(loss)
+        if is_last and self._ddp:
+            self._ddp.finish_averaging(reached)
+            self._averaged_by_ddp = self._ddp.averaged
 
-    def add_gradients(self, loss: Any) -> None:
+    def add_gradients(self, loss: torch.Tensor) -> None:
+        if len(self.losses) == 1:
+            self._begin_step()
+        self._run_backward(loss)
+
+    def _run_backward(self, loss: torch.Tensor) -> set[int]:
         loss.backward()
+        reached = self._log.end_pass()
+        if self._fsdp:
+            self._fsdp.after_backward(reached)
+        return reached
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
+        sums, self._sums = self._sums or LossSums(self), None
+        if self.strategy.plan.world_size == 1:
+            norm = self._update_with(self._agree_on_step([])[1], sums.divide_by_weight(self.losses.expected))
+            return *sums.wait(), norm
+        # The device runs the backward pass meanwhile, since neither this wait nor the exchange depends on that.
+        totals, used = self._agree_on_step(sums.wait())
+        total, weight, samples = (each / self.strategy.plan.parallel.model_parallel for each in totals)
+        return total, weight, samples, self._update_with(used, self.losses.expected / weight if weight else 0.0)
+
     def apply_gradients(self, scale: float) -> float:
-        self._reduce()
-        scale /= self.losses.scale
-        by_copies = defaultdict(list)
-        for parameter, copies in zip(self._trained, self._copies, strict=True):
-            if parameter.grad is not None:
-                by_copies[copies].append(local(parameter.grad))
-        squares = [gradients.squared_norm(by_copies)]
-        norm = math.sqrt((self.strategy._sum(squares) if self._is_split else squares)[0]) * scale
-        if math.isfinite(norm):
-            if limit := self.strategy.plan.gradient_clipping:
-                scale *= min(limit / (norm + 1e-6), 1.0)
-            for same in by_copies.values() if scale != 1 else ():
-                for gradient in same:
-                    gradient.mul_(scale)
-            self._step_optimizer()
-        if self._is_fp16:  # GradScaler's rule; its own verdict is each rank's, where a stage needs the job's
+        return float(self._update_with(self._agree_on_step([])[1], scale))
+
+    def _agree_on_step(self, numbers: Sequence[float]) -> tuple[Sequence[float], set[int]]:
+        """In one collective on the host: the sums of ``numbers``, and the parameters that any rank has used."""
+        placement = self._placement
+        if self._fsdp and self._pipeline:
+            self._fsdp.after_backward(self._log.end_pass())
+        used = self._log.take()
+        if not self._ddp:
+            used.update(index for index in placement.unsharded if placement.parameters[index].grad is not None)
+        if self.strategy.plan.world_size == 1:
+            return numbers, used
+        checksums = self._fsdp.checksums() if self._fsdp else []
+        sums = self.sum_over_ranks([*numbers, *checksums, *(index in used for index in range(len(placement.names)))])
+        if self._fsdp:
+            self._fsdp.require_same_path(sums[len(numbers) : len(numbers) + len(checksums)], used)
+        counts = sums[len(numbers) + len(checksums) :]
+        return sums[: len(numbers)], {index for index, count in enumerate(counts) if count}
+
+    @torch.no_grad()
+    def _update_with(self, used: set[int], scale: float | torch.Tensor) -> SupportsFloat:
+        self._follow_script()
+        self._reduce(used)
+        norm = self._updater.apply(scale if self.losses.scale == 1 else scale / self.losses.scale, self.scheduler)
+        self._pending_norm, self._has_trained = norm if isinstance(norm, PendingNorm) else None, True
+        if self._is_fp16:  # GradScaler's rule; GradScaler itself judges each rank alone, and a stage needs the job's
             self._good_steps = (self._good_steps + 1) % 2000 if math.isfinite(norm) else 0
             self.losses.scale *= 1 if self._good_steps else 2 if math.isfinite(norm) else 0.5
-        for parameter in self._held:
-            parameter.grad = None
+        self._clear_gradients()
         return norm
 
-    def _reduce(self) -> None:
-        device, group = self.strategy.device, self.strategy.native.get_group("data")
-        if self.strategy.plan.parallel.model_parallel > 1:
-            gradients.settle(self._trained)
-        left = [each for each in self._unreduced if each.requires_grad and each not in self._reduced_by_ddp]
-        gradients.add_up(left, group, device, group.size())
-        self._reduced_by_ddp = set()
-        for stages, tied in self._ties:
-            gradients.add_up(tied, stages, device)
+    def _follow_script(self) -> None:
+        """Since the last step, the script may have called the model, thawed a parameter or added a group."""
+        if self._fsdp:
+            self._fsdp.reshard()
+        if self.optimizer is not None:
+            self._updater.follow(self.optimizer)
+            self._updater.widen_thawed()
 
-    def _step_optimizer(self) -> None:
-        if self._is_fsdp or self.strategy.plan.parallel.model_parallel > 1:
-            from torch.distributed.tensor.experimental import implicit_replication
+    def _reduce(self, used: set[int]) -> None:
+        """Finish every sum over ranks that torch has not made. What no rank has used is left without a gradient."""
+        placement, device = self._placement, self.strategy.device
+        parameters, group = placement.parameters, placement.mesh.get_group("data")
+        for index in placement.held:
+            if index not in used:
+                parameters[index].grad = None
+        if self._unsplit:
+            gradients.finish_pending_sums(parameters)
+        left, self._averaged_by_ddp = (used & placement.unsharded) - self._averaged_by_ddp, set()
+        gradients.add_up([parameters[index] for index in sorted(left)], group, device, group.size())
+        if self._unsplit:
+            self._unsplit.complete_gradients(used)
+        for stages, tied in placement.ties:
+            gradients.add_up([parameters[index] for index in tied if index in used], stages, device)
 
-            with implicit_replication():  # a foreach optimizer meets split and whole parameters in one list
-                self.optimizer.step()
+    def step_scheduler(self) -> None:
+        if self._pending_norm is None or isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            super().step_scheduler()
         else:
-            self.optimizer.step()
-        if self._owners is not None:
-            self._owners.publish()
+            self._pending_norm.step_scheduler(self.scheduler, super().step_scheduler)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self._entries()
+        self._follow_script()
+        self._placement.state()  # for its effect: every rank gets the buffers that would be exported
         try:
             with super().evaluating():
                 yield
+            if self._fsdp:
+                self._fsdp.require_same_path(self.sum_over_ranks(self._fsdp.checksums()))
         finally:
-            self._reshard()
+            if self._fsdp:
+                self._fsdp.reshard()
 
-    def _reshard(self) -> None:
-        """A forward pass with no backward leaves FSDP2's parameters gathered."""
-        for module in self._root.modules() if self._is_fsdp else ():
-            if hasattr(module, "reshard"):
-                module.reshard()
-
-    def _entries(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The model's state, and this stage's part of it. Buffers become those of data rank 0, as under DDP."""
-        self._reshard()
-        entries, modules = self.model.state_dict(keep_vars=True), dict(self.model.named_modules(remove_duplicate=False))
-        own = {
-            name: value
-            for name, value in entries.items()
-            if id(value if isinstance(value, nn.Parameter) else modules.get(name.rpartition(".")[0]))
-            not in self._foreign
-        }
-        buffers = [value for value in own.values() if torch.is_tensor(value) and not isinstance(value, nn.Parameter)]
-        weights.copy_from_main(buffers, self.strategy.device, self.strategy.native.get_group("data"))
-        return entries, own
-
-    def _stored_entries(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Like ``_entries``, with each tied parameter once."""
-        entries, own = self._entries()
-        aliases = {n for n, value in entries.items() if isinstance(value, nn.Parameter) and self._names[value] != n}
-        return {n: entries[n] for n in entries if n not in aliases}, {n: own[n] for n in own if n not in aliases}
-
-    def _to_save(self) -> dict[str, object]:
+    def _state_to_save(self) -> dict[str, object]:
         from distcore_torch.checkpoint import state
 
+        self._follow_script()
         scale = (self.losses.scale, self._good_steps) if self._is_fp16 else None
-        return state.flatten(self, self._stored_entries()[1], self._names, {"loss_scale": scale})
+        return state.flatten(self, self._placement.stored_state()[1], self._placement.name_of, {"loss_scale": scale})
 
     def write_state(self, folder: Path) -> Iterable[Path]:
         from distcore_torch.checkpoint import writing
 
-        return writing.write(folder, self._to_save())
+        return writing.write(folder, self._state_to_save())
 
     def start_writing_state(self, folder: Path) -> distcore.BackgroundWrite:
         from distcore_torch.checkpoint import writing
 
         self._background = self._background or writing.BackgroundWriter(self.strategy)
-        return self._background.start(folder, self._to_save())
+        return self._background.start(folder, self._state_to_save())
 
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         from distcore_torch.checkpoint import state
 
-        entries, own = self._stored_entries()
-        shapes = {name: value.shape if torch.is_tensor(value) else None for name, value in entries.items()}
-        objects, loop, self._saved_group_of = state.load(self, folder, shapes, own, self._names)
+        self._follow_script()
+        whole, own = self._placement.stored_state()
+        shapes = {name: value.shape if torch.is_tensor(value) else None for name, value in whole.items()}
+        objects, loop, self._saved_group_of = state.load(self, folder, shapes, own, self._placement.name_of)
         if objects:
             self.model.load_state_dict(objects, strict=False)
         if self._is_fp16 and loop["loss_scale"]:
@@ -288,26 +273,5 @@ class TorchEngine(Engine):
         super().restore_scheduler(groups.reorder_scheduler_state(state, self._saved_group_of))
 
     def full_state(self) -> dict[str, Any]:
-        strategy, (entries, own) = self.strategy, self._entries()
-        is_collector = strategy.data_rank == 0 and strategy.native.get_local_rank("model") == 0
-        wholes: dict[int, Any] = {}
-        for value in own.values():
-            if torch.is_tensor(value) and id(value) not in wholes:
-                whole = value.detach().to(strategy.device).full_tensor() if is_spread(value) else value.detach()
-                wholes[id(value)] = whole.to("cpu", copy=True) if is_collector else None
-        state = {name: wholes.get(id(value), value) for name, value in own.items() if is_collector}
-        if self._pipeline is not None:
-            parts: Any = [None] * strategy.plan.world_size if strategy.is_main else None
-            dist.gather_object({} if strategy.is_main else state, parts, group=strategy._group(), dst=0)
-            for part in parts or ():
-                state = part | state
-        return {name: state[name] for name in entries} if strategy.is_main else {}
-
-
-def _move(module: Any, device: Any) -> None:
-    """One module's own tensors. ``Module.to`` would also replace a tensor-parallel parameter."""
-    for name, buffer in module.named_buffers(recurse=False):
-        setattr(module, name, buffer.to(device))
-    for parameter in module.parameters(recurse=False):
-        if not is_spread(parameter):
-            parameter.data = parameter.data.to(device)
+        self._follow_script()
+        return self._placement.gather_state()

@@ -42,7 +42,7 @@ def descend(model, loss):
 
 def against(engine, expected):
     state = engine.full_state()
-    return toy.distance(state, expected) if state else 0.0
+    return toy.distance(state, expected) if engine.strategy.is_main else 0.0
 
 
 def own_loop(parallel):
@@ -206,7 +206,7 @@ class Uneven(nn.Module):
 def odd_parameters(parallel):
     """One is a scalar, one is never used, one is not contiguous, and one is thawed after the first step."""
     (x, y), expected = data(), Uneven()
-    with toy.strategy_for(parallel, gradient_clipping=None, torch={"find_unused_parameters": True}) as strategy:
+    with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
         engine = strategy.prepare(Uneven(), sgd, mse)
         for _ in range(2):
             descend(expected, mse(expected, x, y))
@@ -289,7 +289,7 @@ toy.report(
             for name in ("ddp", "fsdp", "pipeline")
         },
         **{f"tried, {name}": partial(tried_before, LAYOUTS[name]) for name in ("ddp", "fsdp", "pipeline")},
-        "cast": partial(precision, "bf16", FSDP, cast_parameters=True),
+        "cast": partial(precision, "bf16", FSDP, cast_parameters=False),
         **{f"odd, {name}": partial(odd_parameters, LAYOUTS[name]) for name in ("ddp", "zero1", "fsdp")},
         **{f"export, {name}": partial(export, LAYOUTS[name]) for name in ("fsdp", "pipeline")},
         **{axis: partial(mesh_axes, f"{axis}_parallel", axis) for axis in ("context", "expert")},

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import distcore
+from distcore.testing import weight_difference
 
 VOCABULARY, WIDTH, ROWS, CLIP = 22, 8, 16, 0.5
 
@@ -101,7 +102,7 @@ def plain(batches):
 def distance(state, model):
     expected = model.state_dict()
     assert list(state) == list(expected)
-    return max((state[name] - expected[name]).abs().max().item() for name in expected)
+    return weight_difference(state, expected)
 
 
 def strategy_for(parallel=(), **config):

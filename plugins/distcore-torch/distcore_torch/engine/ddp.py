@@ -1,0 +1,63 @@
+"""DistributedDataParallel, for a model that may leave any parameter unused on any rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from distcore_torch.engine.usage import GradientLog, thawed
+
+
+class _CallsLossFunction(nn.Module):
+    """What DDP wraps, so that the loss function gets the model itself, with all of its methods."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, call: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return call()
+
+
+class _ReachWithoutGradient(torch.autograd.Function):
+    """Its backward pass runs the parameters' hooks, which tell DDP that they are ready, and adds nothing to them."""
+
+    @staticmethod
+    def forward(context: object, *parameters: torch.Tensor) -> torch.Tensor:
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: torch.autograd.function.FunctionCtx, *_: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)  # type: ignore[attr-defined]
+
+
+class Replicated:
+    """DDP's ``find_unused_parameters`` searches the graph at every step; this costs nothing until one is unused."""
+
+    def __init__(self, model: nn.Module, parameters: Sequence[nn.Parameter], log: GradientLog) -> None:
+        self._parameters = parameters
+        #: The parameters that DDP averages: those that were trainable when it was made.
+        self.averaged = {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
+        self._sparse = {each.weight for each in model.modules() if getattr(each, "sparse", None) is True}
+        self.forward = nn.parallel.DistributedDataParallel(
+            _CallsLossFunction(model), init_sync=False, gradient_as_bucket_view=True
+        )
+        for index, parameter in enumerate(parameters):
+            log.watch(index, parameter)
+
+    def averaging(self, is_last: bool) -> AbstractContextManager[object]:
+        """The context for a micro-batch. Only a step's last one communicates."""
+        return nullcontext() if is_last else self.forward.no_sync()
+
+    def finish_averaging(self, reached: set[int]) -> None:
+        """After the last backward pass, which DDP ends only once it has heard from every parameter."""
+        if not (unused := [self._parameters[index] for index in sorted(self.averaged - reached)]):
+            return
+        for parameter in self._sparse.intersection(unused):
+            if parameter.grad is None:  # DDP fills in a missing gradient only if it is dense
+                parameter.grad = torch.zeros_like(parameter).to_sparse(1)
+        with thawed(unused):
+            _ReachWithoutGradient.apply(*unused).backward()

@@ -1,0 +1,186 @@
+"""Lay a model out over the ranks, and know afterwards where each of its tensors is."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import distcore
+from distcore_torch.checkpoint import randomness
+from distcore_torch.dtensors import is_spread
+from distcore_torch.engine import compiling, sharding, weights
+from distcore_torch.engine.parts import Parts, Stage
+from distcore_torch.mesh import Mesh
+from distcore_torch.options import TorchOptions
+
+if TYPE_CHECKING:
+    from distcore_torch.engine.base import ModelSource
+    from distcore_torch.group import ProcessGroupStrategy
+
+State = dict[str, Any]
+
+
+class Placement:
+    """A parameter is known by its position in ``parameters``, which is the same on every rank."""
+
+    def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts) -> None:
+        plan, parallel, device = strategy.plan, strategy.plan.parallel, strategy.device
+        self.strategy = strategy
+        if isinstance(plan.options, TorchOptions):
+            self.options, self.mesh = plan.options, strategy.native
+        else:  # another backend runs this Engine, and has a `native` of its own
+            self.options, self.mesh = plan.sections.get("torch") or TorchOptions(), Mesh(device.type, plan)
+        self.is_fsdp = parallel.zero_stage > 1
+        #: Whether any rank lacks a part of the model.
+        self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
+        self.casts_parameters = self.options.casts_parameters(plan)
+        self.model, values = self._build(source)
+        stages = parts.split(self.model, parallel.pipeline_stage) if parallel.pipeline_stage > 1 else [self.model]
+        self.stage: int = self.mesh.get_local_rank("pipeline")
+        #: What this rank runs: the model, or its stage of it.
+        self.root = stages[self.stage]
+        self._slots = sharding.Slots(self.model, stages)
+        holdings = [self._slots.within(stage) for stage in stages]
+        self._split(parts, holdings[self.stage])
+        by_name = self._slots.parameters()
+        if values is not None:
+            shard_device = torch.device("cpu") if parallel.offload == "cpu" else device
+            weights.fill(by_name, holdings[self.stage], values, device, shard_device)
+        for module in self.root.modules():
+            _move(module, device)
+        self.names, self.parameters = list(by_name), list(by_name.values())
+        self.name_of = dict(zip(self.parameters, self.names, strict=True))
+        #: The parameters of this rank's stage.
+        self.held = [index for index, name in enumerate(self.names) if name in holdings[self.stage]]
+        #: Those of them that FSDP2 does not manage, so that it does not average their gradients either.
+        self.unsharded = {index for index in self.held if not (self.is_fsdp and _is_sharded(self.parameters[index]))}
+        #: For each parameter, the number of stages that use it.
+        self.stage_counts = [sum(name in names for names in holdings) for name in self.names]
+        #: Parameters that this stage shares with others, with the group in which to add up their gradients.
+        self.ties = self._find_ties(holdings)
+        own = (*self.root.modules(), *(self.parameters[index] for index in self.held))
+        self._in_other_stages = {id(each) for stage in stages for each in (*stage.modules(), *stage.parameters())}
+        self._in_other_stages -= {id(each) for each in own}
+        if len(stages) > 1:
+            self.model.register_forward_pre_hook(_refuse_call_in_pipeline)
+
+    def _build(self, source: ModelSource) -> tuple[nn.Module, dict[str, torch.Tensor] | None]:
+        """The model; and where its parameters are on the meta device, the values that the main rank has for them."""
+        values = None
+        if self.is_split and not isinstance(source, nn.Module):
+            model, values = weights.build_on_meta_device(self.strategy, source)
+        else:
+            model = source if isinstance(source, nn.Module) else source()
+            weights.require_same(self.strategy, model)
+            weights.copy_from_main(model.parameters(), self.strategy.device)
+        weights.copy_from_main(model.buffers(), self.strategy.device)
+        return model, values
+
+    def _split(self, parts: Parts, held: set[str]) -> None:
+        strategy, plan, options = self.strategy, self.strategy.plan, self.options
+        units = options.units if parts.units is None and options.units else parts.units
+        parts = dataclasses.replace(parts, units=units, recompute=parts.recompute or options.recompute)
+        if options.compile and isinstance(self.root, Stage) and not parts.find_units(self.model):
+            for layer in self.root.held:  # a pipeline never calls the model itself
+                compiling.compile_unit(layer)
+        elif options.compile:
+            parts.apply_compile(self.model)
+        parts.apply_recompute(self.model)
+        for name, parameter in self._slots.parameters().items():
+            if name not in held:
+                weights.move_to_meta_device(parameter)
+        if plan.parallel.model_parallel > 1:
+            mesh = self.mesh["model"]
+            sharding.split_tensors(self.model, parts.tensor_plan, mesh, self._slots)
+            # These ranks repeat whatever is not split, and would drift apart with different dropout masks.
+            states = strategy.all_gather(randomness.capture(strategy.device))[int(mesh.mesh[0])]
+            randomness.restore({name: states[name] for name in ("cpu", strategy.device.type)}, strategy.device)
+        if self.is_fsdp:
+            sharding.shard(self.root, parts.find_units(self.model), self._slots, self.mesh, plan, self.casts_parameters)
+
+    def _find_ties(self, holdings: Sequence[set[str]]) -> list[tuple[dist.ProcessGroup, list[int]]]:
+        shared, ties = defaultdict(list), []
+        for index, name in enumerate(self.names):
+            if self.stage_counts[index] > 1:
+                shared[tuple(stage for stage, names in enumerate(holdings) if name in names)].append(index)
+        for stages, tied in shared.items():
+            ranks = [[line[stage] for stage in stages] for line in self.strategy.plan.layout.groups("pipeline")]
+            group, _ = dist.new_subgroups_by_enumeration(ranks, timeout=self.strategy.group_timeout)
+            if group is not None:
+                ties.append((group, tied))
+        return ties
+
+    def stand_in_for(self, index: int) -> torch.Tensor | None:
+        """The gathered tensor that FSDP2 has put in a parameter's place, if it has."""
+        present = (getattr(*place) for place in self._slots.places[self.names[index]])
+        return next((each for each in present if each is not self.parameters[index]), None)
+
+    def state(self) -> tuple[State, State]:
+        """The model's state, and this stage's part of it. Buffers become those of data rank 0, as under DDP."""
+        whole, modules = self.model.state_dict(keep_vars=True), dict(self.model.named_modules(remove_duplicate=False))
+        own = {
+            name: value
+            for name, value in whole.items()
+            if id(value if isinstance(value, nn.Parameter) else modules.get(name.rpartition(".")[0]))
+            not in self._in_other_stages
+        }
+        buffers = [value for value in own.values() if torch.is_tensor(value) and not isinstance(value, nn.Parameter)]
+        weights.copy_from_main(buffers, self.strategy.device, self.mesh.get_group("data"))
+        return whole, own
+
+    def stored_state(self) -> tuple[State, State]:
+        """Like ``state``, with each tied parameter once."""
+        whole, own = self.state()
+        aliases = {name for name, value in whole.items() if self._is_alias(name, value)}
+        return _without(whole, aliases), _without(own, aliases)
+
+    def _is_alias(self, name: str, value: object) -> bool:
+        return isinstance(value, nn.Parameter) and self.name_of.get(value, name) != name
+
+    def gather_state(self) -> State:
+        """The whole state on the main rank's CPU; empty on the other ranks."""
+        strategy, (whole, own) = self.strategy, self.state()
+        is_collector = strategy.data_rank == 0 and self.mesh.get_local_rank("model") == 0
+        gathered: dict[int, torch.Tensor | None] = {}
+        for value in own.values():
+            if torch.is_tensor(value) and id(value) not in gathered:
+                tensor = value.detach().to(strategy.device) if is_spread(value) else value.detach()
+                tensor = tensor.full_tensor() if is_spread(tensor) else tensor
+                gathered[id(value)] = tensor.to("cpu", copy=True) if is_collector else None
+        state = {name: gathered.get(id(value), value) for name, value in own.items() if is_collector}
+        if strategy.plan.parallel.pipeline_stage > 1:
+            stages: list[State] | None = [{}] * strategy.plan.world_size if strategy.is_main else None
+            dist.gather_object({} if strategy.is_main else state, stages, group=strategy._group(), dst=0)
+            for stage in stages or ():
+                state = stage | state
+        return {name: state[name] for name in whole} if strategy.is_main else {}
+
+
+def _without(state: Mapping[str, object], names: set[str]) -> State:
+    return {name: value for name, value in state.items() if name not in names}
+
+
+def _is_sharded(parameter: torch.Tensor) -> bool:
+    return is_spread(parameter) and "shard" in (parameter.device_mesh.mesh_dim_names or ())
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    """Move one module's own tensors. ``Module.to`` would also replace a DTensor parameter."""
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(device))
+    for parameter in module.parameters(recurse=False):
+        if not is_spread(parameter):
+            parameter.data = parameter.data.to(device)
+
+
+def _refuse_call_in_pipeline(*_: object) -> NoReturn:
+    raise distcore.DistcoreError(
+        "with parallel.pipeline_stage, a rank holds only one stage of the model, so it cannot be called directly; "
+        "use engine.predict()"
+    )

@@ -1,0 +1,73 @@
+"""Under tensor parallelism, complete the gradients of parameters that are not split but act on split activations.
+
+Qwen3's ``q_norm`` is one: each rank applies the whole of it to its own heads, and so gets a part of its gradient. No
+plan of colwise and rowwise says so. It shows in a parameter's first gradient, which otherwise is equal on those ranks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+import distcore
+from distcore_torch.dtensors import is_spread, local
+from distcore_torch.engine import gradients
+
+if TYPE_CHECKING:
+    from distcore_torch.engine.placement import Placement
+
+
+class UnsplitParameters:
+    def __init__(self, placement: Placement) -> None:
+        self._placement, self._strategy = placement, placement.strategy
+        self._group = placement.mesh.get_group("model")
+        self._partial: set[int] = set()
+        self._unchecked = {
+            index
+            for index, parameter in enumerate(placement.parameters)
+            if not (is_spread(parameter) and "model" in (parameter.device_mesh.mesh_dim_names or ()))
+        }
+
+    def complete_gradients(self, used: set[int]) -> None:
+        """``used`` are the parameters that have a gradient on any rank. It is a collective."""
+        if due := sorted(self._unchecked & used):
+            self._classify(due)
+        partial = [self._placement.parameters[index] for index in self._placement.held if index in self._partial & used]
+        gradients.add_up(partial, self._group, self._strategy.device)
+
+    def _classify(self, due: Sequence[int]) -> None:
+        sums = self._strategy._sum([square for index in due for square in self._squares(index)])
+        if not all(map(math.isfinite, sums)):  # the step will be skipped
+            return
+        # Kernels that add in any order leave the ranks' gradients slightly different.
+        tolerance, noise = 1e-4 if self._strategy.plan.precision == "fp32" else 2e-2, 1e-12 * max(sums[::2])
+        for index, size, spread in zip(due, sums[::2], sums[1::2], strict=True):
+            if spread > max(tolerance**2 * size, noise):
+                self._require_vector(index)
+                self._partial.add(index)
+            if size:
+                self._unchecked.remove(index)
+
+    def _squares(self, index: int) -> list[float]:
+        """The squared norms of this rank's gradient, and of its distance from the mean over the group."""
+        parameter = self._placement.parameters[index]
+        if index not in self._placement.held:
+            return [0.0, 0.0]
+        gradient = local(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+        gradient = gradient.to(self._strategy.device).to_dense()
+        mean = gradient.div(self._group.size()).contiguous()
+        dist.all_reduce(mean, group=self._group)
+        return [float(gradient.norm()) ** 2, float(mean.sub_(gradient).norm()) ** 2]
+
+    def _require_vector(self, index: int) -> None:
+        """A matrix is part of a branch round the split layers, and everything before that has a wrong gradient too."""
+        if sum(size > 1 for size in self._placement.parameters[index].shape) > 1:
+            raise distcore.DistcoreError(
+                f"the ranks of a tensor-parallel group get different gradients for {self._placement.names[index]}, "
+                "which is not split, so the step was not applied; in tensor_plan, split every layer that feeds the "
+                "activations between a colwise and a rowwise layer, and give those ranks the same batch"
+            )

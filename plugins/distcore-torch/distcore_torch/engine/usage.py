@@ -1,0 +1,50 @@
+"""Record which parameters a rank's backward passes reach.
+
+DDP and FSDP2 leave zeros in a parameter that no rank has used. One plain process leaves None there, so that weight
+decay and momentum pass the parameter by, and the Engine must do the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class GradientLog:
+    """Parameters are known by their position in ``model.parameters()``."""
+
+    def __init__(self) -> None:
+        self._in_this_pass: set[int] = set()
+        self._in_earlier_passes: set[int] = set()
+
+    def watch(self, index: int, tensor: torch.Tensor) -> None:
+        """``tensor`` is the parameter, or what stands for it in the forward pass. It may be frozen for now."""
+        if tensor.is_floating_point() or tensor.is_complex():
+            note = self._in_this_pass.add
+            with thawed([tensor]):
+                tensor.register_post_accumulate_grad_hook(lambda _: note(index))
+
+    def end_pass(self) -> set[int]:
+        """The parameters that the last backward pass has reached."""
+        reached = set(self._in_this_pass)
+        self._in_earlier_passes |= reached
+        self._in_this_pass.clear()
+        return reached
+
+    def take(self) -> set[int]:
+        """The parameters that any pass has reached since the last call."""
+        self.end_pass()
+        reached, self._in_earlier_passes = self._in_earlier_passes, set()
+        return reached
+
+
+@contextmanager
+def thawed(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    frozen = [tensor.requires_grad_(True) for tensor in tensors if not tensor.requires_grad]
+    try:
+        yield
+    finally:
+        for tensor in frozen:
+            tensor.requires_grad_(False)
