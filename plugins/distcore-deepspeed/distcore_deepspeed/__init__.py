@@ -5,19 +5,38 @@ from typing import TYPE_CHECKING
 
 import distcore
 
-__all__ = ["PRESETS", "build_config", "check_config", "forget_groups", "prepare_runtime", "refuse_unsafe_resume"]
+__all__ = [
+    "PRESETS",
+    "DeepSpeedEngine",
+    "DeepSpeedStrategy",
+    "ZeroGuard",
+    "build_config",
+    "check_config",
+    "forget_groups",
+    "hide_secrets",
+    "prepare_runtime",
+    "refuse_unsafe_resume",
+]
 
 if TYPE_CHECKING:
     from distcore_deepspeed.config.build import PRESETS, build_config
     from distcore_deepspeed.config.checks import check_config
+    from distcore_deepspeed.config.secrets import hide_secrets
+    from distcore_deepspeed.engine.zero import DeepSpeedEngine
+    from distcore_deepspeed.guard.guard import ZeroGuard
     from distcore_deepspeed.runtime import forget_groups, prepare_runtime, refuse_unsafe_resume
+    from distcore_deepspeed.strategy import DeepSpeedStrategy
 else:
     __getattr__ = distcore.lazy_exports(
         __name__,
         PRESETS="config.build",
+        DeepSpeedEngine="engine.zero",
+        DeepSpeedStrategy="strategy",
+        ZeroGuard="guard.guard",
         build_config="config.build",
         check_config="config.checks",
         forget_groups="runtime",
+        hide_secrets="config.secrets",
         prepare_runtime="runtime",
         refuse_unsafe_resume="runtime",
     )

@@ -8,6 +8,7 @@ import shutil
 import sysconfig
 import warnings
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import distcore
@@ -15,16 +16,22 @@ from distcore import Finding
 from distcore_deepspeed.config import settings
 
 
-def prepare_runtime(config: Mapping[str, Any], device_type: str) -> None:
+def prepare_runtime(config: Mapping[str, Any], device_type: str, timeout: timedelta | None = None) -> None:
     """Import DeepSpeed for ``device_type`` (``cpu``, ``cuda``...), with all that ``config`` needs from this machine.
 
     Call it on every rank, with references expanded, before ``deepspeed.init_distributed`` or ``initialize``. It sets
-    ``DS_ACCELERATOR``, and may extend ``PATH``. Calling it again does no harm.
+    ``DS_ACCELERATOR``, may extend ``PATH``, and makes Open MPI's local rank agree with ``LOCAL_RANK``. ``timeout`` is
+    for the process groups that DeepSpeed makes. Calling it again does no harm.
     """
+    if "LOCAL_RANK" in os.environ:
+        os.environ.update(open_mpi_variables(os.environ["LOCAL_RANK"]))
     _select_accelerator(device_type)
     _require_precision(config, device_type)
     guard_builds()
-    # torch says this of DeepSpeed's calls at every micro-batch, and the user can do nothing about it.
+    from distcore_deepspeed.internals import groups
+
+    groups.set_timeout(timeout)
+    # torch gives this warning for DeepSpeed's calls at every micro-batch, and the user can do nothing about it.
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning
     )
@@ -48,9 +55,15 @@ def guard_builds() -> None:
 
 def forget_groups() -> None:
     """Call it once torch's process group is destroyed, so that DeepSpeed can join another in this process."""
-    from distcore_deepspeed import internals
+    from distcore_deepspeed.internals import groups
 
-    internals.forget_groups()
+    groups.forget_groups()
+
+
+def open_mpi_variables(local_rank: str) -> dict[str, str]:
+    """DeepSpeed asserts that Open MPI's local rank is LOCAL_RANK, even where mpirun started only a launcher."""
+    name = "OMPI_COMM_WORLD_LOCAL_RANK"
+    return {name: local_rank} if name in os.environ else {}
 
 
 def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:

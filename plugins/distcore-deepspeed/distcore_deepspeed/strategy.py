@@ -2,46 +2,39 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
-
-import pydantic
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import distcore
 from distcore_deepspeed import runtime
-from distcore_deepspeed.config.build import DEFAULT_NVME_PATH, PRESETS, build_config
+from distcore_deepspeed.config.build import PRESETS, build_config
 from distcore_deepspeed.config.checks import check_config
+from distcore_deepspeed.config.secrets import hide_secrets
 from distcore_torch import EngineStrategy
 
 if TYPE_CHECKING:
+    from distcore_deepspeed.options import DeepSpeedOptions
     from distcore_torch import Engine
 
-
-class DeepSpeedOptions(distcore.Options):
-    config: dict[str, Any] = pydantic.Field(
-        default_factory=dict, description="Keys of DeepSpeed's own JSON, which are passed on to it."
-    )
-    nvme_path: str | None = pydantic.Field(
-        None,
-        min_length=1,
-        description=f"The folder for the swap files of `offload: nvme`; by default `{DEFAULT_NVME_PATH}`.",
-    )
-
-    @pydantic.field_validator("config", mode="before")
-    @classmethod
-    def _allow_empty(cls, value: Any) -> Any:
-        return {} if value is None else value
+#: The names that all backends share for a layout.
+_COMMON_PRESETS = {"ddp": 0, "zero1": 1, "fsdp": 3, "fsdp2": 3}
 
 
 class DeepSpeedStrategy(EngineStrategy):
     """``native`` is the config dict for ``deepspeed.initialize``."""
 
     name = "deepspeed"
-    Options = DeepSpeedOptions
-    presets = PRESETS
+    Options = distcore.lazy_options("distcore_deepspeed.options", "DeepSpeedOptions")
+    plan: distcore.Plan[DeepSpeedOptions]
+    native: dict[str, Any]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **PRESETS,
+        **{name: {"parallel.zero_stage": stage} for name, stage in _COMMON_PRESETS.items()},
+    }
     supports = (
-        *("batch", "precision", "gradient_clipping"),
+        *("batch", "precision", "gradient_clipping", "collective_timeout"),
         *("parallel.zero_stage", "parallel.shard_size", "parallel.offload"),
         *("parallel.pipeline_stage", "parallel.micro_batch_num"),
         *("parallel.model_parallel", "parallel.context_parallel"),
@@ -50,7 +43,12 @@ class DeepSpeedStrategy(EngineStrategy):
 
     @classmethod
     def check(cls, plan: distcore.Plan) -> Iterable[distcore.Finding]:
-        return check_config(plan)
+        yield from check_config(plan)
+        torch_section = plan.config.sections.get("torch")
+        if isinstance(torch_section, Mapping) and _is_on(torch_section.get("compile")):
+            message = "the deepspeed backend does not compile the model"
+            hint = "remove it and call compile() on the model's blocks yourself, or use backend: torch"
+            yield distcore.Finding.error("unsupported-setting", "torch.compile", message, hint)
 
     @classmethod
     def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
@@ -61,14 +59,17 @@ class DeepSpeedStrategy(EngineStrategy):
         if (accelerator := plan.resources.accelerator) != "auto":
             variables["DS_ACCELERATOR"] = "cuda" if accelerator == "gpu" else accelerator
         variables |= runtime.path_with_ninja()
-        variables = {name: value for name, value in variables.items() if name not in plan.env}
-        return [distcore.Process(rank=rank, env=variables) for rank in ranks]
+        processes = []
+        for local_rank, rank in enumerate(ranks):
+            own = variables | runtime.open_mpi_variables(str(local_rank))
+            processes.append(distcore.Process(rank=rank, env={k: v for k, v in own.items() if k not in plan.env}))
+        return processes
 
     def describe(self) -> Mapping[str, Any]:
-        return build_config(self.plan)
+        return hide_secrets(build_config(self.plan))
 
     def build_native(self) -> dict[str, Any]:
-        if "deepspeed" in sys.modules:  # the script may hand this straight to deepspeed.initialize, with no setup()
+        if "deepspeed" in sys.modules:  # the script may pass this straight to deepspeed.initialize, with no setup()
             runtime.guard_builds()
         return distcore.expand(build_config(self.plan))
 
@@ -77,7 +78,10 @@ class DeepSpeedStrategy(EngineStrategy):
         return {**(alone if self.environment.world_size == 1 else {}), **super().variables()}
 
     def setup(self) -> None:
-        runtime.prepare_runtime(self.native, self.device.type)
+        if self.device.index is not None:
+            # DeepSpeed takes it for the index of its device, which is 0 where each rank sees only its own.
+            os.environ["LOCAL_RANK"] = str(self.device.index)
+        runtime.prepare_runtime(self.native, self.device.type, self.group_timeout)
         super().setup()
         import deepspeed
 
@@ -95,3 +99,10 @@ class DeepSpeedStrategy(EngineStrategy):
         from distcore_deepspeed.engine.zero import DeepSpeedEngine
 
         return PipelineEngine if self.plan.parallel.pipeline_stage > 1 else DeepSpeedEngine
+
+
+def _is_on(value: object) -> bool:
+    try:
+        return value is not None and distcore.as_boolean(value)
+    except ValueError:
+        return True

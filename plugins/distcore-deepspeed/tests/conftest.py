@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = Path(__file__).parent / "scripts"
+HELPERS = Path(__file__).parents[3] / "tests" / "helpers"
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +19,8 @@ def launch(cli, tmp_path_factory):
     def run(ranks, cases, code=0):
         folder = tmp_path_factory.mktemp("results")
         arguments = (SCRIPTS / "cases.py", folder, json.dumps(cases))
-        cli("run", "-n", ranks, "--preload", "deepspeed,torch._dynamo", *arguments, code=code, timeout=900)
+        flags = ("--preload", "deepspeed,torch._dynamo")
+        cli("run", "-n", ranks, *flags, *arguments, code=code, timeout=900, env={"PYTHONPATH": str(HELPERS)})
         if code:
             return None
         results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]

@@ -126,3 +126,42 @@ def test_run_exports_what_deepspeeds_launcher_does(cli, tmp_path):
     names = ("CROSS_RANK", "CROSS_SIZE", "LOCAL_SIZE", "DS_ACCELERATOR")
     assert [variables[name] for name in names] == ["0", "1", "2", "cpu"]
     assert distcore.get_environment(environ=variables).name == "distcore"
+
+
+@pytest.mark.parametrize(("preset", "stage"), [("ddp", 0), ("zero1", 1), ("fsdp", 3), ("fsdp2", 3)])
+def test_the_presets_of_all_backends_choose_a_stage(preset, stage):
+    assert describe(strategy=preset)["zero_optimization"]["stage"] == stage
+
+
+def test_compiling_is_refused():
+    assert ("error", "unsupported-setting", "torch.compile") in findings(torch={"compile": True})
+    assert ("error", "unsupported-setting", "torch.compile") not in findings(torch={"compile": False})
+
+
+def test_a_key_in_the_wrong_block_is_told_where_it_belongs():
+    config = {"offload_optimizer": {"device": "cpu"}, "zero_optimization": {"steps_per_print": 1}}
+    hints = {each.hint for each in distcore.check({"deepspeed": {"config": config}}, "deepspeed")}
+    assert hints == {"move it into zero_optimization", "move it to the top level"}
+
+
+def test_credentials_reach_deepspeed_and_are_never_printed(cli, tmp_path):
+    file = tmp_path / "ds.json"
+    file.write_text(json.dumps({"train_batch_size": 8, "comet": {"enabled": True, "api_key": "hunter2"}}))
+    for flags in ((), ("--json",)):
+        done = cli("check", *flags, file)
+        assert "hunter2" not in done.stdout + done.stderr
+    assert "********" in done.stdout
+    strategy = distcore.get_strategy(config=file)
+    assert "hunter2" not in repr((strategy.describe(), strategy.plan.options, strategy.plan))
+    assert strategy.native["comet"]["api_key"] == "hunter2"
+
+
+@pytest.mark.parametrize("key", ["hunter2", "${env:COMET_KEY}"])
+def test_only_a_reference_to_a_credential_is_submitted(cli, tmp_path, key):
+    pytest.importorskip("distcore_slurm")
+    file, script = tmp_path / "ds.json", tmp_path / "train.py"
+    file.write_text(json.dumps({"train_batch_size": 8, "comet": {"api_key": key}}))
+    script.touch()
+    done = cli("submit", "--to", "slurm", "--dry-run", "-c", file, script, code=None)
+    assert "hunter2" not in done.stdout + done.stderr
+    assert "COMET_KEY" in done.stdout if key.startswith("$") else done.returncode and "comet.api_key" in done.stderr

@@ -20,6 +20,8 @@ def launched(rank, **changes):
 
 class TestStrategy(distcore.testing.StrategySuite):
     name = "deepspeed"
+    applied_elsewhere = ("collective_timeout",)  # test_engine.py reads it from every group
+    test_rank_order_matches_the_layout = None  # test_engine.py compares DeepSpeed's groups with the layout
 
 
 class TestFormat(distcore.testing.FormatSuite):

@@ -1,6 +1,8 @@
 """The Engine on real ranks, against plain PyTorch in one process. Two launches run every case."""
 
 import signal
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -64,18 +66,24 @@ JSON = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.4, "warmup_num_steps": 4, "warmup_type": "linear"}},
 }
-REFUSALS = {
-    "parallel.zero_stage 2, and this job has 3": ("stage 2", layout(3)),
-    "parallel.pipeline_stage 2, and this job has 1": ("pipeline", layout(0)),
-    "precision fp32, and this job has bf16": ("stage 2", layout(2, precision="bf16")),
-    "blocks.0.": ("stage 3", layout(3, hidden=12)),
+#: A save, and the other layout that resumes it.
+MOVED = {
+    "stage 2 as stage 3": ("stage 2", layout(3)),
+    "stage 3 as a pipeline": ("stage 3", layout(1, pipeline=2)),
+    "a pipeline as stage 0": ("pipeline", layout(0)),
+    "with other settings": ("stage 1", layout(2, "cpu", gradient_clipping=None)),
 }
+#: The checkpoints that scripts/write_version_1.py wrote with the first release, without DeepSpeed's recovery scripts.
+VERSION_1 = {"stage-0": layout(0), "stage-2": layout(2), "stage-3": layout(3), "pipeline": layout(1, pipeline=2)}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """DeepSpeed would read this name as a pattern."""
-    return tmp_path_factory.mktemp("checkpoints") / "run [1]+"
+    folder = tmp_path_factory.mktemp("checkpoints") / "run [1]+"
+    with tarfile.open(Path(__file__).with_name("version_1.tar.xz")) as archive:
+        archive.extractall(folder / "version 1")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -88,9 +96,14 @@ def two(launch, folder):
     for name, keywords in ({name: ON_TWO[name] for name in SAVED} | others).items():
         cases[f"save {name}"] = ["save", keywords | at(name)]
         cases[f"resume {name}"] = ["resume", keywords | at(name) | {"is_used": True}]
-    cases["resume with other settings"] = ["resume", layout(2, "cpu", gradient_clipping=None) | at("stage 1")]
-    for words, (name, keywords) in REFUSALS.items():
-        cases[words] = ["refusal", {"action": "resume"} | keywords | at(name)]
+    for name, (saved, keywords) in MOVED.items():
+        cases[f"resume {name}"] = ["resume", keywords | at(saved)]
+    for name, keywords in VERSION_1.items():
+        cases[f"version 1, {name}"] = ["resume", keywords | at(f"version 1/{name}")]
+    cases["another model"] = ["refusal", {"action": "resume"} | layout(3, hidden=12) | at("stage 3")]
+    for rank, stage in enumerate((2, 3)):
+        cases[f"full disk {rank}"] = ["fail_to_write", layout(stage, rank=rank) | at(f"full {rank}")]
+    cases["timeouts"] = ["timeouts", {}]
     too_large = {"precision": "fp16", "deepspeed": {"config": {"fp16": {"initial_scale_power": 30}}}}
     cases["overflow"] = ["train", layout(3, **too_large)]
     cases["json"] = ["from_json", {"config": JSON}]
@@ -105,7 +118,9 @@ def two(launch, folder):
 def four(launch, folder, two):
     cases = {name: ["train", keywords] for name, keywords in ON_FOUR.items()}
     cases |= {f"resume {name}": ["resume", ON_TWO[name] | {"path": str(folder / name)}] for name in SAVED}
-    cases["sgd"] = ["refusal", {"action": "resume", "path": str(folder / "sgd")} | SGD]
+    for name, keywords in VERSION_1.items():
+        cases[f"version 1, {name}"] = ["resume", keywords | {"path": str(folder / "version 1" / name)}]
+    cases["resume sgd"] = ["resume", {"path": str(folder / "sgd")} | SGD]
     killed = layout(3, path=str(folder / "killed"))
     launch(2, {"killed": ["die_while_saving", killed]}, code=128 + signal.SIGKILL)
     assert len(list((folder / "killed").glob("save-*"))) == 2, "the kill did not interrupt a save"
@@ -160,24 +175,37 @@ def test_an_overflow_is_reported_as_an_infinite_norm(two):
     assert two["overflow"][0]["log"][0][1::2] == [float("inf")] * 4
 
 
-@pytest.mark.parametrize("name", [*SAVED, "sgd", "adagrad", "with other settings"])
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "adagrad", *MOVED])
 def test_resuming_gives_the_uninterrupted_weights(two, name):
     assert two[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
 
-@pytest.mark.parametrize("name", [*SAVED, "killed"])
-def test_two_ranks_resume_on_four(four, folder, name):
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "killed"])
+def test_two_ranks_resume_on_four(four, name):
     assert four[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
-    assert not list(folder.glob("*/*/universal-*"))
 
 
-@pytest.mark.parametrize("words", REFUSALS)
-def test_what_cannot_be_restored_is_refused_on_every_rank(two, words):
-    assert all(words in message for message in two[words])
+@pytest.mark.parametrize("name", VERSION_1)
+def test_the_first_releases_checkpoints_train_on_exactly(two, four, name):
+    for results in (two, four):
+        assert results[f"version 1, {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
 
-def test_only_adam_moves_to_another_world(four):
-    assert all("keeps momentum_buffer" in message for message in four["sgd"])
+def test_another_model_is_refused_on_every_rank(two):
+    assert all("the parameter blocks.0." in message for message in two["another model"])
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_ranks_full_disk_is_raised_on_every_rank_and_training_goes_on(two, rank):
+    for message, distance in two[f"full disk {rank}"]:
+        assert "the disk is full" in message
+        assert distance < 1e-6
+
+
+def test_deepspeeds_own_groups_have_the_collective_timeout(two):
+    for timeouts in two["timeouts"]:
+        assert len(timeouts) > 4
+        assert set(timeouts) == {321}
 
 
 def test_a_trainers_json_file_drives_the_engine(two):
@@ -186,7 +214,7 @@ def test_a_trainers_json_file_drives_the_engine(two):
     assert "deepspeed.config.optimizer is not applied" in warning
 
 
-def test_prepare_refuses_by_name(two):
+def test_the_engine_refuses_by_name(two):
     assert "parallel.model_parallel" in two["tensor"][0]
     assert "Adafactor would update wrongly" in two["adafactor"][0]
     assert "deepspeed.config.zero_optimization.zenflow" in two["zenflow"][0]
@@ -196,8 +224,17 @@ def test_nvme_trains_through_swap_files_and_refuses_to_resume(launch, nvme_path,
     keywords = layout(3, "nvme", hidden=70_000, deepspeed={"nvme_path": str(nvme_path)})
     saved = keywords | {"path": str(tmp_path)}
     cases = {"train": ["train", keywords], "save": ["save", saved], "resume": ["refusal", {"action": "resume"} | saved]}
+    config = {"parallel": keywords["parallel"], "deepspeed": keywords["deepspeed"]}
+    for habit in ("clamp", "thaw"):
+        cases[habit] = ["refusal", {"action": "one_habit", "config": config, "habit": habit}]
+    cases["unused"] = ["one_habit", {"config": config, "habit": "an_unused_expert"}]
+    cases["bf16"] = ["train", keywords | {"precision": "bf16"}]
     results = launch(2, cases)
     assert_same_training(results["train"])
     assert results["train"][0]["swap_files"] == ["float32params", "optimizer"]
     assert "load() will refuse" in results["save"][0][0]
     assert all("NVMe" in message for message in results["resume"])
+    assert all("8.weight was changed in place" in message for message in results["clamp"])
+    assert all("2.weight was thawed" in message for message in results["thaw"])
+    assert results["unused"][0] < 1e-6
+    assert results["bf16"][0]["distance"] < 0.01

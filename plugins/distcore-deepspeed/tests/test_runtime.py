@@ -55,3 +55,14 @@ def test_ranks_of_deepspeeds_launcher_join(tmp_path):
     command = [sys.executable, *launcher, "--master_port", str(distcore.free_port()), script]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.stdout.count("[('deepspeed', 0, 2, 1), ('deepspeed', 1, 2, 1)]") == 2, done.stdout + done.stderr
+
+
+def test_ranks_that_a_launcher_under_mpirun_starts_train_on_their_own_devices(scripts, require_programs):
+    require_programs("mpirun.openmpi")
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--map-by", "ppr:1:node", "--bind-to", "none"]
+    launcher = [sys.executable, "-m", "distcore", "run", "-n", "2", "--preload", "deepspeed,torch._dynamo"]
+    done = subprocess.run(
+        [*mpirun, *launcher, scripts / "under_mpirun.py"], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (done.stdout.count("devices [0, 1]"), done.stdout.count("devices [0, 0]")) == (2, 2)

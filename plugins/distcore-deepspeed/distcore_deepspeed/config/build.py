@@ -8,6 +8,7 @@ from typing import Any
 import distcore
 from distcore_deepspeed.config import settings
 from distcore_deepspeed.config.keys import read_keys
+from distcore_deepspeed.config.secrets import map_secrets
 from distcore_deepspeed.config.settings import AUTO, BATCH_KEYS, ZERO, look_up, put
 
 #: Lightning's names for DeepSpeed's modes, with the keys that each implies.
@@ -31,14 +32,15 @@ NVME_BUFFER_SIZE = 2**24
 def given_config(plan: distcore.Plan) -> tuple[dict[str, Any], list[distcore.Finding]]:
     """A copy of ``deepspeed.config``, and what is wrong with its keys."""
     options = plan.sections.get("deepspeed")
-    return read_keys(options.config if options else {})
+    return read_keys(map_secrets(options.config, is_revealed=True) if options else {})
 
 
 def build_config(plan: distcore.Plan) -> dict[str, Any]:
     """The dict for ``deepspeed.initialize``: the plan's settings, over the keys of its ``deepspeed.config``.
 
     It imports no framework. ``${env:NAME}`` references are left for ``distcore.expand``, and ``"auto"`` values for
-    Hugging Face's Trainer, unless the plan sets that key.
+    Hugging Face's Trainer, unless the plan sets that key. It holds credentials as plain text, so pass it through
+    ``hide_secrets`` before you print it.
     """
     config = given_config(plan)[0]
     _put_batch(config, plan)

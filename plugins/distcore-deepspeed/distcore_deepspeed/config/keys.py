@@ -213,6 +213,11 @@ def _stray(key: str, name: str, table: Mapping[str, Any]) -> Finding:
         return Finding.warning("removed-feature", key, message, "remove it, or train with an older DeepSpeed")
     hint = distcore.did_you_mean(name, table)
     hint = hint if hint.startswith("did") else "remove it"
+    homes = [block for block, keys in KEYS.items() if isinstance(keys, Mapping) and name in keys]
+    if name in KEYS:
+        hint = "move it to the top level"
+    elif len(homes) == 1:
+        hint = f"move it into {homes[0]}"
     if key.partition(".")[0] in _STRICT:
         return Finding.error("unknown-key", key, "DeepSpeed has no such key, and refuses it", hint)
     return Finding.warning("unknown-key", key, "DeepSpeed has no such key; it is passed on, and ignored", hint)

@@ -7,117 +7,155 @@ import io
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe.engine import PipelineEngine as NativePipeline
 from torch import nn
 
 import distcore
-from distcore_deepspeed import internals
+from distcore_deepspeed.engine import placing
 from distcore_deepspeed.engine.zero import DeepSpeedEngine
+from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals.slices import Master
 
-_FILLER_SIZE = 2**14  # enough for a share on every data rank
+#: What one stage sends to the next.
+Activations = torch.Tensor | tuple[torch.Tensor, ...]
+Tie = tuple[nn.Parameter, dist.ProcessGroup]
+_PLACEHOLDER_SIZE = 2**14  # enough for a share on every data rank
 
 
 class PipelineEngine(DeepSpeedEngine):
     """Each rank keeps one stage of ``model``. The other stages' parameters are on the meta device there."""
 
-    def _place(self, config: dict[str, Any]) -> Any:
+    native: NativePipeline
+    _module: _Module
+    #: The micro-batch that this stage is running; and on the first stage, the model's latest arguments.
+    _current: distcore.MicroBatch | None = None
+    _inputs: tuple[object, ...] | None = None
+
+    def _place(self) -> _Module:
         strategy, model = self.strategy, self.model
         count = strategy.plan.parallel.pipeline_stage
-        stages = self.parts.split(model, count)
+        self._stages = self.parts.split(model, count)
         self._stage = strategy.plan.layout.coordinates(strategy.environment.global_rank or 0)["pipeline"]
         #: For each parameter, the stages that use it.
-        self._owners: dict[Any, list[int]] = {}
-        for index, stage in enumerate(stages):
+        self._owners: dict[nn.Parameter, list[int]] = {}
+        for index, stage in enumerate(self._stages):
             for parameter in stage.parameters():
                 self._owners.setdefault(parameter, []).append(index)
-        self._buffer_owners = {name: index for index, stage in enumerate(stages) for name in _buffers(model, stage)}
         for buffer in model.buffers():
-            self._share(buffer)
+            placing.copy_from_main(buffer, strategy.device)
         for parameter in model.parameters():
-            self._share(parameter)
+            placing.copy_from_main(parameter, strategy.device)
             if self._stage not in self._owners[parameter]:
                 self.replace_data(parameter, torch.empty_like(parameter, device="meta"))
-        layers = [
-            _Layer(stage, self._run_stage) if index == self._stage else _absent for index, stage in enumerate(stages)
-        ]
+        self._layer = _Layer(self._stages[self._stage], self._run_stage)
+        layers = [self._layer if index == self._stage else _other_stage for index in range(count)]
         with contextlib.redirect_stdout(io.StringIO()):  # it lists the layers, which here are whole stages
             module = _Module(layers, count, loss_fn=self._loss, partition_method="uniform", dynamic_shape=True)
-        module.ties = self._tie()
+        module.ties = list(self._tie())
         return module
 
-    def _tie(self) -> list[tuple[Any, Any]]:
+    def _tie(self) -> Iterator[Tie]:
         """Give each parameter that several stages use a group, in which its gradients add up."""
-        ties, groups = [], {}
+        groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        timeout = self.strategy.group_timeout
         for parameter, owners in self._owners.items():
-            if len(owners) > 1 and parameter.requires_grad:
+            if len(owners) > 1:
                 if tuple(owners) not in groups:
                     ranks = [[line[owner] for owner in owners] for line in self.strategy.plan.layout.groups("pipeline")]
-                    groups[tuple(owners)] = dist.new_subgroups_by_enumeration(ranks)[0]
+                    groups[tuple(owners)] = dist.new_subgroups_by_enumeration(ranks, timeout=timeout)[0]
                 if self._stage in owners:
-                    parameter.ds_pipe_replicated = self._stage != owners[0]  # a norm counts it once
-                    ties.append((parameter, groups[tuple(owners)]))
-        return ties
+                    vars(parameter)["ds_pipe_replicated"] = self._stage != owners[0]  # the norm counts it once
+                    yield parameter, groups[tuple(owners)]
 
-    def _fill_groups(self, module: Any) -> None:
+    def _fill_empty_groups(self) -> None:
         # DeepSpeed sums each group's norm over the stages, and hangs where a stage has dropped an empty group.
-        layer = module.forward_funcs[0]
-        for index, group in enumerate(self._groups):
+        assert self.optimizer
+        for index, group in enumerate(self.optimizer.param_groups):
+            placeholder = None
             if not group["params"]:
-                filler = nn.Parameter(torch.zeros(_FILLER_SIZE, device=self.strategy.device))
-                filler.ds_pipe_replicated = False
-                layer.register_parameter(f"filler_{index}", filler)
-                group["params"].append(filler)
-                group.get("param_names", []).append(f"filler_{index}")
+                placeholder = nn.Parameter(torch.zeros(_PLACEHOLDER_SIZE, device=self.strategy.device))
+                vars(placeholder)["ds_pipe_replicated"] = False
+                group["params"].append(placeholder)
+            self._layer.register_parameter(f"filler_{index}", placeholder)
 
-    def run_micro_batches(self, micro_batches: Sequence[Any], is_training: bool) -> None:
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        if is_training:
+            self._begin_step()
+            self._has_gradients = True
         # A batch may be any nest of values, so the stages take theirs from here, and DeepSpeed's loader gets a token.
-        self._inputs, self._targets = deque(micro_batches), deque(micro_batches)
+        self._pending = deque(micro_batches)
         token = torch.zeros(1, dtype=torch.long, device=self.strategy.device)
         self.native.set_dataiterator(itertools.repeat((token, token)))
-        internals.run_pipeline(self.native, len(micro_batches), is_training)
-        self._inputs.clear()
-        self._targets.clear()
+        driving.run_pipeline(self.native, len(micro_batches), is_training)
+        self._current = self._inputs = None
 
-    def _run_stage(self, stage: Any, received: Any) -> Any:
+    def _run_stage(self, stage: nn.Module, received: Activations) -> object:
+        micro = self._current = self._pending.popleft()
         with self.autocast():
-            if self._stage == 0:
-                inputs = self.losses.inputs_for(self.model, self._inputs.popleft())
-                output = stage(*(inputs if self._dtype == torch.float32 else self._cast(inputs)))
+            if self._stage > 0:
+                inputs = (_AllUsed.apply(*received) if isinstance(received, tuple) else received,)
+            elif micro.is_filler and self._inputs:
+                inputs = self._inputs
             else:
-                output = stage(_AllUsed.apply(*received) if isinstance(received, tuple) else received)
+                inputs = self._inputs = placing.cast_floats(self.losses.inputs_for(self.model, micro), self._dtype)
+            # For a filler, call_function keeps the buffers as they were.
+            output = self.call_function(lambda *_: stage(*inputs), stage, micro) if micro.is_filler else stage(*inputs)
         if self.native.is_last_stage():
             return output
         return tuple(map(_sendable, output)) if isinstance(output, tuple | list) else _sendable(output)
 
-    def _loss(self, output: Any, token: Any) -> Any:
+    def _loss(self, output: object, token: torch.Tensor) -> torch.Tensor:
+        assert self._current
+        if self._current.is_filler:  # the script's function must not count it
+            return sum((each.float().sum() * 0 for each in self.tensors_in(output)), self.as_scalar(0.0))
         with self.autocast():
-            loss = self.losses.of_output(self.model, output, self._targets.popleft())
-        return self._scale_loss(loss) * self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
+            loss = self.losses.of_output(self.model, output, self._current)
+        if not self._has_gradients:
+            return loss
+        count: int = self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
+        return self._scale_loss(loss) * count
 
     def _step(self) -> None:
-        internals.step_pipeline(self.native)
+        assert self._guard
+        self._guard.reduction.complete()
+        self._module.used = self._guard.reduction.used
+        driving.step_pipeline(self.native)
 
-    def _norm_of(self, masters: Mapping[Any, Any]) -> float:
-        own = super()._norm_of({each: master for each, master in masters.items() if not each.ds_pipe_replicated})
-        square = torch.tensor(own**2, dtype=torch.float64, device=self.strategy.device)
+    def _norm_of(self, masters: Sequence[Master]) -> float:
+        own = super()._norm_of([each for each in masters if not vars(next(iter(each.slices)))["ds_pipe_replicated"]])
+        square = torch.tensor(own, dtype=torch.float64, device=self.strategy.device).square()
         dist.all_reduce(square, group=self.native.grid.get_pipe_parallel_group())
         return math.sqrt(square)
 
-    def _whole(self, parameter: Any) -> Any:
+    def _aliases(self) -> dict[str, str]:
+        tensors = {id(value): name for name, value in reversed(self.model.state_dict(keep_vars=True).items())}
+        modules = {module: name for name, module in self.model.named_modules()}
+        aliases = {}
+        for index, stage in enumerate(self._stages):
+            for key, value in stage.state_dict(keep_vars=True).items():
+                path, _, entry = key.rpartition(".")
+                if entry == "_extra_state" and (owner := modules.get(stage.get_submodule(path))):
+                    aliases[f"{index}.stage.{key}"] = f"{owner}.{entry}"
+                elif id(value) in tensors:
+                    aliases[f"{index}.stage.{key}"] = tensors[id(value)]
+        return aliases
+
+    def _whole(self, parameter: nn.Parameter) -> torch.Tensor | None:
         owner = self._owners[parameter][0]
         is_sender = self._stage == owner and self.strategy.data_rank == 0
         return self._to_main(self._gather(parameter, is_sender) if self._stage == owner else None, owner)
 
-    def _whole_buffer(self, buffer: Any) -> Any:
-        name = next((name for name, each in self.model.named_buffers() if each is buffer), None)
-        return self._to_main(super()._whole_buffer(buffer), self._buffer_owners.get(name, 0))
+    def _whole_buffer(self, buffer: torch.Tensor) -> torch.Tensor | None:
+        owners = [index for index, stage in enumerate(self._stages) if any(buffer is each for each in stage.buffers())]
+        return self._to_main(super()._whole_buffer(buffer), max(owners, default=0))
 
-    def _to_main(self, value: Any, stage: int) -> Any:
+    def _to_main(self, value: torch.Tensor | None, stage: int) -> torch.Tensor | None:
         sender, rank = self.strategy.plan.layout.groups("pipeline")[0][stage], self.strategy.environment.global_rank
         carried = [value]
         if sender and rank == sender:
@@ -127,47 +165,44 @@ class PipelineEngine(DeepSpeedEngine):
         return carried[0]
 
 
-class _Module(PipelineModule):  # type: ignore[misc]
-    """DeepSpeed ties whole layers that it builds itself; a model ties single parameters."""
+class _Module(PipelineModule):
+    """DeepSpeed ties whole layers that it builds itself, whereas a model ties single parameters."""
 
-    ties: list[tuple[Any, Any]]
+    ties: list[Tie]
+    #: The parameters that have a gradient in this step.
+    used: set[nn.Parameter]
 
-    def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
-        return self.ties
+    def get_tied_weights_and_groups(self) -> list[Tie]:
+        return [(parameter, group) for parameter, group in self.ties if parameter in self.used]
 
 
-class _Layer(nn.Module):  # type: ignore[misc]
-    def __init__(self, stage: Any, run: Callable[[Any, Any], Any]) -> None:
+class _Layer(nn.Module):
+    def __init__(self, stage: nn.Module, run: Callable[[nn.Module, Activations], object]) -> None:
         super().__init__()
-        self.stage, self.run_micro_batches = stage, run
+        self.stage, self._run = stage, run
 
-    def forward(self, received: Any) -> Any:
-        return self.run_micro_batches(self.stage, received)
+    def forward(self, received: Activations) -> object:
+        return self._run(self.stage, received)
 
 
-class _AllUsed(torch.autograd.Function):  # type: ignore[misc]
+class _AllUsed(torch.autograd.Function):
     """DeepSpeed sends back a gradient for every float that it received, so a mask must get one too."""
 
     @staticmethod
-    def forward(context: Any, *tensors: Any) -> Any:
+    def forward(context: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(tensor.clone() for tensor in tensors)
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return tuple(each if wanted else None for each, wanted in zip(gradients, context.needs_input_grad, strict=True))
 
 
-def _absent(value: Any) -> Any:
+def _other_stage(value: object) -> None:
     """Stands for another rank's stage."""
 
 
-def _sendable(value: Any) -> Any:
+def _sendable(value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise distcore.DistcoreError(f"a pipeline stage must give tensors, but one gave {type(value).__name__}")
     value = value.contiguous()
     return value.detach().requires_grad_() if value.is_floating_point() and not value.requires_grad else value
-
-
-def _buffers(model: Any, stage: Any) -> list[str | None]:
-    held = set(stage.buffers())
-    return [name for name, buffer in model.named_buffers() if buffer in held]

@@ -3,215 +3,234 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
+from torch import nn
 
+import distcore
+import distcore_torch
 from distcore_deepspeed import internals
-from distcore_deepspeed.config import settings
-from distcore_deepspeed.config.build import NVME_BUFFER_SIZE
-from distcore_deepspeed.config.settings import look_up
-from distcore_deepspeed.engine import checkpoint
-from distcore_deepspeed.engine.config import engine_config, refuse
-from distcore_torch import Engine
+from distcore_deepspeed.checkpoint.checkpointer import Checkpointer
+from distcore_deepspeed.config.build import build_config
+from distcore_deepspeed.engine import placing
+from distcore_deepspeed.engine.config import engine_config, inference_config, refuse
+from distcore_deepspeed.guard.groups import Groups
+from distcore_deepspeed.guard.guard import ZeroGuard
+from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals.shards import Shards, showing_shapes
+from distcore_deepspeed.internals.slices import Master, is_on_nvme
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-#: Optimizers whose update of one element depends on the rest of its tensor.
-_NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
 
+class DeepSpeedEngine(distcore_torch.Engine):
+    """An Engine on DeepSpeed's. It needs a strategy that has called ``prepare_runtime``."""
 
-class DeepSpeedEngine(Engine):
-    """``native`` is what ``deepspeed.initialize`` gave."""
+    #: What ``deepspeed.initialize`` gave. It is replaced when parameters are thawed or added to the optimizer.
+    native: deepspeed.DeepSpeedEngine
+    _guard: ZeroGuard | None = None
+    _groups: Groups | None = None
+    _shards: Shards | None = None
+    _has_gradients = False
+    _has_run_without_gradients = False
 
-    native: Any
+    def deepspeed_config(self) -> dict[str, Any]:
+        """The dict that the Engine starts from."""
+        return distcore.expand(build_config(self.strategy.plan))
 
-    def lay_out(self, model: Any) -> None:
+    def lay_out(self, model: distcore_torch.ModelSource) -> None:
         internals.require_version()
-        internals.forget_pipeline()
-        config = engine_config(self.strategy)
-        self.model = self._make_model(model)
+        self._config = engine_config(self.strategy.plan, self.deepspeed_config())
+        self._dtype = placing.weights_dtype(self._config)
+        self.model = placing.make_model(self, model)
         self.parts.apply_recompute(self.model)
-        is_half = any(look_up(config, key) for key in settings.precision_switches(config).values())
-        self._dtype = _HALF[self.strategy.plan.precision] if is_half else torch.float32
-        module = self._place(config)
-        with internals.showing_shapes(self.model):
-            self.create_optimizer(self.model)
-        if self.scheduler is not None and "scheduler" in config:
-            refuse("deepspeed.config.scheduler", "make_optimizer gives a scheduler as well", "remove one of them")
-        self._keep_trainable(module)
-        self._is_zero = internals.has_loss_scale(config)
-        if self.strategy.plan.parallel.zero_stage and (kind := type(self.optimizer).__name__) in _NEED_SHAPES:
-            message = f"ZeRO gives the optimizer flat slices of the parameters, on which {kind} would update wrongly"
-            refuse("make_optimizer", message, "use an element-wise optimizer such as AdamW, or zero_stage 0")
-        if not self._is_zero:  # only ZeRO can be told to rescale; for the rest, one pass both scales and clips
-            config["gradient_clipping"] = 0.0
-        with internals.without_trial_step(self.optimizer):
-            self.native = deepspeed.initialize(model=module, optimizer=self.optimizer, config=config)[0]
-        self._masters = internals.whole_masters(self.native)
-        self._scale_loss = internals.loss_scaling(self.native)
-        if not self._is_zero:
-            self.optimizer.register_step_pre_hook(self._scale_and_clip)
-
-    def _make_model(self, source: Any) -> Any:
-        """The module, or what the factory makes. Only rank 0's values count.
-
-        ``zero.Init`` shards a parameter as soon as its module is finished, so a parent's ``nn.init`` on it silently
-        does nothing. Instead rank 0 calls the factory plainly, and the others hold only untouched address space.
-        """
-        parallel = self.strategy.plan.parallel
-        if isinstance(source, torch.nn.Module) or (parallel.zero_stage < 3 and parallel.pipeline_stage == 1):
-            model = source if isinstance(source, torch.nn.Module) else source()
-            self.require_same_model(model)
-            values: dict[str, Any] = {}
+        self._names = {parameter: name for name, parameter in self.model.named_parameters()}
+        unrounded = placing.unrounded_weights(self.strategy, self.model, self._dtype)
+        self._module = self._place()
+        with showing_shapes(self.model):
+            optimizer = self.create_optimizer(self.model)
+        if optimizer is None:
+            self.native = driving.initialize(self._module, None, inference_config(self._config))
+            self._shards = Shards(self.native) if self.strategy.plan.parallel.zero_stage == 3 else None
         else:
-            model, values = self.build_on_meta_device(source)
-        for name, tensor in model.named_parameters():
-            if tensor.is_meta:
-                self.replace_data(
-                    tensor, values.pop(name) if name in values else torch.empty_like(tensor, device="cpu")
-                )
-            tensor.data = tensor.data.contiguous()  # DeepSpeed cannot send one in another format, such as channels_last
-        return model
+            if self.scheduler is not None and "scheduler" in self._config:
+                refuse("deepspeed.config.scheduler", "make_optimizer gives a scheduler as well", "remove one of them")
+            self._groups = Groups(optimizer, self._names)
+            if not (trainable := self._groups.find_new()):
+                message = "its optimizer has nothing to train"
+                refuse("make_optimizer", message, "give it the parameters of the model that make_optimizer is passed")
+            self._start(trainable).set_master_weights(unrounded)
+        if self._shards:
+            self._shards.show()
+            self.model.register_forward_pre_hook(lambda *_: self._before_forward(), prepend=True)
 
-    def _share(self, tensor: Any) -> None:
-        """Move it to the device, with rank 0's values."""
-        tensor.data = tensor.data.to(self.strategy.device).contiguous()
-        dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+    @torch.compiler.disable
+    def _before_forward(self) -> None:
+        """A pass without gradients leaves whole copies behind, which the script may have edited since."""
+        if self._shards and self._has_run_without_gradients and torch.is_grad_enabled():
+            self._shards.release_large()
+        self._has_run_without_gradients = not torch.is_grad_enabled()
 
-    def _place(self, config: dict[str, Any]) -> Any:
+    def _place(self) -> nn.Module:
         """Place ``self.model``'s weights, and give the module for ``deepspeed.initialize``."""
-        model, device = self.model, self.strategy.device
-        for buffer in model.buffers():
-            self._share(buffer)
-        if self._dtype != torch.float32:
-            model.register_forward_pre_hook(lambda _, *inputs: self._cast(inputs), with_kwargs=True)
-        if self.strategy.plan.parallel.zero_stage < 3:
-            return model.to(device)
-        swapped = settings.nvme_blocks(config).get("offload_param")
-        if swapped and swapped.get("buffer_size", NVME_BUFFER_SIZE) == NVME_BUFFER_SIZE:
-            largest = max(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
-            shard = math.ceil(largest / self.strategy.plan.world_size)
-            swapped["buffer_size"] = math.ceil(shard / 2**20) * 2**20
-        if self._dtype != torch.float32:
-            internals.shard_as(model, self._dtype)
-        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=self._dtype)
-        return model
+        placing.place(self.strategy, self.model, self._config, self._dtype)
+        return self.model
 
-    def _cast(self, value: Any) -> Any:
-        """DeepSpeed's half precision is that of the weights, so the model's inputs must follow."""
-        if isinstance(value, torch.Tensor):
-            return value.to(self._dtype) if value.is_floating_point() else value
-        if type(value) is dict:
-            return {key: self._cast(inner) for key, inner in value.items()}
-        return type(value)(map(self._cast, value)) if type(value) in (list, tuple) else value
+    def _start(self, new: Collection[nn.Parameter]) -> ZeroGuard:
+        """Initialise DeepSpeed for the parameters that it has trained so far, and ``new``."""
+        assert self._groups
+        self._groups.fill(new, local=set(self._module.parameters()))
+        self._fill_empty_groups()
+        # Only ZeRO can be told to rescale its gradients. For the rest, one pass of ours both scales and clips.
+        self._zero_rescales = driving.has_loss_scale(self._config)
+        config = self._config if self._zero_rescales else self._config | {"gradient_clipping": 0.0}
+        with self._groups.handing_over():
+            self.native = driving.initialize(self._module, self.optimizer, config)
+            self._guard = ZeroGuard(self.native, self.strategy, names=self._groups.trained)
+        for name in ("destroy", "save_checkpoint"):  # a script may call these itself
+            setattr(self.native, name, self._groups.as_given()(getattr(self.native, name)))
+        self._shards, self._scale_loss = self._guard.shards, driving.loss_scaling(self.native)
+        if not self._zero_rescales:
+            self._guard.state.before_update = self._scale_and_clip
+        return self._guard
 
-    def _keep_trainable(self, module: Any) -> None:
-        """Leave in the optimizer what this rank trains. DeepSpeed drops empty groups, which a scheduler counts on."""
-        is_sharded = self.strategy.plan.parallel.zero_stage > 0
-        held = {parameter for parameter in module.parameters() if parameter.requires_grad or not is_sharded}
-        self._groups = list(self.optimizer.param_groups)
-        for group in self._groups:
-            kept = [parameter in held for parameter in group["params"]]
-            for key in group.keys() & {"params", "param_names"}:
-                group[key] = [each for each, is_kept in zip(group[key], kept, strict=True) if is_kept]
-        for parameter in self.optimizer.state.keys() - held:  # Adagrad makes its state at once
-            del self.optimizer.state[parameter]
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        self._members = [[names[parameter] for parameter in group["params"]] for group in self._groups]
-        if not any(self.strategy.all_gather(any(self._members))):
-            message = "its optimizer has nothing to train"
-            refuse("make_optimizer", message, "give it the parameters of the model that make_optimizer is passed")
-        self._fill_groups(module)
-        self._used = [index for index, group in enumerate(self._groups) if group["params"]]
+    def _fill_empty_groups(self) -> None:
+        """Where ranks hold different parameters, see that DeepSpeed finds the same groups on each."""
 
-    def _fill_groups(self, module: Any) -> None:
-        """Where ranks hold different parameters, see that they have the same groups."""
+    def _train_also(self, new: Sequence[nn.Parameter]) -> None:
+        """DeepSpeed lays out its master weights once, so start it again and carry the state over."""
+        assert self._groups
+        assert self._guard
+        if is_on_nvme(self.native):
+            raise distcore.DistcoreError(
+                f"{self._names[new[0]]} was thawed or added to the optimizer, which offload to NVMe does not allow; "
+                "offload to cpu, or train it from the start"
+            )
+        self._guard.keep_edits()
+        with self._groups.as_given():
+            progress = driving.progress(self.native)
+        states, group_settings = self._guard.state.own_states(), self._groups.settings()
+        self._guard.state.remove_hooks()
+        if self._shards:
+            self._shards.hide()
+        driving.destroy(self.native)
+        self._start(new).take_over(states)
+        if self._shards:
+            self._shards.show()
+        driving.restore_progress(self.native, progress)
+        self._groups.restore_settings(group_settings)  # a new scheduler from the config has reset the rates
 
-    def add_gradients(self, loss: Any) -> None:
-        internals.backward(self.native, self._scale_loss(loss))
+    def _begin_step(self) -> None:
+        """Catch up with what the script has done since the last update. It may be called more than once."""
+        if self._has_gradients or self._groups is None:
+            return
+        if new := self._groups.find_new():
+            self._train_also(new)
+        driving.discard_gradients(self.native)
+        if self._shards:
+            self._shards.release_large()
 
-    def step_scheduler(self) -> None:
-        """A scheduler counts on the empty groups that DeepSpeed has dropped."""
-        self.optimizer.param_groups = list(self._groups)
-        try:
-            super().step_scheduler()
-        finally:
-            self.optimizer.param_groups = [self._groups[index] for index in self._used]
+    def autocast(self) -> AbstractContextManager[object]:
+        if torch.is_grad_enabled():  # in the script's own loop, this is the last call before a forward pass
+            self._begin_step()
+        return super().autocast()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        # Each data rank has gathered statistics of its own, and the first one's are those that are saved and exported.
+        placing.share_buffers(self._module, self.native.data_parallel_group)
+        with super().evaluating():
+            yield
+        if self._shards:
+            self._shards.release_large()
+
+    def add_gradients(self, loss: torch.Tensor) -> None:
+        assert self._groups
+        if not self._has_gradients:
+            if (new := self._groups.find_new()) and self._shards:
+                raise distcore.DistcoreError(
+                    f"{self._names[new[0]]} was thawed or added to the optimizer, which ZeRO stage 3 must learn of "
+                    "before the forward pass; run that pass inside `with engine.autocast():`, or use step()"
+                )
+            if new:
+                self._train_also(new)
+            driving.discard_gradients(self.native)
+        self._has_gradients = True
+        driving.backward(self.native, self._scale_loss(loss))
 
     def apply_gradients(self, scale: float) -> float:
-        if self._is_zero:
-            with internals.gradients_scaled(self.native, scale):
-                self._step()
-            norm = internals.measured_norm(self.native)
-        else:
-            self._scale, self._norm = scale, math.inf  # as it stays where DeepSpeed skips the step
+        assert self._groups
+        self._has_gradients = False
+        self._scale, self._norm = scale, math.inf  # the norm stays infinite where DeepSpeed skips the step
+        rescaling = driving.gradients_scaled(self.native, scale) if self._zero_rescales else nullcontext()
+        with self._groups.as_given(), rescaling:
             self._step()
-            norm = self._norm
-        return norm
+        return driving.measured_norm(self.native) if self._zero_rescales else self._norm
 
     def _step(self) -> None:
         self.native.step()
 
-    def _scale_and_clip(self, *_: Any) -> None:
-        parameters = [
-            each for group in self.optimizer.param_groups for each in group["params"] if each.grad is not None
-        ]
-        norm = internals.measured_norm(self.native) if self._masters is None else self._norm_of(self._masters)
-        self._norm = self._scale * norm
-        limit = self.strategy.plan.gradient_clipping
+    def _scale_and_clip(self, masters: Sequence[Master]) -> None:
+        self._norm = self._scale * (
+            driving.measured_norm(self.native) if masters[0].is_flat else self._norm_of(masters)
+        )
+        limit, is_finite = self.strategy.plan.gradient_clipping, math.isfinite(self._norm)
         factor = self._scale * (min(limit / (self._norm + 1e-6), 1.0) if limit else 1.0)
-        if factor != 1.0:
-            for parameter in parameters:
-                parameter.grad.mul_(factor)
+        driving.mark_skipped(self.native, not is_finite)
+        for master in masters:
+            if not is_finite:
+                master.tensor.grad = None
+            elif factor != 1.0 and master.tensor.grad is not None:
+                master.tensor.grad.mul_(factor)
 
-    def _norm_of(self, masters: Mapping[Any, Any]) -> float:
-        gradients = [master.grad for master in masters.values() if master.grad is not None]
-        return float(torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
+    def _norm_of(self, masters: Sequence[Master]) -> float:
+        gradients = [master.tensor.grad for master in masters if master.tensor.grad is not None]
+        return float(nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
 
-    def _summary(self) -> checkpoint.Summary:
-        return {
-            "shapes": {
-                name: list(getattr(each, "ds_shape", each.shape)) for name, each in self.model.named_parameters()
-            },
-            "members": self._members,
-            "stage": self.strategy.plan.layout.coordinates(self.strategy.environment.global_rank or 0)["pipeline"],
-        }
+    def _checkpointer(self) -> Checkpointer:
+        return Checkpointer(self, self.native, self._guard, self._groups, self._shards, self._aliases())
+
+    def _aliases(self) -> dict[str, str]:
+        """The model's name for each entry that DeepSpeed saves under another."""
+        return {}
 
     def write_state(self, folder: Path) -> None:
-        checkpoint.save(self.strategy, self.native, folder, self._summary())
+        self._checkpointer().save(folder)
 
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        checkpoint.load(self.strategy, self.native, folder, manifest, self._summary(), self.together)
-        for index, group in zip(self._used, self.optimizer.param_groups, strict=True):
-            self._groups[index] = group
+        saved = self._checkpointer().read(folder, manifest)
+        if self._groups and (new := self._groups.find_new(also=saved.trained)):
+            self._train_also(new)
+        self._group_order = self._checkpointer().restore(saved)
+
+    def restore_scheduler(self, state: Any) -> None:
+        super().restore_scheduler(distcore_torch.reorder_scheduler_state(state, self._group_order))
 
     def full_state(self) -> dict[str, Any]:
-        keep = self.strategy.is_main
+        if self._guard:
+            self._guard.keep_edits()
         values = {parameter: self._whole(parameter) for parameter in self.model.parameters()}
+        if self._shards:
+            self._shards.gather_small()
         state = self.model.state_dict(keep_vars=True)
         for name, value in state.items():
             if isinstance(value, torch.Tensor):
                 state[name] = values[value] if value in values else self._whole_buffer(value)
-        return dict(state) if keep else {}
+        return dict(state) if self.strategy.is_main else {}
 
-    def _whole(self, parameter: Any) -> Any:
+    def _whole(self, parameter: nn.Parameter) -> torch.Tensor | None:
         return self._gather(parameter, keep=self.strategy.is_main)
 
-    def _gather(self, parameter: Any, keep: bool) -> Any:
+    def _gather(self, parameter: nn.Parameter, keep: bool) -> torch.Tensor | None:
         """A copy on the CPU where ``keep``, in full precision where the optimizer has that. It is a collective."""
-        master = None
-        if self._masters is not None:
-            master = self._masters.get(parameter)
-        elif parameter.requires_grad and parameter.dtype != torch.float32:
-            master = deepspeed.utils.safe_get_full_fp32_param(parameter)
-        if master is not None:
-            return master.detach().to("cpu", copy=True) if keep else None
+        is_rounded = parameter.dtype.itemsize < 4
+        if self._guard and is_rounded and (master := self._guard.master_weights(parameter)) is not None:
+            return self.to_host(master) if keep else None
         with deepspeed.zero.GatheredParameters([parameter]):
-            return parameter.detach().to("cpu", copy=True) if keep else None
+            return self.to_host(parameter) if keep else None
 
-    def _whole_buffer(self, buffer: Any) -> Any:
-        return buffer.detach().to("cpu", copy=True)
+    def _whole_buffer(self, buffer: torch.Tensor) -> torch.Tensor | None:
+        return self.to_host(buffer)

@@ -1,6 +1,7 @@
 """Run the cases that argv gives as JSON, in one process group, and write this rank's results into argv's folder."""
 
 import json
+import math
 import os
 import signal
 import sys
@@ -10,11 +11,13 @@ from functools import partial
 from pathlib import Path
 
 import model as toy
+import scenarios
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 import distcore
+from distcore.testing.weights import weight_difference
 
 
 def after_a_trial_pass(build):
@@ -47,7 +50,8 @@ def distance(engine, reference):
         return len(state)
     assert list(state) == list(expected)
     assert state["head.weight"] is state["embed.weight"]
-    return max((state[name] - expected[name]).abs().max().item() for name in expected)
+    initial = toy.seeded(hidden=reference.blocks[0].up.out_features).state_dict()
+    return weight_difference(state, expected, initial if math.isfinite(engine.grad_norm) else None)
 
 
 def own_loop(engine, batch):
@@ -153,9 +157,39 @@ def from_json(config):
     return rates, [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
 
 
+def fail_to_write(path, rank, **keywords):
+    """One rank's disk is full. Gives the error, and the distance after training on and saving again."""
+    with prepared(**keywords) as engine:
+        for batch in toy.BATCHES[:2]:
+            engine.step(share(engine, batch))
+        writer = engine.native.checkpoint_engine
+        if dist.get_rank() == rank:
+            writer.save = lambda *_, **__: Path("/dev/full").write_text("weights")
+        try:
+            engine.save(path)
+        except distcore.DistcoreError as error:
+            message = str(error)
+        vars(writer).pop("save", None)
+        engine.step(share(engine, toy.BATCHES[2]))
+        engine.save(path, extra={"position": 3})
+    return message, resume(path, **keywords)["distance"]
+
+
+def timeouts():
+    """The timeouts of the groups that are made for a pipeline with tied weights."""
+    before = set(dist.distributed_c10d._world.pg_map)
+    with prepared({"pipeline_stage": 2}, collective_timeout=321):
+        made = set(dist.distributed_c10d._world.pg_map) - before
+        return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in made]
+
+
+def find(name):
+    return globals().get(name) or getattr(scenarios, name)
+
+
 def refusal(action, **keywords):
     try:
-        globals()[action](**keywords)
+        find(action)(**keywords)
     except distcore.DistcoreError as error:
         return str(error)
     return None
@@ -168,5 +202,5 @@ if __name__ == "__main__":
     with distcore.get_strategy("deepspeed", {}):
         for name, (function, keywords) in json.loads(sys.argv[2]).items():
             print(f"case {name}", file=sys.stderr)
-            results[name] = globals()[function](**keywords)
+            results[name] = find(function)(**keywords)
     Path(sys.argv[1], f"{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -1,0 +1,98 @@
+"""The optimizer's groups as the script made them, which DeepSpeed overwrites with its master tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+import distcore
+from distcore_deepspeed.internals.slices import shape_of
+
+
+class Groups:
+    def __init__(self, optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> None:
+        self._optimizer, self._names = optimizer, names
+        #: The parameters that the script has put in each group, on whichever stage of a pipeline and frozen or not.
+        self.members: list[list[nn.Parameter]] = []
+        #: Those that DeepSpeed has master weights for. One that is frozen later stays here, and keeps its state.
+        self.trained: dict[nn.Parameter, str] = {}
+        #: The indices of the groups that DeepSpeed was given, since it drops empty ones.
+        self._given: list[int] = []
+        self._seen: set[torch.Tensor] = set()
+
+    def find_new(self, also: Collection[str] = ()) -> list[nn.Parameter]:
+        """The members that have no master weights yet, and are trainable or are named in ``also``."""
+        groups = self._optimizer.param_groups
+        if len(groups) < len(self.members):
+            raise distcore.DistcoreError("a group was removed from the optimizer; freeze its parameters instead")
+        self.members += [[] for _ in groups[len(self.members) :]]
+        for members, group in zip(self.members, groups, strict=True):
+            for parameter in group["params"]:
+                if parameter not in self._seen:
+                    self._require_in_model(parameter)
+                    self._seen.add(parameter)
+                    members.append(parameter)
+                elif parameter in self._names and parameter not in self.trained and parameter not in set(members):
+                    raise distcore.DistcoreError(
+                        f"{self._names[parameter]} is in two of the optimizer's groups; it was there while it was "
+                        "frozen, so thaw it and leave out add_param_group"
+                    )
+        return [
+            each
+            for members in self.members
+            for each in members
+            if each not in self.trained and (each.requires_grad or self._names[each] in also) and shape_of(each).numel()
+        ]
+
+    def _require_in_model(self, parameter: torch.Tensor) -> None:
+        if parameter not in self._names:
+            raise distcore.DistcoreError(
+                f"the optimizer has a tensor of shape {tuple(parameter.shape)} that was not a parameter of the model "
+                "when the engine was made, and DeepSpeed would never train it; make it part of the model"
+            )
+
+    def fill(self, new: Collection[nn.Parameter], local: Collection[nn.Parameter]) -> None:
+        """Put in each group the parameters that this rank is to train, which now include ``new``."""
+        trained = {*self.trained, *new}
+        self.trained = {parameter: name for parameter, name in self._names.items() if parameter in trained}
+        for members, group in zip(self.members, self._optimizer.param_groups, strict=True):
+            group["params"] = [each for each in members if each in trained and each in local]
+        self._optimizer.state.clear()  # Adagrad makes its state at once
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """The block in which DeepSpeed takes the optimizer. It passes over what is frozen at that moment."""
+        frozen = [parameter for parameter in self.trained if not parameter.requires_grad]
+        self._given = [index for index, group in enumerate(self._optimizer.param_groups) if group["params"]]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        with self.as_given():
+            yield
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        self._seen = {*self._seen & self._names.keys(), *(p for g in self._optimizer.param_groups for p in g["params"])}
+
+    @contextmanager
+    def as_given(self) -> Iterator[None]:
+        """Outside this block the optimizer has all its groups, whose indices the script and its scheduler count on."""
+        groups = self._optimizer.param_groups
+        self._optimizer.param_groups = [groups[index] for index in self._given]
+        try:
+            yield
+        finally:
+            self._optimizer.param_groups = groups
+
+    def settings(self) -> list[dict[str, Any]]:
+        groups = self._optimizer.param_groups
+        return [{key: group[key] for key in group.keys() - {"params", "param_names"}} for group in groups]
+
+    def restore_settings(self, settings: Sequence[Mapping[str, Any]]) -> None:
+        for group, values in zip(self._optimizer.param_groups, settings, strict=True):
+            group.update({key: value for key, value in values.items() if key != "param_names"})
+
+    def member_names(self) -> list[list[str]]:
+        return [[self._names[parameter] for parameter in members] for members in self.members]

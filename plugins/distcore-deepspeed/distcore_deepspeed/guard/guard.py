@@ -1,0 +1,178 @@
+"""The object that attaches the corrections to one of DeepSpeed's engines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, MutableMapping
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import distcore
+from distcore_deepspeed import internals
+from distcore_deepspeed.guard.edits import Edits
+from distcore_deepspeed.guard.state import WEIGHTS, OptimizerState, ParameterState, State
+from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals.reduction import reduction_for
+from distcore_deepspeed.internals.shards import Shards
+from distcore_deepspeed.internals.slices import find_masters, is_on_nvme, is_partitioned, shape_of
+from distcore_torch import ProcessGroupStrategy
+
+#: Optimizers whose update of one element depends on the rest of its tensor.
+_NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
+
+
+class ZeroGuard:
+    """Corrects what ``deepspeed.initialize`` gave for a model and an optimizer. Make it on every rank, right away.
+
+    From then on, ranks may use different parameters; a parameter with no gradient is left as it is; edits of the
+    weights between steps are kept; and under ZeRO a step whose gradient is not finite is skipped.
+
+    Args:
+        engine: DeepSpeed's engine.
+        strategy: The job's strategy.
+        members: The optimizer's parameters, frozen ones included, as they were before ``deepspeed.initialize``.
+        names: In a pipeline, the name of every parameter that any stage trains, in one order on all ranks.
+    """
+
+    def __init__(
+        self,
+        engine: deepspeed.DeepSpeedEngine,
+        strategy: ProcessGroupStrategy,
+        members: Iterable[nn.Parameter] = (),
+        *,
+        names: Mapping[nn.Parameter, str] | None = None,
+    ) -> None:
+        internals.require_version()
+        self._engine, self._strategy, self._is_on_nvme = engine, strategy, is_on_nvme(engine)
+        self.masters = find_masters(engine)
+        if self.masters[0].is_flat and (kind := type(engine.basic_optimizer).__name__) in _NEED_SHAPES:
+            message = (
+                f"DeepSpeed gives the optimizer flat slices of the parameters, on which {kind} would update wrongly"
+            )
+            hint = "use an element-wise optimizer such as AdamW, or zero_stage 0 in fp32"
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", "make_optimizer", message, hint))
+        self._master_of = {parameter: master for master in self.masters for parameter in master.slices}
+        self._left_out = [parameter for parameter in members if parameter not in self._master_of]
+        self._names = names or {
+            each: name for name, each in engine.module.named_parameters() if each in self._master_of
+        }
+        self.reduction = reduction_for(engine, strategy, list(self._names))
+        self.shards = Shards(engine) if engine.zero_optimization_stage() == 3 else None
+        self.state = OptimizerState(self.masters)
+        self._edits = Edits([] if self._is_on_nvme else self.masters)
+        driving.skip_non_finite_steps(engine)
+        driving.copy_back_only_if(engine, self.state.is_stepped_whole)
+        self._take_step, engine._take_model_step = engine._take_model_step, self._step
+
+    def _step(self, *arguments: object, **keywords: object) -> None:
+        self.keep_edits()
+        self.state.unused, self.reduction.used = self._names.keys() - self.reduction.used, set()
+        self._take_step(*arguments, **keywords)
+        self._edits.note_weights()
+        if self.shards:
+            self.shards.gather_small()  # DeepSpeed leaves this out after a skipped step
+            self.shards.note_versions()
+
+    def keep_edits(self) -> None:
+        """Copy edits of the weights to the master weights, as each update does. At stage 3 it frees the parameters."""
+        if self.shards:
+            self.shards.refuse_lost_edits()
+            self.shards.release()
+        self._edits.keep()
+
+    def require_no_new_parameters(self) -> None:
+        """Refuse a parameter that was thawed, or added to the optimizer, after DeepSpeed took the optimizer over."""
+        known = {master.tensor for master in self.masters}
+        held = [each for group in self._engine.basic_optimizer.param_groups for each in group["params"]]
+        for parameter in (*self._left_out, *held):
+            if parameter.requires_grad and parameter not in known and shape_of(parameter).numel():
+                name = next((name for name, each in self._engine.module.named_parameters() if each is parameter), None)
+                raise distcore.DistcoreError(
+                    f"{name or 'a parameter'} was thawed or added to the optimizer after DeepSpeed was initialised, so "
+                    "it would never be trained; give it to the optimizer from the start and freeze it only after "
+                    "DeepSpeed is initialised, or train with strategy.engine()"
+                )
+
+    def set_master_weights(self, values: MutableMapping[nn.Parameter, torch.Tensor]) -> None:
+        """Give the master weights rank 0's values from before they were rounded. It empties ``values`` as it goes."""
+        for parameter in self._names:
+            if parameter not in values:
+                continue
+            whole = values.pop(parameter).to(self._strategy.device, torch.float32).contiguous()
+            dist.broadcast(whole, 0)
+            if self._is_on_nvme:
+                padding = -whole.numel() % dist.get_world_size()
+                padded = nn.functional.pad(whole.view(-1), (0, padding))
+                deepspeed.utils.safe_set_local_fp32_param(
+                    parameter, padded.chunk(dist.get_world_size())[dist.get_rank()]
+                )
+            elif master := self._master_of.get(parameter):
+                self.state.restore_tensors(master, parameter, ParameterState({0: {WEIGHTS: whole.view(-1)}}))
+        values.clear()
+
+    def master_weights(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """A parameter's whole master weights, or None if it has none. It is a collective over the data ranks."""
+        if (master := self._master_of.get(parameter)) is None:
+            return None
+        if self._is_on_nvme:
+            whole: torch.Tensor | None = deepspeed.utils.safe_get_full_fp32_param(parameter)
+            return whole
+        own = ParameterState()
+        own.add(master.slices[parameter], master.tensor, {})
+        return self._assemble(parameter, own, WEIGHTS).view(shape_of(parameter))
+
+    def _assemble(self, parameter: nn.Parameter, own: ParameterState, key: str) -> torch.Tensor:
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        whole = own.copy_to(
+            torch.zeros(shape_of(parameter).numel(), dtype=dtype, device=self._strategy.device), key=key
+        )
+        if is_partitioned(self._engine):
+            dist.all_reduce(whole, group=self._engine.seq_data_parallel_group)
+        return whole
+
+    def take_over(self, states: Mapping[nn.Parameter, ParameterState]) -> None:
+        """Continue from the ``state.own_states()`` of an earlier engine for this model. It is a collective."""
+        own = {
+            self._names[each]: (state.keys, _on_host(state.scalars))
+            for each, state in states.items()
+            if state.pieces and each in self._names
+        }
+        outlines = {name: outline for part in self._strategy.all_gather(own) for name, outline in part.items()}
+        for master in self.masters:
+            scalars: dict[nn.Parameter, State | None] = dict.fromkeys(master.slices)
+            for parameter in master.slices:
+                if parameter in states and parameter in self._names:
+                    keys, scalars[parameter] = outlines[self._names[parameter]]
+                    whole = {key: self._assemble(parameter, states[parameter], key) for key in keys}
+                    self.state.restore_tensors(master, parameter, ParameterState({0: whole}, scalars[parameter]))
+            self.state.restore_scalars(master, scalars)
+
+    def restore(self, saved: Mapping[nn.Parameter, ParameterState]) -> None:
+        """Set the master weights and the optimizer's state. The model's own weights must already be those."""
+        for master in self.masters:
+            states = {parameter: saved.get(parameter, ParameterState()) for parameter in master.slices}
+            for parameter, state in states.items():
+                self.state.restore_tensors(master, parameter, state)
+            self.state.restore_scalars(master, {parameter: state.scalars for parameter, state in states.items()})
+        self._edits.note_weights()
+
+    def state_dict(self) -> dict[str, State | None]:
+        """The step counts that DeepSpeed's checkpoint lacks, where parameters have been unused. It is a collective."""
+        own = {
+            self._names[each]: _on_host(state)
+            for each, state in self.state.separate_scalars().items()
+            if each in self._names
+        }
+        return {name: state for part in self._strategy.all_gather(own) for name, state in part.items()}
+
+    def load_state_dict(self, saved: Mapping[str, State | None]) -> None:
+        """Call it after DeepSpeed has loaded its own checkpoint."""
+        scalars = {parameter: saved[name] for parameter, name in self._names.items() if name in saved}
+        for master in self.masters:
+            self.state.restore_scalars(master, {each: scalars[each] for each in master.slices if each in scalars})
+
+
+def _on_host(scalars: State | None) -> State | None:
+    return scalars and {key: each.cpu() if isinstance(each, torch.Tensor) else each for key, each in scalars.items()}

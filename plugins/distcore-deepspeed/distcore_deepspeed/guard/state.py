@@ -1,0 +1,196 @@
+"""Keep the optimizer's state parameter by parameter, although ZeRO hands it flattened groups.
+
+Plain PyTorch leaves a parameter that has no gradient as it is, and counts each parameter's steps. In a flat tensor such
+a parameter would decay and follow its momentum. So from the first step in which one is unused, the optimizer is given a
+view for each parameter in place of that tensor. Its state stays flat, where DeepSpeed saves and offloads it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from distcore_deepspeed.internals.slices import Master, Slice
+
+#: An optimizer's entries for one tensor.
+State = dict[str, Any]
+#: The key under which a piece has the weights themselves.
+WEIGHTS = ""
+#: Entries of torch's optimizers that are one number, even where the parameter is one number as well.
+_SCALARS = ("step", "mu", "mu_product", "eta")
+
+
+@dataclass
+class ParameterState:
+    """A parameter's weights and optimizer state, or a rank's part of them, apart from any layout."""
+
+    #: Flat runs of elements by the index of their first. Each has the weights, and the state that has their shape.
+    pieces: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
+    #: The rest of the state, such as the step count; None where the optimizer has none for this parameter yet.
+    scalars: State | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        return sorted({key for piece in self.pieces.values() for key in piece})
+
+    def add(self, piece: Slice, weights: torch.Tensor, state: Mapping[str, Any]) -> None:
+        """Take a slice of a master tensor and of its state."""
+        if piece.size:
+            tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, weights)}
+            self.pieces[piece.start] = {key: piece.of(each) for key, each in {WEIGHTS: weights, **tensors}.items()}
+            self.scalars = {key: value for key, value in state.items() if key not in tensors} if state else None
+
+    def copy_to(self, target: torch.Tensor, start: int = 0, key: str = WEIGHTS) -> torch.Tensor:
+        """Fill a contiguous tensor with the elements from ``start`` on."""
+        flat = target.data.view(-1)
+        for first, piece in self.pieces.items():
+            low, high = max(first, start), min(first + len(piece[WEIGHTS]), start + len(flat))
+            if low < high and key in piece:
+                flat[low - start : high - start].copy_(piece[key][low - first : high - first])
+        return target
+
+
+class OptimizerState:
+    def __init__(self, masters: Sequence[Master]) -> None:
+        self._masters = {master.tensor: master for master in masters}
+        #: The parameters that have no gradient in the coming update.
+        self.unused: Collection[nn.Parameter] = ()
+        #: Called with the masters once their gradients are final. Only outside ZeRO is that once in a step.
+        self.before_update: Callable[[Sequence[Master]], None] | None = None
+        #: For each master tensor that is stepped through views, the scalars of those parameters that have state.
+        self._scalars: dict[Master, dict[nn.Parameter, State]] = {}
+        self._views: list[tuple[Master, nn.Parameter, torch.Tensor]] = []
+        self._replaced: list[tuple[dict[str, Any], list[torch.Tensor]]] = []
+        self._hooks = [
+            handle
+            for optimizer in {master.optimizer for master in masters}
+            for handle in (optimizer.register_step_pre_hook(self._split), optimizer.register_step_post_hook(self._join))
+        ]
+
+    def remove_hooks(self) -> None:
+        for handle in self._hooks:
+            handle.remove()
+
+    def is_stepped_whole(self) -> bool:
+        return not (self.unused or self._scalars)
+
+    def _split(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self.before_update:
+            self.before_update(list(self._masters.values()))
+        for group in () if self.is_stepped_whole() else optimizer.param_groups:
+            self._replaced.append((group, group["params"]))
+            group["params"] = [each for tensor in group["params"] for each in self._to_update(self._masters[tensor])]
+
+    def _to_update(self, master: Master) -> list[torch.Tensor]:
+        used = [each for each, piece in master.slices.items() if piece.size and each not in self.unused]
+        if not master.is_flat:
+            return [master.tensor] if used else []
+        if master not in self._scalars and len(used) == sum(piece.size > 0 for piece in master.slices.values()):
+            return [master.tensor]
+        states = self._states_in(master)
+        if master not in self._scalars:
+            self._set_scalars(master, {parameter: state.scalars for parameter, state in states.items()})
+        views = []
+        for parameter in used:
+            piece = master.slices[parameter]
+            state = dict(states[parameter].pieces[piece.start])
+            view = state.pop(WEIGHTS)
+            view.grad = None if master.tensor.grad is None else piece.of(master.tensor.grad)
+            if parameter in self._scalars[master]:
+                master.optimizer.state[view] = state | self._scalars[master][parameter]
+            self._views.append((master, parameter, view))
+            views.append(view)
+        return views
+
+    def _join(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for group, tensors in self._replaced:
+            group["params"] = tensors
+        for master, parameter, view in self._views:
+            if state := optimizer.state.pop(view, None):
+                tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, view)}
+                self._scalars[master][parameter] = {key: state[key] for key in state.keys() - tensors.keys()}
+                for key, value in tensors.items():
+                    target = master.slices[parameter].of(_flat_state(master, key))
+                    if target.data_ptr() != value.data_ptr():  # the optimizer has only now made it
+                        target.copy_(value)
+                for key, value in self._scalars[master][parameter].items():  # DeepSpeed's tools expect a step count
+                    optimizer.state[master.tensor].setdefault(key, copy.deepcopy(value))
+        self._replaced, self._views = [], []
+
+    def _states_in(self, master: Master) -> dict[nn.Parameter, ParameterState]:
+        states = {parameter: ParameterState() for parameter in master.slices}
+        for parameter, state in states.items():
+            state.add(master.slices[parameter], master.tensor, master.optimizer.state.get(master.tensor, {}))
+            if master in self._scalars:
+                state.scalars = self._scalars[master].get(parameter)
+        return states
+
+    def _set_scalars(self, master: Master, scalars: Mapping[nn.Parameter, State | None]) -> None:
+        self._scalars[master] = {each: _placed(state, master) for each, state in scalars.items() if state is not None}
+
+    def own_states(self) -> dict[nn.Parameter, ParameterState]:
+        """Views of what this rank holds."""
+        return {each: state for master in self._masters.values() for each, state in self._states_in(master).items()}
+
+    def separate_scalars(self) -> dict[nn.Parameter, State | None]:
+        """The part of this rank's state that the optimizer's own ``state_dict`` lacks."""
+        return {
+            parameter: scalars.get(parameter)
+            for master, scalars in self._scalars.items()
+            for parameter, piece in master.slices.items()
+            if piece.size
+        }
+
+    def restore_tensors(self, master: Master, parameter: nn.Parameter, saved: ParameterState) -> None:
+        piece = master.slices[parameter]
+        for key in saved.keys if piece.size and saved.scalars is not None else (WEIGHTS,):
+            saved.copy_to(piece.of(master.tensor if key == WEIGHTS else _flat_state(master, key)), piece.start, key)
+
+    def restore_scalars(self, master: Master, saved: Mapping[nn.Parameter, State | None]) -> None:
+        """Call it after ``restore_tensors``. A parameter that is not in ``saved`` keeps its own."""
+        own = {each: saved.get(each, state.scalars) for each, state in self._states_in(master).items() if state.pieces}
+        known = [state for state in own.values() if state is not None]
+        self._scalars.pop(master, None)
+        if known:
+            master.optimizer.state[master.tensor].update(_placed(known[0], master))
+        else:
+            master.optimizer.state.pop(master.tensor, None)
+        if master.is_flat and known and not all(_is_equal(known[0], state) for state in own.values()):
+            self._set_scalars(master, own)
+
+
+def _is_elementwise(key: str, value: object, weights: torch.Tensor) -> bool:
+    if not isinstance(value, torch.Tensor) or key in _SCALARS:
+        return False
+    # DeepSpeed saves the weights of a flat tensor without their padding, and its state with it.
+    return value.shape == weights.shape or (value.ndim == weights.ndim == 1 and len(value) > len(weights))
+
+
+def _flat_state(master: Master, key: str) -> torch.Tensor:
+    state: dict[str, torch.Tensor] = master.optimizer.state[master.tensor]
+    if key not in state:
+        state[key] = torch.zeros_like(master.tensor)
+    return state[key]
+
+
+def _placed(scalars: State, master: Master) -> State:
+    """A copy, on the device where the optimizer expects each entry."""
+    is_fused = any(master.optimizer.defaults.get(flag) for flag in ("fused", "capturable"))
+    return {
+        key: value.to(master.tensor.device if is_fused or key not in ("step", "mu_product") else "cpu", copy=True)
+        if isinstance(value, torch.Tensor)
+        else copy.deepcopy(value)
+        for key, value in scalars.items()
+    }
+
+
+def _is_equal(first: State, second: State | None) -> bool:
+    def plain(state: State) -> State:
+        return {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
+
+    return second is not None and plain(first) == plain(second)

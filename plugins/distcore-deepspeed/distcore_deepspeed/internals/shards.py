@@ -1,0 +1,159 @@
+"""Let a script read and edit parameters between steps at ZeRO stage 3.
+
+DeepSpeed leaves a large parameter as an empty tensor, so that clamping or averaging it does nothing. It keeps a small
+one whole, and throws that copy away at the next update. Here a large parameter shows this rank's shard, as under FSDP,
+and a whole copy is written back before it is freed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import nn
+
+import distcore
+from distcore_deepspeed.internals.slices import Slice, is_on_nvme, shard_slices
+
+
+class Shards:
+    """The parameters of one engine at stage 3, with or without an optimizer."""
+
+    def __init__(self, engine: deepspeed.DeepSpeedEngine) -> None:
+        _watch_freeing()
+        self._offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+        self._names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        self._is_on_nvme = is_on_nvme(engine) or self._offload.offload_device == "nvme"
+        for parameter in self._names:
+            is_plain = not self._is_on_nvme and parameter.ds_tensor.dtype == parameter.dtype  # and so not quantised
+            parameter.distcore_slice = _slice_of(parameter) if is_plain else None
+            parameter.distcore_shows_shard = False
+            # DeepSpeed would otherwise free the small parameters too, until it has recorded the order of the modules.
+            parameter.is_external_param |= parameter.ds_persist
+        self.note_versions()
+
+    def show(self) -> None:
+        """Make each small parameter whole, and each large one its shard. It is a collective."""
+        for parameter in self._names:
+            # Showing a shard that is offloaded would move the parameter, and so `model.device`, to the CPU.
+            is_near = parameter.ds_tensor.device.type == parameter.device.type
+            parameter.distcore_shows_shard = is_near and parameter.distcore_slice is not None
+            if parameter.distcore_shows_shard and parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                parameter.data = parameter.distcore_slice.of(parameter.ds_tensor)
+        self.gather_small()
+
+    def hide(self) -> None:
+        """Make every parameter empty, as DeepSpeed expects when it starts and when it saves."""
+        self.release()
+        for parameter in self._names:
+            parameter.distcore_shows_shard, parameter.data = False, parameter.data.new_empty(0)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        self.hide()
+        try:
+            yield
+        finally:
+            self.show()
+
+    def gather_small(self) -> None:
+        if small := [each for each in self._offload.persistent_parameters if not _is_whole(each)]:
+            small[0].all_gather(small)
+
+    def release(self) -> None:
+        """Free every whole copy, and keep the edits to it."""
+        for parameter in self._names:
+            if not parameter.ds_persist:
+                _write_back(parameter)
+        self._offload.partition_all_parameters()
+
+    def release_large(self) -> None:
+        """DeepSpeed holds on to parameters after a forward pass, in the hope of a backward pass."""
+        self._offload.release_backward_leftovers()
+        if any(not each.ds_persist and each.ds_status != ZeroParamStatus.NOT_AVAILABLE for each in self._names):
+            self.release()
+        self.gather_small()
+
+    def note_new_weights(self) -> None:
+        """Call it after writing to the shards."""
+        for parameter in self._names:
+            parameter.ds_secondary_tensor = None  # the copy that hpZ keeps within a node
+        self.gather_small()
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        self._versions = {each: (each._version, each.ds_tensor._version) for each in self._names}
+
+    def refuse_lost_edits(self) -> None:
+        for parameter, (version, shard_version) in self._versions.items():
+            if parameter._version == version or parameter.distcore_shows_shard:
+                continue
+            if self._is_on_nvme:
+                fix = "with offload to NVMe the change would be lost; offload to cpu instead"
+            elif not parameter.ds_persist and parameter.ds_tensor._version == shard_version:
+                fix = "it was empty; edit it inside `with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):`"
+            else:
+                continue
+            raise distcore.DistcoreError(f"{self._names[parameter]} was changed in place at ZeRO stage 3, but {fix}")
+
+
+def own_shard(parameter: nn.Parameter) -> tuple[int, torch.Tensor] | None:
+    """Where this rank's shard starts in the parameter, and its values; None if they are quantised or on NVMe."""
+    piece = getattr(parameter, "distcore_slice", None)
+    return piece and (piece.start, piece.of(parameter.ds_tensor))
+
+
+def _slice_of(parameter: nn.Parameter) -> Slice:
+    group = parameter.ds_process_group
+    return next(shard_slices([parameter.ds_numel], dist.get_rank(group), dist.get_world_size(group)))
+
+
+def _is_whole(parameter: nn.Parameter) -> bool:
+    return bool(parameter.ds_status == ZeroParamStatus.AVAILABLE)
+
+
+def _write_back(parameter: nn.Parameter) -> None:
+    if _is_whole(parameter) and (shard := own_shard(parameter)):
+        start, values = shard
+        values.data.copy_(parameter.data.reshape(-1).narrow(0, start, len(values)))
+
+
+@functools.cache
+def _watch_freeing() -> None:
+    free = partition_parameters.free_param
+
+    def write_back_and_free(parameter: nn.Parameter) -> None:
+        if parameter.ds_persist:
+            _write_back(parameter)
+        free(parameter)
+        if getattr(parameter, "distcore_shows_shard", False):
+            parameter.data = parameter.distcore_slice.of(parameter.ds_tensor)
+
+    partition_parameters.free_param = write_back_and_free
+
+
+@contextmanager
+def showing_shapes(model: nn.Module) -> Iterator[None]:
+    """Give each empty parameter its shape, but no memory, so that ``make_optimizer`` can group by ``ndim``."""
+    emptied = {each: each.data for each in model.parameters() if hasattr(each, "ds_shape") and not each.numel()}
+    for parameter, data in emptied.items():
+        parameter.data = data.new_zeros(()).expand(parameter.ds_shape)
+    try:
+        yield
+    finally:
+        for parameter, data in emptied.items():
+            parameter.data = data
+
+
+def shard(model: nn.Module, config: dict[str, object], dtype: torch.dtype) -> None:
+    """Divide an existing model's parameters among the ranks, with rank 0's values."""
+    for parameter in model.parameters():
+        if dtype != torch.float32 and parameter.is_floating_point():
+            parameter._ds_zero_init_dtype = dtype  # without this mark, zero.Init does not cast what already exists
+    deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=dtype)

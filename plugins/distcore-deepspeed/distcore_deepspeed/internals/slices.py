@@ -1,0 +1,125 @@
+"""Find each parameter in the tensors that DeepSpeed hands to the optimizer.
+
+Those master weights are fp32 copies, usually flattened and divided among the data ranks. DeepSpeed has five wrappers
+that lay them out, and no common way to ask where a parameter lies.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Slice:
+    """``size`` elements, which begin at ``start`` in the flattened parameter and at ``offset`` in a master tensor."""
+
+    start: int
+    offset: int
+    size: int
+
+    def of(self, flat: torch.Tensor) -> torch.Tensor:
+        """The slice's view of a master tensor, or of its gradient or state."""
+        return flat.detach().view(-1).narrow(0, self.offset, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Master:
+    """One tensor that the optimizer updates."""
+
+    tensor: torch.Tensor
+    #: The part of the model's weights that DeepSpeed overwrites with it; None where that is on NVMe.
+    weights: torch.Tensor | None
+    optimizer: torch.optim.Optimizer
+    #: Every parameter that was flattened into it. A slice is empty where other ranks hold all of that parameter.
+    slices: dict[nn.Parameter, Slice]
+    is_flat: bool = True
+
+
+def shape_of(parameter: nn.Parameter) -> torch.Size:
+    """The shape of the whole parameter, even at stage 3."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def group_slices(sizes: Sequence[int], paddings: Sequence[int] | None, first: int, length: int) -> Iterator[Slice]:
+    """Below stage 3, a group's parameters are laid end to end, and a rank holds ``length`` elements from ``first``."""
+    position = 0
+    for size, padding in zip(sizes, paddings or itertools.repeat(0), strict=False):
+        low, high = max(position, first), min(position + size, first + length)
+        yield Slice(low - position, low - first, high - low) if low < high else Slice(0, 0, 0)
+        position += size + padding
+
+
+def shard_slices(sizes: Sequence[int], rank: int, ranks: int) -> Iterator[Slice]:
+    """At stage 3, each parameter is divided among the ranks, and a rank's shards are laid end to end."""
+    offset = 0
+    for size in sizes:
+        shard = -(-size // ranks)
+        start = min(rank * shard, size)
+        yield Slice(start, offset, min(shard, size - start))
+        offset += shard
+
+
+def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
+    wrapper = engine.optimizer
+    if isinstance(wrapper, DeepSpeedZeroOptimizer_Stage3):
+        return list(_stage_3_masters(wrapper))
+    if isinstance(wrapper, FP16_UnfusedOptimizer):
+        pairs = zip(itertools.chain(*wrapper.fp16_groups), itertools.chain(*wrapper.fp32_groups), strict=True)
+        return [_whole_master(parameter, copy, wrapper.optimizer) for parameter, copy in pairs]
+    rank = dist.get_rank(engine.seq_data_parallel_group)
+    if isinstance(wrapper, DeepSpeedZeroOptimizer):
+        groups, paddings = wrapper.round_robin_bit16_groups, wrapper.round_robin_bit16_padding
+        tensors = wrapper.single_partition_of_fp32_groups
+        weights = [partitions[rank] for partitions in wrapper.parallel_partitioned_bit16_groups]
+    elif isinstance(wrapper, BF16_Optimizer):
+        groups, paddings, tensors = wrapper.bf16_groups, None, wrapper.fp32_groups_flat_partition
+        weights = [partitions[rank] for partitions in wrapper.bf16_partitioned_groups]
+    elif isinstance(wrapper, FP16_Optimizer):
+        groups, paddings, tensors, rank = wrapper.fp16_groups, None, wrapper.fp32_groups_flat, 0
+        weights = wrapper.fp16_groups_flat
+    else:
+        return [_whole_master(each, each, wrapper) for group in wrapper.param_groups for each in group["params"]]
+    masters = []
+    for index, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
+        sizes = [parameter.numel() for parameter in group]
+        slices = group_slices(sizes, paddings and paddings[index], rank * tensor.numel(), tensor.numel())
+        masters.append(Master(tensor, weights[index], wrapper.optimizer, dict(zip(group, slices, strict=True))))
+    return masters
+
+
+def is_on_nvme(engine: deepspeed.DeepSpeedEngine) -> bool:
+    """Whether master tensors or weights are swapped out between steps."""
+    return any(getattr(engine.optimizer, flag, False) for flag in ("swap_optimizer", "params_in_nvme_and_cpu"))
+
+
+def is_partitioned(engine: deepspeed.DeepSpeedEngine) -> bool:
+    """Whether each data rank holds only its own slices."""
+    return bool(engine.zero_optimization()) or isinstance(engine.optimizer, BF16_Optimizer)
+
+
+def _whole_master(parameter: nn.Parameter, tensor: torch.Tensor, optimizer: torch.optim.Optimizer) -> Master:
+    return Master(tensor, parameter, optimizer, {parameter: Slice(0, 0, parameter.numel())}, is_flat=False)
+
+
+def _stage_3_masters(wrapper: DeepSpeedZeroOptimizer_Stage3) -> Iterator[Master]:
+    rank, ranks = dist.get_rank(wrapper.dp_process_group), dist.get_world_size(wrapper.dp_process_group)
+    for index, group in enumerate(wrapper.fp16_groups):
+        slices = shard_slices([parameter.ds_numel for parameter in group], rank, ranks)
+        yield Master(
+            wrapper.fp32_partitioned_groups_flat[index],
+            wrapper.fp16_partitioned_groups_flat[index],
+            wrapper._sub_group_optimizer(index),
+            dict(zip(group, slices, strict=True)),
+        )

@@ -1,0 +1,410 @@
+"""Things that ordinary scripts do between steps. Each is done to an Engine and to plain PyTorch, side by side."""
+
+import copy
+import math
+import warnings
+from contextlib import contextmanager
+
+import deepspeed
+import habits
+import torch
+from torch import nn
+from torch.nn import functional
+
+import distcore
+import distcore_deepspeed
+from distcore.testing.weights import weight_difference
+
+ROWS, WIDTH = 8, 9
+OPTIMIZERS = {
+    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.05),
+    "momentum": lambda groups: torch.optim.SGD(groups, lr=0.03, momentum=0.9, dampening=0.2, weight_decay=0.05),
+    # The usual eps would turn the rounding of a gradient near zero into a whole step.
+    "adamw": lambda groups: torch.optim.AdamW(groups, lr=0.01, eps=1e-3, weight_decay=0.1),
+    "nadam": lambda groups: torch.optim.NAdam(groups, lr=0.01, eps=1e-3),
+    "adagrad": lambda groups: torch.optim.Adagrad(groups, lr=0.01, initial_accumulator_value=0.01),
+}
+
+
+class Experts(nn.Module):
+    """A row's first number chooses its expert. One that gets no row is not in the graph."""
+
+    def __init__(self, as_modules):
+        super().__init__()
+        self.left, self.right = (
+            nn.Linear(4, WIDTH) if as_modules else nn.Parameter(torch.randn(4, WIDTH) / 2) for _ in "lr"
+        )
+
+    def forward(self, x):
+        output = 0
+        for expert, rows in ((self.left, x[:, :1] < 0), (self.right, x[:, :1] >= 0)):
+            if rows.any():
+                output = output + rows * (expert(x) if isinstance(expert, nn.Module) else x @ expert)
+        return output
+
+
+def make_model(seed=0, as_modules=False):
+    """Layer 2 is frozen in the optimizer, and layer 4 outside it. Layer 6 is outside it too, with a trainable bias."""
+    torch.manual_seed(seed)
+    layers = [each for _ in range(4) for each in (nn.Tanh(), nn.Linear(WIDTH, WIDTH))]
+    model = nn.Sequential(Experts(as_modules), *layers, nn.Tanh(), nn.Linear(WIDTH, 2))
+    model[2].requires_grad_(False)
+    model[4].requires_grad_(False)
+    model[6].weight.requires_grad_(False)
+    return model
+
+
+def make_optimizer(kind, is_reversed=False):
+    def make(model):
+        groups = [
+            {"params": [*model[2].parameters()], "lr": 0.02},
+            {"params": [*model[0].parameters(), *model[8].parameters()]},
+            {"params": [*model[10].parameters()], "lr": 0.001},
+        ]
+        optimizer = OPTIMIZERS[kind](groups[::-1] if is_reversed else groups)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
+
+    return make
+
+
+def loss_fn(model, x, y):
+    return functional.mse_loss(model(x).float(), y)
+
+
+def batch(number, signs=None):
+    """``signs`` chooses each row's expert; by default every micro-batch has both."""
+    generator = torch.Generator().manual_seed(number)
+    x, y = torch.randn(ROWS, 4, generator=generator), torch.randn(ROWS, 2, generator=generator)
+    x[:, 0] = x[:, 0].abs() * torch.tensor(signs or [-1, 1] * (ROWS // 2))
+    return x, y
+
+
+class Plain:
+    def __init__(self, optimizer, clipping, as_modules=False):
+        self.model, self.clipping, self.steps = make_model(as_modules=as_modules), clipping, 0
+        self.optimizer, self.scheduler = make_optimizer(optimizer)(self.model)
+
+    def step(self, x, y):
+        self.steps += 1
+        self.model.zero_grad()
+        loss_fn(self.model, x, y).backward()
+        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        if nn.utils.clip_grad_norm_(parameters, self.clipping or math.inf).isfinite():
+            self.optimizer.step()
+            self.scheduler.step()
+
+
+def share(trainer, tensor):
+    if isinstance(trainer, Plain):
+        return tensor
+    return tensor.chunk(trainer.strategy.plan.layout.size("data"))[trainer.strategy.data_rank]
+
+
+def step(trainer, signs=None):
+    trainer.step(*(share(trainer, each) for each in batch(trainer.steps, signs)))
+
+
+def one_expert_on_each_rank(trainer):
+    step(trainer, [-1] * 4 + [1] * 4)
+
+
+def one_expert_on_one_rank(trainer):
+    step(trainer, [-1] * 7 + [1])
+
+
+def an_unused_expert(trainer):
+    step(trainer, [1] * ROWS)
+
+
+def clamp(trainer):
+    with torch.no_grad():
+        trainer.model[8].weight.clamp_(-0.2, 0.2)
+        trainer.model[10].bias.add_(0.5)
+    step(trainer)
+
+
+def clamp_data(trainer):
+    for parameter in trainer.model.parameters():
+        parameter.data.clamp_(-0.25, 0.3)
+    step(trainer)
+
+
+def edit_after_a_forward_pass(trainer):
+    if isinstance(trainer, Plain) or trainer.strategy.plan.parallel.pipeline_stage == 1:
+        with torch.no_grad():
+            trainer.model(batch(99)[0])
+    trainer.model[8].weight.data.neg_()
+    step(trainer)
+
+
+def a_backward_pass_between_steps(trainer):
+    if isinstance(trainer, Plain) or trainer.strategy.plan.parallel.pipeline_stage == 1:
+        loss_fn(trainer.model, *batch(99)).backward()
+    step(trainer)
+
+
+def a_nan_on_one_rank(trainer):
+    x, y = batch(trainer.steps)
+    y[-1, 0] = math.nan
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", distcore.DistcoreWarning)
+        trainer.step(share(trainer, x), share(trainer, y))
+
+
+def thaw(trainer):
+    trainer.model[2].requires_grad_(True)
+    step(trainer)
+
+
+def freeze(trainer):
+    trainer.model[8].weight.requires_grad_(False)
+    step(trainer)
+
+
+def add_the_group(trainer):
+    trainer.optimizer.add_param_group({"params": [*trainer.model[4].requires_grad_(True).parameters()], "lr": 0.03})
+
+
+def add_a_group(trainer):
+    add_the_group(trainer)
+    step(trainer)
+
+
+def set_a_rate(trainer):
+    trainer.optimizer.param_groups[1]["lr"] = 0.004
+    step(trainer)
+
+
+HABITS = [
+    *(step, one_expert_on_each_rank, clamp, a_backward_pass_between_steps, a_nan_on_one_rank, thaw, an_unused_expert),
+    *(clamp_data, add_a_group, one_expert_on_one_rank, freeze, edit_after_a_forward_pass, set_a_rate),
+]
+
+
+@contextmanager
+def engine_for(config, optimizer="adamw", seed=0, is_reversed=False, as_modules=False):
+    with distcore.get_strategy("deepspeed", {"batch": {"global_size": ROWS, "accumulation": 2}, **config}) as strategy:
+        model = make_model(seed + strategy.environment.global_rank, as_modules)
+        yield strategy.engine(model, optimizer and make_optimizer(optimizer, is_reversed), loss_fn)
+
+
+def distance(engine, expected):
+    state = engine.full_state()
+    return weight_difference(state, expected) if engine.strategy.is_main else 0
+
+
+def follow(config, optimizer, path, resumed_config):
+    """Gives the distance from plain PyTorch after each habit, and after resuming with the groups reversed."""
+    plain, distances = Plain(optimizer, config.get("gradient_clipping")), {}
+    initial = copy.deepcopy(plain.model.state_dict())
+    with engine_for(config, optimizer) as engine:
+        for habit in HABITS:
+            habit(engine)
+            habit(plain)
+            if habit not in (clamp, thaw):  # so that some habits follow a step, and not full_state()
+                distances[habit.__name__] = distance(engine, plain.model.state_dict())
+        engine.save(path)
+    with engine_for(resumed_config, optimizer, seed=7, is_reversed=True) as engine:
+        add_the_group(engine)
+        engine.load(path)
+        for trainer in (engine, plain):  # only after the load, so the frozen layer's state must have been kept
+            trainer.model[8].requires_grad_(True)
+            thaw(trainer)
+            step(trainer)
+        state = engine.full_state()
+    if state:
+        distances["resume"] = weight_difference(state, plain.model.state_dict(), initial)
+    return distances
+
+
+def one_habit(config, habit):
+    plain = Plain("adamw", None)
+    with engine_for(config) as engine:
+        for trainer in (engine, plain):
+            for action in (step, globals()[habit], step):
+                action(trainer)
+        return distance(engine, plain.model.state_dict())
+
+
+def drawn(config, seed, without, path):
+    """A script of the differential test that all backends on torch share."""
+    script = habits.draw(seed, without)
+    with distcore.get_strategy("deepspeed", config | script.config) as strategy, warnings.catch_warnings():
+        warnings.simplefilter("ignore", distcore.DistcoreWarning)
+        return habits.difference(script, strategy, path) | {"script": repr(script)}
+
+
+def in_half_precision(config, path):
+    """Rounding hides small errors, so this looks at what must hold exactly."""
+
+    def changed(before, after):
+        return sorted(name for name in before if not torch.equal(before[name].float(), after[name].float()))
+
+    def run(habit):
+        before = engine.full_state()
+        habit(engine)
+        return changed(before, engine.full_state())
+
+    with engine_for(config, "adamw") as engine:
+        results = {"rounded": changed(engine.full_state(), make_model().state_dict())}
+        results |= {each.__name__: run(each) for each in (step, a_nan_on_one_rank, an_unused_expert, thaw)}
+        one_expert_on_each_rank(engine)
+        clamp_data(engine)
+        results["largest"] = max((each.max().item() for each in engine.full_state().values()), default=0)
+        engine.save(path)
+        step(engine)
+        expected = engine.full_state()
+    with engine_for(config, "adamw", seed=7) as engine:
+        engine.load(path)
+        thaw(engine)
+        return results | {"resume": distance(engine, expected)}
+
+
+def expert_modules(config, warm_up=0):
+    plain = Plain("adamw", None, as_modules=True)
+    with engine_for(config, as_modules=True) as engine:
+        for trainer in (engine, plain):
+            for _ in range(warm_up):
+                step(trainer)
+            one_expert_on_each_rank(trainer)
+            step(trainer)
+        return distance(engine, plain.model.state_dict())
+
+
+def small_model(seed, inputs, outputs):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(inputs, WIDTH), nn.Tanh(), nn.Linear(WIDTH, outputs))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def adversaries(config):
+    """The generator's backward pass runs through the critic, whose weights are clamped as in a WGAN."""
+
+    def critic_loss(critic, real, fake):
+        return critic(fake).mean() - critic(real).mean()
+
+    generator, critic = small_model(0, 4, 2), small_model(1, 2, 1)
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        critics = strategy.engine(small_model(1, 2, 1), sgd, critic_loss)
+        generators = strategy.engine(small_model(0, 4, 2), sgd, lambda model, z: -critics.model(model(z)).mean())
+        for noise, real in map(batch, range(4)):
+            critic.zero_grad()
+            critic_loss(critic, real, generator(noise).detach()).backward()
+            sgd(critic).step()
+            with torch.no_grad():
+                fake = generators.model(share(generators, noise))
+            critics.step(share(critics, real), fake)
+            for parameter in (*critic.parameters(), *critics.model.parameters()):
+                parameter.data.clamp_(-0.4, 0.4)
+            generator.zero_grad()
+            (-critic(generator(noise)).mean()).backward()
+            sgd(generator).step()
+            generators.step(share(generators, noise))
+        return max(distance(critics, critic.state_dict()), distance(generators, generator.state_dict()))
+
+
+def teacher_and_average(config, path):
+    """Two engines with no optimizer: a frozen teacher, and a moving average of the student."""
+
+    def distil(teacher):
+        return lambda model, x: functional.mse_loss(model(x), teacher(x).detach())
+
+    @torch.no_grad()
+    def follow_student(average, student):
+        for mean, parameter in zip(average.parameters(), student.parameters(), strict=True):
+            mean.lerp_(parameter, 0.3)
+
+    teacher, student, average = small_model(1, 4, 2), small_model(0, 4, 2), small_model(0, 4, 2)
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        teachers = strategy.engine(lambda: small_model(1, 4, 2).requires_grad_(False))
+        students = strategy.engine(lambda: small_model(0, 4, 2), sgd, distil(teachers.model))
+        averages = strategy.engine(lambda: small_model(0, 4, 2))
+        for x, _ in map(batch, range(4)):
+            student.zero_grad()
+            distil(teacher)(student, x).backward()
+            sgd(student).step()
+            follow_student(average, student)
+            students.step(share(students, x))
+            follow_student(averages.model, students.model)
+            (output,) = averages.predict([x])
+        averages.save(path)
+        teachers.load(path)
+        weight = teachers.model[0].weight
+        distances = [distance(students, student.state_dict()), (output - average(x)).abs().max().item()]
+        distances += [distance(each, average.state_dict()) for each in (averages, teachers)]
+        return {"distance": max(distances), "held": weight.numel()}
+
+
+def load_for_inference(config, path):
+    with engine_for(config, "adamw") as trained, engine_for(config, None, seed=7) as engine:
+        step(trained)
+        trained.save(path)
+        engine.load(path)
+        losses = [each.evaluate([batch(5)]) for each in (trained, engine)]
+        return max(distance(engine, trained.full_state()), abs(losses[0] - losses[1]))
+
+
+def batch_norm(config):
+    """A filler must not count as a pass, and evaluate() must agree with the exported model."""
+
+    def make():
+        torch.manual_seed(0)
+        layers = [each for _ in range(2) for each in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))]
+        return nn.Sequential(*layers)
+
+    def loss(model, x):
+        return (model(x).float() - 1).square().mean()
+
+    with distcore.get_strategy("deepspeed", {"batch": {"accumulation": 2}, **config}) as strategy:
+        engine, x = strategy.engine(make, sgd, loss), batch(0)[0].view(2, 4, 4)
+        engine.step(x + 5 * strategy.data_rank)
+        engine.step(x[:1] - strategy.data_rank)  # one real micro-batch, and a filler
+        live, state, exported = engine.evaluate([x]), engine.full_state(), make().eval()
+    if not state:
+        return None
+    exported.load_state_dict(state)
+    return [int(state[f"{index}.num_batches_tracked"]) for index in (1, 3)], live, loss(exported, x).item()
+
+
+def unusual_optimizers(config, kind):
+    def make(model):
+        extra = [nn.Parameter(torch.ones(3))] if kind == "outside" else []
+        return torch.optim.SGD([*model.parameters(), *extra], 0.1)
+
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(make_model(), make, loss_fn)
+        engine.model[2].requires_grad_(True)
+        engine.backward(loss_fn(engine.model, *batch(0)))
+
+
+def under_a_loop_of_deepspeeds(config):
+    """ZeroGuard on an engine that the script drives itself, with DeepSpeed's own accumulation."""
+    plain = Plain("adamw", None)
+    with distcore.get_strategy("deepspeed", {"batch": {"global_size": ROWS, "accumulation": 2}, **config}) as strategy:
+        model = make_model()
+        optimizer, _ = make_optimizer("adamw")(model)
+        members = [each for group in optimizer.param_groups for each in group["params"]]
+        optimizer.param_groups[0]["params"] = []
+        native = deepspeed.initialize(model=model, optimizer=optimizer, config=strategy.native)[0]
+        guard = distcore_deepspeed.ZeroGuard(native, strategy, members)
+        plain.scheduler.gamma = 1
+        for number, signs in enumerate([None, [-1] * 4 + [1] * 4, [1] * ROWS, None]):
+            x, y = batch(number, signs)
+            plain.step(x, y)
+            for part in range(2 * strategy.data_rank, 2 * strategy.data_rank + 2):
+                native.backward(loss_fn(native, x.chunk(4)[part], y.chunk(4)[part]))
+                native.step()
+            for each in (model, plain.model):
+                each[10].bias.data.add_(0.1)
+        guard.require_no_new_parameters()
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            difference = weight_difference(model.state_dict(), plain.model.state_dict())
+        model[2].requires_grad_(True)
+        try:
+            guard.require_no_new_parameters()
+        except distcore.DistcoreError as error:
+            return difference, str(error)
+        return difference, None

@@ -1,0 +1,163 @@
+"""What ordinary scripts do, in every layout, against plain PyTorch in one process. One launch runs every case.
+
+DISTCORE_TEST_DRAWS sets how many cases are drawn at random, for a longer run.
+"""
+
+import os
+import random
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+
+def layout(stage, offload="none", pipeline=1, config=(), **zero):
+    # Matrices are then sharded at stage 3, as in a real model, and biases are kept whole.
+    zero = {"stage3_param_persistence_threshold": 10, **zero}
+    return {
+        "parallel": {"zero_stage": stage, "offload": offload, "pipeline_stage": pipeline},
+        "deepspeed": {"config": {"zero_optimization": zero, **dict(config)}},
+    }
+
+
+LAYOUTS = {
+    "stage 0": layout(0),
+    "stage 1": layout(1, round_robin_gradients=True),
+    "stage 2": layout(2, parameter_alignment=True),
+    "stage 3": layout(3),
+    "stage 1, cpu": layout(1, "cpu"),
+    "stage 2, cpu, small buckets": layout(2, "cpu", reduce_bucket_size=100),
+    "stage 3, cpu, small buckets": layout(3, "cpu", reduce_bucket_size=100, sub_group_size=30),
+    "pipeline": layout(0, pipeline=2),
+    "stage 2, small buckets": layout(2, reduce_bucket_size=40),
+    "pipeline, stage 1": layout(1, pipeline=2),
+    "stage 3, all whole": layout(3, stage3_param_persistence_threshold=1000),
+}
+BF16 = {
+    **{f"stage {stage}": layout(stage) for stage in range(4)},
+    "stage 2, cpu": layout(2, "cpu"),
+    "stage 1, fp32 gradients": layout(1, config={"data_types": {"grad_accum_dtype": "fp32"}}),
+    "pipeline": layout(0, pipeline=2),
+}
+OPTIMIZERS = ("adamw", "momentum", "adamw", "nadam", "momentum", "sgd", "adagrad")
+NAMES = list(LAYOUTS)
+
+
+def following(index):
+    """Each layout resumes in the one before it. A third of them clip, which would hide a wrong scale in the rest."""
+    clipping = {"gradient_clipping": 0.3 if index % 3 == 2 else None}
+    first, second = LAYOUTS[NAMES[index]] | clipping, LAYOUTS[NAMES[index - 1]] | clipping
+    return {"config": first, "resumed_config": second, "optimizer": OPTIMIZERS[index % len(OPTIMIZERS)]}
+
+
+def drawn(seed):
+    config = random.Random(seed).choice(list(LAYOUTS.values()))
+    without = ["branch", "own_loop"] if config["parallel"]["zero_stage"] == 3 else []
+    if config["parallel"]["pipeline_stage"] > 1:
+        without = ["stray_backward", "peek", "own_loop"]
+    return {"config": config, "seed": seed, "without": without}
+
+
+SEEDS = range(int(os.environ.get("DISTCORE_TEST_DRAWS", "8")))
+LEAF = layout(3, leaf_module={"classes": ["scenarios.Experts"]})
+
+
+@pytest.fixture(scope="module")
+def results(launch, tmp_path_factory):
+    def path():
+        return {"path": str(tmp_path_factory.mktemp("checkpoint"))}
+
+    cases = {name: ["follow", following(index) | path()] for index, name in enumerate(NAMES)}
+    cases |= {f"draw {seed}": ["drawn", drawn(seed) | path()] for seed in SEEDS}
+    for name, config in BF16.items():
+        cases[f"bf16, {name}"] = ["in_half_precision", {"config": config | {"precision": "bf16"}} | path()]
+    for stage in range(4):
+        cases[f"adversaries {stage}"] = ["adversaries", {"config": layout(stage)}]
+    for stage in (1, 2, 3):
+        cases[f"own loop {stage}"] = ["under_a_loop_of_deepspeeds", {"config": layout(stage)}]
+    for stage in (2, 3):
+        cases[f"teacher {stage}"] = ["teacher_and_average", {"config": layout(stage)} | path()]
+    for name in ("stage 3", "pipeline"):
+        cases[f"inference, {name}"] = ["load_for_inference", {"config": LAYOUTS[name]} | path()]
+    for name in ("stage 2", "stage 3", "pipeline"):
+        cases[f"batch norm, {name}"] = ["batch_norm", {"config": LAYOUTS[name]}]
+    cases["modules, stage 2"] = ["expert_modules", {"config": layout(2)}]
+    cases["modules, leaf"] = ["expert_modules", {"config": LEAF}]
+    for kind, stage in (("outside", 2), ("late", 3)):
+        cases[kind] = ["refusal", {"action": "unusual_optimizers", "config": layout(stage), "kind": kind}]
+    for steps, name in ((0, "stage 3"), (3, "stage 3, all whole")):
+        cases[f"modules {steps}"] = ["refusal", {"action": "expert_modules", "config": LAYOUTS[name], "warm_up": steps}]
+    return launch(2, cases)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_habits_give_plain_pytorchs_weights_and_resume_in_another_layout(results, name):
+    distances = results[name][0]
+    assert "resume" in distances
+    assert {habit: distance for habit, distance in distances.items() if distance >= 1e-6} == {}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_drawn_script_gives_plain_pytorchs_weights(results, seed):
+    main = results[f"draw {seed}"][0]
+    assert main["weights"] < 1e-6, main["script"]
+    assert main["losses"] < 1e-5, main["script"]
+
+
+@pytest.mark.parametrize("name", BF16)
+def test_bf16_keeps_exact_master_weights(results, name):
+    main = results[f"bf16, {name}"][0]
+    trained = ["0.left", "0.right", "10.bias", "10.weight", "8.bias", "8.weight"]
+    assert not set(main["rounded"]) & set(trained)
+    assert main["step"] == trained
+    assert main["a_nan_on_one_rank"] == []
+    assert main["an_unused_expert"] == trained[1:]
+    assert main["thaw"] == sorted([*trained, "2.bias", "2.weight"])
+    assert 0.29 < main["largest"] < 0.33
+    assert main["resume"] == 0
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_two_models_do_not_take_each_others_gradients(results, stage):
+    assert results[f"adversaries {stage}"][0] < 1e-6
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_the_guard_corrects_an_engine_that_the_script_drives(results, stage):
+    for distance, message in results[f"own loop {stage}"]:
+        assert distance < 1e-6
+        assert "2.weight was thawed" in message
+
+
+@pytest.mark.parametrize(("stage", "held"), [(2, 36), (3, 18)])
+def test_a_teacher_and_a_moving_average_need_no_optimizer(results, stage, held):
+    assert results[f"teacher {stage}"] == [{"distance": pytest.approx(0, abs=1e-6), "held": held}] * 2
+
+
+@pytest.mark.parametrize("name", ["stage 3", "pipeline"])
+def test_an_engine_with_no_optimizer_loads_a_training_checkpoint(results, name):
+    assert results[f"inference, {name}"] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["stage 2", "stage 3", "pipeline"])
+def test_batch_norm_counts_real_passes_and_evaluates_as_exported(results, name):
+    passes, live, exported = results[f"batch norm, {name}"][0]
+    assert passes == [3, 3]
+    assert live == pytest.approx(exported, rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["stage 2", "leaf"])
+def test_ranks_may_call_different_modules(results, name):
+    assert results[f"modules, {name}"][0] < 1e-6
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_stage_3_names_the_modules_that_differ(results, steps):
+    for message in results[f"modules {steps}"]:
+        assert "rank 0 reached 0.left where rank 1 reached 0.right" in message
+        assert "leaf_module" in message
+
+
+def test_parameters_that_would_not_be_trained_are_refused(results):
+    assert all("shape (3,) that was not a parameter of the model" in message for message in results["outside"])
+    assert all("2.weight was thawed" in message for message in results["late"])
