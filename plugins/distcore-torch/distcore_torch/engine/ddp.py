@@ -38,7 +38,7 @@ class Replicated:
     """DDP's ``find_unused_parameters`` searches the graph at every step; this costs nothing until one is unused."""
 
     def __init__(self, model: nn.Module, parameters: Sequence[nn.Parameter], log: GradientLog) -> None:
-        self._parameters = parameters
+        self._parameters, self._log = parameters, log
         #: The parameters that DDP averages: those that were trainable when it was made.
         self.averaged = {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
         self._sparse = {each.weight for each in model.modules() if getattr(each, "sparse", None) is True}
@@ -61,3 +61,4 @@ class Replicated:
                 parameter.grad = torch.zeros_like(parameter).to_sparse(1)
         with thawed(unused):
             _ReachWithoutGradient.apply(*unused).backward()
+        self._log.discard_pass()

@@ -33,6 +33,9 @@ class GradientLog:
         self._in_this_pass.clear()
         return reached
 
+    def discard_pass(self) -> None:
+        self._in_this_pass.clear()
+
     def take(self) -> set[int]:
         """The parameters that any pass has reached since the last call."""
         self.end_pass()
