@@ -37,7 +37,7 @@ def _read_size(context: click.Context, parameter: click.Parameter, text: str | N
     if not match or not float(match[1]):
         raise click.BadParameter(f"{text!r} is no size; write a number and a unit, such as 80GiB")
     base: int = 1024 if match[3] else 1000
-    return round(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
 
 
 @click.command("rehearse", context_settings={"allow_interspersed_args": False})

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from distcore.cluster import rank
 from distcore.config.values import as_integer
@@ -94,7 +94,7 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
             )
         self._step_argument_count, parts = len(batch), split(whole, count, self.is_tensor)
         last = parts[-1] if parts else None
-        if self._data.has_empty_shares:
+        if any(item.has_empty_shares for item in self._data.current_items()):
             last = borrow(self, last, lender=self.strategy.all_gather(bool(parts)).index(True))
         if last is None:
             raise DistcoreError("this rank's batch is empty; give each rank a sample, or use engine.batches()")
@@ -107,12 +107,15 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         self._require_optimizer("backward()")
         if self.strategy.plan.parallel.pipeline_stage > 1:
             raise DistcoreError("with parallel.pipeline_stage, the schedule runs backward; use step()")
-        if self._data.has_empty_shares:
-            raise DistcoreError(
-                "this global batch has fewer samples than there are data ranks, which only step() can train on; "
-                "use step(), or pass drop_last=True to batches()"
-            )
         self._timer.begin_step()
+        if len(items := self._data.current_items()) == 1 and not isinstance(loss, tuple | list):
+            # The ranks' shares of an epoch's last batch may differ, and the mean of an empty share is NaN.
+            rows, mean = items[0].rows, cast(Any, loss)
+            if not rows:
+                self.add_gradients(self.losses.count(loss, MicroBatch((), 0, is_filler=True)))
+                self.losses.count((self.as_scalar(0.0), 0))
+                return
+            loss = (cast(Any, self.as_scalar(mean)) * rows, rows) if self.is_tensor(mean) and not mean.ndim else loss
         self.add_gradients(self.losses.count(loss))
 
     def update(self) -> float:

@@ -10,11 +10,16 @@ from distcore.errors import DistcoreError
 from distcore.training.data.order import IndexBatches
 from distcore.training.data.position import Item, Position
 from distcore.training.lockstep import AnyEngine
-from distcore.training.micro_batches import count_rows, take_rows
+from distcore.training.micro_batches import take_rows
 
 
 def read_indexed(engine: AnyEngine, dataset: object, order: IndexBatches, options: Mapping[str, Any]) -> Iterator[Item]:
     """One loader serves every epoch, so its workers start once and read ahead across the ends of epochs."""
+    if len(sizes := set(engine.strategy.all_gather(order.size))) > 1:
+        raise DistcoreError(
+            f"the dataset has {min(sizes)} samples on one rank and {max(sizes)} on another; "
+            "give every rank the whole dataset, since batches() takes this rank's share"
+        )
     if order.size < (order.global_size if order.drop_last else 1):
         raise DistcoreError(
             f"a dataset of {order.size} samples gives no batch; check it, batch.global_size and drop_last"
@@ -25,7 +30,7 @@ def read_indexed(engine: AnyEngine, dataset: object, order: IndexBatches, option
     for (epoch, places), batch in zip(
         order.spans(), engine.indexed_loader(dataset, order, seed, **options), strict=True
     ):
-        if order.data_rank >= len(places):
-            batch = take_rows(batch, slice(0, 0), count_rows(batch, engine.is_tensor), engine.is_tensor)
+        if not (rows := len(places[order.data_rank :: order.data_ranks])):
+            batch = take_rows(batch, slice(0, 0), 1, engine.is_tensor)
         after = Position(epoch + 1) if places.stop == order.size else Position(epoch, places.stop)
-        yield Item(batch, after, has_empty_shares=len(places) < order.data_ranks)
+        yield Item(batch, rows, after, has_empty_shares=len(places) < order.data_ranks)

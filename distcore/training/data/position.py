@@ -23,6 +23,7 @@ class Item(NamedTuple):
     """One batch on its way to the script."""
 
     batch: object
+    rows: int
     #: The position once this batch has been trained on.
     after: Position
     #: Whether some data rank has no sample of this global batch.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ _OWN_STREAM = "a stream for each data rank"
 Source = Callable[[Position, int], Iterator[Item]]
 #: A position, as a dict, for the description of each dataset.
 State = Mapping[str, Mapping[str, Any]]
+_READERS: weakref.WeakSet[DataReader] = weakref.WeakSet()
 
 
 class DataReader:
@@ -39,10 +41,14 @@ class DataReader:
         #: The number of data ranks that saved the positions, where this job has another.
         self._other_world: int | None = None
         self._loads, self._is_evaluating = 0, False
+        _READERS.add(self)
 
-    @property
-    def has_empty_shares(self) -> bool:
-        return any(item.has_empty_shares for _, item in self._held.values())
+    def current_items(self) -> list[Item]:
+        """The batches that the script now holds. One Engine's batches may feed another, as in a GAN."""
+        readers = (
+            [self] if self._held else [each for each in _READERS if each._engine.strategy is self._engine.strategy]
+        )
+        return [item for reader in readers for _, item in reader._held.values()]
 
     def mark_trained(self) -> None:
         for name, item in self._held.values():

@@ -53,7 +53,8 @@ class Stream:
                 empty = borrow(engine, empty, lender=[has_rows for has_rows, _, _ in states].index(True))
             if number == 0 and not self.is_split:
                 self._warn_if_ranks_read_the_same(batch)
-            yield Item(empty if batch is None else batch, position, not all(has_rows for has_rows, _, _ in states))
+            has_empty_shares = not all(has_rows for has_rows, _, _ in states)
+            yield Item(empty if batch is None else batch, rows, position, has_empty_shares)
 
     def _own_batches(self, start: Position) -> Iterator[tuple[Any, Position]]:
         if start.is_exhausted:

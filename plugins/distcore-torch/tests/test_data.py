@@ -79,6 +79,11 @@ def test_other_shapes_of_loop_get_the_same_batches(worlds, order, name):
     assert worlds[2][name][0]["difference"] < EXACT
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+def test_uneven_and_empty_shares_are_weighed_in_any_loop_and_any_engine(worlds, stage):
+    assert [difference < EXACT for difference in worlds[2][f"by hand at stage {stage}"][0]] == [True, True]
+
+
 def test_validation_reads_its_data_whole_in_the_middle_of_an_epoch(worlds):
     assert worlds[2]["an_epoch_a_call"][0]["counts"] == [5, SIZE]
 

@@ -30,8 +30,11 @@ def test_the_peak_is_the_one_that_was_measured(rehearse, case):
     """Attention in fp32, FSDP2 and dropout. benchmarks/rehearsal.py has all eleven."""
     report = rehearse(
         *("-n", case["world"], SCRIPT.with_name("causal_lm.py"), json.dumps(case["config"]), case["length"]),
-        **{"backend": "torch", "precision": case["precision"], "batch__micro_size": case["micro_size"]},
-        **{"parallel__zero_stage": case["zero_stage"], "torch__cast_parameters": case["cast_parameters"]},
+        backend="torch",
+        precision=case["precision"],
+        batch__micro_size=case["micro_size"],
+        parallel__zero_stage=case["zero_stage"],
+        torch__cast_parameters=case["cast_parameters"],
     )
     assert report["peak_bytes"] / GIB == pytest.approx(case["allocated_gib"], rel=0.03)
     assert sum(report["parts"].values()) == report["peak_bytes"]

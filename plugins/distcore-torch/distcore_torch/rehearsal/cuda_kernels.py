@@ -24,12 +24,12 @@ _libraries: list[torch.library.Library] = []  # a library's kernels last only as
 
 
 def install() -> None:
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     for name in (*_IN_FP32, *_RESULT_IN_FP32):
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        library.impl(name, _in_fp32(operator, name in _RESULT_IN_FP32), "AutocastCPU")  # type: ignore[no-untyped-call]
+        library.impl(name, _in_fp32(operator, name in _RESULT_IN_FP32), "AutocastCPU")
     plain_attention, plain_dropout = functional.scaled_dot_product_attention, functional.dropout
 
     def attention(query: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
@@ -91,7 +91,7 @@ def _attention(
             for each in (query, key, value, attn_mask)
         ]
         internals.math_attention(*shapes, 0.0, is_causal, **options)
-        result: torch.Tensor = _FusedAttention.apply(query, key, value, attn_mask)  # type: ignore[no-untyped-call]
+        result: torch.Tensor = _FusedAttention.apply(query, key, value, attn_mask)
         return result
 
 

@@ -29,7 +29,7 @@ class FakeDevice(internals.TorchDispatchMode):
     """Every tensor says that it is on the CPU. Those in ``ledger`` stand for the ones on the device."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.ledger = Ledger()
         self._fake_mode = internals.new_fake_mode()
         #: Real storages that a fake value has been written to, so that what they hold means nothing.

@@ -37,7 +37,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         return spec
 
 
-def _from_config(cls: Any, name: str, *arguments: object, config: Any = None, **keywords: Any) -> torch.nn.Module:
+def _from_config(cls: Any, /, name: str, *arguments: object, config: Any = None, **keywords: Any) -> torch.nn.Module:
     if keywords.get("quantization_config") is not None or getattr(config, "quantization_config", None):
         from distcore_torch.rehearsal.unknown import refuse
 

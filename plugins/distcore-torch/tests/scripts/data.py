@@ -156,6 +156,18 @@ def rolled_back():
         return summary(engine, seen)
 
 
+def by_hand(zero_stage):
+    """A second Engine is fed by the first one's batches, and runs its passes itself."""
+    with strategy_for(zero_stage) as strategy:
+        first, second, third, seen = new_engine(strategy), new_engine(strategy), new_engine(strategy), []
+        for size in (SIZE, 15):
+            for rows, numbers in first.batches(Samples(size)):
+                seen += train(third, [(rows, numbers)])
+                second.backward(loss_fn(second.model, rows))
+                second.update()
+        return [summary(engine, seen)["difference"] for engine in (second, third)]
+
+
 def with_dropout():
     with strategy_for(0) as strategy:
         first = new_engine(strategy, dropout=0.5)
@@ -185,6 +197,7 @@ def messages():
             "split_stream=True": warnings_of(lambda: list(engine.batches(Stream(range(12))))),
             "a generator object": toy.refusal(lambda: list(engine.batches(map(sample, range(6)), epochs=2))),
             "set batch.global_size": toy.refusal(lambda: engine.batches(Samples(), batch_size=3)),
+            "the whole dataset": toy.refusal(lambda: list(engine.batches(Samples(5 + strategy.data_rank)))),
             "gives no batch": toy.refusal(lambda: list(engine.batches(Samples(5), drop_last=True))),
         }
 
@@ -214,6 +227,7 @@ FIRST = {
     "uneven without state": partial(interrupted, "stateless", partial(own_stream, Stream, (9, 27)), 3),
     "uneven with workers": partial(interrupted, "stream workers", UNEVEN, 1, num_workers=2),
     "workers, to the end": partial(interrupted, "stream end", UNEVEN, 6, num_workers=2),
+    **{f"by hand at stage {stage}": partial(by_hand, stage) for stage in (0, 3)},
     "one empty": partial(interrupted, "empty", partial(own_stream, StatefulStream, (0, 27)), 3),
     **{case.__name__: case for case in (an_epoch_a_call, rolled_back, with_dropout, messages, metrics)},
 }
