@@ -1,4 +1,4 @@
-"""The environments that the core knows: the RANK convention, under each of its launchers, and none at all."""
+"""The environments that the core knows: a lone process, and RANK and WORLD_SIZE from several launchers."""
 
 from __future__ import annotations
 
@@ -57,6 +57,11 @@ class RankVariables(ClusterEnvironment):
         values = _read_convention(variables) if "RANK" in variables or "WORLD_SIZE" in variables else {}
         return cls(**values) if variables.complete("RANK", "WORLD_SIZE") else None
 
+    def launch_refusal(self) -> str | None:
+        # Platforms such as Azure ML start one process on each node, and set NODE_RANK but no LOCAL_WORLD_SIZE.
+        is_node = self.node_rank == self.global_rank and not self.local_rank and self.local_world_size is None
+        return None if is_node and self.num_nodes in (None, self.world_size) else super().launch_refusal()
+
 
 class Torchrun(ClusterEnvironment):
     """A rank that torchrun started."""
@@ -86,7 +91,7 @@ class DistcoreRun(ClusterEnvironment):
     def detect(cls, environ: Mapping[str, str]) -> DistcoreRun | None:
         variables = Variables(environ)
         job_id = variables.text("job_id", "DISTCORE_JOB_ID")
-        # A torchrun further in replaces the run id, and its ranks are the ones that count.
+        # A torchrun that was started inside the job replaces the run id, and its ranks are then the real ones.
         if job_id is None or job_id != environ.get("TORCHELASTIC_RUN_ID"):
             return None
         role = variables.text("role", "DISTCORE_ROLE") or "worker"

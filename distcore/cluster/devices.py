@@ -8,19 +8,35 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-_VISIBLE = {
+#: For each kind of accelerator, the variables that limit which devices a process sees.
+VISIBLE_DEVICE_VARIABLES = {
     "gpu": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    "npu": ("ASCEND_RT_VISIBLE_DEVICES",),
     "xpu": ("ZE_AFFINITY_MASK", "XPU_VISIBLE_DEVICES"),
+    "npu": ("ASCEND_RT_VISIBLE_DEVICES",),
 }
 
 
-def _files(folder: str, pattern: str) -> int:
+def count_listed(devices: str) -> int:
+    """The number of devices in the value of one of those variables."""
+    return sum(each.strip() not in ("", "-1", "NoDevFiles") for each in devices.split(","))
+
+
+def _count_files(folder: str, pattern: str) -> int:
     return sum(bool(re.fullmatch(pattern, name)) for name in os.listdir(folder)) if os.path.isdir(folder) else 0
 
 
+def count_amd_gpus(root: Path) -> int:
+    """The GPUs in the compute driver's topology whose device file is here. /dev/dri also has other vendors' cards."""
+    count = 0
+    for properties in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        with contextlib.suppress(OSError):  # a cgroup denies access to other jobs' devices
+            minor = re.search(r"^drm_render_minor (\d+)$", properties.read_text(), re.MULTILINE)
+            count += bool(minor and (root / f"dev/dri/renderD{minor[1]}").exists())
+    return count
+
+
 def cpu_quota(cgroup: str) -> int | None:
-    """The cores that a container may use, in cgroup v2 or v1. It sees all of its host's."""
+    """The cores that a container may use, in cgroup v2 or v1. It can see all of its host's cores."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in Path(cgroup, name).read_text().split())
@@ -29,18 +45,18 @@ def cpu_quota(cgroup: str) -> int | None:
 
 
 def count_devices(accelerator: str, environ: Mapping[str, str]) -> int | None:
-    """None where only a framework could tell."""
+    """The devices of that kind that a process can use, or None where only a framework could tell."""
     if accelerator == "auto":
         counts = (count_devices(kind, environ) for kind in ("gpu", "npu", "cpu"))
         return next(filter(None, counts))
     if accelerator == "cpu":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return min(cores, cpu_quota("/sys/fs/cgroup") or cores)
-    for name in _VISIBLE[accelerator]:
+    for name in VISIBLE_DEVICE_VARIABLES[accelerator]:
         if name in environ:
-            return len([each for each in environ[name].split(",") if each.strip() not in ("", "-1", "NoDevFiles")])
+            return count_listed(environ[name])
     if accelerator == "npu":
-        return _files("/dev", r"davinci\d+")
+        return _count_files("/dev", r"davinci\d+")
     if accelerator == "xpu" or os.path.exists("/dev/dxg") or not os.path.exists("/proc"):  # also WSL and macOS
         return None
-    return _files("/dev", r"nvidia\d+") or (_files("/dev/dri", r"renderD\d+") if os.path.exists("/dev/kfd") else 0)
+    return _count_files("/dev", r"nvidia\d+") or (count_amd_gpus(Path("/")) if os.path.exists("/dev/kfd") else 0)

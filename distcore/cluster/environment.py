@@ -1,4 +1,4 @@
-"""Where this process is running, as its variables tell."""
+"""Where this process is running, according to its environment variables."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from distcore.cluster.devices import VISIBLE_DEVICE_VARIABLES, count_listed
 from distcore.config.values import as_integer, shown
 from distcore.errors import DetectionError, DistcoreWarning
 
@@ -32,43 +33,60 @@ RANK_VARIABLES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
-    """One machine of a job that ``distcore run`` starts: its IP address, its workers' ranks and its spare ports."""
+    """One machine of a job that ``distcore run`` starts."""
 
+    #: The IP address at which the other nodes reach it.
     address: str
+    #: The global ranks of its workers.
     ranks: range
+    #: Free ports on it, as many as ``Strategy.spare_ports`` asked for.
     ports: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterEnvironment:
-    """A frozen reading of the variables. What is unknown is None.
+    """This process's position in its job, read from environment variables. What is unknown is None.
 
-    A subclass sets ``name`` and ``priority`` and implements ``detect``. A reading is either a rank, or a *place*
-    (``creates_processes_externally`` is false): a shell, a batch script's body or a pod, with a world of one.
+    A subclass sets ``name`` and ``priority`` and implements ``detect``. The process is either a launched rank, or a
+    shell, a batch script or a pod, whose ``creates_processes_externally`` is false and whose world size is 1.
     """
 
+    #: The name that ``DISTCORE_ENVIRONMENT`` and messages use.
     name: ClassVar[str]
     #: Of the environments that are present the highest wins; see the ``PRIORITY_*`` constants.
     priority: ClassVar[int] = PRIORITY_SCHEDULER
 
+    #: Whether a launcher started this process as one of a job's ranks.
     creates_processes_externally: bool = True
+    #: This worker's index in the job, from 0.
     global_rank: int | None = None
+    #: The number of workers in the job.
     world_size: int = 1
+    #: This worker's index on its node.
     local_rank: int | None = None
+    #: The number of workers on this node.
     local_world_size: int | None = None
+    #: This node's index in the job, from 0.
     node_rank: int | None = None
+    #: The number of nodes in the job.
     num_nodes: int | None = None
+    #: The host name or IP address at which the ranks meet.
     main_address: str | None = None
+    #: The port at which the ranks meet.
     main_port: int | None = None
+    #: ``worker``, or another role such as ``server`` or ``scheduler``.
     role: str = "worker"
+    #: This process's index among those of its role.
     role_rank: int | None = None
+    #: The cluster's or the launcher's name for the job.
     job_id: str | None = None
+    #: How often the job has been restarted or requeued.
     restart_count: int = 0
     #: Which of the visible devices is this rank's; by default, its local rank.
     device_index: int | None = None
     #: The interface that the cluster wants its traffic on.
     network_interface: str | None = None
-    #: How many workers a place expects ``distcore run`` to start.
+    #: How many workers the cluster expects ``distcore run`` to start on this node.
     procs_per_node: int | Literal["auto", "cpu", "gpu"] | None = None
     #: Whether nodes come and go, in which case ``distcore run`` hands the job to torchrun.
     elastic: bool = False
@@ -79,10 +97,10 @@ class ClusterEnvironment:
 
     def __post_init__(self) -> None:
         if self.role == "worker" and self.world_size == 1:
-            self._fill(global_rank=0, local_rank=0, local_world_size=1)
+            self._set_if_unknown(global_rank=0, local_rank=0, local_world_size=1)
         if self.role == "worker" and self.creates_processes_externally and self.local_world_size == self.world_size:
-            self._fill(node_rank=0, num_nodes=1, local_rank=self.global_rank)
-        self._fill(role_rank=self.global_rank, device_index=self.local_rank)
+            self._set_if_unknown(node_rank=0, num_nodes=1, local_rank=self.global_rank)
+        self._set_if_unknown(role_rank=self.global_rank, device_index=self.local_rank)
         for index, count in (
             ("global_rank", "world_size"),
             ("local_rank", "local_world_size"),
@@ -90,20 +108,26 @@ class ClusterEnvironment:
         ):
             position, size = getattr(self, index), getattr(self, count)
             if position is not None and size is not None and not 0 <= position < size:
-                raise DetectionError(f"{self._quote(index)} must be from 0 to one less than {self._quote(count)}")
+                raise DetectionError(
+                    f"{self._with_source(index)} must be from 0 to one less than {self._with_source(count)}"
+                )
         if self.role == "worker" and (self.local_world_size or 1) > self.world_size:
-            raise DetectionError(f"{self._quote('local_world_size')} must not exceed {self._quote('world_size')}")
+            raise DetectionError(
+                f"{self._with_source('local_world_size')} must not exceed {self._with_source('world_size')}"
+            )
         if self.role == "worker" and (self.local_rank or 0) >= self.world_size:
-            raise DetectionError(f"{self._quote('local_rank')} must be less than {self._quote('world_size')}")
+            raise DetectionError(
+                f"{self._with_source('local_rank')} must be less than {self._with_source('world_size')}"
+            )
         if self.main_port is not None and not 0 < self.main_port < 65536:
-            raise DetectionError(f"{self._quote('main_port')} must be a port from 1 to 65535")
+            raise DetectionError(f"{self._with_source('main_port')} must be a port from 1 to 65535")
 
-    def _fill(self, **defaults: int | None) -> None:
+    def _set_if_unknown(self, **defaults: int | None) -> None:
         for name, value in defaults.items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, value)
 
-    def _quote(self, attribute: str) -> str:
+    def _with_source(self, attribute: str) -> str:
         return f"{self.sources.get(attribute, attribute)}={getattr(self, attribute)}"
 
     @classmethod
@@ -113,18 +137,19 @@ class ClusterEnvironment:
 
     @classmethod
     def detect_forced(cls, environ: Mapping[str, str]) -> ClusterEnvironment | None:
-        """Like ``detect``, when the user has named this environment, so that fewer signs may do."""
+        """Like ``detect``, when the user has named this environment, so that fewer variables may be enough."""
         return cls.detect(environ)
 
     def launch_refusal(self) -> str | None:
-        """Why ``distcore run`` must not take this process for a node, with the fix; None where it may."""
+        """Why ``distcore run`` cannot start a node's workers from this process, with the fix; None where it can."""
         if self.priority >= PRIORITY_LAUNCHER:
             return f"a rank launcher ({self.name}) has already started this process; run the script itself under it"
         if not self.creates_processes_externally or self.local_world_size == 1:
             return None
         return (
             f"this process is rank {self.global_rank} of {self.world_size} ({self.name}) and is not known to be alone "
-            "on its node, so each task would start a job of its own; start one task per node, or run the script itself"
+            "on its node, so each task would start a job of its own; start one task per node, or run the script "
+            "itself. If the job has one task per node already, pass --nodes, --node-rank and --main-address"
         )
 
     def variables(self) -> dict[str, str]:
@@ -140,6 +165,7 @@ class Variables:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
+        #: For each attribute that has been read, the variable that it came from.
         self.sources: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -160,6 +186,11 @@ class Variables:
                 self.sources[attribute] = name
                 return self._environ[name].strip()
         return None
+
+    def visible_devices(self, attribute: str) -> int | None:
+        """How many devices a variable such as ``CUDA_VISIBLE_DEVICES`` shows this process; None where none is set."""
+        devices = self.text(attribute, *(name for names in VISIBLE_DEVICE_VARIABLES.values() for name in names))
+        return None if devices is None else count_listed(devices)
 
     def integer(self, attribute: str, *names: str, minimum: int = 0) -> int | None:
         """Like ``text``; anything but an integer of at least ``minimum`` is a DetectionError."""

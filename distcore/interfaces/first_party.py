@@ -1,4 +1,4 @@
-"""The first-party plugins and their tell-tale signs, so that the core can say what to install."""
+"""Our own plugins, and the signs that a job needs each one, so that the core can say what to install."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def missing_plugins(plugins: Plugins, sign: str) -> dict[str, list[str]]:
 
 
 def install_command(name: str, extra: str = "") -> str:
-    """All of ours in one command, by path, so that pip never asks an index for one of our names."""
+    """It names each of our packages by its path, so that pip never looks one of them up in an index."""
     needed = [f"./plugins/distcore-{plugin}" for plugin in first_party()[name].get("needs", ())]
     own = f"'./plugins/distcore-{name}[{extra}]'" if extra else f"./plugins/distcore-{name}"
     return " ".join(["pip install .", *needed, own])

@@ -6,26 +6,31 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from distcore.cluster.environment import PRIORITY_VARIABLES, ClusterEnvironment
+from distcore.cluster.builtin import RankVariables
+from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_VARIABLES, ClusterEnvironment
 from distcore.cluster.network import LOOPBACK
 from distcore.errors import DetectionError, DistcoreError, PluginError
-from distcore.interfaces.first_party import first_party, install_hint, not_found_hint
+from distcore.interfaces.first_party import not_found_hint
 from distcore.interfaces.hookspecs import Plugins
+from distcore.resolve import unread_ranks
 
 FORCE = "DISTCORE_ENVIRONMENT"
-_FROM_OUTSIDE = ("main_address", "main_port", "job_id", "restart_count", "network_interface")
+#: What an outer environment may supply where the chosen one does not know it. It never supplies a rank.
+_INHERITED = ("main_address", "main_port", "job_id", "restart_count", "network_interface")
 
 
 @dataclass
 class Detection:
     environment: ClusterEnvironment
     warnings: list[str]
-    #: Why each other environment lost.
+    #: For each other environment, why it was not chosen.
     others: dict[str, str]
 
 
 @dataclass
 class _Attempt:
+    """What one environment's ``detect`` gave or raised."""
+
     cls: type[ClusterEnvironment]
     reading: ClusterEnvironment | None = None
     error: DistcoreError | None = None
@@ -33,7 +38,7 @@ class _Attempt:
 
 
 def detect(plugins: Plugins, environ: Mapping[str, str], name: str | None = None) -> Detection:
-    """The innermost complete launcher, with what it leaves unknown filled in from those around it."""
+    """The innermost launcher whose variables are complete. Those around it supply what it does not know."""
     forced = (name or environ.get(FORCE, "")).strip().lower()
     if forced and plugins.find("environments", forced) is None:
         raise DetectionError(f"there is no environment {forced!r}; {not_found_hint(plugins, 'environments', forced)}")
@@ -42,21 +47,21 @@ def detect(plugins: Plugins, environ: Mapping[str, str], name: str | None = None
     if forced and not (attempts[0].reading or attempts[0].error):
         reasons = "; ".join(attempts[0].warnings) or "its variables are not set"
         raise DetectionError(f"{'the caller' if name else FORCE} asks for the environment {forced!r}, but {reasons}")
-    position = 0 if forced else _winner(attempts)
-    winner = attempts[position]
-    if winner.reading is None:
-        raise winner.error or DetectionError("no environment was found")
-    plugins.find("environments", winner.cls.name)  # raises where two plugins claim the name
+    position = 0 if forced else _choose(attempts)
+    chosen = attempts[position]
+    if chosen.reading is None:
+        raise chosen.error or DetectionError("no environment was found")
+    plugins.find("environments", chosen.cls.name)  # raises where two plugins claim the name
 
-    # An outer environment's variables are often stale, so what it finds wrong with them does not concern the user.
-    notes = [warning for attempt in attempts[: position + 1] for warning in attempt.warnings]
-    if not forced and (winner.cls.priority <= PRIORITY_VARIABLES or not winner.reading.creates_processes_externally):
-        notes += _unread_signs(plugins, environ, winner.reading)
-    outer = [other.reading for other in attempts if other.reading and other.cls.priority < winner.cls.priority]
+    # An outer environment's variables are often stale, so its warnings do not concern the user.
+    messages = [warning for attempt in attempts[: position + 1] for warning in attempt.warnings]
+    outer = [other.reading for other in attempts if other.reading and other.cls.priority < chosen.cls.priority]
     if not forced:
+        messages += _check_for_unread_ranks(plugins, environ, chosen.reading)
+        messages += _contradictions(chosen.reading, attempts)
         outer = [other.reading for other in attempts[:position] if other.reading] + outer
-    others = {other.cls.name: _why_not(other, winner, bool(forced)) for other in attempts if other is not winner}
-    return Detection(_fill_in(winner.reading, outer), notes, others)
+    others = {other.cls.name: _why_not(other, chosen, bool(forced)) for other in attempts if other is not chosen}
+    return Detection(_inherit(chosen.reading, outer), messages, others)
 
 
 def _attempt(cls: type[ClusterEnvironment], environ: Mapping[str, str], is_forced: bool) -> _Attempt:
@@ -76,40 +81,59 @@ def _attempt(cls: type[ClusterEnvironment], environ: Mapping[str, str], is_force
     return attempt
 
 
-def _winner(attempts: list[_Attempt]) -> int:
-    """The first that is present. A place yields to a rank, unless it has read that rank's variable as its own."""
+def _choose(attempts: list[_Attempt]) -> int:
+    """The index of the first environment that is present, unless this process is a rank that was started inside it."""
     present = [index for index, attempt in enumerate(attempts) if attempt.reading or attempt.error]
     first = attempts[present[0]].reading
-    if first is not None and not first.creates_processes_externally:
-        for index in present[1:]:
-            other = attempts[index].reading
-            is_rank = other is not None and other.creates_processes_externally
-            if other and is_rank and other.sources.get("global_rank") not in first.sources.values():
-                return index
+    for index in present[1:]:
+        other = attempts[index].reading
+        if first and other and _is_rank_inside(other, first):
+            return index
     return present[0]
 
 
-def _unread_signs(plugins: Plugins, environ: Mapping[str, str], fallback: ClusterEnvironment) -> list[str]:
-    """Guard against training alone, or with the wrong rank, for want of a working plugin."""
-    failures = plugins.failures()
-    notes = [f"using the environment {fallback.name!r}, while {failure}" for failure in failures.values()]
-    for plugin, facts in first_party().items():
-        if plugins.is_installed(plugin) and plugin not in failures:
-            continue
-        for variable in facts.get("world_variables", ()):
-            value = environ.get(variable, "").strip()  # a count, or a JSON list of hosts
-            if value not in ("", "0", "1") and (not value.startswith("[") or "," in value):
-                fix = failures.get(plugin) or install_hint(plugin)
-                problem = f"{variable} shows a job of several processes that no plugin can read; {fix}"
-                if not fallback.creates_processes_externally:
-                    raise DetectionError(f"{problem}; or set {FORCE}=local to train alone")
-                notes.append(problem)
-    return notes
+def _is_rank_inside(inner: ClusterEnvironment, outer: ClusterEnvironment) -> bool:
+    """Prefer a launched rank to a shell or pod, and a task's own workers to the task, unless both read one variable."""
+    if not inner.creates_processes_externally or inner.sources.get("global_rank") in outer.sources.values():
+        return False
+    if not outer.creates_processes_externally:
+        return True
+    # A batch script may export RANK and WORLD_SIZE once for all of its tasks, but has no LOCAL_RANK to export.
+    is_started_by_task = outer.world_size == 1 or "local_rank" in inner.sources
+    return _is_under_task(inner, outer) and inner.world_size > outer.world_size and is_started_by_task
 
 
-def _fill_in(reading: ClusterEnvironment, outer: list[ClusterEnvironment]) -> ClusterEnvironment:
+def _is_under_task(inner: ClusterEnvironment, outer: ClusterEnvironment) -> bool:
+    """Whether a scheduler's or MPI's task also has RANK and WORLD_SIZE."""
+    is_task = outer.creates_processes_externally and PRIORITY_VARIABLES < outer.priority < PRIORITY_LAUNCHER
+    return is_task and isinstance(inner, RankVariables) and "RANK" not in outer.sources.values()
+
+
+def _contradictions(chosen: ClusterEnvironment, attempts: list[_Attempt]) -> list[str]:
+    return [
+        f"RANK={other.global_rank} and WORLD_SIZE={other.world_size} are ignored, since {chosen.name} makes this "
+        f"process rank {chosen.global_rank} of {chosen.world_size}; unset them, or set {FORCE}=variables to use them"
+        for attempt in attempts
+        if (other := attempt.reading) and _is_under_task(other, chosen) and other.world_size != chosen.world_size
+    ]
+
+
+def _check_for_unread_ranks(plugins: Plugins, environ: Mapping[str, str], chosen: ClusterEnvironment) -> list[str]:
+    """Raise where this process would train alone by mistake. Give warnings where it may only have the wrong rank."""
+    is_rank = chosen.creates_processes_externally
+    is_alone = not is_rank or (chosen.world_size == 1 and PRIORITY_VARIABLES < chosen.priority < PRIORITY_LAUNCHER)
+    if not is_alone and chosen.priority > PRIORITY_VARIABLES:
+        return []
+    problems = list(unread_ranks.for_missing_plugins(plugins, environ))
+    if is_alone and (problem := next(iter(problems or unread_ranks.for_other_launchers(environ)), None)):
+        raise DetectionError(f"{problem}; or set {FORCE}=local to train alone")
+    failures = [f"using the environment {chosen.name!r}, while {failure}" for failure in plugins.failures().values()]
+    return failures + problems
+
+
+def _inherit(reading: ClusterEnvironment, outer: list[ClusterEnvironment]) -> ClusterEnvironment:
     for other in outer:
-        for attribute in _FROM_OUTSIDE:
+        for attribute in _INHERITED:
             if not getattr(reading, attribute) and (value := getattr(other, attribute)):
                 sources = {**reading.sources, attribute: other.sources.get(attribute, other.name)}
                 reading = replace(reading, sources=sources, **{attribute: value})
@@ -118,9 +142,11 @@ def _fill_in(reading: ClusterEnvironment, outer: list[ClusterEnvironment]) -> Cl
     return reading
 
 
-def _why_not(attempt: _Attempt, winner: _Attempt, is_forced: bool) -> str:
+def _why_not(attempt: _Attempt, chosen: _Attempt, is_forced: bool) -> str:
     if attempt.reading is None:
         return str(attempt.error or "; ".join(attempt.warnings) or "its variables are not set")
     if is_forced:
-        return f"{winner.cls.name} was asked for by name"
-    return f"{winner.cls.name} is further in" if attempt.cls.priority <= winner.cls.priority else "it is not a rank"
+        return f"{chosen.cls.name} was asked for by name"
+    if attempt.cls.priority > chosen.cls.priority and not attempt.reading.creates_processes_externally:
+        return "it is not a rank"
+    return f"{chosen.cls.name} is further in"

@@ -6,12 +6,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import distcore
+from distcore.cluster.devices import count_amd_gpus
 
 BARE = {"RANK": "3", "WORLD_SIZE": "4"}
 TORCHRUN = BARE | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1", "GROUP_WORLD_SIZE": "2"}
 TORCHRUN |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": "0", "MASTER_ADDR": "a", "MASTER_PORT": "77"}
-PLACE = {"TOY_JOB": "9", "TOY_NODES": "2", "TOY_NODE": "0", "TOY_MAIN": "m", "TOY_PORT": "88", "TOY_RESTARTS": "2"}
-TASK = PLACE | {"TOY_TASK": "1", "TOY_TASKS": "8"}
+BATCH_SCRIPT = {
+    "TOY_JOB": "9",
+    "TOY_NODES": "2",
+    "TOY_NODE": "0",
+    "TOY_MAIN": "m",
+    "TOY_PORT": "88",
+    "TOY_RESTARTS": "2",
+}
+TASK = BATCH_SCRIPT | {"TOY_TASK": "1", "TOY_TASKS": "8"}
 
 
 def read(environ, *names, name=None):
@@ -57,7 +65,53 @@ def test_the_innermost_launcher_gives_the_ranks_and_outer_ones_fill_in(toy):
         "9",
         2,
     )
-    assert read(TASK | BARE, "name", "global_rank", "world_size") == ("toycluster", 1, 8)
+    with pytest.warns(distcore.DistcoreWarning, match="RANK=3 and WORLD_SIZE=4 are ignored"):
+        assert read(TASK | BARE, "name", "global_rank", "world_size") == ("toycluster", 1, 8)
+
+
+def test_workers_that_a_task_started_itself_are_the_ranks(toy):
+    names = ("name", "global_rank", "world_size", "main_address", "job_id")
+    assert read(TASK | {"TOY_TASK": "0", "TOY_TASKS": "1"} | BARE, *names) == ("variables", 3, 4, "m", "9")
+    assert read(TASK | {"TOY_TASKS": "2"} | BARE | {"LOCAL_RANK": "1"}, *names) == ("variables", 3, 4, "m", "9")
+
+
+@pytest.mark.filterwarnings("error::distcore.DistcoreWarning")
+def test_a_rank_that_the_batch_script_exported_does_not_replace_the_tasks(toy):
+    assert read(TASK | {"RANK": "0", "WORLD_SIZE": "8", "LOCAL_RANK": "0"}, "global_rank") == (1,)
+    with pytest.warns(distcore.DistcoreWarning, match="DISTCORE_ENVIRONMENT=variables"):
+        assert read(TASK | {"RANK": "0", "WORLD_SIZE": "64"}, "global_rank", "world_size") == (1, 8)
+
+
+@pytest.mark.parametrize("sign", [{"PMIX_RANK": "5"}, {"ALPS_APP_PE": "1"}, {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"}])
+def test_a_launch_that_nothing_reads_is_an_error_whose_fixes_work(toy, sign):
+    for around in ({}, BATCH_SCRIPT, TASK | {"TOY_TASK": "0", "TOY_TASKS": "1"}):
+        with pytest.raises(distcore.DetectionError, match=f"{list(sign)[-1]}=.* RANK, WORLD_SIZE"):
+            distcore.get_environment(environ=around | sign)
+        assert read(around | sign | BARE, "global_rank") == (3,)
+        assert read(around | sign | {"DISTCORE_ENVIRONMENT": "local"}, "world_size") == (1,)
+
+
+def test_one_process_on_each_node_may_start_that_nodes_workers():
+    node = {"RANK": "1", "WORLD_SIZE": "2", "NODE_RANK": "1", "LOCAL_RANK": "0"}
+    assert distcore.get_environment(environ=node).launch_refusal() is None
+    for changes in (
+        {"NODE_RANK": "0"},
+        {"NODE_RANK": ""},
+        {"LOCAL_RANK": "1"},
+        {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"},
+    ):
+        assert "--node-rank" in distcore.get_environment(environ=node | changes).launch_refusal()
+
+
+def test_only_the_compute_drivers_devices_count_as_amd_gpus(tmp_path):
+    # A CPU, a GPU of ours, and one that the container was not given. renderD128 is another vendor's display adapter.
+    for number, minor in enumerate((0, 129, 130)):
+        (node := tmp_path / f"sys/class/kfd/kfd/topology/nodes/{number}").mkdir(parents=True)
+        (node / "properties").write_text(f"simd_count {minor}\ndrm_render_minor {minor}\nhive_id 0\n")
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for minor in (128, 129):
+        (tmp_path / f"dev/dri/renderD{minor}").touch()
+    assert count_amd_gpus(tmp_path) == 1
 
 
 def test_stale_outer_variables_do_no_harm(toy):
@@ -67,9 +121,9 @@ def test_stale_outer_variables_do_no_harm(toy):
         assert read(TASK | {"WORLD_SIZE": "2"}, "global_rank") == (1,)
 
 
-def test_a_place_yields_to_a_rank_unless_the_variable_is_its_own(toy):
-    assert read(PLACE, "creates_processes_externally", "world_size", "num_nodes") == (False, 1, 2)
-    assert read(PLACE | BARE, "name", "global_rank", "main_address", "num_nodes") == ("variables", 3, "m", None)
+def test_a_rank_is_preferred_to_a_pod_unless_both_read_the_same_variable(toy):
+    assert read(BATCH_SCRIPT, "creates_processes_externally", "world_size", "num_nodes") == (False, 1, 2)
+    assert read(BATCH_SCRIPT | BARE, "name", "global_rank", "main_address", "num_nodes") == ("variables", 3, "m", None)
     pod = {"TOY_JOB": "9", "TOY_NODES": "2", "RANK": "1", "WORLD_SIZE": "8"}
     assert read(pod, "name", "world_size", "node_rank") == ("toycluster", 1, 1)
 
@@ -88,6 +142,8 @@ def test_forcing_by_name(toy):
     [
         ({"SLURM_STEP_NUM_TASKS": "4"}, "slurm"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "mpi"),
+        ({"PALS_RANKID": "5"}, "mpi"),
+        ({"JSM_NAMESPACE_SIZE": "2"}, "mpi"),
         ({"SM_HOSTS": '["a","b"]'}, "sagemaker"),
     ],
 )
@@ -97,9 +153,9 @@ def test_a_task_without_its_plugin_is_an_error_and_not_a_job_of_its_own(environ,
     assert read(environ | TORCHRUN, "name") == ("torchrun",)
 
 
-def test_nor_does_a_place_hide_a_launcher_that_no_plugin_reads(toy):
+def test_a_batch_script_does_not_hide_a_launcher_that_no_plugin_reads(toy):
     with pytest.raises(distcore.DetectionError, match="install distcore-mpi"):
-        distcore.get_environment(environ=PLACE | {"OMPI_COMM_WORLD_SIZE": "2"})
+        distcore.get_environment(environ=BATCH_SCRIPT | {"OMPI_COMM_WORLD_SIZE": "2"})
 
 
 def test_a_single_task_needs_no_plugin():

@@ -1,4 +1,4 @@
-"""Read a pod's place in its job from the variables that Kubeflow's operators inject."""
+"""Read a pod's position in its job from the variables that Kubeflow's operators inject."""
 
 from __future__ import annotations
 
@@ -44,10 +44,10 @@ class KubeflowEnvironment(distcore.ClusterEnvironment):
     def _read(cls, environ: Mapping[str, str]) -> KubeflowEnvironment:
         variables = distcore.Variables(environ)
         procs = _read_processes(variables)
-        pods, is_range = _read_pods(variables, procs, _peek(environ, "WORLD_SIZE", minimum=1))
-        pod = _read_pod_index(variables, _peek(environ, "PET_NODE_RANK"))
+        pods, is_range = _read_pods(variables, procs, _read_without_source(environ, "WORLD_SIZE", minimum=1))
+        pod = _read_pod_index(variables, _read_without_source(environ, "PET_NODE_RANK"))
         elastic = is_range or "PET_RDZV_ENDPOINT" in variables
-        values: dict[str, Any] = _read_meeting_point(variables, environ.get("HOSTNAME", ""))
+        values: dict[str, Any] = _read_main_endpoint(variables, environ.get("HOSTNAME", ""))
         # With "auto", the operator itself counts one process per pod, and a script that it starts directly is one.
         is_rank = not elastic and "RANK" in variables and "WORLD_SIZE" in variables
         is_rank = is_rank and (procs == 1 or not isinstance(procs, int))
@@ -78,7 +78,7 @@ class KubeflowEnvironment(distcore.ClusterEnvironment):
 def _has_operator_variables(variables: distcore.Variables) -> bool:
     if "PET_NNODES" in variables or "PET_RDZV_ENDPOINT" in variables:
         return True
-    # Paddle's own launcher sets PADDLE_MASTER for its ranks too, and then the job is not Kubeflow's to describe.
+    # Paddle's own launcher sets PADDLE_MASTER for its ranks too, and the Paddle plugin reads those.
     is_paddle_job = "PADDLE_NNODES" in variables and "PADDLE_TRAINER_ID" not in variables
     return is_paddle_job and variables.complete("PADDLE_NNODES", "PADDLE_MASTER")
 
@@ -111,7 +111,7 @@ def _read_pods(variables: distcore.Variables, procs: int | str | None, world: in
 
 
 def _read_pod_index(variables: distcore.Variables, node_rank: int | None) -> int | None:
-    # RANK comes first: as a source, it tells the core that this RANK counts pods.
+    # RANK comes first, because naming it as the source tells the core that it numbers pods here.
     index = variables.integer("node_rank", "RANK", "PET_NODE_RANK", "PADDLE_RANK")
     if node_rank not in (None, index):
         raise distcore.DetectionError(
@@ -120,7 +120,7 @@ def _read_pod_index(variables: distcore.Variables, node_rank: int | None) -> int
     return index
 
 
-def _read_meeting_point(variables: distcore.Variables, hostname: str) -> dict[str, Any]:
+def _read_main_endpoint(variables: distcore.Variables, hostname: str) -> dict[str, Any]:
     """The main address and port, and the job's name, which is part of the first pod's."""
     if endpoint := variables.text("main_address", "PET_RDZV_ENDPOINT", "PADDLE_MASTER"):
         source = variables.sources["main_port"] = variables.sources["main_address"]
@@ -139,8 +139,8 @@ def _read_meeting_point(variables: distcore.Variables, hostname: str) -> dict[st
     return {"main_address": address, "main_port": port, "job_id": job_id}
 
 
-def _peek(environ: Mapping[str, str], name: str, minimum: int = 0) -> int | None:
-    """An integer that is only compared, and so is no attribute's source."""
+def _read_without_source(environ: Mapping[str, str], name: str, minimum: int = 0) -> int | None:
+    """An integer that is only checked against others, and so is not recorded as the source of any attribute."""
     return distcore.Variables(environ).integer(name, name, minimum=minimum)
 
 

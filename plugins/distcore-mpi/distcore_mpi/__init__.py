@@ -1,4 +1,4 @@
-"""Open MPI and MPICH detection, for distcore."""
+"""Detection of MPI launchers, for distcore."""
 
 import distcore
 

@@ -1,87 +1,96 @@
-"""A rank that mpirun started."""
+"""A rank that an MPI launcher started."""
 
 from __future__ import annotations
 
 import re
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import distcore
 from distcore_mpi import openmpi
+from distcore_mpi.launchers import FLUX, HYDRA, JSRUN, MVAPICH, OPEN_MPI, PALS, Launcher
 
-_OPEN_MPI = {
-    "global_rank": "OMPI_COMM_WORLD_RANK",
-    "world_size": "OMPI_COMM_WORLD_SIZE",
-    "local_rank": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "local_world_size": "OMPI_COMM_WORLD_LOCAL_SIZE",
-}
-_HYDRA = {
-    "global_rank": "PMI_RANK",
-    "world_size": "PMI_SIZE",
-    "local_rank": "MPI_LOCALRANKID",
-    "local_world_size": "MPI_LOCALNRANKS",
-}
-_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 # Below the kernel's range for outgoing connections.
 _PORTS = range(15000, 29000)
 _DEFAULT_PORT = 29500
+#: Slurm's batch and interactive steps, which hold shells, have negative ids, or ids from here up.
+_FIRST_SHELL_STEP = 0xFFFFFFF0
 
 
 class MPIEnvironment(distcore.ClusterEnvironment):
-    """A rank of Open MPI's mpirun, or of MPICH's (Hydra)."""
+    """A rank of an MPI launcher: Open MPI's, MPICH's, MVAPICH's, Cray's PALS, LSF's jsrun, or Flux."""
 
     name = "mpi"
     priority = distcore.PRIORITY_MPI
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> MPIEnvironment | None:
-        variables = distcore.Variables(environ)
-        # srun --mpi=pmi2 sets PMI_RANK too. Such a rank is Slurm's, whose own variables say more.
-        if "SLURM_STEP_ID" in variables and "MPI_LOCALRANKID" not in variables:
-            return cls._read(environ, _OPEN_MPI)
-        return cls.detect_forced(environ)
+        # srun's MPI plugins set the PMI and PALS variables too. Such a rank is Slurm's, whose own variables say more.
+        return cls._read_first(environ, reads_pmi=not _is_in_slurm_step(environ))
 
     @classmethod
     def detect_forced(cls, environ: Mapping[str, str]) -> MPIEnvironment | None:
-        return cls._read(environ, _OPEN_MPI) or cls._read(environ, _HYDRA)
+        return cls._read_first(environ, reads_pmi=True)
 
     @classmethod
-    def _read(cls, environ: Mapping[str, str], names: Mapping[str, str]) -> MPIEnvironment | None:
+    def _read_first(cls, environ: Mapping[str, str], reads_pmi: bool) -> MPIEnvironment | None:
+        """An mpirun comes first, since it may run inside another launcher's task, whose variables it passes on."""
         variables = distcore.Variables(environ)
-        if not variables.complete(names["global_rank"], names["world_size"]):
+        is_hydra = "MPI_LOCALRANKID" in variables
+        for launcher in (OPEN_MPI, MVAPICH, *([HYDRA] if is_hydra else []), JSRUN, FLUX):
+            if variables.complete(launcher.rank, launcher.size):
+                return cls._read(environ, launcher)
+        if is_hydra or not reads_pmi:
             return None
-        world_size = variables.integer("world_size", names["world_size"], minimum=1) or 1
-        local_world_size = variables.integer("local_world_size", names["local_world_size"], minimum=1)
+        if PALS.rank in variables:
+            pals = _pals_with_size(variables)
+            return pals and cls._read(environ, pals)
+        return cls._read(environ, HYDRA) if variables.complete(HYDRA.rank, HYDRA.size) else None
+
+    @classmethod
+    def _read(cls, environ: Mapping[str, str], launcher: Launcher) -> MPIEnvironment:
+        variables = distcore.Variables(environ)
+        world_size = variables.integer("world_size", launcher.size, minimum=1) or 1
+        local_world_size = variables.integer("local_world_size", *launcher.local_size, minimum=1)
         is_one_node = world_size in (1, local_world_size)
         if is_one_node:
             node_rank, num_nodes = None, None
-        elif names is _OPEN_MPI:
+        elif launcher is OPEN_MPI:
             node_rank, num_nodes = openmpi.read_node(environ, variables, world_size)
-        else:
+        elif launcher is HYDRA:
             node_rank, num_nodes = _hydra_node(variables)
+        else:
+            node_rank = variables.integer("node_rank", *launcher.node_rank)
+            num_nodes = variables.integer("num_nodes", *launcher.num_nodes, minimum=1)
+            local_world_size = local_world_size or {1: world_size, world_size: 1}.get(num_nodes or 0)
         address = variables.text("main_address", "MASTER_ADDR")
         if address is None and (is_one_node or num_nodes == 1):
             address = "127.0.0.1"
-        elif address is None and names is _OPEN_MPI:
+        elif address is None and launcher is OPEN_MPI:
             address = (
                 _first_slurm_host(variables, "SLURM_JOB_NODELIST")
                 or openmpi.first_remote_host(environ, variables)
                 or openmpi.address_of_mpirun(environ, variables)
             )
-        elif address is None:
+        elif address is None and launcher is HYDRA:
             address = _first_slurm_host(variables, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")
-        port = variables.integer("main_port", "MASTER_PORT", minimum=1) or _port_of_job(variables, names)
+        port = variables.integer("main_port", "MASTER_PORT", minimum=1) or _port_of_job(variables, launcher)
+        # A wrapper script may have given each rank a device of its own, which is then device 0.
+        has_one_device = variables.visible_devices("device_index") == 1
+        if not has_one_device:
+            variables.sources.pop("device_index", None)
         return cls(
-            global_rank=variables.integer("global_rank", names["global_rank"]),
+            global_rank=variables.integer("global_rank", launcher.rank),
             world_size=world_size,
-            local_rank=variables.integer("local_rank", names["local_rank"]),
+            local_rank=variables.integer("local_rank", *launcher.local_rank),
             local_world_size=local_world_size,
             node_rank=node_rank,
             num_nodes=num_nodes,
             main_address=address,
-            # Where the address is left to the platform around us, so is the port.
+            # Where the surrounding platform is to supply the address, it supplies the port too.
             main_port=port or (_DEFAULT_PORT if address else None),
-            device_index=0 if _sees_one_device(variables) else None,
+            device_index=0 if has_one_device else None,
             sources=variables.sources,
         )
 
@@ -91,13 +100,33 @@ class MPIEnvironment(distcore.ClusterEnvironment):
         return (
             f"this process is rank {self.global_rank} of {self.world_size} under mpirun, and ranks share a node, so "
             "each would start a job of its own; have mpirun start the script itself, or one rank on each node "
-            "(Open MPI: --map-by ppr:1:node; MPICH: -ppn 1)"
+            "(Open MPI: --map-by ppr:1:node; MPICH and PALS: -ppn 1)"
         )
 
 
+def _is_in_slurm_step(environ: Mapping[str, str]) -> bool:
+    step = environ.get("SLURM_STEP_ID", "").strip()
+    return bool(re.fullmatch("[0-9]{1,10}", step)) and int(step) < _FIRST_SHELL_STEP
+
+
+def _pals_with_size(variables: distcore.Variables) -> Launcher | None:
+    """PALS with the variable that holds the number of ranks; None where this process is not to be read as its rank."""
+    if PALS.size in variables:
+        return PALS
+    if "WORLD_SIZE" in variables:  # with RANK as well, a wrapper or another launcher has numbered the ranks itself
+        return None if "RANK" in variables else replace(PALS, size="WORLD_SIZE")
+    rank = variables.integer("global_rank", PALS.rank)
+    if rank == 0 and variables.integer("local_world_size", *PALS.local_size) in (None, 1):
+        return None  # it may be the only rank. If it is not, the others fail, and mpiexec ends the job.
+    raise distcore.DetectionError(
+        f"{PALS.rank}={rank} shows a job of several ranks, and PALS does not say how many; "
+        "pass that number in WORLD_SIZE, as in: mpiexec -n 8 --env WORLD_SIZE=8 --env MASTER_ADDR=FIRST_HOST"
+    )
+
+
 def _hydra_node(variables: distcore.Variables) -> tuple[int | None, int | None]:
-    """Hydra tells neither. But in Slurm it starts a step with one proxy on each node, and a rank inherits its own."""
-    if "SLURM_PTY_PORT" in variables:  # mpirun passes on the variables of the shell's step, over the proxies'
+    """This node's index and the number of nodes, from the Slurm step in which Hydra starts one proxy on each node."""
+    if "SLURM_PTY_PORT" in variables:  # the variables of the interactive shell's step have replaced the proxies'
         return None, None
     nodes = variables.integer("num_nodes", "SLURM_STEP_NUM_NODES", minimum=1)
     if nodes is None or nodes == 1:
@@ -107,25 +136,12 @@ def _hydra_node(variables: distcore.Variables) -> tuple[int | None, int | None]:
 
 
 def _first_slurm_host(variables: distcore.Variables, *names: str) -> str | None:
-    """Slurm's names go before Open MPI's addresses, of which a node with several interfaces gives several."""
+    """Slurm's host name is preferred, since Open MPI lists an address for each of a node's interfaces."""
     hostlist = variables.text("main_address", *names)
     return hostlist and re.sub(r"\[([0-9]{1,20})(?:[-,][-,0-9]*)?\]", r"\1", hostlist).partition(",")[0]
 
 
-def _port_of_job(variables: distcore.Variables, names: Mapping[str, str]) -> int | None:
-    """One that every rank works out alike, and that another job on the same host is unlikely to."""
-    if names is _OPEN_MPI:  # its ranks on different nodes are in different Slurm steps
-        parts = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"]
-    else:
-        parts = ["SLURM_STEP_ID", "SLURM_JOB_ID"]
-    identity = " ".join(filter(None, [variables.text("main_port", name) for name in reversed(parts)]))
+def _port_of_job(variables: distcore.Variables, launcher: Launcher) -> int | None:
+    """A port that every rank works out by itself, and that another job on the same host is unlikely to choose."""
+    identity = " ".join(filter(None, [variables.text("main_port", name) for name in launcher.job]))
     return _PORTS[zlib.crc32(identity.encode(errors="replace")) % len(_PORTS)] if identity else None
-
-
-def _sees_one_device(variables: distcore.Variables) -> bool:
-    """As where a wrapper script gives each rank its own."""
-    devices = variables.text("device_index", *_VISIBLE_DEVICES)
-    if devices is None or "," in devices or devices in ("-1", "NoDevFiles"):
-        variables.sources.pop("device_index", None)
-        return False
-    return True

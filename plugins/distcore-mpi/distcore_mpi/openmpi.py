@@ -1,4 +1,4 @@
-"""Where the nodes are, from the variables of Open MPI 4's runtime (ORTE), which are no public interface.
+"""Where the nodes are, from the variables of Open MPI 4's runtime (ORTE), which are not a public interface.
 
 ORTE runs a daemon on each host, numbered from 0 for mpirun itself, and places ranks in that order. Every reader here
 gives None for what it does not find, as under another version. OMPI_COMM_WORLD_NODE_RANK is no help: it counts the
@@ -34,7 +34,7 @@ def read_node(
 
 
 def address_of_mpirun(environ: Mapping[str, str], variables: distcore.Variables) -> str | None:
-    """Its first address that is not loopback, where rank 0 is on its host."""
+    """The first address of mpirun's host that is not loopback, if rank 0 is on that host."""
     uri = environ.get(_MPIRUN, "") if _mpirun_has_ranks(environ) else ""
     for endpoint in uri.split(";")[1:]:  # 4712.0;tcp://10.0.0.1,172.17.0.1:41283;tcp6://[fd00::1]:41284
         for address in endpoint.partition("://")[2].rpartition(":")[0].split(","):
@@ -76,7 +76,7 @@ def _mpirun_has_ranks(environ: Mapping[str, str]) -> bool:
 
 
 def _only_mpirun_has_no_ranks(environ: Mapping[str, str], world_size: int) -> bool:
-    """With every slot taken, a daemon that has no ranks has no slots, and so is mpirun."""
+    """When every slot is taken, a host without ranks must have no slots, so it is the one that runs mpirun."""
     is_full = environ.get("OMPI_UNIVERSE_SIZE", "") == str(world_size)
     return bool(_daemon_number(environ)) and _idle_daemons(environ) == 1 and is_full
 

@@ -106,6 +106,52 @@ def test_a_rank_with_one_visible_device_uses_it():
     assert read("openmpi", 1, CUDA_VISIBLE_DEVICES="0,1").device_index == 1
 
 
+@pytest.mark.parametrize("variable", ["ZE_AFFINITY_MASK", "XPU_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"])
+def test_one_visible_device_may_be_of_any_kind(variable):
+    assert [read("openmpi", 1, **{variable: devices}).device_index for devices in ("1", "0,1")] == [0, 1]
+
+
+def pals(rank, **more):
+    position = {"RANKID": rank, "NODEID": rank // 4, "LOCAL_RANKID": rank % 4, "LOCAL_SIZE": 4}
+    environ = {f"PALS_{name}": str(value) for name, value in position.items()}
+    return environ | {"PBS_JOBID": "7.server", "PMIX_RANK": str(rank), **more}
+
+
+class TestPALS(EnvironmentSuite):
+    name = "mpi"
+    ranks = tuple(pals(rank, WORLD_SIZE="8", MASTER_ADDR="head") for rank in range(8))
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        pals(5, WORLD_SIZE="8"),
+        pals(5, PMI_RANK="5", PMI_SIZE="8"),
+        pals(5, PMI_SIZE="8", SLURM_JOB_ID="3", SLURM_STEP_ID="-5"),
+        {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_LOCAL_RANK": "1", "PMI_LOCAL_SIZE": "4"},
+        {"MV2_COMM_WORLD_RANK": "5", "MV2_COMM_WORLD_SIZE": "8", "MV2_COMM_WORLD_LOCAL_RANK": "1"},
+        {"JSM_NAMESPACE_RANK": "5", "JSM_NAMESPACE_SIZE": "8", "JSM_NAMESPACE_LOCAL_RANK": "1", "PMIX_RANK": "5"},
+        {"FLUX_TASK_RANK": "5", "FLUX_JOB_SIZE": "8", "FLUX_TASK_LOCAL_ID": "1", "FLUX_JOB_NNODES": "2"},
+    ],
+)
+def test_other_launchers(environ):
+    reading = distcore.get_environment(environ=environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    assert (reading.name, reading.global_rank, reading.world_size) == ("mpi", 5, 8)
+    assert (reading.local_rank, reading.device_index, reading.main_address) == (1, 1, None)
+
+
+@pytest.mark.parametrize("rank", [0, 5])
+def test_pals_without_the_number_of_ranks_says_what_to_set(rank):
+    with pytest.raises(distcore.DetectionError, match="WORLD_SIZE"):
+        distcore.get_environment(environ=pals(rank))
+
+
+def test_pals_leaves_a_lone_rank_and_a_wrappers_numbering_alone():
+    assert distcore.get_environment(environ=pals(0, PALS_LOCAL_SIZE="1")).world_size == 1
+    reading = distcore.get_environment(environ=pals(1, RANK="6", WORLD_SIZE="16"))
+    assert (reading.name, reading.global_rank) == ("variables", 6)
+
+
 def test_run_needs_every_rank_to_be_alone_on_its_node():
     alone = {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
     assert read("openmpi-in-slurm", 0, **alone, OMPI_COMM_WORLD_SIZE="2").launch_refusal() is None

@@ -1,4 +1,4 @@
-"""Read a host's place in a training job from the SM_* variables."""
+"""Read a host's position in a training job from the SM_* variables."""
 
 from __future__ import annotations
 
@@ -25,24 +25,24 @@ class SageMakerEnvironment(distcore.ClusterEnvironment):
         variables = distcore.Variables(environ)
         if not variables.complete("SM_HOSTS", "SM_CURRENT_HOST"):
             return None
-        every_host = _names("SM_HOSTS", _json(environ, "SM_HOSTS"))
+        all_hosts = _names("SM_HOSTS", _json(environ, "SM_HOSTS"))
         host = variables.text("node_rank", "SM_CURRENT_HOST") or ""
-        if host not in every_host:
+        if host not in all_hosts:
             raise distcore.DetectionError(f"SM_CURRENT_HOST={host[:60]!r} is not among SM_HOSTS; fix or unset them")
-        listed = _distribution_hosts(environ, every_host)
+        listed = _distribution_hosts(environ, all_hosts)
         variables.sources["num_nodes"] = variables.sources["main_address"] = _GROUPS if listed else "SM_HOSTS"
-        listed = listed or every_host
-        hosts = sorted(listed, key=_by_number)
-        place: dict[str, Any]
+        listed = listed or all_hosts
+        hosts = sorted(listed, key=_natural_order)
+        position: dict[str, Any]
         if "OMPI_COMM_WORLD_RANK" in variables:
             # mpirun copies the first listed host's variables to every rank, and puts rank 0 on that host.
-            place = {"main_address": listed[0], "node_rank": 0 if len(hosts) == 1 else None}
+            position = {"main_address": listed[0], "node_rank": 0 if len(hosts) == 1 else None}
             del variables.sources["node_rank"]
         elif host in hosts:
-            place = {"main_address": hosts[0], "node_rank": hosts.index(host)}
+            position = {"main_address": hosts[0], "node_rank": hosts.index(host)}
         else:
-            others = sorted(set(every_host) - set(hosts), key=_by_number)
-            place = {"main_address": hosts[0], "role": "auxiliary", "role_rank": others.index(host)}
+            others = sorted(set(all_hosts) - set(hosts), key=_natural_order)
+            position = {"main_address": hosts[0], "role": "auxiliary", "role_rank": others.index(host)}
             variables.sources["role_rank"] = variables.sources.pop("node_rank")
         return cls(
             creates_processes_externally=False,
@@ -52,7 +52,7 @@ class SageMakerEnvironment(distcore.ClusterEnvironment):
             network_interface=variables.text("network_interface", "SM_NETWORK_INTERFACE_NAME"),
             procs_per_node=_processes(environ, variables),
             sources=variables.sources,
-            **place,
+            **position,
         )
 
     def launch_refusal(self) -> str | None:
@@ -66,7 +66,7 @@ class SageMakerEnvironment(distcore.ClusterEnvironment):
         return None
 
 
-def _by_number(host: str) -> tuple[list[Any], str]:
+def _natural_order(host: str) -> tuple[list[Any], str]:
     """algo-10 comes after algo-9."""
     parts = re.split(r"([0-9]{1,18})", host)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], host
@@ -86,22 +86,22 @@ def _names(variable: str, value: Any) -> list[str]:
     return list(value)
 
 
-def _distribution_hosts(environ: Mapping[str, str], every_host: list[str]) -> list[str]:
-    """The hosts of the groups that train, in SageMaker's order; none where no groups are singled out."""
+def _distribution_hosts(environ: Mapping[str, str], all_hosts: list[str]) -> list[str]:
+    """The hosts of the groups that train, in SageMaker's order; empty where the job names no such groups."""
     chosen, groups = _json(environ, _GROUPS), _json(environ, _HOSTS_OF_GROUPS)
-    # A job without instance groups names one all the same, which older hosts do not describe.
+    # A job without instance groups still names this one, and older toolkits do not list its hosts.
     if chosen is None or not _names(_GROUPS, chosen) or (not groups and chosen == ["homogeneousCluster"]):
         return []
     if not isinstance(groups, dict) or not all(isinstance(groups.get(name), dict) for name in chosen):
         raise distcore.DetectionError(f"{_GROUPS} names a group that {_HOSTS_OF_GROUPS} lacks; fix or unset them")
     hosts = [host for name in groups if name in chosen for host in _names(_HOSTS_OF_GROUPS, groups[name].get("hosts"))]
-    if not hosts or not set(_names(_HOSTS_OF_GROUPS, hosts)) <= set(every_host):
+    if not hosts or not set(_names(_HOSTS_OF_GROUPS, hosts)) <= set(all_hosts):
         raise distcore.DetectionError(f"the hosts in {_HOSTS_OF_GROUPS} are not among SM_HOSTS; fix or unset them")
     return hosts
 
 
 def _processes(environ: Mapping[str, str], variables: distcore.Variables) -> int | None:
-    """As SageMaker's launchers count them: what the job asks for, else one for each GPU."""
+    """The processes on each host, as SageMaker counts them: what the job asks for, or else one for each GPU."""
     parameters = _json(environ, "SM_FRAMEWORK_PARAMS")
     asked = parameters.get("sagemaker_mpi_num_of_processes_per_host") if isinstance(parameters, dict) else None
     if asked is None:

@@ -8,24 +8,17 @@ from typing import Any
 import distcore
 from distcore_slurm.hostlist import hosts_in, task_counts
 
-#: The batch, extern and interactive steps, which hold shells, have ids from here up.
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+#: The batch, extern and interactive steps hold shells, and have the highest 32-bit ids. Slurm 26.05 prints them signed.
+_SPECIAL_STEPS = 16
 #: Under mpirun, the step's variables describe its daemons and not its ranks.
 _SIGNS_OF_MPIRUN = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID")
-_VISIBLE_DEVICES = (
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "ZE_AFFINITY_MASK",
-    "ASCEND_RT_VISIBLE_DEVICES",
-)
-# Below the kernel's range for outgoing connections. Their number is prime, so no two of that many jobs share one.
+# Below the kernel's range for outgoing connections. The count is prime, so that many jobs in a row all differ.
 _PORTS = range(15000, 15000 + 13999)
 _PORTS_PER_JOB = 101
 
 
 class SlurmEnvironment(distcore.ClusterEnvironment):
-    """A rank where srun started this process; a place in a batch script's body or an interactive shell."""
+    """A task that srun started, which is a rank; or a batch script or an interactive shell, which is not."""
 
     name = "slurm"
     priority = distcore.PRIORITY_SCHEDULER
@@ -85,8 +78,9 @@ def _step_variable(environ: Mapping[str, str]) -> str:
 
 def _step_id(environ: Mapping[str, str]) -> int | None:
     """None unless srun started this process. A batch script's body has SLURM_PROCID too, but no step."""
-    step = distcore.Variables(environ).integer("step", _step_variable(environ))
-    return None if step is None or step >= _FIRST_SPECIAL_STEP or _is_inherited_step(environ) else step
+    step = distcore.Variables(environ).integer("step", _step_variable(environ), minimum=-_SPECIAL_STEPS)
+    is_ordinary = step is not None and 0 <= step < 2**32 - _SPECIAL_STEPS
+    return step if is_ordinary and not _is_inherited_step(environ) else None
 
 
 def _is_inherited_step(environ: Mapping[str, str]) -> bool:
@@ -95,14 +89,14 @@ def _is_inherited_step(environ: Mapping[str, str]) -> bool:
     return (
         environ.get("ENVIRONMENT") == "BATCH"
         and per_node is not None
-        and per_node != environ.get("SLURM_STEP_TASKS_PER_NODE", per_node)  # srun sets both alike
+        and per_node != environ.get("SLURM_STEP_TASKS_PER_NODE", per_node)  # srun gives both the same value
         and environ.get("SLURM_SUBMIT_HOST", "").partition(".")[0]
         in hosts_in(environ.get("SLURM_STEP_NODELIST", ""), "SLURM_STEP_NODELIST")
     )
 
 
 def _read_step(environ: Mapping[str, str], variables: distcore.Variables) -> dict[str, Any]:
-    """Only from the step's own variables: those of the job, such as SLURM_NTASKS_PER_NODE, may not hold for it."""
+    """Read only the step's own variables. The job's, such as SLURM_NTASKS_PER_NODE, may not apply to this step."""
     world_size = variables.integer("world_size", "SLURM_STEP_NUM_TASKS", minimum=1)
     num_nodes = variables.integer("num_nodes", "SLURM_STEP_NUM_NODES", minimum=1)
     node_rank = variables.integer("node_rank", "SLURM_NODEID")
@@ -149,8 +143,8 @@ def _first_host(variables: distcore.Variables, *names: str) -> str | None:
 
 
 def _read_devices(environ: Mapping[str, str], variables: distcore.Variables) -> dict[str, Any]:
-    name = next((name for name in _VISIBLE_DEVICES if name in variables), "")
-    visible = len([each for each in environ.get(name, "").split(",") if each.strip() not in ("", "-1", "NoDevFiles")])
+    visible = variables.visible_devices("device_index")
+    name = variables.sources.pop("device_index", "")
     values = {}
     # A task that was given devices of its own sees only those, counted from 0.
     if visible == 1 or (visible and str(visible) == environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]):

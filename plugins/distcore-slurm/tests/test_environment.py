@@ -34,7 +34,7 @@ STEPS = {
     "srun-uneven": "112",
 }
 #: For each shell, its node_rank and num_nodes.
-PLACES = {
+SHELLS = {
     "hetjob-body": (0, 1),
     "salloc-default-shell": (None, 2),
     "salloc-shell": (None, 2),
@@ -55,7 +55,7 @@ class TestContract(EnvironmentSuite):
 
 
 def test_every_captured_context_has_an_answer():
-    assert {*STEPS, *PLACES} == set(CAPTURED)
+    assert {*STEPS, *SHELLS} == set(CAPTURED)
 
 
 @pytest.mark.parametrize(("context", "hosts"), STEPS.items())
@@ -73,8 +73,8 @@ def test_a_step(context, hosts):
         assert (reading.launch_refusal() is None) == (len(nodes) == len(hosts))
 
 
-@pytest.mark.parametrize(("context", "node"), PLACES.items())
-def test_a_body_or_a_shell_is_a_place(context, node):
+@pytest.mark.parametrize(("context", "node"), SHELLS.items())
+def test_a_body_or_a_shell_is_not_a_rank(context, node):
     reading = read(context)
     assert (reading.name, reading.creates_processes_externally, reading.world_size) == ("slurm", False, 1)
     assert (reading.node_rank, reading.num_nodes, reading.main_address) == (*node, "node01")
@@ -82,8 +82,26 @@ def test_a_body_or_a_shell_is_a_place(context, node):
 
 
 @pytest.mark.parametrize("changes", [{"SLURM_PTY_PORT": "41997"}, {"SLURM_STEP_ID": "4294967290"}])
-def test_an_interactive_step_is_a_place(changes):
+def test_an_interactive_step_is_not_a_rank(changes):
     assert not read("array-3", **changes).creates_processes_externally
+
+
+@pytest.mark.parametrize("step", ["-5", "-6"])
+def test_the_negative_step_ids_of_slurm_26_05_are_shells(step):
+    reading = read("sbatch-body", SLURM_STEP_ID=step, SLURM_STEPID=step)
+    assert reading == read("sbatch-body")
+    assert (reading.name, reading.creates_processes_externally) == ("slurm", False)
+
+
+def test_workers_that_the_only_task_started_itself_are_the_ranks():
+    reading = read("array-3", RANK="1", WORLD_SIZE="2", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
+    assert (reading.global_rank, reading.world_size, reading.device_index) == (1, 2, 1)
+    assert (reading.main_address, reading.main_port) == (read("array-3").main_address, read("array-3").main_port)
+
+
+@pytest.mark.parametrize("variable", ["ZE_AFFINITY_MASK", "XPU_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"])
+def test_a_task_that_sees_one_device_of_any_kind_uses_it(variable):
+    assert read("srun-step", 1, **{variable: "1"}).device_index == 0
 
 
 def test_repeated_task_counts():
