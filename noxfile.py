@@ -152,6 +152,20 @@ def matrix(session: nox.Session) -> None:
     pytest(session, "matrix", "plugins", backends=BACKENDS)
 
 
+@task(default=False)
+def gpu(session: nox.Session) -> None:
+    """The torch backend's comparisons with one plain process, on NCCL. One GPU is enough."""
+    tests = "plugins/distcore-torch/tests"
+    install(session, *TEST_TOOLS, "-r", f"{tests}/requirements.txt")
+    count = session.run("python", "-c", "import torch; print(torch.cuda.device_count())", silent=True, stderr=None)
+    if count is None:  # --install-only
+        return
+    if not int(count):
+        session.error("the gpu session needs a GPU, and a build of torch that can use it; pip may have a CPU build")
+    session.env["DISTCORE_TEST_GPUS"] = str(int(count))
+    pytest(session, "same_answer", tests)
+
+
 @task
 def packaging(session: nox.Session) -> None:
     """Wheels, sdists and git URLs, installed outside the checkout; third parties' plugins; the tutorial."""

@@ -19,7 +19,7 @@ import distcore
 pytestmark = pytest.mark.framework
 
 #: The backends' own tests train these. Running them again would add minutes.
-TRAINED_ELSEWHERE = ("examples/huggingface/", "examples/lightning/")
+TRAINED_ELSEWHERE = ("examples/huggingface/", "examples/lightning/", "examples/one_loop/")
 #: The files that the pages take to be the reader's own.
 READERS_FILES = {
     "train.py": "import distcore; e = distcore.get_environment(); print(f'rank {e.global_rank} of {e.world_size}')",
