@@ -1,4 +1,4 @@
-"""Accelerate's keys, and their values as people write them."""
+"""Accelerate's keys, and how to read their values."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DEVICES = {
     "MULTI_NEURON": (None, "NEURON_RT_VISIBLE_CORES"),
 }
 _TYPES = ("NO", "MULTI_CPU", *DEVICES, "DEEPSPEED", "FSDP", "XLA", "MEGATRON_LM", "DATA_PARALLEL", "MODEL_PARALLEL")
-#: Earlier releases wrote these.
+#: Keys that only earlier releases of Accelerate wrote.
 _RETIRED = ("ipex_config", "tp_config")
 
 
@@ -78,7 +78,7 @@ def _reshard(value: Any) -> bool | str:
         return str(_sharding(value))
 
 
-def _passed(names: str) -> dict[str, Reader]:
+def _texts(names: str) -> dict[str, Reader]:
     return dict.fromkeys(names.split(), _text)
 
 
@@ -102,7 +102,7 @@ SECTIONS: dict[str, tuple[str, bool, dict[str, Reader]]] = {
             "backward_prefetch": _choice("BACKWARD_PRE", "BACKWARD_POST", "NO_PREFETCH"),
             "state_dict_type": _choice("FULL_STATE_DICT", "LOCAL_STATE_DICT", "SHARDED_STATE_DICT"),
             "min_num_params": lambda value: _integer(0)(distcore.as_number(value)),
-            **_passed("transformer_layer_cls_to_wrap ignored_modules"),
+            **_texts("transformer_layer_cls_to_wrap ignored_modules"),
             **_flags("offload_params forward_prefetch use_orig_params cpu_ram_efficient_loading sync_module_states"),
             **_flags("activation_checkpointing activation_checkpointing_offload"),
         },
@@ -117,9 +117,9 @@ SECTIONS: dict[str, tuple[str, bool, dict[str, Reader]]] = {
             "offload_optimizer_device": _offload,
             "offload_param_device": _offload,
             **_flags("zero3_init_flag zero3_save_16bit_model"),
-            **_passed("offload_optimizer_nvme_path offload_param_nvme_path deepspeed_config_file deepspeed_hostfile"),
-            **_passed("deepspeed_exclusion_filter deepspeed_inclusion_filter deepspeed_multinode_launcher"),
-            **_passed("deepspeed_moe_layer_cls_names"),
+            **_texts("offload_optimizer_nvme_path offload_param_nvme_path deepspeed_config_file deepspeed_hostfile"),
+            **_texts("deepspeed_exclusion_filter deepspeed_inclusion_filter deepspeed_multinode_launcher"),
+            **_texts("deepspeed_moe_layer_cls_names"),
         },
     ),
     "parallelism_config": (
@@ -149,8 +149,8 @@ SECTIONS: dict[str, tuple[str, bool, dict[str, Reader]]] = {
     "fp8_config": ("fp8_", True, {}),
     "mpirun_config": ("mpirun_", False, {}),
 }
-#: Sections whose other keys are Accelerate's to judge.
-_OPEN = ("megatron_lm_config", "dynamo_config", "fp8_config", "mpirun_config")
+#: Sections whose other keys are passed on for Accelerate to check.
+_UNCHECKED_SECTIONS = ("megatron_lm_config", "dynamo_config", "fp8_config", "mpirun_config")
 SAGEMAKER = (
     *("ec2_instance_type", "iam_role_name", "image_uri", "profile", "region", "base_job_name", "pytorch_version"),
     *("transformers_version", "py_version", "sagemaker_inputs_file", "sagemaker_metrics_file", "additional_args"),
@@ -166,7 +166,7 @@ _TOP: dict[str, Reader] = {
     "machine_rank": _integer(0),
     "main_process_port": _integer(0, 65535),
     **_flags("use_cpu debug same_network enable_cpu_affinity fp16"),
-    **_passed("gpu_ids main_process_ip rdzv_backend main_training_function dynamo_backend"),
+    **_texts("gpu_ids main_process_ip rdzv_backend main_training_function dynamo_backend"),
     **dict.fromkeys(("downcast_bf16", "command_file", "commands", "tpu_name", "tpu_zone", "tpu_vm"), _anything),
     **dict.fromkeys(("tpu_env", "tpu_use_cluster", "tpu_use_sudo"), _anything),
 }
@@ -191,7 +191,7 @@ class File:
                 message = "only earlier releases of Accelerate know this key, and it is not applied"
                 self.findings.append(Finding.warning("unused-setting", key, message, "remove it"))
             else:
-                hint = _guess(key, [*readers, *SECTIONS])
+                hint = _hint_for_unknown(key, [*readers, *SECTIONS])
                 self.findings.append(Finding.error("unknown-key", key, "Accelerate refuses this unknown key", hint))
 
     def key(self, section: str, name: str) -> str:
@@ -206,7 +206,7 @@ class File:
             return
         for written, value in (values or {}).items():
             name, key = written.removeprefix(prefix), f"{section}.{written}"
-            if (adds_prefix or written.startswith(prefix)) and (name in readers or section in _OPEN):
+            if (adds_prefix or written.startswith(prefix)) and (name in readers or section in _UNCHECKED_SECTIONS):
                 self._written[section, name] = key
                 self._read(self.sections[section], name, key, readers.get(name, _text), value)
             else:
@@ -221,7 +221,7 @@ class File:
             self.findings.append(Finding.error("invalid-value", key, str(error), f"correct {key}"))
 
 
-def _guess(key: str, names: Sequence[str]) -> str:
+def _hint_for_unknown(key: str, names: Sequence[str]) -> str:
     for section, (prefix, _, readers) in SECTIONS.items():
         if key.startswith(prefix) and key.removeprefix(prefix) in readers:
             return f"indent it under '{section}:'"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import distcore
 from distcore import Finding
 from distcore_torch.accelerate.keys import DEVICES, SAGEMAKER, File
+from distcore_torch.accelerate.overrides import FILE_SETTINGS, training_settings
 from distcore_torch.accelerate.variables import variables
 
 _STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
-_OWNERS = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED", "megatron_lm_config": "MEGATRON_LM"}
+_TYPE_OF_SECTION = {"fsdp_config": "FSDP", "deepspeed_config": "DEEPSPEED", "megatron_lm_config": "MEGATRON_LM"}
 _MEGATRON = {
     "tp_degree": "parallel.model_parallel",
     "pp_degree": "parallel.pipeline_stage",
@@ -32,36 +34,41 @@ class Translator:
         self._values: dict[str, Any] = {"backend": "deepspeed" if self._kind == "DEEPSPEED" else "torch"}
         self._origins = {"backend": "distributed_type"}
         #: Keys that only a script on Accelerate applies, through its variables.
-        self._passed: list[str] = []
+        self._accelerate_only: list[str] = []
         if data.get("distributed_type") in (None, ""):
             self._error("missing-key", "distributed_type", "Accelerate requires this key", "set it, to NO for example")
 
     def translate(self) -> distcore.Translation:
         if self._kind:
-            self._take_processes()
-            self._take_devices()
-            precision = self._take_precision()
-            takers = {"FSDP": self._take_fsdp, "DEEPSPEED": self._take_deepspeed, "MEGATRON_LM": self._take_megatron}
-            takers.get(self._kind, lambda: None)()
-            self._take_parallelism()
-            self._values["env"] = variables(self._file, self._kind, precision)
-            self._report_the_rest()
+            self._translate_processes()
+            self._translate_devices()
+            precision = self._translate_precision()
+            translators = {
+                "FSDP": self._translate_fsdp,
+                "DEEPSPEED": self._translate_deepspeed,
+                "MEGATRON_LM": self._translate_megatron,
+            }
+            translators.get(self._kind, lambda: None)()
+            self._translate_parallelism()
+            settings = json.dumps(training_settings(self._values))
+            self._values["env"] = variables(self._file, self._kind, precision) | {FILE_SETTINGS: settings}
+            self._report_other_keys()
         return distcore.Translation(values=self._values, findings=self._findings, origins=self._origins)
 
-    def _set(self, ours: str, value: Any, theirs: str) -> None:
-        self._values[ours], self._origins[ours] = value, theirs
+    def _set(self, key: str, value: Any, origin: str) -> None:
+        self._values[key], self._origins[key] = value, origin
 
     def _error(self, code: str, key: str, message: str, hint: str) -> None:
         self._findings.append(Finding.error(code, key, message, hint))
 
-    def _ignore(self, key: str, reason: str, hint: str = "remove it") -> None:
+    def _warn_ignored(self, key: str, reason: str, hint: str = "remove it") -> None:
         self._findings.append(Finding.warning("unused-setting", key, f"Accelerate ignores this {reason}", hint))
 
-    def _list(self, keys: Sequence[str], message: str, hint: str) -> None:
+    def _warn_untranslated(self, keys: Sequence[str], message: str, hint: str) -> None:
         if keys:
             self._findings.append(Finding.warning("untranslated-keys", keys[0], f"{message}: {', '.join(keys)}", hint))
 
-    def _take_processes(self) -> None:
+    def _translate_processes(self) -> None:
         processes, machines = self._top.get("num_processes"), self._top.get("num_machines", 1)
         is_sagemaker = self._top.get("compute_environment") == "AMAZON_SAGEMAKER"
         if self._top.get("machine_rank", 0) >= machines:
@@ -70,7 +77,9 @@ class Translator:
         if self._kind == "NO" and not is_sagemaker:
             if max(processes or 1, machines) > 1:
                 key = "num_processes" if (processes or 1) > 1 else "num_machines"
-                self._ignore(key, "and starts one process, as distributed_type is NO", "set it to MULTI_GPU or FSDP")
+                self._warn_ignored(
+                    key, "and starts one process, as distributed_type is NO", "set it to MULTI_GPU or FSDP"
+                )
             processes = machines = 1
         self._set("resources.nodes", machines, "num_machines")
         if processes is None:
@@ -85,7 +94,7 @@ class Translator:
         else:
             self._set("resources.procs_per_node", processes // machines, "num_processes")
 
-    def _take_devices(self) -> None:
+    def _translate_devices(self) -> None:
         kind, wants_cpu = self._kind, self._top.get("use_cpu")
         if kind in ("XLA", "MODEL_PARALLEL"):
             hint = "keep this job on accelerate launch"
@@ -93,7 +102,9 @@ class Translator:
         elif kind == "MULTI_CPU" or (kind == "NO" and wants_cpu):
             self._set("resources.accelerator", "cpu", "use_cpu")
         elif wants_cpu:
-            self._ignore("use_cpu", f"where distributed_type is {kind}", "use MULTI_CPU, or pass --accelerator cpu")
+            self._warn_ignored(
+                "use_cpu", f"where distributed_type is {kind}", "use MULTI_CPU, or pass --accelerator cpu"
+            )
         if kind in DEVICES and DEVICES[kind][0]:
             self._set("resources.accelerator", DEVICES[kind][0], "distributed_type")
         ids, wanted = self._top.get("gpu_ids", "all"), self._values.get("resources.procs_per_node", 1)
@@ -101,7 +112,7 @@ class Translator:
             message = f"{count} device(s) are too few for {wanted} processes on each machine"
             self._error("conflicting-keys", "gpu_ids", message, f"list {wanted} devices, or write all")
 
-    def _take_precision(self) -> str:
+    def _translate_precision(self) -> str:
         key = "fp16" if self._top.get("fp16") and "mixed_precision" not in self._top else "mixed_precision"
         precision: str = "fp16" if key == "fp16" else self._top.get(key, "no")
         if key in self._top:
@@ -112,26 +123,30 @@ class Translator:
             )
             self._findings.append(Finding.warning("untranslated-keys", key, message, "for the Engine, write bf16"))
         elif self._file.sections["fp8_config"]:
-            self._ignore("fp8_config", "section unless mixed_precision is fp8")
+            self._warn_ignored("fp8_config", "section unless mixed_precision is fp8")
         return precision
 
-    def _take_fsdp(self) -> None:
+    def _translate_fsdp(self) -> None:
         fsdp = self._file.sections["fsdp_config"]
 
         def key(name: str) -> str:
             return self._file.key("fsdp_config", name)
 
-        is_second = fsdp.get("version") == 2
+        is_fsdp2 = fsdp.get("version") == 2
         reshard, sharding = fsdp.get("reshard_after_forward", True), fsdp.get("sharding_strategy", "FULL_SHARD")
-        if is_second and not isinstance(reshard, bool):
+        if is_fsdp2 and not isinstance(reshard, bool):
             self._error("invalid-value", key("reshard_after_forward"), "FSDP 2 takes no strategy's name", "write true")
-        stage = (3 if reshard else 2) if is_second else _STAGES[sharding]
-        self._set("parallel.zero_stage", stage, key("reshard_after_forward" if is_second else "sharding_strategy"))
-        if is_second and "sharding_strategy" in fsdp and (_STAGES[sharding] != stage or "HYBRID" in sharding):
-            self._ignore(key("sharding_strategy"), "in FSDP 2", "use fsdp_reshard_after_forward and parallelism_config")
-        if not is_second and "reshard_after_forward" in fsdp and reshard not in (sharding, stage == 3):
-            self._ignore(key("reshard_after_forward"), f"in FSDP 1, and uses {sharding}", "set fsdp_sharding_strategy")
-        if not is_second and "HYBRID" in sharding and (procs := self._values.get("resources.procs_per_node")):
+        stage = (3 if reshard else 2) if is_fsdp2 else _STAGES[sharding]
+        self._set("parallel.zero_stage", stage, key("reshard_after_forward" if is_fsdp2 else "sharding_strategy"))
+        if is_fsdp2 and "sharding_strategy" in fsdp and (_STAGES[sharding] != stage or "HYBRID" in sharding):
+            self._warn_ignored(
+                key("sharding_strategy"), "in FSDP 2", "use fsdp_reshard_after_forward and parallelism_config"
+            )
+        if not is_fsdp2 and "reshard_after_forward" in fsdp and reshard not in (sharding, stage == 3):
+            self._warn_ignored(
+                key("reshard_after_forward"), f"in FSDP 1, and uses {sharding}", "set fsdp_sharding_strategy"
+            )
+        if not is_fsdp2 and "HYBRID" in sharding and (procs := self._values.get("resources.procs_per_node")):
             self._set("parallel.shard_size", procs, key("sharding_strategy"))
         if fsdp.get("cpu_ram_efficient_loading", True) and not fsdp.get("sync_module_states", True):
             message = "fsdp_cpu_ram_efficient_loading, which is on by default, needs it"
@@ -151,15 +166,15 @@ class Translator:
             **{name: fsdp.get(name) for name in ("forward_prefetch", "ignored_modules")},
             "activation_checkpointing_offload": fsdp.get("activation_checkpointing_offload"),
         }
-        self._passed += [key(name) for name, differs in passed.items() if differs]
+        self._accelerate_only += [key(name) for name, differs in passed.items() if differs]
 
-    def _take_deepspeed(self) -> None:
+    def _translate_deepspeed(self) -> None:
         given = self._file.sections["deepspeed_config"]
 
         def key(name: str) -> str:
             return self._file.key("deepspeed_config", name)
 
-        self._passed += [key(name) for name in ("deepspeed_moe_layer_cls_names",) if name in given]
+        self._accelerate_only += [key(name) for name in ("deepspeed_moe_layer_cls_names",) if name in given]
         if (path := given.get("deepspeed_config_file", "none")) != "none":
             own = [key(name) for name in given if not name.startswith(("deepspeed_", "zero3_init"))]
             for clash in own + ["mixed_precision"] * ("mixed_precision" in self._top):
@@ -181,7 +196,7 @@ class Translator:
         zero = "deepspeed.config.zero_optimization"
         for block, lowest_stage in (("offload_optimizer", 1), ("offload_param", 3)):
             if (device := given.get(f"{block}_device", "none")) != "none" and stage < lowest_stage:
-                self._ignore(key(f"{block}_device"), f"at ZeRO stage {stage}", "use zero_stage 3, or write none")
+                self._warn_ignored(key(f"{block}_device"), f"at ZeRO stage {stage}", "use zero_stage 3, or write none")
             elif device != "none":
                 self._set(f"{zero}.{block}.device", device, key(f"{block}_device"))
                 if device == "nvme" and (folder := given.get(f"{block}_nvme_path")):
@@ -191,7 +206,7 @@ class Translator:
         if given.get("zero3_save_16bit_model"):
             self._set(f"{zero}.stage3_gather_16bit_weights_on_model_save", True, key("zero3_save_16bit_model"))
 
-    def _take_megatron(self) -> None:
+    def _translate_megatron(self) -> None:
         given = {"gradient_clipping": 1.0} | self._file.sections["megatron_lm_config"]
         if given.get("pp_degree", 1) == 1:
             given.pop("num_micro_batches", None)
@@ -199,9 +214,11 @@ class Translator:
             self._set(_MEGATRON[name], given[name] or None, self._file.key("megatron_lm_config", name))
         left = [self._file.key("megatron_lm_config", name) for name in given if name not in _MEGATRON]
         message = "the plan has these degrees on torch's own parallelism, and Megatron-LM is not set up"
-        self._list(["distributed_type", *left], message, "to train with Megatron-LM, keep accelerate launch")
+        self._warn_untranslated(
+            ["distributed_type", *left], message, "to train with Megatron-LM, keep accelerate launch"
+        )
 
-    def _take_parallelism(self) -> None:
+    def _translate_parallelism(self) -> None:
         given, section = self._file.sections["parallelism_config"], "parallelism_config"
         size = {axis: given.get(f"{axis}_size", 1) for axis in ("dp_replicate", "dp_shard", "tp", "cp", "sp")}
         key = {axis: self._file.key(section, f"{axis}_size") for axis in size}
@@ -232,29 +249,33 @@ class Translator:
             if is_fsdp2:
                 self._set("parallel.shard_size", size["dp_shard"], key["dp_shard"])
             tuning = [name for name in given if name.startswith(f"{context}_") and not name.endswith(("size", "end"))]
-            self._passed += [self._file.key(section, name) for name in tuning if size[context] > 1]
+            self._accelerate_only += [self._file.key(section, name) for name in tuning if size[context] > 1]
 
     def _errors(self) -> list[Finding]:
         return [finding for finding in self._findings if finding.severity == "error"]
 
-    def _report_the_rest(self) -> None:
+    def _report_other_keys(self) -> None:
         top, sections = self._top, self._file.sections
-        for section, kind in _OWNERS.items():
+        for section, kind in _TYPE_OF_SECTION.items():
             if sections[section] and kind != self._kind:
-                self._ignore(section, f"section where distributed_type is {self._kind}", f"set it to {kind}")
+                self._warn_ignored(section, f"section where distributed_type is {self._kind}", f"set it to {kind}")
         if "ACCELERATE_DYNAMO_BACKEND" in self._values["env"]:
-            self._passed.append("dynamo_backend" if "dynamo_backend" in top else "dynamo_config")
-        self._passed += [key for key in ("debug", "enable_cpu_affinity") if top.get(key)]
-        self._list(self._passed, "a script on Accelerate gets these, and the Engine does not", "see the torch backend")
-        places = ["main_process_port"] if top.get("main_process_port") else []
+            self._accelerate_only.append("dynamo_backend" if "dynamo_backend" in top else "dynamo_config")
+        self._accelerate_only += [key for key in ("debug", "enable_cpu_affinity") if top.get(key)]
+        self._warn_untranslated(
+            self._accelerate_only, "a script on Accelerate gets these, and the Engine does not", "see the torch backend"
+        )
+        location_keys = ["main_process_port"] if top.get("main_process_port") else []
         if top.get("num_machines", 1) > 1:
-            places += [key for key in ("main_process_ip", "machine_rank", "rdzv_backend") if key in top]
+            location_keys += [key for key in ("main_process_ip", "machine_rank", "rdzv_backend") if key in top]
         launchers = [name for name in sections["deepspeed_config"] if name.endswith(("hostfile", "filter", "launcher"))]
-        places += [f"deepspeed_config.{name}" for name in launchers if top.get("num_machines", 1) > 1 or "_f" in name]
-        places += ["mpirun_config"] if sections["mpirun_config"] else []
+        location_keys += [
+            f"deepspeed_config.{name}" for name in launchers if top.get("num_machines", 1) > 1 or "_f" in name
+        ]
+        location_keys += ["mpirun_config"] if sections["mpirun_config"] else []
         hint = "a cluster supplies them; elsewhere, pass --main-address, --main-port and --node-rank to distcore run"
-        self._list(places, "these say where the job runs, and are not applied", hint)
+        self._warn_untranslated(location_keys, "these say where the job runs, and are not applied", hint)
         hint = "give them in a sagemaker section, for distcore submit --to sagemaker"
-        self._list(
+        self._warn_untranslated(
             [key for key in SAGEMAKER if key in top], "these describe a SageMaker job, and are not applied", hint
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from distcore_torch.accelerate.keys import DEVICES, File
 
-#: The launcher's defaults, where they are not those of the library that reads the variables.
+#: The defaults of ``accelerate launch``, where they differ from those of the library that reads the variables.
 _FSDP_DEFAULTS = {
     "version": 1,
     "min_num_params": 100_000_000,
@@ -35,22 +35,24 @@ def variables(file: File, kind: str, precision: str) -> dict[str, Any]:
         found[DEVICES.get(kind, DEVICES["MULTI_GPU"])[1]] = top["gpu_ids"].replace(" ", "")
     dynamo = {"backend": top["dynamo_backend"]} if "dynamo_backend" in top else sections["dynamo_config"]
     if (compiler := dynamo.get("backend", "no").upper()) not in ("NO", "FALSE"):
-        found |= _named("ACCELERATE_DYNAMO_", dynamo | {"backend": compiler})
+        found |= _with_prefix("ACCELERATE_DYNAMO_", dynamo | {"backend": compiler})
     if precision == "fp8":
-        found |= _named("ACCELERATE_FP8_", sections["fp8_config"])
+        found |= _with_prefix("ACCELERATE_FP8_", sections["fp8_config"])
         overrides = found.pop("ACCELERATE_FP8_OVERRIDE_LINEAR_PRECISION", "").replace(",", " ").split()
-        found |= _named("ACCELERATE_FP8_OVERRIDE_", dict(zip(("fprop", "dgrad", "wgrad"), overrides, strict=False)))
+        found |= _with_prefix(
+            "ACCELERATE_FP8_OVERRIDE_", dict(zip(("fprop", "dgrad", "wgrad"), overrides, strict=False))
+        )
     if kind == "FSDP":
-        found |= {"ACCELERATE_USE_FSDP": True} | _named("FSDP_", _FSDP_DEFAULTS | sections["fsdp_config"])
+        found |= {"ACCELERATE_USE_FSDP": True} | _with_prefix("FSDP_", _FSDP_DEFAULTS | sections["fsdp_config"])
     if kind == "DEEPSPEED":
         given = {name.removeprefix("deepspeed_"): value for name, value in sections["deepspeed_config"].items()}
         own = {name: value for name, value in given.items() if name not in _DEEPSPEED_LAUNCHERS}
-        found |= {"ACCELERATE_USE_DEEPSPEED": True} | _named("ACCELERATE_DEEPSPEED_", own)
+        found |= {"ACCELERATE_USE_DEEPSPEED": True} | _with_prefix("ACCELERATE_DEEPSPEED_", own)
     if sections["parallelism_config"]:
         found["ACCELERATE_USE_PARALLELISM_CONFIG"] = True
-        found |= _named("PARALLELISM_CONFIG_", sections["parallelism_config"])
+        found |= _with_prefix("PARALLELISM_CONFIG_", sections["parallelism_config"])
     return found
 
 
-def _named(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _with_prefix(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {_RENAMED.get(prefix + name.upper(), prefix + name.upper()): value for name, value in values.items()}
