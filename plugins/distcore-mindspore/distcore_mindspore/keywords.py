@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import distcore
-from distcore_mindspore.options import ContextOptions, MindSporeOptions
+
+if TYPE_CHECKING:
+    from distcore_mindspore.options import MindSporeOptions
 
 #: The modes in which MindSpore's graph compiler splits the model.
 SHARDED = ("semi_auto_parallel", "auto_parallel")
@@ -23,6 +25,8 @@ def parallel_mode(plan: distcore.Plan[MindSporeOptions]) -> str:
 
 def context_keywords(plan: distcore.Plan[MindSporeOptions], rank: int | None) -> dict[str, Any]:
     """The keywords as JSON data."""
+    from distcore_mindspore.options import ContextOptions  # here, since it loads pydantic
+
     parallel, mode = plan.parallel, parallel_mode(plan)
     given = plan.options.model_dump(mode="json", include=set(ContextOptions.model_fields), exclude_none=True)
     keywords = {

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import distcore
 from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords, parallel_mode, passes_per_step
-from distcore_mindspore.options import MindSporeOptions
 
-Plan = distcore.Plan[MindSporeOptions]
+if TYPE_CHECKING:
+    from distcore_mindspore.options import MindSporeOptions
+
+    Plan = distcore.Plan[MindSporeOptions]
+
 MODEL_DEGREES = ("model_parallel", "pipeline_stage", "context_parallel", "expert_parallel")
 TARGETS = {"cpu": "CPU", "gpu": "GPU", "npu": "Ascend"}
 _USE_SHARDED = "use the strategy semi_auto_parallel"

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import distcore
 from distcore_mindspore import rules
-from distcore_mindspore.cluster import membership
 from distcore_mindspore.cluster.msrun import SIMULATION, Msrun
 from distcore_mindspore.keywords import REPLICATED, SHARDED, context_keywords, parallel_mode
-from distcore_mindspore.options import MindSporeOptions
 
 if TYPE_CHECKING:
     from mindspore import Tensor, nn
     from mindspore.parallel import Layout
     from mindspore.parallel.auto_parallel import AutoParallel
+
+    from distcore_mindspore.options import MindSporeOptions
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class MindSporeStrategy(distcore.Strategy):
     """``native`` holds the keywords of ``set_auto_parallel_context``, which ``setup()`` applies."""
 
     name = "mindspore"
-    Options = MindSporeOptions
+    Options = distcore.lazy_options("distcore_mindspore.options", "MindSporeOptions")
     frameworks = ("mindspore",)
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         **{name: {} for name in ("stand_alone", *REPLICATED, *SHARDED)},
@@ -65,11 +65,15 @@ class MindSporeStrategy(distcore.Strategy):
 
     @classmethod
     def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
+        from distcore_mindspore.cluster import membership
+
         if _needs_cluster(plan):
             return membership.processes(plan, environment)
         return super().processes(plan, environment)
 
     def variables(self) -> Mapping[str, str]:
+        from distcore_mindspore.cluster import membership
+
         return {**super().variables(), **membership.timeout_variables(self.plan.collective_timeout)}
 
     def describe(self) -> dict[str, Any]:
@@ -82,6 +86,7 @@ class MindSporeStrategy(distcore.Strategy):
         return keywords
 
     def setup(self) -> None:
+        from distcore_mindspore.cluster import membership
         from distcore_mindspore.runtime import context, device
 
         if self.environment.role == "scheduler":  # msrun runs the user's script in that role as well
@@ -98,6 +103,8 @@ class MindSporeStrategy(distcore.Strategy):
             self._undo = undo.pop_all()
 
     def teardown(self) -> None:
+        from distcore_mindspore.cluster import membership
+
         membership.leave(0 if self.is_failing else self.join_timeout)
         self._undo.close()
 
