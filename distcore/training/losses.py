@@ -152,7 +152,7 @@ class _ModelCalled(BaseException):
 class _ModelProxy:
     """The model's attributes, with another call."""
 
-    def __init__(self, model: object, call: Callable[..., object]) -> None:
+    def __init__(self, model: Any, call: Callable[..., object]) -> None:
         self._model, self.forward = model, call
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
@@ -160,3 +160,6 @@ class _ModelProxy:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
+
+    def __getitem__(self, index: object) -> object:
+        return self._model[index]

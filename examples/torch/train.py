@@ -1,4 +1,4 @@
-"""Teach a small network to count, in whichever layout the config names. Stop it, and it resumes where it was.
+"""Train a small network to count, in whichever layout the config names. If it is stopped, it resumes where it was.
 
 distcore run -n 2 -c examples/torch/train.yaml examples/torch/train.py
 distcore run -n 2 -c examples/torch/train.yaml --set parallel.zero_stage=3 examples/torch/train.py
@@ -7,12 +7,11 @@ distcore run -n 4 -c examples/torch/train.yaml --set parallel.model_parallel=2 -
 """
 
 import argparse
-import itertools
 
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import distcore
 
@@ -58,31 +57,19 @@ def main():
     arguments = parser.parse_args()
 
     with distcore.get_strategy() as strategy:
-        engine = strategy.prepare(
+        engine = strategy.engine(
             make_model, make_optimizer, loss_fn, units=Block, tensor_plan={"*.up": "colwise", "*.down": "rowwise"}
         )
-        share = strategy.plan.batch.global_size // strategy.plan.parallel.data_parallel
-        train, test = make_data(1024, seed=1), make_data(101, seed=2)
-        sampler = strategy.sampler(train)
-        loader = DataLoader(train, share, sampler=sampler)
-
-        def batches():
-            """Every epoch in turn, from where the checkpoint left off."""
-            first, done = divmod(engine.steps, len(loader))
-            for epoch in itertools.count(first):
-                sampler.set_epoch(epoch)
-                yield from itertools.islice(loader, done if epoch == first else 0, None)
-
         engine.load(arguments.checkpoint, missing_ok=True)
-        for batch in itertools.islice(batches(), max(arguments.steps - engine.steps, 0)):
+        for batch in engine.batches(make_data(1024, seed=1), epochs=100):
+            if engine.steps >= arguments.steps or strategy.should_stop():
+                break
             loss = engine.step(*batch)
             if strategy.is_main and engine.steps % 10 == 0:
-                print(f"step {engine.steps}: loss {loss:.4f}, gradient norm {engine.grad_norm:.3f}")
-            if strategy.should_stop():
-                break
+                print(f"step {engine.steps}: loss {loss:.4f}, gradient norm {engine.grad_norm:.3f}; {engine.metrics}")
         engine.save(arguments.checkpoint)
 
-        loss = engine.evaluate(DataLoader(test, share, sampler=strategy.sampler(test, shuffle=False, pad=False)))
+        loss = engine.evaluate(engine.batches(make_data(101, seed=2), shuffle=False))
         if strategy.is_main:
             print(f"test loss {loss:.4f} after {engine.steps} steps")
 

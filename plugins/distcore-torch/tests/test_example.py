@@ -14,6 +14,7 @@ def test_ends_with_one_loss_whether_or_not_it_changes_layout_on_the_way(cli, tmp
         flags = ["-n", ranks, "-c", EXAMPLE / "train.yaml", "--preload", "torch._dynamo,torch.distributed.checkpoint"]
         flags += [f"--set=parallel.{setting}" for setting in settings]
         output = cli("run", *flags, EXAMPLE / "train.py", "--checkpoint", tmp_path / folder, "--steps", steps).stdout
+        assert steps < 10 or "samples/s" in output
         return float(re.findall(rf"test loss (\S+) after {steps} steps", output)[0])
 
     straight = train(1, "straight", 20)

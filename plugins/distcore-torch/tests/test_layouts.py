@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.framework
+pytestmark = [pytest.mark.framework, pytest.mark.same_answer]
 
 TENSOR, PIPELINE = {"model_parallel": 2}, {"pipeline_stage": 2}
 #: For each layout: its ranks, the case, the part of a split weight that rank 0 holds, and each rank's part of the

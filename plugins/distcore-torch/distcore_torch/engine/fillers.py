@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -111,7 +112,9 @@ class Fillers:
         return zero_loss(used + [parameters[each] for each in message[2] if id(parameters[each]) not in leaves], device)
 
     def _send(self, ranks: Sequence[int], message: tuple[object, ...]) -> None:
-        torch.save(message, file := io.BytesIO())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "backward hook")  # FSDP2's, on another model's output, are not wanted
+            torch.save(message, file := io.BytesIO())
         for rank in ranks:
             dist.send_object_list([file.getvalue()], rank, self._strategy._group(), torch.device("cpu"))
 

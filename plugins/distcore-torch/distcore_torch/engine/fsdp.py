@@ -49,6 +49,7 @@ class FullySharded:
         self.is_in_pass = False
         #: Whether the ranks compare each unit before they gather it. That waits for the device, so it is done once.
         self.compares_each_unit = False
+        self._may_branch = False
         self._checksum = 0
         self._called: set[int] = set()
         self._unwatched = set(placement.held) - placement.unsharded
@@ -101,6 +102,10 @@ class FullySharded:
     def after_forward(self) -> None:
         if self.compares_each_unit:
             self._compare(_END_OF_PASS)
+            self._may_branch |= len(self._called) < len(self._units)
+            self._called = set()
+        elif self._may_branch:  # the backward passes of ranks that have taken different branches would not even end
+            self.require_same_path(self._strategy._sum(self.checksums()))
 
     def after_backward(self, reached: Collection[int]) -> None:
         if not self._fills_in_unused:

@@ -46,6 +46,10 @@ class TorchEngine(Engine):
 
     def lay_out(self, model: ModelSource) -> None:
         plan = self.strategy.plan
+        if plan.parallel.pipeline_stage > 1 and torch.__version__ < "2.10":  # it compares as a version
+            raise distcore.PluginError(
+                f"a pipeline needs torch 2.10 or newer, and this is {torch.__version__}; run: pip install -U torch"
+            )
         placement = self._placement = Placement(self.strategy, model, self.parts)
         self.model, self._log, self._updater = placement.model, GradientLog(), Updater(placement)
         self._is_fp16 = plan.precision == "fp16"
@@ -116,6 +120,7 @@ class TorchEngine(Engine):
         if (trainable := [parameter.requires_grad for parameter in self._placement.parameters]) != self._trainable:
             self._trainable = trainable
             if self._fsdp:
+                self._follow_optimizer()
                 self._fsdp.refresh_gradient_types()
             if self._pipeline:
                 self._pipeline.forget_schedules()
@@ -198,6 +203,9 @@ class TorchEngine(Engine):
         """Since the last step, the script may have called the model, thawed a parameter or added a group."""
         if self._fsdp:
             self._fsdp.reshard()
+        self._follow_optimizer()
+
+    def _follow_optimizer(self) -> None:
         if self.optimizer is not None:
             self._updater.follow(self.optimizer)
             self._updater.widen_thawed()

@@ -65,7 +65,7 @@ class UnsplitParameters:
 
     def _require_vector(self, index: int) -> None:
         """A matrix is part of a branch round the split layers, and everything before that has a wrong gradient too."""
-        if sum(size > 1 for size in self._placement.parameters[index].shape) > 1:
+        if self._placement.parameters[index].ndim > 1:
             raise distcore.DistcoreError(
                 f"the ranks of a tensor-parallel group get different gradients for {self._placement.names[index]}, "
                 "which is not split, so the step was not applied; in tensor_plan, split every layer that feeds the "

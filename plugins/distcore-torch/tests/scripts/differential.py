@@ -1,0 +1,109 @@
+"""Train drawn scripts in drawn layouts, and measure each against one plain process.
+
+argv has the results' folder, the first seed and the number of seeds.
+"""
+
+import os
+import random
+import sys
+import warnings
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import habits
+import torch
+import toy
+
+import distcore
+from distcore.training.losses import Losses
+from distcore_torch.checkpoint import state
+
+TENSOR, PIPELINE = {"model_parallel": 2}, {"pipeline_stage": 2}
+STAGES = [{"zero_stage": stage} for stage in range(4)]
+LAYOUTS = {
+    1: [STAGES[0], STAGES[3]],
+    2: [*STAGES, TENSOR, PIPELINE],
+    4: [
+        *STAGES,
+        *({**stage, "shard_size": 2} for stage in STAGES[1:]),
+        *({**stage, **split} for stage in STAGES for split in (TENSOR, PIPELINE)),
+        {**TENSOR, **PIPELINE},
+    ],
+}[int(os.environ.get("WORLD_SIZE", 1))]
+#: A pipeline's model cannot be called directly, and its schedule runs the backward pass.
+NOT_IN_A_PIPELINE = ("own_loop", "peek", "stray_backward")
+
+
+def compare(name, script, parallel, fault=nullcontext):
+    with distcore.get_strategy("torch", {**script.config, "parallel": parallel}) as strategy, fault():
+        try:
+            found = habits.difference(script, strategy, Path(sys.argv[1], name))
+        except Exception as error:
+            raise RuntimeError(f"{script} in {parallel}") from error
+    return {**found, "case": f"{script} in {parallel}"}
+
+
+def drawn(seed):
+    parallel = LAYOUTS[seed % len(LAYOUTS)]
+    script = habits.draw(seed, without=NOT_IN_A_PIPELINE if "pipeline_stage" in parallel else ())
+    if "pipeline_stage" in parallel:
+        parallel = {**parallel, "micro_batch_num": random.Random(seed).choice([1, 2])}
+    return compare(str(seed), script, parallel)
+
+
+def crowded(number, chosen, **fields):
+    """Many habits at once, so that CI meets each of them in each layout whatever the seeds draw."""
+    parallel = LAYOUTS[number]
+    chosen = tuple(each for each in chosen if "pipeline_stage" not in parallel or each not in NOT_IN_A_PIPELINE)
+    return compare(f"{number}-{chosen[0]}", habits.Script(habits=chosen, **fields), parallel)
+
+
+def wrong_loss_scale():
+    return mock.patch.object(Losses, "multiplier", property(lambda losses: 1 / losses.expected))
+
+
+def no_gradient_average():
+    return mock.patch("distcore_torch.engine.ddp.Replicated.averaging", lambda ddp, is_last: ddp.forward.no_sync())
+
+
+@contextmanager
+def forgetful_resume():
+    with mock.patch.object(state, "_restore_optimizer"):
+        yield
+
+
+CROWDS = {
+    "sgd": partial(
+        crowded,
+        chosen=(
+            "tied",
+            "branch",
+            "head_gain",
+            "bf16_weights",
+            "thaw",
+            "clamp",
+            "peek",
+            "stray_backward",
+            "short_batch",
+        ),
+    ),
+    "adamw": partial(
+        crowded,
+        chosen=("unused", "branch", "compiled", "factory", "add_group", "freeze", "evaluate", "recompute", "resume"),
+        optimizer="adamw",
+        clipping=0.3,
+    ),
+    "fused": partial(crowded, chosen=("nan", "scheduler", "own_loop", "branch"), optimizer="fused_adamw", clipping=0.3),
+}
+first, count = map(int, sys.argv[2:4])
+cases = {f"seed {seed}": partial(drawn, seed) for seed in range(first, first + count)}
+if len(LAYOUTS) == 6:
+    cases |= {f"{name} {number}": partial(crowd, number) for name, crowd in CROWDS.items() for number in range(6)}
+    script = habits.Script(habits=("resume",), optimizer="momentum")
+    for fault in (wrong_loss_scale, no_gradient_average, forgetful_resume):
+        cases[f"broken: {fault.__name__}"] = partial(compare, fault.__name__, script, {}, fault)
+warnings.filterwarnings("ignore", "step 2 was skipped")
+torch.backends.cuda.matmul.allow_tf32 = False
+toy.report(cases)

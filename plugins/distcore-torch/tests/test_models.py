@@ -1,0 +1,166 @@
+"""Models as people load them, and the cost of a step, in one process."""
+
+import copy
+import math
+
+import pytest
+
+import distcore
+from distcore.testing import weight_difference
+
+pytestmark = pytest.mark.framework
+
+
+def job(**config):
+    return distcore.get_strategy("torch", {"resources": {"accelerator": "cpu"}, **config})
+
+
+def llama():
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes))
+
+
+def trained(strategy, model, rate=0.1, steps=1):
+    import torch
+
+    engine = strategy.engine(
+        model,
+        lambda model: torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=rate),
+        lambda model, tokens: model(input_ids=tokens, labels=tokens).loss,
+    )
+    for _ in range(steps):
+        engine.step(torch.arange(16).view(2, 8))
+    return engine
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("preset", ["ddp", "fsdp2"])
+def test_a_model_stored_in_bf16_keeps_small_updates(preset, precision):
+    with job(strategy=preset, precision=precision) as strategy:
+        state = trained(strategy, lambda: llama().bfloat16(), rate=1e-5).full_state()
+    for name, initial in llama().bfloat16().state_dict().items():
+        assert (state[name] != initial).float().mean() > 0.9, name
+
+
+@pytest.mark.parametrize("preset", ["ddp", "fsdp"])
+def test_a_frozen_bf16_matrix_keeps_its_type_until_it_is_thawed(preset):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2).requires_grad_(False), torch.nn.Linear(2, 1)).bfloat16()
+    with job(strategy=preset, precision="bf16") as strategy:
+        engine = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters()), lambda m, x: m(x).sum())
+        engine.step(torch.ones(1, 2))
+        assert (model[0].weight.dtype, model[1].weight.dtype) == (torch.bfloat16, torch.float32)
+        model.requires_grad_(True)
+        if preset == "fsdp":
+            with pytest.raises(distcore.DistcoreError, match=r"0\.weight was sharded in torch.bfloat16.*float\(\)"):
+                engine.step(torch.ones(1, 2))
+        else:
+            engine.step(torch.ones(1, 2))
+            assert model[0].weight.dtype == torch.float32
+
+
+def test_a_script_may_go_on_passing_inputs_in_the_type_that_it_loaded():
+    import torch
+
+    with job() as strategy:
+        engine = strategy.engine(torch.nn.Linear(2, 1).bfloat16())
+        assert engine.model(torch.ones(1, 2).bfloat16()).dtype == torch.float32
+
+
+def test_a_compiled_transformers_model_exports_a_folder_that_loads(tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    (tmp_path / "model-00001-of-00002.safetensors").write_text("from an earlier export")
+    with job(strategy="fsdp") as strategy, torch.compiler.set_stance("force_eager"):
+        engine = trained(strategy, lambda: torch.compile(llama().bfloat16(), backend="eager"))
+        assert engine.export(tmp_path) == tmp_path / "model.safetensors"
+        state = engine.full_state()
+    assert (
+        weight_difference(AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), state, llama().state_dict()) == 0
+    )
+    assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
+
+
+def test_a_peft_model_exports_an_adapter_that_loads(tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    def make():
+        return get_peft_model(llama(), LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"))
+
+    with job(strategy="fsdp") as strategy:
+        engine = trained(strategy, make, steps=2)
+        engine.export(tmp_path)
+        state = engine.full_state()
+    assert weight_difference(PeftModel.from_pretrained(llama(), tmp_path).state_dict(), state, make().state_dict()) == 0
+
+
+def test_a_compiled_model_stays_compiled_and_its_copy_has_its_own_weights():
+    import torch
+
+    graphs, x = [], torch.ones(1, 2)
+    wrapper = torch.compile(torch.nn.Linear(2, 1), backend=lambda graph, _: graphs.append(graph) or graph)
+    with job() as strategy:
+        model = strategy.engine(wrapper).model
+    twin = copy.deepcopy(model)
+    twin.bias += 1
+    assert (twin(x) - model(x)).item() == pytest.approx(1)
+    assert graphs
+    assert list(model.state_dict()) == ["weight", "bias"]
+
+
+def regression(strategy, is_fused):
+    import torch
+
+    def make_optimizer(model):
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=is_fused)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    return strategy.engine(torch.nn.Linear(2, 1), make_optimizer, lambda model, x: (model(x).sum(), (x != 0).sum()))
+
+
+@pytest.mark.parametrize("preset", ["ddp", "fsdp"])
+def test_with_a_fused_optimizer_the_update_is_queued_before_the_wait_for_the_loss(preset):
+    import torch
+    from host_traffic import HostTraffic
+
+    with job(strategy=preset, gradient_clipping=0.1) as strategy:
+        engine = regression(strategy, is_fused=True)
+        with HostTraffic(engine) as traffic:
+            loss = engine.step(torch.ones(4, 2))
+    assert type(loss) is float
+    assert traffic.events == ["copy", "backward", "copy", "update", "wait"]
+
+
+def test_another_optimizer_waits_once_more_before_its_update():
+    import torch
+    from host_traffic import HostTraffic
+
+    with job(gradient_clipping=0.1) as strategy:
+        engine = strategy.engine(
+            torch.nn.Linear(2, 1), lambda m: torch.optim.SGD(m.parameters()), lambda m, x: m(x).sum()
+        )
+        with HostTraffic(engine) as traffic:
+            engine.step(torch.ones(4, 2))
+    assert traffic.events == ["copy", "backward", "copy", "wait", "update", "wait"]
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_skipped_step_leaves_the_weights_the_optimizer_and_the_scheduler(is_fused):
+    import torch
+
+    with job() as strategy:
+        engine = regression(strategy, is_fused)
+        engine.step(torch.ones(4, 2))
+        before = engine.full_state()
+        with pytest.warns(distcore.DistcoreWarning, match="step 2 was skipped"):
+            engine.step(torch.full((4, 2), torch.inf))
+            assert not math.isfinite(engine.grad_norm)
+        assert weight_difference(engine.full_state(), before) == 0
+    assert [state["step"] for state in engine.optimizer.state.values()] == [1, 1]
+    assert (engine.scheduler.last_epoch, engine.optimizer.param_groups[0]["lr"]) == (1, 0.05)

@@ -1,0 +1,91 @@
+"""What real scripts do beyond one model and one loop: metrics, several models, and compiling."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+
+@pytest.fixture(scope="module")
+def cases(launch):
+    return launch("real_scripts.py", 2)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+def test_the_loss_function_sees_each_sample_once(cases, layout):
+    for rank in cases[f"counted_samples, {layout}"]:
+        assert rank["evaluated"] == rank["trained"] == list(range(9))
+        assert rank["distance"] < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "recomputed"])
+def test_batch_normalisation_counts_no_filler_and_no_recomputation(cases, layout):
+    assert cases[f"batch_norm, {layout}"] == [[1, 0], [3, 0]]
+
+
+def test_a_rank_without_data_adds_zero_to_the_functions_own_sum(cases):
+    assert cases["prediction_with_a_collective"] == [[2], [2, 1]]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "tensor"])
+def test_two_models_train_each_other(cases, layout):
+    assert cases[f"gan, {layout}"][0] < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero1", "fsdp", "tensor", "pipeline"])
+def test_a_teacher_and_a_moving_average_need_no_optimizer(cases, layout):
+    for rank in cases[f"teacher_and_average, {layout}"]:
+        assert rank["distance"] < 1e-6
+        assert rank["prediction"] < 1e-6
+        assert "pass make_optimizer" in rank["refusal"]
+
+
+def test_what_a_layout_cannot_average_is_named_before_the_weights_change(cases):
+    for rank in cases["refusals"]:
+        for words, (message, distance) in rank.items():
+            assert words in message
+            assert distance == 0
+
+
+@pytest.mark.parametrize("case", ["after_a_failed_step", "sparse_table_on_one_rank"])
+def test_a_step_is_right(cases, case):
+    assert cases[case][0] < 1e-6
+
+
+def test_fsdp_gathers_in_bf16_and_leaves_the_inputs_alone(cases):
+    expected = {
+        "input": "torch.float32",
+        "weight": "torch.bfloat16",
+        "unmoved": [],
+        "are_alike": True,
+        "autocast": False,
+    }
+    assert cases["gathered_in_bf16"] == [expected] * 2
+
+
+@pytest.mark.parametrize(("layout", "runs"), [("ddp", 6), ("fsdp", 12), ("tensor", 6), ("pipeline", 2)])
+def test_units_are_compiled_and_their_checkpoint_loads_uncompiled(cases, layout, runs):
+    # Three units and two micro-batches; under FSDP2 each unit is also recomputed, and a stage has at least one.
+    for rank in cases[f"compiled, {layout}"]:
+        assert rank["runs"] >= runs
+        assert rank["distance"] < 1e-6
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero1", "fsdp", "tensor"])
+def test_a_step_waits_only_for_work_that_was_queued_before_its_last_backward_pass(cases, layout):
+    # The first wait is for the previous step's norm, which has long arrived. The last copy is this step's.
+    assert cases[f"host_traffic, {layout}"] == [["backward", "copy", "backward", "wait", "wait", "copy", "update"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("eval mode", "model.train()"), ("mean, ddp", "return (sum"), ("mean, pipeline", "return (sum")]
+)
+def test_a_likely_mistake_is_warned_of_once(cases, case, words):
+    (message,) = (message for rank in cases[f"warnings, {case}"] for message in rank)
+    assert words in message
+    assert cases["warnings, none"] == [[], []]
+
+
+def test_a_backend_on_the_first_releases_hooks_trains_and_resumes(cases):
+    distance, steps, was_run = cases["released_backend"][0]
+    assert distance < 1e-6
+    assert (steps, was_run) == (2, True)
