@@ -48,7 +48,7 @@ class TorchStrategy(EngineStrategy):
     def rehearse(cls, run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:
         from distcore_torch.rehearsal.run import rehearse
 
-        return rehearse(run_script, previous)
+        return rehearse(cls, run_script, previous)
 
     def describe(self) -> Mapping[str, Any]:
         plan, parallel = self.plan, self.plan.parallel

@@ -10,7 +10,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "active_fake_mode"]
 
+T = TypeVar("T")
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 Operator = torch._ops.OpOverload
 
@@ -143,6 +144,12 @@ class NeighbouringStages:
     @property
     def sent(self) -> bytes:
         return pickle.dumps(self._sent)
+
+    def from_first_stage(self, compute: Callable[[], T], is_first: bool) -> T:
+        """What the first stage computed at this point."""
+        value: T = compute() if is_first else self._received.pop(0)
+        self._sent.append(value)
+        return value
 
     def install(self) -> None:
         from torch.distributed.pipelining import stage as module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import os
@@ -16,9 +17,9 @@ from torch import nn
 import distcore
 from distcore_torch.engine.base import MakeOptimizer, ModelSource
 from distcore_torch.engine.torch_engine import TorchEngine
+from distcore_torch.prepare import EngineStrategy
 from distcore_torch.rehearsal import cuda_kernels, internals, pretrained, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
-from distcore_torch.strategy import TorchStrategy
 
 #: The first step makes the optimizer's state, which the second holds beside its activations.
 _STEPS = 2
@@ -56,9 +57,9 @@ class _RehearsedEngine(TorchEngine):
             if parameter.requires_grad and not parameter.is_meta:
                 parameter.register_post_accumulate_grad_hook(self._note_gradient)
 
-    def build_on_meta_device(self, factory: Callable[[], nn.Module]) -> Any:
-        """Fake weights cost nothing, so there is no need to send them from rank 0."""
-        return factory(), None
+    def lay_out(self, model: ModelSource) -> None:
+        """Fake weights cost nothing, so every rank makes its own, and none are sent from rank 0."""
+        super().lay_out(model if isinstance(model, nn.Module) else model())
 
     def _note_gradient(self, parameter: torch.Tensor) -> None:
         ledger = self.fake_device.ledger
@@ -127,7 +128,9 @@ def _both(first: AbstractContextManager[object], second: AbstractContextManager[
         yield
 
 
-def rehearse(run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:
+def rehearse(
+    backend: type[EngineStrategy], run_script: Callable[[], None], previous: distcore.Rehearsal | None
+) -> distcore.Rehearsal:
     """It changes torch for good, so it needs a process of its own."""
     device, environment = FakeDevice(), distcore.get_environment()
     engines: list[_RehearsedEngine] = []
@@ -135,7 +138,7 @@ def rehearse(run_script: Callable[[], None], previous: distcore.Rehearsal | None
     neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
     internals.join_fake_group(environment.global_rank or 0, environment.world_size)
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
-    _pretend_to_be_every_rank(neighbours)
+    _pretend_to_be_every_rank(backend, neighbours)
     _pretend_to_be_cuda(device, engines)
     pretrained.skip_weights()
     logging.disable(logging.ERROR)  # fake tensors log each error as well as raising it
@@ -161,13 +164,17 @@ def rehearse(run_script: Callable[[], None], previous: distcore.Rehearsal | None
     )
 
 
-def _pretend_to_be_every_rank(neighbours: internals.NeighbouringStages) -> None:
-    def engine_class(strategy: TorchStrategy) -> type[TorchEngine]:
+def _pretend_to_be_every_rank(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
+    def engine_class(strategy: EngineStrategy) -> type[TorchEngine]:
         if strategy.plan.parallel.pipeline_stage > 1:
-            neighbours.install()
+            _connect_stages(neighbours)
         return _RehearsedEngine
 
+    def sum_over_this_stage(strategy: EngineStrategy, values: Sequence[float]) -> list[float]:
+        return [value * (strategy.plan.world_size // strategy.plan.parallel.pipeline_stage) for value in values]
+
     replacements = {
+        "_sum": sum_over_this_stage,
         "device": torch.device("cpu"),
         "engine_class": engine_class,
         "variables": distcore.Strategy.variables,
@@ -175,7 +182,21 @@ def _pretend_to_be_every_rank(neighbours: internals.NeighbouringStages) -> None:
         "all_gather": lambda strategy, value: [value] * strategy.plan.world_size,
     }
     for name, value in replacements.items():
-        setattr(TorchStrategy, name, value)
+        setattr(backend, name, value)
+
+
+@functools.cache
+def _connect_stages(neighbours: internals.NeighbouringStages) -> None:
+    from distcore_torch.engine.pipeline import Pipeline
+
+    exchange_shapes = Pipeline._exchange_shapes
+
+    def same_on_every_data_rank(pipeline: Pipeline, work: Any) -> list[list[float]]:
+        own = neighbours.from_first_stage(lambda: exchange_shapes(pipeline, work)[0], pipeline._is_first)
+        return [list(own) for _ in range(pipeline._strategy.plan.layout.size("data"))]
+
+    neighbours.install()
+    Pipeline._exchange_shapes = same_on_every_data_rank  # type: ignore[method-assign, assignment]
 
 
 def _pretend_to_be_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> None:
