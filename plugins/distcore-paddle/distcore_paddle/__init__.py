@@ -25,7 +25,7 @@ def distcore_strategies() -> list[type[distcore.Strategy]]:
 
 @distcore.hookimpl
 def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
-    from distcore_paddle.parallel import PaddleParallelConfig
+    from distcore_paddle.collective.parallel import PaddleParallelConfig
 
     return [PaddleParallelConfig]
 
@@ -58,4 +58,4 @@ def distcore_after_fork() -> None:
     if "paddle" in sys.modules:
         from distcore_paddle.workarounds import preload
 
-        preload.renew()
+        preload.reset_after_fork()

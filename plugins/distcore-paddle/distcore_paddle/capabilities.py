@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import distcore
 from distcore_paddle.workarounds import has_gpubox
+
+if TYPE_CHECKING:
+    from distcore_paddle.options import PaddlePlan
 
 _SERVER_BUILD = (
     "install paddlepaddle 3.0.0 with protobuf<7; from distcore's checkout: pip install './plugins/distcore-paddle[ps]'"
@@ -25,19 +29,22 @@ def count_devices(kind: str) -> int:
     return sum(device.startswith(f"{kind}:") for device in paddle.device.get_available_custom_device() or ())
 
 
-def choose_device(accelerator: str, index: int | None, is_selected: bool) -> str:
+def choose_device(accelerator: str, index: int | None, launcher_selects_device: bool) -> str:
     """Paddle's name for this process's device, such as ``cpu`` or ``gpu:1``.
 
-    ``is_selected`` says that the launcher tells each process its device, as Paddle's does for ``--devices 4,5``.
+    ``launcher_selects_device`` holds for Paddle's own launcher, which does so for ``--devices 4,5``.
     """
     kinds = ("gpu", "xpu", "npu") if accelerator == "auto" else (accelerator,)
     kind = next((kind for kind in kinds if kind != "cpu" and count_devices(kind)), accelerator)
     if kind in ("auto", "cpu"):
         return "cpu"
-    if is_selected and (selected := os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]).isdecimal():
+    if (
+        launcher_selects_device
+        and (selected := os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]).isdecimal()
+    ):
         index = int(selected)
     if index is None:
-        raise distcore.LaunchError("this rank's place on its node is unknown, and so is its device; set LOCAL_RANK")
+        raise distcore.LaunchError("the local rank is unknown, so no device can be chosen; set LOCAL_RANK")
     if index >= (count := count_devices(kind)):
         fix = "start fewer processes on each node" if count else f"install Paddle's build for {kind}"
         raise distcore.LaunchError(
@@ -77,7 +84,7 @@ def missing_for_servers(mode: str) -> Iterator[distcore.Finding]:
         yield distcore.Finding.error("unsupported-build", "strategy", f"{build} has no heter trainer", _SERVER_BUILD)
 
 
-def missing_on_cpu(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+def missing_on_cpu(plan: PaddlePlan) -> Iterator[distcore.Finding]:
     parallel = plan.parallel
     needs = (
         ("parallel.model_parallel", parallel.model_parallel > 1, "tensor parallelism"),
@@ -88,4 +95,5 @@ def missing_on_cpu(plan: distcore.Plan) -> Iterator[distcore.Finding]:
     for key, is_asked, what in needs:
         if is_asked:
             message = f"Paddle cannot run {what} on a CPU"
-            yield distcore.Finding.error("unsupported-build", key, message, f"{_GPU_BUILD}, or remove {key}")
+            fix = "use the strategy ddp, or collective with zero_stage 1" if "zero_stage" in key else f"remove {key}"
+            yield distcore.Finding.error("unsupported-build", key, message, f"{_GPU_BUILD}, or {fix}")

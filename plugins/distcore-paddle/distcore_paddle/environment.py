@@ -7,6 +7,8 @@ from typing import Any
 
 import distcore
 
+#: A host and a port.
+Endpoint = tuple[str, int]
 SERVERS = "PADDLE_PSERVERS_IP_PORT_LIST"
 HETER_WORKERS = "PADDLE_ALL_HETER_TRAINER_IP_PORT_LIST"
 TRAINERS = "PADDLE_TRAINER_ENDPOINTS"
@@ -18,7 +20,7 @@ ROLES = {
 }
 
 
-def endpoints(environ: Mapping[str, str], variable: str) -> list[tuple[str, int]]:
+def endpoints(environ: Mapping[str, str], variable: str) -> list[Endpoint]:
     """The hosts and ports that a variable lists."""
     found = []
     for entry in filter(None, (entry.strip() for entry in environ.get(variable, "").split(","))):
@@ -40,10 +42,12 @@ class PaddleLaunch(distcore.ClusterEnvironment):
         variables = distcore.Variables(environ)
         if not any(name in variables for name in ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID", SERVERS)):
             return None
-        theirs = variables.text("role", "TRAINING_ROLE") or "TRAINER"
-        if theirs not in ROLES:
-            raise distcore.DetectionError(f"TRAINING_ROLE must be one of {', '.join(ROLES)}, not {theirs[:60]!r}")
-        role, members = ROLES[theirs]
+        training_role = variables.text("role", "TRAINING_ROLE") or "TRAINER"
+        if training_role not in ROLES:
+            raise distcore.DetectionError(
+                f"TRAINING_ROLE must be one of {', '.join(ROLES)}, not {training_role[:60]!r}"
+            )
+        role, members = ROLES[training_role]
         needed = ["PADDLE_TRAINER_ID"] if role == "worker" else ["TRAINING_ROLE", members, "POD_IP", "PADDLE_PORT"]
         if role == "worker" and SERVERS in variables:
             needed += ["TRAINING_ROLE", SERVERS]
@@ -57,9 +61,9 @@ class PaddleLaunch(distcore.ClusterEnvironment):
             )
         values: dict[str, Any]
         if role == "worker":
-            values = _place(variables, [host for host, _ in trainers])
+            values = _trainer_ranks(variables, [host for host, _ in trainers])
         else:
-            values = {"role_rank": _position(variables, members, endpoints(environ, members))}
+            values = {"role_rank": _index_in_role(variables, members, endpoints(environ, members))}
         for variable in ("PADDLE_MASTER", TRAINERS, SERVERS):
             if found := endpoints(environ, variable):
                 values["main_address"], values["main_port"] = found[0]
@@ -69,8 +73,8 @@ class PaddleLaunch(distcore.ClusterEnvironment):
         return cls(role=role, world_size=world, job_id=job_id, sources=variables.sources, **values)
 
 
-def _place(variables: distcore.Variables, hosts: list[str]) -> dict[str, Any]:
-    """A trainer's ranks. The launcher gives no node rank, and in the server modes no local rank: the hosts tell."""
+def _trainer_ranks(variables: distcore.Variables, hosts: list[str]) -> dict[str, Any]:
+    """Paddle's launcher sets no node rank, and in the server modes no local rank, so both come from the hosts."""
     rank = variables.integer("global_rank", "PADDLE_TRAINER_ID") or 0
     values = {
         "local_rank": variables.integer("local_rank", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),
@@ -79,14 +83,14 @@ def _place(variables: distcore.Variables, hosts: list[str]) -> dict[str, Any]:
     if rank < len(hosts):
         nodes, own = list(dict.fromkeys(hosts)), hosts[rank]
         implied = {"local_rank": hosts[:rank].count(own), "local_world_size": hosts.count(own)}
-        # Several launchers on one host make the hosts a poor guide, which shows as a disagreement.
+        # With several launchers on one host, the hosts contradict the variables and are ignored.
         if all(values[name] in (None, value) for name, value in implied.items()):
             values = {**implied, "node_rank": nodes.index(own), "num_nodes": len(nodes)}
             variables.sources = dict.fromkeys(values, TRAINERS) | variables.sources
     return {"global_rank": rank, **values}
 
 
-def _position(variables: distcore.Variables, variable: str, members: list[tuple[str, int]]) -> int:
+def _index_in_role(variables: distcore.Variables, variable: str, members: list[Endpoint]) -> int:
     own = (variables.text("role_rank", "POD_IP"), variables.integer("role_rank", "PADDLE_PORT", minimum=1))
     for index, member in enumerate(members):
         if member == own:

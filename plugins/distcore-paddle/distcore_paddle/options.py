@@ -53,3 +53,6 @@ class PaddleOptions(distcore.Options):
     table_parameters: dict[str, Any] | None = Field(
         None, description="For each embedding's name, the settings of its table on the servers."
     )
+
+
+PaddlePlan = distcore.Plan[PaddleOptions]

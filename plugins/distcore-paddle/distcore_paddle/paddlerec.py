@@ -9,7 +9,7 @@ import distcore
 from distcore_paddle.parameter_server.tables import flatten
 
 _SECTIONS = ("runner", "hyper_parameters", "table_parameters")
-#: PaddleRec's keys that are ours under another name.
+#: PaddleRec's keys, each with distcore's name for it.
 _RENAMED = {
     "runner.sync_mode": "strategy",
     "runner.train_batch_size": "batch.micro_size",
@@ -20,8 +20,8 @@ _RENAMED = {
         for name in ("geo_step", "dump_fields_path", "dump_fields", "dump_param", "local_sparse", "remote_sparse")
     },
 }
-#: Sections that are ours as a whole; the backend catches a typo in them.
-_PASSED = {"runner.fs_client": "paddle.fs_client", "table_parameters": "paddle.table_parameters"}
+#: Sections that are passed on whole. The backend checks their keys.
+_PASSED_SECTIONS = {"runner.fs_client": "paddle.fs_client", "table_parameters": "paddle.table_parameters"}
 #: In the order in which PaddleRec's trainer looks at them.
 _DEVICES = {"runner.use_xpu": "xpu", "runner.use_npu": "npu", "runner.use_gpu": "gpu"}
 _LEFT_TO_THE_SCRIPT = {
@@ -29,7 +29,7 @@ _LEFT_TO_THE_SCRIPT = {
     "runner.warmup_model_path": "pass the folder to strategy.minimize() as resume_from",
     "runner.with_coordinator": "start a federated job, and its coordinator, with Paddle's own launcher",
 }
-_OUR_OWN = ("strategy", "parallel", "batch", "precision", "gradient_clipping", "resources", "env", "paddle")
+_DISTCORE_SECTIONS = ("strategy", "parallel", "batch", "precision", "gradient_clipping", "resources", "env", "paddle")
 
 
 class PaddleRec(distcore.Format):
@@ -43,14 +43,14 @@ class PaddleRec(distcore.Format):
     def read(self, data: Mapping[str, Any]) -> distcore.Translation:
         flat = dict(flatten(data))
         values: dict[str, Any] = {"backend": "paddle", "strategy": "collective"}
-        origins = {ours: theirs for theirs, ours in (_RENAMED | _PASSED).items()}
-        findings = [*_misshapen(flat), *_unread(flat)]
+        origins = {target: source for source, target in (_RENAMED | _PASSED_SECTIONS).items()}
+        findings = [*_check_shapes(flat), *_warn_of_ignored_keys(flat)]
         for key, value in flat.items():
             if key in _RENAMED:
                 values[_RENAMED[key]] = value
-            for theirs, ours in _PASSED.items():
-                if key == theirs or key.startswith(f"{theirs}."):
-                    values[ours + key.removeprefix(theirs)] = value
+            for source, target in _PASSED_SECTIONS.items():
+                if key == source or key.startswith(f"{source}."):
+                    values[target + key.removeprefix(source)] = value
         for key, kind in reversed(_DEVICES.items()):
             try:
                 is_used = key in flat and _as_switch(flat[key])
@@ -79,20 +79,20 @@ def _as_threads(value: object) -> int:
     return threads
 
 
-def _misshapen(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
+def _check_shapes(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
     for section in ("runner", "hyper_parameters"):
         if section in flat:
             is_old = section == "runner" and isinstance(flat[section], list)
             hint = "a list of runners is PaddleRec 1's form; keep one, as a mapping" if is_old else "indent its keys"
             yield distcore.Finding.error("invalid-value", section, "expected a mapping of keys", hint)
-    for theirs in (*_RENAMED, *_DEVICES):
-        if any(key.startswith(f"{theirs}.") for key in flat):
+    for source in (*_RENAMED, *_DEVICES):
+        if any(key.startswith(f"{source}.") for key in flat):
             yield distcore.Finding.error(
-                "invalid-value", theirs, "expected a value, got a mapping", f"correct {theirs}"
+                "invalid-value", source, "expected a value, got a mapping", f"correct {source}"
             )
 
 
-def _unread(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
+def _warn_of_ignored_keys(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
     """Keys about distribution that have no effect: PaddleRec ignores some, and its scripts act on the others."""
     import difflib
 
@@ -103,7 +103,7 @@ def _unread(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]:
             if str(value).lower() not in ("false", "no", "off", "0", ""):
                 message = "distcore leaves this setting to the script"
                 yield distcore.Finding.warning("untranslated-key", key, message, _LEFT_TO_THE_SCRIPT[key])
-        elif section in _OUR_OWN:
+        elif section in _DISTCORE_SECTIONS:
             message = "distcore's own keys are not read in a PaddleRec file"
             yield distcore.Finding.warning("untranslated-key", key, message, "put it in a second file, or use --set")
         elif key not in _RENAMED and key.count(".") < 2:

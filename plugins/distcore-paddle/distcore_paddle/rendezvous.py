@@ -1,4 +1,4 @@
-"""Waits that have a limit. Paddle's own last a quarter of an hour or more, and do not say who is missing."""
+"""Wait for other processes with a time limit. Paddle waits 15 minutes or more, and does not say who is missing."""
 
 from __future__ import annotations
 
@@ -9,37 +9,37 @@ import time
 from collections.abc import Iterable, Sequence
 
 import distcore
-from distcore_paddle.processes import Endpoint
+from distcore_paddle.environment import Endpoint
 
-_POLL = 0.05
-_GREETING_SECONDS = 5
-_DISMISSAL = b"distcore: the trainers have left"
-_PATIENCE = "see its output, or raise DISTCORE_JOIN_TIMEOUT"
+_POLL_SECONDS = 0.05
+_HANDSHAKE_SECONDS = 5
+_SHUTDOWN_MESSAGE = b"distcore: the trainers have left"
+_TIMEOUT_HINT = "see its output, or raise DISTCORE_JOIN_TIMEOUT"
 
 
 def connect(endpoint: Endpoint, who: str, seconds: float) -> socket.socket:
     deadline = time.monotonic() + seconds
     while True:
         with contextlib.suppress(OSError):
-            connection = socket.create_connection(endpoint, timeout=min(seconds, _GREETING_SECONDS))
+            connection = socket.create_connection(endpoint, timeout=min(seconds, _HANDSHAKE_SECONDS))
             if connection.getsockname() != connection.getpeername():  # TCP can connect a socket to itself
                 return connection
             connection.close()
         if time.monotonic() > deadline:
-            raise distcore.LaunchError(silence(who, endpoint, seconds))
-        time.sleep(_POLL)
+            raise distcore.LaunchError(not_listening_message(who, endpoint, seconds))
+        time.sleep(_POLL_SECONDS)
 
 
-def silence(who: str, endpoint: Endpoint, seconds: float) -> str:
-    return f"{who} did not listen at {endpoint[0]}:{endpoint[1]} within {seconds:g} s; {_PATIENCE}"
+def not_listening_message(who: str, endpoint: Endpoint, seconds: float) -> str:
+    return f"{who} did not listen at {endpoint[0]}:{endpoint[1]} within {seconds:g} s; {_TIMEOUT_HINT}"
 
 
-def lateness(ranks: Sequence[int], seconds: float) -> str:
-    return f"rank {', '.join(map(str, ranks[:20]))} did not join within {seconds:g} s; {_PATIENCE}"
+def not_joined_message(ranks: Sequence[int], seconds: float) -> str:
+    return f"rank {', '.join(map(str, ranks[:20]))} did not join within {seconds:g} s; {_TIMEOUT_HINT}"
 
 
 def listening_address(endpoint: Endpoint) -> Endpoint:
-    """A job on loopback stays there. Any other address may be one that is only forwarded to this host."""
+    """Loopback for a job on loopback; otherwise every interface, since the address may only be forwarded here."""
     return endpoint if endpoint[0].startswith("127.") else ("", endpoint[1])
 
 
@@ -48,36 +48,36 @@ def wait_for(endpoints: Iterable[Endpoint], role: str, seconds: float) -> None:
         connect(endpoint, f"{role} {number}", seconds).close()
 
 
-def stand_by(endpoint: Endpoint) -> bool:
-    """Hold the port of a server that has no model. True once it is dismissed, False where a trainer wants it."""
+def wait_for_shutdown(endpoint: Endpoint) -> bool:
+    """Listen in place of a server that has no model. True if told to shut down, False if a trainer needs it."""
     with socket.create_server(listening_address(endpoint)) as listener, listener.accept()[0] as caller:
-        return caller.recv(len(_DISMISSAL), socket.MSG_WAITALL) == _DISMISSAL
+        return caller.recv(len(_SHUTDOWN_MESSAGE), socket.MSG_WAITALL) == _SHUTDOWN_MESSAGE
 
 
-def dismiss(servers: Iterable[Endpoint]) -> None:
+def send_shutdown(servers: Iterable[Endpoint]) -> None:
     for endpoint in servers:
-        with contextlib.suppress(distcore.LaunchError, OSError), connect(endpoint, "", _GREETING_SECONDS) as server:
-            server.sendall(_DISMISSAL)
+        with contextlib.suppress(distcore.LaunchError, OSError), connect(endpoint, "", _HANDSHAKE_SECONDS) as server:
+            server.sendall(_SHUTDOWN_MESSAGE)
 
 
-def meet(main: Endpoint, rank: int, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
-    """Every rank's endpoint, which Paddle wants and most launchers do not give. ``main`` is free again on return."""
+def exchange_endpoints(main: Endpoint, rank: int, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
+    """Every rank's endpoint, which Paddle needs and most launchers do not set. ``main`` is free again on return."""
     if rank == 0:
-        return _call_roll(main, world_size, own, seconds)
+        return _collect_endpoints(main, world_size, own, seconds)
     with connect(main, "rank 0", seconds) as connection:
-        connection.settimeout(seconds + _GREETING_SECONDS)
+        connection.settimeout(seconds + _HANDSHAKE_SECONDS)
         try:
-            connection.sendall(_line([rank, *own]))
+            connection.sendall(_json_line([rank, *own]))
             answer = json.loads(connection.makefile("rb").readline())
         except (OSError, ValueError):
-            message = f"rank 0 at {main[0]}:{main[1]} did not answer; see its output, and check that the port is ours"
+            message = f"rank 0 at {main[0]}:{main[1]} did not answer; see its output, and check who has that port"
             raise distcore.LaunchError(message) from None
     if isinstance(answer, str):
         raise distcore.LaunchError(answer)
     return [(host, port) for host, port in answer]
 
 
-def _call_roll(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
+def _collect_endpoints(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
     deadline, found = time.monotonic() + seconds, {0: own}
     try:
         listener = socket.create_server(listening_address(main), backlog=socket.SOMAXCONN)
@@ -86,20 +86,20 @@ def _call_roll(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -
         raise distcore.LaunchError(message) from None
     with contextlib.ExitStack() as stack:
         peers = []
-        with listener:  # closed before anyone is answered, or a quick rank would take it for Paddle's store
+        with listener:  # closed before any reply, or a fast rank would mistake it for Paddle's store
             while len(found) < world_size and (left := deadline - time.monotonic()) > 0:
                 listener.settimeout(left)
-                with contextlib.suppress(OSError, ValueError, TypeError):  # the wait is over, or it was no rank
+                with contextlib.suppress(OSError, ValueError, TypeError):  # a timeout, or another program
                     peer = stack.enter_context(listener.accept()[0])
-                    peer.settimeout(_GREETING_SECONDS)
+                    peer.settimeout(_HANDSHAKE_SECONDS)
                     rank, host, port = json.loads(peer.makefile("rb").readline(1024))
                     if rank in range(1, world_size):
                         found[rank] = (host, port)
                         peers.append(peer)
         absent = [rank for rank in range(world_size) if rank not in found]
-        problem = absent and lateness(absent, seconds)
+        problem = absent and not_joined_message(absent, seconds)
         everyone = [found[rank] for rank in sorted(found)]
-        answer = _line(problem or everyone)
+        answer = _json_line(problem or everyone)
         for peer in peers:
             with contextlib.suppress(OSError):
                 peer.sendall(answer)
@@ -108,5 +108,5 @@ def _call_roll(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -
     return everyone
 
 
-def _line(value: object) -> bytes:
+def _json_line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"

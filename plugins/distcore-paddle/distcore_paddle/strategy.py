@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import shlex
 import sys
@@ -11,25 +12,40 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import distcore
-from distcore_paddle import capabilities, processes, settings
-from distcore_paddle.environment import HETER_WORKERS, SERVERS
-from distcore_paddle.options import PaddleOptions
+from distcore_paddle import capabilities, processes
+from distcore_paddle.collective.settings import collective_settings, keys_beyond_the_engine
+from distcore_paddle.environment import HETER_WORKERS, SERVERS, endpoints
+from distcore_paddle.parameter_server import settings
 from distcore_paddle.parameter_server.tables import read_tables
 
 if TYPE_CHECKING:
-    from distcore_paddle.parameter_server.server_job import ServerJob
+    from paddle import Tensor
+    from paddle.amp import GradScaler
+    from paddle.distributed.fleet import DistributedStrategy
+    from paddle.nn import Layer
+    from paddle.optimizer import Optimizer
+    from paddle.static import Variable
+
+    from distcore_paddle.collective.prepared import PreparedEngine, Tensors
+    from distcore_paddle.options import PaddleOptions, PaddlePlan
+    from distcore_paddle.parameter_server.job import ServerJob
     from distcore_paddle.parameter_server.trainer import Trainer
 
 T = TypeVar("T")
 
 
 class PaddleStrategy(distcore.Strategy):
-    """PaddlePaddle's fleet. Collective jobs use ``prepare``; parameter-server jobs use ``minimize`` and ``serve``."""
+    """PaddlePaddle's fleet. Collective jobs use ``engine``; parameter-server jobs use ``minimize`` and ``serve``."""
 
     name = "paddle"
-    Options = PaddleOptions
+    Options = distcore.lazy_options("distcore_paddle.options", "PaddleOptions")
     frameworks = ("paddle",)
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {name: {} for name in ("collective", *settings.SERVER_MODES)}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        **{name: {} for name in ("collective", *settings.SERVER_MODES)},
+        "ddp": {"parallel.zero_stage": 0},
+        "fsdp": {"parallel.zero_stage": 3},
+        "fsdp2": {"parallel.zero_stage": 3},
+    }
     supports = (
         "parallel.model_parallel",
         "parallel.pipeline_stage",
@@ -41,11 +57,19 @@ class PaddleStrategy(distcore.Strategy):
         "batch",
         "precision",
         "gradient_clipping",
+        "collective_timeout",
     )
-    _job: ServerJob | None = None
+    plan: PaddlePlan
+    native: DistributedStrategy
+
+    def __init__(self, plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> None:
+        super().__init__(plan, environment)
+        self._job: ServerJob | None = None
+        #: The Engine behind ``train_step``, for the identities of each model and optimizer.
+        self._prepared: dict[tuple[int, int], PreparedEngine] = {}
 
     @classmethod
-    def choose_preset(cls, plan: distcore.Plan) -> str:
+    def choose_preset(cls, plan: PaddlePlan) -> str:
         if plan.options.heter_workers:
             return "heter"
         if plan.options.servers:
@@ -53,36 +77,50 @@ class PaddleStrategy(distcore.Strategy):
         return "collective"
 
     @classmethod
-    def check(cls, plan: distcore.Plan) -> Iterator[distcore.Finding]:
+    def check(cls, plan: PaddlePlan) -> Iterator[distcore.Finding]:
         yield from read_tables(plan.options.table_parameters)[1]
-        yield from (settings.check_server_mode if _uses_servers(plan) else settings.check_collective)(plan)
+        yield from (settings.check_server_mode if _uses_servers(plan) else settings.check_no_server_options)(plan)
 
     @classmethod
-    def spare_ports(cls, options: Any, workers: int) -> int:
+    def spare_ports(cls, options: PaddleOptions | None, workers: int) -> int:
         return processes.count_ports(options, workers)
 
     @classmethod
-    def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
+    def processes(cls, plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
         arrange = processes.server_mode_processes if _uses_servers(plan) else processes.collective_processes
         return list(arrange(plan, environment))
 
     def _settings(self) -> dict[str, Any]:
-        return (settings.server_settings if _uses_servers(self.plan) else settings.collective_settings)(self.plan)
+        return (settings.server_settings if _uses_servers(self.plan) else collective_settings)(self.plan)
 
     def describe(self) -> Mapping[str, Any]:
         return self._settings()
 
-    def build_native(self) -> Any:
+    def variables(self) -> Mapping[str, str]:
+        seconds = self.plan.collective_timeout
+        timeout = {} if seconds is None else {"PADDLE_PG_TIMEOUT": str(min(math.ceil(seconds * 1000), 2**31 - 1))}
+        return {**super().variables(), **timeout}
+
+    def build_native(self) -> DistributedStrategy:
         from paddle.distributed import fleet
 
         capabilities.require_working_protobuf()
+        if self._has_servers:
+            self._require_servers()
+            from distcore_paddle.parameter_server import startup
+
+            startup.repair(
+                self, endpoints(os.environ, SERVERS), lambda: self._job is not None and self._job.has_trainer
+            )
         native = fleet.DistributedStrategy()
         for name, value in distcore.expand(self._settings()).items():
             if name == "fs_client_param" and isinstance(value["passwd"], distcore.Secret):
                 value["passwd"] = value["passwd"].reveal()
             setattr(native, name, value)
         if not self.environment.creates_processes_externally:
-            message = f"no cluster was found, so this process is alone; for a distributed job, use: {self._command()}"
+            message = (
+                f"no cluster was found, so this process is alone; for a distributed job, use: {self._launch_command()}"
+            )
             warnings.warn(message, distcore.DistcoreWarning, stacklevel=4)
         return native
 
@@ -104,14 +142,14 @@ class PaddleStrategy(distcore.Strategy):
         index = environment.device_index if self.is_worker else 0
         with self.importing_framework():
             return capabilities.choose_device(
-                accelerator, index, is_selected=environment.name in ("paddle", "distcore")
+                accelerator, index, launcher_selects_device=environment.name in ("paddle", "distcore")
             )
 
     def setup(self) -> None:
         if _uses_servers(self.plan):
             self._require_servers()
             native = self.native
-            from distcore_paddle.parameter_server.server_job import ServerJob
+            from distcore_paddle.parameter_server.job import ServerJob
 
             self._job = ServerJob(self, native, has_servers=self._has_servers)
             return
@@ -122,24 +160,28 @@ class PaddleStrategy(distcore.Strategy):
             )
         if self.device == "cpu" and (missing := list(capabilities.missing_on_cpu(self.plan))):
             raise distcore.ConfigError(missing)
-        from distcore_paddle.collective import training
+        if self.plan.collective_timeout is not None and self.device.startswith(("xpu", "npu")):
+            message = f"Paddle's groups on {self.device} take no timeout"
+            hint = "remove collective_timeout, and use distcore run --hang-timeout"
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "collective_timeout", message, hint))
+        from distcore_paddle.collective import group
 
-        training.join(self.environment, self.native, self.device, self.join_timeout)
+        group.join(self.environment, self.native, self.device, self.join_timeout)
 
     def _require_servers(self) -> None:
         mode, options = self.plan.strategy or "", self.plan.options
         if not (self.is_distributed or options.servers or options.heter_workers or mode == "gpubox"):
-            return  # a lone process trains locally, on any build
+            return  # a single process trains locally, on any build
         if missing := list(capabilities.missing_for_servers(mode)):
             raise distcore.ConfigError(missing)
         if not self._has_servers or (mode == "heter") != bool(os.environ.get(HETER_WORKERS)):
             roles = "servers and heter workers" if mode == "heter" else "servers (and no heter worker)"
             raise distcore.LaunchError(
                 f"{mode} needs {roles}, which {self.environment.name} did not start; "
-                f"on each node, use: {self._command()}"
+                f"on each node, use: {self._launch_command()}"
             )
 
-    def _command(self) -> str:
+    def _launch_command(self) -> str:
         script = shlex.join(sys.argv) if sys.argv[0] not in ("", "-", "-c") else "SCRIPT"
         counts = {name: getattr(self.plan.options, name) for name in ("servers", "heter_workers", "geo_step")}
         flags = "".join(f"--set paddle.{name}={count} " for name, count in counts.items() if count)
@@ -147,13 +189,13 @@ class PaddleStrategy(distcore.Strategy):
         return f"distcore run --backend paddle --strategy {self.plan.strategy} {flags}-n {workers} {script}"
 
     def teardown(self) -> None:
-        job, self._job = self._job, None
+        job, self._job, self._prepared = self._job, None, {}
         if job is not None:
             job.leave(self.is_failing)
         elif self.is_distributed:
-            from distcore_paddle.collective import training
+            from distcore_paddle.collective import group
 
-            training.leave(self.is_failing)
+            group.leave(self.is_failing)
 
     def all_gather(self, value: T) -> list[T]:
         if not self.is_worker:
@@ -166,21 +208,49 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup("a collective")
         if self._job is not None:
             return self._job.all_gather(value)
-        from distcore_paddle.collective import training
+        from distcore_paddle.collective import group
 
-        return training.all_gather(value)
+        return group.all_gather(value)
+
+    def engine(
+        self,
+        model: Layer | Callable[[], Layer],
+        make_optimizer: Callable[[Layer], Any] | None = None,
+        loss_fn: Callable[..., Any] | None = None,
+        **keywords: Any,
+    ) -> distcore.Engine[Layer, Optimizer, Tensor]:
+        """The training loop of a collective job. With no optimizer, the model is for inference only.
+
+        ``make_optimizer(model)`` gives an optimizer or ``(optimizer, scheduler)``, and ``loss_fn(model, *batch)`` a
+        mean or ``(sum, weight)``. A pipeline's model is an ``nn.Sequential`` or a ``PipelineLayer``.
+        """
+        if _uses_servers(self.plan):
+            message = f"the parameter-server mode {self.plan.strategy} has no Engine"
+            hint = "use strategy.minimize(), or the strategy collective"
+            raise distcore.ConfigError(distcore.Finding.error("no-engine", "strategy", message, hint))
+        for key in keys_beyond_the_engine(self.plan):
+            message = "Paddle's Engine has data parallelism, zero_stage 1 and pipelines, and not this layout"
+            hint = "use one of those, or strategy.prepare() and strategy.train_step()"
+            raise distcore.ConfigError(distcore.Finding.error("no-engine", key, message, hint))
+        for keyword in keywords:
+            message = "the paddle backend's engine() takes no such argument"
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", keyword, message, "remove it"))
+        self._require_setup("engine()")
+        from distcore_paddle.collective.engine import Engine
+
+        return Engine(self, model, make_optimizer, loss_fn)
 
     @functools.cached_property
-    def scaler(self) -> Any:
+    def scaler(self) -> GradScaler | None:
         """The ``paddle.amp.GradScaler`` that fp16 needs, for a loop of your own; None at other precisions."""
         if self.plan.precision != "fp16":
             return None
         self._require_setup("scaler")
-        from distcore_paddle.collective import training
+        from distcore_paddle.collective import prepared
 
-        return training.make_scaler()
+        return prepared.make_scaler()
 
-    def prepare(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
+    def prepare(self, model: Layer, optimizer: Optimizer) -> tuple[Any, Any]:
         """fleet's wrapped model and optimizer, with the plan's precision and clipping.
 
         In the async, geo and gpubox modes only the optimizer is wrapped, for a script that drives fleet by itself.
@@ -188,12 +258,17 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup("prepare()")
         if self._job is not None:
             return model, self._job.wrap(optimizer)
-        from distcore_paddle.collective import training
+        from distcore_paddle.collective import prepared
 
-        return training.prepare(self.plan, model, optimizer, self.scaler)
+        return prepared.prepare(self.plan, model, optimizer, self.scaler)
 
     def train_step(
-        self, model: Any, optimizer: Any, inputs: Any, labels: Any, loss_fn: Callable[[Any, Any], Any] | None = None
+        self,
+        model: Layer,
+        optimizer: Optimizer,
+        inputs: Tensors,
+        labels: Tensors,
+        loss_fn: Callable[[Any, Any], Tensor] | None = None,
     ) -> float:
         """One step of the optimizer on this rank's share of a global batch, in the plan's micro-batches.
 
@@ -203,13 +278,15 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup("train_step()")
         if self._job is not None:
             raise distcore.LaunchError(f"train_step() is for collective jobs; {self.plan.strategy} uses minimize()")
-        if loss_fn is None and self.plan.parallel.pipeline_stage == 1:
-            raise TypeError("train_step() needs loss_fn, unless the model is a pipeline")
-        from distcore_paddle.collective import training
+        from distcore_paddle.collective import prepared
 
-        return training.train_step(self.plan, model, optimizer, inputs, labels, loss_fn, self.scaler)
+        if (key := (id(model), id(optimizer))) not in self._prepared:
+            self._prepared[key] = prepared.engine_for(self, model, optimizer, self.scaler)
+        return self._prepared[key].train_step(inputs, labels, loss_fn)
 
-    def minimize(self, loss: Any, optimizer: Any, *, resume_from: str | os.PathLike[str] | None = None) -> Trainer:
+    def minimize(
+        self, loss: Variable, optimizer: Optimizer, *, resume_from: str | os.PathLike[str] | None = None
+    ) -> Trainer:
         """Split the static program of ``loss`` between the roles. Every process calls it, with the same model.
 
         ``resume_from`` is a folder that ``Trainer.save`` wrote.
@@ -217,7 +294,7 @@ class PaddleStrategy(distcore.Strategy):
         return self._server_job("minimize()").minimize(loss, optimizer, resume_from)
 
     def serve(self) -> None:
-        """Do a server's or a heter worker's part, until the trainers have finished. It follows ``minimize``."""
+        """Run this server or heter worker until the trainers have finished. Call ``minimize`` first."""
         if self.is_worker:
             raise distcore.LaunchError("this process is a worker; call serve() only where not strategy.is_worker")
         self._server_job("serve()").serve()
@@ -226,7 +303,9 @@ class PaddleStrategy(distcore.Strategy):
         self._require_setup(what)
         if self._job is None:
             modes = ", ".join(settings.SERVER_MODES)
-            raise distcore.LaunchError(f"{what} is for the strategies {modes}; a collective job uses prepare()")
+            raise distcore.LaunchError(
+                f"{what} is for the strategies {modes}; a collective job uses prepare() or engine()"
+            )
         return self._job
 
     def _require_setup(self, what: str) -> None:
@@ -234,5 +313,5 @@ class PaddleStrategy(distcore.Strategy):
             raise distcore.LaunchError(f"{what} was used outside the job; use it inside `with strategy:`")
 
 
-def _uses_servers(plan: distcore.Plan) -> bool:
+def _uses_servers(plan: PaddlePlan) -> bool:
     return plan.strategy in settings.SERVER_MODES

@@ -129,13 +129,13 @@ def test_the_example_ends_alike_under_every_launcher(examples, start, finish, cl
     assert losses[0] < 0.3
 
 
-def test_a_collective_waits_for_as_long_as_paddle_pg_timeout_says(launch, tmp_path):
+def test_a_collective_waits_for_as_long_as_collective_timeout_says(launch, tmp_path):
     (tmp_path / "late.py").write_text(
         "import distcore, signal\n"
         "with distcore.get_strategy() as strategy:\n"
         "    signal.pause() if strategy.is_main else strategy.barrier()\n"
     )
-    done = launch(2, {"env": {"PADDLE_PG_TIMEOUT": 500}}, tmp_path / "late.py", code=1)
+    done = launch(2, {"collective_timeout": 0.5}, tmp_path / "late.py", code=1)
     assert "1 rank(s) did not reach this collective within 0.5 s" in done.stderr
 
 
@@ -204,7 +204,7 @@ def test_misuse_is_named():
             strategy.prepare(model, sgd(grad_clip=paddle.nn.ClipGradByValue(1)))
         with pytest.raises(distcore.ConfigError, match="each group"):
             strategy.prepare(model, sgd(parameters=[{"params": [each]} for each in model.parameters()]))
-        with pytest.raises(ValueError, match="3 samples do not split into 2"):
-            strategy.train_step(model, sgd(), paddle.ones([3, 1]), paddle.ones([3, 1]), paddle.nn.MSELoss())
+        with pytest.raises(TypeError, match="needs loss_fn"):
+            strategy.train_step(model, sgd(), paddle.ones([3, 1]), paddle.ones([3, 1]))
         with pytest.raises(distcore.LaunchError, match="uses prepare"):
             strategy.minimize(None, sgd())

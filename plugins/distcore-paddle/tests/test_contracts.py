@@ -5,13 +5,21 @@ import distcore.testing
 
 class TestCollective(distcore.testing.StrategySuite):
     name = "paddle"
-    applied_elsewhere = ("gradient_clipping",)  # by prepare(), since a DistributedStrategy has no such setting
+    # A DistributedStrategy has no such settings. The Engine applies the first three, and setup() the last.
+    applied_elsewhere = ("gradient_clipping", "batch.global_size", "batch.micro_size", "collective_timeout")
+    test_rank_order_matches_the_layout = None  # test_the_running_groups_are_the_layouts checks the groups
 
 
 class TestParameterServer(distcore.testing.StrategySuite):
     name = "paddle"
     config: ClassVar = {"strategy": "async", "paddle.fs_client": {"uri": "hdfs://namenode", "passwd": "hunter2"}}
     test_two_processes_run_the_collectives = None  # its servers would need a model; see scripts/clicks.py
+    # The script makes its own batches from plan.batch, and setup() gives the timeout to the trainers' group.
+    applied_elsewhere = ("batch.global_size", "batch.micro_size", "collective_timeout")
+    # These need a build that has servers; see test_servers.py.
+    test_setup_gives_up_after_join_timeout = None
+    test_a_failing_rank_exits_without_waiting = None
+    test_rank_order_matches_the_layout = None
 
 
 class TestParallelConfig(distcore.testing.ParallelConfigSuite):

@@ -65,6 +65,13 @@ def test_every_role_starts_once_on_a_port_of_its_own(workers, servers, heter_wor
             assert meeting.startswith(f"{address}:")
 
 
+def test_nodes_without_workers_hold_all_the_servers():
+    started = processes({"strategy": "async", "paddle.servers": 3}, [2, 0, 1, 0])
+    assert [address[-1] for address, each in started if each.role == "server"] == ["2", "2", "4"]
+    assert {each.env["PADDLE_GLOO_HTTP_ENDPOINT"].partition(":")[0] for _, each in started} == {"10.0.0.2"}
+    assert sum(each.role == "server" for _, each in processes({"strategy": "async"}, [0, 2, 2])) == 1
+
+
 def test_gpubox_has_a_server_and_a_trainer_on_each_node_and_hides_no_gpu():
     started = processes({"strategy": "gpubox", "resources.accelerator": "gpu"}, [1, 1])
     assert [(address[-1], each.env["TRAINING_ROLE"]) for address, each in started] == [
@@ -133,7 +140,10 @@ def test_only_our_own_errors_come_of_bad_variables(changes):
 def meet(ranks, world_size, seconds):
     main = ("127.0.0.1", distcore.free_port())
     with ThreadPoolExecutor(len(ranks)) as pool:
-        return [pool.submit(rendezvous.meet, main, rank, world_size, (f"host{rank}", rank), seconds) for rank in ranks]
+        return [
+            pool.submit(rendezvous.exchange_endpoints, main, rank, world_size, (f"host{rank}", rank), seconds)
+            for rank in ranks
+        ]
 
 
 def test_ranks_learn_each_others_endpoints():
@@ -148,4 +158,4 @@ def test_every_rank_is_told_who_is_missing():
 
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(distcore.LaunchError, match="MASTER_PORT"):
-        rendezvous.meet(other.getsockname(), 0, 2, ("host", 1), 60)
+        rendezvous.exchange_endpoints(other.getsockname(), 0, 2, ("host", 1), 60)

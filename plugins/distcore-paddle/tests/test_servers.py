@@ -7,6 +7,7 @@ import re
 import pytest
 
 import distcore
+from distcore.testing import weight_difference
 
 pytestmark = pytest.mark.parameter_server
 
@@ -28,7 +29,7 @@ def read(path):
 
 
 def distance(ours, theirs):
-    return abs(ours - theirs).max()
+    return weight_difference({"": ours}, {"": theirs})
 
 
 @pytest.fixture
@@ -49,6 +50,11 @@ def test_trains_and_the_next_job_goes_on_from_what_it_saved(train, tmp_path, mod
     assert state["loss_after"] < state["loss_before"] * 0.5
     for name in WEIGHTS:
         assert distance(state[f"{name}_after"], state[f"{name}_before"]) > 0.01, name
+    assert state["steps"] >= steps
+    assert state["loss_after"] * 0.3 < state["mean_loss"] < state["loss_before"]
+    if "--dataset" in flags and mode != "heter":
+        assert state["steps"] > 1.9 * steps
+        assert 0 < state["dataset_loss"] < state["mean_loss"]
     if "table_parameters" in options:
         assert sorted(len(os.listdir(tmp_path / "model" / table)) for table in ("000", "001")) == [2, 4]
     if mode == "geo":
@@ -82,7 +88,7 @@ def test_every_optimizer_trains_a_sparse_embedding_as_it_does_a_dense_one(script
     assert len(results) == 29
     for case, tables in results.items():
         ours, plain = np.array(tables)
-        assert distance(plain, 0.1) > 1e-4, case
+        assert distance(plain, np.full_like(plain, 0.1)) > 1e-4, case
         assert distance(ours, plain) < 1e-5, case
 
 
@@ -148,6 +154,7 @@ def test_a_preloaded_rank_ends_whatever_was_locked_at_the_fork(cli, tmp_path):
 
 ROLES = """
 import distcore
+from distcore.testing import weight_difference
 with distcore.get_strategy() as strategy:
     if strategy.is_worker:
         print("gathered", strategy.all_gather(strategy.data_rank))
@@ -191,6 +198,38 @@ def test_a_script_may_drive_fleet_by_itself(launch, tmp_path):
     config = {"paddle": {"servers": 1, "geo_step": 4}}
     (final,) = losses(launch(1, config, tmp_path / "own.py").stdout)
     assert final < 0.01
+
+
+@pytest.mark.parametrize(("mode", "reader"), [("async", "dataset"), ("async", "batches"), ("geo", "dataset")])
+def test_a_paddlerec_trainer_needs_only_its_get_strategy_replaced(cli, scripts, tmp_path, mode, reader):
+    (tmp_path / "config.yaml").write_text(f"runner: {{sync_mode: {mode}, thread_num: 1, use_gpu: 0, geo_step: 4}}")
+    flags = ("-c", "config.yaml", "-n", 2, "--preload", "paddle")
+    output = cli("run", *flags, scripts / "paddlerec_trainer.py", mode, reader, cwd=tmp_path).stdout
+    results = re.findall(r"loss (\S+) to (\S+), dense weights moved (\S+);", output)
+    assert len(results) == 2
+    for first, final, moved in results:
+        assert float(final) < float(first) / 2
+        assert float(moved) > 0.01
+
+
+def test_a_host_may_hold_only_servers(examples, start, finish):
+    shared = ("--nodes", 2, "--main-address", "127.0.0.1", "--main-port", distcore.free_port(), "--preload", "paddle")
+    script = examples / "click_model.py"
+    run = ("-m", "distcore", "run", "-c", script.with_suffix(".yaml"), *shared)
+    hosts = [start(*run, "--node-rank", rank, "-n", workers, script) for rank, workers in ((0, 0), (1, 2))]
+    serving, training = map(finish, hosts)
+    first, final = losses(training)
+    assert final < first * 0.7
+    assert not losses(serving)
+    assert "step 500: loss" in training
+
+
+def test_a_metric_has_one_value_and_evaluating_leaves_trainings_totals(launch, scripts):
+    output = launch(1, {"strategy": "async"}, scripts / "auc.py").stdout
+    result = json.loads(re.search(r"result (.*)", output)[1])
+    assert result["values"] == pytest.approx([result["by_counting_pairs"]] * 2, abs=0.01)
+    assert result["values"][0] == result["values"][1]
+    assert result["samples_in_totals"] == 20 * 32
 
 
 def losses(output):

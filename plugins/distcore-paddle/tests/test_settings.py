@@ -125,3 +125,25 @@ def test_the_password_is_never_described(password, shown):
         "passwd": shown,
         "hadoop_bin": "hadoop",
     }
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"strategy": "async"}, "strategy"),
+        ({"strategy": "geo", "paddle.geo_step": 4}, "strategy"),
+        ({"strategy": "fsdp", "resources.procs_per_node": 2}, "parallel.zero_stage"),
+        ({"parallel.model_parallel": 2}, "parallel.model_parallel"),
+    ],
+)
+def test_what_has_no_engine_is_refused_by_name(config, key):
+    with pytest.raises(distcore.ConfigError) as caught:
+        distcore.get_strategy("paddle", config).engine(object)
+    assert [(finding.code, finding.key) for finding in caught.value.findings] == [("no-engine", key)]
+
+
+@pytest.mark.parametrize(("preset", "stage"), [("ddp", 0), ("fsdp", 3), ("fsdp2", 3)])
+def test_the_common_presets_are_collective(preset, stage):
+    settings = distcore.get_strategy("paddle", {"strategy": preset, "resources.procs_per_node": 2}).describe()
+    assert settings.get("sharding_configs", {}).get("stage", 0) == stage
+    assert settings["hybrid_configs"]["dp_degree"] == (1 if stage else 2)

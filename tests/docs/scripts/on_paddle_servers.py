@@ -20,5 +20,5 @@ def batches_of(data_rank):
     return [held_out] * 50
 
 
-if run("backends/paddle.md", 2)["strategy"].is_worker:
+if run("backends/paddle.md", 3)["strategy"].is_worker:
     assert os.listdir("model")

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import paddle
+from paddle.static import Variable
 
 import distcore
+from distcore_paddle.options import PaddleOptions
 from distcore_paddle.parameter_server.tables import read_tables
 
 LOOKUPS = ("lookup_table", "lookup_table_v2")
 
 
 class Model:
-    def __init__(self, loss: Any) -> None:
-        if not isinstance(loss, paddle.static.Variable) or not hasattr(loss.block, "program"):
+    def __init__(self, loss: Variable) -> None:
+        if not isinstance(loss, Variable) or not hasattr(loss.block, "program"):
             raise TypeError("minimize() takes the loss of a static program; build the model inside `with strategy:`")
         self.loss = loss
-        self.program = loss.block.program
+        self.program: paddle.static.Program = loss.block.program
         self.startup = paddle.static.default_startup_program()
         self.inputs = [variable for variable in self.program.list_vars() if variable.is_data]
         self.lookups = [
@@ -27,8 +28,10 @@ class Model:
         #: For each embedding that the servers hold, whether its ids are unbounded, as those of sparse_embedding are.
         self.tables: dict[str, bool] = {op.input("W")[0]: op.attr("is_distributed") for op in self.lookups}
 
-    def check(self, mode: str, options: Any, optimizer: Any) -> Iterator[distcore.Finding]:
-        """What Paddle would ignore, or crash on with no word of the cause."""
+    def check(
+        self, mode: str, options: PaddleOptions, optimizer: paddle.optimizer.Optimizer
+    ) -> Iterator[distcore.Finding]:
+        """Find what Paddle would ignore, or crash on without naming the cause."""
         named = {
             "table_parameters": read_tables(options.table_parameters)[0],
             "local_sparse": options.local_sparse,
@@ -56,6 +59,6 @@ class Model:
             hint = "remove local_sparse and remote_sparse, or use geo"
             yield distcore.Finding.error("unsupported-model", key, message, hint)
         elif not (local and remote) or sorted([*local, *remote]) != sorted(self.tables):
-            message = f"local_sparse and remote_sparse must share out the embeddings {', '.join(self.tables)}"
+            message = f"local_sparse and remote_sparse must together name the embeddings {', '.join(self.tables)}"
             hint = "name each embedding once, with at least one in each list; or remove both lists"
             yield distcore.Finding.error("unsupported-model", key, message, hint)

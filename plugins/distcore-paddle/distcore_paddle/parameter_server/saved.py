@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import distcore
 from distcore_paddle.parameter_server.trainer import REMOTE
@@ -23,16 +24,17 @@ def require_local(folder: str) -> None:
         )
 
 
-def write_arrays(folder: str, arrays: Mapping[str, Any]) -> None:
+def write_arrays(folder: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     require_local(folder)
     os.makedirs(folder, exist_ok=True)
     path = os.path.join(folder, _FILE)
     with open(f"{path}.partial", "wb") as file:
-        np.savez(file, **arrays, **{_VERSION_KEY: _VERSION})
+        entries: dict[str, Any] = {**arrays, _VERSION_KEY: _VERSION}
+        np.savez(file, **entries)
     os.replace(f"{path}.partial", path)
 
 
-def read_arrays(folder: str, like: Mapping[str, Any]) -> dict[str, Any]:
+def read_arrays(folder: str, like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """The saved array for each of ``like``, whose shapes they must have."""
     if not os.path.isfile(path := os.path.join(folder, _FILE)):
         raise distcore.DistcoreError(f"{folder} has no {_FILE}; give a folder that was saved in this mode")
@@ -42,7 +44,7 @@ def read_arrays(folder: str, like: Mapping[str, Any]) -> dict[str, Any]:
         raise distcore.DistcoreError(f"{path} is not of format version {_VERSION}; upgrade distcore-paddle")
     for name, own in like.items():
         if name not in arrays or arrays[name].shape != own.shape:
-            raise distcore.DistcoreError(f"{path} has no {name} of shape {own.shape}; it is another model's")
+            raise distcore.DistcoreError(f"{path} has no {name} of shape {own.shape}; it was saved from another model")
     return {name: arrays[name] for name in like}
 
 

@@ -1,4 +1,4 @@
-"""The settings of sparse tables. Paddle drops a key that it does not know, so they are checked here."""
+"""The settings of sparse tables. Paddle silently drops keys that it does not know, so they are checked here."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ _CLICKS = {
     "load_filter_slots": _list_of(distcore.as_number),
     "save_filter_slots": _list_of(distcore.as_number),
 }
-#: The fields of Paddle's TableParameter message, but for the id, name and type, which it assigns itself.
+#: The fields of Paddle's TableParameter message, except the id, name and type, which Paddle assigns itself.
 KEYS: dict[str, Reader] = {
     "table_class": _one_of("MemorySparseTable", "MemorySparseGeoTable", "SSDSparseTable"),
     "shard_num": _count(1),
@@ -119,7 +119,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def read_tables(section: Mapping[str, Any] | None) -> tuple[dict[str, dict[str, Any]], list[distcore.Finding]]:
-    """Each table's valid settings by dotted key, and what is wrong with the others."""
+    """Each table's valid settings by dotted key, and a finding for each invalid one."""
     tables: dict[str, dict[str, Any]] = {}
     findings = []
     for path, value in flatten(section or {}):
@@ -128,7 +128,9 @@ def read_tables(section: Mapping[str, Any] | None) -> tuple[dict[str, dict[str, 
             hint = "write table_parameters: {EMBEDDING_NAME: {shard_num: 10}}"
             findings.append(distcore.Finding.error("invalid-value", where, "expected a table's settings", hint))
         elif match[2] not in KEYS:
-            findings.append(distcore.Finding.error("unknown-key", where, "no table has this key", _nearest(match[2])))
+            findings.append(
+                distcore.Finding.error("unknown-key", where, "no table has this key", _hint_for_unknown_key(match[2]))
+            )
         else:
             try:
                 tables.setdefault(match[1], {})[match[2]] = KEYS[match[2]](value)
@@ -139,7 +141,15 @@ def read_tables(section: Mapping[str, Any] | None) -> tuple[dict[str, dict[str, 
     return tables, findings
 
 
-def _nearest(key: str) -> str:
+def table_configs(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Tables' settings under the long keys that ``sparse_table_configs`` takes."""
+    return {
+        name: {f"table_parameters.{name}.{key}": value for key, value in settings.items()}
+        for name, settings in tables.items()
+    }
+
+
+def _hint_for_unknown_key(key: str) -> str:
     """A hint for the first part of ``key`` that is wrong."""
     known = ""
     for part in key.split("."):
@@ -153,14 +163,14 @@ def _nearest(key: str) -> str:
 
 
 def _complete_save_entries(table: str, settings: dict[str, Any]) -> Iterator[distcore.Finding]:
-    """Paddle skips the entries unless ``num`` counts them."""
+    """Fill in ``num``, without which Paddle skips the save entries, and check that the lists have that length."""
     lists = {key: value for key, value in settings.items() if key.startswith(SAVE) and isinstance(value, list)}
     if not lists:
         return
     count = settings.setdefault(f"{SAVE}.num", max(map(len, lists.values())))
     for key, values in lists.items():
         if len(values) == 1 and count:
-            settings[key] = values[0]  # which Paddle gives to every entry
+            settings[key] = values[0]  # Paddle gives a single value to every entry
         elif len(values) != count:
             message = f"this has {len(values)} values for {count} entries"
             where = f"paddle.table_parameters.{table}.{key}"

@@ -1,8 +1,6 @@
-"""Every use of Paddle's private API, each module with the reason for it."""
+"""Guards for the uses of Paddle's private API, and the workarounds that both kinds of training need."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import distcore
 
@@ -19,8 +17,8 @@ def require_known_release(mode: str) -> None:
         raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "strategy", message, hint))
 
 
-def replace(owner: Any, name: str, value: Any) -> None:
-    """Set a private name that exists, so that a release without it fails here and not silently."""
+def replace(owner: object, name: str, value: object) -> None:
+    """Set an existing private attribute. A release that lacks it fails here, rather than ignoring it."""
     import paddle
 
     if not hasattr(owner, name):
@@ -29,7 +27,7 @@ def replace(owner: Any, name: str, value: Any) -> None:
 
 
 def has_gpubox() -> bool:
-    """Paddle has no public probe for it."""
+    """Whether this build can run gpubox, for which Paddle has no public check."""
     from paddle.base import core
 
-    return hasattr(core, "PSGPU") and bool(core._is_compiled_with_heterps())
+    return hasattr(core, "PSGPU") and bool(vars(core)["_is_compiled_with_heterps"]())

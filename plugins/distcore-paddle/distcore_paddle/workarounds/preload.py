@@ -1,4 +1,4 @@
-"""What Paddle fixes when it is imported, and ``distcore run --preload`` must renew in each rank."""
+"""The state that Paddle sets when it is imported, which ``distcore run --preload`` must reset in each rank."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def refusals() -> list[distcore.Finding]:
     return [distcore.Finding.error("unsafe-preload", "", message, "preload no module that imports paddle")]
 
 
-def renew() -> None:
+def reset_after_fork() -> None:
     generator = paddle.base.core.default_cpu_generator()
     # Paddle's own seed has 53 random bits. A small one was chosen by a preloaded module, as it would be in each rank.
     if generator.initial_seed() >= 2**32:

@@ -2,7 +2,7 @@
 
 Adam's kernel reads past the end of the gradient when a batch lacks the table's last row, and now and then trains on
 what it finds there, silently, until the weights are NaN. The others take the gradient for a dense one, and most crash.
-All of them visit every row at each step anyway. Adam's ``lazy_mode`` does not, and is sound.
+All of them visit every row at each step anyway. Adam's ``lazy_mode`` does not, and works.
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ from collections.abc import Collection
 from typing import Any
 
 import paddle
+from paddle.optimizer import Optimizer
 
 from distcore_paddle.workarounds import replace
 
-_UNSOUND = ("Adam", "AdamW", "Adamax", "Adadelta", "ASGD", "NAdam", "RAdam", "Rprop")
+_DENSE_ONLY = ("Adam", "AdamW", "Adamax", "Adadelta", "ASGD", "NAdam", "RAdam", "Rprop")
 
 
-def densify_gradients(optimizer: Any, remote: Collection[str] = ()) -> None:
+def densify_gradients(optimizer: Optimizer, remote: Collection[str] = ()) -> None:
     """``remote`` names the embeddings that servers optimize instead."""
 
-    def update(self: Any, block: Any, given: Any) -> Any:
+    def update(self: Optimizer, block: object, given: Any) -> Any:
         group = given if isinstance(given, dict) else {"params": given}  # a group's settings come with the pair
         parameter, gradient = group["params"]
         if parameter.name not in remote and not group.get("lazy_mode", getattr(self, "_lazy_mode", False)):
@@ -30,11 +31,12 @@ def densify_gradients(optimizer: Any, remote: Collection[str] = ()) -> None:
             given = {**group, "params": pair} if group is given else pair
         return type(self)._append_optimize_op(self, block, given)
 
-    if isinstance(optimizer, tuple(getattr(paddle.optimizer, name) for name in _UNSOUND)):
+    if isinstance(optimizer, tuple(getattr(paddle.optimizer, name) for name in _DENSE_ONLY)):
         replace(optimizer, "_append_optimize_op", types.MethodType(update, optimizer))
 
 
 def _dense(gradient: Any, parameter: Any) -> Any:
+    """The arguments are Tensors in a dynamic graph, and Variables in a program."""
     if gradient.type != paddle.base.core.VarDesc.VarType.SELECTED_ROWS:
         return gradient
     # In a program these count as backward operators, since fleet expects a "Param" of each optimizing one.

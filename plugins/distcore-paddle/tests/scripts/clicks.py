@@ -98,14 +98,21 @@ def main():
         assert (strategy.broadcast(rank + 7), strategy.all_reduce(1.5)) == (7, 1.5 * trainers)
         before = state(trainer.evaluate, loss, watched, "before")
         strategy.barrier()
-        trainer.train(shares(rank, trainers))
+        reported = {"mean_loss": trainer.train(shares(rank, trainers)) or 0}
         if arguments.dataset:
-            trainer.train(as_dataset(inputs, shares(rank, trainers), f"{arguments.output}.{rank}.txt"))
+            dataset = as_dataset(inputs, shares(rank, trainers), f"{arguments.output}.{rank}.txt")
+            reported["dataset_loss"] = trainer.train(dataset) or 0
         strategy.barrier()
         if arguments.save:
             trainer.save(arguments.save)
         if strategy.is_main:
-            np.savez(arguments.output, **before, **state(trainer.evaluate, loss, watched, "after"))
+            np.savez(
+                arguments.output,
+                steps=trainer.steps,
+                **reported,
+                **before,
+                **state(trainer.evaluate, loss, watched, "after"),
+            )
 
 
 plain() if arguments.plain else main()

@@ -11,6 +11,7 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import distcore
+from distcore.testing import weight_difference
 
 BATCHES = np.random.default_rng(0).normal(size=(8, 32, 7)).astype("float32")
 
@@ -40,7 +41,7 @@ def plain(clipping):
 
 
 def distance(ours, theirs):
-    return max(float(np.abs(a - b).max()) for a, b in zip(ours, theirs, strict=True))
+    return weight_difference(dict(enumerate(ours)), dict(enumerate(theirs)))
 
 
 def train(name, config):

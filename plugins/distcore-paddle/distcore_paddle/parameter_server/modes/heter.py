@@ -11,22 +11,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 from unittest import mock
 
 import paddle
+from numpy.typing import NDArray
 from paddle.distributed import fleet
+from paddle.distributed.fleet.dataset import DatasetBase
+from paddle.static import Program, Variable
 
 import distcore
 from distcore_paddle import rendezvous
 from distcore_paddle.environment import HETER_WORKERS, endpoints
-from distcore_paddle.parameter_server import datasets, saved
-from distcore_paddle.parameter_server.engine import ServerEngine
+from distcore_paddle.parameter_server import datasets, runtime, saved
+from distcore_paddle.parameter_server.modes.base import AsyncMode
 from distcore_paddle.parameter_server.trainer import Batch
-from distcore_paddle.workarounds import runtime
 
 _REFRESH_SECONDS = 0.01
+_REPORTED_BATCHES = 10
 #: A heter worker opens its port just before it can take work, and gives no sign in between.
 _SETTLE_SECONDS = 0.5
 
@@ -56,7 +59,7 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
     def find_with_pushes(self: Any, program: Any, attributes: Any) -> Any:
         return find_lookups(self, program, {**attributes, "is_heter_ps_mode": False})
 
-    def push_and_tidy(self: Any, program: Any, pushes: Any, *rest: Any) -> None:
+    def push_and_remove_sums(self: Any, program: Any, pushes: Any, *rest: Any) -> None:
         add_pushes(self, program, pushes, *rest)
         # The sum of a shared table's gradients is left behind, and the split would ask the next stage for its terms.
         block, gradients = program.global_block(), [[f"{table}@GRAD"] for table in pushes]
@@ -75,7 +78,7 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
 
     with (
         mock.patch.object(passes, "union_forward_gradient_op", pair_by_role),
-        mock.patch.object(passes.DistributedOpsPass, "_push_sparse_fuse", push_and_tidy),
+        mock.patch.object(passes.DistributedOpsPass, "_push_sparse_fuse", push_and_remove_sums),
         mock.patch.object(for_trainer, "_remove_var_pair_by_grad", return_value=None),
         mock.patch.object(for_trainer, "_create_trainer_program", keep_trainer),
         mock.patch.object(for_worker, "_create_heter_program", keep_worker),
@@ -84,15 +87,15 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
         yield programs
 
 
-class HeterEngine(ServerEngine):
-    _has_met_workers = False
+class HeterMode(AsyncMode):
+    _are_workers_ready = False
 
-    def _minimize(self) -> Any:
-        roles = fleet.fleet._role_maker
-        self._place_operators(roles._get_num_stage() if self.setting.environment.role != "server" else None)
+    def _minimize(self) -> Program:
+        roles: Any = fleet.fleet._role_maker
+        self._place_operators(roles._get_num_stage() if self.context.environment.role != "server" else None)
         with _repaired_passes() as programs:
             program = super()._minimize()
-        if self.setting.environment.role == "server":
+        if self.context.environment.role == "server":
             return program
         for op in (op for block in programs["section"].blocks for op in block.ops):
             if op.type == "distributed_push_sparse":  # copying an operator loses this attribute
@@ -151,47 +154,59 @@ class HeterEngine(ServerEngine):
         """Each dense parameter has a table of its own here, and a server crashes on loading a table of one number."""
         saved.require_local(folder)
         super().save(folder)
-        if self.setting.environment.global_rank == 0:
-            self._refresh()
+        if self.context.environment.global_rank == 0:
+            self._pull_dense()
             saved.write_arrays(folder, self._arrays())
-        self.setting.all_gather(None)
+        self.context.all_gather(None)
 
-    def evaluate(self, batch: Batch, variable: Any) -> Any:
+    def evaluate(self, batch: Batch, variable: Variable | str) -> NDArray[Any]:
         self._forward = self._forward or runtime.forward_only(self._whole)
         return super().evaluate(batch, variable)
 
     def train_on_batches(self, batches: Iterable[Batch]) -> None:
-        for dataset in datasets.as_datasets(batches, self.model.inputs, paddle.distributed.QueueDataset):
-            self.train_on_dataset(dataset)
+        """The loss is computed on the heter workers. What is reported here is that of a few batches of each run."""
+        pending: list[Batch] = []
 
-    def train_on_dataset(self, dataset: Any) -> None:
-        if not self._has_met_workers:
-            rendezvous.wait_for(endpoints(os.environ, HETER_WORKERS), "heter worker", self.setting.seconds)
+        def noted() -> Iterator[Batch]:
+            for batch in batches:
+                pending.append(batch)
+                yield batch
+
+        for dataset, count in datasets.as_datasets(noted(), self.model.inputs, paddle.distributed.QueueDataset):
+            self.train_on_dataset(dataset)
+            trained = [batch for batch in pending if datasets.size_of(batch)]
+            trained, pending[:] = trained[:count], trained[count:]
+            losses = [self.evaluate(batch, self.model.loss).mean() for batch in trained[-_REPORTED_BATCHES:]]
+            self.context.progress.add(float(sum(losses)) / len(losses) * count, count)
+
+    def train_on_dataset(self, dataset: DatasetBase) -> None:
+        if not self._are_workers_ready:
+            rendezvous.wait_for(endpoints(os.environ, HETER_WORKERS), "heter worker", self.context.join_timeout)
             time.sleep(_SETTLE_SECONDS)
-            self._has_met_workers = True
-        self._refresh()
-        super().train_on_dataset(dataset)
+            self._are_workers_ready = True
+        self._pull_dense()
+        self._train_uncounted(dataset)
 
     def stop(self) -> None:
         self.client.flush()
-        self.setting.all_gather(None)
+        self.context.all_gather(None)
         self.executor.close()  # which ends the thread that listens for gradients
         super().stop()
 
     def serve(self) -> NoReturn:
-        """Paddle's loop cannot be left, so the process ends here, when server 0 has."""
+        """Paddle's loop never returns, so the process exits here, once server 0 has ended."""
         self.start(None)
         errors: list[BaseException] = []
         ended = threading.Event()
 
-        def run(work: Any) -> None:
+        def run(work: Callable[[], None]) -> None:
             try:
                 work()
             except BaseException as error:
                 errors.append(error)
             ended.set()
 
-        for work in (self._work, self._keep_refreshing, self._wait_for_the_end):
+        for work in (self._work, self._keep_refreshing, self._wait_for_server_exit):
             threading.Thread(target=run, args=(work,), daemon=True).start()
         ended.wait()
         if errors:
@@ -205,11 +220,11 @@ class HeterEngine(ServerEngine):
 
     def _keep_refreshing(self) -> None:
         while True:
-            self._refresh()
+            self._pull_dense()
             time.sleep(_REFRESH_SECONDS)
 
-    def _wait_for_the_end(self) -> None:
-        with rendezvous.connect(self.setting.servers[0], "server 0", self.setting.seconds) as connection:
+    def _wait_for_server_exit(self) -> None:
+        with rendezvous.connect(self.context.servers[0], "server 0", self.context.join_timeout) as connection:
             connection.settimeout(None)
             with contextlib.suppress(ConnectionError):
                 connection.recv(1)

@@ -1,55 +1,21 @@
-"""A plan as the attributes of a ``fleet.DistributedStrategy``, and what stands in the way."""
+"""A parameter-server plan as the attributes of a ``fleet.DistributedStrategy``, and the checks of its settings."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import distcore
-from distcore_paddle.parameter_server.tables import read_tables
+from distcore_paddle.parameter_server.tables import read_tables, table_configs
+
+if TYPE_CHECKING:
+    from distcore_paddle.options import PaddleOptions, PaddlePlan
 
 SERVER_MODES = ("sync", "async", "geo", "heter", "gpubox")
 _NAME_LISTS = ("dump_fields", "dump_param", "stat_var_names", "local_sparse", "remote_sparse")
 
 
-def passes_per_step(plan: distcore.Plan) -> int:
-    """The micro-batches that one rank runs for each step of the optimizer."""
-    return plan.parallel.micro_batch_num * (plan.batch.accumulation or 1)
-
-
-def collective_settings(plan: distcore.Plan) -> dict[str, Any]:
-    parallel, layout, passes = plan.parallel, plan.layout, passes_per_step(plan)
-    settings: dict[str, Any] = {
-        "hybrid_configs": {
-            "dp_degree": layout.size("replicate"),
-            "mp_degree": parallel.model_parallel,
-            "pp_degree": parallel.pipeline_stage,
-            "sharding_degree": layout.size("shard"),
-            "sep_degree": parallel.context_parallel,
-        }
-    }
-    if parallel.zero_stage > 1:
-        offload = parallel.offload == "cpu"
-        settings["sharding"] = True
-        settings["sharding_configs"] = {
-            "stage": parallel.zero_stage,
-            "sharding_degree": layout.size("shard"),
-            "optimize_offload": offload,
-        }
-    if parallel.pipeline_stage > 1:
-        size = {"micro_batch_size": plan.batch.micro_size} if plan.batch.micro_size else {}
-        settings["pipeline_configs"] = {"accumulate_steps": passes, **size}
-    elif passes > 1:
-        settings["gradient_merge"] = True
-        settings["gradient_merge_configs"] = {"k_steps": passes, "avg": True}
-    if plan.precision != "fp32":
-        is_bf16 = plan.precision == "bf16"
-        settings["amp"] = True
-        settings["amp_configs"] = {"use_pure_bf16": is_bf16, "use_dynamic_loss_scaling": not is_bf16}
-    return settings
-
-
-def server_settings(plan: distcore.Plan) -> dict[str, Any]:
+def server_settings(plan: PaddlePlan) -> dict[str, Any]:
     options = plan.options
     of_mode: dict[str, dict[str, Any]] = {
         "geo": {"k_steps": options.geo_step},
@@ -71,15 +37,8 @@ def server_settings(plan: distcore.Plan) -> dict[str, Any]:
     return settings
 
 
-def table_configs(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Tables' settings under the long keys that ``sparse_table_configs`` takes."""
-    return {
-        name: {f"table_parameters.{name}.{key}": value for key, value in settings.items()}
-        for name, settings in tables.items()
-    }
-
-
-def check_collective(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+def check_no_server_options(plan: PaddlePlan) -> Iterator[distcore.Finding]:
+    """Report the parameter-server options that a collective job has set."""
     for name, value in plan.options:
         if name in plan.options.model_fields_set and value not in (None, "", (), {}):
             is_role = name in ("servers", "heter_workers")
@@ -91,13 +50,13 @@ def check_collective(plan: distcore.Plan) -> Iterator[distcore.Finding]:
                 yield distcore.Finding.warning("unused-setting", f"paddle.{name}", message, hint)
 
 
-def check_server_mode(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+def check_server_mode(plan: PaddlePlan) -> Iterator[distcore.Finding]:
     mode, options = plan.strategy, plan.options
-    yield from _collective_keys(plan)
+    yield from _refuse_collective_keys(plan)
     if mode == "geo" and options.geo_step is None:
         message = "geo needs geo_step, the number of local steps between exchanges"
         yield distcore.Finding.error("missing-key", "paddle.geo_step", message, "set geo_step, to 100 for example")
-    elif mode == "geo" and not 0 < options.geo_step < 2**31:
+    elif mode == "geo" and not 0 < (options.geo_step or 0) < 2**31:
         message = f"geo_step must be a positive 32-bit integer, not {options.geo_step}"
         yield distcore.Finding.error("invalid-value", "paddle.geo_step", message, "set it to 100, or use async")
     if mode != "heter" and options.heter_workers:
@@ -106,11 +65,11 @@ def check_server_mode(plan: distcore.Plan) -> Iterator[distcore.Finding]:
     if mode == "gpubox" and plan.resources.accelerator not in ("auto", "gpu"):
         message = f"gpubox keeps its tables on GPUs, but the accelerator is {plan.resources.accelerator}"
         yield distcore.Finding.error("preset-conflict", "resources.accelerator", message, "use a GPU, or async")
-    for name, reason, hint in _unused(mode, options):
+    for name, reason, hint in _unused_options(mode, options):
         yield distcore.Finding.warning("unused-setting", f"paddle.{name}", f"this has no effect, since {reason}", hint)
 
 
-def _unused(mode: str | None, options: Any) -> Iterator[tuple[str, str, str]]:
+def _unused_options(mode: str | None, options: PaddleOptions) -> Iterator[tuple[str, str, str]]:
     if mode != "geo" and options.geo_step is not None:
         yield "geo_step", f"the strategy is {mode}", "remove geo_step, or use geo"
     if options.fs_client and options.fs_client.model_fields_set and not options.fs_client.uri:
@@ -119,7 +78,7 @@ def _unused(mode: str | None, options: Any) -> Iterator[tuple[str, str, str]]:
         yield "table_parameters", "geo's servers only add up the trainers' changes", "remove it, or use async"
 
 
-def _collective_keys(plan: distcore.Plan) -> Iterator[distcore.Finding]:
+def _refuse_collective_keys(plan: PaddlePlan) -> Iterator[distcore.Finding]:
     parallel = plan.parallel
     values = {
         "parallel.model_parallel": (parallel.model_parallel, 1),

@@ -1,6 +1,6 @@
 """Exact synchronous training on Paddle 3.0's servers.
 
-As shipped, the sync mode's ``send_barrier`` calls a Communicator that nobody made, and the trainer segfaults. So
+As shipped, the sync mode's ``send_barrier`` calls a Communicator that was never created, and the trainer segfaults. So
 the trainer's program is run in pieces: compute; wait for the others; push; have the servers average and apply the
 dense gradients at their barrier; pull. The Communicator is made for that barrier, and never started.
 """
@@ -13,14 +13,18 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
+from paddle.base.framework import Operator
 from paddle.distributed import fleet
+from paddle.static import Executor, Program
 
 import distcore
 from distcore_paddle.parameter_server.datasets import size_of
-from distcore_paddle.parameter_server.engine import ServerEngine
+from distcore_paddle.parameter_server.modes.base import AsyncMode
+from distcore_paddle.parameter_server.runtime import PUSHES, make_dense, with_operators
 from distcore_paddle.parameter_server.trainer import Batch
-from distcore_paddle.workarounds.runtime import PUSHES, keeping, make_dense
 
+Array = NDArray[Any]
 #: An embedding with unbounded ids takes its first values from this many rows, by id modulo that number.
 _INITIAL_ROWS = 65_521
 _UNBOUNDED = [-1e30, 1e30]
@@ -29,7 +33,7 @@ _UNBOUNDED = [-1e30, 1e30]
 class _Table:
     """One embedding on the servers, and a program that pushes any rows' gradients to it."""
 
-    def __init__(self, push: Any, lookups: list[Any]) -> None:
+    def __init__(self, push: Operator, lookups: list[Operator]) -> None:
         self.name, self.width, self._padding = lookups[0].input("W")[0], push.attr("size"), push.attr("padding_idx")
         self.gradients = list(zip(push.input("Ids"), push.output("Outputs"), strict=True))
         self.values = [pair for op in lookups for pair in zip(op.input("Ids"), op.output("Outputs"), strict=True)]
@@ -43,43 +47,43 @@ class _Table:
                 type=push.type, inputs=inputs, outputs={"Outputs": [rows]}, attrs={**attributes, "slots": [0]}
             )
 
-    def rows(self, pairs: list[tuple[str, str]], fetched: dict[str, Any]) -> tuple[Any, Any]:
-        """The ids of every slot but for padding, each with its row."""
+    def rows(self, pairs: list[tuple[str, str]], fetched: dict[str, Array]) -> tuple[Array, Array]:
+        """The ids of every slot, except padding, each with its row."""
         ids = np.concatenate([fetched[name].reshape(-1) for name, _ in pairs])
         rows = np.concatenate([fetched[name].reshape(-1, self.width) for _, name in pairs])
         return ids[ids != self._padding], rows[ids != self._padding]
 
-    def push(self, executor: Any, ids: Any, rows: Any) -> None:
+    def push(self, executor: Executor, ids: Array, rows: Array) -> None:
         if len(ids):  # the operator multiplies by the number of ids
             feed = {"distcore_ids": ids.reshape(-1, 1), "distcore_rows": (rows / len(ids)).astype("float32")}
             executor.run(self.program, feed=feed)
 
 
-class SyncEngine(ServerEngine):
-    def _minimize(self) -> Any:
+class SyncMode(AsyncMode):
+    def _minimize(self) -> Program:
         if findings := list(self._refusals()):
             raise distcore.ConfigError(findings)
-        optimizer, tables = self.setting.optimizer, self.setting.tables
-        self._first_values: dict[str, Any] = {}
+        optimizer, tables = self.context.optimizer, self.context.tables
+        self._initial_values: dict[str, Array] = {}
         #: The tables that are given plain SGD. Paddle would give them Adam, and first values that no seed fixes.
-        self._plain = [
+        self._sgd_tables = [
             name
             for name in self.model.tables
             if type(optimizer) is paddle.optimizer.SGD
             and not any("_sgd_param" in key or "embedx_threshold" in key for key in tables.get(name, ()))
         ]
-        if self._plain:
+        if self._sgd_tables:
             self._rate = optimizer.get_lr()
-            self._configure_tables({name: tables.get(name, {}) | _plain_sgd(self._rate) for name in self._plain})
-            if self.setting.environment.role == "worker":
-                self._first_values = self._draw_first_values()
+            self._configure_tables({name: tables.get(name, {}) | _plain_sgd(self._rate) for name in self._sgd_tables})
+            if self.context.environment.role == "worker":
+                self._initial_values = self._draw_initial_values()
         return super()._minimize()
 
     def _refusals(self) -> Iterator[distcore.Finding]:
         ops = self.model.program.global_block().ops
         problems = {
             "a learning-rate schedule": isinstance(
-                self.setting.optimizer._learning_rate, paddle.optimizer.lr.LRScheduler
+                self.context.optimizer._learning_rate, paddle.optimizer.lr.LRScheduler
             ),
             "ShowClickEntry": any(op.has_attr("entry") and "show_click" in op.attr("entry") for op in ops),
             "continuous_value_model": any(op.type == "cvm" for op in ops),
@@ -87,7 +91,7 @@ class SyncEngine(ServerEngine):
         for what in (what for what, is_present in problems.items() if is_present):
             yield distcore.Finding.error("unsupported-model", "strategy", f"sync cannot train with {what}", "use async")
 
-    def _draw_first_values(self) -> dict[str, Any]:
+    def _draw_initial_values(self) -> dict[str, Array]:
         """What the model's own initializers give in one process of plain Paddle."""
         startup, scope = self.model.startup.clone(), paddle.static.Scope()
         for op in startup.global_block().ops:
@@ -101,23 +105,23 @@ class SyncEngine(ServerEngine):
 
     def start(self, resume_from: str | None) -> None:
         self._initialise(None)
-        for name, tensor in self._held().items():
-            if name in self._first_values:
-                tensor.set(self._first_values[name], self.executor.place)
+        for name, tensor in self._local_tensors().items():
+            if name in self._initial_values:
+                tensor.set(self._initial_values[name], self.executor.place)
         self._connect()
         self._make_communicator()
-        self._cut_program()
+        self._split_program()
         if resume_from is not None:
             self._load_tables(resume_from)
-        elif self.setting.environment.global_rank == 0:
-            bounded = [table for table in self._tables if table.name in self._plain and table not in self._growing]
-            self._create_rows({table: np.arange(len(self._first_values[table.name])) for table in bounded})
-        self.setting.all_gather(None)
+        elif self.context.environment.global_rank == 0:
+            bounded = [table for table in self._tables if table.name in self._sgd_tables and table not in self._growing]
+            self._create_rows({table: np.arange(len(self._initial_values[table.name])) for table in bounded})
+        self.context.all_gather(None)
 
     def _make_communicator(self) -> None:
         from paddle.distributed.communicator import Communicator
 
-        runtime, environment = self.client.runtime, self.setting.environment
+        runtime, environment = self.client.runtime, self.context.environment
         trainer, builder = runtime.context["trainer"], runtime.ps_desc_builder
         arguments = {
             "need_global_step": "0",
@@ -130,7 +134,7 @@ class SyncEngine(ServerEngine):
         description = str(builder.ps_desc)
         self._communicator.init_with_ctx(runtime._send_ctx, self.client.dense, description, runtime.string_hosts)
 
-    def _cut_program(self) -> None:
+    def _split_program(self) -> None:
         block = self.program.global_block()
         lookups = {index: op for index, op in enumerate(block.ops) if op.type == "distributed_lookup_table"}
         self._tables = [
@@ -138,21 +142,23 @@ class SyncEngine(ServerEngine):
             for push in block.ops
             if push.type == "distributed_push_sparse"
         ]
-        self._growing = [each for each in self._tables if each.name in self._plain and self.model.tables[each.name]]
+        self._growing = [
+            each for each in self._tables if each.name in self._sgd_tables and self.model.tables[each.name]
+        ]
         self._dense = {name: block.var(name).shape for op in block.ops if op.type == "send" for name in op.input("X")}
-        self._look_up = keeping(self.program, lambda index, _: index <= max(lookups, default=-1))
-        self._compute = keeping(self.program, lambda _, op: op.type not in PUSHES)
-        self._send = keeping(self.program, lambda _, op: op.type == "send")
+        self._look_up = with_operators(self.program, lambda index, _: index <= max(lookups, default=-1))
+        self._compute = with_operators(self.program, lambda _, op: op.type not in PUSHES)
+        self._send = with_operators(self.program, lambda _, op: op.type == "send")
 
-    def _create_rows(self, new: dict[_Table, Any]) -> None:
+    def _create_rows(self, new: dict[_Table, Array]) -> None:
         """A row's first push only creates it. With plain SGD, a second one can then set it to any value."""
         for factor in (0.0, -1 / self._rate) if new and self._rate else ():
             for table, ids in new.items():
-                values = self._first_values[table.name]
+                values = self._initial_values[table.name]
                 table.push(self.executor, ids, factor * values[ids % len(values)].astype("float64"))
             self.client.flush()
 
-    def train_on_dataset(self, dataset: Any) -> None:
+    def train_on_dataset(self, dataset: object) -> None:
         raise TypeError("Paddle's Dataset trainer crashes in the sync mode; pass an iterable of batches, or use async")
 
     def train_on_batches(self, batches: Iterable[Batch]) -> None:
@@ -160,22 +166,22 @@ class SyncEngine(ServerEngine):
         # A trainer that has run out of batches goes on taking part, with none.
         for batch in itertools.chain(filter(size_of, batches), itertools.repeat({})):
             size = size_of(batch) if batch else 0
-            sizes, unseen = zip(*self.setting.all_gather((size, self._unseen_ids(batch))), strict=True)
+            sizes, unseen = zip(*self.context.all_gather((size, self._unseen_ids(batch))), strict=True)
             if not any(sizes):
                 return
             new = {table: np.unique(np.concatenate([each[table.name] for each in unseen])) for table in self._growing}
             if any(map(len, new.values())):
-                if self.setting.environment.global_rank == 0:
+                if self.context.environment.global_rank == 0:
                     self._create_rows(new)
-                self.setting.all_gather(None)
+                self.context.all_gather(None)
             self._step(batch, size, sum(sizes))
 
-    def _fetch(self, program: Any, batch: Batch, names: Iterable[str]) -> dict[str, Any]:
+    def _fetch(self, program: Program, batch: Batch, names: Iterable[str]) -> dict[str, Array]:
         wanted = list(dict.fromkeys(names))
         values = self.executor.run(program, feed=dict(batch), fetch_list=wanted, return_numpy=False)
         return {name: np.array(value) for name, value in zip(wanted, values, strict=True)}
 
-    def _unseen_ids(self, batch: Batch) -> dict[str, Any]:
+    def _unseen_ids(self, batch: Batch) -> dict[str, Array]:
         """The servers answer with zeros for a row that is new."""
         if not (batch and self._growing):
             return {table.name: np.empty(0, "int64") for table in self._growing}
@@ -184,20 +190,21 @@ class SyncEngine(ServerEngine):
         return {name: ids[~rows.any(axis=1)] for name, (ids, rows) in found.items()}
 
     def _step(self, batch: Batch, size: int, total: int) -> None:
-        rank, trainers = self.setting.environment.global_rank, self.setting.environment.world_size
+        rank, trainers = self.context.environment.global_rank, self.context.environment.world_size
         if batch:
-            names = [*self._dense, *(name for table in self._tables for pair in table.gradients for name in pair)]
+            names = [self.model.loss.name, *self._dense]
+            names += [name for table in self._tables for pair in table.gradients for name in pair]
             fetched = self._fetch(self._compute, batch, names)
             sparse = [table.rows(table.gradients, fetched) for table in self._tables]
         else:
             fetched, sparse = {name: np.zeros(shape, "float32") for name, shape in self._dense.items()}, []
         # The exchange is also the barrier that keeps a quick trainer's push from a slow trainer's pull.
-        everyone = self.setting.all_gather([(ids, rows * (size / total)) for ids, rows in sparse])
+        everyone = self.context.all_gather([(ids, rows * (size / total)) for ids, rows in sparse])
         for table, shares in zip(self._tables, zip(*filter(None, everyone), strict=True), strict=True):
             ids, rows = (np.concatenate(part) for part in zip(*shares, strict=True))
-            is_ours = ids % trainers == rank  # one push for each row, or Adam would step once for each trainer
-            scale = 1 if table.name in self._plain else total  # Paddle's other rules take sums over the batch
-            table.push(self.executor, ids[is_ours], rows[is_ours] * scale)
+            is_own = ids % trainers == rank  # one push for each row, or Adam would step once for each trainer
+            scale = 1 if table.name in self._sgd_tables else total  # Paddle's other rules take sums over the batch
+            table.push(self.executor, ids[is_own], rows[is_own] * scale)
         if self._dense:
             self.executor.run(
                 self._send, feed={name: fetched[name] * (size * trainers / total) for name in self._dense}
@@ -205,6 +212,10 @@ class SyncEngine(ServerEngine):
         self.client.flush()
         self.client.runtime._worker.barrier(0)
         self.client.pull_dense()
+        if batch:
+            self.context.progress.add(float(np.mean(fetched[self.model.loss.name])))
+        else:
+            self.context.progress.add(0.0, steps=0)
 
 
 def _plain_sgd(rate: float) -> dict[str, Any]:

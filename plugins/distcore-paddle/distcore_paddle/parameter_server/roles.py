@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import pickle
 import time
@@ -22,14 +23,13 @@ from paddle.distributed import fleet
 
 import distcore
 from distcore_paddle import rendezvous
-from distcore_paddle.environment import endpoints
-from distcore_paddle.processes import Endpoint
-from distcore_paddle.workarounds.runtime import has_model
+from distcore_paddle.environment import Endpoint, endpoints
+from distcore_paddle.parameter_server.runtime import has_model
 
 T = TypeVar("T")
 _RENDEZVOUS = "PADDLE_GLOO_HTTP_ENDPOINT"
 _ARRIVAL = "/distcore/arrived/"
-_STEP_SECONDS = 9_999_999  # Paddle's own: a trainer waits for the others for as long as they train
+_DEFAULT_COLLECTIVE_TIMEOUT = 9_999_999  # Paddle's own: a trainer waits for the others for as long as they train
 
 
 class _Store(TCPServer):
@@ -69,11 +69,11 @@ class _Request(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, format: str, *arguments: Any) -> None:
+    def log_message(self, format: str, *arguments: object) -> None:
         pass
 
 
-def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
+def _serve_store(endpoint: Endpoint, trainers: int, seconds: float) -> None:
     """This cannot be left to a thread, since a running server holds the GIL."""
     try:
         store = _Store(endpoint, trainers)
@@ -84,7 +84,9 @@ def _host_meeting(endpoint: Endpoint, trainers: int, seconds: float) -> None:
     with store:
         while len(store.connected) < trainers:
             if time.monotonic() > deadline:
-                raise distcore.LaunchError(rendezvous.lateness([*store.absent.values()] or range(trainers), seconds))
+                raise distcore.LaunchError(
+                    rendezvous.not_joined_message([*store.absent.values()] or range(trainers), seconds)
+                )
             store.handle_request()
 
 
@@ -94,7 +96,9 @@ def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> Non
     while absent != []:
         if time.monotonic() > deadline:
             raise distcore.LaunchError(
-                rendezvous.lateness(absent, seconds) if absent else rendezvous.silence("server 0", store, seconds)
+                rendezvous.not_joined_message(absent, seconds)
+                if absent
+                else rendezvous.not_listening_message("server 0", store, seconds)
             )
         time.sleep(0.05)
         connection = HTTPConnection(*store, timeout=_Request.timeout)
@@ -103,22 +107,28 @@ def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> Non
             absent = json.load(connection.getresponse())
 
 
-class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
-    """fleet's reading of the variables, with a gloo group for the trainers that ``meet`` makes."""
+class Roles(fleet.PaddleCloudRoleMaker):
+    """fleet's reading of the variables, with a gloo group for the trainers that ``make_group`` makes."""
 
     def _gloo_init(self) -> None:
         pass
 
-    def meet(self, environment: distcore.ClusterEnvironment, store: Endpoint, seconds: float) -> None:
+    def make_group(
+        self,
+        environment: distcore.ClusterEnvironment,
+        store: Endpoint,
+        seconds: float,
+        collective_timeout: float | None,
+    ) -> None:
         _wait_for_trainers(store, environment.global_rank, seconds)
         group = core.Gloo()
-        group.set_rank(environment.global_rank)
+        group.set_rank(environment.global_rank or 0)
         group.set_size(environment.world_size)
         group.set_prefix("")
         # Left alone, gloo advertises the address of the host's own name, which may be 127.0.1.1.
         interface = os.environ.get("GLOO_SOCKET_IFNAME") or environment.network_interface
         group.set_iface(interface or distcore.route_to(store[0]).interface or "")
-        group.set_timeout_seconds(max(round(seconds), 1), _STEP_SECONDS)
+        group.set_timeout_seconds(max(round(seconds), 1), math.ceil(collective_timeout or _DEFAULT_COLLECTIVE_TIMEOUT))
         group.set_http_store(*store, "worker")
         group.init()
         group.barrier()  # so that nobody goes on while the store is still needed
@@ -126,7 +136,8 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
 
     def all_gather(self, value: T) -> list[T]:
         """This gloo gathers only single numbers, so each trainer's bytes go into their own part of one sum."""
-        group, data = self._gloo._worker_comm, pickle.dumps(value)
+        group: Any = self._gloo._worker_comm
+        data = pickle.dumps(value)
         words = np.frombuffer(data + bytes(-len(data) % 8), np.uint64)
         ends = np.cumsum(group.all_gather(len(words)))
         parts = np.zeros(ends[-1], np.uint64)
@@ -136,16 +147,18 @@ class Roles(fleet.PaddleCloudRoleMaker):  # type: ignore[misc]
         return [pickle.loads(part.tobytes()) for part in np.split(total, ends[:-1])]
 
 
-def join(environment: distcore.ClusterEnvironment, seconds: float) -> Roles:
+def join(environment: distcore.ClusterEnvironment, seconds: float, collective_timeout: float | None) -> Roles:
     if has_model():
         raise distcore.LaunchError("Paddle can run only one parameter-server job in a process; start another job")
     stores = endpoints(os.environ, _RENDEZVOUS)
     if not stores and environment.world_size > 1:
-        raise distcore.LaunchError(f"the trainers have nowhere to meet; set {_RENDEZVOUS} to a free port of server 0")
+        raise distcore.LaunchError(
+            f"the trainers have no rendezvous address; set {_RENDEZVOUS} to a free port of server 0"
+        )
     roles = Roles(is_collective=False)
     fleet.init(roles)
     if stores and environment.role == "server" and environment.role_rank == 0:
-        _host_meeting(stores[0], environment.world_size, seconds)
+        _serve_store(stores[0], environment.world_size, seconds)
     elif stores and environment.role == "worker":
-        roles.meet(environment, stores[0], seconds)
+        roles.make_group(environment, stores[0], seconds, collective_timeout)
     return roles

@@ -1,4 +1,4 @@
-"""What collective training needs and fleet has no public way to do. Written for Paddle 3.0 to 3.3."""
+"""Process groups that work on CPUs and have time limits, for which fleet has no public way. Paddle 3.0 to 3.3."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from distcore_paddle import rendezvous
 from distcore_paddle.workarounds import replace
 
 _ARRIVALS = "distcore/arrivals"
-_gatherings = itertools.count(1)
+_barrier_numbers = itertools.count(1)
 
 
-def init(native: Any, is_on_cpu: bool) -> None:
-    strategy = copy.deepcopy(native)
+def init(native: fleet.DistributedStrategy, is_on_cpu: bool) -> None:
+    strategy: Any = copy.deepcopy(native)
     if is_on_cpu:
         # PipelineLayer reads a device's number, which a CPU build never sets, and gloo has only plain send and recv.
         paddle.distributed.ParallelEnv._device_id = 0
@@ -32,6 +32,11 @@ def init(native: Any, is_on_cpu: bool) -> None:
     # Otherwise fleet keeps the groups of an earlier init(), whatever degrees it is given now.
     replace(topology, "_HYBRID_PARALLEL_GROUP", None)
     fleet.init(is_collective=True, strategy=strategy)
+
+
+def reread_variables() -> None:
+    """New groups take their timeout from a cached ParallelEnv, which may have been read before it was exported."""
+    paddle.distributed.parallel._global_parallel_env = None
 
 
 def separate_gloo_stores(address: str, seconds: float) -> None:
@@ -44,7 +49,9 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
     create = inspect.unwrap(collective._new_process_group_impl)
 
     @functools.wraps(create)
-    def create_apart(backend: str, store: Any, rank: int, size: int, name: str, *rest: Any, **options: Any) -> Any:
+    def create_with_own_store(
+        backend: str, store: Any, rank: int, size: int, name: str, *rest: Any, **options: Any
+    ) -> Any:
         if backend == "gloo":
             key = f"distcore/{name}"
             if rank == 0:
@@ -55,7 +62,7 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
             store = paddle.base.core.TCPStore(host, int(port), rank == 0, size, max(round(seconds), 1))
         return create(backend, store, rank, size, name, *rest, **options)
 
-    replace(collective, "_new_process_group_impl", create_apart)
+    replace(collective, "_new_process_group_impl", create_with_own_store)
 
 
 def wait_for_slow_ranks() -> None:
@@ -64,41 +71,17 @@ def wait_for_slow_ranks() -> None:
         paddle.base.core.create_or_get_global_tcp_store(),
         paddle.distributed.ParallelEnv().pg_timeout / 1000,
     )
-    wanted, started = next(_gatherings) * paddle.distributed.get_world_size(), time.monotonic()
+    wanted, started = next(_barrier_numbers) * paddle.distributed.get_world_size(), time.monotonic()
     arrivals = store.add(_ARRIVALS, 1)
     while arrivals < wanted:
         if (waited := time.monotonic() - started) > seconds:
             message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
-            raise distcore.LaunchError(f"{message}; see their output, or raise PADDLE_PG_TIMEOUT (milliseconds)")
+            raise distcore.LaunchError(f"{message}; see their output, or raise collective_timeout")
         time.sleep(min(waited / 10, 0.1))
         arrivals = store.add(_ARRIVALS, 0)
 
 
-def stop_waits_for_us() -> None:
-    """Send the others on to gloo, which sees that a failed rank has gone."""
+def release_waiting_ranks() -> None:
+    """Let the other ranks go on into gloo, which notices that this rank has failed."""
     with contextlib.suppress(RuntimeError, ValueError, OSError):  # rank 0, and its store, may have gone first
         paddle.base.core.create_or_get_global_tcp_store().add(_ARRIVALS, 2**40)
-
-
-def pipelines_of(model: Any) -> list[list[int]] | None:
-    """The ranks that the model takes for each pipeline. Given only num_stages, it guesses, and forgets sharding."""
-    is_pipeline = isinstance(model, fleet.meta_parallel.PipelineLayer)
-    return sorted(model._topo.get_comm_list("pipe")) if is_pipeline else None
-
-
-def set_clipping(optimizer: Any, norm: float) -> None:
-    """An optimizer takes its clipping only when it is made."""
-    groups = [group for group in optimizer._param_groups or () if isinstance(group, dict)]
-    for own in (optimizer._grad_clip, *(group.get("grad_clip") for group in groups)):
-        if own is not None and not (isinstance(own, paddle.nn.ClipGradByGlobalNorm) and own.clip_norm == norm):
-            message = f"gradient_clipping is {norm}, but the optimizer has a grad_clip of its own"
-            finding = distcore.Finding.error("conflicting-keys", "gradient_clipping", message, "remove one of them")
-            raise distcore.ConfigError(finding)
-    clip = paddle.nn.ClipGradByGlobalNorm(norm)
-    if len(groups) > 1:
-        message = "Paddle clips each group of parameters by itself, so there is no global norm"
-        hint = "give the optimizer one list of parameters, or remove gradient_clipping and give it a grad_clip"
-        raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "gradient_clipping", message, hint))
-    replace(optimizer, "_grad_clip", clip)
-    for group in groups:
-        group["grad_clip"] = clip

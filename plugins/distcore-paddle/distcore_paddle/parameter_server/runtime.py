@@ -1,19 +1,21 @@
 """The private parts of fleet's parameter-server runtime that every mode needs. Written for Paddle 3.0.
 
 fleet has no public way to flush gradients, to refresh dense weights or to end the servers. Only builds that pass
-the probe for servers get as far as ``Client``.
+the probe for servers ever make a ``Client``.
 """
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, cast
 
+import numpy as np
 import paddle
 from paddle.base import core
+from paddle.base.framework import Operator
 from paddle.distributed import fleet
+from paddle.static import Executor, Program, Variable
 
 from distcore_paddle.parameter_server.model import Model
 
@@ -27,25 +29,44 @@ def static_programs() -> contextlib.AbstractContextManager[Any]:
 
 
 def has_model() -> bool:
-    """Whether a fleet optimizer has split a program in this process, be it ours or the script's own."""
+    """Whether a fleet optimizer has split a program in this process, whether distcore's or the script's own."""
     return fleet.fleet._runtime_handle is not None
 
 
-def keeping(program: Any, is_kept: Callable[[int, Any], bool]) -> Any:
+def with_operators(program: Program, is_kept: Callable[[int, Operator], bool]) -> Program:
     """A copy of the program with some of its operators."""
-    block = (copy := program.clone()).global_block()
+    copy: Program = program.clone()
+    block = copy.global_block()
     for index in reversed(range(len(block.ops))):
         if not is_kept(index, block.ops[index]):
             block._remove_op(index)
     return copy
 
 
-def forward_only(program: Any) -> Any:
-    forward = keeping(program, lambda _, op: op.type not in PUSHES).clone(for_test=True)
+def forward_only(program: Program) -> Program:
+    forward: Program = with_operators(program, lambda _, op: op.type not in PUSHES).clone(for_test=True)
     forward._heter_pipeline_opt = None
     for op in forward.global_block().ops:
         op._set_attr("op_device", "")
     return forward
+
+
+@contextlib.contextmanager
+def fresh_statistics(program: Program, parameter_names: Collection[str], place: object) -> Iterator[None]:
+    """Run with the totals of metrics such as AUC at zero, and then put back the totals that training has gathered."""
+    block, scope, totals = program.global_block(), paddle.static.global_scope(), []
+    for name in {name for op in block.ops for name in op.output_arg_names}.difference(parameter_names):
+        if block.has_var(name) and block.var(name).persistable and (variable := scope.find_var(name)) is not None:
+            tensor = variable.get_tensor()
+            if tensor._is_initialized():
+                totals.append((tensor, np.array(tensor)))
+    for tensor, values in totals:
+        tensor.set(np.zeros_like(values), place)
+    try:
+        yield
+    finally:
+        for tensor, values in totals:
+            tensor.set(values, place)
 
 
 def keep_tables_local(model: Model) -> None:
@@ -58,14 +79,14 @@ def keep_tables_local(model: Model) -> None:
             make_dense(program.global_block().var(name))
 
 
-def make_dense(variable: Any) -> None:
+def make_dense(variable: Variable) -> None:
     shape, dtype = variable.shape, variable.dtype  # which each type of variable keeps in a field of its own
     variable.desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
     variable.desc.set_shape(shape)
     variable.desc.set_dtype(dtype)
 
 
-def forget_programs(executor: Any) -> None:
+def forget_programs(executor: Executor) -> None:
     """Training on a Dataset frees the scopes that the executor's cached programs point to."""
     executor._executor_cache.clear()
 
@@ -76,7 +97,7 @@ class Client:
     def __init__(self) -> None:
         from paddle.distributed.ps.utils.public import get_the_one_recv_context
 
-        self.runtime = fleet.fleet._runtime_handle
+        self.runtime = cast(Any, fleet.fleet._runtime_handle)
         self.dense = get_the_one_recv_context(self.runtime.context, split_dense_table=self.runtime.is_heter_ps_mode)
 
     def flush(self) -> None:
@@ -104,23 +125,3 @@ class Client:
         if stops_servers:
             self.runtime._worker.stop_server()
         self.runtime._worker.stop_worker()
-
-
-class GpuBox:
-    """The calls with which PaddleRec's gpubox trainer moves tables onto the GPUs and back."""
-
-    def __init__(self) -> None:
-        self._box = core.PSGPU()
-        self._box.init_gpu_ps([int(number) for number in os.environ["FLAGS_selected_gpus"].split(",")])  # noqa: SIM112
-
-    @contextlib.contextmanager
-    def holding(self, dataset: Any) -> Iterator[None]:
-        dataset._set_use_ps_gpu(1)
-        dataset.load_into_memory()
-        self._box.begin_pass()
-        yield
-        self._box.end_pass()
-        dataset.release_memory()
-
-    def close(self) -> None:
-        self._box.finalize()

@@ -1,0 +1,132 @@
+"""The state of a save, which loads in any layout because everything is stored under the parameters' own names.
+
+::
+
+    index.json      the format's version, and for each tensor its file and shape
+    rank-N.pdstate  what ``paddle.save`` wrote on that rank: its stage's weights, and its shard of the optimizer's state
+
+The Engine adds optimizer.pdstate, with the learning rate or its schedule and the loss scale.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+import distcore
+
+_VERSION = 1
+_INDEX = "index.json"
+#: The slot of the weight itself. A parameter's other slots are its optimizer's accumulators, such as ``moment1``.
+WEIGHT = "weight"
+#: Tensors by the parameter's name, and then by slot.
+State = Mapping[str, Mapping[str, Tensor]]
+
+
+def write(engine: distcore.Engine[Any, Any, Any], folder: Path, state: State, trained: list[str]) -> list[Path]:
+    """Write this rank's part. ``trained`` names its parameters that have had a gradient."""
+    strategy, file = engine.strategy, folder / f"rank-{engine.strategy.environment.global_rank}.pdstate"
+    entries = {
+        name: {slot: {"file": file.name, "shape": list(tensor.shape)} for slot, tensor in slots.items()}
+        for name, slots in state.items()
+    }
+    everyones = strategy.all_gather((entries, trained))
+    written = []
+    with engine.together(f"write {folder}"):
+        if any(state.values()):
+            arrays: dict[str, Any] = {
+                name: {slot: tensor.numpy() for slot, tensor in slots.items()} for name, slots in state.items()
+            }
+            paddle.save(arrays, str(file))
+            written.append(file)
+        if strategy.is_main:
+            tensors: dict[str, dict[str, object]] = defaultdict(dict)
+            for each, _ in everyones:
+                for name, slots in each.items():
+                    tensors[name].update(slots)
+            all_trained = sorted({name for _, names in everyones for name in names})
+            (folder / _INDEX).write_text(json.dumps({"version": _VERSION, "tensors": tensors, "trained": all_trained}))
+            written.append(folder / _INDEX)
+    return written
+
+
+class SavedState:
+    """Reads only the files that hold what a rank asks for."""
+
+    def __init__(self, folder: Path) -> None:
+        index = json.loads((folder / _INDEX).read_text())
+        if index["version"] != _VERSION:
+            raise distcore.DistcoreError(f"its state has format version {index['version']}; upgrade distcore-paddle")
+        self._folder = folder
+        #: For each name and slot, the ``file`` and the ``shape``.
+        self.tensors: dict[str, dict[str, Any]] = index["tensors"]
+        #: The names of the parameters that have had a gradient.
+        self.trained: set[str] = set(index["trained"])
+
+    def require_shapes(self, weights: Mapping[str, Tensor]) -> None:
+        for name, tensor in weights.items():
+            if name not in self.tensors:
+                raise distcore.DistcoreError(f"it has no {name}; build the model that was saved")
+            if (shape := self.tensors[name][WEIGHT]["shape"]) != list(tensor.shape):
+                raise distcore.DistcoreError(
+                    f"its {name} has the shape {shape}, not {list(tensor.shape)}; build the model that was saved"
+                )
+
+    def read(self, wanted: set[tuple[str, str]]) -> Iterator[tuple[str, str, NDArray[np.generic]]]:
+        """The name, slot and value of each wanted tensor, with one file in memory at a time."""
+        by_file = defaultdict(list)
+        for name, slot in wanted:
+            by_file[self.tensors[name][slot]["file"]].append((name, slot))
+        for file, keys in by_file.items():
+            arrays = paddle.load(str(self._folder / file), return_numpy=True)
+            yield from ((name, slot, arrays[name][slot]) for name, slot in keys)
+
+
+def gather_stages(strategy: distcore.Strategy, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of every stage's tensors on the main rank's CPU. They travel one at a time."""
+    whole = {name: _copy_to_cpu(tensor) for name, tensor in state.items()} if strategy.is_main else {}
+    stages = strategy.plan.layout.groups("pipeline")[0]
+    if len(stages) == 1:
+        return whole
+    types = strategy.all_gather({name: _shape_and_type(tensor) for name, tensor in state.items()})
+    pipeline = paddle.distributed.fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
+    for rank in stages[1:]:
+        for name, (shape, dtype) in types[rank].items():
+            if strategy.is_main:
+                paddle.distributed.recv(received := paddle.empty(shape, dtype), rank, pipeline)
+                whole[name] = _copy_to_cpu(received)
+            elif strategy.environment.global_rank == rank:
+                paddle.distributed.send(state[name].detach().contiguous(), 0, pipeline)
+        strategy.barrier()
+    return whole
+
+
+def _shape_and_type(tensor: Tensor) -> tuple[list[int], Any]:
+    return list(tensor.shape), str(tensor.dtype).removeprefix("paddle.")
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    return paddle.to_tensor(tensor.numpy(), place=paddle.CPUPlace())
+
+
+def export(state: dict[str, Tensor], file: Path) -> None:
+    """A kill leaves any earlier file whole."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        if file.suffix == ".safetensors":
+            paddle.save(state, str(partial), safetensors=True)  # type: ignore[call-arg]
+        else:
+            paddle.save(state, str(partial))
+        os.replace(partial, file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""The collectives between ranks that hold the same layers and read different data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.communication.group import Group
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
+
+from distcore_paddle.collective.workarounds.tensors import gradient_of
+from distcore_paddle.options import PaddlePlan
+
+
+class DataParallelGroups:
+    """fleet's two data axes: the sharding group splits the optimizer's state, and the replicas repeat that group."""
+
+    def __init__(self, plan: PaddlePlan) -> None:
+        self.size, self.shard_size = plan.layout.size("data"), plan.layout.size("shard")
+        self._shards: Group | None = None
+        self._replicas: Group | None = None
+        if self.shard_size > 1:
+            self._shards = fleet.get_hybrid_communicate_group().get_sharding_parallel_group()
+        if self.size > self.shard_size:
+            self._replicas = fleet.get_hybrid_communicate_group().get_data_parallel_group()
+        self.shard_rank: int = self._shards.rank if self._shards else 0
+        self.is_first_replica: bool = self._replicas is None or self._replicas.rank == 0
+        self._groups = [group for group in (self._shards, self._replicas) if group]
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Give every data rank the first one's values."""
+        for tensor in tensors:
+            for group in self._groups:
+                paddle.distributed.broadcast(tensor.detach(), group.ranks[0], group)
+
+    def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
+        if not (self._groups and flags):
+            return list(flags)
+        counts = paddle.to_tensor([int(flag) for flag in flags], "int32")
+        for group in self._groups:
+            paddle.distributed.all_reduce(counts, group=group)
+        return [bool(count) for count in counts.numpy()]
+
+    def sum_gradients(self, owned: Sequence[tuple[Tensor, int]]) -> None:
+        """Add up each parameter's gradient on the sharding rank that owns it, and free it on the others."""
+        if self._shards:
+            for parameter, owner in owned:
+                paddle.distributed.reduce(gradient_of(parameter), self._shards.ranks[owner], group=self._shards)
+                if owner != self.shard_rank:
+                    parameter.clear_gradient(False)
+        if self._replicas:
+            own = [parameter for parameter, owner in owned if owner == self.shard_rank]
+            fused_allreduce_gradients_with_group(own, self._replicas, scale=1.0)
+
+    def share_updates(self, owned: Sequence[tuple[Tensor, int]]) -> None:
+        if self._shards:
+            for parameter, owner in owned:
+                paddle.distributed.broadcast(parameter.detach(), self._shards.ranks[owner], self._shards)

@@ -1,0 +1,252 @@
+"""The Engine for data parallelism, sharding of the optimizer's state, and pipelines."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import paddle
+from paddle import Tensor, nn
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import ReduceOnPlateau
+
+import distcore
+from distcore_paddle.collective import checkpoint, group, habits, layout
+from distcore_paddle.collective.data_parallel import DataParallelGroups
+from distcore_paddle.collective.passes import EngineBase
+from distcore_paddle.collective.update import LossScale, Updater
+from distcore_paddle.collective.workarounds import optimizers, pipeline, tensors, wrappers
+from distcore_paddle.workarounds import sparse
+
+#: What the optimizer has besides its accumulators: the learning rate or its schedule, and the loss scale.
+_SETTINGS = "optimizer.pdstate"
+#: Names a parameter that the optimizer has and the model does not, such as a learnt temperature in the loss.
+_OUTSIDE = "(outside the model) "
+#: The checks of habits.py run in this many first steps of a process.
+_CHECKED_STEPS = 3
+
+
+class Engine(EngineBase):
+    """What ``strategy.engine()`` gives in a collective job. In a pipeline, ``model`` is this rank's stage."""
+
+    _steps_to_check, _has_seen_padding = _CHECKED_STEPS, False
+    #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
+    _layer_names: dict[str, str]
+
+    def build(self, model: nn.Layer | Callable[[], nn.Layer], make_optimizer: Callable[[nn.Layer], Any] | None) -> None:
+        plan = self.strategy.plan
+        built = model if isinstance(model, nn.Layer) else model()
+        if not isinstance(built, nn.Layer):
+            _refuse("model", f"expected a paddle.nn.Layer, got {type(built).__name__}", "return the model")
+        self._hold(wrappers.inner_model(built))
+        for parameter in self.model.parameters():
+            if parameter.dtype in tensors.HALF_PRECISION and plan.precision == "fp32":
+                tensors.cast_to_fp32(parameter)
+        group.wait_for_slow_ranks()
+        if plan.parallel.pipeline_stage > 1:
+            self.model, self._layer_names = layout.as_pipeline(self.model, plan)
+            self._pipeline = pipeline.schedule_for(self.model)
+        self._groups.broadcast(layout.tensors_of(self.model))
+        self._broadcast_parameters = {id(parameter) for parameter in self.model.parameters()}
+        if make_optimizer is not None:
+            self._build_optimizer(make_optimizer(self.model))
+
+    def _hold(self, model: nn.Layer) -> None:
+        self.model, self._groups = model, DataParallelGroups(self.strategy.plan)
+        self._runs_fillers = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.sublayers())
+        self._layer_names = {}
+        self._loss_scale = LossScale() if self.strategy.plan.precision == "fp16" else None
+        self._has_begun_step = False
+
+    def _build_optimizer(self, made: Any) -> None:
+        plan = self.strategy.plan
+        optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
+        if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "inner_optimizer"):
+            message = f"expected one of paddle.optimizer's classes, got {type(optimizer).__name__}"
+            _refuse("make_optimizer", message, "return an optimizer that is not wrapped, or (optimizer, scheduler)")
+        if self.scheduler is not None and self.scheduler is not optimizers.scheduler_of(optimizer):
+            _refuse("make_optimizer", "the optimizer does not use the scheduler", "pass it as learning_rate")
+        if isinstance(self.scheduler, ReduceOnPlateau):
+            _refuse(
+                "make_optimizer", "ReduceOnPlateau needs a metric", "return only the optimizer, and step it yourself"
+            )
+        if (
+            self._groups.size > 1
+            and (names := tensors.use_dense_gradients(self.model))
+            and optimizers.is_lazy(optimizer)
+        ):
+            message = f"lazy_mode needs the sparse gradient of {names[0] or 'the model'}, which Paddle cannot average"
+            _refuse("make_optimizer", message, "remove lazy_mode, or train on parameter servers")
+        if paddle.get_device() == "cpu":
+            sparse.densify_gradients(optimizer)
+        is_split = self._groups.shard_size > 1 or self._pipeline is not None
+        self.optimizer = optimizer
+        self._updater = Updater(
+            optimizer,
+            self._groups,
+            max_norm=optimizers.take_over_clipping(optimizer, plan.gradient_clipping, is_split),
+            counted_elsewhere=pipeline.copies_of_shared_weights(self.model),
+        )
+        self._adopt_parameters()
+        self.losses.scale = self._loss_scale.value if self._loss_scale else 1.0
+
+    def _adopt_parameters(self) -> None:
+        """Prepare the optimizer's parameters, which the script may have thawed or added since the last step."""
+        for parameter in self._updater.parameters():
+            if not parameter.stop_gradient and parameter.dtype in tensors.HALF_PRECISION:
+                tensors.cast_to_fp32(parameter)
+            if id(parameter) not in self._broadcast_parameters:
+                self._broadcast_parameters.add(id(parameter))
+                self._groups.broadcast([parameter])
+
+    def _begin_step(self) -> None:
+        if not self._has_begun_step:
+            self._has_begun_step = True
+            self._adopt_parameters()
+            self._updater.clear_gradients()  # which another model's backward pass may have left
+            if self._steps_to_check:
+                habits.check_modes(self)
+            if self.steps == habits.SCHEDULER_CHECK_STEP:
+                habits.check_scheduler(self)
+
+    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
+        result = super().call_function(function, model, micro)
+        if self._steps_to_check and paddle.is_grad_enabled():
+            self._has_seen_padding |= habits.is_mean_over_padding(self, micro, result)
+        return result
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        if is_training:
+            self._begin_step()
+        super().run_micro_batches(micro_batches, is_training)
+
+    def add_gradients(self, loss: Tensor) -> None:
+        self._begin_step()
+        super().add_gradients(loss)
+
+    def apply_gradients(self, scale: float) -> float:
+        self._has_begun_step = False
+        if self._steps_to_check:
+            self._steps_to_check -= 1
+            habits.report_padding(self, self._has_seen_padding)
+        norm = self._updater.apply(scale / self.losses.scale)
+        if self._loss_scale:
+            self._loss_scale.update(math.isfinite(norm))
+            self.losses.scale = self._loss_scale.value
+        return norm
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if (precision := self.strategy.plan.precision) == "fp32":
+            return contextlib.nullcontext()
+        return paddle.amp.auto_cast(level="O1", dtype="bfloat16" if precision == "bf16" else "float16")
+
+    # Checkpoints
+
+    def _model_state(self) -> dict[str, Tensor]:
+        """This rank's part of the model, under the names that the whole model gives."""
+        state = {}
+        for name, tensor in self.model.state_dict().items():
+            layer, dot, rest = name.partition(".")
+            state[self._layer_names.get(layer, layer) + dot + rest] = tensor
+        return state
+
+    def _weights(self) -> dict[str, Tensor]:
+        weights = self._model_state()
+        known = {id(tensor) for tensor in weights.values()}
+        outside = [each for each in self._updater.parameters() if id(each) not in known] if self.optimizer else []
+        return weights | {f"{_OUTSIDE}{number}": parameter for number, parameter in enumerate(outside)}
+
+    def write_state(self, folder: Path) -> list[Path]:
+        weights = self._weights()
+        state: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in weights.items():
+            if self.strategy.data_rank == 0:
+                state[name][checkpoint.WEIGHT] = tensor
+            if self.optimizer and self._groups.is_first_replica and self._updater.owns(tensor):
+                state[name].update(optimizers.state_of(self.optimizer, tensor))
+        trained = [name for name, each in weights.items() if self.optimizer and self._updater.has_been_used(each)]
+        written = checkpoint.write(self, folder, state, trained)
+        with self.together(f"write {folder}"):
+            if self.optimizer and self.strategy.is_main:
+                scheduler = optimizers.scheduler_of(self.optimizer)
+                settings: dict[str, Any] = {
+                    "learning_rate": scheduler.state_dict() if scheduler else self.optimizer.get_lr(),
+                    "loss_scale": vars(self._loss_scale) if self._loss_scale else None,
+                }
+                paddle.save(settings, str(folder / _SETTINGS))
+                written.append(folder / _SETTINGS)
+        return written
+
+    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        weights, action = self._weights(), f"load {folder.parent.parent}"
+        names = {name for each in self.strategy.all_gather(list(weights)) for name in each}
+        with self.together(action):  # before any rank changes anything
+            saved = checkpoint.SavedState(folder)
+            saved.require_shapes(weights)
+            for name in sorted(saved.tensors.keys() - names):
+                if self.optimizer or not name.startswith(_OUTSIDE):
+                    raise distcore.DistcoreError(
+                        f"it has {name}, and this job does not; build the model that was saved"
+                    )
+        trained = {}
+        if self.optimizer:
+            trained = {name: tensor for name, tensor in weights.items() if name in saved.trained}
+            self._updater.restart(list({id(tensor): tensor for tensor in trained.values()}.values()))
+        wanted = {(name, checkpoint.WEIGHT) for name in weights}
+        wanted |= {
+            (name, slot) for name in trained if self._updater.owns(trained[name]) for slot in saved.tensors[name]
+        }
+        accumulators: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        with self.together(action), paddle.no_grad():
+            for name, slot, array in saved.read(wanted):
+                value = paddle.to_tensor(array)
+                if slot == checkpoint.WEIGHT:
+                    if weights[name].dtype in tensors.HALF_PRECISION and value.dtype == paddle.float32:
+                        tensors.cast_to_fp32(weights[name])
+                    weights[name].set_value(value.astype(weights[name].dtype))
+                else:
+                    accumulators[id(weights[name])][slot] = value
+            if self.optimizer:
+                for tensor in weights.values():
+                    optimizers.set_state(self.optimizer, tensor, accumulators[id(tensor)])
+                self._restore_settings(self.optimizer, paddle.load(str(folder / _SETTINGS), return_numpy=True))
+
+    def _restore_settings(self, optimizer: Optimizer, settings: Mapping[str, Any]) -> None:
+        rate, scheduler = settings["learning_rate"], optimizers.scheduler_of(optimizer)
+        if isinstance(rate, dict) != (scheduler is not None):
+            self.warn_once(
+                "only one of the checkpoint and this job has a learning rate schedule; this job's rate is used"
+            )
+        elif scheduler is not None:
+            scheduler.set_state_dict(rate)
+        else:
+            optimizer.set_lr(rate)
+        if self._loss_scale and settings["loss_scale"]:
+            self._loss_scale = LossScale(**settings["loss_scale"])
+            self.losses.scale = self._loss_scale.value
+
+    def scheduler_state(self) -> None:
+        """Paddle's scheduler is part of the optimizer, so ``write_state`` saves it, whoever steps it."""
+
+    def restore_scheduler(self, state: None) -> None:
+        pass
+
+    def full_state(self) -> dict[str, Tensor]:
+        return checkpoint.gather_stages(self.strategy, self._model_state())
+
+    def write_export(self, path: Path) -> Path:
+        """Write to ``path`` if it ends in .pdparams or .safetensors, or else to model.pdparams in that folder."""
+        file = path if path.suffix in (".pdparams", ".safetensors") else path / "model.pdparams"
+        state = self.full_state()
+        with self.together(f"export {file}"):
+            if self.strategy.is_main:
+                checkpoint.export(state, file)
+        return file
+
+
+def _refuse(key: str, message: str, hint: str) -> NoReturn:
+    raise distcore.ConfigError(distcore.Finding.error("unsupported-model", key, message, hint))

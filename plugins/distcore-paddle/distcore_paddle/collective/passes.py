@@ -1,0 +1,122 @@
+"""The hooks of an Engine that concern tensors, passes and data."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.meta_parallel import PipelineParallel
+from paddle.optimizer import Optimizer
+
+import distcore
+from distcore_paddle.collective import group, layout, loaders
+from distcore_paddle.collective.data_parallel import DataParallelGroups
+from distcore_paddle.collective.workarounds import pipeline
+
+
+class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
+    """The subclass builds the model, updates it and saves it."""
+
+    _groups: DataParallelGroups
+    #: fleet's schedule, if the model is a pipeline of several stages.
+    _pipeline: PipelineParallel | None = None
+    #: Whether a forward pass holds collectives between data ranks, so that fillers must really run.
+    _runs_fillers = False
+    #: The scaler of ``strategy.train_step`` in fp16. An Engine of its own scales the loss through ``losses.scale``.
+    _scaler: paddle.amp.GradScaler | None = None
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def as_scalar(self, value: Tensor | float) -> Tensor:
+        if not isinstance(value, Tensor):
+            return paddle.full([], value, "float32")
+        value = value.reshape([]) if value.ndim else value
+        return value if value.dtype in (paddle.float32, paddle.float64) else value.astype("float32")
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        device = paddle.get_device()
+        return tensor if device == "cpu" else tensor.to(device)
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    @property
+    def needs_fillers(self) -> bool:
+        return self._runs_fillers or self._pipeline is not None  # a pipeline's predictions are gathered in each pass
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        """Data ranks meet only in the update, so a rank that is short of data can leave out its fillers."""
+        real = [micro for micro in micro_batches if self._runs_fillers or not micro.is_filler]
+        if self._pipeline is None:
+            return super().run_micro_batches(real, is_training)
+        group.wait_for_slow_ranks()
+        if real:
+            with self.autocast():
+                pipeline.run(
+                    self._pipeline,
+                    [micro.rows for micro in real],
+                    lambda number: self.losses.inputs_for(self.model, real[number]),
+                    lambda number, output: self.losses.of_output(self.model, output, real[number]),
+                    is_training,
+                    self._scaler,
+                )
+
+    def add_gradients(self, loss: Tensor) -> None:
+        if not loss.stop_gradient:  # on this rank, the batch may have passed through frozen layers only
+            loss.backward()
+
+    def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
+        return group.sum_over_ranks(values)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        if self._groups.size > 1:  # evaluate the model that is saved and exported, which is the first data rank's
+            group.wait_for_slow_ranks()
+            self._groups.broadcast(layout.running_statistics(self.model))
+        modes = [(layer, layer.training) for layer in self.model.sublayers(include_self=True)]
+        self.model.eval()
+        try:
+            with paddle.no_grad():
+                yield
+        finally:
+            if modes[0][1]:
+                self.model.train()  # which also sets a global flag that some operators read
+            for layer, was_training in modes:
+                layer.training = was_training
+
+    def peak_memory(self) -> int:
+        if paddle.get_device().startswith("gpu"):
+            return int(paddle.device.cuda.max_memory_allocated())
+        return super().peak_memory()
+
+    def is_stream(self, dataset: object) -> bool:
+        return isinstance(dataset, paddle.io.IterableDataset) or super().is_stream(dataset)
+
+    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.indexed(dataset, indices, seed, options)
+
+    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
+        return loaders.stream(dataset, batch_size, seed, options)
+
+    def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
+        kind, _, number = paddle.get_device().partition(":")
+        index = int(number or 0)
+
+        def get_state() -> bytes:
+            return pickle.dumps(paddle.get_rng_state()[index])
+
+        def set_state(state: bytes) -> None:
+            states = list(paddle.get_rng_state())
+            states[index] = pickle.loads(state)
+            paddle.set_rng_state(states)
+
+        own = distcore.RandomGenerator(get_state, set_state, paddle.seed)
+        return {**super().random_generators(), f"paddle_{kind}": own}

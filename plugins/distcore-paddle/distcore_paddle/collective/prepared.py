@@ -1,0 +1,166 @@
+"""``strategy.prepare``, which gives fleet's own wrappers, and ``strategy.train_step``, which is an Engine's step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParallel
+
+import distcore
+from distcore_paddle.collective import layout
+from distcore_paddle.collective.data_parallel import DataParallelGroups
+from distcore_paddle.collective.engine import Engine
+from distcore_paddle.collective.settings import keys_beyond_the_engine
+from distcore_paddle.collective.update import Updater
+from distcore_paddle.collective.workarounds import optimizers, pipeline, tensors, wrappers
+from distcore_paddle.options import PaddlePlan
+from distcore_paddle.workarounds import sparse
+
+Tensors = Tensor | tuple[Tensor, ...]
+
+
+def make_scaler() -> paddle.amp.GradScaler:
+    scaler = paddle.amp.GradScaler()
+    return fleet.distributed_scaler(scaler) if paddle.distributed.get_world_size() > 1 else scaler
+
+
+def prepare(plan: PaddlePlan, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None) -> tuple[Any, Any]:
+    if plan.parallel.pipeline_stage > 1:
+        layout.require_pipeline_layer(model, plan)
+    model.clear_gradients(set_to_zero=False)  # the gradients of a trial pass would go into the first step
+    if paddle.get_device() == "cpu":
+        sparse.densify_gradients(optimizer)
+    if any(parameter.dtype in tensors.HALF_PRECISION for parameter in model.parameters()):
+        optimizers.keep_master_weights(optimizer)
+    if plan.gradient_clipping is not None:
+        optimizers.set_clipping(optimizer, plan.gradient_clipping)
+    if plan.precision == "bf16":
+        model, optimizer = paddle.amp.decorate(model, optimizer, level="O2", dtype="bfloat16", master_weight=True)
+    if plan.precision != "fp32":
+        setattr(model, "forward", _with_autocast(model.forward, is_bf16=plan.precision == "bf16"))  # noqa: B010
+    if plan.world_size == 1:  # here fleet 3.3 accepts only a PipelineLayer, and earlier versions wrap nothing
+        return model, optimizer
+    groups = fleet.get_hybrid_communicate_group()
+    if plan.parallel.zero_stage > 1 and plan.layout.size("shard") > 1:
+        model, optimizer, _ = paddle.distributed.sharding.group_sharded_parallel(
+            model,
+            optimizer,
+            level="os_g" if plan.parallel.zero_stage == 2 else "p_g_os",
+            scaler=scaler,
+            group=groups.get_sharding_parallel_group(),
+            dp_group=groups.get_data_parallel_group() if plan.layout.size("replicate") > 1 else None,
+            offload=plan.parallel.offload == "cpu",
+        )
+        return model, optimizer
+    if plan.parallel.pipeline_stage == 1 and isinstance(model, PipelineLayer):
+        model = nn.Sequential(model)  # or fleet would not average its gradients
+    model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+    if plan.layout.size("shard") > 1:
+        wrappers.guard_sharded_state(optimizer, groups.get_sharding_parallel_rank())
+    if plan.parallel.pipeline_stage > 1:
+        wrappers.guard_stage_state(model)
+    return model, optimizer
+
+
+def _with_autocast(forward: Callable[..., object], is_bf16: bool) -> Callable[..., object]:
+    def cast(*arguments: object, **keywords: object) -> object:
+        with paddle.amp.auto_cast(level="O2" if is_bf16 else "O1", dtype="bfloat16" if is_bf16 else "float16"):
+            return forward(*arguments, **keywords)
+
+    return cast
+
+
+def engine_for(
+    strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
+) -> PreparedEngine:
+    strategy, plan = copy.copy(strategy), strategy.plan
+    # train_step() takes a share of any size, whereas an Engine refuses one that exceeds the config's.
+    strategy.plan = dataclasses.replace(plan, batch=plan.batch.replace(micro_size=None))
+    if scaler or keys_beyond_the_engine(plan):
+        return FleetSteppedEngine(strategy, model, optimizer, scaler)
+    return PreparedEngine(strategy, model, optimizer, scaler)
+
+
+class PreparedEngine(Engine):
+    """An Engine for a model and an optimizer that ``prepare`` has already laid out."""
+
+    def __init__(
+        self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
+    ) -> None:
+        self._wrapped_model, self._wrapped_optimizer, self._scaler = model, optimizer, scaler
+        self._share_loss = 0.0
+        super().__init__(strategy, model)
+
+    def build(self, model: object, make_optimizer: object) -> None:
+        self._hold(wrappers.inner_model(self._wrapped_model))
+        self._pipeline = self._wrapped_model if isinstance(self._wrapped_model, PipelineParallel) else None
+        self.optimizer = optimizer = wrappers.inner_optimizer(self._wrapped_optimizer)
+        self._updater = Updater(optimizer, self._groups, shards=wrappers.shards_of(self._wrapped_optimizer))
+
+    def _adopt_parameters(self) -> None:
+        pass
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()  # prepare() has put it into the model's forward
+
+    def train_step(self, inputs: Tensors, labels: Tensors, loss_fn: Callable[[Any, Any], Tensor] | None) -> float:
+        if self._pipeline is not None:
+            self.model.train()  # as fleet's train_batch() does, after its eval_batch() has left eval mode on
+            loss_fn = pipeline.loss_function_of(self._pipeline) or loss_fn
+            labels = labels[0] if isinstance(labels, tuple) and len(labels) == 1 else labels
+        if loss_fn is None:
+            raise TypeError("train_step() needs loss_fn, unless the model is a PipelineLayer that has one")
+        self.losses.function = lambda model, inputs, labels: loss_fn(model(*inputs), labels)
+        self.step(inputs if isinstance(inputs, tuple) else (inputs,), labels)
+        return self._share_loss
+
+    def global_sums(self) -> tuple[float, float, float]:
+        """Also find this data rank's own mean loss, which in a pipeline only the last stage has."""
+        total, weight, samples = self.losses.take()
+        own, shares = 2 * (self.strategy.data_rank or 0), [0.0] * 2 * self._groups.size
+        shares[own : own + 2] = total, weight
+        total, weight, samples, *shares = self.sum_over_ranks([total, weight, samples, *shares])
+        self._share_loss = shares[own] / shares[own + 1]
+        return total, weight, samples
+
+
+class FleetSteppedEngine(PreparedEngine):
+    """For the layouts and the loss scaler that only fleet's wrappers implement, all of which need an accelerator."""
+
+    def build(self, model: object, make_optimizer: object) -> None:
+        self._pipeline = self._wrapped_model if isinstance(self._wrapped_model, PipelineParallel) else None
+        self.model = wrappers.inner_model(self._pipeline) if self._pipeline else self._wrapped_model
+        self.optimizer, self._groups = self._wrapped_optimizer, DataParallelGroups(self.strategy.plan)
+        self._runs_fillers, self._steps_to_check = True, 0
+
+    def _begin_step(self) -> None:
+        pass
+
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        # The wrappers' gradients cannot be rescaled afterwards, so the global batch's size is found first.
+        (rows,) = self.sum_over_ranks([sum(micro.rows for micro in micro_batches if not micro.is_filler)])
+        self.losses.expected = rows * self._groups.size / self.strategy.plan.world_size
+        if isinstance(self.model, paddle.DataParallel):
+            with self.model.no_sync():
+                super().run_micro_batches(micro_batches[:-1], is_training)
+            micro_batches = micro_batches[-1:]
+        super().run_micro_batches(micro_batches, is_training)
+
+    def add_gradients(self, loss: Tensor) -> None:
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
+
+    def apply_gradients(self, scale: float) -> float:
+        if self._scaler:
+            self._scaler.step(self._wrapped_optimizer)
+            self._scaler.update()
+        else:
+            self._wrapped_optimizer.step()
+        self._wrapped_optimizer.clear_grad()
+        return 0.0  # fleet does not give the norm, and train_step() does not report it

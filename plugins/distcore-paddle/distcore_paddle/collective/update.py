@@ -1,0 +1,142 @@
+"""One update of the weights, from the gradients that each rank has accumulated.
+
+fleet's wrappers fix the set of trainable parameters when they are made, require every rank to use all of them, and
+under sharding refuse parameter groups. So the gradients are summed here, once a step, with fleet's groups.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import paddle
+from paddle import Tensor
+from paddle.optimizer import Optimizer
+
+import distcore
+from distcore_paddle.collective import group
+from distcore_paddle.collective.data_parallel import DataParallelGroups
+from distcore_paddle.collective.workarounds import optimizers, tensors
+
+
+class Updater:
+    """Sums, clips and applies gradients.
+
+    An optimizer makes state only for parameters that have a gradient, so freeing the others' gradients shards it.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        groups: DataParallelGroups,
+        *,
+        max_norm: float | None = None,
+        shards: Mapping[int, Sequence[Tensor]] | None = None,
+        counted_elsewhere: Iterable[Tensor] = (),
+    ) -> None:
+        """``shards`` is fleet's assignment of parameters to sharding ranks, if it has made one."""
+        self._optimizer, self._groups, self._max_norm = optimizer, groups, max_norm
+        self._fleet_parameters = [each for share in shards.values() for each in share] if shards else None
+        self._counted_elsewhere = {id(parameter) for parameter in counted_elsewhere}
+        self._owners = {id(each): rank for rank, share in (shards or {}).items() for each in share}
+        self._loads = [0] * groups.shard_size
+        #: The parameters that have ever had a gradient. As after Paddle's ``clear_grad()``, theirs is zero in a step
+        #: that does not use them, so momentum and weight decay go on.
+        self._used: set[int] = set()
+        #: Those whose gradient is sparse. An empty sparse gradient has no rows, so they get no zeros.
+        self._sparse: set[int] = set()
+
+    def parameters(self) -> list[Tensor]:
+        return self._fleet_parameters or optimizers.parameters_of(self._optimizer)
+
+    def has_been_used(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._used
+
+    def owns(self, parameter: Tensor) -> bool:
+        return self._owners.get(id(parameter)) == self._groups.shard_rank
+
+    def restart(self, used: Sequence[Tensor]) -> None:
+        """Forget the steps so far, and take these parameters as the ones that have had a gradient."""
+        self._assign_owners(used)
+        self._used = {id(parameter) for parameter in used}
+
+    def _assign_owners(self, parameters: Iterable[Tensor]) -> None:
+        """The largest goes first, to the rank that has least. Every rank makes the same choices."""
+        new = [parameter for parameter in parameters if id(parameter) not in self._owners]
+        for parameter in sorted(new, key=lambda each: -math.prod(each.shape)):
+            owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
+            self._loads[owner] += math.prod(parameter.shape)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.clear_gradient(False)
+
+    def apply(self, scale: float) -> float:
+        """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Give that norm."""
+        with paddle.no_grad():
+            owned = self._sum_gradients()
+            own = [parameter for parameter, owner in owned if owner == self._groups.shard_rank]
+            scale /= self._groups.size
+            norm = self._norm(own) * scale
+            if math.isfinite(norm):
+                factor = self._max_norm / norm if self._max_norm is not None and norm > self._max_norm else 1.0
+                for parameter in own:
+                    total = scale * factor if _is_clipped(parameter) else scale
+                    if total != 1.0:
+                        tensors.scale_gradient(parameter, total)
+                optimizers.step(self._optimizer)
+                self._groups.share_updates(owned)
+                self._used.update(id(parameter) for parameter, _ in owned)
+        self.clear_gradients()
+        return norm
+
+    def _sum_gradients(self) -> list[tuple[Tensor, int]]:
+        """Give each parameter that this step updates, with its owner. A rank that did not use it adds zeros."""
+        trainable = [parameter for parameter in self.parameters() if not parameter.stop_gradient]
+        has_gradient = self._groups.on_any_rank([parameter.grad is not None for parameter in trainable])
+        updated = [each for each, flag in zip(trainable, has_gradient, strict=True) if flag or self.has_been_used(each)]
+        self._assign_owners(updated)
+        for parameter in updated:
+            if parameter.grad is None:
+                if id(parameter) not in self._sparse:
+                    parameter.grad = paddle.zeros_like(parameter)
+            elif parameter.grad.is_selected_rows():
+                if self._groups.size > 1:
+                    raise distcore.DistcoreError(
+                        f"{parameter.name} has a sparse gradient, which Paddle cannot average; pass sparse=False"
+                    )
+                self._sparse.add(id(parameter))
+        owned = [(parameter, self._owners[id(parameter)]) for parameter in updated if parameter.grad is not None]
+        self._groups.sum_gradients(owned)
+        return owned
+
+    def _norm(self, own: Sequence[Tensor]) -> float:
+        """The norm over all shards and stages. A parameter with ``need_clip=False`` counts only if it is not finite."""
+        squares = [
+            tensors.squared_norm(tensors.gradient_of(parameter)) * float(_is_clipped(parameter))
+            for parameter in own
+            if self._groups.is_first_replica and id(parameter) not in self._counted_elsewhere
+        ]
+        (total,) = group.sum_over_ranks([float(paddle.stack(squares).sum()) if squares else 0.0])
+        return math.sqrt(total)
+
+
+def _is_clipped(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "need_clip", True))
+
+
+class LossScale:
+    """fp16's dynamic loss scale, with the defaults of ``paddle.amp.GradScaler``."""
+
+    _GROWTH_INTERVAL = 2000
+
+    def __init__(self, value: float = 2.0**16, good_steps: int = 0) -> None:
+        self.value, self.good_steps = value, good_steps
+
+    def update(self, is_finite: bool) -> None:
+        self.good_steps = self.good_steps + 1 if is_finite else 0
+        if not is_finite:
+            self.value = max(self.value / 2, 1.0)
+        elif self.good_steps == self._GROWTH_INTERVAL:
+            self.value, self.good_steps = self.value * 2, 0

@@ -1,0 +1,122 @@
+"""An optimizer's parameters, clipping, schedule and state, all of which Paddle keeps private. Paddle 3.0 to 3.3.
+
+``state_dict()`` is public, but its keys are generated names such as ``linear_3.w_0_moment1_0``, which depend on how
+many layers the process has made before. They differ between pipeline stages, and after any change to the script.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+
+import distcore
+from distcore_paddle.workarounds import replace
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Every parameter, including those of groups that were added later."""
+    entries: list[Any] = optimizer._param_groups or []
+    return [each for entry in entries for each in (entry["params"] if isinstance(entry, dict) else [entry])]
+
+
+def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
+    rate = optimizer._learning_rate
+    return rate if isinstance(rate, LRScheduler) else None
+
+
+def step(optimizer: Optimizer) -> None:
+    """``step()`` fails on a rank that has no parameters, which must still take part in fleet's clipping."""
+    if parameters_of(optimizer):
+        optimizer.step()
+    elif optimizer._grad_clip is not None:
+        optimizer._grad_clip([])
+
+
+def is_lazy(optimizer: Optimizer) -> bool:
+    """Whether it updates only the rows that a sparse gradient has."""
+    return any(group.get("lazy_mode") for group in _groups(optimizer)) or getattr(optimizer, "_lazy_mode", False)
+
+
+def keep_master_weights(optimizer: Optimizer) -> None:
+    """Update half-precision parameters through fp32 copies, where the optimizer can."""
+    if hasattr(optimizer, "_multi_precision"):
+        replace(optimizer, "_multi_precision", True)
+
+
+def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    entries: list[Any] = optimizer._param_groups or []
+    return [entry for entry in entries if isinstance(entry, dict)]
+
+
+def _own_clips(optimizer: Optimizer) -> list[object]:
+    clips = [group.get("grad_clip") for group in _groups(optimizer)] or [optimizer._grad_clip]
+    return [clip for clip in clips if clip is not None]
+
+
+def _set_clip(optimizer: Optimizer, clip: paddle.nn.ClipGradByGlobalNorm | None) -> None:
+    replace(optimizer, "_grad_clip", clip)
+    optimizer._default_dict["grad_clip"] = clip
+    for group in _groups(optimizer):
+        group["grad_clip"] = clip
+
+
+def _refuse_another_clip(optimizer: Optimizer, norm: float) -> None:
+    for clip in _own_clips(optimizer):
+        if not (isinstance(clip, paddle.nn.ClipGradByGlobalNorm) and clip.clip_norm == norm):
+            message = f"gradient_clipping is {norm}, but the optimizer has a grad_clip of its own"
+            finding = distcore.Finding.error("conflicting-keys", "gradient_clipping", message, "remove one of them")
+            raise distcore.ConfigError(finding)
+
+
+def set_clipping(optimizer: Optimizer, norm: float) -> None:
+    """Make the optimizer clip by itself. Paddle accepts clipping only when an optimizer is made."""
+    _refuse_another_clip(optimizer, norm)
+    if len(_groups(optimizer)) > 1:
+        message = "Paddle clips each group of parameters by itself, so there is no global norm"
+        hint = "use strategy.engine(), or give the optimizer one list of parameters"
+        raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "gradient_clipping", message, hint))
+    _set_clip(optimizer, paddle.nn.ClipGradByGlobalNorm(norm))
+
+
+def take_over_clipping(optimizer: Optimizer, norm: float | None, is_split: bool) -> float | None:
+    """Give the global norm that the caller must clip to, and stop the optimizer from doing so as well.
+
+    ``is_split`` says that each rank updates only some parameters, so that the optimizer's own norm would be wrong.
+    """
+    if norm is not None:
+        _refuse_another_clip(optimizer, norm)
+    else:
+        clips = [clip for clip in _own_clips(optimizer) if isinstance(clip, paddle.nn.ClipGradByGlobalNorm)]
+        if not (clips and is_split):
+            return None
+        if len(_groups(optimizer)) > 1:
+            message = "ClipGradByGlobalNorm clips each group of parameters by itself, and the ranks split those groups"
+            hint = "remove grad_clip, and set gradient_clipping in the config"
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "make_optimizer", message, hint))
+        norm = clips[0].clip_norm
+    _set_clip(optimizer, None)
+    return norm
+
+
+def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """The parameter's accumulators by their kind, such as ``moment1``."""
+    return {kind: each[parameter.name] for kind, each in optimizer._accumulators.items() if parameter.name in each}
+
+
+def set_state(optimizer: Optimizer, parameter: Tensor, state: Mapping[str, Tensor]) -> None:
+    """Replace the parameter's accumulators. The optimizer makes any that are missing at its next step."""
+    current = state_of(optimizer, parameter)
+    for kind in current.keys() - state.keys():
+        del optimizer._accumulators[kind][parameter.name]
+        optimizer._already_create_accumulator.discard(parameter.name)
+    for kind, value in state.items():
+        if kind in current:
+            current[kind].set_value(value)
+        else:
+            value.name = paddle.utils.unique_name.generate(f"{parameter.name}_{kind}")
+            optimizer._accumulators[kind][parameter.name] = value

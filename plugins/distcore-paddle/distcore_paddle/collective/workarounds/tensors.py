@@ -1,0 +1,47 @@
+"""Changes to parameters and gradients that Paddle has no public way to make in place. Paddle 3.0 to 3.3."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor, nn
+
+from distcore_paddle.workarounds import replace
+
+HALF_PRECISION = (paddle.float16, paddle.bfloat16)
+
+
+def cast_to_fp32(parameter: Tensor) -> None:
+    """``Layer.to`` would also cast the frozen parameters, and float64 ones."""
+    cast = parameter.detach().astype("float32")  # named, since get_tensor() does not keep it alive
+    parameter.value().get_tensor()._share_data_with(cast.value().get_tensor())
+
+
+def use_dense_gradients(model: nn.Layer) -> list[str]:
+    """Give every sparse Embedding a dense gradient, which the ranks can average. The result is their names."""
+    layers = model.named_sublayers(include_self=True)
+    sparse = {name: layer for name, layer in layers if isinstance(layer, nn.Embedding) and layer._sparse}
+    for layer in sparse.values():
+        replace(layer, "_sparse", False)
+    return list(sparse)
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    assert parameter.grad is not None
+    return parameter.grad
+
+
+def squared_norm(gradient: Tensor) -> Tensor:
+    if gradient.is_selected_rows():
+        gradient = paddle.nn.clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
+    if gradient.dtype != paddle.float32:
+        gradient = gradient.astype("float32")
+    squared: Tensor = paddle.nn.clip._squared_l2_norm(gradient)
+    return squared.reshape([])
+
+
+def scale_gradient(parameter: Tensor, factor: float) -> None:
+    gradient = gradient_of(parameter)
+    if gradient.is_selected_rows():  # which has no operator that works in place
+        parameter.grad = paddle.scale(gradient, factor)
+    else:
+        gradient.scale_(factor)

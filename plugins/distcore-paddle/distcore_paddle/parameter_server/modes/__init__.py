@@ -1,0 +1,1 @@
+"""How each parameter-server mode takes steps, behind ``Trainer``."""
