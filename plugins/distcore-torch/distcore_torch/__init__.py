@@ -65,6 +65,15 @@ def distcore_formats() -> list[type[distcore.Format]]:
 
 
 @distcore.hookimpl
+def distcore_check(plan: distcore.Plan) -> list[distcore.Finding]:
+    if not {"run", "submit"} & set(sys.argv[1:2]):  # only those commands name a script
+        return []
+    from distcore_torch.accelerate.overrides import check_script
+
+    return check_script(plan, sys.argv)
+
+
+@distcore.hookimpl
 def distcore_before_fork() -> list[distcore.Finding]:
     if "torch" not in sys.modules:
         return []

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
 
 class EngineStrategy(ProcessGroupStrategy):
     """A backend that has an Engine."""
+
+    @classmethod
+    def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
+        from distcore_torch.accelerate.overrides import rank_variables
+
+        variables = rank_variables(cls(plan, environment))
+        return [replace(each, env={**variables, **each.env}) for each in super().processes(plan, environment)]
 
     @abstractmethod
     def engine_class(self) -> type[Engine]:
