@@ -33,6 +33,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.functional import mse_loss
 
 import distcore
+from distcore_torch import TorchStrategy
 
 RANKS, WIDTH, BLOCKS, ROWS, CLIP = 2, 384, 4, 512, 0.1
 LAYOUTS = {
@@ -42,7 +43,7 @@ LAYOUTS = {
     "Tensor parallel": {"model_parallel": 2},
     "Pipeline": {"pipeline_stage": 2},
 }
-Step = Callable[[Any, Any], float]
+Step = Callable[[torch.Tensor, torch.Tensor], float]
 
 
 class Block(nn.Module):
@@ -50,17 +51,17 @@ class Block(nn.Module):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.down(self.up(x).relu())
 
 
-def build() -> Any:
+def build() -> nn.Sequential:
     torch.manual_seed(0)
     return nn.Sequential(*(Block() for _ in range(BLOCKS)))
 
 
-def through_engine(layout: str, strategy: Any) -> Step:
-    return strategy.prepare(
+def through_engine(layout: str, strategy: TorchStrategy) -> Step:
+    return strategy.engine(
         build(),
         lambda model: torch.optim.AdamW(model.parameters()),
         lambda model, x, y: mse_loss(model(x), y),
@@ -69,7 +70,7 @@ def through_engine(layout: str, strategy: Any) -> Step:
     ).step
 
 
-def direct(layout: str, strategy: Any) -> Step:
+def direct(layout: str, strategy: TorchStrategy) -> Step:
     if layout == "Pipeline":
         return direct_pipeline()
     model, mesh = build(), init_device_mesh("cpu", (RANKS,))
@@ -85,7 +86,7 @@ def direct(layout: str, strategy: Any) -> Step:
     else:
         optimizer = torch.optim.AdamW(model.parameters())
 
-    def step(inputs: Any, targets: Any) -> float:
+    def step(inputs: torch.Tensor, targets: torch.Tensor) -> float:
         total = torch.zeros(())
         for number, (x, y) in enumerate(zip(inputs.chunk(2), targets.chunk(2), strict=True)):
             with model.no_sync() if number == 0 and hasattr(model, "no_sync") else nullcontext():
@@ -107,8 +108,8 @@ def direct_pipeline() -> Step:
     schedule = Schedule1F1B(PipelineStage(model, rank, RANKS, torch.device("cpu")), 2, mse_loss)
     optimizer = torch.optim.AdamW(model.parameters())
 
-    def step(inputs: Any, targets: Any) -> float:
-        losses: list[Any] = []
+    def step(inputs: torch.Tensor, targets: torch.Tensor) -> float:
+        losses: list[torch.Tensor] = []
         schedule.step(inputs) if rank == 0 else schedule.step(target=targets, losses=losses, return_outputs=False)
         norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
         sums = torch.tensor([norm**2, sum(loss.item() for loss in losses) / 2])
@@ -121,12 +122,12 @@ def direct_pipeline() -> Step:
     return step
 
 
-def batch_for(strategy: Any) -> Any:
+def batch_for(strategy: TorchStrategy) -> torch.Tensor:
     data = torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(1))
     return data.chunk(strategy.plan.parallel.data_parallel, dim=1)[strategy.data_rank]
 
 
-def step_times(layout: str, strategy: Any, rounds: int, clock: Callable[[], float]) -> list[float]:
+def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callable[[], float]) -> list[float]:
     """Each side's median in seconds, and the median of their ratios."""
     sides, batch, samples = [direct(layout, strategy), through_engine(layout, strategy)], batch_for(strategy), []
     for number in range(rounds + 2):
@@ -142,7 +143,7 @@ def step_times(layout: str, strategy: Any, rounds: int, clock: Callable[[], floa
     return [statistics.median(column) for column in zip(*samples[2:], strict=True)]
 
 
-def peak_memory(layout: str, strategy: Any, side: Callable[[str, Any], Step]) -> float:
+def peak_memory(layout: str, strategy: TorchStrategy, side: Callable[[str, TorchStrategy], Step]) -> float:
     def mebibytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 

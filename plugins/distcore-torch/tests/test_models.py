@@ -159,8 +159,8 @@ def test_a_skipped_step_leaves_the_weights_the_optimizer_and_the_scheduler(is_fu
         engine.step(torch.ones(4, 2))
         before = engine.full_state()
         with pytest.warns(distcore.DistcoreWarning, match="step 2 was skipped"):
-            engine.step(torch.full((4, 2), torch.inf))
-            assert not math.isfinite(engine.grad_norm)
+            _, norm = engine.step(torch.full((4, 2), torch.inf)), engine.grad_norm
+        assert not math.isfinite(norm)
         assert weight_difference(engine.full_state(), before) == 0
     assert [state["step"] for state in engine.optimizer.state.values()] == [1, 1]
     assert (engine.scheduler.last_epoch, engine.optimizer.param_groups[0]["lr"]) == (1, 0.05)

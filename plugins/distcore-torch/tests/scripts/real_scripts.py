@@ -1,5 +1,6 @@
 """What real scripts do beyond one model and one loop, on two ranks: metrics, several models, and compiling."""
 
+import itertools
 import sys
 import warnings
 from functools import partial
@@ -76,10 +77,10 @@ def counted_samples(layout):
     with strategy_in(layout, batch={"global_size": 8, "micro_size": 2}) as strategy:
         engine, dataset = strategy.engine(mlp, sgd, loss_fn), TensorDataset(x, torch.arange(9))
         engine.evaluate([dataset[:]] * (strategy.data_rank == strategy.plan.layout.size("data") - 1))
-        evaluated, seen[:] = sorted(sum(strategy.all_gather(seen), [])), []
+        evaluated, seen[:] = sorted(itertools.chain(*strategy.all_gather(seen))), []
         for batch in engine.batches(dataset, shuffle=False):
             engine.step(*batch)
-        trained = sorted(sum(strategy.all_gather(seen), []))
+        trained = sorted(itertools.chain(*strategy.all_gather(seen)))
         for part in (x[:8], x[8:]):
             descend(expected, loss_fn(expected, part, torch.zeros(0)))
         return {"evaluated": evaluated, "trained": trained, "distance": against(engine, expected, mlp())}
