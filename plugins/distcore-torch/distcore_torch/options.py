@@ -13,20 +13,21 @@ class TorchOptions(distcore.Options):
     """How the Engine uses torch's own machinery."""
 
     compile: bool = Field(
-        False, description="Compile each unit with `torch.compile`, or the whole model if it has no units."
+        default=False, description="Compile each unit with `torch.compile`, or the whole model if it has no units."
     )
     cast_parameters: bool | None = Field(
-        None,
+        default=None,
         description="FSDP2: gather parameters in the job's `precision`, which halves their traffic and memory. "
         "It is on by default in bf16. With `false` only autocast applies, as in every other layout.",
     )
     units: tuple[str, ...] = Field(
-        (), description="The names of the module classes to shard one by one, where the script passes no `units`."
+        default=(),
+        description="The names of the module classes to shard one by one, where the script passes no `units`.",
     )
-    recompute: bool = Field(False, description="Recompute the units' activations, as `recompute=True` does.")
-    schedule: Literal["1f1b", "gpipe"] = Field("1f1b", description="The order of a pipeline's passes.")
+    recompute: bool = Field(default=False, description="Recompute the units' activations, as `recompute=True` does.")
+    schedule: Literal["1f1b", "gpipe"] = Field(default="1f1b", description="The order of a pipeline's passes.")
     find_unused_parameters: bool = Field(
-        False, description="Not needed: with either value, a step may leave any parameter without a gradient."
+        default=False, description="Not needed: with either value, a step may leave any parameter without a gradient."
     )
 
     def casts_parameters(self, plan: distcore.Plan) -> bool:

@@ -41,7 +41,7 @@ def compile_losses(model: nn.Module) -> None:
     """A Transformers model computes its loss outside its units, on the largest tensor of the step."""
     for module in model.modules():
         if isinstance(getattr(type(module), "loss_function", None), property) and getattr(module, "loss_type", None):
-            module.loss_function = torch.compile(module.loss_function)  # type: ignore[assignment]
+            module.loss_function = torch.compile(module.loss_function)  # type: ignore[assignment, arg-type]
 
 
 def without_empty_cache(forward: Callable[..., object], /, *arguments: object, **keywords: object) -> object:

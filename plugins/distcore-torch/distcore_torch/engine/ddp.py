@@ -31,7 +31,7 @@ class _ReachWithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(context: torch.autograd.function.FunctionCtx, *_: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * len(context.needs_input_grad)  # type: ignore[attr-defined]
+        return tuple(None for _ in context.needs_input_grad)  # type: ignore[attr-defined]
 
 
 class Replicated:

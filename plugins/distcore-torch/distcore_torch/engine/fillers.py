@@ -119,7 +119,7 @@ class Fillers:
             dist.send_object_list([file.getvalue()], rank, self._strategy._group(), torch.device("cpu"))
 
     def _receive(self, rank: int) -> tuple[Any, ...]:
-        def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+        def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=self._strategy.device)
 
         received = [b""]

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -37,14 +37,14 @@ class FullySharded:
         self._placement, self._log, self._autocast, self._tensors_in = placement, log, autocast, tensors_in
         self._strategy, root = placement.strategy, placement.root
         self._is_pipeline = self._strategy.plan.parallel.pipeline_stage > 1
-        assert isinstance(root, FSDPModule)
-        self._root, self._units = root, [each for each in root.modules() if isinstance(each, FSDPModule)]
+        self._units = [each for each in root.modules() if isinstance(cast("object", each), FSDPModule)]
+        self._root = cast("FSDPModule", root)
         # Older versions lack the method. In a pipeline it would mix bf16 zeros with accumulated fp32 gradients.
         self._fills_in_unused = hasattr(root, "set_reduce_scatter_unused_params") and not (
             self._is_pipeline and placement.casts_parameters
         )
         if self._fills_in_unused:
-            root.set_reduce_scatter_unused_params(True)
+            self._root.set_reduce_scatter_unused_params(True)
         #: Whether the Engine is running the model, and will reshard it itself.
         self.is_in_pass = False
         #: Whether the ranks compare each unit before they gather it. That waits for the device, so it is done once.
@@ -87,7 +87,7 @@ class FullySharded:
 
     def reshard(self) -> None:
         for unit in self._units:
-            unit.reshard()
+            cast("FSDPModule", unit).reshard()
 
     def refresh_gradient_types(self) -> None:
         internals.refresh_gradient_types(self._units)

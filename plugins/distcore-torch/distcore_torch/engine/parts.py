@@ -110,12 +110,12 @@ class Stage(nn.Module):
 
 
 def _recomputing(
-    forward: Callable[..., object], norms: Sequence[nn.Module], /, *arguments: object, **keywords: object
+    forward: Callable[..., object], norms: Sequence[nn.Module], /, *arguments: object, **keywords: Any
 ) -> object:
     """The second run leaves the running statistics of ``norms`` alone."""
     if not torch.is_grad_enabled():
         return forward(*arguments, **keywords)
-    contexts = {"context_fn": lambda: (nullcontext(), preserved_buffers(norms))} if norms else {}
+    contexts: dict[str, Any] = {"context_fn": lambda: (nullcontext(), preserved_buffers(norms))} if norms else {}
     return checkpoint(forward, *arguments, use_reentrant=False, **contexts, **keywords)
 
 

@@ -92,9 +92,10 @@ class Updater:
         """A frozen matrix was left in half precision, in which most of its updates would be rounded away."""
         for parameter in self._copies:
             if parameter.requires_grad and precision.is_half(parameter):
+                name = self._placement.name_of[parameter]
                 if is_spread(parameter):
                     raise distcore.DistcoreError(
-                        f"{self._placement.name_of[parameter]} was sharded in {parameter.dtype} since it was frozen, "
+                        f"{name} was sharded in {parameter.dtype} since it was frozen, "
                         "and cannot be trained so; convert it with float() before you make the engine"
                     )
                 gradient, parameter.grad, parameter.data = parameter.grad, None, parameter.data.float()

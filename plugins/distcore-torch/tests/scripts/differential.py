@@ -49,7 +49,7 @@ def drawn(seed):
     parallel = LAYOUTS[seed % len(LAYOUTS)]
     script = habits.draw(seed, without=NOT_IN_A_PIPELINE if "pipeline_stage" in parallel else ())
     if "pipeline_stage" in parallel:
-        parallel = {**parallel, "micro_batch_num": random.Random(seed).choice([1, 2])}
+        parallel = {**parallel, "micro_batch_num": random.Random(seed).choice([2, 4])}
     return compare(str(seed), script, parallel)
 
 
