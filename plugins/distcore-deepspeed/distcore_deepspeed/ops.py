@@ -1,4 +1,4 @@
-"""Keep DeepSpeed's compiling of C++ ops short, and free of endless waits.
+"""Shorten DeepSpeed's compilation of its C++ ops, and keep it from waiting for ever on a lock.
 
 DeepSpeed has no public switch for any of this, so the module reaches into its op builders and torch's build cache.
 """
@@ -15,17 +15,20 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import distcore
 
+if TYPE_CHECKING:
+    from deepspeed.ops.op_builder.builder import OpBuilder
+
 #: The releases whose NVMe sources are known to compile as one file.
 _JOINABLE = ("0.20.3",)
-#: Constants that several of those files have, each for itself.
+#: Static constants that several of those files define, and that would clash in one file.
 _PRIVATE_NAMES = re.compile(r"\b(c_library_name|c_block_size|c_io_queue_depth)\b")
 _BUILD_TIMEOUT = 1800
 _CACHE = "TORCH_EXTENSIONS_DIR"
-_FLAGS = ["-O0", "-fopenmp", "-w"]  # they wait for the disk, and DeepSpeed too builds async_io at -O0
+_FLAGS = ["-O0", "-fopenmp", "-w"]  # the ops are bound by the disk, and DeepSpeed builds async_io at -O0 too
 
 
 @functools.cache
@@ -39,22 +42,22 @@ def guard_builds() -> None:
         backend.build_shm_op = lambda: None
     build = OpBuilder.jit_load
 
-    def build_unblocked(builder: Any, *arguments: Any, **keywords: Any) -> Any:
+    def build_without_waiting(builder: OpBuilder, *arguments: object, **keywords: object) -> object:
         folder = _build_folder(builder.name)
-        with _locked(folder), _away_from_lock(folder):
+        with _locked(folder), _avoiding_torch_lock(folder):
             return build(builder, *arguments, **keywords)
 
-    OpBuilder.jit_load = build_unblocked
+    OpBuilder.jit_load = build_without_waiting  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
 def load_nvme_ops() -> None:
-    """Load async_io and pin_memory, compiled as one file: their 14 would each parse torch's headers again."""
+    """Load async_io and pin_memory, compiled as one file, so that torch's headers are parsed once, not 14 times."""
     import deepspeed
     from deepspeed.git_version_info import installed_ops
-    from deepspeed.ops import op_builder
 
-    builders = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
+    op_builder = importlib.import_module("deepspeed.ops.op_builder")  # it defines its builders at run time
+    builders: list[OpBuilder] = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
     is_built = any(installed_ops.get(each.name) or each.name in each._loaded_ops for each in builders)
     try:
         if deepspeed.__version__ in _JOINABLE and not is_built:
@@ -71,7 +74,7 @@ def load_nvme_ops() -> None:
         ) from error
 
 
-def _build_joined(builders: list[Any]) -> Path:
+def _build_joined(builders: list[OpBuilder]) -> Path:
     import torch
     from torch.utils import cpp_extension
 
@@ -97,7 +100,7 @@ def _build_joined(builders: list[Any]) -> Path:
     return folder / f"{name}.so"
 
 
-def _join(builders: list[Any]) -> str:
+def _join(builders: list[OpBuilder]) -> str:
     """The sources with each of their own headers pasted in once, since those have no include guards."""
     folders = [Path(builder.deepspeed_src_path(path)) for builder in builders for path in builder.include_paths()]
     headers = {header.name: header for folder in folders for header in folder.glob("*.h")}
@@ -132,7 +135,7 @@ def _build_folder(name: str) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """One process builds at a time. Unlike torch's ``lock`` file, this lock dies with its holder."""
+    """Let one process build at a time. Unlike torch's ``lock`` file, this lock is released when its holder dies."""
     filelock = importlib.import_module("filelock")  # comes with torch
 
     try:
@@ -146,8 +149,8 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _away_from_lock(folder: Path) -> Iterator[None]:
-    """Where torch's lock is there, build in a folder of our own: a job on another node may really be holding it."""
+def _avoiding_torch_lock(folder: Path) -> Iterator[None]:
+    """If torch's lock file exists, build in another folder. A job on another node may still hold that lock."""
     if not (folder / "lock").exists():
         yield
         return

@@ -82,6 +82,9 @@ def results(launch, tmp_path_factory):
     for name in ("stage 2", "stage 3", "pipeline"):
         cases[f"batch norm, {name}"] = ["batch_norm", {"config": LAYOUTS[name]}]
     cases["modules, stage 2"] = ["expert_modules", {"config": layout(2)}]
+    for stage in (2, 3):
+        cases[f"recurrent {stage}"] = ["recurrent", {"config": layout(stage, reduce_bucket_size=100)}]
+    cases["penalty"] = ["refusal", {"action": "recurrent", "config": layout(3), "has_penalty": True}]
     cases["modules, leaf"] = ["expert_modules", {"config": LEAF}]
     for kind, stage in (("outside", 2), ("late", 3)):
         cases[kind] = ["refusal", {"action": "unusual_optimizers", "config": layout(stage), "kind": kind}]
@@ -156,6 +159,15 @@ def test_stage_3_names_the_modules_that_differ(results, steps):
     for message in results[f"modules {steps}"]:
         assert "rank 0 reached 0.left where rank 1 reached 0.right" in message
         assert "leaf_module" in message
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_gradient_may_arrive_twice(results, stage):
+    assert results[f"recurrent {stage}"][0] < 1e-6
+
+
+def test_stage_3_explains_a_loss_that_uses_a_shard(results):
+    assert all("whole only while its module runs" in message for message in results["penalty"])
 
 
 def test_parameters_that_would_not_be_trained_are_refused(results):

@@ -84,10 +84,7 @@ class PipelineEngine(DeepSpeedEngine):
                 group["params"].append(placeholder)
             self._layer.register_parameter(f"filler_{index}", placeholder)
 
-    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        if is_training:
-            self._begin_step()
-            self._has_gradients = True
+    def _run_passes(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         # A batch may be any nest of values, so the stages take theirs from here, and DeepSpeed's loader gets a token.
         self._pending = deque(micro_batches)
         token = torch.zeros(1, dtype=torch.long, device=self.strategy.device)
@@ -97,6 +94,7 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _run_stage(self, stage: nn.Module, received: Activations) -> object:
         micro = self._current = self._pending.popleft()
+        inputs: tuple[object, ...]
         with self.autocast():
             if self._stage > 0:
                 inputs = (_AllUsed.apply(*received) if isinstance(received, tuple) else received,)

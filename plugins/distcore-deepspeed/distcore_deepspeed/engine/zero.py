@@ -22,7 +22,7 @@ from distcore_deepspeed.engine.config import engine_config, inference_config, re
 from distcore_deepspeed.guard.groups import Groups
 from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.internals import engine as driving
-from distcore_deepspeed.internals.shards import Shards, showing_shapes
+from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, is_on_nvme
 
 
@@ -65,13 +65,17 @@ class DeepSpeedEngine(distcore_torch.Engine):
             self._start(trainable).set_master_weights(unrounded)
         if self._shards:
             self._shards.show()
-            self.model.register_forward_pre_hook(lambda *_: self._before_forward(), prepend=True)
+            # A lambda, since copy.deepcopy(model) would copy the Engine along with a bound method.
+            self.model.register_forward_pre_hook(
+                torch.compiler.disable(lambda *_: self._before_forward()), prepend=True
+            )
 
-    @torch.compiler.disable
     def _before_forward(self) -> None:
-        """A pass without gradients leaves whole copies behind, which the script may have edited since."""
-        if self._shards and self._has_run_without_gradients and torch.is_grad_enabled():
-            self._shards.release_large()
+        """Keep the script's edits where it calls the model itself. A pass without gradients leaves whole copies."""
+        if self._shards and not self._has_gradients:
+            self._shards.keep_assignments()
+            if self._has_run_without_gradients and torch.is_grad_enabled():
+                self._shards.release_large()
         self._has_run_without_gradients = not torch.is_grad_enabled()
 
     def _place(self) -> nn.Module:
@@ -133,6 +137,15 @@ class DeepSpeedEngine(distcore_torch.Engine):
         if self._shards:
             self._shards.release_large()
 
+    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        if is_training:
+            self._begin_step()
+            self._has_gradients = True
+        self._run_passes(micro_batches, is_training)
+
+    def _run_passes(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
+        super().run_micro_batches(micro_batches, is_training)
+
     def autocast(self) -> AbstractContextManager[object]:
         if torch.is_grad_enabled():  # in the script's own loop, this is the last call before a forward pass
             self._begin_step()
@@ -140,6 +153,7 @@ class DeepSpeedEngine(distcore_torch.Engine):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        assert self.native.data_parallel_group is not None
         # Each data rank has gathered statistics of its own, and the first one's are those that are saved and exported.
         placing.share_buffers(self._module, self.native.data_parallel_group)
         with super().evaluating():
@@ -159,7 +173,8 @@ class DeepSpeedEngine(distcore_torch.Engine):
                 self._train_also(new)
             driving.discard_gradients(self.native)
         self._has_gradients = True
-        driving.backward(self.native, self._scale_loss(loss))
+        with explaining_shape_errors() if self._shards else nullcontext():
+            driving.backward(self.native, self._scale_loss(loss))
 
     def apply_gradients(self, scale: float) -> float:
         assert self._groups
@@ -212,13 +227,15 @@ class DeepSpeedEngine(distcore_torch.Engine):
     def full_state(self) -> dict[str, Any]:
         if self._guard:
             self._guard.keep_edits()
-        values = {parameter: self._whole(parameter) for parameter in self.model.parameters()}
+        elif self._shards:
+            self._shards.release()
+        values = {id(parameter): self._whole(parameter) for parameter in self.model.parameters()}
         if self._shards:
             self._shards.gather_small()
         state = self.model.state_dict(keep_vars=True)
         for name, value in state.items():
             if isinstance(value, torch.Tensor):
-                state[name] = values[value] if value in values else self._whole_buffer(value)
+                state[name] = values[id(value)] if id(value) in values else self._whole_buffer(value)
         return dict(state) if self.strategy.is_main else {}
 
     def _whole(self, parameter: nn.Parameter) -> torch.Tensor | None:

@@ -16,7 +16,14 @@ _CHUNK = 2**24
 class Edits:
     """It looks at the values, since an edit through ``.data`` leaves no other trace."""
 
-    def __init__(self, masters: Sequence[Master]) -> None:
+    def __init__(self, masters: Sequence[Master], is_sharded: bool) -> None:
+        #: Each parameter's memory, which the script replaces by assigning to ``.data``. ``Shards`` watches stage 3's.
+        self._homes = {
+            parameter: parameter.data
+            for master in masters
+            for parameter in master.slices
+            if not is_sharded and parameter is not master.tensor
+        }
         self._pairs = [
             (master.weights.data, master.tensor.data, master.is_flat)
             for master in masters
@@ -29,6 +36,9 @@ class Edits:
         self._fingerprints = [_fingerprint(weights) if is_flat else None for weights, _, is_flat in self._pairs]
 
     def keep(self) -> None:
+        for parameter, home in self._homes.items():
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home.copy_(parameter.data)
         for (weights, master, _), before in zip(self._pairs, self._fingerprints, strict=True):
             # The fingerprint saves a copy to an offloaded master, and spares what was written to the master itself.
             if before is None or not torch.equal(before, _fingerprint(weights)):

@@ -22,7 +22,8 @@ class Groups:
         self.trained: dict[nn.Parameter, str] = {}
         #: The indices of the groups that DeepSpeed was given, since it drops empty ones.
         self._given: list[int] = []
-        self._seen: set[torch.Tensor] = set()
+        #: The index of the group of each member, and of each tensor that DeepSpeed has put in their place.
+        self._group_of: dict[torch.Tensor, int] = {}
 
     def find_new(self, also: Collection[str] = ()) -> list[nn.Parameter]:
         """The members that have no master weights yet, and are trainable or are named in ``also``."""
@@ -30,16 +31,16 @@ class Groups:
         if len(groups) < len(self.members):
             raise distcore.DistcoreError("a group was removed from the optimizer; freeze its parameters instead")
         self.members += [[] for _ in groups[len(self.members) :]]
-        for members, group in zip(self.members, groups, strict=True):
+        for index, group in enumerate(groups):
             for parameter in group["params"]:
-                if parameter not in self._seen:
+                if parameter not in self._group_of:
                     self._require_in_model(parameter)
-                    self._seen.add(parameter)
-                    members.append(parameter)
-                elif parameter in self._names and parameter not in self.trained and parameter not in set(members):
+                    self._group_of[parameter] = index
+                    self.members[index].append(parameter)
+                elif self._group_of[parameter] != index:
                     raise distcore.DistcoreError(
-                        f"{self._names[parameter]} is in two of the optimizer's groups; it was there while it was "
-                        "frozen, so thaw it and leave out add_param_group"
+                        f"{self._names.get(parameter, 'a parameter')} is in two of the optimizer's groups; "
+                        "if it was there while it was frozen, thaw it and leave out add_param_group"
                     )
         return [
             each
@@ -74,7 +75,10 @@ class Groups:
             yield
         for parameter in frozen:
             parameter.requires_grad_(False)
-        self._seen = {*self._seen & self._names.keys(), *(p for g in self._optimizer.param_groups for p in g["params"])}
+        current = [group["params"] for group in self._optimizer.param_groups]
+        self._group_of = {
+            each: index for lists in (self.members, current) for index, one in enumerate(lists) for each in one
+        }
 
     @contextmanager
     def as_given(self) -> Iterator[None]:

@@ -61,14 +61,15 @@ class ZeroGuard:
         self.reduction = reduction_for(engine, strategy, list(self._names))
         self.shards = Shards(engine) if engine.zero_optimization_stage() == 3 else None
         self.state = OptimizerState(self.masters)
-        self._edits = Edits([] if self._is_on_nvme else self.masters)
+        self._edits = Edits([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
         driving.skip_non_finite_steps(engine)
         driving.copy_back_only_if(engine, self.state.is_stepped_whole)
-        self._take_step, engine._take_model_step = engine._take_model_step, self._step
+        self._take_step = driving.replace_update(engine, self._step)
 
     def _step(self, *arguments: object, **keywords: object) -> None:
         self.keep_edits()
-        self.state.unused, self.reduction.used = self._names.keys() - self.reduction.used, set()
+        self.state.unused = self._names.keys() - self.reduction.used
+        self.reduction.end_step()
         self._take_step(*arguments, **keywords)
         self._edits.note_weights()
         if self.shards:
@@ -85,6 +86,7 @@ class ZeroGuard:
     def require_no_new_parameters(self) -> None:
         """Refuse a parameter that was thawed, or added to the optimizer, after DeepSpeed took the optimizer over."""
         known = {master.tensor for master in self.masters}
+        assert self._engine.basic_optimizer is not None
         held = [each for group in self._engine.basic_optimizer.param_groups for each in group["params"]]
         for parameter in (*self._left_out, *held):
             if parameter.requires_grad and parameter not in known and shape_of(parameter).numel():

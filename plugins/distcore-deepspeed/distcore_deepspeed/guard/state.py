@@ -108,8 +108,8 @@ class OptimizerState:
         return views
 
     def _join(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for group, tensors in self._replaced:
-            group["params"] = tensors
+        for group, originals in self._replaced:
+            group["params"] = originals
         for master, parameter, view in self._views:
             if state := optimizer.state.pop(view, None):
                 tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, view)}

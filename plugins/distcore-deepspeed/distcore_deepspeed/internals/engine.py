@@ -4,6 +4,9 @@ DeepSpeed's engine wants to call the model itself, to divide each loss by a fixe
 pipeline's schedule. Here the loss function calls the model, and a step's divisor is known only after its last pass.
 """
 
+# DeepSpeed attaches its state to other objects at run time, where mypy cannot see it.
+# mypy: disable-error-code="union-attr"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
@@ -93,6 +96,13 @@ def measured_norm(engine: deepspeed.DeepSpeedEngine) -> float:
     if getattr(optimizer, "overflow", False):
         return float("inf")
     return float(optimizer._global_grad_norm)
+
+
+def replace_update(engine: deepspeed.DeepSpeedEngine, update: Callable[..., None]) -> Callable[..., None]:
+    """Have ``update`` called in place of the part of a step that follows the reduction, and give that part."""
+    original: Callable[..., None] = engine._take_model_step
+    vars(engine)["_take_model_step"] = update
+    return original
 
 
 def mark_skipped(engine: deepspeed.DeepSpeedEngine, is_skipped: bool) -> None:

@@ -27,11 +27,12 @@ def set_timeout(timeout: timedelta | None) -> None:
 
     def new_mesh(*arguments: object, **keywords: object) -> DeviceMesh:
         mesh = _new_mesh(*arguments, **keywords)
-        for group in mesh.get_all_groups() if timeout else ():
-            group.set_timeout(timeout)
+        if timeout is not None:
+            for group in mesh.get_all_groups():
+                group.set_timeout(timeout)
         return mesh
 
-    TorchBackend.new_group, TorchBackend.init_device_mesh = new_group, new_mesh
+    TorchBackend.new_group, TorchBackend.init_device_mesh = new_group, new_mesh  # type: ignore[method-assign]
 
 
 def forget_groups() -> None:

@@ -6,6 +6,9 @@ have compared their lists, and a rank that lacks one sends zeros. The lists trav
 device is never waited for.
 """
 
+# DeepSpeed attaches its state to other objects at run time, where mypy cannot see it.
+# mypy: disable-error-code="union-attr"
+
 from __future__ import annotations
 
 import weakref
@@ -66,6 +69,9 @@ class Reduction:
             dtype = parameter.dtype if name == "grad" else wrapper.gradient_accumulation_dtype
             setattr(parameter, name, torch.zeros_like(parameter, dtype=dtype))
 
+    def end_step(self) -> None:
+        self.used = set()
+
     def _complete_accumulators(self, wrapper: BF16_Optimizer) -> None:
         """This wrapper has a buffer for every gradient, and a flag that says whether the norm includes it."""
         flags = zip(chain(*wrapper.bf16_groups), chain(*wrapper.fp32_groups_has_gradients), strict=True)
@@ -94,6 +100,9 @@ class BackwardReduction(Reduction):
     def _attach(self) -> None:
         wrapper = self._engine.optimizer
         self._held: set[nn.Parameter] = set()
+        #: The gradients of this backward pass, and whether one has ever arrived twice, as under reentrant checkpointing.
+        self._arrived: set[nn.Parameter] = set()
+        self._has_repeats, self._is_first_step = False, True
         self._elements, self._limit = 0, wrapper.reduce_bucket_size * _SHARE_OF_A_BUCKET
         self._flush = wrapper.overlapping_partition_gradients_reduce_epilogue
         wrapper.overlapping_partition_gradients_reduce_epilogue = self._end_backward
@@ -110,6 +119,8 @@ class BackwardReduction(Reduction):
 
     def _hold(self, parameter: nn.Parameter) -> None:
         if self._is_own_backward():
+            self._has_repeats |= parameter in self._arrived
+            self._arrived.add(parameter)
             self._held.add(parameter)
         else:
             parameter.grad = None
@@ -124,18 +135,24 @@ class BackwardReduction(Reduction):
         while self._exchange(has_more=False):
             pass
         self._flush_buckets()
+        self._arrived = set()
+
+    def end_step(self) -> None:
+        super().end_step()
+        self._is_first_step = False
 
     def _exchange(self, has_more: bool) -> bool:
         """Reduce every gradient that some rank holds, and tell whether any rank is still in its backward pass."""
         held, self._held, self._elements = self._held, set(), 0
-        *counts, unfinished = self._compare([*(parameter in held for parameter in self._parameters), has_more])
+        flags = [parameter in held for parameter in self._parameters]
+        *counts, unfinished, may_repeat = self._compare([*flags, has_more, self._has_repeats or self._is_first_step])
         for parameter in reversed(list(compress(self._parameters, counts))):
             if parameter.grad is None:
                 _set_zero_gradient(parameter, self._strategy.device)
             self._reduce(parameter)
             self.used.add(parameter)
-        # A gradient that was sent as zeros may yet arrive, and DeepSpeed takes each only once between flushes.
-        if unfinished and any(0 < count < self._ranks for count in counts):
+        # DeepSpeed takes each gradient only once between flushes, and one that was sent as zeros may yet arrive.
+        if unfinished and any(counts) and (may_repeat or any(0 < count < self._ranks for count in counts)):
             wrapper = self._engine.optimizer
             is_boundary = wrapper.is_gradient_accumulation_boundary()
             wrapper.set_gradient_accumulation_boundary(False)
@@ -173,27 +190,23 @@ class ShardedReduction(BackwardReduction):
         in_leaves = chain(*wrapper.leaf_parameters.values())
         wrapper._leaf_module_hooks = [each.register_post_accumulate_grad_hook(self._hold) for each in in_leaves]
         coordinator = wrapper._get_param_coordinator()
-        self._fetch, coordinator.fetch_sub_module = coordinator.fetch_sub_module, self._on_module
+        self._fetch = coordinator.fetch_sub_module
+        coordinator.fetch_sub_module = torch.compiler.disable(self._on_module)
         self._modules = {module: (name, _own_size(module)) for name, module in self._engine.module.named_modules()}
         self._calls: list[str] = []
-        self._checks_every_call = self._ranks > 1
 
-    @torch.compiler.disable
     def _on_module(self, module: nn.Module, forward: bool) -> None:
         name, size = self._modules[module]
+        checks_every_call = self._is_first_step and self._ranks > 1
         if not forward and self._is_own_backward():
             self._calls.append(name)
-            if self._checks_every_call or self._elements >= self._limit:
+            if checks_every_call or self._elements >= self._limit:
                 self._exchange(has_more=True)
             self._elements += size
-        elif forward and self._checks_every_call and torch.is_grad_enabled():
+        elif forward and checks_every_call and torch.is_grad_enabled():
             self._calls.append(name)
-            self._compare([0] * (len(self._parameters) + 1))
+            self._compare([0] * (len(self._parameters) + 2))
         self._fetch(module, forward=forward)
-
-    def _end_backward(self) -> None:
-        super()._end_backward()
-        self._checks_every_call &= self._engine.global_steps == 0
 
     def _compare(self, flags: Sequence[int]) -> Sequence[int]:
         calls, self._calls = self._calls, []

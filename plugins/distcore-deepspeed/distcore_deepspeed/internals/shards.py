@@ -5,9 +5,13 @@ one whole, and throws that copy away at the next update. Here a large parameter 
 and a whole copy is written back before it is freed.
 """
 
+# DeepSpeed attaches its state to other objects at run time, where mypy cannot see it.
+# mypy: disable-error-code="attr-defined, union-attr"
+
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -66,8 +70,20 @@ class Shards:
         if small := [each for each in self._offload.persistent_parameters if not _is_whole(each)]:
             small[0].all_gather(small)
 
+    def keep_assignments(self) -> None:
+        """Where the script has assigned to a shard's ``.data``, copy that into the real shard."""
+        for parameter in self._names:
+            if parameter.distcore_shows_shard and parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                piece = parameter.distcore_slice
+                if piece.size and parameter.data_ptr() != parameter.ds_tensor.data_ptr():
+                    values = parameter.data.reshape(-1)
+                    if len(values) == parameter.ds_numel:
+                        values = values.narrow(0, piece.start, piece.size)
+                    parameter.data = piece.of(parameter.ds_tensor).copy_(values)
+
     def release(self) -> None:
         """Free every whole copy, and keep the edits to it."""
+        self.keep_assignments()
         for parameter in self._names:
             if not parameter.ds_persist:
                 _write_back(parameter)
@@ -76,6 +92,7 @@ class Shards:
     def release_large(self) -> None:
         """DeepSpeed holds on to parameters after a forward pass, in the hope of a backward pass."""
         self._offload.release_backward_leftovers()
+        self.keep_assignments()
         if any(not each.ds_persist and each.ds_status != ZeroParamStatus.NOT_AVAILABLE for each in self._names):
             self.release()
         self.gather_small()
@@ -149,6 +166,21 @@ def showing_shapes(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter, data in emptied.items():
             parameter.data = data
+
+
+@contextmanager
+def explaining_shape_errors() -> Iterator[None]:
+    """For a backward pass, where autograd meets a shard in place of a whole parameter."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not re.search(r"returned an invalid gradient|must be a matrix|The size of tensor", str(error)):
+            raise
+        raise distcore.DistcoreError(
+            "at ZeRO stage 3 a large parameter is whole only while its module runs, and this loss needs one at another "
+            "time, as a penalty on the weights or on a gradient does; compute it in the module's forward(), use the "
+            f"optimizer's weight_decay, or use zero_stage 2 ({error})"
+        ) from error
 
 
 def shard(model: nn.Module, config: dict[str, object], dtype: torch.dtype) -> None:

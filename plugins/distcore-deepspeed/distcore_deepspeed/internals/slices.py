@@ -73,6 +73,7 @@ def shard_slices(sizes: Sequence[int], rank: int, ranks: int) -> Iterator[Slice]
 
 def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
     wrapper = engine.optimizer
+    assert wrapper is not None
     if isinstance(wrapper, DeepSpeedZeroOptimizer_Stage3):
         return list(_stage_3_masters(wrapper))
     if isinstance(wrapper, FP16_UnfusedOptimizer):
@@ -94,7 +95,7 @@ def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
     masters = []
     for index, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
         sizes = [parameter.numel() for parameter in group]
-        slices = group_slices(sizes, paddings and paddings[index], rank * tensor.numel(), tensor.numel())
+        slices = group_slices(sizes, paddings[index] if paddings else None, rank * tensor.numel(), tensor.numel())
         masters.append(Master(tensor, weights[index], wrapper.optimizer, dict(zip(group, slices, strict=True))))
     return masters
 

@@ -1,5 +1,6 @@
 """Run the cases that argv gives as JSON, in one process group, and write this rank's results into argv's folder."""
 
+import gc
 import json
 import math
 import os
@@ -197,6 +198,7 @@ def refusal(action, **keywords):
 
 if __name__ == "__main__":
     results = {}
+    gc.collect = lambda: 0  # DeepSpeed calls it several times for each engine, which would double the run's time
     # DeepSpeed allows fp16 only on a CPU with instructions for it, though torch computes it on any.
     type(get_accelerator()).is_fp16_supported = lambda self: True
     with distcore.get_strategy("deepspeed", {}):

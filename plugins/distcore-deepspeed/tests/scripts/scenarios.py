@@ -10,6 +10,7 @@ import habits
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import distcore
 import distcore_deepspeed
@@ -129,6 +130,12 @@ def clamp_data(trainer):
     step(trainer)
 
 
+def assign_data(trainer):
+    for parameter in trainer.model[8].parameters():
+        parameter.data = parameter.data * 0.9
+    step(trainer)
+
+
 def edit_after_a_forward_pass(trainer):
     if isinstance(trainer, Plain) or trainer.strategy.plan.parallel.pipeline_stage == 1:
         with torch.no_grad():
@@ -177,7 +184,7 @@ def set_a_rate(trainer):
 
 HABITS = [
     *(step, one_expert_on_each_rank, clamp, a_backward_pass_between_steps, a_nan_on_one_rank, thaw, an_unused_expert),
-    *(clamp_data, add_a_group, one_expert_on_one_rank, freeze, edit_after_a_forward_pass, set_a_rate),
+    *(clamp_data, assign_data, add_a_group, one_expert_on_one_rank, freeze, edit_after_a_forward_pass, set_a_rate),
 ]
 
 
@@ -367,6 +374,37 @@ def batch_norm(config):
         return None
     exported.load_state_dict(state)
     return [int(state[f"{index}.num_batches_tracked"]) for index in (1, 3)], live, loss(exported, x).item()
+
+
+class Recurrent(nn.Module):
+    """Under reentrant checkpointing, the shared layer's gradient arrives twice in one backward pass."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.shared, self.last = nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
+        self.gain, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.zeros(0))
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(2):
+            x = checkpoint(self.shared, x.tanh(), use_reentrant=True)
+        return self.last(x) * self.gain
+
+
+def recurrent(config, has_penalty=False):
+    def loss(model, x, y):
+        return loss_fn(model, x, y) + (0.1 * model.last.weight.square().sum() if has_penalty else 0)
+
+    plain = Recurrent()
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(Recurrent, sgd, loss)
+        for x, y in map(batch, range(3)):
+            engine.step(share(engine, x), share(engine, y))
+            plain.zero_grad()
+            loss(plain, x, y).backward()
+            sgd(plain).step()
+        return distance(engine, plain.state_dict())
 
 
 def unusual_optimizers(config, kind):
