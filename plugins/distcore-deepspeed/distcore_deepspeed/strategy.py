@@ -60,9 +60,10 @@ class DeepSpeedStrategy(EngineStrategy):
             variables["DS_ACCELERATOR"] = "cuda" if accelerator == "gpu" else accelerator
         variables |= runtime.path_with_ninja()
         processes = []
-        for local_rank, rank in enumerate(ranks):
+        for local_rank, process in enumerate(super().processes(plan, environment)):
             own = variables | runtime.open_mpi_variables(str(local_rank))
-            processes.append(distcore.Process(rank=rank, env={k: v for k, v in own.items() if k not in plan.env}))
+            own = {name: value for name, value in own.items() if name not in plan.env}
+            processes.append(distcore.Process(rank=process.rank, env={**process.env, **own}))
         return processes
 
     def describe(self) -> Mapping[str, Any]:
