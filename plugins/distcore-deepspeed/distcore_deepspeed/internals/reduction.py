@@ -100,7 +100,7 @@ class BackwardReduction(Reduction):
     def _attach(self) -> None:
         wrapper = self._engine.optimizer
         self._held: set[nn.Parameter] = set()
-        #: The gradients of this backward pass, and whether one has ever arrived twice, as under reentrant checkpointing.
+        #: The gradients of this backward pass. Under reentrant checkpointing, a shared layer's arrives twice.
         self._arrived: set[nn.Parameter] = set()
         self._has_repeats, self._is_first_step = False, True
         self._elements, self._limit = 0, wrapper.reduce_bucket_size * _SHARE_OF_A_BUCKET
