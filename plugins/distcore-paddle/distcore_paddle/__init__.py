@@ -25,7 +25,7 @@ def distcore_strategies() -> list[type[distcore.Strategy]]:
 
 @distcore.hookimpl
 def distcore_parallel_configs() -> list[type[distcore.ParallelConfig]]:
-    from distcore_paddle.collective.parallel import PaddleParallelConfig
+    from distcore_paddle.parallel import PaddleParallelConfig
 
     return [PaddleParallelConfig]
 

@@ -21,6 +21,8 @@ from paddle.nn import functional
 
 import distcore
 from distcore.testing import weight_difference
+from distcore_paddle.collective.prepared import FleetSteppedEngine
+from distcore_paddle.collective.update import LossScale
 
 FOLDER, LAYOUTS = Path(sys.argv[1]), json.loads(sys.argv[2])
 #: The sizes of the global batches: full, uneven, and too small for every micro-batch to have a sample.
@@ -78,8 +80,9 @@ class Script:
             if clipping:
                 gradients = [each.grad for each in model.parameters() if each.grad is not None and each.trainable]
                 norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
-                for gradient in gradients:
-                    gradient.scale_(min(1.0, clipping / norm))
+                with paddle.no_grad():
+                    for gradient in gradients:
+                        gradient.scale_(min(1.0, clipping / norm))
             optimizer.step()
             optimizer.clear_grad()
             scheduler and scheduler.step()
@@ -392,6 +395,29 @@ def train_step_has_the_engines_guards(strategy):
         assert weight_difference(inner.state_dict(), *script.plain()) < 1e-6
 
 
+def what_accelerators_use(strategy):
+    """A CPU refuses the settings that lead to fp16's loss scale and to fleet's own update, so they are set directly."""
+    script = Script(make_optimizer=momentum)
+    engine, model = script.start(strategy)
+    engine._loss_scale = LossScale(1024.0, good_steps=1998)
+    engine.losses.scale = 1024.0
+    script.train(engine, model)
+    script.compare(engine)
+    assert engine.losses.scale == 2048
+
+    whole = model = script.seeded_model(0)
+    if strategy.plan.parallel.pipeline_stage > 1:
+        model = PipelineLayer(list(whole), topology=fleet.get_hybrid_communicate_group().topology())
+    own = [name for name, each in whole.named_parameters() if any(each is other for other in model.parameters())]
+    engine = FleetSteppedEngine(strategy, *strategy.prepare(model, momentum(model)), scaler=None)
+    for batch in BATCHES:
+        engine.train_step(*pair(share_of(strategy, batch)), nn.MSELoss())
+    assert (
+        weight_difference(*({name: state[name] for name in own} for state in (whole.state_dict(), *script.plain())))
+        < 1e-6
+    )
+
+
 def drawn_combinations(layout):
     generator = random.Random(str(layout))
     for _ in range(int(sys.argv[3])):
@@ -414,6 +440,7 @@ CASES = SCRIPTS | {
         suspicious_habits_warn,
         the_usual_save_on_rank_0_is_refused,
         train_step_has_the_engines_guards,
+        what_accelerators_use,
     )
 }
 

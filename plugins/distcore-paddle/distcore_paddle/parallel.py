@@ -1,4 +1,4 @@
-"""The rank order and the limits of fleet's hybrid parallelism."""
+"""The rank order and the limits of fleet's hybrid parallelism. Pickled Plans name this module, so it stays here."""
 
 from __future__ import annotations
 
