@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import faulthandler
@@ -71,6 +72,7 @@ class Monitor:
             faulthandler.register(progress.DUMP_SIGNAL, file=dump, all_threads=True)
         self._thread = threading.Thread(target=self._run, name="distcore-monitor", daemon=True)
         self._thread.start()
+        atexit.register(setattr, self, "_backend", None)  # a framework must not be called while Python shuts down
         self._write()
 
     def watch_this_thread(self, backend: Backend) -> None:

@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from types import FrameType
 
@@ -14,6 +15,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _SECONDS_UNTIL_FIRST_POLL = 30.0
 
 _Disposition = Callable[[int, FrameType | None], object] | int | None
+#: A script may have several strategies, and it is enough that it polls one of them.
+_polled_traps: weakref.WeakSet[StopTrap] = weakref.WeakSet()
 
 
 class _Handler:
@@ -37,7 +40,7 @@ class _Handler:
 
 class StopTrap:
     def __init__(self) -> None:
-        self._was_signalled = self._was_polled = self._has_postponed_term = False
+        self._was_signalled = self._has_postponed_term = False
         self._handlers: list[_Handler] = []
         self._poll_deadline: threading.Timer | None = None
 
@@ -52,21 +55,21 @@ class StopTrap:
 
     def poll(self, stop_file: str | None) -> bool:
         """Whether a signal has come. ``stop_file`` exists if the launcher got one before this process could."""
-        if not self._was_polled or not self._handlers:
-            self._was_polled = True
+        if self not in _polled_traps or not self._handlers:
+            _polled_traps.add(self)
             self.install()
             self._was_signalled |= stop_file is not None and os.path.exists(stop_file)
         return self._was_signalled
 
     def end_polling(self, keep_trapping: bool) -> None:
-        self._was_polled = False
+        _polled_traps.discard(self)
         if not keep_trapping:
             self.remove()
         if self._has_postponed_term:
             self._start_poll_deadline()
 
     def remove(self) -> None:
-        self._was_polled = False
+        _polled_traps.discard(self)
         if self._poll_deadline:
             self._poll_deadline.cancel()
             self._poll_deadline = None
@@ -80,13 +83,13 @@ class StopTrap:
             self._start_poll_deadline()
 
     def _start_poll_deadline(self) -> None:
-        if not self._was_polled and not (self._poll_deadline and self._poll_deadline.is_alive()):
+        if not _polled_traps and not (self._poll_deadline and self._poll_deadline.is_alive()):
             self._poll_deadline = threading.Timer(_SECONDS_UNTIL_FIRST_POLL, self._exit_unless_polled)
             self._poll_deadline.daemon = True
             self._poll_deadline.start()
 
     def _exit_unless_polled(self) -> None:
-        if not self._was_polled:
+        if not _polled_traps:
             os._exit(128 + signal.SIGTERM)
 
 

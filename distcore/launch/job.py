@@ -21,6 +21,7 @@ from distcore.launch.model import Attempt, Command, NodeJob, Script, Settings, n
 from distcore.launch.nodes.placement import Placement, Roster
 from distcore.launch.parent import launch
 from distcore.launch.process.commands import CONFIG_FILE, commands_for, job_variables
+from distcore.launch.process.spawn import allow_open_files
 from distcore.plan.resolved import Plan
 from distcore.resolve.planning import Resolution, resolve
 
@@ -39,6 +40,7 @@ def run_node(
 ) -> int:
     """``report`` shows a resolution's findings, and then returns its plan or raises."""
     backend = prepared.backend
+    allow_open_files(0)
     if backend or settings.stopped_code:  # the script is then expected to call should_stop()
         early_stop.trap(signal.SIGTERM)
     spare_ports = tuple(free_port() for _ in range(_count_spare_ports(prepared, workers)))

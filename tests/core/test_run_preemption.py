@@ -110,6 +110,18 @@ def test_term_still_ends_a_rank_that_never_polls(cli, script):
     cli("run", script(body), code=143)
 
 
+def test_a_strategy_that_is_not_polled_does_not_end_a_script_that_polls_another(cli, script):
+    body = """
+        import distcore
+        distcore.cluster.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.05
+        distcore.get_strategy("toy").setup()
+        with distcore.get_strategy("toy") as strategy:
+            strategy.should_stop(), signal.raise_signal(signal.SIGTERM), time.sleep(0.3)
+            print(strategy.should_stop())
+    """
+    assert cli("run", script(body)).stdout == "True\n"
+
+
 def test_a_handler_that_the_script_installs_after_setup_is_still_called(cli, script):
     before_poll = "old = signal.signal(signal.SIGTERM, lambda *a: (print('own'), old(*a))); strategy.should_stop(); signal.raise_signal(15)"
     body = LOOP.format(before_setup="", before_poll=before_poll)

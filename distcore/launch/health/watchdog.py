@@ -25,7 +25,7 @@ _SLOW_WORK_FACTOR = 10
 _STALL_FACTOR = 10
 #: The limit for slow work is under NCCL's own timeout of 600 s, which would blame a healthy rank.
 _SHORTEST_STALL, _SHORTEST_STALL_IN_SLOW_WORK = 30.0, 480.0
-_SECONDS_UNTIL_DEADLOCK_CHECK = 2.0
+_SECONDS_UNTIL_DEADLOCK_CHECK = 1.5
 
 
 class Watchdog:
@@ -55,6 +55,7 @@ class Watchdog:
         # The present pause: its length, its kind, whether it was diagnosed, and when to look at the ranks again.
         self._idle, self._is_slow_work, self._was_diagnosed, self._next_look = 0.0, False, False, 0.0
         self._recovered_stall_seconds = 0.0
+        self._last_places: object = None
         loop.after(self, self._interval, self._tick)
 
     @property
@@ -119,7 +120,7 @@ class Watchdog:
             if idle >= self._next_look or self._settings.hang_timeout:
                 self._collect(lambda reports: self._diagnose(reports, limit, slow_work), will_end=True)
         elif any(is_handling) and not all(is_handling) and idle >= max(self._next_look, _SECONDS_UNTIL_DEADLOCK_CHECK):
-            self._next_look = idle + min(idle / 2, 10)
+            self._next_look = idle + min(idle / 3, 10)
             self._collect(self._end_if_deadlocked, will_end=False)
 
     def _end_pause(self) -> None:
@@ -169,8 +170,10 @@ class Watchdog:
         self._fail(Failure(name=name, host=host, code=HANG_EXIT_CODE, reason=reason, is_root_cause=True))
 
     def _end_if_deadlocked(self, reports: list[RankReport]) -> None:
-        is_still_paused = min(each.idle for each in reports) >= _SECONDS_UNTIL_DEADLOCK_CHECK
-        if is_still_paused and (rank := diagnosis.find_deadlocked_handler(reports)):
+        """Ranks pass through collectives at slightly different times, so it takes two identical looks to be sure."""
+        places = {each.name: (each.collective, each.stack, each.reports) for each in reports}
+        places_before, self._last_places = self._last_places, places
+        if places == places_before and (rank := diagnosis.find_deadlocked_handler(reports)):
             reason = "raised, and then entered a collective that the other ranks are not in"
             self._fail(
                 Failure(

@@ -12,28 +12,29 @@ import distcore
 
 
 def obstacles() -> Iterator[distcore.Finding]:
+    """The reasons why this process cannot be forked safely."""
     for kind in ("cuda", "xpu", "npu", "mtia"):
-        # Asking whether a device is available could itself make the context.
+        # Asking whether a device is available could itself create the context.
         if getattr(getattr(torch, kind, None), "is_initialized", bool)():
             message = f"a preloaded module has initialised {kind}, whose context does not survive a fork"
             hint = "move that work out of the module's import, or drop --preload"
             yield distcore.Finding.error("gpu-context-before-fork", "", message, hint)
     if (threads := torch.get_num_threads()) > 1:
-        message = f"torch has {threads} threads after the imports, and a rank would wait for ever on its parent's pool"
+        message = f"torch has {threads} threads after the imports, and a rank would wait for ever on that thread pool"
         hint = "call torch.set_num_threads in the script rather than at import, or drop --preload"
         yield distcore.Finding.error("threads-before-fork", "", message, hint)
 
 
 def renew() -> None:
-    """Make this rank what a fresh ``import torch`` would have made it."""
+    """Give a forked rank the seed, threads and debug level that a fresh ``import torch`` would have."""
     if torch.initial_seed() >= 2**32:  # torch draws 64 bits; a smaller seed was chosen by a preloaded module
         torch.seed()
-    torch.set_num_threads(_threads())
+    torch.set_num_threads(_default_thread_count())
     if torch.distributed.is_available():
         torch.distributed.set_debug_level_from_env()
 
 
-def _threads() -> int:
+def _default_thread_count() -> int:
     for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
         if (count := os.environ.get(name, "").partition(",")[0].strip()).isdecimal() and int(count):
             is_capped = torch.backends.mkl.is_available() and os.environ.get("MKL_DYNAMIC", "").lower() != "false"

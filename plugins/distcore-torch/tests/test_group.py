@@ -26,9 +26,11 @@ def test_joins_twice_stops_together_and_shares_a_scripts_own_group(launcher, scr
     assert results(tmp_path, 2) == [expected] * 2
 
 
-def test_a_one_node_job_listens_only_on_loopback(cli, scripts, tmp_path):
-    cli("run", "-n", 2, "--preload", "torch", scripts / "group.py", tmp_path, "listeners")
-    assert results(tmp_path, 2) == [{"listeners": ["127.0.0.1"]}] * 2
+def test_listens_only_on_loopback_times_out_in_every_group_and_is_destroyed_at_exit(cli, scripts, tmp_path):
+    cases = ("listeners", "timeouts", "never_torn_down")
+    done = cli("run", "-n", 2, "--preload", "torch", scripts / "group.py", tmp_path, *cases)
+    assert results(tmp_path, 2) == [{"listeners": ["127.0.0.1"], "timeouts": [7], "never_torn_down": None}] * 2
+    assert done.stdout.count("initialised at exit: False") == 2
 
 
 def test_a_lone_process_trains_locally(scripts, tmp_path):
@@ -53,3 +55,23 @@ def test_a_missing_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: None)
     with pytest.raises(distcore.LaunchError, match="needs cuda device 0, but torch sees 0"):
         distcore.get_strategy("torch", {"resources": {"accelerator": "gpu"}}).setup()
+
+
+def test_the_default_group_is_bound_to_the_ranks_device(monkeypatch):
+    import torch
+
+    calls = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda name, **given: calls.append((name, given)))
+    with distcore.get_strategy("torch", {}):
+        assert [(name, given["device_id"]) for name, given in calls] == [("nccl", torch.device("cuda", 0))]
+
+
+def test_an_old_torch_is_refused_by_name(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "__version__", "2.6.0+cu124")
+    with pytest.raises(distcore.PluginError, match=r"needs torch 2\.\d+ or newer, and this is 2\.6\.0"):
+        distcore.get_strategy("torch", {}).setup()

@@ -94,3 +94,8 @@ def test_a_data_loaders_workers_end_with_the_job(scripts, tmp_path, until, is_al
         until(lambda: not any(map(is_alive, workers)))
     finally:
         job.kill()
+
+
+def test_the_launcher_imports_neither_torch_nor_pydantic(cli):
+    imports = cli("run", "--backend", "torch", "--no-python", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert {line.split()[-1] for line in imports.splitlines()} & {"click", "torch", "pydantic"} == {"click"}

@@ -1,7 +1,8 @@
-"""The process group's life, as argv asks."""
+"""Run the cases about the process group that argv names."""
 
 import json
 import os
+import re
 import sys
 
 import torch.distributed as dist
@@ -33,6 +34,37 @@ def listeners():
 
     with strategy:
         return sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
+
+
+def timeouts():
+    """Rank 1 never enters the collectives, so each group's timeout is what ends rank 0's wait."""
+    import time
+
+    import torch
+
+    config = {"collective_timeout": 7, "parallel": {"model_parallel": 2}}
+    with distcore.get_strategy("torch", config) as each:
+        groups = [dist.group.WORLD, *each.native.get_all_groups(), each.native.get_group("data")]
+        seconds = {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
+        each.barrier()
+        deadline = time.monotonic() + 60
+        if rank == 0:
+            try:
+                dist.all_reduce(torch.ones(1), group=each.native.get_group("model"))
+            except RuntimeError as error:
+                seconds.add(float(re.search(r"Timed out waiting (\d+)ms", str(error))[1]) / 1000)
+                open(os.path.join(sys.argv[1], "timed out"), "w").close()
+        while not os.path.exists(os.path.join(sys.argv[1], "timed out")):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    return sorted(seconds)
+
+
+def never_torn_down():
+    import atexit
+
+    atexit.register(lambda: print("initialised at exit:", dist.is_initialized()))
+    strategy.setup()
 
 
 def stop():
