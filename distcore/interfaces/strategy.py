@@ -5,9 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import shlex
-import sys
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -20,9 +17,10 @@ from distcore.cluster.progress import STOP_FILE
 from distcore.cluster.stop_signals import StopTrap
 from distcore.config.secret import masked
 from distcore.config.values import as_number
-from distcore.errors import ConfigError, DistcoreWarning, LaunchError, PluginError
+from distcore.errors import ConfigError, LaunchError, PluginError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.first_party import first_party, install_command
+from distcore.interfaces.lifecycle import replace_environ, require_single_process_job, wrap_outermost_call
 from distcore.plan.resolved import Plan
 
 if TYPE_CHECKING:
@@ -85,7 +83,7 @@ class Strategy(ABC):
         # super(), so the only way for the core to run its own part of each is to wrap the override.
         super().__init_subclass__(**keywords)
         for name, wrapper in (("setup", cls._setup), ("teardown", cls._teardown), ("describe", cls._describe)):
-            setattr(cls, name, _wrap_outermost_call(name, getattr(cls, name), wrapper))
+            setattr(cls, name, wrap_outermost_call(name, getattr(cls, name), wrapper))
 
     def __init__(self, plan: Plan, environment: ClusterEnvironment) -> None:
         #: The job's config, with every ``auto`` worked out.
@@ -296,7 +294,8 @@ class Strategy(ABC):
     def _setup(self, join: Callable[[], None]) -> None:
         if self.is_set_up:
             return
-        self._require_launched_ranks()
+        if not (self.environment.creates_processes_externally or (self.starts_own_ranks and self.plan.world_size > 1)):
+            require_single_process_job(self.plan, self.environment)
         self._environ_before_setup = dict(os.environ)
         try:
             os.environ.update(self.variables())
@@ -333,33 +332,5 @@ class Strategy(ABC):
         if self._environ_before_setup is not None:
             rank.report_left(self._exit_error)
             self._exit_error = None
-            for name in os.environ.keys() - self._environ_before_setup.keys():
-                del os.environ[name]
-            os.environ.update(self._environ_before_setup)
+            replace_environ(self._environ_before_setup)
             self._environ_before_setup = None
-
-    def _require_launched_ranks(self) -> None:
-        environment, resources = self.environment, self.plan.resources
-        if environment.creates_processes_externally or (self.starts_own_ranks and self.plan.world_size > 1):
-            return
-        nodes = f"--nodes {resources.nodes} " if (resources.nodes or 1) > 1 else ""
-        script = shlex.join(sys.argv) if sys.argv[0] not in ("", "-", "-c") else "SCRIPT"
-        if self.plan.world_size > 1:
-            raise LaunchError(
-                f"the config asks for {self.plan.world_size} ranks, but nothing started them; "
-                f"start the job with: distcore run {nodes}-n {resources.procs_per_node} {script}"
-            )
-        if (environment.num_nodes or 1) > 1:
-            message = f"{environment.name} gives this job {environment.num_nodes} nodes, but this process trains alone"
-            warnings.warn(f"{message}; on each node, use: distcore run {script}", DistcoreWarning, stacklevel=4)
-
-
-def _wrap_outermost_call(name: str, method: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """Run ``method`` inside ``wrapper``, except when a subclass's override calls it through ``super()``."""
-
-    @functools.wraps(method)
-    def wrapped(self: Strategy, *arguments: object, **keywords: object) -> Any:
-        call = functools.partial(method, self, *arguments, **keywords)
-        return wrapper(self, call) if getattr(type(self), name) is wrapped else call()
-
-    return wrapped

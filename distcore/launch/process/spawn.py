@@ -8,12 +8,13 @@ import resource
 import signal
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 from distcore._interrupt import restore_excepthook
 from distcore.cluster import rank
 from distcore.errors import LaunchError
+from distcore.interfaces.lifecycle import replace_environ
 from distcore.launch.model import Command, Script, Settings
 from distcore.launch.process import tree
 
@@ -82,7 +83,7 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
     ranks = [command for command in commands if command.script]
     if not ranks or (script := ranks[0].script) is None:
         return
-    _replace_environ(
+    replace_environ(
         {name: value for name, value in ranks[0].env.items() if all(r.env.get(name) == value for r in ranks)}
     )
     # A fork copies no other thread, so a thread pool that was started here would deadlock the ranks.
@@ -106,12 +107,6 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
         del os.environ["OMP_NUM_THREADS"]
     sys.stdout.flush()
     sys.stderr.flush()
-
-
-def _replace_environ(environ: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - environ.keys():
-        del os.environ[name]
-    os.environ.update(environ)
 
 
 def _reseed_numpy() -> None:
