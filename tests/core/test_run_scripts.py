@@ -75,6 +75,13 @@ def test_a_module_and_a_program(cli, script, mode):
     assert cli("run", "--no_python", "sh", "-c", 'echo "$RANK of $WORLD_SIZE"').stdout == "0 of 1\n"
 
 
+def test_the_configs_pythonpath_is_searched(cli, script, mode):
+    Path("vendored").mkdir()
+    Path("vendored/helper.py").write_text("print('found')")
+    path = os.pathsep.join(filter(None, ["vendored", os.environ.get("PYTHONPATH")]))
+    assert cli("run", *mode, "--set", f"env.PYTHONPATH={path}", script("import helper")).stdout == "found\n"
+
+
 def test_auto_counts_devices(cli):
     echo = ["--no-prefix", "--no-python", "sh", "-c", "echo $WORLD_SIZE"]
     assert cli("run", "-n", "auto", *echo, env={"CUDA_VISIBLE_DEVICES": "0,2,5"}).stdout == "3\n" * 3

@@ -83,6 +83,7 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
     ranks = [command for command in commands if command.script]
     if not ranks or (script := ranks[0].script) is None:
         return
+    path_at_start = os.environ.get("PYTHONPATH", "")
     replace_environ(
         {name: value for name, value in ranks[0].env.items() if all(r.env.get(name) == value for r in ranks)}
     )
@@ -91,6 +92,8 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
     os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", *pools], "1"))
     if sys.path and not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.target))
+    if (path := os.environ.get("PYTHONPATH", "")) != path_at_start:  # Python read the variable before the job set it
+        sys.path[1:1] = [os.path.abspath(folder) for folder in path.split(os.pathsep) if folder]
     sys.argv = [script.target, *script.arguments]
     import gc
 
