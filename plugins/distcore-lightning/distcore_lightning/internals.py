@@ -1,7 +1,8 @@
-"""Every use of Lightning's private API.
+"""The uses of Lightning's and torch's private API.
 
 Lightning has no public way to learn that a Trainer has finished configuring a strategy, to start its ranks before
-``fit()``, or to switch off its handling of SIGTERM.
+``fit()``, to switch off its handling of SIGTERM, or to read a checkpoint's position in the data. torch has none to tell
+which of FSDP2's parameters were used, or to set the timeout of a mesh that Lightning has made.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import importlib
 import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -17,11 +18,18 @@ import distcore
 _OLDEST, _NEXT_MAJOR = (2, 4), (3, 0)
 
 if TYPE_CHECKING:
+    from datetime import timedelta
     from subprocess import Popen
 
     import torch
+    from deepspeed import DeepSpeedEngine
+    from lightning_fabric import Fabric
     from lightning_fabric.plugins.environments import ClusterEnvironment
     from lightning_fabric.strategies.launchers import _SubprocessScriptLauncher
+    from pytorch_lightning import Trainer
+    from torch.distributed import ProcessGroup
+    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
     class Mixin(Any):  # type: ignore[misc]
         """The base of a mixin for classes of the Trainer and of Fabric, in either copy of Lightning."""
@@ -115,3 +123,100 @@ def release_stop_signals() -> None:
         originals.pop(signal.SIGUSR1, None)
         if signal.SIGTERM in originals:
             signal.signal(signal.SIGTERM, originals.pop(signal.SIGTERM) or signal.SIG_DFL)
+
+
+def use_lightnings_signal_handlers(trainer: Trainer, enabled: bool) -> None:
+    """Choose whether the Trainer's next run installs the handler that ``release_stop_signals`` describes."""
+    connector = vars(trainer._signal_connector)
+    connector.pop("register_signal_handlers", None)
+    if not enabled:
+        connector["register_signal_handlers"] = do_nothing
+
+
+def do_nothing() -> None:
+    pass
+
+
+class SavedProgress:
+    """The position of the training loop in a Trainer's checkpoint."""
+
+    def __init__(self, checkpoint: Mapping[str, Any]) -> None:
+        loop = checkpoint["loops"]["fit_loop"]
+        epochs, self._batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+        is_epoch_open = epochs["started"] > epochs["processed"]
+        self._is_mid_epoch = is_epoch_open and not self._batches["is_last_batch"]
+        #: The epoch whose data is read next.
+        self.epoch: int = epochs["processed"] + (is_epoch_open and not self._is_mid_epoch)
+        #: Whether the data loader saved its own position.
+        self.has_loader_state = bool(loop["state_dict"].get("combined_loader"))
+
+    @property
+    def batches(self) -> int:
+        """How many batches of ``epoch`` were trained on."""
+        return int(self._batches["current"]["processed"]) if self._is_mid_epoch else 0
+
+    def move_to(self, batches: int) -> None:
+        shift = batches - self.batches
+        for counters in (self._batches["current"], self._batches["total"]):
+            for name in counters:
+                counters[name] += shift
+
+
+def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
+    import torch.distributed as dist
+
+    if hasattr(group, "set_timeout"):
+        group.set_timeout(timeout)
+    else:
+        dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+class FSDPParameter:
+    """One of the parameters that an FSDP2 unit manages."""
+
+    def __init__(self, state: FSDPParam) -> None:
+        self._state = state
+
+    @property
+    def sharded(self) -> torch.Tensor:
+        return self._state.sharded_param
+
+    @property
+    def gathered(self) -> torch.Tensor | None:
+        """The copy that the forward pass uses, once there has been one."""
+        return getattr(self._state, "_unsharded_param", None)
+
+
+def fsdp_parameters(unit: FSDPModule) -> list[FSDPParameter]:
+    """It needs torch 2.13 or later."""
+    return [FSDPParameter(each) for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
+
+
+def set_deepspeed_clipping(engine: DeepSpeedEngine, norm: float) -> None:
+    """DeepSpeed copies the norm from its config to its optimizer, and again from a checkpoint."""
+    engine._config.gradient_clipping = norm
+    if engine.optimizer is not None and hasattr(engine.optimizer, "clip_grad"):
+        engine.optimizer.clip_grad = norm
+
+
+def attach_to_fabric(model: torch.nn.Module, fabric: Fabric, package: str) -> None:
+    """Do for a LightningModule what ``fabric.setup`` does besides wrapping: set its ``device`` and ``fabric``."""
+    importlib.import_module(f"{package}.utilities.device_dtype_mixin")._update_properties(model, device=fabric.device)
+    if hasattr(model, "_fabric"):
+        model.fabric = fabric  # type: ignore[assignment]
+
+
+def call_before_zero_grad(optimizer: Any, callback: Callable[[], None]) -> None:
+    """Call back when the script, rather than DeepSpeed, calls ``zero_grad``.
+
+    Nothing plainer than a subclass works: the script holds Lightning's wrapper, which inherits from the optimizer's
+    class and so does not see an attribute of the instance.
+    """
+    base = type(optimizer)
+
+    def zero_grad(self: object, *arguments: object, **keywords: object) -> None:
+        if self is not optimizer:
+            callback()
+        base.zero_grad(optimizer, *arguments, **keywords)
+
+    optimizer.__class__ = type(base.__name__, (base,), {"zero_grad": zero_grad})

@@ -1,4 +1,4 @@
-"""A Plan as a Lightning strategy, and as the keywords of a Trainer or of Fabric."""
+"""The ``lightning`` backend: a Plan as the keywords of a Trainer or of Fabric, or as an Engine."""
 
 from __future__ import annotations
 
@@ -6,21 +6,29 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import distcore
 from distcore_lightning import internals, packages
 from distcore_lightning.config import checks, presets, settings
 from distcore_lightning.ranks.membership import Membership, reset_deepspeed_groups
-from distcore_torch import ProcessGroupStrategy
+from distcore_torch import EngineStrategy
 
 if TYPE_CHECKING:
     import torch
+    from lightning_fabric import Fabric
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from distcore_lightning.strategies.placement import Configured
+    from distcore_torch import Engine
 
 T = TypeVar("T")
+#: Lightning's timeout for a collective. torch's own is 10 minutes on NCCL.
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
 
 
-class LightningStrategy(ProcessGroupStrategy):
+class LightningStrategy(EngineStrategy):
     """The ``lightning`` backend. Calling ``setup()`` is optional: a Trainer or Fabric does it when it starts."""
 
     name = "lightning"
@@ -28,6 +36,7 @@ class LightningStrategy(ProcessGroupStrategy):
     presets = presets.PRESETS
     supports = (
         "batch",
+        "collective_timeout",
         "gradient_clipping",
         "parallel.model_parallel",
         "parallel.offload",
@@ -35,12 +44,14 @@ class LightningStrategy(ProcessGroupStrategy):
         "parallel.zero_stage",
         "precision",
     )
-    extra_sections = ("deepspeed",)
+    extra_sections = ("deepspeed", "torch")
     frameworks = ("pytorch_lightning", "lightning", "lightning_fabric", "torch")
     starts_own_ranks = True
 
     def __init__(self, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
         self._membership = Membership(plan, environment)
+        #: How often the script has called ``should_stop()``. If it does, a Trainer leaves the stopping to it.
+        self._script_polls = 0
         super().__init__(plan, environment)
 
     @property
@@ -77,11 +88,21 @@ class LightningStrategy(ProcessGroupStrategy):
     def data_rank(self) -> int | None:
         return None if self._rank is None else self.plan.layout.coordinates(self._rank)["data"]
 
+    @property
+    def group_timeout(self) -> timedelta:
+        """The ``timeout`` of every process group: ``collective_timeout``, or Lightning's 30 minutes."""
+        return super().group_timeout or _DEFAULT_TIMEOUT
+
     def describe(self) -> Mapping[str, Any]:
         plan, family = self.plan, presets.family_of(self.plan)
         description = {"strategy": presets.name_of(plan), **self._placement(), **settings.loop_keywords(plan)}
+        description["collective_timeout"] = self.group_timeout.total_seconds()
+        if options := settings.torch_options(plan):
+            description["torch"] = options
         if family == "deepspeed":
-            description["config"] = settings.deepspeed_config(plan)
+            from distcore_deepspeed import hide_secrets
+
+            description["config"] = hide_secrets(settings.deepspeed_config(plan))
         elif family == "fsdp2":
             description["data_parallel_size"] = plan.parallel.data_parallel
             description["tensor_parallel_size"] = plan.parallel.model_parallel
@@ -89,6 +110,17 @@ class LightningStrategy(ProcessGroupStrategy):
 
     def build_native(self) -> Any:
         return self._build(packages.choose(packages.TRAINER))
+
+    def engine_class(self) -> type[Engine]:
+        if self._membership.forks_ranks and self.plan.world_size > 1:
+            message = "an Engine cannot run on ranks that are forked for each call"
+            hint = "put the code in a script, and use the preset ddp"
+            raise distcore.ConfigError(distcore.Finding.error("unsupported-preset", "strategy", message, hint))
+        from distcore_lightning import engine
+
+        return (
+            engine.deepspeed_engine_class() if presets.family_of(self.plan) == "deepspeed" else engine.TorchFabricEngine
+        )
 
     def trainer_kwargs(self, *, package: str | None = None) -> dict[str, Any]:
         """The keywords for one ``Trainer``: ``native`` for the first, and a new strategy for each later one.
@@ -103,7 +135,7 @@ class LightningStrategy(ProcessGroupStrategy):
         return self._keywords(native) | settings.loop_keywords(self.plan)
 
     def fabric_kwargs(
-        self, *, package: str | None = None, parallelize_fn: Callable[[Any, Any], Any] | None = None
+        self, *, package: str | None = None, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None
     ) -> dict[str, Any]:
         """The keywords for one ``Fabric``, which takes no accumulation or clipping: see ``fabric_step``.
 
@@ -112,14 +144,24 @@ class LightningStrategy(ProcessGroupStrategy):
         """
         return self._keywords(self._build(packages.choose(packages.FABRIC, package), parallelize_fn))
 
-    def fabric_step(self, fabric: Any, model: Any, optimizer: Any, compute_loss: Callable[[], Any]) -> Any:
-        """Train on one micro-batch, with the config's accumulation and clipping, and give its detached loss.
+    def fabric_step(
+        self,
+        fabric: Fabric,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        compute_loss: Callable[[], torch.Tensor],
+        *,
+        last: bool = False,
+    ) -> torch.Tensor:
+        """Train on one micro-batch, with the config's accumulation and clipping, and return its detached loss.
 
-        ``compute_loss()`` runs the forward pass. The optimizer steps at every ``batch.accumulation``-th call.
+        ``compute_loss()`` runs the forward pass. The optimizer steps at every ``batch.accumulation``-th call, and
+        at a call with ``last=True``, which marks an epoch's last batch.
         """
-        if not hasattr(fabric.strategy, "take_micro_batch"):
+        if not hasattr(fabric.strategy, "train_on_micro_batch"):
             raise distcore.ConfigError("fabric_step() needs a Fabric that was made with fabric_kwargs()")
-        return fabric.strategy.take_micro_batch(fabric, model, optimizer, compute_loss)
+        loss: torch.Tensor = fabric.strategy.train_on_micro_batch(fabric, model, optimizer, compute_loss, last)
+        return loss
 
     def setup(self) -> None:
         membership = self._membership
@@ -145,6 +187,10 @@ class LightningStrategy(ProcessGroupStrategy):
         return distcore.Strategy.all_reduce(self, value, op) if self._is_alone() else super().all_reduce(value, op)
 
     def should_stop(self) -> bool:
+        self._script_polls += 1
+        return self._poll_stop_signals()
+
+    def _poll_stop_signals(self) -> bool:
         if threading.current_thread() is threading.main_thread():
             internals.release_stop_signals()
         return super().should_stop()
@@ -181,7 +227,7 @@ class LightningStrategy(ProcessGroupStrategy):
         os.environ.update(self.variables())  # setup() may have exported them before this process knew its rank
         super().setup()
 
-    def _build(self, package: str, parallelize_fn: Callable[[Any, Any], Any] | None = None) -> Any:
+    def _build(self, package: str, parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None) -> Configured:
         self._membership.refresh()
         os.environ.update(self.plan.env)  # a Trainer reads some, such as CUDA_VISIBLE_DEVICES, as soon as it is made
         with self.importing_framework():
@@ -194,7 +240,7 @@ class LightningStrategy(ProcessGroupStrategy):
         keywords = {"accelerator": self.plan.resources.accelerator, "devices": devices, "num_nodes": nodes}
         return keywords | ({"precision": precision} if (precision := settings.precision(self.plan)) else {})
 
-    def _keywords(self, strategy: Any) -> dict[str, Any]:
+    def _keywords(self, strategy: Configured) -> dict[str, Any]:
         from distcore_lightning.strategies.build import visible_devices
 
         keywords = {"strategy": strategy, **self._placement()}

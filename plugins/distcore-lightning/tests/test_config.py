@@ -79,11 +79,15 @@ def test_precision_is_given_where_the_config_sets_it(precision, expected):
 @pytest.mark.parametrize(
     ("config", "code", "key"),
     [
-        *(({"strategy": name}, "unsupported-preset", "strategy") for name in ("fsdp", "ddp_spawn", "xla", "dp")),
+        *(
+            ({"strategy": name}, "unsupported-preset", "strategy")
+            for name in ("fsdp_cpu_offload", "ddp_spawn", "xla", "dp")
+        ),
         ({"strategy": "dpp"}, "unknown-preset", "strategy"),
         ({"resources.procs_per_node": -1}, "invalid-value", "resources.procs_per_node"),
         ({"resources.accelerator": "npu"}, "unsupported-setting", "resources.accelerator"),
         ({"resources.accelerator": "cpu", "precision": "fp16"}, "unsupported-setting", "precision"),
+        ({"strategy": "deepspeed", "torch.compile": True}, "unsupported-setting", "torch.compile"),
         ({"strategy": "fsdp2", "precision": "fp16"}, "unsupported-setting", "precision"),
         ({"strategy": "ddp", "parallel.zero_stage": 2}, "preset-conflict", "parallel.zero_stage"),
         ({"strategy": "ddp", "parallel.model_parallel": 2}, "preset-conflict", "parallel.model_parallel"),
@@ -121,6 +125,10 @@ def test_a_deepspeed_section_is_used_or_pointed_out():
     section = {"deepspeed": {"config": {"steps_per_print": 7}}}
     assert describe(section)["config"]["steps_per_print"] == 7
     assert findings({"strategy": "ddp", **section}) == [("warning", "unused-section", "deepspeed")]
+
+
+def test_a_deepspeed_credential_is_not_described():
+    assert "hunter2" not in json.dumps(describe({"deepspeed": {"config": {"comet": {"api_key": "hunter2"}}}}))
 
 
 def test_a_json_for_hugging_faces_trainer_works_unless_its_optimizer_is_left_open(tmp_path):

@@ -86,5 +86,12 @@ def test_the_demo_prints_its_progress_and_accuracy_and_nothing_else(cli):
     assert done.stderr == ""
 
 
+def test_a_preempted_trainer_saves_and_the_job_exits_as_stopped(job):
+    launcher = ("-m", "distcore", "run", "--preload", "pytorch_lightning", "-n", "2")
+    reports = job("preempted", *launcher, envs=[{"DISTCORE_STOPPED_CODE": "75"}], code=75)
+    assert [report["steps"] for report in reports] == [3, 3]
+    assert Path(reports[0]["path"]).is_file()
+
+
 def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(job):
     assert job("deserter", code=3) == ["released"]

@@ -52,6 +52,7 @@ def assert_exact(results, **expected):
         ("deepspeed_stage_3", DEEPSPEED, {"zero": [3, None, None], "share": 0.5}),
         ("deepspeed_stage_3_offload", DEEPSPEED, {"zero": [3, "cpu", "cpu"], "share": 0.5}),
         ("stage 1 offload", DEEPSPEED, {"zero": [1, "cpu", None]}),
+        ("fsdp", PARALLEL, {"share": 0.5}),
         ("fsdp2", PARALLEL, {"share": 0.5}),
         ("tensor parallel", PARALLEL, {"share": 0.5}),
     ],

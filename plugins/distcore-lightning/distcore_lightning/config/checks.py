@@ -27,9 +27,14 @@ def check(plan: distcore.Plan) -> Iterator[Finding]:
         yield from _check_fsdp2(plan)
     elif family != "deepspeed" and plan.precision == "fp16" and accelerator == "cpu":
         yield NO_FP16_ON_CPU
+    ignored = f"this section is ignored, since the strategy is {name}"
     if family != "deepspeed" and plan.config.sections.get("deepspeed"):
-        message = f"this section is ignored, since the strategy is {name}"
-        yield Finding.warning("unused-section", "deepspeed", message, "remove it, or use a deepspeed preset")
+        yield Finding.warning("unused-section", "deepspeed", ignored, "remove it, or use a deepspeed preset")
+    elif family == "deepspeed" and settings.torch_options(plan).get("compile"):
+        message = f"Lightning cannot compile under {name}"
+        yield Finding.error("unsupported-setting", "torch.compile", message, "remove it, or use ddp or fsdp2")
+    elif family == "deepspeed" and plan.config.sections.get("torch"):
+        yield Finding.warning("unused-section", "torch", ignored, "remove it, or use ddp or fsdp2")
 
 
 def _check_deepspeed(plan: distcore.Plan) -> Iterator[Finding]:
@@ -44,7 +49,7 @@ def _check_deepspeed(plan: distcore.Plan) -> Iterator[Finding]:
         yield Finding.error("missing-plugin", key, message, hint)
         return
     findings = distcore_deepspeed.check_config(plan)
-    yield from (finding for finding in findings if finding.code != "auto-values")
+    yield from (each for each in findings if each.code != "auto-values" and not each.key.startswith("torch"))
     if not any(finding.severity == "error" for finding in findings):
         for key in _automatic_keys(settings.deepspeed_config(plan), "deepspeed.config"):
             message = 'only Hugging Face\'s Trainer fills in "auto" here'

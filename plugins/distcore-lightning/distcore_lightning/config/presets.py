@@ -32,6 +32,7 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "deepspeed_stage_3": _sharding(3),
     "deepspeed_stage_3_offload": _sharding(3, "cpu"),
     "deepspeed_stage_3_offload_nvme": _sharding(3, "nvme"),
+    "fsdp": _sharding(3),
     "fsdp2": _sharding(3),
 }
 UNSUPPORTED: Mapping[str, str] = {
@@ -46,7 +47,6 @@ UNSUPPORTED: Mapping[str, str] = {
     ),
     "deepspeed_stage_1_offload": "remove strategy, and set parallel.zero_stage to 1 and parallel.offload to cpu",
     "dp": "use ddp",
-    "fsdp": "use fsdp2",
     "fsdp_cpu_offload": "use fsdp2, or deepspeed_stage_3_offload to offload",
     "single_device": "remove strategy; one device needs none",
 }
@@ -74,4 +74,6 @@ def family_of(plan: distcore.Plan) -> Family:
     name = name_of(plan)
     if name in DDP:
         return "ddp"
-    return "fsdp2" if name == "fsdp2" else "single_device" if name == "single_device" else "deepspeed"
+    if name in ("fsdp", "fsdp2"):
+        return "fsdp2"
+    return "single_device" if name == "single_device" else "deepspeed"

@@ -15,6 +15,12 @@ def precision(plan: distcore.Plan) -> str | None:
     return _PRECISION[plan.precision] if plan.is_set("precision") else None
 
 
+def torch_options(plan: distcore.Plan) -> dict[str, Any]:
+    """The keys of the ``torch`` section that the config sets."""
+    options = plan.sections.get("torch")
+    return {} if options is None else dict(options.model_dump(mode="json", exclude_unset=True))
+
+
 def loop_keywords(plan: distcore.Plan) -> dict[str, Any]:
     """The Trainer's keywords for accumulation and clipping, where the config sets them."""
     keywords: dict[str, Any] = {}

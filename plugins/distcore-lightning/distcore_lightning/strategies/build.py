@@ -10,27 +10,39 @@ import torch
 
 import distcore
 from distcore_lightning import internals, packages
-from distcore_lightning.config import presets
-from distcore_lightning.strategies import loops, placement, sharding, zero
+from distcore_lightning.callbacks.resuming import Resuming
+from distcore_lightning.callbacks.supervision import Supervision
+from distcore_lightning.config import presets, settings
+from distcore_lightning.strategies import ddp, placement, sharding, zero, zero_loops
 from distcore_lightning.strategies.cluster import EnvironmentAdapter
+from distcore_lightning.strategies.fabric import FabricLoop
+from distcore_lightning.strategies.trainer import TrainerLoop
 
 if TYPE_CHECKING:
     from distcore_lightning.strategy import LightningStrategy
 
-#: For each of Lightning's classes, our mixins under a Trainer and under Fabric.
+#: For each class that is built here, its mixins under a Trainer and under Fabric.
 _MIXINS: dict[str, tuple[tuple[type, ...], tuple[type, ...]]] = {
-    "SingleDeviceStrategy": ((loops.TrainerLoop, placement.OneDevice), (loops.FabricLoop, placement.OneDevice)),
-    "DDPStrategy": ((loops.TrainerLoop, placement.Replicas), (loops.FabricLoop, placement.Replicas)),
-    "DeepSpeedStrategy": ((zero.TrainerZero,), (zero.FabricZero,)),
+    "SingleDeviceStrategy": ((TrainerLoop, placement.OneDevice), (FabricLoop, placement.OneDevice)),
+    "DDPStrategy": ((ddp.TrainerReplicas,), (ddp.FabricReplicas,)),
+    "DeepSpeedStrategy": ((zero_loops.TrainerZero,), (zero_loops.FabricZero,)),
     "ModelParallelStrategy": ((sharding.TrainerSharding,), (sharding.FabricSharding,)),
     "ClusterEnvironment": ((EnvironmentAdapter,), (EnvironmentAdapter,)),
+    "DistcoreResuming": ((Resuming,), ()),
+    "DistcoreSupervision": ((Supervision,), ()),
+}
+#: The module and name of the base class, where it is not the strategy of the same name.
+_BASES = {
+    "ClusterEnvironment": ("plugins.environments", "ClusterEnvironment"),
+    "DistcoreResuming": ("callbacks", "Callback"),
+    "DistcoreSupervision": ("callbacks", "Callback"),
 }
 
 
 @functools.cache
 def _extended_class(package: str, name: str) -> Any:
-    module = "plugins.environments" if name == "ClusterEnvironment" else "strategies"
-    base = getattr(importlib.import_module(f"{package}.{module}"), name)
+    module, base_name = _BASES.get(name, ("strategies", name))
+    base = getattr(importlib.import_module(f"{package}.{module}"), base_name)
     namespace = {"package": package, "__module__": __name__, "__qualname__": f"{package.replace('.', '-')}:{name}"}
     return type(base)(name, (*_MIXINS[name][package in packages.FABRIC], base), namespace)
 
@@ -59,12 +71,14 @@ def build_strategy(
         native = _extended_class(package, "SingleDeviceStrategy")(make_ddp)
     elif family == "ddp":
         start_method = "fork" if membership.forks_ranks else "popen"
-        keywords = presets.DDP.get(presets.name_of(plan), {})
+        keywords = dict(presets.DDP.get(presets.name_of(plan), {}))
+        if settings.torch_options(plan).get("find_unused_parameters"):
+            keywords["find_unused_parameters"] = True
         native = _extended_class(package, "DDPStrategy")(start_method=start_method, **keywords)
     elif family == "deepspeed":
         native = _extended_class(package, "DeepSpeedStrategy")(**zero.prepare(plan))
     else:
-        fabric_only = {"parallelize_fn": sharding.Parallelize(parallelize_fn)} if package in packages.FABRIC else {}
+        fabric_only = {"parallelize_fn": parallelize_fn} if package in packages.FABRIC else {}
         native = _extended_class(package, "ModelParallelStrategy")(
             data_parallel_size=plan.parallel.data_parallel,
             tensor_parallel_size=plan.parallel.model_parallel,
@@ -72,6 +86,10 @@ def build_strategy(
         )
     native.owner = owner
     native.cluster_environment = _extended_class(package, "ClusterEnvironment")(membership)
+    if package in packages.TRAINER:
+        native.resuming = _extended_class(package, "DistcoreResuming")()
+        # A notebook waits for its forks' results, and would wait for ever if they exited on a signal.
+        native.supervision = _extended_class(package, "DistcoreSupervision")(owner, not membership.forks_ranks)
     placement.set_rank_zero_only(membership.position)
     return native
 

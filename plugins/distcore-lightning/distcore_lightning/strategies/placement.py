@@ -57,6 +57,9 @@ class Configured(internals.Connected):
             raise settings.conflict("resources.accelerator", wanted, "accelerator", device)
         self._apply_precision(device)
 
+    def on_joined(self) -> None:
+        """Called when this process has joined the job, at the start of each run of a Trainer or of Fabric."""
+
     def _apply_precision(self, device: str) -> None:
         wanted, given = settings.precision(self.plan), self.precision_name
         if wanted is None or wanted == given:
@@ -114,6 +117,7 @@ class OneDevice(Configured):
     def setup_environment(self) -> None:
         self.owner.device = self.root_device
         self.owner.setup()
+        self.on_joined()
         super().setup_environment()
 
 
@@ -162,13 +166,8 @@ class Distributed(Configured):
     def join_job(self) -> None:
         self.owner._join_on(self.root_device)
         set_rank_zero_only(self.membership.position)
+        self.on_joined()
 
     def setup_environment(self) -> None:
         self.join_job()
         super().setup_environment()
-
-
-class Replicas(Distributed):
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, int]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}  # nodes may differ in size

@@ -1,4 +1,4 @@
-"""Lightning's DeepSpeedStrategy, on distcore-deepspeed's config and on CPUs as well as GPUs."""
+"""Lightning's DeepSpeedStrategy, on distcore-deepspeed's config and corrections, and on CPUs as well as GPUs."""
 
 from __future__ import annotations
 
@@ -6,29 +6,41 @@ import importlib
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
 
 import distcore
-from distcore_lightning import packages
+from distcore_lightning import internals, packages
 from distcore_lightning.config import settings
-from distcore_lightning.strategies.loops import FabricLoop, TrainerLoop
 from distcore_lightning.strategies.placement import Distributed
+from distcore_lightning.strategies.training import Training, parameters_of
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from lightning_fabric.plugins import Precision
+
+    from distcore_deepspeed import ZeroGuard
 
 _CONFIG_PATH = "PL_DEEPSPEED_CONFIG_PATH"
-_MANAGED = "managed_gradient_accumulation"
+MANAGED_ACCUMULATION = "managed_gradient_accumulation"
+#: The key in a checkpoint for the step counts of parameters that were unused in some steps.
+STEP_COUNTS = "distcore_zero_step_counts"
 
 
 def _device_type(plan: distcore.Plan) -> str:
-    import torch
-
     wanted = plan.resources.accelerator
     return "cuda" if wanted == "gpu" or (wanted == "auto" and torch.cuda.is_available()) else "cpu"
 
 
 def prepare(plan: distcore.Plan) -> dict[str, Any]:
-    """Make this process ready for DeepSpeed, and give the keywords of DeepSpeedStrategy."""
+    """Make this process ready for DeepSpeed, and return the keywords of DeepSpeedStrategy."""
     import distcore_deepspeed
 
     if find_spec("deepspeed") is None:
@@ -45,42 +57,140 @@ def prepare(plan: distcore.Plan) -> dict[str, Any]:
     return {"config": config, "remote_device": "nvme" if parameters.get("device") == "nvme" else None}
 
 
-class Zero(Distributed):
+@dataclass
+class ZeroEngine:
+    """One of DeepSpeed's engines that has an optimizer."""
+
+    native: DeepSpeedEngine
+    guard: ZeroGuard
+    #: The names in each of the optimizer's groups, from before ZeRO flattened them.
+    group_members: list[list[str]]
+    #: Whether there has been a backward pass since the last update.
+    has_gradients: bool = False
+
+    def refuse_to_discard_gradients(self) -> None:
+        if self.has_gradients:
+            raise distcore.DistcoreError(
+                "zero_grad() was called between a backward pass and the update, but ZeRO has already partitioned those "
+                "gradients and would apply them all the same; use torch.autograd.grad() for gradients that are not to "
+                "be applied, or use the preset deepspeed_stage_1 or fsdp2"
+            )
+
+
+class Zero(Training, Distributed):
     def on_connected(self) -> None:
+        #: By the optimizer that DeepSpeed gives the script in place of its own.
+        self.engines: dict[object, ZeroEngine] = {}
         super().on_connected()
         device = self.parallel_devices[0].type
-        if device != _device_type(self.plan):  # DeepSpeed fixed its own when it was imported
+        if device != _device_type(self.plan):  # DeepSpeed chose its device when it was imported
             raise settings.conflict("resources.accelerator", _device_type(self.plan), "accelerator", device)
-        # Lightning switches on a section that is missing, and leaves alone one that is there.
-        precision = getattr(self, self.precision_attribute).precision
+        # Lightning enables a section that is missing, and leaves one that is there as it is.
         for section, prefix in (("fp16", "16"), ("bf16", "bf16")):
-            if self.config.get("torch_autocast", {}).get("enabled"):
+            if self._uses_autocast:
                 self.config.setdefault(section, {"enabled": False})
             elif section in self.config:
-                self.config[section]["enabled"] = precision.startswith(prefix)
-
-    def mixed_precision(self, precision: str, device: str) -> Any:
-        return importlib.import_module(f"{self.package}.plugins").DeepSpeedPrecision(precision)
+                self.config[section]["enabled"] = self.precision_name.startswith(prefix)
 
     @property
-    def root_device(self) -> Any:
+    def _uses_autocast(self) -> bool:
+        return bool(self.config.get("torch_autocast", {}).get("enabled"))
+
+    @property
+    def needs_fp32_weights(self) -> bool:
+        return super().needs_fp32_weights and self._uses_autocast  # otherwise DeepSpeed keeps master weights
+
+    def mixed_precision(self, precision: str, device: str) -> Precision:
+        plugin: Precision = importlib.import_module(f"{self.package}.plugins").DeepSpeedPrecision(precision)
+        return plugin
+
+    @property
+    def root_device(self) -> torch.device:
         device = super().root_device
-        return type(device)("cpu", 0) if device.type == "cpu" else device  # DeepSpeed needs an index
+        return torch.device("cpu", 0) if device.type == "cpu" else device  # DeepSpeed needs an index
 
     def setup_environment(self) -> None:
-        """In place of Lightning's, which refuses a CPU, and any GPU whose index is not the local rank."""
+        """Replaces Lightning's method, which refuses a CPU, and any GPU whose index is not the local rank."""
         import deepspeed
-        import torch.distributed as dist
 
         import distcore_deepspeed
 
         self.join_job()
-        distcore_deepspeed.prepare_runtime(self.config, self.root_device.type)  # again, now that the rank is known
+        # DeepSpeed uses this as the index of its device.
+        os.environ["LOCAL_RANK"] = str(self.local_rank if self.root_device.type == "cpu" else self.root_device.index)
+        # This is the second call, now that the rank is known.
+        distcore_deepspeed.prepare_runtime(self.config, self.root_device.type, timeout=self.owner.group_timeout)
         self.accelerator.setup_device(self.root_device)
         importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.seed").reset_seed()
-        # DeepSpeed takes this for the index of its device.
-        os.environ["LOCAL_RANK"] = str(self.local_rank if self.root_device.type == "cpu" else self.root_device.index)
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+    def let_script_accumulate(self) -> bool:
+        """Let any number of backward passes come before a step, and return whether DeepSpeed can do that."""
+        import deepspeed
+
+        zero = self.config.get("zero_optimization", {})
+        reduces_early = zero.get("overlap_comm") and zero.get("stage", 0) < 2
+        is_compiled = self.config.get("compile", {}).get("deepcompile")
+        if not hasattr(deepspeed.DeepSpeedEngine, MANAGED_ACCUMULATION) or reduces_early or is_compiled:
+            return False
+        self.config[MANAGED_ACCUMULATION] = False
+        return True
+
+    def refuse_accumulation(self) -> NoReturn:
+        import deepspeed
+
+        message = f"with this config, DeepSpeed {deepspeed.__version__} cannot leave accumulation to the script's loop"
+        hint = "use a Trainer's; or DeepSpeed 0.20.3 or later, without DeepCompile or overlap_comm below stage 2"
+        raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", "batch.accumulation", message, hint))
+
+    @contextmanager
+    def guarding(self, model: nn.Module, optimizer: Optimizer | None) -> Iterator[list[DeepSpeedEngine]]:
+        """Call ``deepspeed.initialize`` in this block and append its engine, which then gets the corrections."""
+        import distcore_deepspeed
+
+        members = parameters_of([optimizer]) if optimizer else list(model.parameters())
+        group_members = super().group_members(optimizer) if optimizer else []
+        # DeepSpeed makes its master weights from ones that it has already rounded to half precision.
+        exact = {each: each.data for each in members if each.dtype == torch.float32 and not hasattr(each, "ds_id")}
+        if self.precision_name == "32-true" or self._uses_autocast:
+            exact.clear()
+        made: list[DeepSpeedEngine] = []
+        yield made
+        (native,) = made
+        guard = distcore_deepspeed.ZeroGuard(native, self.owner, members)
+        guard.set_master_weights(exact)
+        if guard.shards:
+            guard.shards.gather_small()  # as after every step, so that an edit before the first one is kept too
+        engine = self.engines[native.optimizer] = ZeroEngine(native, guard, group_members)
+        if native.optimizer is not None and not hasattr(native.optimizer, "add_param_group"):
+            native.optimizer.add_param_group = _refuse_new_group
+        if native.zero_optimization_stage() > 1:
+            internals.call_before_zero_grad(native.optimizer, engine.refuse_to_discard_gradients)
+
+    def group_members(self, optimizer: Optimizer) -> list[list[str]]:
+        return self.engines[optimizer].group_members if optimizer in self.engines else []
+
+    @contextmanager
+    def checking_update(self, optimizer: Optimizer, step: int) -> Iterator[None]:
+        """The guard skips an update that is not finite, so it remains only to report that."""
+        yield
+        for engine in self.engines.values():
+            if optimizer in (engine.native, engine.native.optimizer):
+                engine.has_gradients = False
+                if not engine.native.fp16_enabled():  # there, an overflow is routine
+                    self.updates.add(step, 0.0 if engine.native.was_step_applied() else float("nan"))
+
+    def require_no_new_parameters(self) -> None:
+        for engine in self.engines.values():
+            engine.guard.require_no_new_parameters()
+
+    def step_counts(self) -> dict[str, object]:
+        """The entry to add to a checkpoint. It is a collective."""
+        return {STEP_COUNTS: [engine.guard.state_dict() for engine in self.engines.values()]}
+
+    def resume_optimizers(self, checkpoint: dict[str, Any]) -> None:
+        for engine, counts in zip(self.engines.values(), checkpoint.pop(STEP_COUNTS, ()), strict=False):
+            engine.guard.load_state_dict(counts)
 
     def refuse_unsafe_resume(self) -> None:
         import distcore_deepspeed
@@ -88,86 +198,8 @@ class Zero(Distributed):
         distcore_deepspeed.refuse_unsafe_resume(self.config)
 
 
-class TrainerZero(TrainerLoop, Zero):
-    """Leaves accumulation to the Trainer, as under DDP.
-
-    Lightning's own strategy leaves it to DeepSpeed, which divides the loss a second time and counts its windows across
-    the end of an epoch.
-    """
-
-    handles_gradient_accumulation = False
-    _is_accumulating = False
-
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        """The Trainer runs every batch of a window but the last inside this."""
-        self._is_accumulating = True
-        try:
-            yield
-        finally:
-            self._is_accumulating = False
-
-    def training_step(self, *arguments: Any, **keywords: Any) -> Any:
-        self.model.set_gradient_accumulation_boundary(not self._is_accumulating)
-        return super().training_step(*arguments, **keywords)
-
-    def backward(self, *arguments: Any, **keywords: Any) -> Any:
-        return super().backward(*arguments, scale_wrt_gas=False, **keywords)
-
-    def connect(self, model: Any) -> None:
-        super().connect(model)
-        # Without this key DeepSpeed clips at 1.0, and with it Lightning ignores the Trainer's value.
-        self.config["gradient_clipping"] = model.trainer.gradient_clip_val or 0.0
-
-    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> Any:
-        if self.lightning_module.trainer.state.fn == "fit":
-            self.refuse_unsafe_resume()
-        return super().load_checkpoint(*arguments, **keywords)
-
-
-class FabricZero(FabricLoop, Zero):
-    """Makes DeepSpeed follow the same loop as DDP: backward for each micro-batch, then clip, then one step."""
-
-    def setup_environment(self) -> None:
-        import deepspeed
-
-        super().setup_environment()
-        zero = self.config.get("zero_optimization", {})
-        has_early_reduction = zero.get("overlap_comm") and zero.get("stage", 0) < 2
-        is_compiled = self.config.get("compile", {}).get("deepcompile")
-        if hasattr(deepspeed.DeepSpeedEngine, _MANAGED) and not has_early_reduction and not is_compiled:
-            self.config[_MANAGED] = False
-        elif (self.plan.batch.accumulation or 1) > 1:
-            message = f"with this config, DeepSpeed {deepspeed.__version__} cannot leave accumulation to Fabric's loop"
-            hint = "use a Trainer; or a DeepSpeed of 0.20.3 or later, without DeepCompile or overlap_comm below stage 2"
-            finding = distcore.Finding.error("unsupported-setting", "batch.accumulation", message, hint)
-            raise distcore.ConfigError(finding)
-        self.config["gradient_accumulation_steps"] = 1
-        self.engines: dict[int, Any] = {}
-        self.finish_fabric_config()
-
-    def setup_module_and_optimizers(self, *arguments: Any, **keywords: Any) -> Any:
-        result = super().setup_module_and_optimizers(*arguments, **keywords)
-        self.engines[id(result[1][0])] = result[0]
-        return result
-
-    def optimizer_step(self, optimizer: Any, **keywords: Any) -> Any:
-        """Fabric steps the bare optimizer, which skips the engine's reduction of accumulated gradients."""
-        self._has_clipped = True
-        return super().optimizer_step(self.engines.get(id(optimizer), optimizer), **keywords)
-
-    def clip_norm(self, module: Any, optimizer: Any, max_norm: float, norm_type: float = 2.0, **keywords: Any) -> None:
-        """The engine clips as it steps, to the norm that it was made with."""
-        if (max_norm, norm_type) != (self.config["gradient_clipping"], 2.0):
-            message = f"DeepSpeed clips only to the config's 2-norm, and the script asks for a {norm_type:g}-norm of"
-            hint = f"set gradient_clipping to {max_norm}"
-            finding = distcore.Finding.error("script-conflict", "gradient_clipping", f"{message} {max_norm}", hint)
-            raise distcore.ConfigError(finding)
-
-    def without_sync(self, fabric: Any, model: Any, enabled: bool) -> AbstractContextManager[None]:
-        return nullcontext()  # the engine decides when to reduce
-
-    def load_checkpoint(self, path: Any, state: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(state, dict) and any(hasattr(value, "param_groups") for value in state.values()):
-            self.refuse_unsafe_resume()
-        return super().load_checkpoint(path, state, *arguments, **keywords)
+def _refuse_new_group(group: object) -> NoReturn:
+    raise distcore.DistcoreError(
+        "add_param_group() cannot be used once ZeRO has partitioned the optimizer; give the optimizer every parameter "
+        "from the start and freeze them after DeepSpeed is initialized, as in on_train_start(), or use the preset fsdp2"
+    )

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from distcore.testing import weight_difference
+
 GLOBAL_SIZE, STEPS = 8, 6
 OUT = Path(sys.argv[1])
 
@@ -71,7 +73,8 @@ def local_size(parameter):
 def compare(model, **keywords):
     """The largest difference from the reference, and the share of the first layer that this rank holds."""
     weights, expected = [whole(each) for each in model.parameters()], reference(**keywords)
-    difference = max((ours - theirs).abs().max().item() for ours, theirs in zip(weights, expected, strict=True))
+    initial = network(keywords.get("width", 16)).parameters()
+    difference = weight_difference(*(dict(enumerate(each)) for each in (weights, expected, initial)))
     return {"difference": difference, "share": local_size(next(model.parameters())) / expected[0].numel()}
 
 

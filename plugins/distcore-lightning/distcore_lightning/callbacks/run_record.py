@@ -1,0 +1,67 @@
+"""What distcore adds to Lightning's checkpoints, to notice that a resumed job differs from the one that saved."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypedDict
+
+import distcore
+
+KEY = "distcore"
+_VERSION = 1
+
+
+class RunRecord(TypedDict):
+    """It holds only plain values, so that ``torch.load(weights_only=True)`` can read it without distcore."""
+
+    version: int
+    #: None where neither the config nor the data loader tells it.
+    micro_size: int | None
+    accumulation: int
+    data_ranks: int
+    #: For each optimizer, the names of the parameters in each of its groups.
+    groups: dict[str, list[list[str]]]
+
+
+def make(micro_size: int | None, accumulation: int, data_ranks: int, groups: dict[str, list[list[str]]]) -> RunRecord:
+    return RunRecord(
+        version=_VERSION, micro_size=micro_size, accumulation=accumulation, data_ranks=data_ranks, groups=groups
+    )
+
+
+def read(checkpoint: Mapping[str, Any]) -> RunRecord | None:
+    """The record in a checkpoint, or None if it has none of a version that is known here."""
+    record: RunRecord | None = checkpoint.get(KEY)
+    return record if isinstance(record, dict) and record.get("version") == _VERSION else None
+
+
+def require_same_parameter_order(saved: RunRecord, current: RunRecord, is_state_by_name: bool) -> None:
+    """Optimizers and schedulers restore their state by position, so a parameter that has moved would get another's."""
+    for key in sorted(saved["groups"].keys() & current["groups"].keys()):
+        before, now = (_positions(record["groups"][key], is_state_by_name) for record in (saved, current))
+        if moved := [name for name in now if name and before.get(name, now[name]) != now[name]]:
+            raise distcore.DistcoreError(
+                f"{moved[0]} was in {before[moved[0]]} of the optimizer that saved this checkpoint, and is now in "
+                f"{now[moved[0]]}, so it would get another parameter's learning rate or state; "
+                "make the optimizer's groups in the same order as before"
+            )
+
+
+def _positions(groups: list[list[str]], is_state_by_name: bool) -> dict[str, str]:
+    return {
+        name: f"group {number}" if is_state_by_name else f"place {place} of group {number}"
+        for number, names in enumerate(groups)
+        for place, name in enumerate(names)
+    }
+
+
+def warn_of_another_global_batch(saved: RunRecord, current: RunRecord, is_main: bool) -> None:
+    before, now = (record["accumulation"] * record["data_ranks"] for record in (saved, current))
+    unit = "micro-batches"
+    if saved["micro_size"] and current["micro_size"]:
+        before, now, unit = before * saved["micro_size"], now * current["micro_size"], "samples"
+    if before != now and is_main:
+        message = f"the checkpoint was trained with global batches of {before} {unit}, and this job's have {now}"
+        hint = "set batch.global_size to keep the size on any number of ranks"
+        warnings.warn(f"{message}; {hint}", distcore.DistcoreWarning, stacklevel=2)

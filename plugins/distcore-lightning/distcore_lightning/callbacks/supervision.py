@@ -1,0 +1,141 @@
+"""Report a Trainer's progress to the launcher, and save and exit when a scheduler asks the job to stop."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+import shutil
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from distcore_lightning import internals, packages
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+    from distcore_lightning.strategy import LightningStrategy
+
+
+class Supervision(internals.Mixin):
+    """A Trainer's callback."""
+
+    #: The copy of Lightning that the class belongs to.
+    package: str
+
+    def __init__(self, strategy: LightningStrategy, handles_signals: bool) -> None:
+        self._strategy, self._handles_signals = strategy, handles_signals
+        self._activity = ExitStack()
+        self._is_polling = False
+        self._script_polls_before_fit = self._steps_before_batch = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_activity": ExitStack()}
+
+    def begin_activity(self, name: str) -> None:
+        """Until the next activity or training batch, give this rank the launcher's extra time for slow work."""
+        self._activity.close()
+        self._activity.enter_context(self._strategy.activity(name))
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        internals.use_lightnings_signal_handlers(trainer, stage != "fit" or not self._handles_signals)
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._handles_signals:
+            self._is_polling, self._script_polls_before_fit = True, self._strategy._script_polls
+            self._strategy._poll_stop_signals()  # it traps the signals; one that is pending stops the first step
+
+    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
+        self._steps_before_batch = trainer.global_step
+        self._activity.close()
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *details: Any) -> None:
+        self._strategy.heartbeat(trainer.global_step)
+        if trainer.is_last_batch:
+            self.begin_activity("ending an epoch")
+        is_left_to_script = self._strategy._script_polls > self._script_polls_before_fit
+        if self._is_polling and not is_left_to_script and self._can_resume_after(trainer, batch_index=details[-1]):
+            self._stop_if_signalled(trainer)
+
+    def on_validation_start(self, *_: object) -> None:
+        self.begin_activity("evaluating")
+
+    def on_validation_batch_end(self, *_: object, **__: object) -> None:
+        self._strategy.heartbeat()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def teardown(self, *_: object, **__: object) -> None:
+        self._activity.close()
+        if self._is_polling and not self._strategy._script_polls:
+            self._strategy.stop_polling()
+        self._is_polling = False
+
+    def on_exception(self, *_: object) -> None:
+        self.teardown()
+
+    def _can_resume_after(self, trainer: Trainer, batch_index: int) -> bool:
+        """Whether this batch ended in an update, so that a checkpoint would hold all that was trained.
+
+        One from an epoch's last batch resumes without that epoch's validation and hooks, so it is used only where the
+        epoch has no other update.
+        """
+        if trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches:
+            return batch_index < trainer.accumulate_grad_batches
+        return trainer.global_step > self._steps_before_batch
+
+    def _stop_if_signalled(self, trainer: Trainer) -> None:
+        if not self._strategy._poll_stop_signals():
+            return
+        self._is_polling = False  # a second signal must not end the process while it exits
+        self.begin_activity("saving")
+        path = self._save(trainer)
+        if trainer.is_global_zero:
+            message = f"stopped by a signal at step {trainer.global_step}; resume with fit(ckpt_path={path!r})"
+            print(f"distcore: {message}", file=sys.stderr, flush=True)
+        # This is the SystemExit that Lightning raises on TERM. If fit() returned, the script would go on as if it had
+        # finished training.
+        raise importlib.import_module(f"{self.package}.utilities.exceptions").SIGTERMException
+
+    def _save(self, trainer: Trainer) -> str:
+        path: str = self._strategy.broadcast(self._last_checkpoint_path(trainer) if trainer.is_global_zero else "")
+        if hasattr(callback := trainer.checkpoint_callback, "last_model_path"):
+            callback.last_model_path = path  # type: ignore[union-attr]
+        if trainer.is_global_zero and os.path.islink(path):  # save_last="link" points it at another checkpoint
+            os.unlink(path)
+        if not self._strategy.broadcast(os.path.isdir(path)):
+            trainer.save_checkpoint(path)
+            return path
+        # A sharded checkpoint is a folder. Overwriting it would leave nothing whole if the grace period ran out.
+        new, old = f"{path}.new", f"{path}.old"
+        if trainer.is_global_zero:
+            for leftover in (new, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+        self._strategy.barrier()
+        trainer.save_checkpoint(new)
+        if trainer.is_global_zero:
+            os.rename(path, old)
+            os.rename(new, path)
+            shutil.rmtree(old)
+        self._strategy.barrier()
+        return path
+
+    def _last_checkpoint_path(self, trainer: Trainer) -> str:
+        """Where ``ckpt_path="last"`` looks. As in ModelCheckpoint, another run's file is not replaced."""
+        callback = trainer.checkpoint_callback
+        folder = str(getattr(callback, "dirpath", None) or trainer.default_root_dir)
+        name, extension = (
+            getattr(callback, "CHECKPOINT_NAME_LAST", "last"),
+            getattr(callback, "FILE_EXTENSION", ".ckpt"),
+        )
+        own = {
+            os.path.abspath(each) for each in (getattr(callback, "last_model_path", None), trainer.ckpt_path) if each
+        }
+        cloud_io = importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.cloud_io")
+        versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(1)))
+        paths = (os.path.join(folder, f"{name}{version}{extension}") for version in versions)
+        return next(
+            path for path in paths if os.path.abspath(path) in own or not cloud_io.get_filesystem(path).exists(path)
+        )

@@ -1,0 +1,144 @@
+"""What every strategy does under Fabric, where the training loop is the script's."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import distcore
+from distcore_lightning.callbacks import run_record
+from distcore_lightning.strategies.training import Training
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
+
+#: The attribute of an optimizer in which ``fabric_step`` counts its micro-batches since the last update.
+_PENDING = "distcore_pending_micro_batches"
+
+
+class FabricLoop(Training):
+    """Implements ``fabric_step``, and warns of a script's own loop that leaves out a setting of the config."""
+
+    _has_clipped = False
+    _backward_passes = _steps = 0
+
+    def on_connected(self) -> None:
+        self._models: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+        super().on_connected()
+
+    def models(self) -> list[nn.Module]:
+        return self._models
+
+    def add_model(self, module: nn.Module) -> None:
+        self._models.append(module)
+        self.convert_weights_to_fp32(module)
+        self.apply_torch_options(module)
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        self.add_model(module)
+        wrapped: nn.Module = super().setup_module(module)
+        return wrapped
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._optimizers.append(optimizer)
+        ready: Optimizer = super().setup_optimizer(optimizer)
+        return ready
+
+    def backward(self, *arguments: Any, **keywords: Any) -> None:
+        self._backward_passes += 1
+        super().backward(*arguments, **keywords)
+        self.finish_backward(self._optimizers)
+
+    def clip_gradients_norm(self, *arguments: Any, **keywords: Any) -> torch.Tensor | None:
+        self._has_clipped = True
+        return self.clip_by_norm(*arguments, **keywords)
+
+    def clip_by_norm(self, *arguments: Any, **keywords: Any) -> torch.Tensor | None:
+        norm: torch.Tensor = super().clip_gradients_norm(*arguments, **keywords)
+        return norm
+
+    def optimizer_step(self, optimizer: Optimizer, **keywords: Any) -> object:
+        if not self._steps:
+            self._warn_of_ignored_settings()
+        self._steps += 1
+        with self.checking_update(optimizer, self._steps):
+            result = super().optimizer_step(optimizer, **keywords)
+        self.owner.heartbeat()  # only the script knows how many steps came before a restart
+        return result
+
+    def _warn_of_ignored_settings(self) -> None:
+        plan = self.plan
+        if plan.gradient_clipping is not None and not self._has_clipped:
+            _warn(f"gradient_clipping is {plan.gradient_clipping}, but fabric.clip_gradients() was not called")
+        if (plan.batch.accumulation or 1) > max(self._backward_passes, 1):
+            _warn(f"batch.accumulation is {plan.batch.accumulation}, but the optimizer stepped before that")
+
+    def without_sync(self, fabric: Fabric, model: Any, enabled: bool) -> AbstractContextManager[object]:
+        return fabric.no_backward_sync(model, enabled)
+
+    def train_on_micro_batch(
+        self,
+        fabric: Fabric,
+        model: nn.Module,
+        optimizer: Optimizer,
+        compute_loss: Callable[[], torch.Tensor],
+        is_last: bool,
+    ) -> torch.Tensor:
+        accumulation = self.plan.batch.accumulation or 1
+        state = vars(getattr(optimizer, "optimizer", optimizer))  # the same one that save_checkpoint() is given
+        pending = state.get(_PENDING, 0) + 1
+        should_step = is_last or pending >= accumulation
+        with self.without_sync(fabric, model, enabled=not should_step):
+            loss = compute_loss()
+            fabric.backward(loss / accumulation, model=model)  # type: ignore[arg-type]
+        state[_PENDING] = 0 if should_step else pending
+        if should_step:
+            self._backward_passes = max(self._backward_passes, accumulation)  # a short window is no oversight
+            if (norm := self.plan.gradient_clipping) is not None:
+                # A step whose gradient is not finite is skipped, so it is no error here.
+                fabric.clip_gradients(model, optimizer, max_norm=norm, error_if_nonfinite=False)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    def save_checkpoint(self, path: str | Path, state: dict[str, Any], **keywords: Any) -> None:
+        if optimizers := _optimizers_in(state):
+            if pending := max(vars(each).get(_PENDING, 0) for each in optimizers.values()):
+                message = f"the checkpoint lacks the gradients of the {pending} micro-batches since the last update"
+                hint = "save right after an update, or pass last=True to fabric_step() for an epoch's last batch"
+                warnings.warn(f"{message}; {hint}", distcore.DistcoreWarning, stacklevel=3)
+            state = {**state, run_record.KEY: self._run_record(optimizers)}
+        super().save_checkpoint(path=path, state=state, **keywords)
+
+    def load_checkpoint(self, path: str | Path, state: object = None, **keywords: Any) -> dict[str, Any]:
+        optimizers = _optimizers_in(state)
+        current = self._run_record(optimizers)
+        remainder = super().load_checkpoint(path=path, state=state, **keywords)
+        saved = run_record.read(remainder)
+        remainder.pop(run_record.KEY, None)
+        if saved is not None and optimizers:
+            run_record.require_same_parameter_order(saved, current, self.restores_state_by_name)
+            run_record.warn_of_another_global_batch(saved, current, self.owner.is_main)
+        return remainder
+
+    def _run_record(self, optimizers: dict[str, Optimizer]) -> run_record.RunRecord:
+        groups = {key: self.group_members(optimizer) for key, optimizer in optimizers.items()}
+        return run_record.make(self.plan.batch.micro_size, self.plan.batch.accumulation or 1, self.data_ranks, groups)
+
+
+def _optimizers_in(state: object) -> dict[str, Optimizer]:
+    items = state.items() if isinstance(state, dict) else ()
+    return {key: value for key, value in items if hasattr(value, "param_groups")}
+
+
+def _warn(problem: str) -> None:
+    message = f"{problem}; Fabric leaves this to the training loop, which strategy.fabric_step() does for you"
+    warnings.warn(message, distcore.DistcoreWarning, stacklevel=5)

@@ -1,0 +1,52 @@
+"""EngineSuite's network, as a LightningModule."""
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+NAMES = {"w1": "up.weight", "b1": "up.bias", "w2": "down.weight", "b2": "down.bias"}
+KEYWORDS = {"tensor_plan": {"up": "colwise", "down": "rowwise"}}
+
+
+class Network(pl.LightningModule):
+    def __init__(self, inputs, hidden, outputs):
+        super().__init__()
+        self.up, self.down = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, inputs):
+        return self.down(self.up(inputs).tanh())
+
+
+def make_model(weights):
+    model = Network(len(weights["w1"][0]), len(weights["b1"]), len(weights["b2"]))
+    with torch.no_grad():
+        for name, own in NAMES.items():
+            model.get_parameter(own).copy_(torch.tensor(weights[name]))
+    return model
+
+
+def make_optimizer(model, learning_rate, momentum):
+    return torch.optim.SGD(model.parameters(), learning_rate, momentum)
+
+
+def loss_fn(model, inputs, targets):
+    return nn.functional.mse_loss(model(inputs), targets)
+
+
+def make_dataset(inputs, targets):
+    return torch.utils.data.TensorDataset(torch.tensor(inputs), torch.tensor(targets))
+
+
+def read_weights(state):
+    return {name: state[own] for name, own in NAMES.items()}
+
+
+def check_layout(engine):
+    plan, weight = engine.strategy.plan, engine.model.up.weight
+    assert engine.model.fabric == engine.fabric
+    assert engine.fabric.global_rank == engine.strategy.environment.global_rank
+    assert engine.fabric.world_size == plan.world_size
+    if (plan.strategy or "").startswith("deepspeed"):
+        assert engine.native.zero_optimization_stage() == plan.parallel.zero_stage
+    elif plan.world_size > 1 and (plan.parallel.zero_stage or plan.parallel.model_parallel > 1):
+        assert weight.to_local().numel() * 2 == weight.numel()

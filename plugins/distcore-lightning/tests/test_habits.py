@@ -1,0 +1,148 @@
+"""What real scripts do under a Trainer or Fabric: the result is one plain process's, or a clear error."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+EXACT = 1e-6
+ZERO = ("deepspeed_stage_2", "deepspeed_stage_3")
+PRESETS = ("ddp", *ZERO, "fsdp2")
+LOOPS = [f"trainer {{}} {preset}" for preset in PRESETS]
+LOOPS += [f"fabric {{}} {preset}" for preset in PRESETS if preset != "deepspeed_stage_3"]
+
+
+@pytest.fixture(scope="module")
+def ranks(job):
+    ranks = job("ordinary", "-m", "distcore", "run", "--preload", "pytorch_lightning", "-n", "2")
+    assert len(ranks) == 2
+    return ranks
+
+
+@pytest.fixture(scope="module")
+def case(ranks, by_case):
+    return lambda name, error=None: by_case(ranks, name, error)
+
+
+def assert_exact(results, **expected):
+    for result in results:
+        assert result["difference"] < EXACT
+        assert {key: result[key] for key in expected} == expected
+
+
+def warnings_of(results):
+    return [warning for result in results for warning in result["warnings"]]
+
+
+def test_seeded_combinations_of_habits(ranks, case):
+    names = [name for name in ranks[0] if name.startswith("drawn")]
+    assert names
+    assert {name: difference for name in names if not (difference := case(name)[0]["difference"]) < EXACT} == {}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+class TestEachLoop:
+    @pytest.mark.parametrize("habit", ["UnusedHead", "Frozen", "HalfCheckpoint", "Scheduled"])
+    def test_the_weights_match_one_process(self, case, loop, habit):
+        assert_exact(case(loop.format(habit)))
+
+    def test_ranks_may_use_different_parameters(self, case, loop):
+        if "stage_3" in loop:
+            case(loop.format("DifferentHeads"), error="DistcoreError")
+        else:
+            assert_exact(case(loop.format("DifferentHeads")))
+
+    def test_an_edited_weight_stays_edited(self, case, loop):
+        assert_exact(case(loop.format("Clamped")))
+
+    @pytest.mark.parametrize(
+        ("habit", "refusal"), [("Thawed", "0.weight was thawed"), ("AddedGroup", "add_param_group()")]
+    )
+    def test_late_parameters_are_trained_or_refused(self, case, loop, habit, refusal):
+        if "deepspeed" in loop:
+            case(loop.format(habit), error=refusal)
+        else:
+            assert_exact(case(loop.format(habit)))
+
+    def test_a_nan_on_one_rank_skips_the_step_on_all(self, case, loop):
+        assert_exact(results := case(loop.format("NotFinite")))
+        (warning,) = warnings_of(results)
+        assert warning.startswith("step 3 was skipped")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+class TestEachPreset:
+    def test_the_finetuning_callback(self, case, preset):
+        if preset in ZERO:
+            case(f"finetuning {preset}", error="does not support running with the DeepSpeed strategy")
+        else:
+            assert_exact(case(f"finetuning {preset}"))
+
+    def test_manual_optimization_with_several_backward_passes_and_clipping(self, case, preset):
+        assert_exact(case(f"manual {preset}"))
+
+    def test_fabric_steps_on_a_short_last_window(self, case, preset):
+        assert_exact(case(f"fabric last window {preset}"))
+
+    def test_a_resume_inside_a_window_repeats_and_skips_nothing(self, case, preset):
+        assert_exact(case(f"inside a window {preset}"), steps=18, warnings=[])
+
+    @pytest.mark.parametrize("loop", ["", "fabric "])
+    def test_a_resume_with_reordered_groups_is_refused(self, case, preset, loop):
+        case(f"{loop}reordered {preset}", error="right.weight was in")
+
+    def test_fabric_warns_of_another_global_batch(self, case, preset):
+        (warning,) = warnings_of(results := case(f"fabric larger batch {preset}"))
+        assert "global batches of 8 samples, and this job's have 12" in warning
+        assert not any(result["has_own_keys"] for result in results)
+
+
+@pytest.mark.parametrize("name", ["manual deepspeed_stage_1", "two backward passes"])
+def test_other_ways_to_run_several_backward_passes(case, name):
+    assert_exact(case(name))
+
+
+def test_discarded_gradients_are_not_applied(case):
+    assert_exact(case("discarded ddp"))
+    assert_exact(case("discarded deepspeed_stage_1"))
+    case("discarded deepspeed_stage_2", error="zero_grad() was called between a backward pass and the update")
+
+
+def test_a_resume_with_another_micro_batch_keeps_its_place(case):
+    assert_exact(case("other micro size"), steps=18, warnings=[])
+
+
+def test_a_trainer_warns_of_another_global_batch(case):
+    (warning,) = warnings_of(case("larger batch on resume"))
+    assert "global batches of 8 samples, and this job's have 12" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("keeps meeting nan", "NaN or infinite in 10 of the last 10 steps"),
+        ("returns none", "returning None in distributed training is not supported"),
+        ("different units", "rank 0 runs network.heads.0 where rank 1 runs network.heads.1"),
+        ("norm between split layers", "layers.1.weight is not split"),
+    ],
+)
+def test_what_cannot_give_the_same_answer_is_refused(case, name, words):
+    case(name, error=words)
+
+
+@pytest.mark.parametrize("preset", ["ddp", "fsdp2"])
+def test_torch_compile_is_applied_and_changes_no_name(case, preset):
+    assert_exact(case(f"compiled {preset}"), is_compiled=True)
+
+
+@pytest.mark.parametrize(("name", "seconds"), [("default timeouts", 1800), ("timeouts", 1234)])
+def test_every_group_has_the_collective_timeout(case, name, seconds):
+    assert case(name) == [[seconds, seconds]] * 2
+
+
+def test_a_trainer_reports_its_progress_and_slow_work(case):
+    assert case("reports") == [["preparing", 0, 1, 1, 2, "ending an epoch", "evaluating", None, "saving"]] * 2
+
+
+@pytest.mark.parametrize("preset", ["ddp", "deepspeed_stage_3", "fsdp2"])
+def test_a_signal_saves_and_exits_and_the_resumed_job_loses_nothing(case, preset):
+    assert_exact(case(f"preempted {preset}"), stops=[[1, None], [9, None]], files=["last.ckpt"])
