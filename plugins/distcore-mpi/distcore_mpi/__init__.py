@@ -7,6 +7,6 @@ __all__: list[str] = []
 
 @distcore.hookimpl
 def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
-    from distcore_mpi.environment import MPIEnvironment
+    from distcore_mpi.environment import MPIEnvironment, SchedulerTask
 
-    return [MPIEnvironment]
+    return [MPIEnvironment, SchedulerTask]

@@ -19,7 +19,7 @@ _FIRST_SHELL_STEP = 0xFFFFFFF0
 
 
 class MPIEnvironment(distcore.ClusterEnvironment):
-    """A rank of an MPI launcher: Open MPI's, MPICH's, MVAPICH's, Cray's PALS, LSF's jsrun, or Flux."""
+    """A rank of an MPI launcher: Open MPI's, MPICH's, MVAPICH's, or Cray's PALS."""
 
     name = "mpi"
     priority = distcore.PRIORITY_MPI
@@ -35,17 +35,18 @@ class MPIEnvironment(distcore.ClusterEnvironment):
 
     @classmethod
     def _read_first(cls, environ: Mapping[str, str], reads_pmi: bool) -> MPIEnvironment | None:
-        """An mpirun comes first, since it may run inside another launcher's task, whose variables it passes on."""
         variables = distcore.Variables(environ)
         is_hydra = "MPI_LOCALRANKID" in variables
-        for launcher in (OPEN_MPI, MVAPICH, *([HYDRA] if is_hydra else []), JSRUN, FLUX):
+        for launcher in (OPEN_MPI, MVAPICH, *([HYDRA] if is_hydra else [])):
             if variables.complete(launcher.rank, launcher.size):
                 return cls._read(environ, launcher)
         if is_hydra or not reads_pmi:
             return None
-        if PALS.rank in variables:
-            pals = _pals_with_size(variables)
-            return pals and cls._read(environ, pals)
+        if PALS.rank in variables and PALS.size in variables:
+            return cls._read(environ, PALS)
+        # With RANK as well, a wrapper or another launcher has numbered the ranks itself.
+        if PALS.rank in variables and "WORLD_SIZE" in variables and "RANK" not in variables:
+            return cls._read(environ, replace(PALS, size="WORLD_SIZE"))
         return cls._read(environ, HYDRA) if variables.complete(HYDRA.rank, HYDRA.size) else None
 
     @classmethod
@@ -104,24 +105,36 @@ class MPIEnvironment(distcore.ClusterEnvironment):
         )
 
 
+class SchedulerTask(MPIEnvironment):
+    """A task of LSF's jsrun or of Flux. Its low priority lets a plugin that is written for that scheduler come first."""
+
+    name = "mpi-task"
+    priority = distcore.PRIORITY_SCHEDULER - 10
+
+    @classmethod
+    def _read_first(cls, environ: Mapping[str, str], reads_pmi: bool) -> MPIEnvironment | None:
+        variables = distcore.Variables(environ)
+        for launcher in (JSRUN, FLUX):
+            if variables.complete(launcher.rank, launcher.size):
+                return cls._read(environ, launcher)
+        if PALS.rank in variables and PALS.size not in variables and "WORLD_SIZE" not in variables:
+            _require_lone_pals_rank(variables)
+        return None
+
+
 def _is_in_slurm_step(environ: Mapping[str, str]) -> bool:
     step = environ.get("SLURM_STEP_ID", "").strip()
     return bool(re.fullmatch("[0-9]{1,10}", step)) and int(step) < _FIRST_SHELL_STEP
 
 
-def _pals_with_size(variables: distcore.Variables) -> Launcher | None:
-    """PALS with the variable that holds the number of ranks; None where this process is not to be read as its rank."""
-    if PALS.size in variables:
-        return PALS
-    if "WORLD_SIZE" in variables:  # with RANK as well, a wrapper or another launcher has numbered the ranks itself
-        return None if "RANK" in variables else replace(PALS, size="WORLD_SIZE")
+def _require_lone_pals_rank(variables: distcore.Variables) -> None:
+    """Rank 0 may be the only one. If it is not, the others raise, and mpiexec ends the job."""
     rank = variables.integer("global_rank", PALS.rank)
-    if rank == 0 and variables.integer("local_world_size", *PALS.local_size) in (None, 1):
-        return None  # it may be the only rank. If it is not, the others fail, and mpiexec ends the job.
-    raise distcore.DetectionError(
-        f"{PALS.rank}={rank} shows a job of several ranks, and PALS does not say how many; "
-        "pass that number in WORLD_SIZE, as in: mpiexec -n 8 --env WORLD_SIZE=8 --env MASTER_ADDR=FIRST_HOST"
-    )
+    if rank or variables.integer("local_world_size", *PALS.local_size) not in (None, 1):
+        raise distcore.DetectionError(
+            f"{PALS.rank}={rank} shows a job of several ranks, and PALS does not say how many; "
+            "pass that number in WORLD_SIZE, as in: mpiexec -n 8 --env WORLD_SIZE=8 --env MASTER_ADDR=FIRST_HOST"
+        )
 
 
 def _hydra_node(variables: distcore.Variables) -> tuple[int | None, int | None]:

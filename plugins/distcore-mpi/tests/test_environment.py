@@ -136,7 +136,7 @@ class TestPALS(EnvironmentSuite):
 )
 def test_other_launchers(environ):
     reading = distcore.get_environment(environ=environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
-    assert (reading.name, reading.global_rank, reading.world_size) == ("mpi", 5, 8)
+    assert (reading.global_rank, reading.world_size) == (5, 8)
     assert (reading.local_rank, reading.device_index, reading.main_address) == (1, 1, None)
 
 
@@ -144,6 +144,12 @@ def test_other_launchers(environ):
 def test_pals_without_the_number_of_ranks_says_what_to_set(rank):
     with pytest.raises(distcore.DetectionError, match="WORLD_SIZE"):
         distcore.get_environment(environ=pals(rank))
+
+
+def test_a_schedulers_own_plugin_comes_before_its_tasks_variables():
+    task = {"JSM_NAMESPACE_RANK": "1", "JSM_NAMESPACE_SIZE": "2"}
+    assert distcore.get_environment(environ=task).priority < distcore.PRIORITY_SCHEDULER
+    assert MPIEnvironment.detect(task) is MPIEnvironment.detect(pals(5)) is None
 
 
 def test_pals_leaves_a_lone_rank_and_a_wrappers_numbering_alone():
