@@ -106,7 +106,7 @@ class MPIEnvironment(distcore.ClusterEnvironment):
 
 
 class SchedulerTask(MPIEnvironment):
-    """A task of LSF's jsrun or of Flux. Its low priority lets a plugin that is written for that scheduler come first."""
+    """A task of LSF's jsrun or of Flux. Its low priority lets that scheduler's own plugin come first."""
 
     name = "mpi-task"
     priority = distcore.PRIORITY_SCHEDULER - 10

@@ -19,6 +19,8 @@ import distcore
 from distcore_mindspore.cluster import collectives
 from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers
 from distcore_mindspore.engine.execution import Execution
+from distcore_mindspore.engine.surprises import Surprises, is_batch_norm
+from distcore_mindspore.keywords import passes_per_step
 from distcore_mindspore.runtime.tensors import StableMemory
 
 #: From the model to an optimizer, or to ``(optimizer, scheduler)``.
@@ -50,6 +52,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         state = checkpoint.tensors_by_part(self.model, self.optimizer)
         self._memory = StableMemory(tensor for part in state.values() for tensor in part.values())
         self._loss_scale = precision.LossScale(self.strategy.plan.precision)
+        self._surprises = Surprises(self.strategy.plan.layout.size("data") * passes_per_step(self.strategy.plan))
         self._gradients: list[Tensor] = []
         self._reducer: nn.DistributedGradReducer | None = None
 
@@ -92,7 +95,8 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         if is_training:
             self._gradients, self.losses.scale = [], self._loss_scale.value
-            self._warn_of_surprises()
+            for message in self._surprises.in_model(self.model):
+                self.warn_once(message)
         with self._execution.running(), self._memory.restored():
             # A rank with no samples still takes part in the average, for which it needs no pass.
             for micro in micro_batches:
@@ -109,16 +113,12 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
             gradients = [total + more for total, more in zip(self._gradients, gradients, strict=True)]
         self._gradients = list(gradients)
 
-    def _warn_of_surprises(self) -> None:
-        plan, cells = self.strategy.plan, dict(self.model.cells_and_names())
-        if not any(cell.training for cell in cells.values()):
-            self.warn_once("the model is training in eval mode, so dropout is off; call engine.model.set_train()")
-        if (parts := plan.layout.size("data") * (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num) > 1:
-            for name in [name for name, cell in cells.items() if cell.training and _is_batch_norm(cell)][:1]:
-                self.warn_once(
-                    f"batch normalisation, as in {name!r}, takes its statistics from one of a step's {parts} "
-                    "micro-batches at a time, so the result depends on the layout; LayerNorm and GroupNorm do not"
-                )
+    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
+        result = super().call_function(function, model, micro)
+        if self.model.training:
+            for message in self._surprises.in_loss(result, self.tensors_in(micro.values)):
+                self.warn_once(message)
+        return result
 
     def add_gradients(self, loss: Tensor) -> None:
         self.losses.take_terms()
@@ -160,7 +160,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         # Each rank has gathered statistics of its own. Rank 0's are the ones that are saved and exported.
         statistics = dict(self.model.named_buffers())
         for name, cell in cells.items():
-            if _is_batch_norm(cell):
+            if is_batch_norm(cell):
                 statistics |= {key: value for key, value in cell.parameters_and_names(name) if not value.requires_grad}
         collectives.copy_from_main(self.strategy, statistics)
         modes = [(cell, cell.training, cell.phase) for cell in cells.values()]
@@ -228,11 +228,6 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
             seed=mindspore.manual_seed,
         )
         return {**super().random_generators(), "mindspore": own}
-
-
-def _is_batch_norm(cell: nn.Cell) -> bool:
-    """The first name is ``nn``'s, and the second ``mint.nn``'s."""
-    return any(getattr(cell, name, None) is not None for name in ("moving_mean", "running_mean"))
 
 
 def _refuse(key: str, message: str, hint: str) -> NoReturn:
