@@ -22,7 +22,8 @@ def map_leaves(function: Callable[[Any], object], value: Any, is_tensor: IsTenso
         if type(value) is dict or not isinstance(value, MutableMapping):
             return items
         mapping = copy.copy(value)
-        mapping.update(items)
+        for key, item in items.items():  # some libraries' model outputs are mappings that forbid update()
+            mapping[key] = item
         return mapping
     if isinstance(value, list | tuple):
         if value and not hasattr(value, "_fields") and all(isinstance(inner, str) for inner in value):
@@ -41,14 +42,15 @@ def map_tensors(function: Callable[[Any], object], value: Any, is_tensor: IsTens
 
 
 def tensors_in(value: object, is_tensor: IsTensor) -> list[Any]:
-    found: list[Any] = []
-
-    def note(tensor: object) -> object:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value, is_tensor)
-    return found
+    """In the order in which ``map_tensors`` visits them. It runs several times in each step, so it copies nothing."""
+    if is_tensor(value):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value) if field.init]
+    inner_values = value if isinstance(value, list | tuple) else ()
+    return [tensor for inner in inner_values for tensor in tensors_in(inner, is_tensor)]
 
 
 def count_rows(batch: object, is_tensor: IsTensor) -> int:

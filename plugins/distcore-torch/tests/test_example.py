@@ -13,7 +13,8 @@ def test_ends_with_one_loss_whether_or_not_it_changes_layout_on_the_way(cli, tmp
     def train(ranks, folder, steps, *settings):
         flags = ["-n", ranks, "-c", EXAMPLE / "train.yaml", "--preload", "torch._dynamo,torch.distributed.checkpoint"]
         flags += [f"--set=parallel.{setting}" for setting in settings]
-        output = cli("run", *flags, EXAMPLE / "train.py", "--checkpoint", tmp_path / folder, "--steps", steps).stdout
+        script = [EXAMPLE / "train.py", "--checkpoint", tmp_path / folder, "--steps", steps]
+        output = cli("run", *flags, "--set=resources.accelerator=cpu", *script).stdout
         assert steps < 10 or "samples/s" in output
         return float(re.findall(rf"test loss (\S+) after {steps} steps", output)[0])
 

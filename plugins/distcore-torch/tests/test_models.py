@@ -87,6 +87,17 @@ def test_a_compiled_transformers_model_exports_a_folder_that_loads(tmp_path):
     assert [file.name for file in tmp_path.glob("*.safetensors")] == ["model.safetensors"]
 
 
+def test_a_sharded_transformers_model_can_be_called_between_steps():
+    import torch
+
+    tokens = torch.arange(8)[None]
+    with job(strategy="fsdp") as strategy:
+        engine = strategy.engine(llama)
+        output = engine.map_tensors(engine.to_host, engine.model(tokens, use_cache=False))
+        assert hasattr(engine.model.lm_head.weight, "placements")
+    assert torch.equal(output.logits, llama()(tokens).logits)
+
+
 def test_a_peft_model_exports_an_adapter_that_loads(tmp_path):
     from peft import LoraConfig, PeftModel, get_peft_model
 

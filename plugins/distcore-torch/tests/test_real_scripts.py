@@ -46,7 +46,7 @@ def test_what_a_layout_cannot_average_is_named_before_the_weights_change(cases):
             assert distance == 0
 
 
-@pytest.mark.parametrize("case", ["after_a_failed_step", "sparse_table_on_one_rank"])
+@pytest.mark.parametrize("case", ["after_a_failed_step, ddp", "after_a_failed_step, fsdp", "sparse_table_on_one_rank"])
 def test_a_step_is_right(cases, case):
     assert cases[case][0] < 1e-6
 

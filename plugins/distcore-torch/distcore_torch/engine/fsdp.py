@@ -89,6 +89,11 @@ class FullySharded:
         for unit in self._units:
             cast("FSDPModule", unit).reshard()
 
+    def recover(self) -> None:
+        """After an error in the middle of a pass. Older versions of torch lack the method."""
+        if hasattr(self._root, "reset_iter_state") and self._watched_units:
+            self._root.reset_iter_state()
+
     def refresh_gradient_types(self) -> None:
         internals.refresh_gradient_types(self._units)
 

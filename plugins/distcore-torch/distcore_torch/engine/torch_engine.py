@@ -109,6 +109,9 @@ class TorchEngine(Engine):
         )
         try:
             yield
+        except Exception:
+            self._fsdp.recover()
+            raise
         finally:
             self._fsdp.is_in_pass = self._fsdp.compares_each_unit = False
 

@@ -207,18 +207,18 @@ def refusals():
     }
 
 
-def after_a_failed_step():
+def after_a_failed_step(layout):
     """A script that catches an error in its second micro-batch, as after running out of memory, and goes on."""
     calls, expected = [], mlp()
 
-    def loss_fn(model, x):
-        calls.append(x)
+    def fail_once(*_):
+        calls.append(None)
         if len(calls) == 2:
             raise MemoryError
-        return energy(model, x)
 
-    with strategy_in("ddp", batch={"global_size": 8, "micro_size": 2}) as strategy:
-        engine = strategy.engine(mlp, sgd, loss_fn)
+    with strategy_in(layout, batch={"global_size": 8, "micro_size": 2}) as strategy:
+        engine = strategy.engine(mlp, sgd, energy, units=nn.Linear)
+        engine.model[2].register_forward_pre_hook(fail_once)
         try:
             engine.step(share(strategy, rows(0)))
         except MemoryError:
@@ -371,13 +371,14 @@ def in_layouts(case, *layouts):
 
 
 ALONE = (
-    *(prediction_with_a_collective, after_a_failed_step, sparse_table_on_one_rank, gathered_in_bf16),
+    *(prediction_with_a_collective, sparse_table_on_one_rank, gathered_in_bf16),
     *(released_backend, refusals),
 )
 CASES = {
     **in_layouts(counted_samples, "ddp", "fsdp", "pipeline"),
     **in_layouts(batch_norm, "ddp", "fsdp"),
     "batch_norm, recomputed": partial(batch_norm, "fsdp", recompute=True),
+    **in_layouts(after_a_failed_step, "ddp", "fsdp"),
     **in_layouts(gan, "ddp", "fsdp", "tensor"),
     **in_layouts(teacher_and_average, *LAYOUTS),
     **in_layouts(host_traffic, "ddp", "zero1", "fsdp", "tensor"),
