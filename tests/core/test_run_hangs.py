@@ -178,6 +178,27 @@ def test_a_thread_cannot_keep_a_failed_rank_alive(cli, script, mode, fault, code
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ending", ["time.sleep(600)", "time.sleep(0.5); os.abort()"], ids=["deadlock", "abort"])
+def test_a_rank_that_raises_and_then_enters_another_collective_shows_its_exception(cli, script, ending):
+    body = f"""
+        import distcore, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        def all_reduce():
+            {ending}
+        with distcore.get_strategy("toy") as strategy:
+            strategy.heartbeat(1)
+            try:
+                1 / (1 - rank), strategy.barrier()
+            finally:
+                with distcore.cluster.rank.activity("saving"):
+                    all_reduce()
+    """
+    summary = cli("run", "-n", 2, "--grace", 600, script(body), code=1).stderr
+    assert summary.startswith(f"distcore: rank 1 on {HOST} ")
+    assert summary.endswith("| ZeroDivisionError: division by zero\n")
+
+
+@pytest.mark.slow
 def test_a_rank_that_catches_its_exception_goes_on(cli, script):
     body = """
         import distcore, threading
