@@ -9,6 +9,7 @@ import pytest
 
 import distcore
 from distcore.testing import FormatSuite
+from distcore_torch.accelerate.overrides import check_script
 
 FSDP2 = {"fsdp_version": 2}
 MESH = {f"parallelism_config_{axis}_size": 2 for axis in ("dp_replicate", "dp_shard", "tp")}
@@ -121,6 +122,69 @@ def test_agrees_with_accelerates_own_launcher(data, tmp_path):
         assert ours.parallel.zero_stage == stages[setting]
     if theirs["deepspeed"]:
         assert ours.parallel.zero_stage == theirs["deepspeed"]["zero_optimization"]["stage"]
+
+
+DEEPSPEED = file("DEEPSPEED", 1, deepspeed_config={"gradient_accumulation_steps": 1, "gradient_clipping": 1.0})
+JSON_FILE = {"train_batch_size": 8, "gradient_clipping": 1.0, "zero_optimization": {"stage": 3}}
+
+
+@pytest.fixture
+def launch(cli, tmp_path):
+    """Run a script in a subfolder, and give its variables and the launcher's warnings."""
+
+    def run(config, *flags, source="", arguments=()):
+        (tmp_path / "job.json").write_text(json.dumps(config))
+        (tmp_path / "tools").mkdir(exist_ok=True)
+        (tmp_path / "tools/train.py").write_text(f"import json, os\nprint(json.dumps(dict(os.environ)))\n{source}")
+        done = cli("run", "--no-prefix", "-c", "job.json", *flags, "tools/train.py", *arguments, cwd=tmp_path)
+        return json.loads(done.stdout), done.stderr
+
+    return run
+
+
+@pytest.mark.framework
+def test_accelerate_reads_the_flags_that_were_given_to_run(launch):
+    settings = ("batch.accumulation=4", "precision=bf16", "parallel.zero_stage=1", "gradient_clipping=null")
+    for config in (DEEPSPEED, JSON_FILE):
+        variables, warnings = launch(config, *(f"--set={setting}" for setting in settings))
+        read = as_accelerate_reads(variables)
+        assert read["variables"][0] == "bf16"
+        assert (read["deepspeed"]["gradient_accumulation_steps"], read["deepspeed"]["gradient_clipping"]) == (4, 0)
+        assert read["deepspeed"]["zero_optimization"]["stage"] == 1
+        assert "script-ignores-setting" not in warnings
+    assert read["deepspeed"]["train_batch_size"] == 8
+
+
+def test_with_deepspeed_a_script_imports_from_the_working_folder(launch, tmp_path):
+    (tmp_path / "own_library.py").touch()
+    variables, warnings = launch(DEEPSPEED, "--set=env.ACCELERATE_GRADIENT_CLIPPING=3", source="import own_library")
+    assert (variables["ACCELERATE_GRADIENT_CLIPPING"], warnings) == ("3", "")
+
+
+@pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
+@pytest.mark.parametrize("data", [data for data, _ in LAYOUTS])
+def test_a_file_by_itself_loses_no_setting(data, tmp_path):
+    (script := tmp_path / "train.py").write_text("import accelerate")
+    assert check_script(plan(data), ["distcore", "run", str(script)]) == []
+
+
+ON_ACCELERATE = "if False:\n    from accelerate import Accelerator"
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "keywords", "expected"),
+    [
+        (file("FSDP", 1), "--set=parallel.zero_stage=2", {}, "does not get these: parallel.zero_stage ["),
+        (DEEPSPEED, "--set=batch.micro_size=2", {}, "does not get these: batch.micro_size ["),
+        ({"backend": "torch", "precision": "bf16"}, "--strategy=ddp", {"source": ON_ACCELERATE}, "strategy ["),
+        (JSON_FILE, "--set=precision=bf16", {"arguments": ["--deepspeed", "job.json"]}, "its own DeepSpeed file"),
+        (JSON_FILE, "-n1", {"arguments": ["--deepspeed", "job.json"]}, None),
+        (file("FSDP", 1), "--set=batch.micro_size=2", {"source": "import distcore"}, None),
+    ],
+)
+def test_a_setting_that_cannot_reach_the_script_is_a_warning(launch, config, flag, keywords, expected):
+    warnings = launch(config, flag, **keywords)[1]
+    assert expected in warnings if expected else "script-ignores-setting" not in warnings
 
 
 def test_the_engine_gets_the_units_and_their_recomputation():
