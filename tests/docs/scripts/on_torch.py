@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -6,7 +7,7 @@ import torch
 from page import run
 from torch import nn
 from torch.distributed.fsdp import fully_shard  # noqa: F401
-from torch.nn.functional import cross_entropy  # noqa: F401
+from torch.nn.functional import cross_entropy, mse_loss  # noqa: F401
 
 import distcore
 
@@ -78,6 +79,27 @@ with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as stra
     engine = run("training-loop.md", 4)["engine"]
     assert engine.step(*batch_for(0)) > engine.step(*batch_for(0))
     assert model.head.weight.is_meta == strategy.is_main
+
+
+def make_model(seed=0):
+    torch.manual_seed(seed)
+    return nn.Linear(2, 2)
+
+
+def critic_loss(model, real, fake):
+    return (model(fake) - model(real)).mean()
+
+
+make_teacher = make_critic = make_generator = functools.partial(make_model, 1)
+dataset, pairs = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8), [(torch.ones(2, 2), torch.zeros(2, 2))] * 2
+with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size": 2}}) as strategy:
+    names = run("training-loop.md", 5)
+    first, averaged, trained = (
+        make_model().bias,
+        *(names[each].model.bias.full_tensor() for each in ("average", "student")),
+    )
+    assert 0 < (averaged - first).norm() < (trained - first).norm() / 10
+    assert run("training-loop.md", 6)["generator"].steps == 2
 
 model, count = Network(), torch.ones(1)
 run("backends/torch.md", 0)
