@@ -81,7 +81,7 @@ with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as stra
     assert model.head.weight.is_meta == strategy.is_main
 
 
-def make_model(seed=0):
+def make_linear(seed=0):
     torch.manual_seed(seed)
     return nn.Linear(2, 2)
 
@@ -90,8 +90,9 @@ def critic_loss(model, real, fake):
     return (model(fake) - model(real)).mean()
 
 
-make_teacher = make_critic = make_generator = functools.partial(make_model, 1)
-dataset, pairs = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8), [(torch.ones(2, 2), torch.zeros(2, 2))] * 2
+make_model = make_linear
+make_teacher = make_critic = make_generator = functools.partial(make_linear, 1)
+dataset, pairs = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8), [(torch.ones(1, 2), torch.zeros(1, 2))] * 2
 with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size": 2}}) as strategy:
     names = run("training-loop.md", 5)
     first, averaged, trained = (
