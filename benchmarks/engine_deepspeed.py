@@ -1,6 +1,6 @@
 """The Engine's step time and peak memory, beside the same layout written directly on DeepSpeed. Two ranks.
 
-Both sides live in one pair of processes and take their steps in turn. For memory, each has processes of its own.
+For time, both run in one pair of processes and take their steps in turn. For memory, each has its own processes.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
         return torch.optim.Adam(model.parameters(), lr=1e-4)
 
     if side == "engine":
-        engine = strategy.prepare(torch.nn.Sequential(*layers), adam, lambda m, x, y: functional.mse_loss(m(x), y))
+        engine = strategy.engine(torch.nn.Sequential(*layers), adam, lambda m, x, y: functional.mse_loss(m(x), y))
         return lambda: engine.step(inputs, targets)
 
     model = (

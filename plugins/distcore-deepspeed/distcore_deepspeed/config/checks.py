@@ -13,7 +13,7 @@ from distcore_deepspeed.config.build import batch_terms, build_config, given_con
 from distcore_deepspeed.config.settings import AUTO, ZERO, look_up
 
 SECTION = "deepspeed.config"
-#: A key, which of its values ask for the feature, and the stages that have it.
+#: A key, a test of whether its value switches a feature on, and the ZeRO stages that have that feature.
 _NEEDS_STAGE: tuple[tuple[str, Callable[[Any], bool], tuple[int, ...]], ...] = (
     (f"{ZERO}.offload_optimizer.ratio", lambda ratio: ratio < 1, (3,)),
     (f"{ZERO}.compute_grad_norm", lambda is_on: not is_on, (1, 2)),
@@ -32,13 +32,13 @@ _RENAMED = {old: new for new, old in settings.OFFLOAD_BLOCKS.items()}
 
 
 def check_config(plan: distcore.Plan) -> list[Finding]:
-    """Everything that is wrong with ``build_config(plan)``, judged without DeepSpeed or this machine."""
+    """What is wrong with ``build_config(plan)``. It does not import DeepSpeed or probe this machine."""
     given, problems = given_config(plan)
     config = build_config(plan)
     own = [
         *problems,
         *_contradictions(plan, given),
-        *_idle_offload(plan, given),
+        *_ignored_offload(plan, given),
         *_combinations(config),
         *_optimizer(config),
         *_automatic(config),
@@ -67,7 +67,7 @@ def _layout(plan: distcore.Plan) -> Iterator[Finding]:
 
 
 def _contradictions(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
-    """A setting that the plan holds may be repeated in DeepSpeed's words, but not changed there."""
+    """``deepspeed.config`` may repeat one of the plan's settings, but not with another value."""
     parallel = plan.parallel
     owned: list[tuple[str, str, Any]] = [
         *((settings.BATCH_KEYS[name], f"batch.{name}", value) for name, value in batch_terms(plan).items()),
@@ -99,7 +99,7 @@ def _contradiction(key: str, written: Any, ours: str, value: Any) -> Finding:
     return Finding.error("conflicting-keys", key, message, f"remove {key} here, and set {ours} instead")
 
 
-def _idle_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
+def _ignored_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
     stage = plan.parallel.zero_stage
     for block, device in settings.offload_devices(given).items():
         if device != AUTO and (place := settings.effective_device(block, device, stage)) != device:
@@ -108,9 +108,9 @@ def _idle_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Fin
 
 
 def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
-    for key, is_asked, stages in _NEEDS_STAGE:
+    for key, is_requested, stages in _NEEDS_STAGE:
         value, stage = look_up(config, key), look_up(config, f"{ZERO}.stage")
-        if value not in (None, AUTO) and is_asked(value) and stage not in (*stages, AUTO):
+        if value not in (None, AUTO) and is_requested(value) and stage not in (*stages, AUTO):
             message = f"DeepSpeed refuses {key} = {str(value).lower()} at ZeRO stage {stage}"
             yield Finding.error("conflicting-keys", key, message, f"remove it, or use stage {stages[-1]}")
     if look_up(config, "bf16.bf16_optimizer_states") is True and not config["bf16"].get(
@@ -138,7 +138,7 @@ def _optimizer(config: Mapping[str, Any]) -> Iterator[Finding]:
         message = f"{kind} has been removed from DeepSpeed: 0.20.3 cannot build it"
         yield Finding.warning("removed-feature", "optimizer.type", message, "use Adam or Lamb, or an older DeepSpeed")
     elif kind.lower() not in (*_OPTIMIZERS, AUTO) and "${" not in kind:
-        message = f"{kind!r} is no optimizer of DeepSpeed 0.20 or of torch.optim"
+        message = f"{kind!r} is not an optimizer of DeepSpeed 0.20 or of torch.optim"
         yield Finding.warning("invalid-value", "optimizer.type", message, distcore.did_you_mean(kind, _OPTIMIZERS))
 
 

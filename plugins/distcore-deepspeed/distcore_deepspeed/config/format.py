@@ -10,14 +10,14 @@ from distcore import Finding
 from distcore_deepspeed.config import settings
 from distcore_deepspeed.config.settings import AUTO, BATCH_KEYS, ZERO, look_up
 
-_TELL_TALES = {ZERO, "train_batch_size", "train_micro_batch_size_per_gpu", "steps_per_print", "wall_clock_breakdown"}
+_TYPICAL_KEYS = {ZERO, "train_batch_size", "train_micro_batch_size_per_gpu", "steps_per_print", "wall_clock_breakdown"}
 #: Blocks whose names other tools use as well, with a key that DeepSpeed's has.
 _SHARED_BLOCKS = {"fp16": "enabled", "bf16": "enabled", "bfloat16": "enabled", "tensor_parallel": "autotp_size"}
 _OUR_SECTIONS = {"parallel", "batch", "resources", "strategy", "deepspeed"}
 
 
 class DeepSpeedJson(distcore.Format):
-    """What the plan can hold goes there, so that flags override it. The rest goes to ``deepspeed.config``."""
+    """Settings that the plan has move into it, so that flags override them. The rest stay in ``deepspeed.config``."""
 
     name = "deepspeed"
     allows_repeated_keys = False
@@ -28,7 +28,7 @@ class DeepSpeedJson(distcore.Format):
         if any(look_up(data, f"{block}.{key}") is not None for block, key in _SHARED_BLOCKS.items()):
             return True
         # A training script's own arguments often have one of these names, among many that DeepSpeed lacks.
-        if not ({"gradient_accumulation_steps", *_TELL_TALES} & data.keys()):
+        if not ({"gradient_accumulation_steps", *_TYPICAL_KEYS} & data.keys()):
             return False
         from distcore_deepspeed.config.keys import KEYS, REMOVED
 
@@ -39,25 +39,25 @@ class DeepSpeedJson(distcore.Format):
         from distcore_deepspeed.config.keys import read_keys
 
         config, problems = read_keys(data)
-        reading = _Reading(config)
-        # Stray keys stay in the config, where the backend's check finds them; invalid values do not.
-        reading.findings += [problem for problem in problems if problem.code == "invalid-value"]
+        translator = _Translator(config)
+        # Unknown keys stay in the config, where the backend's check finds them; invalid values do not.
+        translator.findings += [problem for problem in problems if problem.code == "invalid-value"]
         if not any(data.get(BATCH_KEYS[name]) is not None for name in ("global_size", "micro_size")):
             message = "no batch size is given, and DeepSpeed refuses the file as it is; distcore's dict has a size of 1"
             hint = "set train_batch_size or train_micro_batch_size_per_gpu"
-            reading.findings.append(Finding.warning("missing-key", "train_batch_size", message, hint))
-        reading.take_layout()
-        reading.take_batch()
-        reading.take_precision()
-        reading.take_clipping(is_written="gradient_clipping" in data)
+            translator.findings.append(Finding.warning("missing-key", "train_batch_size", message, hint))
+        translator.take_layout()
+        translator.take_batch()
+        translator.take_precision()
+        translator.take_clipping(is_written="gradient_clipping" in data)
         return distcore.Translation(
-            values={"backend": "deepspeed", **reading.values, "deepspeed": {"config": config}},
-            findings=reading.findings,
-            origins={"deepspeed.config": "", **reading.origins},
+            values={"backend": "deepspeed", **translator.values, "deepspeed": {"config": config}},
+            findings=translator.findings,
+            origins={"deepspeed.config": "", **translator.origins},
         )
 
 
-class _Reading:
+class _Translator:
     """Moves settings out of DeepSpeed's dict, under distcore's keys."""
 
     def __init__(self, config: dict[str, Any]) -> None:
@@ -93,7 +93,9 @@ class _Reading:
                 self._set(f"batch.{name}", value, key)
         total, copies = self.values.get("batch.global_size"), self.values.get("parallel.model_parallel", 1)
         if total and total % copies:
-            message = f"DeepSpeed counts each of {copies} tensor-parallel ranks, but {total} is no multiple of {copies}"
+            message = (
+                f"DeepSpeed counts each of {copies} tensor-parallel ranks, but {total} is not a multiple of {copies}"
+            )
             hint = f"set train_batch_size to {total + -total % copies}"
             self.findings.append(Finding.error("batch-mismatch", BATCH_KEYS["global_size"], message, hint))
         if total:

@@ -24,7 +24,7 @@ def _within(read: Reader, low: float, high: float | None = None) -> Reader:
     return bounded
 
 
-def _whole(value: Any) -> int:
+def _integer(value: Any) -> int:
     """Sizes are commonly written as 5e8."""
     return distcore.as_integer(distcore.as_number(value) if isinstance(value, str) and "e" in value.lower() else value)
 
@@ -51,12 +51,12 @@ def _block(value: Any) -> Mapping[str, Any]:
     return value
 
 
-def _spelt(value: Any, *readers: Reader) -> Any:
-    """A copy in which each text is what the first of ``readers`` that takes it makes of it."""
+def _parse_text(value: Any, *readers: Reader) -> Any:
+    """A copy in which each string is converted by the first of ``readers`` that accepts it."""
     if isinstance(value, Mapping):
-        return {name: _spelt(inner, *readers) for name, inner in value.items()}
+        return {name: _parse_text(inner, *readers) for name, inner in value.items()}
     if isinstance(value, list):
-        return [_spelt(inner, *readers) for inner in value]
+        return [_parse_text(inner, *readers) for inner in value]
     for read in readers if isinstance(value, str) else ():
         with contextlib.suppress(ValueError):
             return read(value)
@@ -64,11 +64,11 @@ def _spelt(value: Any, *readers: Reader) -> Any:
 
 
 def _mapping(value: Any) -> Any:
-    return _spelt(_block(value), distcore.as_boolean)
+    return _parse_text(_block(value), distcore.as_boolean)
 
 
 def _numbers(value: Any) -> Any:
-    return _spelt(_block(value), distcore.as_boolean, distcore.as_integer, distcore.as_number)
+    return _parse_text(_block(value), distcore.as_boolean, distcore.as_integer, distcore.as_number)
 
 
 def _tensor_parallel(value: Any) -> Any:
@@ -83,7 +83,7 @@ def _each(reader: Reader, names: str) -> dict[str, Any]:
 
 
 _FLAG, _ANY = distcore.as_boolean, copy.deepcopy
-_SIZE, _POSITIVE = _within(_whole, 0), _within(_whole, 1)
+_SIZE, _POSITIVE = _within(_integer, 0), _within(_integer, 1)
 _AMOUNT, _SHARE = _within(distcore.as_number, 0), _within(distcore.as_number, 0, 1)
 _OFFLOAD = {"device": _one_of("none", "cpu", "nvme"), "nvme_path": _text, "buffer_count": _SIZE, "pin_memory": _FLAG}
 _STAGE_3 = {
@@ -92,7 +92,7 @@ _STAGE_3 = {
     **_each(_FLAG, "gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params allgather_sequential"),
 }
 _ZERO = {
-    "stage": _within(_whole, 0, 3),
+    "stage": _within(_integer, 0, 3),
     "reduce_bucket_size": _POSITIVE,
     "offload_param": _OFFLOAD | _each(_SIZE, "buffer_size max_in_cpu"),
     "offload_optimizer": _OFFLOAD
@@ -118,7 +118,7 @@ _BF16 = _each(
 _FP16 = {
     "loss_scale": _AMOUNT,
     **_each(_FLAG, "enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads"),
-    **_each(_whole, "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
+    **_each(_integer, "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
 }
 #: A reader for each key, or the table of a block.
 KEYS: dict[str, Any] = {
@@ -154,7 +154,7 @@ KEYS: dict[str, Any] = {
     | _each(_FLAG, "load_universal use_node_local_storage checkpoint_serialization"),
     "flops_profiler": {"recompute_fwd_factor": _AMOUNT, "output_file": _text}
     | _each(_FLAG, "enabled detailed")
-    | _each(_whole, "profile_step module_depth top_modules"),
+    | _each(_integer, "profile_step module_depth top_modules"),
     "tensor_parallel": _tensor_parallel,
     **_each(
         _mapping,
@@ -192,7 +192,7 @@ def _read_block(block: Any, table: Mapping[str, Any], prefix: str, findings: lis
         key, reader = prefix + name, table.get(name)
         try:
             if reader is None:
-                findings.append(_stray(key, name, table))
+                findings.append(_unknown_key(key, name, table))
                 result[name] = copy.deepcopy(value)
             elif value is None:  # an empty key or section, on which DeepSpeed may crash
                 continue
@@ -207,7 +207,7 @@ def _read_block(block: Any, table: Mapping[str, Any], prefix: str, findings: lis
     return result
 
 
-def _stray(key: str, name: str, table: Mapping[str, Any]) -> Finding:
+def _unknown_key(key: str, name: str, table: Mapping[str, Any]) -> Finding:
     if key in REMOVED:
         message = "this feature has been removed from DeepSpeed: 0.20.3 refuses a config that has the key"
         return Finding.warning("removed-feature", key, message, "remove it, or train with an older DeepSpeed")

@@ -79,7 +79,7 @@ def effective_device(block: str, device: Any, stage: Any) -> str:
 
 
 def effective_offload(config: Mapping[str, Any], stage: Any) -> str:
-    """The farthest place that any state goes to."""
+    """The slowest device that any state is offloaded to."""
     places = [effective_device(block, device, stage) for block, device in offload_devices(config).items()]
     return max(places, key=("none", "cpu", "nvme").index, default="none")
 
