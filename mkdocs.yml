@@ -16,6 +16,7 @@ nav:
   - rehearsal.md
   - training-loop.md
   - migrating.md
+  - upgrading.md
   - support.md
   - Backends:
       - backends/lightning.md

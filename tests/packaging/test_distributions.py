@@ -61,7 +61,16 @@ def test_the_main_job_runs_outside_the_checkout(venv, clone, wheel, python_with,
 def test_the_examples_of_the_readme_and_the_concepts_run(venv, clone, wheel, python_with):
     venv.borrow(python_with("lightning"))
     venv.uv("install", "--no-index", *map(wheel, ("distcore", *MAIN_JOB)))
-    for page, last_words in (("README.md", "trained on 2 ranks"), ("docs/concepts.md", "bf16")):
-        (venv.folder / "train.py").write_text("\n".join(code_blocks(clone / page, "python")))
-        command = ("distcore", "run", "-n", 2) if page == "README.md" else ("python",)
-        assert last_words in venv(*command, "train.py")
+    (venv.folder / "job.yaml").write_text(code_blocks(clone / "README.md", "yaml")[0])
+    scripts = [
+        *code_blocks(clone / "README.md", "python"),
+        "\n".join(code_blocks(clone / "docs/concepts.md", "python")),
+    ]
+    for name, code in zip(("train.py", "trainer.py", "concepts.py"), scripts, strict=True):
+        (venv.folder / name).write_text(code)
+    shell = "".join(code_blocks(clone / "README.md", "sh"))
+    assert "It fits" in venv(*re.search(r"^distcore rehearse[^#]*", shell, re.M)[0].split())
+    venv("distcore", "run", "-n", 2, "-c", "job.yaml", "train.py")
+    assert len(list(venv.folder.glob("ckpt/save-30-*"))) == 1
+    assert "trained on 2 ranks" in venv("distcore", "run", "-n", 2, "trainer.py")
+    assert "bf16" in venv("python", "concepts.py")
