@@ -185,6 +185,8 @@ def warmed_up(make_step: Callable[[], Step]) -> tuple[Step, float, float]:
 
 
 def measure(name: str, blocks: int) -> None:
+    if not HAS_GPU:
+        torch.set_num_threads(1)
     case, batch = CASES[name], make_batch(CASES[name])
     config = {"strategy": "fsdp2" if case.is_sharded else "ddp", "precision": "bf16", "gradient_clipping": 1.0}
     sides = {"Hand-written": by_hand, "Engine": with_engine}
