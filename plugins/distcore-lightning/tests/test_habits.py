@@ -107,8 +107,9 @@ def test_discarded_gradients_are_not_applied(case):
     case("discarded deepspeed_stage_2", error="zero_grad() was called between a backward pass and the update")
 
 
-def test_a_resume_with_another_micro_batch_keeps_its_place(case):
-    assert_exact(case("other micro size"), steps=18, warnings=[])
+@pytest.mark.parametrize("name", ["other micro size", "resume with workers"])
+def test_a_resume_with_another_loader_keeps_its_place(case, name):
+    assert_exact(case(name), steps=18, warnings=[])
 
 
 def test_a_trainer_warns_of_another_global_batch(case):

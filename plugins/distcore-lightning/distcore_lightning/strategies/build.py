@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -65,7 +65,6 @@ def build_strategy(
     internals.require_known_version(package)
     plan, membership = owner.plan, owner._membership
     family = family or presets.family_of(plan)
-    native: placement.Configured
     if family == "single_device":
         make_ddp = functools.partial(build_strategy, owner, package, family="ddp")
         native = _extended_class(package, "SingleDeviceStrategy")(make_ddp)
@@ -91,7 +90,7 @@ def build_strategy(
         # A notebook waits for its forks' results, and would wait for ever if they exited on a signal.
         native.supervision = _extended_class(package, "DistcoreSupervision")(owner, not membership.forks_ranks)
     placement.set_rank_zero_only(membership.position)
-    return native
+    return cast("placement.Configured", native)
 
 
 def visible_devices(plan: distcore.Plan, environment: distcore.ClusterEnvironment, procs: int) -> int | list[int]:

@@ -321,7 +321,7 @@ def fabric_resume(preset, habit=Scheduled, batch=BATCH):
 
 
 @with_warnings
-def resume_inside_a_window(preset, habit=Scheduled, batch=BATCH):
+def resume_inside_a_window(preset, habit=Scheduled, batch=BATCH, **loader_options):
     """The checkpoint is from the first half of the second epoch's third step."""
     module, path = Module(Scheduled()), toy.OUT / f"window-{preset}.ckpt"
 
@@ -332,12 +332,12 @@ def resume_inside_a_window(preset, habit=Scheduled, batch=BATCH):
     module.on_train_batch_end = save
     if not path.exists():
         trainer_for(preset, max_epochs=2).fit(module)
-    module = Module(habit(), micro_size=batch["micro_size"])
+    module = Module(habit(), micro_size=batch["micro_size"], **loader_options)
     (trainer := trainer_for(preset, batch, max_epochs=3)).fit(module, ckpt_path=path)
     return compare(module.network, Scheduled(), epochs=3) | {"steps": trainer.global_step}
 
 
-def preempted(preset, name, workers=0):
+def preempted(preset, name):
     """The script knows nothing of signals. One rank gets one before the first step, and again in the second epoch."""
     folder, stops = toy.OUT / f"preempted-{preset}-{name}", []
 
@@ -347,7 +347,7 @@ def preempted(preset, name, workers=0):
             os.kill(os.getpid(), getattr(signal, name))
 
     while True:
-        module = Module(Scheduled(), num_workers=workers, persistent_workers=workers > 0)
+        module = Module(Scheduled())
         setattr(module, "on_after_backward" if stops else "on_fit_start", send_signal)
         checkpoint = pl.callbacks.ModelCheckpoint(folder, save_top_k=0)
         trainer = trainer_for(preset, max_epochs=3, enable_checkpointing=True, callbacks=[checkpoint])
@@ -438,7 +438,9 @@ def timeouts(**config):
 
 def all_cases():
     partial, families = functools.partial, ("ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2")
-    result = drawn.all_cases()
+    # This comes first: DeepSpeed's engines leave so much address space reserved that forking can fail after them.
+    result = {"resume with workers": partial(resume_inside_a_window, "ddp", num_workers=2, persistent_workers=True)}
+    result |= drawn.all_cases()
     for preset in families:
         for habit in HABITS:
             result[f"trainer {habit.__name__} {preset}"] = partial(under_trainer, preset, habit)
@@ -469,7 +471,7 @@ def all_cases():
         "timeouts": partial(timeouts, collective_timeout=1234),
         "preempted deepspeed_stage_3": partial(preempted, "deepspeed_stage_3", "SIGUSR1"),
         "preempted fsdp2": partial(preempted, "fsdp2", "SIGUSR1"),
-        "preempted ddp": partial(preempted, "ddp", "SIGTERM", workers=2),
+        "preempted ddp": partial(preempted, "ddp", "SIGTERM"),
     }
 
 
