@@ -15,6 +15,7 @@ nav:
   - jobs.md
   - rehearsal.md
   - training-loop.md
+  - huggingface.md
   - migrating.md
   - upgrading.md
   - support.md

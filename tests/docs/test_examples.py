@@ -54,13 +54,14 @@ def test_submitting(run):
     ("script", "virtualenv", "config"),
     [
         ("on_torch.py", "torch", {"backend": "torch"}),
+        ("with_huggingface.py", "torch", {"backend": "torch", "strategy": "fsdp", "batch": {"micro_size": 2}}),
         ("on_deepspeed.py", "deepspeed", {"backend": "deepspeed", "strategy": "deepspeed_stage_2"}),
         ("on_lightning.py", "lightning", {"backend": "lightning", "batch": {"global_size": 8, "micro_size": 2}}),
         ("on_paddle.py", "paddle", {"backend": "paddle", "parallel": {"pipeline_stage": 2}}),
         ("on_paddle_servers.py", "paddle-ps", {"backend": "paddle", "paddle": {"servers": 1}}),
         ("on_mindspore.py", "mindspore", {"backend": "mindspore"}),
     ],
-    ids=["torch", "deepspeed", "lightning", "paddle", "paddle-ps", "mindspore"],
+    ids=["torch", "huggingface", "deepspeed", "lightning", "paddle", "paddle-ps", "mindspore"],
 )
 def test_on_two_ranks(script, virtualenv, config, run, python_with):
     run(script, python_with(virtualenv), *TWO_RANKS, config=config)

@@ -11,6 +11,7 @@ __all__ = [
     "ModelSource",
     "Parts",
     "ProcessGroupStrategy",
+    "StoredTensor",
     "TorchEngine",
     "TorchStrategy",
     "compile_unit",
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from distcore_torch.engine.torch_engine import TorchEngine
     from distcore_torch.group import ProcessGroupStrategy
     from distcore_torch.prepare import EngineStrategy
+    from distcore_torch.stored import StoredTensor
     from distcore_torch.strategy import TorchStrategy
 else:
     __getattr__ = distcore.lazy_exports(
@@ -35,6 +37,7 @@ else:
         ModelSource="engine.base",
         Parts="engine.parts",
         ProcessGroupStrategy="group",
+        StoredTensor="stored",
         TorchEngine="engine.torch_engine",
         TorchStrategy="strategy",
         compile_unit="engine.compiling",

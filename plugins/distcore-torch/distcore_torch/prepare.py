@@ -51,8 +51,10 @@ class EngineStrategy(ProcessGroupStrategy):
             loss_fn: From ``(model, *micro_batch)`` to a mean, or to ``(sum, weight)``.
             units: The module classes to shard one by one, or their names; by default, ``model._no_split_modules``.
             recompute: The classes whose activations are computed again in the backward pass; True means the units.
-            tensor_plan: For tensor parallelism, a style for each pattern of submodule names.
-            stages: For a pipeline, the layers or their names in order, or a function from the model to those.
+            tensor_plan: For tensor parallelism, a style for each pattern of submodule names; by default, the
+                ``tp_plan`` of a Transformers model.
+            stages: For a pipeline, the layers or their names in order, or a function from the model to those; by
+                default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
         if not self.is_set_up:
             raise distcore.LaunchError("an engine needs the other ranks; make it inside `with strategy:`")

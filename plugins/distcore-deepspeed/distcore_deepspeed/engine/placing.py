@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ import distcore_torch
 from distcore_deepspeed.config import settings
 from distcore_deepspeed.config.build import NVME_BUFFER_SIZE
 from distcore_deepspeed.internals import shards
-from distcore_deepspeed.internals.slices import shape_of
+from distcore_deepspeed.internals.slices import Master, shape_of, shard_slices
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+#: The parameters whose values are still in the files of a pretrained model.
+Unread = dict[nn.Parameter, distcore_torch.StoredTensor]
 
 
 def weights_dtype(config: Mapping[str, Any]) -> torch.dtype:
@@ -24,36 +26,65 @@ def weights_dtype(config: Mapping[str, Any]) -> torch.dtype:
     return next((_HALF[name] for name, key in switches.items() if settings.look_up(config, key)), torch.float32)
 
 
-def make_model(engine: distcore_torch.Engine, source: distcore_torch.ModelSource) -> nn.Module:
-    """The module, or what the factory makes. Only rank 0's values count.
+def make_model(
+    engine: distcore_torch.Engine, source: distcore_torch.ModelSource, config: Mapping[str, Any]
+) -> tuple[nn.Module, Unread]:
+    """The module, or what the factory makes. Only rank 0's values count, apart from those that are left unread.
 
     ``zero.Init`` shards a parameter as soon as its module is finished, so a parent's ``nn.init`` on it silently does
     nothing. Instead rank 0 calls the factory plainly, and the others hold only untouched address space.
     """
     parallel = engine.strategy.plan.parallel
+    unread: Unread = {}
     if isinstance(source, nn.Module) or (parallel.zero_stage < 3 and parallel.pipeline_stage == 1):
         model = source if isinstance(source, nn.Module) else source()
         engine.require_same_model(model)
-        values: dict[str, torch.Tensor] = {}
+        values: dict[str, torch.Tensor | distcore_torch.StoredTensor] = {}
     else:
-        model, values = engine.build_on_meta_device(source)
+        is_quantized = settings.look_up(config, f"{settings.ZERO}.zero_quantized_nontrainable_weights")
+        has_plain_shards = parallel.zero_stage == 3 and not settings.nvme_blocks(config) and not is_quantized
+        model, values = engine.build_on_meta_device(source, defers_reads=has_plain_shards)
     for name, parameter in model.named_parameters():
+        if isinstance(value := values.pop(name, None), distcore_torch.StoredTensor):
+            unread[parameter], value = value, None
         if parameter.is_meta:
-            engine.replace_data(
-                parameter, values.pop(name) if name in values else torch.empty_like(parameter, device="cpu")
-            )
+            engine.replace_data(parameter, torch.empty_like(parameter, device="cpu") if value is None else value)
         parameter.data = parameter.data.contiguous()  # DeepSpeed cannot send another format, such as channels_last
-    return model
+    return model, unread
+
+
+def read_shards(unread: Unread) -> None:
+    """Once the parameters are sharded, fill this rank's shards from the files."""
+    for parameter, stored in unread.items():
+        group = parameter.ds_process_group
+        (piece,) = shard_slices([stored.shape.numel()], dist.get_rank(group), dist.get_world_size(group))
+        _read_into(piece.of(parameter.ds_tensor), stored, piece.start)
+
+
+def read_master_weights(masters: Iterable[Master], unread: Unread) -> None:
+    """DeepSpeed has copied them from shards that it had rounded to half precision."""
+    for master in masters:
+        for parameter, piece in master.slices.items():
+            if parameter in unread:
+                _read_into(piece.of(master.tensor), unread[parameter], piece.start)
+
+
+def _read_into(flat: torch.Tensor, stored: distcore_torch.StoredTensor, start: int) -> None:
+    """A shard is a run of elements, which may begin and end within a row."""
+    if len(flat):
+        width = stored.shape[1:].numel()
+        rows = stored.read((slice(start // width, math.ceil((start + len(flat)) / width)),))
+        flat.copy_(rows.view(-1).narrow(0, start % width, len(flat)))
 
 
 def unrounded_weights(
-    strategy: distcore_torch.ProcessGroupStrategy, model: nn.Module, dtype: torch.dtype
+    strategy: distcore_torch.ProcessGroupStrategy, model: nn.Module, dtype: torch.dtype, unread: Unread
 ) -> dict[nn.Parameter, torch.Tensor]:
     """The weights that DeepSpeed will round before it copies them to its master weights. Only rank 0 keeps values."""
     return {
         each: each.data if strategy.is_main else torch.empty(()).expand(each.shape)
         for each in model.parameters()
-        if dtype != torch.float32 and each.requires_grad and not hasattr(each, "ds_shape")
+        if dtype != torch.float32 and each.requires_grad and not hasattr(each, "ds_shape") and each not in unread
     }
 
 

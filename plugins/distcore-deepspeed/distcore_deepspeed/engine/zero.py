@@ -45,11 +45,12 @@ class DeepSpeedEngine(distcore_torch.Engine):
         internals.require_version()
         self._config = engine_config(self.strategy.plan, self.deepspeed_config())
         self._dtype = placing.weights_dtype(self._config)
-        self.model = placing.make_model(self, model)
+        self.model, unread = placing.make_model(self, model, self._config)
         self.parts.apply_recompute(self.model)
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
-        unrounded = placing.unrounded_weights(self.strategy, self.model, self._dtype)
+        unrounded = placing.unrounded_weights(self.strategy, self.model, self._dtype, unread)
         self._module = self._place()
+        placing.read_shards(unread)
         with showing_shapes(self.model):
             optimizer = self.create_optimizer(self.model)
         if optimizer is None:
@@ -62,7 +63,10 @@ class DeepSpeedEngine(distcore_torch.Engine):
             if not (trainable := self._groups.find_new()):
                 message = "its optimizer has nothing to train"
                 refuse("make_optimizer", message, "give it the parameters of the model that make_optimizer is passed")
-            self._start(trainable).set_master_weights(unrounded)
+            guard = self._start(trainable)
+            guard.set_master_weights(unrounded)
+            if self._dtype != torch.float32:
+                placing.read_master_weights(guard.masters, unread)
         if self._shards:
             self._shards.show()
             # A lambda, since copy.deepcopy(model) would copy the Engine along with a bound method.

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,23 @@ def write(model: nn.Module, state: Mapping[str, Any], path: Path) -> Path:
     if path.suffix == ".safetensors":
         file = path
     elif {"PreTrainedModel", "PeftModel"} & {base.__name__ for base in type(model).__mro__}:
-        return _write_pretrained(model, state, path)
+        return write_pretrained(model, state, path)
     else:
         file = path / "model.safetensors"
     write_safetensors(state, file)
     return file
 
 
-def _write_pretrained(model: Any, state: Mapping[str, Any], folder: Path) -> Path:
-    """The library writes into a scratch folder, so that a failure leaves an earlier export whole."""
+def write_pretrained(
+    model: Any, state: Mapping[str, Any], folder: Path, save: Callable[[Path], None] | None = None
+) -> Path:
+    """``save``, or else the library, writes into a scratch folder, so that a failure leaves an earlier export whole."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-        model.save_pretrained(scratch, state_dict=dict(state))
+        if save:
+            save(Path(scratch))
+        else:
+            model.save_pretrained(scratch, state_dict=dict(state))
         if Path(scratch, "config.json").exists() and any(each.dtype == torch.float32 for each in state.values()):
             # from_pretrained() rounds to the config's type, which is that of the live model's first parameter.
             model.config.dtype = torch.float32

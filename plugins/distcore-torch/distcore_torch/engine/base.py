@@ -140,9 +140,14 @@ class Engine(ReleasedHooks):
             refuse("make_optimizer", f"it gave {type(made).__name__}", "return an optimizer, or (optimizer, scheduler)")
         return self.optimizer
 
-    def build_on_meta_device(self, factory: Callable[[], nn.Module]) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-        """The factory's model with its parameters on meta; and their values by name, on the main rank only."""
-        return weights.build_on_meta_device(self.strategy, factory)
+    def build_on_meta_device(
+        self, factory: Callable[[], nn.Module], *, defers_reads: bool = False
+    ) -> tuple[nn.Module, weights.Values]:
+        """The factory's model with its parameters on meta; and their values by name, on the main rank only.
+
+        With ``defers_reads``, every rank gets a ``StoredTensor`` for each value that the factory has left in its files.
+        """
+        return weights.build_on_meta_device(self.strategy, factory, defers_reads)
 
     def require_same_model(self, model: nn.Module) -> None:
         """Refuse, on every rank, a model whose tensors are not those of rank 0's in name, shape and type."""

@@ -77,7 +77,7 @@ class Parts:
         if len(layers) < count:
             message = f"{len(layers)} layers cannot fill {count} stages"
             refuse("stages", message, f"give more, or set parallel.pipeline_stage to {len(layers)}")
-        edges = _balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
+        edges = balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
         stages = [Stage(layers[start:stop], is_first=start == 0) for start, stop in itertools.pairwise(edges)]
         staged = {id(parameter) for stage in stages for parameter in stage.parameters()}
         if left := [name for name, parameter in model.named_parameters() if id(parameter) not in staged]:
@@ -133,7 +133,7 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
     return found[::-1]
 
 
-def _balance(sizes: Sequence[int], count: int) -> list[int]:
+def balance(sizes: Sequence[int], count: int) -> list[int]:
     """Where to cut: at the points nearest to equal shares that leave no stage empty."""
     totals, edges = [0, *itertools.accumulate(sizes)], [0]
     for stage in range(1, count):

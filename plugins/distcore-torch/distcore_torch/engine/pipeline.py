@@ -5,7 +5,8 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
@@ -13,6 +14,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from distcore import MicroBatch
 from distcore_torch.engine.buffers import preserved_buffers
 from distcore_torch.engine.fillers import zero_loss
+from distcore_torch.huggingface.stages import ModelStage
 
 if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
@@ -21,8 +23,8 @@ if TYPE_CHECKING:
 #: Each holds buffers for its activations. These are enough for training, evaluation, and a short batch of each.
 _KEPT_SCHEDULES = 4
 Schedule = Schedule1F1B | ScheduleGPipe
-#: A micro-batch and, on the first stage, the arguments with which the loss function calls the model.
-_Work = tuple[MicroBatch, tuple[object, ...]]
+#: A micro-batch and, on a stage that needs them, the arguments with which the loss function calls the model.
+_Work = tuple[MicroBatch, tuple[Any, ...]]
 
 
 class Pipeline:
@@ -47,13 +49,8 @@ class Pipeline:
 
     def run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         """One pass. Micro-batches of unlike shapes go through one by one."""
-        engine = self._engine
-        with engine.autocast():
-            work = [
-                (micro, engine.losses.inputs_for(engine.model, micro) if self._is_first else ())
-                for micro in micro_batches
-                if not micro.is_filler
-            ]
+        with self._engine.autocast():
+            work = [(micro, self._inputs_for(micro)) for micro in micro_batches if not micro.is_filler]
         table = self._exchange_shapes(work)
         if self._placement.is_fsdp and any(table):  # each pass is then a collective of the data ranks
             self._add_fillers(work, table, micro_batches[-1].filler())
@@ -63,6 +60,12 @@ class Pipeline:
         else:
             for one, shape in zip(work, shapes, strict=True):
                 self._run_schedule([one], shape, is_training)
+
+    def _inputs_for(self, micro: MicroBatch) -> tuple[object, ...]:
+        engine = self._engine
+        if isinstance(self._stage, ModelStage):
+            return self._stage.call_in(partial(engine.losses.of, engine.model, micro))
+        return engine.losses.inputs_for(engine.model, micro) if self._is_first else ()
 
     def _exchange_shapes(self, work: Sequence[_Work]) -> list[list[float]]:
         """For each data rank, a checksum of the input shapes of each of its real micro-batches."""
@@ -84,7 +87,7 @@ class Pipeline:
         if not all(table):
             is_lender = self._is_first and self._strategy.data_rank == lender
             offers = self._strategy.all_gather(engine.map_tensors(engine.to_host, inputs) if is_lender else None)
-            if self._is_first and not work:
+            if not work and (self._is_first or isinstance(self._stage, ModelStage)):
                 inputs = engine.map_tensors(engine.to_device, next(each for each in offers if each is not None))
         work += [(filler, inputs)] * (count - len(work))
         for row in table:
@@ -124,7 +127,13 @@ class Pipeline:
         else:
             micro, inputs = self._queue.pop(0)
         with engine.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
-            output = self._layers(*(inputs if self._is_first else received))
+            received = () if self._is_first else received
+            if not isinstance(self._stage, ModelStage):
+                output = self._layers(*(received or inputs))
+            elif self._is_last and not micro.is_filler:
+                return self._layers(partial(engine.losses.of, engine.model, micro), *received).float()
+            else:
+                output = self._layers(partial(engine.model, *inputs[0], **inputs[1]), *received)
             if not self._is_last:
                 return output
             if micro.is_filler:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +16,15 @@ import distcore
 from distcore_torch.checkpoint import randomness
 from distcore_torch.dtensors import is_spread
 from distcore_torch.engine import compiling, sharding, weights
-from distcore_torch.engine.parts import Parts, Stage
+from distcore_torch.engine.parts import Parts, Stage, balance
+from distcore_torch.huggingface import stages as model_stages
+from distcore_torch.huggingface.models import find_transformer
 from distcore_torch.mesh import Mesh
 from distcore_torch.options import TorchOptions
 
 if TYPE_CHECKING:
+    from torch.distributed.tensor.parallel import ParallelStyle
+
     from distcore_torch.engine.base import ModelSource
     from distcore_torch.group import ProcessGroupStrategy
 
@@ -41,7 +46,7 @@ class Placement:
         self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
         self.casts_parameters = self.options.casts_parameters(plan)
         self.model, values = self._build(source)
-        stages = parts.split(self.model, parallel.pipeline_stage) if parallel.pipeline_stage > 1 else [self.model]
+        stages = self._cut(parts) if parallel.pipeline_stage > 1 else [self.model]
         self.stage: int = self.mesh.get_local_rank("pipeline")
         #: What this rank runs: the model, or its stage of it.
         self.root = stages[self.stage]
@@ -54,6 +59,8 @@ class Placement:
             weights.fill(by_name, holdings[self.stage], values, device, shard_device)
         for module in self.root.modules():
             _move(module, device)
+        for module in self.model.modules() if isinstance(self.root, model_stages.ModelStage) else ():
+            _move_buffers(module, device)  # such a stage also runs the code around its layers
         self.names, self.parameters = list(by_name), list(by_name.values())
         self.name_of = dict(zip(self.parameters, self.names, strict=True))
         #: The parameters of this rank's stage.
@@ -68,10 +75,16 @@ class Placement:
         self._in_other_stages = {id(each) for stage in stages for each in (*stage.modules(), *stage.parameters())}
         self._in_other_stages -= {id(each) for each in own}
         if len(stages) > 1:
-            self.model.register_forward_pre_hook(_refuse_call_in_pipeline)
+            self.model.register_forward_pre_hook(partial(_refuse_call_in_pipeline, self.root))
 
-    def _build(self, source: ModelSource) -> tuple[nn.Module, dict[str, torch.Tensor] | None]:
-        """The model; and where its parameters are on the meta device, the values that the main rank has for them."""
+    def _cut(self, parts: Parts) -> Sequence[nn.Module]:
+        count = self.strategy.plan.parallel.pipeline_stage
+        if parts.stages is None and (transformer := find_transformer(self.model)) is not None:
+            return model_stages.split(self.model, transformer, count, balance)
+        return parts.split(self.model, count)
+
+    def _build(self, source: ModelSource) -> tuple[nn.Module, weights.Values | None]:
+        """The model; and where its parameters are on the meta device, their values."""
         values = None
         if self.is_split and not isinstance(source, nn.Module):
             model, values = weights.build_on_meta_device(self.strategy, source)
@@ -97,12 +110,20 @@ class Placement:
                 weights.move_to_meta_device(parameter)
         if plan.parallel.model_parallel > 1:
             mesh = self.mesh["model"]
-            sharding.split_tensors(self.model, parts.tensor_plan, mesh, self._slots)
+            sharding.split_tensors(self.model, self._tensor_plan(parts, mesh.size()), mesh, self._slots)
             # These ranks repeat whatever is not split, and would drift apart with different dropout masks.
             states = strategy.all_gather(randomness.capture(strategy.device))[int(mesh.mesh[0])]
             randomness.restore({name: states[name] for name in ("cpu", strategy.device.type)}, strategy.device)
         if self.is_fsdp:
             sharding.shard(self.root, parts.find_units(self.model), self._slots, self.mesh, plan, self.casts_parameters)
+
+    def _tensor_plan(self, parts: Parts, ranks: int) -> Mapping[str, str | ParallelStyle] | None:
+        transformer = find_transformer(self.model)
+        if transformer is None or parts.tensor_plan not in (None, getattr(transformer, "tp_plan", None)):
+            return parts.tensor_plan
+        from distcore_torch.huggingface import tensor_plan
+
+        return tensor_plan.derive(self.model, transformer, ranks)
 
     def _find_ties(self, holdings: Sequence[set[str]]) -> list[tuple[dist.ProcessGroup, list[int]]]:
         shared, ties = defaultdict(list), []
@@ -170,16 +191,22 @@ def _is_sharded(parameter: torch.Tensor) -> bool:
     return is_spread(parameter) and "shard" in (parameter.device_mesh.mesh_dim_names or ())
 
 
-def _move(module: nn.Module, device: torch.device) -> None:
-    """Move one module's own tensors. ``Module.to`` would also replace a DTensor parameter."""
+def _move_buffers(module: nn.Module, device: torch.device) -> None:
     for name, buffer in module.named_buffers(recurse=False):
         setattr(module, name, buffer.to(device))
+
+
+def _move(module: nn.Module, device: torch.device) -> None:
+    """Move one module's own tensors. ``Module.to`` would also replace a DTensor parameter."""
+    _move_buffers(module, device)
     for parameter in module.parameters(recurse=False):
         if not is_spread(parameter):
             parameter.data = parameter.data.to(device)
 
 
-def _refuse_call_in_pipeline(*_: object) -> NoReturn:
+def _refuse_call_in_pipeline(stage: nn.Module, *_: object) -> None:
+    if isinstance(stage, model_stages.ModelStage) and stage.is_running:
+        return
     raise distcore.DistcoreError(
         "with parallel.pipeline_stage, a rank holds only one stage of the model, so it cannot be called directly; "
         "use engine.predict()"

@@ -23,6 +23,7 @@ from distcore_torch.engine.readback import LossSums
 from distcore_torch.engine.unsplit import UnsplitParameters
 from distcore_torch.engine.update import PendingNorm, Updater
 from distcore_torch.engine.usage import GradientLog
+from distcore_torch.huggingface.models import find_transformer
 
 if TYPE_CHECKING:
     from distcore_torch.checkpoint.writing import BackgroundWriter
@@ -286,3 +287,18 @@ class TorchEngine(Engine):
     def full_state(self) -> dict[str, Any]:
         self._follow_script()
         return self._placement.gather_state()
+
+    def write_export(self, path: Path) -> Path:
+        """A Transformers or PEFT model is written tensor by tensor, so that no rank holds all of it."""
+        self._follow_script()
+        (whole, own), written = self._placement.state(), path
+        is_pretrained = find_transformer(self.model) is not None and all(map(torch.is_tensor, whole.values()))
+        if path.suffix == ".safetensors" or not is_pretrained:
+            return super().write_export(path)
+        from distcore_torch.checkpoint.collecting import collecting
+        from distcore_torch.huggingface import saving
+
+        with self.together(f"export {path}"), collecting(self.strategy, whole, own) as fetch:
+            if self.strategy.is_main:
+                written = saving.write(self.model, whole, fetch, path)
+        return self.strategy.broadcast(written)

@@ -11,8 +11,13 @@ from torch import nn
 
 import distcore
 from distcore_torch.checkpoint import randomness
+from distcore_torch.dtensors import is_spread, region_of
 from distcore_torch.engine.parts import refuse
 from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.stored import DeferredReads, StoredTensor
+
+#: Parameters' values by name. Every rank has those that are still in files, and only the main rank has the others.
+Values = dict[str, torch.Tensor | StoredTensor]
 
 
 def _swap(parameter: nn.Parameter, data: torch.Tensor) -> None:
@@ -38,10 +43,12 @@ def move_to_meta_device(parameter: nn.Parameter) -> None:
 
 
 def build_on_meta_device(
-    strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module]
-) -> tuple[nn.Module, dict[str, torch.Tensor]]:
-    """The factory's model with its parameters on the meta device; and their values, which only the main rank has."""
-    before = randomness.capture(strategy.device)
+    strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module], defers_reads: bool = True
+) -> tuple[nn.Module, Values]:
+    """The factory's model with its parameters on the meta device; and their values."""
+    before, reads = randomness.capture(strategy.device), DeferredReads()
+    if defers_reads:
+        factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
     # Ranks that were seeded alike must stay alike, although only one of them has drawn the weights.
     main_before, main_after = strategy.broadcast((before, randomness.capture(strategy.device)))
@@ -49,9 +56,11 @@ def build_on_meta_device(
         {name: main_after[name] for name in randomness.shared_by([main_before, before])}, strategy.device
     )
     require_same(strategy, model)
-    values = {name: parameter.detach() for name, parameter in model.named_parameters() if strategy.is_main}
+    values: Values = {name: parameter.detach() for name, parameter in model.named_parameters() if strategy.is_main}
+    values.update({name: reads.resolve(each) for name, each in strategy.broadcast(reads.references(model)).items()})
     for parameter in model.parameters():
         move_to_meta_device(parameter)
+    reads.read_remaining()
     return model, values
 
 
@@ -102,16 +111,21 @@ def copy_from_main(
 def fill(
     parameters: Mapping[str, nn.Parameter],
     held: Collection[str],
-    values: dict[str, torch.Tensor],
+    values: Values,
     device: torch.device,
     shard_device: torch.device,
 ) -> None:
-    """Give the ``held`` parameters their shares of the main rank's ``values``, one whole tensor at a time."""
+    """Give the ``held`` parameters their shares of ``values``, which are read from files or sent one at a time."""
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     for name, parameter in parameters.items():
-        if name in values:
-            whole = values.pop(name).to(device).contiguous()
+        value = values.pop(name, None)
+        if isinstance(value, StoredTensor):
+            if name in held:
+                replace_data(parameter, _read_share(value, parameter, device, shard_device))
+            continue
+        if value is not None:
+            whole = value.to(device).contiguous()
         else:
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
         dist.broadcast(_bytes_of(whole), 0)
@@ -120,6 +134,17 @@ def fill(
             replace_data(parameter, share.to(shard_device, copy=True))
         elif name in held:
             replace_data(parameter, whole)
+
+
+def _read_share(
+    stored: StoredTensor, parameter: nn.Parameter, device: torch.device, shard_device: torch.device
+) -> torch.Tensor:
+    share = stored.read(region_of(parameter))
+    if not is_spread(parameter):
+        return share.to(device)
+    mesh, placements = parameter.device_mesh, parameter.placements
+    spread = type(parameter).from_local(share, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    return spread.to(shard_device)
 
 
 def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:

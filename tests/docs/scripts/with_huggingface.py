@@ -1,0 +1,20 @@
+import torch
+from page import run
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, LlamaConfig, default_data_collator
+
+import distcore
+
+name, collator = "base", default_data_collator
+dataset = [{"input_ids": [row, 3, 5, 7]} for row in range(8)]
+sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+with distcore.get_strategy() as job:
+    if job.is_main:
+        AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).save_pretrained(name)
+    job.barrier()
+    run("huggingface.md", 0)
+    run("huggingface.md", 1)
+    base = AutoModelForCausalLM.from_pretrained(name)
+    assert not torch.equal(AutoModelForCausalLM.from_pretrained("tuned").lm_head.weight, base.lm_head.weight)
+    assert PeftModel.from_pretrained(base, "adapter").model.model.layers[0].mlp.up_proj.lora_B["default"].weight.any()
