@@ -28,7 +28,7 @@ from distcore.launch.nodes.placement import PlacementFlags, count_workers, find_
 from distcore.launch.torchrun import HANDOVER_FLAGS, TORCHRUN_OPTIONS, OutputFlags, torchrun_arguments
 from distcore.plan.resolved import Plan
 from distcore.resolve.detect import detect
-from distcore.resolve.planning import Resolution, prepare, resolve
+from distcore.resolve.planning import Resolution, check_script, prepare, resolve
 from distcore.resolve.read import job_config, read
 
 job_arguments = options(
@@ -67,10 +67,13 @@ def command(**flags: Any) -> None:
     has_no_workers = flags["procs_per_node"] == "0"
     # Neither a range of nodes nor a node that runs only servers can be written in a config.
     unset = dict.fromkeys(["nodes"] * bool(node_range) + ["procs_per_node"] * has_no_workers)
-    source = read(plugins, flags["files"] or job_config(), config_from_flags(flags | unset))
+    overrides = config_from_flags(flags | unset)
+    source = read(plugins, flags["files"] or job_config(), overrides)
     prepared = prepare(plugins, source.config, source.findings)
 
     def report(result: Resolution) -> Plan:
+        if result.plan is not None and script.is_python and not script.is_module:
+            result.findings += check_script(plugins, result.plan, script.target, script.arguments, overrides)
         result.findings = source.located(result.findings)
         plan = result.require_plan()
         print_findings(plan.warnings)

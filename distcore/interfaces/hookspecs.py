@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import pluggy
@@ -52,6 +53,14 @@ def distcore_targets() -> list[type[Target]]:
 @hookspec
 def distcore_check(plan: Plan) -> list[Finding]:
     """Check every plan against a site's own rules."""
+    return []
+
+
+@hookspec
+def distcore_check_script(
+    plan: Plan, script: str, arguments: Sequence[str], flag_keys: Collection[str]
+) -> list[Finding]:
+    """What is wrong with running the file ``script`` under the plan. ``flag_keys`` are the top-level keys of flags."""
     return []
 
 

@@ -26,6 +26,7 @@ from distcore.jobs.freeze import freeze, project_folder
 from distcore.jobs.handle import SubmittedJob, find_target
 from distcore.jobs.project import git_state
 from distcore.plan.resolved import Plan
+from distcore.resolve.planning import check_script
 from distcore.resolve.read import ConfigLike, job_config
 
 _LONGEST_NAME = 255
@@ -114,6 +115,8 @@ def prepare(request: Request) -> Submission:
     result.findings += _check_request(request, target_class)
     if result.plan is not None:
         result.findings += _literal_secrets(result.plan)
+        if script := request.script_file:
+            result.findings += check_script(get_registry(), result.plan, script, request.arguments, request.overrides)
     plan = result.require_plan()
     target = target_class(plan.sections[request.target])
     findings = list(plan.warnings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -118,6 +118,14 @@ def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment
                 result.findings += target(result.sections[name]).check(plan) or ()
     result.findings += plugins.call("distcore_check", plan=plan)
     return result
+
+
+def check_script(
+    plugins: Plugins, plan: Plan, script: str, arguments: Sequence[str], overrides: Mapping[str, object]
+) -> list[Finding]:
+    """What the plugins find wrong with running a script under a plan, which flags have changed by ``overrides``."""
+    flag_keys = {key.partition(".")[0] for key in overrides}
+    return plugins.call("distcore_check_script", plan=plan, script=script, arguments=arguments, flag_keys=flag_keys)
 
 
 def _check_backend(backend: type[Strategy], plan: Plan) -> Iterator[Finding]:

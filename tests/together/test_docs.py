@@ -90,7 +90,8 @@ def test_the_concepts_need_no_framework_until_setup():
 
 
 def test_every_finding_code_is_listed():
-    pattern = r"""(?:\.error|\.warning|refusal|_refuse|severity)\(\s*"([a-z][a-z0-9-]*)",|\bcode="([a-z][a-z0-9-]*)\""""
+    call = r'(?:\.error|\.warning|refusal|_refuse|severity)\(\s*"([a-z][a-z0-9-]*)",'
+    pattern = call + r'|(?<![\w-])code="([a-z][a-z0-9-]*)"'
     sources = [*ROOT.glob("distcore/**/*.py"), *ROOT.glob("plugins/*/distcore_*/**/*.py")]
     codes = {first or second for path in sources for first, second in re.findall(pattern, path.read_text())}
     listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", "".join(page.read_text() for page in PAGES), re.M))

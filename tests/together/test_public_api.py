@@ -101,8 +101,8 @@ def test_every_distribution_has_the_cores_version():
 
 
 if __name__ == "__main__":
-    # The Engine's module imports torch, whose absence does not change a signature.
+    # The Engines' modules import their frameworks, whose absence does not change a signature.
     for path in ROOT.glob("plugins/*/distcore_*/**/*.py"):
-        for name in re.findall(r"^(?:from|import) (torch[\w.]*)", path.read_text(), re.MULTILINE):
+        for name in re.findall(r"^(?:from|import) ((?:torch|deepspeed)\b[\w.]*)", path.read_text(), re.MULTILINE):
             sys.modules[name] = mock.MagicMock()
     sys.stdout.writelines(f"{line}\n" for line in sorted(set(public_api())))

@@ -51,7 +51,7 @@ BOMBS = {
 
 @pytest.mark.parametrize("hostlist", BOMBS.values(), ids=BOMBS)
 def test_refuses_a_bomb_before_spelling_a_name(hostlist, monkeypatch):
-    monkeypatch.setattr("distcore_slurm.hostlist._spell", lambda parts: pytest.fail("it began to expand"))
+    monkeypatch.setattr("distcore_slurm.hostlist._expand", lambda parts: pytest.fail("it began to expand"))
     with pytest.raises(distcore.DetectionError) as caught:
         expand_hostlist(hostlist)
     assert len(str(caught.value)) < 250

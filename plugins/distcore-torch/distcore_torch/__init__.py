@@ -1,6 +1,7 @@
 """PyTorch process groups, device meshes and one training loop for every layout, for distcore."""
 
 import sys
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import distcore
@@ -67,13 +68,13 @@ def distcore_formats() -> list[type[distcore.Format]]:
     return [AccelerateYaml]
 
 
-@distcore.hookimpl
-def distcore_check(plan: distcore.Plan) -> list[distcore.Finding]:
-    if not {"run", "submit"} & set(sys.argv[1:2]):  # only those commands name a script
-        return []
+@distcore.hookimpl(specname="distcore_check_script")
+def warn_of_ignored_settings(
+    plan: distcore.Plan, script: str, arguments: Sequence[str], flag_keys: Collection[str]
+) -> list[distcore.Finding]:
     from distcore_torch.accelerate.overrides import check_script
 
-    return check_script(plan, sys.argv)
+    return check_script(plan, script, arguments, flag_keys)
 
 
 @distcore.hookimpl

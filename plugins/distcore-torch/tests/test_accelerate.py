@@ -165,7 +165,7 @@ def test_with_deepspeed_a_script_imports_from_the_working_folder(launch, tmp_pat
 @pytest.mark.parametrize("data", [data for data, _ in LAYOUTS])
 def test_a_file_by_itself_loses_no_setting(data, tmp_path):
     (script := tmp_path / "train.py").write_text("import accelerate")
-    assert check_script(plan(data), ["distcore", "run", str(script)]) == []
+    assert check_script(plan(data), str(script), [], []) == []
 
 
 ON_ACCELERATE = "if False:\n    from accelerate import Accelerator"

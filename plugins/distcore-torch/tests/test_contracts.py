@@ -53,8 +53,7 @@ def test_the_mesh_and_the_engine_need_the_job():
 def test_the_hooks_import_nothing_heavy():
     code = (
         "import sys, distcore_torch as plugin\n"
-        "hooks = [getattr(plugin, name) for name in dir(plugin) if name.startswith('distcore_')]\n"
-        "[hook(*[None] * hook.__code__.co_argcount) for hook in hooks]\n"
+        "[getattr(plugin, name)() for name in dir(plugin) if name.startswith('distcore_')]\n"
         "print([name for name in ('torch', 'pydantic') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,26 +97,25 @@ def _deepspeed_config(strategy: distcore.Strategy) -> dict[str, Any]:
     return config
 
 
-def check_script(plan: distcore.Plan, command: Sequence[str]) -> list[distcore.Finding]:
-    """Warn of the settings that the script in ``command``, which is distcore's own command line, would not get."""
-    scripts = (index for index, word in enumerate(command[1:], 1) if word.endswith(".py") and os.path.isfile(word))
-    position = next(scripts, 0)
+def check_script(
+    plan: distcore.Plan, path: str, arguments: Sequence[str], flag_keys: Collection[str]
+) -> list[distcore.Finding]:
+    """Warn of the settings that the script at ``path`` would not get."""
     try:
-        source = Path(command[position]).read_text(errors="replace") if position else ""
-    except OSError:
+        source = Path(path).read_text(errors="replace")
+    except (OSError, ValueError):
         return []
     if not source or _IMPORTS_DISTCORE.search(source):
         return []
-    flags = {word.partition("=")[0] for word in command[:position]}
-    has_own_file = any(word.partition("=")[0] == "--deepspeed" for word in command[position:])
+    has_own_file = any(word.partition("=")[0] == "--deepspeed" for word in arguments)
     if not (has_own_file or FILE_SETTINGS in plan.env or _USES_ACCELERATE.search(source)):
         return []
-    script = os.path.basename(command[position])
+    script = os.path.basename(path)
     if has_own_file or _names_deepspeed_file(plan):
         # The same file is usually among the configs too, and the plan does not say which keys came from it.
         message = f"{script} reads its own DeepSpeed file, so --set and --strategy do not change how it trains"
         finding = distcore.Finding.warning("script-ignores-setting", "", message, "make the change in that file")
-        return [finding] if flags & {"--set", "--strategy"} else []
+        return [finding] if {*_TRAINING_KEYS, "deepspeed"} & set(flag_keys) else []
     if not (lost := [key for key in _changed_keys(plan) if not _is_passed_on(plan, key)]):
         return []
     message = f"{script} takes its settings from Accelerate, and does not get these: {', '.join(lost)}"
