@@ -1,9 +1,13 @@
 """EngineSuite's network, as a LightningModule."""
 
+import runpy
+from pathlib import Path
+
 import pytorch_lightning as pl
 import torch
 from torch import nn
 
+globals().update(runpy.run_path(str(Path(__file__).parents[4] / "tests/helpers/suite_network.py")))
 NAMES = {"w1": "up.weight", "b1": "up.bias", "w2": "down.weight", "b2": "down.bias"}
 KEYWORDS = {"tensor_plan": {"up": "colwise", "down": "rowwise"}}
 
@@ -23,18 +27,6 @@ def make_model(weights):
         for name, own in NAMES.items():
             model.get_parameter(own).copy_(torch.tensor(weights[name]))
     return model
-
-
-def make_optimizer(model, learning_rate, momentum):
-    return torch.optim.SGD(model.parameters(), learning_rate, momentum)
-
-
-def loss_fn(model, inputs, targets):
-    return nn.functional.mse_loss(model(inputs), targets)
-
-
-def make_dataset(inputs, targets):
-    return torch.utils.data.TensorDataset(torch.tensor(inputs), torch.tensor(targets))
 
 
 def read_weights(state):
