@@ -60,14 +60,16 @@ class StoredTensor:
 class DeferredReads(TorchFunctionMode):
     """Watches what a factory does with the tensors that it has not read."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_split: bool = True) -> None:
         super().__init__()
+        #: Whether a rank will hold only a part of the model.
+        self.is_split = is_split
         self._offered: list[StoredTensor] = []
         self._unread: weakref.WeakKeyDictionary[torch.UntypedStorage, StoredTensor] = weakref.WeakKeyDictionary()
 
     @staticmethod
     def current() -> DeferredReads | None:
-        """None unless an Engine that splits its model is calling the factory."""
+        """None unless an Engine is calling the factory, and will see to the reading."""
         return _CURRENT.get()
 
     @contextmanager
@@ -99,7 +101,7 @@ class DeferredReads(TorchFunctionMode):
         return dataclasses.replace(self._offered[reference[0]], dtypes=reference[1])
 
     def read_remaining(self) -> None:
-        """Once the parameters have been emptied, fill whatever else shares their former memory."""
+        """Fill every tensor that is still unread and in use. Empty the parameters that are to be split first."""
         for storage in list(self._unread):
             self._fill(storage)
 

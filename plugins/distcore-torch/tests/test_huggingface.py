@@ -34,6 +34,7 @@ ON_FOUR = {
     "qwen3, fsdp x tensor": case("qwen3", FSDP | TENSOR),
     "qwen3, fsdp x pipeline": case("qwen3", FSDP | PIPELINE),
     "mixtral, tensor x pipeline": case("mixtral", TENSOR | PIPELINE),
+    "four stages": case("deep", {"pipeline_stage": 4}),
     "mixtral, fsdp on more ranks than experts": case("mixtral", FSDP),
 }
 IN_BF16 = {"mixed precision, fsdp": case("gemma2", FSDP, precision="bf16")}
@@ -111,8 +112,9 @@ def test_a_rehearsal_needs_only_the_config(cli, scripts, tmp_path, parallel):
 def test_no_rank_holds_more_than_its_share_and_one_tensor(launch, monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed memory is returned, and cannot hide a peak
     constant = 24 << 20
-    for ranks in launch("pretrained_memory.py", 2, json.dumps(SPLITS), flags=("--preload", PRELOAD)).values():
+    results = launch("pretrained_memory.py", 2, json.dumps(SPLITS | {"ddp": {}}), flags=("--preload", PRELOAD))
+    for name, ranks in results.items():
         for rank in ranks:
-            assert rank["share"] + rank["largest"] + constant < 0.7 * rank["whole"]
+            assert name == "ddp" or rank["share"] + rank["largest"] + constant < 0.7 * rank["whole"]
             assert 0.9 * rank["share"] < rank["loading"] < rank["share"] + rank["largest"] + constant
             assert rank["export"] < rank["largest"] + constant

@@ -56,9 +56,10 @@ def make_model(
 def read_shards(unread: Unread) -> None:
     """Once the parameters are sharded, fill this rank's shards from the files."""
     for parameter, stored in unread.items():
-        group = parameter.ds_process_group
+        sharded: Any = parameter  # DeepSpeed has given it more attributes
+        group = sharded.ds_process_group
         (piece,) = shard_slices([stored.shape.numel()], dist.get_rank(group), dist.get_world_size(group))
-        _read_into(piece.of(parameter.ds_tensor), stored, piece.start)
+        _read_into(piece.of(sharded.ds_tensor), stored, piece.start)
 
 
 def read_master_weights(masters: Iterable[Master], unread: Unread) -> None:

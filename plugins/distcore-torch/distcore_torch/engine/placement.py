@@ -89,7 +89,7 @@ class Placement:
         if self.is_split and not isinstance(source, nn.Module):
             model, values = weights.build_on_meta_device(self.strategy, source)
         else:
-            model = source if isinstance(source, nn.Module) else source()
+            model = source if isinstance(source, nn.Module) else weights.build_whole(source)
             weights.require_same(self.strategy, model)
             weights.copy_from_main(model.parameters(), self.strategy.device)
         weights.copy_from_main(model.buffers(), self.strategy.device)

@@ -46,7 +46,7 @@ def build_on_meta_device(
     strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module], defers_reads: bool = True
 ) -> tuple[nn.Module, Values]:
     """The factory's model with its parameters on the meta device; and their values."""
-    before, reads = randomness.capture(strategy.device), DeferredReads()
+    before, reads = randomness.capture(strategy.device), DeferredReads(is_split=True)
     if defers_reads:
         factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
@@ -62,6 +62,15 @@ def build_on_meta_device(
         move_to_meta_device(parameter)
     reads.read_remaining()
     return model, values
+
+
+def build_whole(factory: Callable[[], nn.Module]) -> nn.Module:
+    """Stored weights are read last, straight into their final type, so that they are never in memory twice."""
+    reads = DeferredReads(is_split=False)
+    with reads.watching():
+        model = factory()
+    reads.read_remaining()
+    return model
 
 
 def _build_without_values(

@@ -54,7 +54,7 @@ def pretrained(
                     raise NeedsWholeModel(f"only from_pretrained() applies {[*unused, 'quantization_config'][0]}")
                 model = _build_unread(name, chosen, config, keywords, reads)
             except NeedsWholeModel as reason:
-                if dist.get_rank() == 0:
+                if reads.is_split and dist.get_rank() == 0:
                     message = f"rank 0 loads the whole of {name} and sends the others their shares, because {reason}"
                     warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)
         if model is None:

@@ -13,7 +13,7 @@ from distcore_torch.checkpoint import export
 from distcore_torch.checkpoint.collecting import Fetch
 from distcore_torch.huggingface import files, internals
 from distcore_torch.huggingface.internals import NeedsWholeModel, Piece
-from distcore_torch.huggingface.models import find_transformer
+from distcore_torch.huggingface.models import find_transformer, is_a
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 def write(model: nn.Module, state: Mapping[str, torch.Tensor], fetch: Fetch, folder: Path) -> Path:
     """Write the model's own format. Of ``state``, only the shapes, types and ties are used."""
     outline = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
-    transformer: Any = find_transformer(model)
+    transformer = find_transformer(model)
     assert transformer is not None
-    if transformer is not model:
+    if is_a(model, "PeftModel"):
         adapter = {name: fetch(name) for name in _adapter_names(model, state, outline)}
         return export.write_pretrained(model, outline | adapter, folder)
     try:

@@ -28,6 +28,7 @@ SIZES |= {"initializer_range": 0.1}
 MODELS = {
     "llama": ("llama", {}),
     "bf16": ("llama", {"dtype": "bfloat16"}),
+    "deep": ("qwen3", {"head_dim": 8, "num_hidden_layers": 4, "tie_word_embeddings": True}),
     "one head": ("llama", {"num_key_value_heads": 1}),
     "qwen3": ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
@@ -57,8 +58,9 @@ def saved(name):
 def global_batch(number):
     """Rows of uneven lengths, padded on either side. The last batch has one row, which leaves some ranks none."""
     rows, generator = (1 if number == 2 else 8), torch.Generator().manual_seed(number)
-    tokens = torch.randint(3, 62, (rows, 9), generator=generator)
-    mask = (torch.arange(9) < torch.randint(5, 10, (rows, 1), generator=generator)).long()
+    length = 9 + number % 2
+    tokens = torch.randint(3, 62, (rows, length), generator=generator)
+    mask = (torch.arange(length) < torch.randint(5, length + 1, (rows, 1), generator=generator)).long()
     mask[1::3] = mask[1::3].flip(1)
     labels = tokens.masked_fill(mask.cumsum(1) * mask < 3, -100)
     return {"input_ids": tokens * mask, "attention_mask": mask, "labels": labels}
