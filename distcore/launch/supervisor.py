@@ -83,6 +83,7 @@ class Supervisor:
             progress=max((record[0] for record in records if record), key=lambda each: each.step, default=None),
             seconds_in_activities=self._seconds_in_activities,
             seconds_stalled=self._watchdog.seconds_stalled if self._watchdog else 0,
+            was_saving=any(record[0].activity.rstrip(b"\0") == b"saving" for record in records if record),
         )
 
     def close_in_fork(self) -> None:

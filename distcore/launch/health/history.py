@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -28,6 +29,8 @@ class Outcome:
     seconds_in_activities: Mapping[str, float]
     #: The stalls that were diagnosed and then ended by themselves.
     seconds_stalled: float
+    #: Whether a rank was in the middle of a save when it ended.
+    was_saving: bool = False
 
     @property
     def step(self) -> int:
@@ -54,6 +57,9 @@ class History:
         if len(self._outcomes) < 2 or self._may_have_progressed(step, previous_step):
             self._failures_without_progress = 0
             return None
+        latest = self._outcomes[-1]
+        if latest.was_saving and latest.failure and latest.failure.code == 128 + signal.SIGKILL:
+            return None  # it reached its next save, and a kill from outside says nothing about the script
         self._failures_without_progress += 1
         before, now = ((each.failure.name, each.failure.code) for each in self._outcomes[-2:] if each.failure)
         # A fault that strikes twice at one step is the script's or the data's. Two different ones may be bad luck.

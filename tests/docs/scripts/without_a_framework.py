@@ -5,7 +5,7 @@ import distcore
 run("clusters/slurm.md", 1)
 run("clusters/sagemaker.md", 0)
 
-strategy = run("backends/paddle.md", 3)["strategy"]
+strategy = run("backends/paddle.md", 4)["strategy"]
 assert strategy.describe()["a_sync_configs"] == {"k_steps": 100}
 
 rule = run("plugins.md", 0)["distcore_check"]
