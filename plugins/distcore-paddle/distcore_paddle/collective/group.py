@@ -36,6 +36,9 @@ def join(
     if not paddle.distributed.is_initialized():
         groups.reread_variables()
     groups.init(native, is_on_cpu=kind == "cpu")
+    if _store_and_trainers:
+        (_, store_port), _ = _store_and_trainers
+        groups.send_store_requests_at_once(store_port)
 
 
 _store_and_trainers: tuple[Endpoint, list[Endpoint]] | None = None

@@ -7,6 +7,9 @@ import copy
 import functools
 import inspect
 import itertools
+import os
+import socket
+import stat
 import time
 from typing import Any
 
@@ -63,6 +66,21 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
         return create(backend, store, rank, size, name, *rest, **options)
 
     replace(collective, "_new_process_group_impl", create_with_own_store)
+
+
+def send_store_requests_at_once(port: int) -> None:
+    """Paddle writes each request to its store in pieces, so Nagle's algorithm holds every one back for 40 ms.
+
+    It does not give the connection's descriptor, so this looks for the sockets that lead to the store's port.
+    """
+    if socket.getdefaulttimeout() is not None:  # wrapping a descriptor would then make it non-blocking, for Paddle too
+        return
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    if connection.family != socket.AF_UNIX and connection.getpeername()[1] == port:
+                        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def wait_for_slow_ranks() -> None:
