@@ -1,5 +1,6 @@
 """A scheduler's TERM and USR1, which reach every process of a job at any moment."""
 
+import functools
 import signal
 import socket
 import subprocess
@@ -133,5 +134,7 @@ def test_a_handler_that_the_script_installs_after_setup_is_still_called(cli, scr
 )
 def test_ctrl_c_while_the_program_is_importing_prints_no_traceback(program, tmp_path):
     (tmp_path / "site" / "pluggy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    done = subprocess.run([sys.executable, *program, "run", "script.py"], capture_output=True, timeout=60)
+    command = [sys.executable, *program, "run", "script.py"]
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    done = subprocess.run(command, capture_output=True, timeout=60, preexec_fn=as_in_a_terminal)
     assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
