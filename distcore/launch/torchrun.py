@@ -18,7 +18,7 @@ _SHARED_FLAGS = ("tee", "redirects", "local_ranks_filter", "role", "local_addr",
 
 def _streams(text: str) -> str:
     if not re.fullmatch(r"[0-3]|\d+:[0-3](,\d+:[0-3])*", text):
-        raise ValueError(
+        raise click.BadParameter(
             "expected 1 (stdout), 2 (stderr), 3 (both) or 0, or a value for each local rank, as in 0:1,1:3"
         )
     return text
