@@ -147,6 +147,7 @@ def peak_memory(layout: str, strategy: TorchStrategy, side: Callable[[str, Torch
     def mebibytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
+    strategy.describe()  # it imports pydantic, whose 9 MiB do not grow with the model
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # a fixed mmap threshold, so that a freed tensor leaves the resident set
     start, step, batch = mebibytes("VmRSS"), side(layout, strategy), batch_for(strategy)
     for _ in range(3):
@@ -184,7 +185,7 @@ def on_ranks(measure: Callable[..., Any], layout: str, *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
     arguments = parser.parse_args()
     clock, rows = time.process_time if arguments.cpu_time else time.perf_counter, []
