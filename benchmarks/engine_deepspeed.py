@@ -24,7 +24,7 @@ LAYOUTS = {
     "stage 3": {"zero_stage": 3},
     "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 16
+LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 60
 
 
 def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
@@ -81,7 +81,8 @@ def step_times(parallel: dict[str, Any]) -> list[float]:
             losses.append(steps[side]())
             samples[side].append(time.perf_counter() - start)
         assert abs(losses[0] - losses[1]) < 1e-4, "the two sides do not train alike"
-    return [statistics.median(each[2:]) for each in samples]
+    ratios = [ours / theirs for ours, theirs in zip(*samples, strict=True)]
+    return [statistics.median(each[2:]) for each in (*samples, ratios)]
 
 
 def peak_memory(side: str, parallel: dict[str, Any]) -> float:
@@ -105,8 +106,8 @@ def main() -> None:
         # With a fixed threshold, freed tensors go back to the system, and the peak no longer depends on chance.
         memory = [max(on_ranks(side, name, MALLOC_MMAP_THRESHOLD_="65536")) for side in ("engine", "direct")]
         cells = [name]
-        for (ours, theirs), scale in ((times[name], 1000), (memory, 1)):
-            cells += [f"{ours * scale:.0f}", f"{theirs * scale:.0f}", f"{ours / theirs - 1:+.1%}"]
+        for (ours, theirs, ratio), scale in ((times[name], 1000), ([*memory, memory[0] / memory[1]], 1)):
+            cells += [f"{ours * scale:.0f}", f"{theirs * scale:.0f}", f"{ratio - 1:+.1%}"]
         rows.append(cells)
     print_table(["layout", "Engine ms", "direct ms", "target +2%", "Engine MiB", "direct MiB", "target +5%"], rows)
 
