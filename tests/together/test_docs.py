@@ -2,7 +2,6 @@
 
 import ast
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -45,8 +44,14 @@ def test_each_command_has_real_flags(text):
 
 @pytest.mark.slow  # so that it is left out where the oldest click and pydantic would word things differently
 def test_the_generated_reference_is_current():
-    refreshed = runpy.run_path(str(ROOT / "docs/generate.py"))["refreshed"]
-    stale = [page.name for page in PAGES if refreshed(text := page.read_text(encoding="utf-8")) != text]
+    # In a process of its own, as the generator runs: a command that has parsed arguments gives another help text.
+    code = (
+        "import pathlib, runpy, sys; refreshed = runpy.run_path(sys.argv[1])['refreshed']\n"
+        "texts = {page: pathlib.Path(page).read_text(encoding='utf-8') for page in sys.argv[2:]}\n"
+        "print(*(page for page, text in texts.items() if refreshed(text) != text))"
+    )
+    command = [sys.executable, "-c", code, ROOT / "docs/generate.py", *PAGES]
+    stale = subprocess.check_output(command, text=True).split()
     assert stale == [], "run ./nox -s reference"
 
 
