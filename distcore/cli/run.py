@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import fields
 from importlib.util import find_spec
 from typing import Any
 
@@ -88,7 +88,7 @@ def command(**flags: Any) -> None:
         nodes, wanted = flags["nodes"] or config.resources.nodes, devices_wanted(flags)
         arguments = torchrun_arguments(flags, nodes, wanted or config.resources.procs_per_node)
         sys.exit(run_with_torchrun(config, arguments, script, _settings(flags, config, plugins), early_stop))
-    given = PlacementFlags(**{field.name: flags[field.name] for field in fields(PlacementFlags)})
+    given = PlacementFlags(**{name: flags[name] for name in PlacementFlags._fields})
     placement = find_placement(given, config, environment)
     workers = 0 if has_no_workers else count_workers(config, placement.num_nodes, devices_wanted(flags), environment)
     if _output_flags(flags).needs_log_files and not flags["log_dir"]:
@@ -135,8 +135,6 @@ def script_from(flags: dict[str, Any]) -> Script:
 
 def _require_present(script: Script) -> None:
     """Report a missing script once, instead of once from every rank."""
-    import shutil
-
     if script.is_module:
         package = script.target.partition(".")[0]
         if not (os.path.isdir(package) or os.path.exists(f"{package}.py") or (package and find_spec(package))):
@@ -148,7 +146,7 @@ def _require_present(script: Script) -> None:
 
 
 def _output_flags(flags: dict[str, Any]) -> OutputFlags:
-    return OutputFlags(**{field.name: flags[field.name] for field in fields(OutputFlags)})
+    return OutputFlags(**{name: flags[name] for name in OutputFlags._fields})
 
 
 def _settings(flags: dict[str, Any], config: Config, plugins: Registry) -> Settings:

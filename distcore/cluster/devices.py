@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 #: For each kind of accelerator, the variables that limit which devices a process sees.
 VISIBLE_DEVICE_VARIABLES = {
@@ -25,21 +24,26 @@ def _count_files(folder: str, pattern: str) -> int:
     return sum(bool(re.fullmatch(pattern, name)) for name in os.listdir(folder)) if os.path.isdir(folder) else 0
 
 
-def count_amd_gpus(root: Path) -> int:
-    """The GPUs in the compute driver's topology whose device file is here. /dev/dri also has other vendors' cards."""
-    count = 0
-    for properties in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+def _read(path: str) -> str:
+    with open(path, encoding="ascii") as file:  # pathlib would add several milliseconds to every launch
+        return file.read()
+
+
+def count_amd_gpus(root: str | os.PathLike[str]) -> int:
+    """The GPUs in the compute driver's topology whose device file exists. /dev/dri also has other vendors' cards."""
+    count, topology = 0, os.path.join(root, "sys/class/kfd/kfd/topology/nodes")
+    for node in os.listdir(topology) if os.path.isdir(topology) else ():
         with contextlib.suppress(OSError):  # a cgroup denies access to other jobs' devices
-            minor = re.search(r"^drm_render_minor (\d+)$", properties.read_text(), re.MULTILINE)
-            count += bool(minor and (root / f"dev/dri/renderD{minor[1]}").exists())
+            minor = re.search(r"^drm_render_minor (\d+)$", _read(f"{topology}/{node}/properties"), re.MULTILINE)
+            count += bool(minor and os.path.exists(os.path.join(root, f"dev/dri/renderD{minor[1]}")))
     return count
 
 
 def cpu_quota(cgroup: str) -> int | None:
-    """The cores that a container may use, in cgroup v2 or v1. It can see all of its host's cores."""
+    """The cores that cgroup v2 or v1 allows a container, which can nevertheless see all of its host's cores."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
-            quota, period = (int(word) for name in names for word in Path(cgroup, name).read_text().split())
+            quota, period = (int(word) for name in names for word in _read(f"{cgroup}/{name}").split())
             return max(quota // period, 1) if quota > 0 else None
     return None
 
@@ -59,4 +63,4 @@ def count_devices(accelerator: str, environ: Mapping[str, str]) -> int | None:
         return _count_files("/dev", r"davinci\d+")
     if accelerator == "xpu" or os.path.exists("/dev/dxg") or not os.path.exists("/proc"):  # also WSL and macOS
         return None
-    return _count_files("/dev", r"nvidia\d+") or (count_amd_gpus(Path("/")) if os.path.exists("/dev/kfd") else 0)
+    return _count_files("/dev", r"nvidia\d+") or (count_amd_gpus("/") if os.path.exists("/dev/kfd") else 0)

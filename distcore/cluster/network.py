@@ -9,7 +9,6 @@ import socket
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from distcore.errors import LaunchError
 
@@ -72,7 +71,11 @@ def _interfaces() -> Iterator[tuple[str, str]]:
 
 
 def _read_table(path: str) -> list[list[str]]:
-    return [line.split() for line in Path(path).read_text().splitlines()] if os.path.exists(path) else []
+    try:
+        with open(path, encoding="utf-8") as file:
+            return [line.split() for line in file]
+    except OSError:
+        return []
 
 
 def port_is_free(port: int) -> bool:

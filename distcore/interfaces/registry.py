@@ -6,16 +6,20 @@ import functools
 import importlib
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from distcore.errors import PluginError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces import core_plugin, hookspecs
+from distcore.interfaces.entry_points import EntryPoint, entry_points
 from distcore.interfaces.hookspecs import Kind
+
+if TYPE_CHECKING:
+    from importlib import metadata
 
 VERSION = "0.1.0"
 DISABLE = "DISTCORE_DISABLE_PLUGINS"
@@ -42,7 +46,7 @@ class Plugin:
 class Registry:
     """The installed plugins. A hook runs when its classes are first needed, so a plugin may import them there."""
 
-    def __init__(self, points: list[EntryPoint]) -> None:
+    def __init__(self, points: Iterable[EntryPoint | metadata.EntryPoint]) -> None:
         self._manager = pluggy.PluginManager("distcore")
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(core_plugin)
@@ -50,10 +54,9 @@ class Registry:
         for point in points:
             self._load(point)
 
-    def _load(self, point: EntryPoint) -> None:
-        # Every command reads this for every plugin, and importlib.metadata's own parser is slow to import and to run.
-        metadata = (point.dist and (point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO"))) or ""
-        header = metadata.partition("\n\n")[0]
+    def _load(self, point: EntryPoint | metadata.EntryPoint) -> None:
+        text = (point.dist and (point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO"))) or ""
+        header = text.partition("\n\n")[0]
         fields = dict(re.findall(r"^(Name|Version): (.*)$", header, re.MULTILINE))
         plugin = Plugin(point.name, fields.get("Name", point.module), fields.get("Version", "unknown"))
         self.plugins.append(plugin)
@@ -147,7 +150,7 @@ def _require_subclass(cls: object, kind: Kind) -> type:
 
 
 def _require_this_core(header: str) -> None:
-    """Refuse a plugin whose lower bound on the core is above this version, about which pip only warns."""
+    """Refuse a plugin that needs a newer core than this one. pip only warns about that."""
 
     def release(version: str) -> list[int]:
         return [*map(int, version.split(".")), 0, 0][:3]

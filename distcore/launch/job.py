@@ -158,7 +158,7 @@ def run_with_torchrun(
     command = Command(
         name="torchrun", is_worker=True, argv=argv, env=job_variables(config.env, directory), takes_stdin=True
     )
-    settings = replace(settings, max_restarts=0, prefix=False, preload=())
+    settings = settings._replace(max_restarts=0, prefix=False, preload=())
     return launch(NodeJob(commands=lambda attempt: [command], settings=settings, directory=directory), early_stop)
 
 

@@ -1,12 +1,14 @@
-"""The values that the launcher's parts pass to each other."""
+"""The values that the launcher's parts pass to each other.
+
+Here and in the rest of the launcher, values are named tuples: each frozen dataclass adds a millisecond to every launch.
+"""
 
 from __future__ import annotations
 
 import os
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from distcore.launch.nodes.connection import Connection
@@ -15,8 +17,7 @@ if TYPE_CHECKING:
 HANG_EXIT_CODE = 124
 
 
-@dataclass(frozen=True, kw_only=True)
-class Script:
+class Script(NamedTuple):
     """What the user asked to run."""
 
     target: str
@@ -25,8 +26,7 @@ class Script:
     is_python: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
-class Command:
+class Command(NamedTuple):
     """One process to start."""
 
     #: "rank 3" or "server 0": unique in the job.
@@ -43,8 +43,7 @@ class Command:
     hidden_streams: Collection[int] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(NamedTuple):
     grace: float
     join_timeout: float
     max_restarts: int
@@ -63,8 +62,7 @@ class Settings:
     after_fork: Callable[[], None]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
+class Attempt(NamedTuple):
     """One start of the job's processes. Each restart gets new ports."""
 
     number: int = 0
@@ -73,22 +71,20 @@ class Attempt:
     spare_ports: Sequence[Sequence[int]] = ((),)
 
 
-@dataclass(frozen=True, kw_only=True)
-class NodeJob:
+class NodeJob(NamedTuple):
     """This node's share of a job."""
 
     commands: Callable[[Attempt], Sequence[Command]]
     settings: Settings
     #: A private folder, which is removed when the job ends.
     directory: str
-    first_attempt: Attempt = field(default_factory=Attempt)
+    first_attempt: Attempt = Attempt()
     node_rank: int = 0
     #: On the main node, one to each other node. On the others, the one to the main node.
     connections: Sequence[Connection] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Failure:
+class Failure(NamedTuple):
     """Why an attempt ended. It travels between nodes as JSON."""
 
     name: str

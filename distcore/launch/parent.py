@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -20,7 +21,7 @@ from distcore.launch.model import NodeJob, signal_name
 from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL
 from distcore.launch.process import tree
 from distcore.launch.process.spawn import RELAYED, BecomeRank, run_preloaded
-from distcore.launch.runner import Runner, remove_directory
+from distcore.launch.runner import Runner
 
 
 def launch(job: NodeJob, early_stop: EarlyStop) -> int:
@@ -49,7 +50,7 @@ def launch(job: NodeJob, early_stop: EarlyStop) -> int:
     os.close(signal_writer)
     if code < 0:
         tree.kill_descendants(excluding=unrelated)
-        remove_directory(job.directory)
+        shutil.rmtree(job.directory, ignore_errors=True)
         print(f"distcore: the launcher's second process was killed by {signal_name(-code)}", file=sys.stderr)
     for number, handler in previous.items():
         signal.signal(number, handler)
@@ -85,5 +86,5 @@ def _become_runner(job: NodeJob, signal_reader: int, early_stop: EarlyStop) -> N
     if script is not None:
         run_preloaded(script, job.settings)
     tree.kill_descendants()
-    remove_directory(job.directory)
+    shutil.rmtree(job.directory, ignore_errors=True)
     os._exit(code)

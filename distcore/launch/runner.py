@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import shutil
 import signal
 import socket
 from collections.abc import Iterator, Sequence
@@ -117,7 +118,7 @@ class Runner:
                 self._early_signals += numbers & {signal.SIGUSR1}
                 if fatal := numbers - {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT}:
                     tree.kill_descendants()
-                    remove_directory(self._job.directory)
+                    shutil.rmtree(self._job.directory, ignore_errors=True)
                     os._exit(128 + min(fatal))
 
         signal.signal(signal.SIGALRM, check)
@@ -170,11 +171,3 @@ class Runner:
             connection.socket.close()
         for fd in (self._events, self._signal_reader, self._wakeup_reader, self._wakeup_writer):
             os.close(fd)
-
-
-def remove_directory(directory: str) -> None:
-    """``shutil`` is slow to import, and the folder has no subfolders."""
-    with contextlib.suppress(OSError):
-        for name in os.listdir(directory):
-            os.remove(os.path.join(directory, name))
-        os.rmdir(directory)

@@ -8,7 +8,6 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from distcore.cluster.progress import read_record
@@ -101,14 +100,14 @@ class Supervisor:
                 how = f"exited with code {code}" if code > 0 else f"was killed by {signal_name(-code)}"
                 failure = _failure_of(child, code if code > 0 else 128 - code, how)
                 if exception and (child.was_terminated or code == -signal.SIGABRT):
-                    failure = replace(failure, code=1, reason="failed")
+                    failure = failure._replace(code=1, reason="failed")
                 is_root_cause = -code in _ROOT_CAUSE_SIGNALS and not child.was_terminated
-                self._fail(replace(failure, exception=exception, is_root_cause=is_root_cause))
+                self._fail(failure._replace(exception=exception, is_root_cause=is_root_cause))
 
     def _fail(self, failure: Failure) -> None:
         if self.ending_signal is not None:
             reason = f"{failure.reason} after the launcher got {signal_name(self.ending_signal)}"
-            failure = replace(failure, code=128 + self.ending_signal, reason=reason)
+            failure = failure._replace(code=128 + self.ending_signal, reason=reason)
         self._end_attempt(failure, self._settings.grace)
 
     def _on_remote_failure(self, failure: Failure, source: Connection) -> None:
@@ -210,7 +209,7 @@ class Supervisor:
         if absent and not self._failures:
             seconds = self._settings.join_timeout
             reason = f"did not join within {seconds:g} s, while the other ranks waited in setup() (see --join-timeout)"
-            self._fail(replace(_failure_of(absent[0], 1, reason), name=", ".join(child.name for child in absent[:20])))
+            self._fail(_failure_of(absent[0], 1, reason)._replace(name=", ".join(child.name for child in absent[:20])))
 
     def _start_watchdog(self) -> Watchdog | None:
         """It wakes twice a second, so a job whose ranks report nothing does without it."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -53,8 +52,7 @@ TORCHRUN_OPTIONS: list[click.Option] = [
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class OutputFlags:
+class OutputFlags(NamedTuple):
     redirects: str | None
     tee: str | None
     local_ranks_filter: str | None

@@ -31,8 +31,9 @@ def test_a_large_job_is_checked_here_and_its_framework_is_asked_for(backend):
         strategy.native  # noqa: B018
 
 
-def test_run_without_a_backend_loads_no_heavy_module():
-    command = [sys.executable, "-X", "importtime", "-m", "distcore", "run", "--no-python", "true"]
+@pytest.mark.parametrize("flags", [[], ["--backend", "torch"]], ids=["no backend", "torch"])
+def test_run_loads_no_heavy_module(flags):
+    command = [sys.executable, "-X", "importtime", "-m", "distcore", "run", *flags, "--no-python", "true"]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert [name for name in ("pydantic", "ruamel", "asyncio") if name in imported] == []
 

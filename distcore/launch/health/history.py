@@ -6,7 +6,7 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distcore.cluster.progress import Progress
 from distcore.launch.model import HANG_EXIT_CODE, Failure
@@ -15,8 +15,7 @@ from distcore.launch.model import HANG_EXIT_CODE, Failure
 _SHORTEST_USEFUL_RUN = 30.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome:
+class Outcome(NamedTuple):
     """One attempt, as this node saw it. Times are ``time.monotonic()``, and 0 for what never happened."""
 
     failure: Failure | None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 
 from distcore.launch.loop import Loop
 from distcore.launch.model import Failure
@@ -54,7 +53,7 @@ class Peers:
                 connection.send(data)
 
     def send_failure(self, failure: Failure, except_to: Connection | None = None) -> None:
-        self.send({"event": "failed", "failure": asdict(failure)}, except_to)
+        self.send({"event": "failed", "failure": failure._asdict()}, except_to)
 
     def report_done(self, connection: Connection | None = None) -> None:
         """The workers of this node, or of the node at ``connection``, have all exited 0."""

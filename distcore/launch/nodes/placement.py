@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from distcore.cluster.devices import count_devices
 from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, ClusterEnvironment, Node
@@ -18,8 +18,7 @@ from distcore.plan.sizing import find_world
 DEFAULT_PORT = 29500
 
 
-@dataclass(frozen=True, kw_only=True)
-class PlacementFlags:
+class PlacementFlags(NamedTuple):
     node_rank: int | None
     main_address: str | None
     main_port: int | None
@@ -28,8 +27,7 @@ class PlacementFlags:
     local_addr: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Placement:
+class Placement(NamedTuple):
     num_nodes: int
     node_rank: int
     main_address: str
@@ -40,8 +38,7 @@ class Placement:
     local_address: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Roster:
+class Roster(NamedTuple):
     """The nodes of the job, once they have met."""
 
     nodes: tuple[Node, ...]

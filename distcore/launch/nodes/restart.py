@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict
 
 from distcore.cluster.network import reserve_port
 from distcore.launch.loop import Loop
@@ -60,7 +59,7 @@ class Restarts:
             return reason
         ports = [ready[node][0] for node in sorted(ready)]
         attempt = Attempt(number=failed.number + 1, main_port=main_port, spare_ports=ports)
-        peers.send({"event": "restart", "attempt": asdict(attempt)})
+        peers.send({"event": "restart", "attempt": attempt._asdict()})
         return attempt
 
     def _reserve_ports(self, count: int) -> list[int]:

@@ -9,7 +9,6 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import distcore
@@ -102,7 +101,8 @@ def check_script(
 ) -> list[distcore.Finding]:
     """Warn of the settings that the script at ``path`` would not get."""
     try:
-        source = Path(path).read_text(errors="replace")
+        with open(path, errors="replace") as file:
+            source = file.read()
     except (OSError, ValueError):
         return []
     if not source or _IMPORTS_DISTCORE.search(source):
