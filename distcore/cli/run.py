@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -17,7 +18,7 @@ from distcore.cli.shared import config_flags, config_from_flags, devices_wanted,
 from distcore.cluster.environment import ClusterEnvironment, Variables
 from distcore.config.job import Config
 from distcore.errors import ConfigError, DistcoreError, LaunchError
-from distcore.findings import errors_in
+from distcore.findings import Finding, errors_in
 from distcore.interfaces.first_party import install_hint, missing_plugins
 from distcore.interfaces.registry import Registry, get_registry
 from distcore.launch.early_stop import EarlyStop
@@ -71,9 +72,12 @@ def command(**flags: Any) -> None:
     source = read(plugins, flags["files"] or job_config(), overrides)
     prepared = prepare(plugins, source.config, source.findings)
 
+    def script_findings(plan: Plan | None) -> list[Finding]:
+        file = _source_file(script)
+        return check_script(plugins, plan, file, script.arguments, overrides) if plan and file else []
+
     def report(result: Resolution) -> Plan:
-        if result.plan is not None and script.is_python and not script.is_module:
-            result.findings += check_script(plugins, result.plan, script.target, script.arguments, overrides)
+        result.findings += script_findings(result.plan)
         result.findings = source.located(result.findings)
         plan = result.require_plan()
         print_findings(plan.warnings)
@@ -84,7 +88,8 @@ def command(**flags: Any) -> None:
     config = prepared.config
     needs_torchrun = node_range or any(flags[name] for name in HANDOVER_FLAGS)
     if needs_torchrun or (environment.elastic and not flags["standalone"]):
-        print_findings(source.located(prepared.findings))  # the ranks check the rest, once they know the world size
+        # The ranks check the rest, once they know the world size.
+        print_findings(source.located([*prepared.findings, *script_findings(_plan_under_torchrun(plugins, prepared))]))
         nodes, wanted = flags["nodes"] or config.resources.nodes, devices_wanted(flags)
         arguments = torchrun_arguments(flags, nodes, wanted or config.resources.procs_per_node)
         sys.exit(run_with_torchrun(config, arguments, script, _settings(flags, config, plugins), early_stop))
@@ -143,6 +148,25 @@ def _require_present(script: Script) -> None:
         raise LaunchError(f"there is no program {script.target!r}; give its path, and make it executable")
     elif script.is_python and not os.path.exists(script.target):
         raise LaunchError(f"there is no script {script.target!r}; check the path, or use -m for a module")
+
+
+def _source_file(script: Script) -> str | None:
+    """The Python file that the ranks will run. A module's file is found without importing its packages."""
+    if not script.is_module:
+        return script.target if script.is_python else None
+    package, *inner = script.target.split(".")
+    spec = find_spec(package)
+    installed = (spec.submodule_search_locations if spec else None) or ()
+    paths = [os.path.join(folder, *inner) for folder in (package, *installed)]
+    files = [path + ending for path in paths for ending in (f"{os.sep}__main__.py", ".py")]
+    return next(filter(os.path.isfile, files), spec.origin if spec and not inner else None)
+
+
+def _plan_under_torchrun(plugins: Registry, prepared: Resolution) -> Plan | None:
+    """The plan as a script sees it under torchrun, where no backend sets variables for the ranks."""
+    any_size = prepared.config.resources.replace(nodes=None, procs_per_node=None)
+    plan = resolve(plugins, replace(prepared, config=prepared.config.replace(resources=any_size))).plan
+    return replace(plan, backend=None) if plan else None
 
 
 def _output_flags(flags: dict[str, Any]) -> OutputFlags:

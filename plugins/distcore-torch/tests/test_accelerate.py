@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import ClassVar
 from unittest import mock
 
@@ -185,6 +186,26 @@ ON_ACCELERATE = "if False:\n    from accelerate import Accelerator"
 def test_a_setting_that_cannot_reach_the_script_is_a_warning(launch, config, flag, keywords, expected):
     warnings = launch(config, flag, **keywords)[1]
     assert expected in warnings if expected else "script-ignores-setting" not in warnings
+
+
+@pytest.mark.parametrize(("module", "name"), [("tools.train", "train.py"), ("tools", "__main__.py")])
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_module_gets_the_same_warning(cli, tmp_path, module, name, is_installed):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / name).write_text(ON_ACCELERATE)
+    place = {"env": {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}} if is_installed else {"cwd": tmp_path}
+    warnings = cli("run", "--backend=torch", "--set=gradient_clipping=1", "-m", module, **place).stderr
+    assert f"{name} takes its settings from Accelerate, and does not get these: gradient_clipping [" in warnings
+
+
+@pytest.mark.parametrize(("flags", "lost"), [((), None), (("--set=precision=bf16",), "precision")])
+def test_under_torchrun_every_change_to_the_file_is_a_warning(cli, tmp_path, flags, lost):
+    (tmp_path / "job.json").write_text(json.dumps(DEEPSPEED))
+    (tmp_path / "train.py").write_text(ON_ACCELERATE)
+    # torchrun is not needed for this, and --hang-timeout is refused just before it would start.
+    done = cli("run", "--nodes=1:2", "--hang-timeout=9", "-c", "job.json", *flags, "train.py", cwd=tmp_path, code=1)
+    assert "torchrun" in done.stderr
+    assert f"does not get these: {lost} [" in done.stderr if lost else "script-ignores-setting" not in done.stderr
 
 
 def test_the_engine_gets_the_units_and_their_recomputation():
