@@ -1,4 +1,4 @@
-"""A job's description, as its author gave it."""
+"""A job's description, as its author wrote it."""
 
 from __future__ import annotations
 
@@ -92,7 +92,8 @@ class Config(Section):
             return []
         if not isinstance(value, dict):
             message = f"expected a mapping of keys, got {kind_of(value)}"
-            return [Finding.error("invalid-value", name, message, f"indent its keys under '{name}:'")]
+            lines = "lines of the form 'NAME: value'" if name == "env" else "its keys"
+            return [Finding.error("invalid-value", name, message, f"indent {lines} under '{name}:'")]
         parse = _parse_variables if name == "env" else self._keys[name].default._parse
         self._given[name], findings = parse(value)
         return findings

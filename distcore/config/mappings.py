@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,15 +33,19 @@ def plain(value: object) -> Any:
         budget -= 1
         if depth > MAX_DEPTH or budget < 0:
             raise too_complex(f"nests deeper than {MAX_DEPTH} levels" if budget >= 0 else "expands to too many values")
+        if type(item) in (str, int, float, bool):
+            return item
         if isinstance(item, Unquoted):
             return item.value
         if isinstance(item, Section):
             return item.to_dict()
         if hasattr(item, "model_dump"):
             item = item.model_dump(exclude_unset=True, by_alias=True)
+        elif hasattr(item, "tolist"):  # a NumPy number or array
+            item = item.tolist()
         if isinstance(item, Mapping):
             return {str(key): copy(inner, depth + 1) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
+        if isinstance(item, Sequence) and not isinstance(item, str | bytes):
             return [copy(inner, depth + 1) for inner in item]
         if isinstance(item, os.PathLike):
             return os.fspath(item)

@@ -83,11 +83,25 @@ def test_yaml_may_look_like_json():
 @pytest.mark.parametrize("space", ["\xa0", "\u3000", "\u2003", "\u200b"])
 @pytest.mark.parametrize(
     "text",
-    ["toy_batch: 8\nextra:\n__a: 1", "env:\n  A: x\n _B: y", "\nparallel:\n  zero_stage:_1", '\n{\n__"env": {}}'],
+    [
+        *("toy_batch: 8\nextra:\n__a: 1", "env:\n  A: x\n _B: y", "\nparallel:\n  zero_stage:_1"),
+        *('\n{\n__"env": {}}', '\n{\n"env":_{}}', "\n[parallel]\nzero_stage =_1"),
+    ],
 )
 def test_a_special_space_is_named_with_its_line(toy, text, space):
     finding = refusal(re.sub(r"(?<![a-z])_", space, text))
     assert (finding.code, finding.line, "non-breaking space" in finding.message) == ("syntax", 3, True)
+
+
+@pytest.mark.parametrize("syntax", ["yaml", "json", "toml"])
+def test_a_pasted_code_fence_is_named(syntax):
+    finding = refusal(f"\n```{syntax}\n{TEXTS[syntax]}\n```\n", f"job.{syntax}")
+    assert (finding.line, "```" in finding.hint) == (2, True)
+
+
+@pytest.mark.parametrize("text", ["env:\n  - A=b", "env:\n  A=b\n  C=d"])
+def test_variables_in_the_style_of_a_shell_are_shown_the_right_form(text):
+    assert "NAME: value" in refusal(text).hint
 
 
 def test_a_special_space_in_a_value_is_text():
@@ -160,6 +174,7 @@ marks = st.sampled_from(
 random_syntax = st.lists(words | marks | st.text(max_size=2), max_size=25).map("".join)
 
 
+@pytest.mark.slow
 @given(config=st.dictionaries(words, values, max_size=5))
 def test_fuzzed_mappings_give_only_findings(toy, config):
     assert all(finding.message and finding.code != "plugin-failed" for finding in distcore.check(config))

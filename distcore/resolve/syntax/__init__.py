@@ -44,6 +44,9 @@ def parse_text(text: str, syntax: str | None = None) -> Document:
     first_line = next((line.strip() for line in text.split("\n") if line.strip()[:1] not in ("", "#")), "")
     if not first_line:
         return Document(None)
+    if first_line.startswith("```"):
+        line = text.count("\n", 0, text.index(first_line)) + 1
+        raise refusal("syntax", "this line is a Markdown code fence", "remove the lines that start with ```", line)
     if re.match(_JSON_START, first_line) and not re.match(_FLOW_YAML_START, text):
         apparent = "json"
     else:

@@ -12,7 +12,9 @@ from distcore.findings import Finding
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 #: A non-breaking, wide or zero-width space in a line's indentation, or straight after its key.
-_ODD_SPACE = re.compile(r"[ \t-]*(\w[\w.-]*:)?[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
+_ODD_SPACE = re.compile(
+    r"""([ \t-]*(\w[\w.-]*:)?|[ \t]*("[\w.-]+":|\w[\w.-]* =))[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"""
+)
 
 
 @dataclass
@@ -41,7 +43,7 @@ def lines_with_odd_spaces(text: str) -> set[int]:
 
 
 def odd_space_error(line: int) -> ConfigError:
-    message = "this line has a non-breaking space, or another special space, which would be read as part of its key"
+    message = "this line has a non-breaking space, or another special space, where an ordinary one is needed"
     return refusal("syntax", message, "replace such spaces with ordinary ones; text from web pages has them", line)
 
 

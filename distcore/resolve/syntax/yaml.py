@@ -22,7 +22,7 @@ def parse(text: str) -> Document:
     except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it cannot be read"
-        problem = re.sub(r" '!.*", "", problem)  # this one quotes a value that starts with !
+        problem = re.sub(r" '!.*", "", problem)  # the message for a bad tag quotes a value that starts with !
         hint = "indent with spaces, close each quote and bracket, and quote values that hold ': ' or '#'"
         raise refusal("syntax", f"not valid YAML: {problem}", hint, mark and mark.line + 1) from None
 
