@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pydantic_core import CoreSchema
 
 T = TypeVar("T")
-_REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
+REFERENCE = re.compile(r"\$\{env:([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 class Secret:
@@ -27,7 +27,7 @@ class Secret:
     @property
     def is_reference(self) -> bool:
         """Whether it only names a variable, and so may be written into a job."""
-        return _REFERENCE.fullmatch(self._value) is not None
+        return REFERENCE.fullmatch(self._value) is not None
 
     def reveal(self) -> str:
         """The real text. Pass it to the framework, and nowhere else."""
@@ -77,7 +77,7 @@ def expand(value: T) -> T:
     """
     result: Any = value
     if isinstance(value, str):
-        result = _REFERENCE.sub(_look_up, value.original if isinstance(value, _MaskedUrl) else value)
+        result = REFERENCE.sub(_look_up, value.original if isinstance(value, _MaskedUrl) else value)
     elif isinstance(value, Mapping):
         result = {key: expand(item) for key, item in value.items()}
     elif isinstance(value, list | tuple):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from distcore.config.secret import REFERENCE
 from distcore.redact import MASK, hide_url_passwords
 
-_REFERENCE = re.compile(r"\$\{env:\w+\}")
 #: Names that can only be a credential's. ``pad_token`` and ``sort_key`` are not among them.
 _CERTAIN_NAME = re.compile(
     r"(passw(or)?d|passphrase|secret|(api|secret|access|private)[_-]?key|(^|access|auth|api|hf|hub)[_-]?token)$", re.I
 )
-#: A record can afford to mask too much, so it goes by this wider pattern.
+#: Masking too much does no harm in a record, so records use this wider pattern.
 _LIKELY_NAME = re.compile(rf"{_CERTAIN_NAME.pattern}|(token|credentials?|[_-]key|(^|[_-])(pass|pwd?|auth|pat))$", re.I)
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: ?))""")
 _FLAG_AND_SPACE = re.compile(r"(?<!\S)(--[\w.-]+)( +)")
@@ -38,7 +37,6 @@ _SOURCE_SUFFIXES = (".py", ".sh")
 _LARGEST_CREDENTIAL_FILE = 64 * 1024
 
 
-@functools.cache  # each job of a sweep asks about every file
 def is_credential_path(path: str) -> bool:
     *folders, name = path.split("/")
     is_match = _FILE_NAME.fullmatch(name) and not name.endswith((*_EXAMPLE_SUFFIXES, *_SOURCE_SUFFIXES))
@@ -76,7 +74,7 @@ def redact(value: object, name: str = "") -> object:
 
 
 def redact_words(words: Sequence[object]) -> list[object]:
-    """In a command, a flag names the word that follows it."""
+    """Redact a command, in which a flag such as ``--token`` is the name of the word that follows it."""
     flags = [word if isinstance(word, str) and re.fullmatch(r"-[\w.-]+", word) else "" for word in words]
     return [redact(word, flag) for word, flag in zip(words, ["", *flags], strict=False)]
 
@@ -86,12 +84,12 @@ def _has_url_password(value: object) -> bool:
 
 
 def _is_literal(value: object) -> bool:
-    return not (value is None or value == "" or isinstance(value, bool) or _REFERENCE.fullmatch(str(value)))
+    return not (value is None or value == "" or isinstance(value, bool) or REFERENCE.fullmatch(str(value)))
 
 
 def _redact_text(text: str) -> str:
     if (whole := _ASSIGNMENT.match(text)) and whole[2] == "=" and _LIKELY_NAME.search(whole[1]):
-        return text if _REFERENCE.fullmatch(text[whole.end() :]) else whole[0] + MASK  # its value may hold spaces
+        return text if REFERENCE.fullmatch(text[whole.end() :]) else whole[0] + MASK  # its value may hold spaces
     text = _KNOWN_TOKEN.sub(MASK, hide_url_passwords(text))
     for pattern in (_ASSIGNMENT, _FLAG_AND_SPACE):
         for match in reversed(list(pattern.finditer(text))):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 import hashlib
 import os
 import posixpath
@@ -10,8 +11,8 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distcore.errors import ConfigError, SubmitError
@@ -44,69 +45,45 @@ class FrozenCode:
 
 @dataclass(frozen=True, kw_only=True)
 class _CachedFile:
-    signature: tuple[int, ...] | None
-    content: bytes
-    digest: bytes
+    file: SnapshotFile
     is_credential: bool
+    #: The file's identity, size and times when it was read. None if it was too new for those to be trusted.
+    signature: tuple[int, ...] | None
 
 
-#: The files of the last snapshot by absolute path, so that a sweep reads each only once.
+#: The files of the last snapshot by relative path, so that a sweep reads only those that have changed.
 _cache: dict[str, _CachedFile] = {}
 
 
 def freeze(
     script: str | None, module: str | None, *, limit: int, output_files: Sequence[str], python_path: str = ""
 ) -> FrozenCode:
-    """Freeze the project that holds ``script``, or else the one that holds the working directory."""
-    here = Path.cwd().resolve()
+    """Freeze the project that holds ``script``, or else the project that holds the working directory."""
     if script is not None and not os.path.exists(script):
         message = f"there is no script {script!r}"
         raise ConfigError(Finding.error("missing-script", "", message, "check the path, or use -m for a module"))
-    script_path = None if script is None else Path(script).resolve()
-    home = project_folder(script)
+    here, home = Path.cwd(), project_folder(script)
     root = repository_of(home) or (here if home.is_relative_to(here) else home)
+    entry = None if script is None else _relative(os.path.realpath(script), root)
     try:
-        found = _list_files(root, output_files)
-        credentials = [path for path in found if is_credential_path(path) and root / path != script_path]
-        found = {path: info for path, info in found.items() if path not in credentials}
-        sizes = {path: info.st_size for path, info in found.items()}
-        if sum(sizes.values()) > limit:
-            raise ConfigError(too_large(sizes, sum(sizes.values()), limit))
-        read = _read_files(root, found)
+        files, credentials = _read_project(root, entry, limit, output_files)
     except OSError as error:
         raise SubmitError(f"cannot read {error.filename} for the snapshot: {error.strerror}") from None
-    credentials += [path for path, file in read.items() if file.is_credential]
-    paths = [path for path in found if path not in credentials]
-    contents = {".", *paths, *_folders_of(paths)}
-    files = [
-        SnapshotFile(path=path, content=read[path].content, is_executable=bool(found[path].st_mode & stat.S_IXUSR))
-        if path in read
-        else SnapshotFile(path=path, link_target=_link_target(root, path, contents))
-        for path in paths
-    ]
-
-    directory = _relative(here, root) or "."
-    import_folders = _import_folders(root, contents, python_path)
-    entry = _relative(script_path, root) if script_path else None
+    contents = _with_folders(tuple(file.path for file in files))
     if script is not None and entry not in contents:
         message = f"the script {script!r} is not in the snapshot of {root}, which leaves out what git ignores"
         raise ConfigError(Finding.error("missing-script", "", message, "add it with `git add --force`"))
+    files = [file if file.link_target is None else _relink(root, file, contents) for file in files]
+
+    directory = _relative(here, root) or "."
+    import_folders = _import_folders(root, contents, python_path)
     warnings = [_credentials_warning(credentials)] if credentials else []
     if module is not None:
         entry = posixpath.normpath(f"{directory}/{_MODULE_RUNNER}")
         files.append(SnapshotFile(path=entry, content=_MODULE_RUNNER_SOURCE))
-        package = module.partition(".")[0]
-        candidates = [
-            f"{folder}/{package}{suffix}" for folder in (directory, *import_folders) for suffix in ("", ".py")
-        ]
-        if contents.isdisjoint(map(posixpath.normpath, candidates)):
-            message = f"the module {module!r} is not in the snapshot, so it must be installed on the nodes"
-            warnings.append(Finding.warning("missing-script", "", message, "submit from the folder that holds it"))
+        warnings += _check_module(module, (directory, *import_folders), contents)
 
-    digest = hashlib.sha256(ascii((directory, import_folders)).encode())
-    for file in files:
-        digest.update(ascii((file.path, file.is_executable, file.link_target)).encode())
-        digest.update(read[file.path].digest if file.path in read else file.content)
+    digest = hashlib.sha256(ascii((directory, import_folders)).encode() + b"".join(file.digest for file in files))
     snapshot = Snapshot(
         id=digest.hexdigest()[:20],
         root=root,
@@ -119,68 +96,96 @@ def freeze(
 
 def project_folder(script: str | None) -> Path:
     """The folder whose project a job belongs to. Jobs are often submitted from a scratch folder elsewhere."""
-    return Path(script).resolve().parent if script is not None and os.path.exists(script) else Path.cwd().resolve()
+    return Path(script).resolve().parent if script is not None and os.path.exists(script) else Path.cwd()
 
 
-def _list_files(root: Path, output_files: Sequence[str]) -> dict[str, os.stat_result]:
-    found = dict(project_files(root))
+def _read_project(
+    root: Path, script: str | None, limit: int, output_files: Sequence[str]
+) -> tuple[list[SnapshotFile], list[str]]:
+    """Return the files to freeze, and the paths that are left out because they look like credentials."""
+    global _cache
+    found = project_files(root)
+    paths, credentials = _select_by_name(tuple(found), script, tuple(output_files))
+    if (total := sum(found[path].st_size for path in paths)) > limit:
+        raise ConfigError(too_large({path: found[path].st_size for path in paths}, total, limit))
+    _cache = read = {path: _read_file(root, path, found[path]) for path in paths}
+    files = [each.file for each in read.values() if not each.is_credential]
+    return files, [*credentials, *(path for path, each in read.items() if each.is_credential)]
+
+
+@functools.lru_cache(maxsize=1)  # the jobs of a sweep have the same paths
+def _select_by_name(
+    paths: tuple[str, ...], script: str | None, output_files: tuple[str, ...]
+) -> tuple[Sequence[str], Sequence[str]]:
+    """Return the paths that belong in a snapshot, and those that would but for having a credential's name."""
     # These files mark virtual environments and earlier snapshots.
     markers = ("/pyvenv.cfg", "/conda-meta/history", f"/{METADATA_FILE}")
-    skipped = tuple(path.removesuffix(end) + "/" for end in markers for path in found if path.endswith(end))
+    skipped = tuple(path.removesuffix(end) + "/" for end in markers for path in paths if path.endswith(end))
     is_output = re.compile("|".join(map(fnmatch.translate, (*output_files, METADATA_FILE)))).match
-    return {
-        path: found[path]
-        for path in sorted(found)
-        if not (path.startswith(skipped) or _SKIPPED_FOLDERS.search(path) or is_output(path.rpartition("/")[2]))
-    }
+    selected: list[str] = []
+    credentials: list[str] = []
+    for path in sorted(paths):
+        if not (path.startswith(skipped) or _SKIPPED_FOLDERS.search(path) or is_output(path.rpartition("/")[2])):
+            (credentials if path != script and is_credential_path(path) else selected).append(path)
+    return selected, credentials
 
 
-def _read_files(root: Path, found: dict[str, os.stat_result]) -> dict[str, _CachedFile]:
-    global _cache
-    read, settled_before = {}, time.time() - _SETTLING_SECONDS
-    for path, info in found.items():
-        if stat.S_ISLNK(info.st_mode):
-            continue
-        signature = (info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
-        file = _cache.get(f"{root}/{path}")
-        if file is None or file.signature != signature:
-            content = (root / path).read_bytes()
-            is_same = file is not None and file.content == content
-            file = _CachedFile(
-                signature=signature if info.st_ctime < settled_before else None,
-                content=content,
-                digest=hashlib.sha256(content).digest(),
-                is_credential=file.is_credential if file and is_same else is_credential_content(path, content),
-            )
-        read[path] = file
-    _cache = {f"{root}/{path}": file for path, file in read.items()}
-    return read
+def _read_file(root: Path, path: str, info: os.stat_result) -> _CachedFile:
+    signature = (info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns)
+    cached = _cache.get(path)
+    if cached is not None and cached.signature == signature:
+        return cached
+    is_settled = info.st_ctime < time.time() - _SETTLING_SECONDS
+    if stat.S_ISLNK(info.st_mode):
+        file = SnapshotFile(path=path, link_target=os.readlink(root / path))
+    else:
+        is_executable = bool(info.st_mode & stat.S_IXUSR)
+        file = SnapshotFile(path=path, content=(root / path).read_bytes(), is_executable=is_executable)
+    if cached is None or cached.file != file:
+        cached = _CachedFile(file=file, is_credential=is_credential_content(path, file.content), signature=None)
+    return replace(cached, signature=signature if is_settled else None)
 
 
-def _folders_of(paths: Iterable[str]) -> set[str]:
-    folders: set[str] = set()
+@functools.lru_cache(maxsize=1)
+def _with_folders(paths: tuple[str, ...]) -> Collection[str]:
+    """The paths, and every folder above them."""
+    entries = {".", *paths}
     for path in paths:
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
-    return folders
+        while (path := path.rpartition("/")[0]) and path not in entries:
+            entries.add(path)
+    return entries
 
 
-def _link_target(root: Path, path: str, contents: Collection[str]) -> str:
-    """A link to frozen code points into the snapshot. Any other, such as one to data, keeps its destination."""
-    destination = Path(os.path.realpath(root / path))
-    is_frozen = _relative(destination, root) in contents
-    return os.path.relpath(destination, (root / path).parent) if is_frozen else str(destination)
+def _relink(root: Path, link: SnapshotFile, contents: Collection[str]) -> SnapshotFile:
+    """Point a link to frozen code into the snapshot. Any other link, such as one to data, keeps its destination."""
+    destination = os.path.realpath(root / link.path)
+    if _relative(destination, root) in contents:
+        destination = os.path.relpath(destination, (root / link.path).parent)
+    return replace(link, link_target=destination)
 
 
 def _import_folders(root: Path, contents: Collection[str], python_path: str) -> tuple[str, ...]:
     """The project's folders that Python imports from, through PYTHONPATH or an editable install."""
     # The first entry of sys.path is only the folder of the program that is submitting.
-    entries = [entry for entry in (*python_path.split(os.pathsep), *sys.path[1:]) if entry]
-    folders = [_relative(os.path.realpath(entry), root) for entry in entries]
-    # The nodes' interpreter may have the project installed even if this one does not.
+    folders = [*_folders_under(root, os.getcwd(), (*python_path.split(os.pathsep), *sys.path[1:]))]
+    # The nodes' interpreter may have the project installed even if this interpreter does not.
     if "pyproject.toml" in contents or "setup.py" in contents:
         folders.append("src" if "src" in contents and "src/__init__.py" not in contents else ".")
-    return tuple(dict.fromkeys(folder for folder in folders if folder is not None and folder in contents))
+    return tuple(dict.fromkeys(folder for folder in folders if folder in contents))
+
+
+@functools.lru_cache(maxsize=1)
+def _folders_under(root: Path, here: str, entries: tuple[str, ...]) -> Sequence[str]:
+    folders = [_relative(os.path.realpath(os.path.join(here, entry)), root) for entry in entries if entry]
+    return [folder for folder in folders if folder is not None]
+
+
+def _check_module(module: str, folders: Iterable[str], contents: Collection[str]) -> Iterator[Finding]:
+    package = module.partition(".")[0]
+    candidates = (posixpath.normpath(f"{folder}/{package}{suffix}") for folder in folders for suffix in ("", ".py"))
+    if not any(candidate in contents for candidate in candidates):
+        message = f"the module {module!r} is not in the snapshot, so it must be installed on the nodes"
+        yield Finding.warning("missing-script", "", message, "submit from the folder that holds it")
 
 
 def _relative(path: str | Path, root: Path) -> str | None:

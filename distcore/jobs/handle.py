@@ -21,7 +21,7 @@ from distcore.jobs import records
 _OUTAGE_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15
 #: A listing stops asking a target once its failed requests have taken this long in all.
-_LISTING_PATIENCE_SECONDS = 20
+_MAX_SECONDS_LOST = 20
 
 
 class SubmittedJob:
@@ -159,7 +159,7 @@ def find_target(name: str) -> type[Target]:
 
 
 def statuses_of(jobs: Sequence[tuple[Path, records.Record]]) -> list[JobStatus]:
-    """The status of each job. Only those not known to have ended are asked about, and no failure is raised."""
+    """The status of each job. A job whose end is recorded is not queried, and a failed query means ``unknown``."""
     seconds_lost: dict[str, float] = defaultdict(float)
     last_errors: dict[str, str] = {}
 
@@ -167,11 +167,12 @@ def statuses_of(jobs: Sequence[tuple[Path, records.Record]]) -> list[JobStatus]:
         record, started = job[1], time.monotonic()
         if record.outcome is not None:
             return record.outcome
-        if seconds_lost[record.target] < _LISTING_PATIENCE_SECONDS:
+        if seconds_lost[record.target] < _MAX_SECONDS_LOST:
             try:
                 return SubmittedJob(*job).status()
-            except DistcoreError as error:
-                last_errors[record.target] = str(error)
+            except Exception as error:
+                is_expected = isinstance(error, DistcoreError)
+                last_errors[record.target] = str(error) if is_expected else f"{type(error).__name__}: {error}"
                 seconds_lost[record.target] += time.monotonic() - started
         return JobStatus(state="unknown", reason=last_errors[record.target])
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from distcore.errors import SubmitError
 
 _GIT_SECONDS = 120
+#: A git hook exports these for its own repository, which need not be the project's.
+_HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,7 @@ def repository_of(folder: Path) -> Path | None:
 
 
 def git_state(folder: Path) -> GitState | None:
-    """None outside a repository, before its first commit, or if git fails. A record can do without it."""
+    """Return None outside a repository, before its first commit, or if git fails. The job is submitted anyway."""
     if repository_of(folder) is None:
         return None
     try:
@@ -38,27 +40,28 @@ def git_state(folder: Path) -> GitState | None:
     return None if commit == "(initial)" else GitState(commit=commit, dirty=dirty)
 
 
-def project_files(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """The files and links under ``root`` that git does not ignore, each with its relative path and its status."""
+def project_files(root: Path) -> dict[str, os.stat_result]:
+    """The status of each file and link under ``root`` that git does not ignore, by its relative path."""
+    paths: Iterable[str]
     if _is_repository(root):
-        listing = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
-        paths: Iterable[str] = dict.fromkeys(path.rstrip("/") for path in listing.split("\0") if path)
+        paths = filter(None, _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0"))
     else:
         paths = _walk(root)
-    prefix = os.path.join(root, "")
+    files, prefix = {}, os.path.join(root, "")
     for path in paths:
         try:
             info = os.lstat(prefix + path)
         except (FileNotFoundError, NotADirectoryError):  # deleted, but still in git's index
             continue
         if stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
-            yield path, info
+            files[path] = info
         elif _is_repository(root / path):  # git lists a submodule or a nested repository as one entry
-            yield from ((f"{path}/{inner}", inner_info) for inner, inner_info in project_files(root / path))
+            files |= {os.path.join(path, inner): status for inner, status in project_files(root / path).items()}
+    return files
 
 
 def _is_repository(folder: Path) -> bool:
-    return os.path.exists(folder / ".git")
+    return os.path.exists(os.path.join(folder, ".git"))
 
 
 def _walk(root: Path) -> Iterator[str]:
@@ -69,8 +72,9 @@ def _walk(root: Path) -> Iterator[str]:
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    # A git hook exports these for its own repository, which need not be this one.
-    environ = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_INDEX_FILE")}
+    environ = None
+    if any(name in os.environ for name in _HOOK_VARIABLES):
+        environ = {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
     command = ["git", "--no-optional-locks", *arguments]
     try:
         done = subprocess.run(

@@ -50,11 +50,12 @@ def new_record_path(job_id: str) -> Path:
 
 
 def save(path: Path, record: Record) -> None:
-    write_privately(path, [json.dumps({"version": FORMAT_VERSION, **asdict(record)}, indent=2, default=str), "\n"])
+    values = {"version": FORMAT_VERSION, **vars(record), "outcome": record.outcome and asdict(record.outcome)}
+    write_privately(path, [json.dumps(values, indent=2, default=str), "\n"])
 
 
 def write_privately(path: Path, pieces: Iterable[str]) -> None:
-    """Replace the file at once, with one that only this user can read."""
+    """Replace the file in one atomic step. Only this user can read the new file."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".draft-")
     try:
@@ -86,7 +87,7 @@ def find(job_id: str) -> tuple[Path, Record]:
 
 
 def load_all(last: int | None, warn: Callable[[str], None]) -> Iterator[tuple[Path, Record]]:
-    """The records from oldest to newest. One that cannot be read does not hide the others."""
+    """The records from oldest to newest. An unreadable record is skipped, with a warning."""
     for path in sorted(records_folder().glob("*.json"))[-last if last else 0 :]:
         try:
             yield path, load(path)

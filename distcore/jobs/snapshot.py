@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gzip
+import hashlib
 import io
 import json
 import os
@@ -29,6 +30,10 @@ class SnapshotFile:
     #: Set for a symbolic link.
     link_target: str | None = None
 
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(ascii((self.path, self.is_executable, self.link_target)).encode() + self.content).digest()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
@@ -45,18 +50,13 @@ class Snapshot:
     _files: tuple[SnapshotFile, ...] = field(compare=False, repr=False)
 
     def write(self, folder: str | os.PathLike[str]) -> None:
-        """Create ``folder`` with the files, unless it exists. Nobody sees it half-written."""
-        if os.path.isdir(folder):
-            return
-        with _creating(Path(folder)) as draft:
-            for file in _with_metadata(self):
-                (path := draft / file.path).parent.mkdir(parents=True, exist_ok=True)
-                if file.link_target is not None:
-                    path.symlink_to(file.link_target)
-                    continue
-                # Read-only, because later jobs with the same code share this copy.
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o555 if file.is_executable else 0o444), "wb") as out:
-                    out.write(file.content)
+        """Create ``folder`` with the files in one atomic step, unless it exists already."""
+        if not os.path.isdir(folder):
+            with _creating(Path(folder)) as draft:
+                _write_missing_files(self, draft)
+        elif not os.path.exists(os.path.join(folder, METADATA_FILE)):
+            # A scratch file system's purge deletes the files that nobody reads, such as this one, and keeps folders.
+            _write_missing_files(self, Path(folder))
 
     def archive(self) -> bytes:
         """The files as a ``.tar.gz``, for ``Snapshot.enter`` on a node."""
@@ -79,7 +79,9 @@ class Snapshot:
         try:
             if not root.is_dir():
                 with _creating(root) as draft, tarfile.open(archive) as tar:
-                    tar.extraction_filter = lambda member, _: member  # the user's own, and its links may be absolute
+                    tar.extraction_filter = lambda member, _: (
+                        member
+                    )  # the archive is trusted, and its links may be absolute
                     tar.extractall(draft)
             metadata = json.loads((root / METADATA_FILE).read_bytes())
             if metadata["version"] != FORMAT_VERSION:
@@ -99,7 +101,10 @@ def too_large(sizes: dict[str, int], size: int, limit: int) -> Finding:
     largest = sorted(sizes, key=lambda path: -sizes[path])[:5]
     listing = ", ".join(f"{path} ({_readable(sizes[path])})" for path in largest)
     message = f"the snapshot is {_readable(size)}, and the limit is {_readable(limit)}; its largest files: {listing}"
-    hint = "list data and outputs in .gitignore (`git rm --cached` those that are tracked), or move them elsewhere"
+    hint = (
+        "move data and outputs elsewhere, or list them in .gitignore "
+        "(tracked files also need `git rm --cached`, and a folder outside a repository needs `git init`)"
+    )
     return Finding.error("snapshot-too-large", "", message, hint)
 
 
@@ -114,6 +119,18 @@ def _with_metadata(snapshot: Snapshot) -> list[SnapshotFile]:
         "python_path": snapshot.python_path,
     }
     return [*snapshot._files, SnapshotFile(path=METADATA_FILE, content=json.dumps(metadata).encode())]
+
+
+def _write_missing_files(snapshot: Snapshot, folder: Path) -> None:
+    for file in _with_metadata(snapshot):
+        (path := folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            if file.link_target is not None:
+                path.symlink_to(file.link_target)
+                continue
+            mode = 0o555 if file.is_executable else 0o444  # read-only, since jobs with the same code share this copy
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as output:
+                output.write(file.content)
 
 
 @functools.lru_cache(maxsize=1)  # the jobs of a sweep have the same snapshot
@@ -164,7 +181,7 @@ def _link_missing_entries(source: Path, folder: Path) -> None:
 
 
 def _leads_to_a_volume(path: Path) -> bool:
-    """The links in the root folder, such as /bin and /lib, are the operating system's own."""
+    """Whether ``path`` is a mount point or a link. Links in the root folder, such as /bin, belong to the system."""
     return os.path.ismount(path) or (path.is_symlink() and path.parent != Path("/"))
 
 

@@ -1,7 +1,8 @@
-"""Check a job, have a target render it, send it, and record it. ``distcore.submit`` and the command both do this."""
+"""Check a job, have a target render it, send it, and record it. This serves ``distcore.submit`` and the command."""
 
 from __future__ import annotations
 
+import numbers
 import os
 import posixpath
 import re
@@ -89,7 +90,7 @@ def submit(
     ``grace=60`` or ``module=True``. Raises ConfigError or SubmitError, and then no job has been created.
     """
     for argument in arguments:
-        if not isinstance(argument, str | os.PathLike | int | float):
+        if not isinstance(argument, str | os.PathLike | numbers.Number):  # NumPy's numbers too
             raise TypeError(f"the script's arguments must be text, paths or numbers, not {type(argument).__name__}")
     configs = [config] if isinstance(config, Config | Mapping | str | os.PathLike) else config or []
     request = Request(
@@ -109,7 +110,7 @@ def submit(
 
 
 def prepare(request: Request) -> Submission:
-    """Do everything short of sending. Nothing is written. Raises ConfigError with every finding."""
+    """Check and render the job, without sending or writing anything. Raises ConfigError with every finding."""
     target_class = find_target(request.target)
     result = examine(request.configs or job_config(), request.overrides, target=request.target)
     result.findings += _check_request(request, target_class)
@@ -139,7 +140,7 @@ def prepare(request: Request) -> Submission:
 def send(submission: Submission, warn: Callable[[str], None]) -> SubmittedJob:
     request, target, job = submission.request, submission.target, submission.job
     config = job.plan.config.replace(resources=_resources(request, job.plan)).to_dict()
-    with ThreadPoolExecutor(1) as pool:  # git is as slow as a cluster, so a sweep waits for both at once
+    with ThreadPoolExecutor(1) as pool:  # git takes about as long as the cluster does, so run both at once
         asking_git = pool.submit(git_state, project_folder(request.script_file))
         job_id = target.submit(submission.rendered)
     git = asking_git.result()
@@ -182,7 +183,7 @@ def _target_names(plan: Plan) -> set[str]:
 
 
 def _literal_secrets(plan: Plan) -> Iterator[Finding]:
-    """The job carries every backend's section, even one that is unused or whose plugin is missing here."""
+    """Find secrets in every backend's section. The job carries them all, even if unused or without their plugin."""
     keys: list[str] = []
     options: dict[str, object] = {name: plan.sections[name] for name in plan.sections if name in plan.config.sections}
     targets = _target_names(plan)

@@ -22,7 +22,7 @@ def install(tmp_path, monkeypatch):
     site, modules = tmp_path / "site", []
     site.mkdir()
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
     def add(name, source):
         module, info = f"{name}_plugin", site / f"distcore_{name}-1.0.dist-info"
@@ -46,6 +46,15 @@ def toy(install, tmp_path, monkeypatch):
     (tmp_path / "collectives").mkdir()
     monkeypatch.setenv("TOY_FOLDER", str(tmp_path / "collectives"))
     install("toy", Path(__file__).with_name("toy_plugin.py").read_text())
+
+
+@pytest.fixture
+def queue(toy, install, tmp_path, monkeypatch):
+    """Install the target ``folder``, move to an empty project, and return the target's folder."""
+    install("folder", Path(__file__).with_name("folder_plugin.py").read_text())
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "site"
 
 
 @pytest.fixture
