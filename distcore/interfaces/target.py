@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -87,7 +88,10 @@ class JobStatus:
 
 
 class Target(ABC):
-    """A cluster that ``distcore submit`` can send jobs to. Only ``render``, ``submit`` and ``wait`` are required."""
+    """A cluster that ``distcore submit`` can send jobs to.
+
+    Implement ``render`` and ``submit``, and either ``wait`` or both ``status`` and ``logs``.
+    """
 
     #: What ``--to`` takes, and the name of the target's section in a config.
     name: ClassVar[str]
@@ -124,9 +128,22 @@ class Target(ABC):
     def submit(self, rendered: Rendered) -> str:
         """Send the job, and return its id. Raise SubmitError if the cluster does not accept it."""
 
-    @abstractmethod
     def wait(self, job_id: str) -> int:
-        """Print the job's output until it ends, and return its exit code."""
+        """Print the job's output until it ends; return its exit code. The default uses ``logs`` and ``status``."""
+        job = JobReference(id=job_id, details=self.details(job_id))
+        try:
+            for text in self.logs(job, follow=True):
+                print(text, end="", flush=True)
+        except SubmitError as error:
+            if not self.status(job).has_ended:
+                raise
+            print(f"distcore: warning: {error}", file=sys.stderr)
+        status = self.status(job)
+        if not status.has_ended:
+            raise SubmitError(f"cannot tell how job {job_id} ended: {status.reason}")
+        if status.state != "succeeded":
+            print(f"distcore: job {job_id} {status.state}: {status.reason or 'no reason given'}", file=sys.stderr)
+        return status.exit_code or int(status.state != "succeeded")
 
     def commands(self, job_id: str) -> Mapping[str, str]:
         """The cluster's own commands for ``status``, ``logs`` and ``cancel``."""

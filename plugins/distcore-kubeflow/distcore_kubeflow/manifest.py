@@ -69,7 +69,7 @@ def _fill_container(template: Resource, job: distcore.Job, options: KubeflowOpti
     variables: list[Resource] = [*container.get("env", []), {"name": "DISTCORE_CONFIG", "value": _escape(job.config)}]
     if all(variable.get("name") != "DISTCORE_STOPPED_CODE" for variable in variables):
         variables.append({"name": "DISTCORE_STOPPED_CODE", "value": str(_STOPPED_CODE)})
-    if kind is PADDLE_JOB:  # its operator gives neither the pod's index nor a number of processes
+    if kind is PADDLE_JOB:  # its operator sets neither the pod's index nor a number of processes
         variables.append({"name": "PADDLE_RANK", "valueFrom": {"fieldRef": {"fieldPath": _REPLICA_INDEX}}})
         variables.append({"name": "PET_NPROC_PER_NODE", "value": str(job.procs_per_node or "auto")})
     container.update(

@@ -19,13 +19,14 @@ class KubeflowTarget(distcore.Target):
     name = "kubeflow"
     Options = distcore.lazy_options("distcore_kubeflow.options", "KubeflowOptions")
     options: KubeflowOptions
-    #: The real limit is on the compressed size, which ``render`` checks. This one spares reading gigabytes first.
+    #: The real limit is on the compressed size, which ``render`` checks. This limit only avoids reading gigabytes.
     max_snapshot_bytes = 32 * 2**20
     keeps_logs = False
 
     def __init__(self, options: KubeflowOptions | None = None) -> None:
         super().__init__(self.Options() if options is None else options)
         self._details: dict[str, dict[str, str]] = {}
+        self._watches: dict[tuple[str, str | None], Watch] = {}
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         from distcore_kubeflow.checks import check_options
@@ -57,17 +58,14 @@ class KubeflowTarget(distcore.Target):
     def details(self, job_id: str) -> Mapping[str, str]:
         return self._details.get(job_id) or ({"namespace": self.options.namespace} if self.options.namespace else {})
 
-    def wait(self, job_id: str) -> int:
-        return _watch(distcore.JobReference(id=job_id, details=self.details(job_id))).wait()
-
     def status(self, job: distcore.JobReference) -> distcore.JobStatus:
-        return _watch(job).status()
+        return self._watch(job).status()
 
     def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
-        return _watch(job).logs(follow)
+        return self._watch(job).logs(follow)
 
     def cancel(self, job: distcore.JobReference) -> None:
-        _watch(job).delete()
+        self._watch(job).delete()
 
     def commands(self, job_id: str) -> Mapping[str, str]:
         kind, name = parse_job_id(job_id)
@@ -78,8 +76,7 @@ class KubeflowTarget(distcore.Target):
             "cancel": f"{kubectl} delete {job_id}",
         }
 
+    def _watch(self, job: distcore.JobReference) -> Watch:
+        from distcore_kubeflow.watch import Watch
 
-def _watch(job: distcore.JobReference) -> Watch:
-    from distcore_kubeflow.watch import Watch
-
-    return Watch(job)
+        return self._watches.setdefault((job.id, job.details.get("uid")), Watch(job))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import sys
 import time
 from collections.abc import Iterator
 
@@ -27,6 +26,10 @@ class Watch:
         self._last_status = distcore.JobStatus(state="pending")
 
     def status(self) -> distcore.JobStatus:
+        """An end that ``logs`` has seen is remembered, since the operator may delete a finished job at once."""
+        return self._last_status if self._last_status.has_ended else self._ask_for_status()
+
+    def _ask_for_status(self) -> distcore.JobStatus:
         answer = self._kubectl.run("get", self._id, "--ignore-not-found", "--output=json")
         job = json.loads(answer) if answer.strip() else None
         # A later job may have taken the name.
@@ -50,27 +53,19 @@ class Watch:
         return distcore.JobStatus(state="pending", reason=", ".join(sorted(reasons)))
 
     def logs(self, follow: bool) -> Iterator[str]:
-        status = self.status()
-        pod = None if status.state == "unknown" else self._first_pod()
-        if status.state == "unknown" or (status.has_ended and pod is None):
+        status = self._ask_for_status()
+        if status.state == "unknown":
+            raise distcore.SubmitError(f"{self._id} was deleted, so there is no log")
+        self._last_status, pod = status, self._first_pod()
+        if status.has_ended and pod is None:
             raise distcore.SubmitError(f"the pods of {self._id} are gone or never started, so there is no log")
         if follow and not status.has_ended:
             yield from self._follow()
         elif pod is not None:
             yield from PodLog(self._kubectl, pod["metadata"]["name"], self._kind.container).rest()
 
-    def wait(self) -> int:
-        for line in self._follow():
-            print(line, end="", flush=True)
-        status = self._last_status
-        if status.exit_code is None:
-            raise distcore.SubmitError(status.reason)
-        if status.exit_code:
-            print(f"distcore: {self._name} failed: {status.reason or 'no reason given'}", file=sys.stderr)
-        return status.exit_code
-
     def delete(self) -> None:
-        if self.status().state == "unknown":
+        if self._ask_for_status().state == "unknown":
             raise distcore.SubmitError(f"{self._id} has been deleted already, so there is nothing to cancel")
         self._kubectl.run("delete", self._id, "--wait=false")
 
@@ -105,7 +100,7 @@ class Watch:
         failures = 0
         while True:
             try:
-                self._last_status = self.status()
+                self._last_status = self._ask_for_status()
                 return None if self._last_status.state == "unknown" else self._first_pod()
             except distcore.SubmitError as error:
                 if (failures := failures + 1) == _MAX_FAILED_POLLS or "Forbidden" in str(error):

@@ -85,7 +85,7 @@ def load():
 
 @pytest.fixture
 def run_pods(require_programs, tmp_path):
-    """Run two pods of an image that holds ``python`` and, in ``cwd``, the script; give their output."""
+    """Run two pods of an image that holds ``python`` and, in ``cwd``, the script; return their output."""
     require_programs("ip", "unshare", root=True)
 
     def run(pods, python, cwd=EXAMPLES.parent / "ddp"):

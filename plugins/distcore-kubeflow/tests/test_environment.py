@@ -147,6 +147,7 @@ NAMES = sorted({"PADDLE_RANK", "LOCAL_RANK", "PET_RDZV_ID", "HOSTNAME"}.union(*B
 VALUES = st.text() | st.text("0123456789:[]-. ") | st.sampled_from(["", "localhost", "9" * 5000, "²", "\udcff"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
 @given(st.sampled_from(BASES), st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=3))
 def test_any_variables_give_a_reading_or_a_distcore_error(base, damage):

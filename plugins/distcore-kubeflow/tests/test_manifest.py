@@ -45,6 +45,7 @@ TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0")
 WORDS = st.sampled_from(["no", "Y", "null", "1_0", "12:00", "0o7", "1e3", "~", "=", "<<", "$(HOSTNAME)", "a\n"])
 
 
+@pytest.mark.slow
 @given(kind=st.sampled_from(KINDS), texts=st.lists(TEXT | WORDS, min_size=1, max_size=4))
 def test_any_text_arrives_as_typed(kind, texts, load, operator):
     config = json.dumps({"env": {"A": texts[0]}})

@@ -1,4 +1,4 @@
-"""What needs a kubelet: a pod's command runs here, and a stand-in for kubectl gives the logs."""
+"""What needs a kubelet: a pod's command runs here, and a stand-in for kubectl supplies the logs."""
 
 import base64
 import json
@@ -33,13 +33,15 @@ elif words[0] == "apply":
 elif words[0] == "delete":
     (here / "deleted").touch()
 elif (here / "deleted").exists():
-    pass
+    print('{{"items": []}}' * (words[1] == "pods"))
 elif words[:2] == ["get", "pods"]:
     status = {{"containerStatuses": [{{"name": "pytorch", "state": {{"running": {{}}}}}}]}}
     print(json.dumps({{"items": [{{"metadata": {{"name": "train-master-0", "uid": "2"}}, "status": status}}]}}))
 elif words[0] == "get":
     condition = {{"type": "Running" if count("polls") < 7 else "Succeeded", "status": "True"}}
     print(json.dumps({{"metadata": {{"uid": "1"}}, "status": {{"conditions": [condition]}}}}))
+    if condition["type"] == "Succeeded" and (here / "no-time-to-live").exists():
+        (here / "deleted").touch()
 elif words[0] == "logs":
     since = next((word[13:32] for word in words if word.startswith("--since-time=")), "")
     lines = [f"2026-01-01T00:00:0{{second}}.5Z {{line}}" for second, line in zip((1, 2, 2, 2, 3), {LINES!r})]
@@ -75,9 +77,18 @@ def test_submit_sends_the_dry_run_and_follows_the_log(cli, kubectl):
     assert (kubectl / "sent").read_text() == printed
 
 
+@pytest.mark.slow
 def test_a_dropped_log_is_resumed_without_a_gap_or_a_repeat(kubectl, capsys):
     assert submit().logs(follow=True) == capsys.readouterr().out == "".join(LINES)
     assert len((kubectl / "streams").read_text()) > 1
+
+
+@pytest.mark.slow
+def test_wait_keeps_the_end_of_a_job_that_the_operator_deletes_at_once(cli, kubectl):
+    (kubectl / "polls").write_text("." * 5)
+    (kubectl / "no-time-to-live").touch()
+    cli(*SUBMIT, "--wait", "train.py")
+    assert ((kubectl / "deleted").exists(), distcore.find_job("pytorchjob/train").status().state) == (True, "succeeded")
 
 
 def test_the_log_of_a_cancelled_job_outlives_its_pods(kubectl):
@@ -93,6 +104,7 @@ def test_a_job_whose_snapshot_is_refused_is_withdrawn(kubectl, tmp_path):
     assert (kubectl / "deleted").exists()
 
 
+@pytest.mark.slow
 def test_an_old_trainer_loses_our_defaults_but_never_the_users_settings(cli, kubectl):
     (kubectl / "old-trainer").touch()
     train_job = (*SUBMIT, "--set=kubeflow.kind=TrainJob")
@@ -105,6 +117,7 @@ def test_without_kubectl_it_says_so(cli, tmp_path):
     assert "cannot run kubectl" in cli(*SUBMIT, "train.py", env={"PATH": str(tmp_path)}, code=1).stderr
 
 
+@pytest.mark.slow
 def test_an_evicted_pod_exits_with_a_code_that_the_operator_retries(cli, load, operator, tmp_path):
     program = "import time, distcore\ns = distcore.get_strategy('torch')\ns.should_stop()\nprint('ready')\n"
     (tmp_path / "train.py").write_text(program + "while not s.should_stop():\n    time.sleep(0.05)\nprint('saved')")

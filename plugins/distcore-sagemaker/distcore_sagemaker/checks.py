@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import distcore
 from distcore_sagemaker.distribution import (
+    Distribution,
     check_hardware,
     enabled_strategies,
     is_enabled,
@@ -58,7 +58,7 @@ def check_options(options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Fi
         yield Finding.error("conflicting-keys", f"{_KEY}.mpi.processes_per_host", message, "make them agree")
 
 
-def _check_groups(distribution: Mapping[str, Any], options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Finding]:
+def _check_groups(distribution: Distribution, options: SageMakerOptions, plan: distcore.Plan) -> Iterator[Finding]:
     counts = {group.name: group.count for group in options.instance_groups or []}
     training_groups = distribution.get("instance_groups") or []
     if not counts and not options.instance_type:  # the hosts are described elsewhere

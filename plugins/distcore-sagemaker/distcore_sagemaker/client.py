@@ -9,9 +9,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import distcore
+
+if TYPE_CHECKING:
+    from botocore.client import BaseClient
 
 LOG_GROUP = "/aws/sagemaker/TrainingJobs"
 INSTALL = "from distcore's checkout: pip install './plugins/distcore-sagemaker[boto3]'"
@@ -35,7 +38,6 @@ class Client:
         self._sagemaker = self._connect("sagemaker")
         #: For each host's log, the arguments with which the next read starts.
         self._positions: dict[str, dict[str, str]] = {}
-        self._last_status = distcore.JobStatus(state="pending")
 
     @property
     def details(self) -> dict[str, str]:
@@ -97,8 +99,7 @@ class Client:
         """Yield the logs until the job ends. A wait of days must survive an occasional failed request."""
         may_read_logs = True
         while True:
-            self._last_status = self.status(name, _MAX_FAILED_POLLS)
-            is_over = self._last_status.has_ended or self._last_status.state == "unknown"
+            is_over = self.status(name, _MAX_FAILED_POLLS).state not in ("pending", "running")
             try:
                 yield from self.logs(name) if may_read_logs else ()
             except distcore.SubmitError as error:
@@ -108,16 +109,6 @@ class Client:
             if is_over:
                 return
             time.sleep(_POLL_SECONDS)
-
-    def wait(self, name: str) -> int:
-        for line in self.follow(name):
-            print(line, end="", flush=True)
-        status = self._last_status
-        if status.exit_code is None:
-            raise distcore.SubmitError(status.reason)
-        if status.exit_code:
-            print(f"distcore: {name} {status.state}: {status.reason or 'no reason given'}", file=sys.stderr)
-        return status.exit_code
 
     def _new_lines(self, stream: str) -> Iterator[str]:
         host = stream.partition("/")[2].rpartition("-")[0]  # a stream's name is JOB/algo-1-TIME
@@ -130,8 +121,7 @@ class Client:
             if self._positions[stream] == start:
                 return
 
-    def _connect(self, service: str) -> Any:
-        """boto3 generates its clients at run time, so they have no type."""
+    def _connect(self, service: str) -> BaseClient:
         variables = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
         try:
             with _connection_lock:  # a client may be shared between threads, but not created by two at once
@@ -143,7 +133,9 @@ class Client:
 
 
 @functools.lru_cache(maxsize=16)
-def _boto3_client(service: str, region: str | None, profile: str | None, variables: frozenset[tuple[str, str]]) -> Any:
+def _boto3_client(
+    service: str, region: str | None, profile: str | None, variables: frozenset[tuple[str, str]]
+) -> BaseClient:
     """Creating a client takes longer than using it, so a sweep keeps one while the AWS ``variables`` are the same."""
     import boto3
     from botocore.config import Config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import distcore
 from distcore_sagemaker.model_parallel import read_parameters
@@ -27,6 +27,25 @@ _STRATEGIES = (
 _IMAGE_WITHOUT_SMDISTRIBUTED = "2.0.1-gpu-py310-cu121"
 
 
+class StrategySettings(TypedDict, total=False):
+    enabled: bool
+    processes_per_host: int | None
+    custom_mpi_options: str
+    parameters: Mapping[str, object]
+
+
+class Distribution(TypedDict, total=False):
+    """A ``distribution`` dict that has been validated."""
+
+    mpi: StrategySettings
+    parameter_server: StrategySettings
+    pytorchxla: StrategySettings
+    multi_worker_mirrored_strategy: StrategySettings
+    torch_distributed: StrategySettings
+    smdistributed: dict[str, StrategySettings]
+    instance_groups: list[str] | None
+
+
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text")
@@ -41,7 +60,7 @@ def _count(value: object) -> int | None:
 
 
 def _group_names(value: object) -> list[str] | None:
-    """An estimator replaces its InstanceGroup objects with their names, and so does this."""
+    """Replace InstanceGroup objects with their names, as an estimator does."""
     if value is None:
         return None
     if not isinstance(value, list | tuple):
@@ -49,8 +68,10 @@ def _group_names(value: object) -> list[str] | None:
     return [_text(getattr(group, "instance_group_name", group)) for group in value]
 
 
-_ENABLED: dict[str, Callable[[object], object]] = {"enabled": distcore.as_boolean}
-SHAPE: dict[str, Any] = {
+#: A function that reads one value, or the shape of each key of a mapping.
+_Shape = Callable[[object], object] | Mapping[str, "_Shape"]
+_ENABLED: Mapping[str, _Shape] = {"enabled": distcore.as_boolean}
+_SHAPE: _Shape = {
     "mpi": {**_ENABLED, "processes_per_host": _count, "custom_mpi_options": _text},
     "parameter_server": _ENABLED,
     "pytorchxla": _ENABLED,
@@ -65,7 +86,7 @@ SHAPE: dict[str, Any] = {
 
 
 def distribution_hyperparameters(
-    distribution: Mapping[str, Any],
+    distribution: Mapping[str, object],
     *,
     instance_type: str | None = None,
     instance_groups: Iterable[object] | None = None,
@@ -86,10 +107,10 @@ def distribution_hyperparameters(
     return result | _strategy_settings(values, instance_type)
 
 
-def read_distribution(distribution: object) -> tuple[dict[str, Any], list[Finding]]:
+def read_distribution(distribution: object) -> tuple[Distribution, list[Finding]]:
     """A copy with its values in their proper types, and the errors that do not depend on the hardware."""
     findings: list[Finding] = []
-    values = _read(distribution, SHAPE, "", findings)
+    values = cast(Distribution, _read(distribution, _SHAPE, "", findings))
     if not findings and is_enabled(values, "smdistributed.modelparallel"):
         section = values["smdistributed"]["modelparallel"]
         section["parameters"], problems = read_parameters(section.get("parameters", {}))
@@ -97,13 +118,15 @@ def read_distribution(distribution: object) -> tuple[dict[str, Any], list[Findin
     return values, findings or list(_conflicts(values))
 
 
-def is_enabled(values: Mapping[str, Any], strategy: str) -> bool:
-    for name in strategy.split("."):
-        values = values.get(name, {})
-    return bool(values.get("enabled"))
+def is_enabled(values: Mapping[str, object], strategy: str) -> bool:
+    """``strategy`` may be dotted, as in ``smdistributed.dataparallel``."""
+    value: object = values
+    for name in (*strategy.split("."), "enabled"):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return bool(value)
 
 
-def enabled_strategies(values: Mapping[str, Any]) -> list[str]:
+def enabled_strategies(values: Distribution) -> list[str]:
     return [strategy for strategy in _STRATEGIES if is_enabled(values, strategy)]
 
 
@@ -111,7 +134,7 @@ def with_key_prefix(key: str, findings: Iterable[Finding]) -> list[Finding]:
     return [replace(finding, key=f"{key}.{finding.key}".strip(".")) for finding in findings]
 
 
-def check_hardware(values: Mapping[str, Any], instance_types: Iterable[object], image: object) -> Iterator[Finding]:
+def check_hardware(values: Distribution, instance_types: Iterable[object], image: object) -> Iterator[Finding]:
     """Like the SDK, this looks for the key ``smdistributed``, whether or not anything in it is enabled."""
     if "smdistributed" not in values or is_enabled(values, "torch_distributed"):
         return
@@ -140,8 +163,8 @@ def _type_of(group: object) -> object:
     return name
 
 
-def _read(value: Any, shape: Any, key: str, findings: list[Finding]) -> Any:
-    if callable(shape):
+def _read(value: object, shape: _Shape, key: str, findings: list[Finding]) -> object:
+    if not isinstance(shape, Mapping):
         try:
             return shape(value)
         except ValueError as error:
@@ -169,7 +192,7 @@ def _read(value: Any, shape: Any, key: str, findings: list[Finding]) -> Any:
     return values
 
 
-def _conflicts(values: Mapping[str, Any]) -> Iterator[Finding]:
+def _conflicts(values: Distribution) -> Iterator[Finding]:
     if is_enabled(values, "multi_worker_mirrored_strategy"):
         for other in (name for name in ("smdistributed", "parameter_server") if name in values):
             message = f"multi_worker_mirrored_strategy cannot go with {other}"
@@ -181,8 +204,8 @@ def _conflicts(values: Mapping[str, Any]) -> Iterator[Finding]:
         yield Finding.error("groups-without-strategy", "instance_groups", message, hint)
 
 
-def _strategy_settings(values: Mapping[str, Any], instance_type: str | None) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _strategy_settings(values: Distribution, instance_type: str | None) -> dict[str, object]:
+    result: dict[str, object] = {}
     if "instance_groups" in values:
         result["sagemaker_distribution_instance_groups"] = values["instance_groups"]
     if "mpi" in values:

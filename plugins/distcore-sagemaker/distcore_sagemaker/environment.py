@@ -66,31 +66,33 @@ class SageMakerEnvironment(distcore.ClusterEnvironment):
         return None
 
 
-def _natural_order(host: str) -> tuple[list[Any], str]:
+def _natural_order(host: str) -> tuple[list[int | str], str]:
     """algo-10 comes after algo-9."""
     parts = re.split(r"([0-9]{1,18})", host)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], host
 
 
-def _json(environ: Mapping[str, str], name: str) -> Any:
+def _json(environ: Mapping[str, str], name: str) -> object:
     try:
         return json.loads(environ.get(name, "").strip() or "null")
     except (ValueError, RecursionError):
         raise distcore.DetectionError(f"{name} must be JSON, not {environ[name][:60]!r}; fix or unset it") from None
 
 
-def _names(variable: str, value: Any) -> list[str]:
-    is_list = isinstance(value, list) and all(isinstance(name, str) and name.strip() for name in value)
-    if not is_list or len(set(value)) < len(value):
-        raise distcore.DetectionError(f'{variable} must list different names, as in ["a","b"]; fix or unset it')
-    return list(value)
+def _names(variable: str, value: object) -> list[str]:
+    if isinstance(value, list) and len({name for name in value if isinstance(name, str) and name.strip()}) == len(
+        value
+    ):
+        return value
+    raise distcore.DetectionError(f'{variable} must list different names, as in ["a","b"]; fix or unset it')
 
 
 def _distribution_hosts(environ: Mapping[str, str], all_hosts: list[str]) -> list[str]:
     """The hosts of the groups that train, in SageMaker's order; empty where the job names no such groups."""
-    chosen, groups = _json(environ, _GROUPS), _json(environ, _HOSTS_OF_GROUPS)
-    # A job without instance groups still names this one, and older toolkits do not list its hosts.
-    if chosen is None or not _names(_GROUPS, chosen) or (not groups and chosen == ["homogeneousCluster"]):
+    named, groups = _json(environ, _GROUPS), _json(environ, _HOSTS_OF_GROUPS)
+    chosen = [] if named is None else _names(_GROUPS, named)
+    # A job without instance groups still names the group homogeneousCluster, and older toolkits do not list its hosts.
+    if not chosen or (not groups and chosen == ["homogeneousCluster"]):
         return []
     if not isinstance(groups, dict) or not all(isinstance(groups.get(name), dict) for name in chosen):
         raise distcore.DetectionError(f"{_GROUPS} names a group that {_HOSTS_OF_GROUPS} lacks; fix or unset them")

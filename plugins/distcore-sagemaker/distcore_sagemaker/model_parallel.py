@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import distcore
 
@@ -36,7 +35,7 @@ _RULES: dict[str, Rule] = {
 _NEEDS = {"default_partition": "partitions", "ddp_port": "ddp", "ddp_dist_backend": "ddp"}
 
 
-def read_parameters(value: object) -> tuple[dict[str, Any], list[Finding]]:
+def read_parameters(value: object) -> tuple[dict[str, object], list[Finding]]:
     """``value`` is a mapping, or the path of a JSON file that holds one."""
     if isinstance(value, str | os.PathLike):
         value = _load(value)
@@ -61,14 +60,15 @@ def _load(path: str | os.PathLike[str]) -> object:
     return None
 
 
-def _conflicts(values: Mapping[str, Any]) -> Iterator[Finding]:
+def _conflicts(values: Mapping[str, object]) -> Iterator[Finding]:
     for name, needed in _NEEDS.items():
         if name in values and needed not in values:
             yield Finding.error("missing-key", needed, f"{name} needs {needed}", f"set {needed}")
     if values.get("auto_partition") is False and "default_partition" not in values:
         yield Finding.error("missing-key", "default_partition", "auto_partition is false", "set default_partition")
-    if {"default_partition", "partitions"} <= values.keys() and values["default_partition"] >= values["partitions"]:
-        message = f"default_partition ({values['default_partition']}) is not below partitions ({values['partitions']})"
+    default, count = values.get("default_partition"), values.get("partitions")
+    if isinstance(default, int | float) and isinstance(count, int) and default >= count:
+        message = f"default_partition ({default}) is not below partitions ({count})"
         yield Finding.error("invalid-value", "default_partition", message, "partitions count from 0")
     if values.get("horovod") and values.get("ddp"):
         yield Finding.error("conflicting-keys", "horovod", "horovod and ddp are both enabled", "disable one")

@@ -40,7 +40,7 @@ ORIGINS = {
 }
 
 
-def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, Any]:
+def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, object]:
     """Raises ConfigError for the problems that only a submission has, such as a missing role."""
     distribution = read_distribution(options.distribution or {})[0]
     # `distcore run` is what torch_distributed asks for. Any other strategy is a launcher that only the toolkit has.
@@ -119,11 +119,11 @@ def _channel(name: str, uri: str) -> dict[str, object]:
     return {"ChannelName": name, "DataSource": {"S3DataSource": source}}
 
 
-def _merge_fields(request: dict[str, Any], extra: Mapping[str, object], path: str) -> Iterator[Finding]:
-    """Merge the user's own fields in. None may replace one that the job depends on."""
+def _merge_fields(request: dict[str, object], extra: Mapping[str, object], path: str) -> Iterator[Finding]:
+    """Add the user's own fields. They may not replace a field that distcore has set."""
     for name, value in extra.items():
-        if isinstance(value, Mapping) and isinstance(request.get(name), dict):
-            yield from _merge_fields(request[name], value, f"{path}{name}.")
+        if isinstance(value, Mapping) and isinstance(ours := request.get(name), dict):
+            yield from _merge_fields(ours, value, f"{path}{name}.")
         elif name in request:
             hint = f"use {ORIGINS[path + name]}" if path + name in ORIGINS else "remove it"
             yield Finding.error("conflicting-keys", f"sagemaker.request.{path}{name}", "distcore sets this field", hint)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import distcore
 
@@ -38,17 +38,17 @@ def _request_shape() -> Shape:
     return model.operation_model("CreateTrainingJob").input_shape
 
 
-def _check(value: Any, shape: Shape, path: str) -> Iterator[distcore.Finding]:
+def _check(value: object, shape: Shape, path: str) -> Iterator[distcore.Finding]:
     if problem := _problem(value, shape):
         yield distcore.Finding.error("invalid-value", path, f"SageMaker's {path} {problem[0]}", problem[1])
-    elif shape.type_name == "list":
+    elif isinstance(value, list) and shape.type_name == "list":
         for index, item in enumerate(value):
             yield from _check(item, shape.member, f"{path}.{index}")
-    elif shape.type_name == "map":
+    elif isinstance(value, dict) and shape.type_name == "map":
         for name, item in value.items():
             yield from _check(name, shape.key, f"{path}.{name}")
             yield from _check(item, shape.value, f"{path}.{name}")
-    elif shape.type_name == "structure":
+    elif isinstance(value, dict) and shape.type_name == "structure":
         for name in dict.fromkeys([*shape.required_members, *value]):
             key = f"{path}.{name}".lstrip(".")
             if name not in value:
@@ -60,7 +60,7 @@ def _check(value: Any, shape: Shape, path: str) -> Iterator[distcore.Finding]:
                 yield from _check(value[name], shape.members[name], key)
 
 
-def _problem(value: Any, shape: Shape) -> tuple[str, str] | None:
+def _problem(value: object, shape: Shape) -> tuple[str, str] | None:
     types, expected = _TYPES.get(shape.type_name, ((type(value),), ""))
     if type(value) not in types:
         return f"must be {expected}", "put the value in quotes" if str in types else "correct it"
@@ -71,9 +71,9 @@ def _problem(value: Any, shape: Shape) -> tuple[str, str] | None:
     if "max" in limits and size > limits["max"]:
         return f"must have {what} of at most {limits['max']}, not {size}", "correct it"
     if "enum" in limits and value not in limits["enum"]:
-        close = distcore.did_you_mean(value, limits["enum"])
+        close = distcore.did_you_mean(str(value), limits["enum"])
         return "has no such choice", f"{close[:200]} (for a new one, upgrade botocore)"
-    if "pattern" in limits and not _matches(limits["pattern"], value):
+    if "pattern" in limits and not _matches(limits["pattern"], str(value)):
         return f"must match {limits['pattern']}", "correct it"
     return None
 

@@ -6,17 +6,20 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import distcore
 from distcore_sagemaker.client import INSTALL, LOG_GROUP, Client
-from distcore_sagemaker.options import SageMakerOptions
+
+if TYPE_CHECKING:
+    from distcore_sagemaker.options import SageMakerOptions
 
 
 class SageMakerTarget(distcore.Target):
     """Creates a training job with one host for each node. A job's id is its name."""
 
     name = "sagemaker"
-    Options = SageMakerOptions
+    Options = distcore.lazy_options("distcore_sagemaker.options", "SageMakerOptions")
     options: SageMakerOptions
     max_snapshot_bytes = 256 * 2**20
 
@@ -52,9 +55,6 @@ class SageMakerTarget(distcore.Target):
             client.upload(snapshot.archive(), snapshot_uri(snapshot, self.options), kms_key)
         client.create(request)
         return str(request["TrainingJobName"])
-
-    def wait(self, job_id: str) -> int:
-        return self._client().wait(job_id)
 
     def details(self, job_id: str) -> Mapping[str, str]:
         return self._client().details

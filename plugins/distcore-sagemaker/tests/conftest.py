@@ -1,11 +1,15 @@
 """Made-up SageMaker hosts: the files that the service writes, and two network namespaces to run them in."""
 
+import contextlib
+import io
 import json
 import os
 from pathlib import Path
 
 import pytest
 from hosts import run_on_two_hosts
+
+from distcore.cli import submit
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sagemaker"
 
@@ -24,10 +28,14 @@ def examples():
 
 
 @pytest.fixture
-def dry_run(cli):
-    def render(*arguments, **options):
-        done = cli("submit", "--to=sagemaker", "--dry-run", "-c", EXAMPLES / "job.yaml", *arguments, **options)
-        return json.loads(done.stdout) if done.returncode == 0 else done.stderr
+def dry_run():
+    """Return the request, or raise ConfigError. It runs in this process, which loads botocore's model only once."""
+
+    def render(*arguments):
+        words = ["--to=sagemaker", "--dry-run", "--json", "-c", EXAMPLES / "job.yaml", *arguments]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            submit.command.main(list(map(str, words)), standalone_mode=False)
+        return json.loads(json.loads(output.getvalue())["text"])
 
     return render
 
@@ -68,7 +76,7 @@ def provision(tmp_path):
 
 @pytest.fixture
 def run_hosts(require_programs, tmp_path):
-    """Run one command on both provisioned hosts, and give their output."""
+    """Run one command on both provisioned hosts, and return their output."""
     require_programs("ip", "unshare", root=True)
 
     def run(bases, command, variables):

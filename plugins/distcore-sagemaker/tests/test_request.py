@@ -90,19 +90,21 @@ def start(request, base):
     return subprocess.run(**entry_point(request, base), capture_output=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_a_job_gets_efa_and_its_failure_becomes_the_reason(dry_run, provision):
     settings = ["--set=sagemaker.instance_type=ml.p4d.24xlarge", "--set=env.RDMAV_FORK_SAFE=0"]
     request = dry_run("--nodes=1", "-n", 1, *settings, "fail.py")
     (base,) = provision(request)
-    names = ["FI_PROVIDER", "FI_EFA_USE_DEVICE_RDMA", "RDMAV_FORK_SAFE", "NCCL_HOSTID"]
+    names = ["FI_PROVIDER", "FI_EFA_USE_DEVICE_RDMA", "RDMAV_FORK_SAFE", "NCCL_HOSTID", "NCCL_SOCKET_IFNAME"]
     program = f"import os, sys\nprint(*map(os.environ.get, {names}))\nprint('noise\\n' * 999, file=sys.stderr)\n1 / 0"
     (base / "code" / "fail.py").write_text(program)
     done = start(request, base)
-    assert (done.returncode, done.stdout, done.stderr.count("noise") >= 999) == (1, "efa 1 0 algo-1\n", True)
+    assert (done.returncode, done.stdout, done.stderr.count("noise") >= 999) == (1, "efa 1 0 algo-1 eth0\n", True)
     reason = (base / "output" / "failure").read_text()
     assert ("ZeroDivisionError" in reason, reason.endswith("exit code: 1"), len(reason) < 1000) == (True, True, True)
 
 
+@pytest.mark.slow
 def test_term_reaches_the_script_which_has_most_of_sagemakers_time_to_save(dry_run, provision):
     request = dry_run("--nodes=1", "-n", 1, "save.py")
     assert Payload.from_hyperparameters(request["HyperParameters"]).launcher_flags == ["--grace=110"]
@@ -118,6 +120,7 @@ def test_term_reaches_the_script_which_has_most_of_sagemakers_time_to_save(dry_r
     assert not (base / "output" / "failure").exists()
 
 
+@pytest.mark.slow
 def test_each_kind_of_host_gets_the_text_as_typed_and_gives_the_scripts_code(dry_run, provision, tmp_path):
     note = " ".join(TEXTS[:4]) + "y" * 3000
     distribution = {"torch_distributed": ON, "instance_groups": ["train"]}
@@ -180,6 +183,7 @@ def test_check_finds_it(section, code, key):
 def test_submit_names_all_that_it_cannot_send(dry_run):
     settings = ["role=null", "request.ResourceConfig.InstanceCount=5", "distribution.mpi.enabled=true"]
     flags = ["--name=a_b", "--preload=json", *(f"--set=sagemaker.{setting}" for setting in settings)]
-    errors = dry_run(*flags, "train.py", "x" * 70_000, code=1)
+    with pytest.raises(distcore.ConfigError) as caught:
+        dry_run(*flags, "train.py", "x" * 70_000)
     codes = {"missing-key", "invalid-name", "job-too-large", "unsupported-setting", "conflicting-keys"}
-    assert set(re.findall(r"\[([a-z-]+)\]$", errors, re.M)) == codes
+    assert {finding.code for finding in caught.value.findings} == codes
