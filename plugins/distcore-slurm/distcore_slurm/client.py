@@ -58,13 +58,11 @@ class NoAnswer(distcore.SubmitError):
 
 def sbatch(script: str, directives: Sequence[str]) -> tuple[str, str]:
     """Return the new job's id, and its cluster if sbatch names one."""
-    environ = dict(os.environ)
-    if "SLURM_JOB_ID" in environ:  # the new job's srun would take this job's memory and CPU masks as its own options
-        inherited = [name for name in environ if name.startswith("SLURM_") and name not in _CLIENT_VARIABLES]
-        environ = {name: value for name, value in environ.items() if name not in inherited}
-    environ.pop("SBATCH_WAIT", None)
+    hidden = ["SBATCH_WAIT"]
+    if "SLURM_JOB_ID" in os.environ:  # the new job's srun would take this job's memory and CPU masks as its options
+        hidden += [name for name in os.environ if name.startswith("SLURM_") and name not in _CLIENT_VARIABLES]
     # Variables such as SBATCH_PARTITION override a script's directives, and only the command line overrides them.
-    done = _run(["sbatch", "--parsable", *directives], environ, script)
+    done = _run(["sbatch", "--parsable", *directives], dict.fromkeys(hidden), script)
     match = re.search(r"^([0-9]+)(?:;(\S+))?$", done.stdout, re.MULTILINE)
     if done.returncode or not match:
         cause = (done.stderr or done.stdout).strip() or f"exit code {done.returncode}, and no job id"
@@ -74,7 +72,7 @@ def sbatch(script: str, directives: Sequence[str]) -> tuple[str, str]:
 
 
 def has_default_cpus_per_gpu(partitions: str | None, clusters: str | None) -> bool:
-    """Whether the site sets DefCpuPerGPU for each of these partitions, or for the default one. If in doubt, no."""
+    """Whether the site sets DefCpuPerGPU for each of these partitions, or for the default one. False if unknown."""
     try:
         config, listing = _site_settings(clusters, os.environ.get("SLURM_CONF"))
     except distcore.SubmitError:
@@ -89,7 +87,7 @@ def has_default_cpus_per_gpu(partitions: str | None, clusters: str | None) -> bo
 def _site_settings(clusters: str | None, config_file: str | None) -> tuple[str, str]:
     """What scontrol says of the cluster and its partitions. A sweep asks only once for each ``config_file``."""
     command = ["scontrol", *([f"--clusters={clusters}"] if clusters else []), "--oneliner", "show"]
-    return _run([*command, "config"], os.environ).stdout, _run([*command, "partition"], os.environ).stdout
+    return _run([*command, "config"], {}).stdout, _run([*command, "partition"], {}).stdout
 
 
 def cancel(job: distcore.JobReference) -> None:
@@ -112,14 +110,14 @@ def task_statuses(job: distcore.JobReference) -> list[Status]:
 
 
 def overall(statuses: Sequence[Status]) -> Status:
-    """The task that stands for the job: one that runs, or else one that waits, or else the one that did worst."""
+    """The status of a whole array: that of a running task, or else a pending task, or else the highest exit code."""
     unfinished = sorted(
         (each for each in statuses if each.state not in _ENDED), key=lambda each: each.state in _WAITING
     )
     return unfinished[0] if unfinished else max(statuses, key=lambda status: (status.code, status.state))
 
 
-def forgotten(job: distcore.JobReference) -> str:
+def forgotten_message(job: distcore.JobReference) -> str:
     return f"neither scontrol nor sacct knows job {job.id}, and its log does not say how it ended"
 
 
@@ -171,7 +169,7 @@ def wait(job: distcore.JobReference) -> int:
             print(f"distcore: job {job.id} is {state}", file=sys.stderr, flush=True)
             reported = state
     if status is None or status.state not in _ENDED:
-        raise distcore.SubmitError(forgotten(job))
+        raise distcore.SubmitError(forgotten_message(job))
     return status.code
 
 
@@ -182,7 +180,11 @@ def _from_controller(job: distcore.JobReference) -> list[Status] | None:
         return None
     statuses = []
     for record in re.split(r"^JobId=", done.stdout, flags=re.MULTILINE)[1:]:
-        if _is_another_job(job, record):
+        name = record.partition("\n")[0].partition(" JobName=")[2]
+        user, directory = (
+            re.search(rf"^ +{field}", record, re.MULTILINE) for field in (r"UserId=(.+?)\(", "WorkDir=(.+)")
+        )
+        if _is_another_job(job, user[1] if user else "", directory[1] if directory else "", name):
             return []
         # A job's name ends the first line and its paths have lines of their own, so neither is mistaken for a field.
         state = re.search(r"^ +JobState=(\w+) Reason=(\S+)", record, re.MULTILINE)
@@ -197,33 +199,46 @@ def _from_controller(job: distcore.JobReference) -> list[Status] | None:
     return statuses
 
 
-def _is_another_job(job: distcore.JobReference, record: str) -> bool:
-    """Slurm reuses ids in the end. A different name alone is no proof, since users and sites may rename a job."""
-    name = record.partition("\n")[0].partition(" JobName=")[2].strip()
-    is_renamed = bool(name) and name != job.details.get("name", name).strip()
-    return is_renamed and f" WorkDir={job.details.get('directory')}\n" not in record
+def _is_another_job(job: distcore.JobReference, user: str = "", directory: str = "", name: str = "") -> bool:
+    """Slurm reuses ids, and two clusters may share a home folder. One difference is no proof: a job may be renamed."""
+
+    def differs(key: str, value: str) -> bool:
+        return bool(value) and value.strip() != job.details.get(key, value).strip()
+
+    return directory != job.details.get("directory") and (differs("user", user) or differs("name", name))
 
 
 def _from_accounting(job: distcore.JobReference) -> list[Status]:
-    flags = ["--allocations", "--noheader", "--parsable2", "--format=State,ExitCode", f"--jobs={job.id}"]
+    flags = ["--allocations", "--noheader", "--parsable2", "--format=State,ExitCode,User,WorkDir,JobName"]
     try:
-        rows = re.findall(r"^(\w+)[^|]*\|([0-9]+:[0-9]+)$", _ask(job, "sacct", *flags).stdout, re.MULTILINE)
+        output = _ask(job, "sacct", *flags, f"--jobs={job.id}").stdout
     except distcore.SubmitError:  # many clusters have no accounting
         return []
-    # The controller has forgotten the job, so a row that says it still runs is stale.
-    return [Status(state=state, exit_code=code) for state, code in rows if state in _ENDED]
+    rows = re.findall(r"^(\w+)[^|\n]*\|([0-9]+:[0-9]+)\|?(.*)$", output, re.MULTILINE)
+    return [
+        Status(state=state, exit_code=code)
+        for state, code, identity in rows
+        # The controller has forgotten the job, so a row that says it still runs is stale.
+        if state in _ENDED and not _is_another_job(job, *identity.split("|", 2))
+    ]
 
 
 def _ask(job: distcore.JobReference, program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     """Run a program against the cluster that the job was sent to, whatever this shell's settings are."""
     cluster = [f"--clusters={job.details['cluster']}"] if "cluster" in job.details else []
-    environ = {name: value for name, value in os.environ.items() if not name.startswith("SCANCEL_")}
+    changes: dict[str, str | None] = {name: None for name in os.environ if name.startswith("SCANCEL_")}
     if "SLURM_CONF" in job.details:
-        environ["SLURM_CONF"] = job.details["SLURM_CONF"]
-    return _run([program, *cluster, *arguments], environ)
+        changes["SLURM_CONF"] = job.details["SLURM_CONF"]
+    return _run([program, *cluster, *arguments], changes)
 
 
-def _run(command: Sequence[str], environ: Mapping[str, str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+def _run(
+    command: Sequence[str], changes: Mapping[str, str | None], stdin: str = ""
+) -> subprocess.CompletedProcess[str]:
+    """Run a program with these changes to the environment, in which None removes a variable."""
+    environ = None
+    if any(os.environ.get(name) != value for name, value in changes.items()):
+        environ = {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
     try:
         return subprocess.run(
             command,

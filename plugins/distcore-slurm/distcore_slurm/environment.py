@@ -89,7 +89,7 @@ def _is_inherited_step(environ: Mapping[str, str]) -> bool:
     return (
         environ.get("ENVIRONMENT") == "BATCH"
         and per_node is not None
-        and per_node != environ.get("SLURM_STEP_TASKS_PER_NODE", per_node)  # srun gives both the same value
+        and per_node != environ.get("SLURM_STEP_TASKS_PER_NODE", per_node)  # srun sets both to the same value
         and environ.get("SLURM_SUBMIT_HOST", "").partition(".")[0]
         in hosts_in(environ.get("SLURM_STEP_NODELIST", ""), "SLURM_STEP_NODELIST")
     )

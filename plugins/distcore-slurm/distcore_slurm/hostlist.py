@@ -17,7 +17,7 @@ _Part = str | list[tuple[range, int]]
 
 
 def expand_hostlist(hostlist: str) -> list[str]:
-    """The names that ``scontrol show hostnames`` gives, in its order.
+    """The names that ``scontrol show hostnames`` prints, in its order.
 
     Raises DetectionError for a list that is malformed, or has more than 65,536 hosts.
     """

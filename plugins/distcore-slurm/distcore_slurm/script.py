@@ -85,7 +85,8 @@ def write_script(job: distcore.Job, options: SlurmOptions, directives: Flags, sn
 def read_directives(script: str) -> list[str]:
     """The options in the header of a script from ``write_script``, as arguments for sbatch."""
     header = script.partition("\n\n")[0].split("\n")
-    return [word for line in header if line.startswith(_DIRECTIVE) for word in shlex.split(line)[1:]]
+    directives = [line.removeprefix(_DIRECTIVE) for line in header if line.startswith(_DIRECTIVE)]
+    return [word for text in directives for word in (shlex.split(text) if '"' in text else text.split())]
 
 
 def without_minimum_cpus(script: str) -> str:

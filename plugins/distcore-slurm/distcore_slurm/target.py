@@ -40,18 +40,9 @@ class SlurmTarget(distcore.Target):
         return [*check_options(self.options), *check_resources(self.options, plan)]
 
     def check_submission(self, job: distcore.Job) -> Iterable[Finding]:
-        from distcore_slurm.flags import sbatch_options, uses_container
+        from distcore_slurm.paths import check_paths
 
-        options = sbatch_options(self.options)
-        if job.script is None or uses_container(self.options):
-            return []
-        if os.path.exists(os.path.join(str(options.get("chdir", "")), job.script)):
-            return []
-        # The script may be on the nodes' own disks, or a setup line or an earlier job may put it in place.
-        may_appear = os.path.isabs(job.script) or self.options.setup or options.keys() & {"chdir", "dependency"}
-        severity = Finding.warning if may_appear else Finding.error
-        hint = "check the path; for a script that only the nodes have, give its absolute path"
-        return [severity("missing-script", "", f"there is no script {job.script!r} on this machine", hint)]
+        return list(check_paths(job, self.options, self._snapshots()))
 
     def snapshot_folder(self, snapshot: distcore.Snapshot) -> str:
         return os.path.join(self._snapshots(), snapshot.id)
@@ -114,7 +105,7 @@ class SlurmTarget(distcore.Target):
 
         if statuses := client.task_statuses(job):
             return client.overall(statuses).to_job_status()
-        return distcore.JobStatus(state="unknown", reason=client.forgotten(job))
+        return distcore.JobStatus(state="unknown", reason=client.forgotten_message(job))
 
     def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
         from distcore_slurm import client
@@ -144,7 +135,7 @@ class SlurmTarget(distcore.Target):
         }
 
     def _snapshots(self) -> str:
-        """By default they go beside the job's log, in a folder that the nodes must be able to see anyway."""
+        """The folder of all snapshots. By default it is beside the job's log, where the nodes can see it."""
         return os.path.abspath(os.path.expanduser(self.options.snapshot_folder or ".distcore/snapshots"))
 
     def _write_snapshot(self, snapshot: distcore.Snapshot) -> None:

@@ -40,7 +40,7 @@ class Login:
         return self.finish(self.start(*command, **options), code)
 
     def submit(self, *arguments, python=sys.executable, **options):
-        """Start ``distcore submit --wait``; give the job's id and the process."""
+        """Start ``distcore submit --wait``; return the job's id and the process."""
         process = self.start(python, "-m", "distcore", "submit", "--to", "slurm", "--wait", *arguments, **options)
         said = b""
         while not (match := re.search(rb"submitted (\d+)\n", said)):
@@ -50,7 +50,7 @@ class Login:
         return match[1].decode(), process
 
     def sbatch(self, *arguments, **options):
-        """Run a job to its end, and give its log. sbatch's own --wait sleeps for many seconds."""
+        """Run a job to its end, and return its log. sbatch's own --wait sleeps for many seconds."""
         job = self.run("sbatch", "--parsable", f"--output={self.folder}/log", *arguments, **options).split()[-1]
         self.run("sh", "-c", f'while [ -n "$(squeue --noheader --jobs={job})" ]; do sleep 0.2; done')
         log = (self.folder / "log").read_text()
@@ -61,7 +61,7 @@ class Login:
         return self.run("scontrol", "show", "job", job)
 
     def wait_for(self, name, process):
-        """Until a job makes that file."""
+        """Wait until a job creates that file."""
         deadline = time.monotonic() + 300
         while not (self.folder / name).exists():
             assert process.poll() is None, self.finish(process, None)
@@ -94,3 +94,17 @@ def login(rig, tmp_path):
     shell = Login(rig, tmp_path)
     yield shell
     shell.close()
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    """Put shell scripts on PATH in place of Slurm's programs."""
+
+    def install(**bodies):
+        for name, body in bodies.items():
+            (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    return install

@@ -8,5 +8,12 @@ import sys
 import distcore
 
 reading = distcore.get_environment()
-truth = {"host": socket.gethostname(), "arguments": sys.argv[1:], "note": os.environ.get("NOTE"), "name": reading.name}
+interfaces = [os.environ.get(f"{library}_SOCKET_IFNAME") for library in ("GLOO", "NCCL")]
+truth = {
+    "interfaces": interfaces,
+    "host": socket.gethostname(),
+    "arguments": sys.argv[1:],
+    "note": os.environ.get("NOTE"),
+    "name": reading.name,
+}
 os.write(1, f"REPORT {json.dumps(vars(reading) | truth)}\n".encode())

@@ -181,6 +181,7 @@ def test_a_bad_value_is_an_error_that_names_its_variable(variable, value):
 VALUES = st.sampled_from(["", "0", "1", "-1", "3,1", "0(x2)", "n[", "9" * 5000, "٣", "\udcff"]) | st.text(max_size=8)
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted(CAPTURED)), st.data())
 def test_any_variables_give_a_reading_or_a_detection_error(context, data):
     environ = CAPTURED[context][-1]

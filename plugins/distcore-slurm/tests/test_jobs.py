@@ -1,9 +1,10 @@
 """Snapshots, sweeps and finding jobs again, on a real Slurm."""
 
 import json
+import os
 import re
-import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,31 +29,39 @@ def states(login, **options):
     return {job["id"]: (job["state"], job["exit_code"]) for job in jobs}
 
 
-def wait_until_ended(login, *ids):
-    login.run("sh", "-c", f'while [ -n "$(squeue --noheader --jobs={",".join(ids)})" ]; do sleep 0.2; done')
+def submit(login, *words):
+    return json.loads(login.run(*DISTCORE, "submit", "--to=slurm", "--json", "--no-python", *words))["id"]
 
 
 @pytest.fixture
-def forgetful(tmp_path_factory, monkeypatch):
-    """Make scontrol answer as it does some minutes after a job's end. The rig has no accounting."""
+def forget(login, rig):
+    """Have the controller purge the jobs that have ended, as it does after five minutes. The rig has no accounting."""
+    config = Path(rig, "slurm.conf")
+    original = config.read_text()
 
-    def forget():
-        folder = tmp_path_factory.mktemp("bin")
-        (folder / "scontrol").write_text(f"#!/bin/sh\nexec {shutil.which('scontrol')} show job 999999\n")
-        (folder / "scontrol").chmod(0o755)
-        monkeypatch.setenv("PATH", str(folder), prepend=":")
+    def reconfigure(text):
+        config.write_text(text)
+        login.run("scontrol", "reconfigure")
 
-    return forget
+    def purge(*ids):
+        reconfigure(original + "MinJobAge=2\n")
+        for job in ids:
+            wait = f"while scontrol show job {job}; do sleep 0.5; done"
+            assert "Invalid job id" in login.run("timeout", 200, "sh", "-c", wait)
+
+    yield purge
+    reconfigure(original)
 
 
-def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_them(login, forgetful):
+def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_them(login, forget):
     files = {"sweep.py": SWEEP, "scripts/train.py": TRAIN, "scripts/helper.py": "VERSION = 1", "pyproject.toml": ""}
     files |= {"src/library.py": "VERSION = 1", "data/input": "data", ".gitignore": "data\n"}
     for name, text in files.items():
         (login.folder / name).parent.mkdir(exist_ok=True)
         (login.folder / name).write_text(text)
     login.run("git", "init", "-q")
-    sweeps = [login.start(sys.executable, "sweep.py", env={"PYTHONPATH": "src"}) for _ in range(2)]
+    python_path = {"PYTHONPATH": os.pathsep.join(["src", *filter(None, [os.environ.get("PYTHONPATH")])])}
+    sweeps = [login.start(sys.executable, "sweep.py", env=python_path) for _ in range(2)]
     good, bad, cancelled, cancelled_elsewhere = (job for sweep in sweeps for job in login.finish(sweep).split())
     assert len(list((login.folder / ".distcore/snapshots").glob("*/scripts/train.py"))) == 1
     assert ".distcore" not in login.run("git", "status", "--short")
@@ -66,34 +75,31 @@ def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_
     login.run("scontrol", "update", f"JobId={good}", "JobName=renamed")
     login.run("scontrol", "release", f"{good},{bad}")
     assert login.run(*DISTCORE, "logs", "-f", good, cwd="/").count("ran 1 1 data\n") == 2
-    wait_until_ended(login, good, bad)
 
-    forgetful()
-    assert states(login, cwd="/") == {
+    options = ("--set=slurm.options.array=0-2", "--set=slurm.options.output=%x.%j.log")
+    array = submit(login, *options, "sh", "-c", "echo task $SLURM_ARRAY_TASK_ID; exit $SLURM_ARRAY_TASK_ID")
+    stopped = submit(login, "sh", "-c", "trap 'exit 0' TERM; touch ready; while :; do sleep 0.1; done")
+    login.run("timeout", 200, "sh", "-c", "until [ -e ready ]; do sleep 0.1; done")
+    login.run("scancel", stopped)
+
+    forget(good, bad, cancelled, cancelled_elsewhere, array, stopped)
+    found = states(login, cwd="/")
+    assert found.pop(stopped)[0] == "cancelled"
+    assert found == {
         good: ("succeeded", 0),
         bad: ("failed", 7),
         cancelled: ("cancelled", 143),
         cancelled_elsewhere: ("unknown", None),
+        array: ("failed", 2),
     }
     assert login.run(*DISTCORE, "logs", bad, cwd="/") == (login.folder / f"slurm-{bad}.out").read_text()
-    assert "already ended" in login.run(*DISTCORE, "cancel", good)
-    assert "there is no log" in login.run(*DISTCORE, "logs", cancelled, code=1)
-
-
-def test_logs_tell_a_cancelled_job_and_an_arrays_worst_task(login, forgetful):
-    def submit(*words):
-        return json.loads(login.run(*DISTCORE, "submit", "--to=slurm", "--json", *words))["id"]
-
-    options = ("--set=slurm.options.array=0-2", "--set=slurm.options.output=%x.%j.log")
-    array = submit(*options, "--no-python", "sh", "-c", "echo task $SLURM_ARRAY_TASK_ID; exit $SLURM_ARRAY_TASK_ID")
-    stopped = submit("--no-python", "sh", "-c", "trap 'exit 0' TERM; touch ready; while :; do sleep 0.1; done")
-    login.run("timeout", 200, "sh", "-c", "until [ -e ready ]; do sleep 0.1; done")
-    login.run("scancel", stopped)
-    wait_until_ended(login, array, stopped)
-    forgetful()
-    found = states(login)
-    assert (found[array], found[stopped][0]) == (("failed", 2), "cancelled")
     assert sorted(re.findall(r"^task (\d)$", login.run(*DISTCORE, "logs", array), re.M)) == ["0", "1", "2"]
+    assert "there is no log" in login.run(*DISTCORE, "logs", cancelled, code=1)
+    refusals = login.run(*DISTCORE, "cancel", good, cancelled_elsewhere, code=1)
+    assert (f"{good} has already ended" in refusals, f"no longer knows job {cancelled_elsewhere}" in refusals) == (
+        True,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,6 @@ from hypothesis import strategies as st
 
 import distcore
 from distcore.testing import TargetSuite
-from distcore_slurm.client import Status
 from distcore_slurm.options import seconds_in
 from distcore_slurm.script import read_directives
 from distcore_slurm.target import SlurmTarget
@@ -22,18 +22,6 @@ def render(slurm=None, arguments=("train.py",), name="job", procs=2, text="{}", 
     plan = distcore.get_strategy("torch", config).plan
     job = distcore.Job(name=name, plan=plan, nodes=2, procs_per_node=procs, arguments=tuple(arguments), config=text)
     return SlurmTarget(plan.sections["slurm"]).render(job)
-
-
-@pytest.fixture
-def programs(tmp_path, monkeypatch):
-    def install(**bodies):
-        for name, body in bodies.items():
-            (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-            (tmp_path / name).chmod(0o755)
-
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.chdir(tmp_path)
-    return install
 
 
 def bash(script):
@@ -110,6 +98,32 @@ def test_a_missing_script_is_refused_unless_it_may_yet_appear(cli, programs, tmp
     assert "warning: there is no script" in cli("submit", "--to=slurm", "--dry-run", "trian.py").stderr
     assert not (tmp_path / "sent").exists()
     assert "warning: there is no script" in cli("submit", "--to=slurm", "--set=slurm.setup=cd ..", "trian.py").stderr
+
+
+def warnings_of_submitting(programs, *arguments, **keywords):
+    programs(sbatch="echo 1")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        distcore.submit(*arguments, to="slurm", **keywords)
+    return "\n".join(str(warning.message) for warning in caught)
+
+
+def test_code_or_a_config_that_a_job_would_read_outside_its_snapshot_is_warned_of(programs, tmp_path):
+    for name in ("train.py", "run.sh", "model.yaml", "data.csv"):
+        (tmp_path / name).touch()
+    assert "'run.sh'" in warnings_of_submitting(programs, "bash", "run.sh", no_python=True, snapshot=True)
+    assert "'model.yaml'" in warnings_of_submitting(programs, "train.py", "--config=model.yaml", snapshot=True)
+    assert warnings_of_submitting(programs, "train.py", "data.csv", "results.json", snapshot=True) == ""
+    assert warnings_of_submitting(programs, "train.py", "model.yaml") == ""
+
+
+def test_a_log_in_a_missing_folder_is_warned_of(programs, tmp_path):
+    def submit(output):
+        return warnings_of_submitting(programs, __file__, config={"slurm": {"options": {"output": output}}})
+
+    assert "mkdir -p logs" in submit("logs/%j.out")
+    (tmp_path / "logs").mkdir()
+    assert submit("logs/%j.out") == submit("%x/%j.out") == ""
 
 
 def test_a_short_job_is_not_warned_as_soon_as_it_starts():
@@ -200,6 +214,7 @@ PIECES = [*" '\"\\$`;&#:~*!\n\r\t", "$(touch x)", "\n#SBATCH --nodes=9\n", "\n\n
 TEXT = st.lists(st.sampled_from(PIECES) | st.characters(min_codepoint=1, codec="utf-8"), max_size=5).map("".join)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(arguments=st.lists(TEXT, max_size=5), config=TEXT)
 def test_text_arrives_as_typed(programs, arguments, config):
@@ -241,60 +256,3 @@ def test_nothing_is_sent_on_an_error(cli, programs, tmp_path):
 
 def test_without_sbatch_the_error_says_where_to_run(cli, tmp_path):
     assert "login node" in cli("submit", "--to", "slurm", __file__, env={"PATH": str(tmp_path)}, code=1).stderr
-
-
-@pytest.mark.parametrize(
-    ("state", "exit_code", "code"),
-    [("COMPLETED", "0:0", 0), ("FAILED", "3:0", 3), ("CANCELLED", "0:15", 143), ("TIMEOUT", "0:0", 1)],
-)
-def test_only_a_completed_job_gives_zero(state, exit_code, code):
-    assert Status(state=state, exit_code=exit_code).code == code
-
-
-def test_wait_outlasts_an_outage_and_then_asks_accounting(programs, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
-    answers = "[ -e asked ] && echo 'Invalid job id specified' || echo 'Unable to contact slurm controller'"
-    programs(scontrol=f"({answers}) >&2; touch asked; exit 1", sacct="echo 'CANCELLED by 0|5:0'")
-    assert SlurmTarget().wait("42") == 5
-    programs(sacct="exit 1")
-    with pytest.raises(distcore.SubmitError, match="knows job 42"):
-        SlurmTarget().wait("42")
-
-
-STOPPED = "slurmstepd-n1: error: *** JOB 42 ON n1 CANCELLED AT 2026-01-01T00:00:00{} ***\n"
-ENDED = "distcore: job 42 ended with exit code {}\n"
-
-
-@pytest.mark.parametrize(
-    ("log", "state", "code"),
-    [
-        ("50%\r100%" + ENDED.format(0), "succeeded", 0),
-        (ENDED.format(3), "failed", 3),
-        (STOPPED.format("") + ENDED.format("0 after SIGTERM"), "cancelled", 1),
-        (STOPPED.format(" DUE TO TIME LIMIT"), "failed", 1),
-        (STOPPED.format(" DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS"), "failed", 1),
-        (STOPPED.format(" DUE TO JOB REQUEUE") + ENDED.format("75 after SIGTERM") + ENDED.format(0), "succeeded", 0),
-        (STOPPED.format(" DUE TO JOB REQUEUE") + ENDED.format("75 after SIGTERM"), "unknown", None),
-        (ENDED.format(0).replace("42", "421"), "unknown", None),
-    ],
-)
-def test_the_log_says_how_a_forgotten_job_ended(programs, tmp_path, log, state, code):
-    programs(scontrol="echo 'Invalid job id specified' >&2; exit 1", sacct="exit 1")
-    (tmp_path / "a [b]-0042-n1.log").write_text(log)
-    details = {"name": "a [b]", "user": "me", "directory": str(tmp_path), "output": "%x-%4j-%N.log"}
-    status = SlurmTarget().status(distcore.JobReference(id="42", details=details))
-    assert (status.state, status.exit_code) == (state, code)
-
-
-def test_a_reused_id_is_not_cancelled(programs, tmp_path):
-    programs(scontrol="printf 'JobId=42 JobName=other\\n   JobState=RUNNING Reason=None\\n'", scancel="touch cancelled")
-    with pytest.raises(distcore.SubmitError, match="no longer knows"):
-        SlurmTarget().cancel(distcore.JobReference(id="42", details={"name": "mine"}))
-    assert not (tmp_path / "cancelled").exists()
-
-
-def test_wait_gives_up_on_a_controller_that_stays_away(programs, monkeypatch):
-    monkeypatch.setattr("distcore_slurm.client._OUTAGE_SECONDS", 0)
-    programs(scontrol="echo 'Unable to contact slurm controller' >&2; exit 1")
-    with pytest.raises(distcore.SubmitError, match=r"lost track of job 42.*Unable to contact"):
-        SlurmTarget().wait("42")
