@@ -75,7 +75,7 @@ def examine(
     launched: ClusterEnvironment | None = None,
     target: str | None = None,
 ) -> Resolution:
-    """Read and resolve, giving each finding its file and line. Problems are returned, never raised."""
+    """Read and resolve a config, and add its file and line to each finding. Problems are returned, never raised."""
     plugins = get_registry()
     try:
         source = read(plugins, inputs, flags)

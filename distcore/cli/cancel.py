@@ -14,7 +14,7 @@ from distcore.jobs.handle import find_job
 @click.command("cancel")
 @click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
 def command(job_ids: tuple[str, ...]) -> None:
-    """Cancel submitted jobs. A failure with one does not spare the others."""
+    """Cancel submitted jobs. If one cannot be cancelled, the others still are."""
     code = 0
     for job_id in job_ids:
         try:

@@ -62,9 +62,7 @@ def command(files: Sequence[str], strict: bool, ignore: Sequence[str], as_json: 
     """Show each file's plan and every finding. It needs no framework, and does not look at this machine."""
     ignored = {code for group in ignore for code in group.split(",")}
     with contextlib.redirect_stdout(sys.stderr):  # a plugin that prints must not spoil the JSON
-        results = [_check_file(file, flags, strict, ignored) for file in files] or [
-            _check_file(None, flags, strict, ignored)
-        ]
+        results = [_check_file(file, flags, strict, ignored) for file in files or (None,)]
     ok = all(result.ok for result in results)
     if as_json:
         reports = [result.to_json() for result in results]

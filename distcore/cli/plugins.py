@@ -36,7 +36,10 @@ def command(as_json: bool) -> None:
         )
         for entry in entries
     ]
-    print_table([("plugin", "version", "framework", "provides"), *rows]) if rows else echo("no plugin is installed")
+    if rows:
+        print_table([("plugin", "version", "framework", "provides"), *rows])
+    else:
+        echo("no plugin is installed")
     for entry in entries:
         if entry["error"]:
             echo(f"{click.style('error:', fg='red', bold=True)} {entry['error']}")
@@ -54,13 +57,12 @@ def _entry(registry: Registry, plugin: Plugin) -> dict[str, Any]:
     except PluginError as clash:
         error = str(clash)
     frameworks = [module for cls in registry.provided(plugin, "strategies") for module in cls.frameworks]
+    is_installed = any(find_spec(module.partition(".")[0]) for module in frameworks)
     return {
         "name": plugin.name,
         "distribution": plugin.distribution,
         "version": plugin.version,
         "provides": {kind: names for kind, names in provides.items() if names},
-        "framework_installed": any(find_spec(module.partition(".")[0]) for module in frameworks)
-        if frameworks
-        else None,
+        "framework_installed": is_installed if frameworks else None,
         "error": error,
     }

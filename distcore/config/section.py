@@ -58,7 +58,7 @@ class Section:
 
     @classmethod
     def _parse(cls: type[S], values: Mapping[str, object]) -> tuple[S, list[Finding]]:
-        """The keys that could be read, under their main names, and a finding for each other one."""
+        """Return a section of the valid keys, with aliases resolved, and a finding for each invalid key."""
         section, findings = cls.__new__(cls), []
         object.__setattr__(section, "_given", {})
         for name, value in values.items():

@@ -32,7 +32,7 @@ def shown(value: object) -> str:
 
 
 def kind_of(value: object) -> str:
-    """Like ``shown``, for a place where text is probably a mistyped section, which may hold a secret."""
+    """Like ``shown``, but never quotes text. Text in place of a section is a typo, and may hold a secret."""
     return "text" if isinstance(value, str) else shown(value)
 
 

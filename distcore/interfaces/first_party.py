@@ -21,12 +21,12 @@ def first_party() -> dict[str, dict[str, Any]]:
 
 
 def missing_plugins(plugins: Plugins, sign: str) -> dict[str, list[str]]:
-    """Each first-party plugin that is not installed, with its signs of one kind."""
+    """Each first-party plugin that is not installed, with its list ``sign`` from first_party.json."""
     return {name: facts.get(sign, []) for name, facts in first_party().items() if not plugins.is_installed(name)}
 
 
 def install_command(name: str, extra: str = "") -> str:
-    """It names each of our packages by its path, so that pip never looks one of them up in an index."""
+    """The pip command for a plugin. It uses paths, so that pip never looks our packages up in an index."""
     needed = [f"./plugins/distcore-{plugin}" for plugin in first_party()[name].get("needs", ())]
     own = f"'./plugins/distcore-{name}[{extra}]'" if extra else f"./plugins/distcore-{name}"
     return " ".join(["pip install .", *needed, own])

@@ -60,7 +60,7 @@ def distcore_check(plan: Plan) -> list[Finding]:
 def distcore_check_script(
     plan: Plan, script: str, arguments: Sequence[str], flag_keys: Collection[str]
 ) -> list[Finding]:
-    """What is wrong with running the file ``script`` under the plan. ``flag_keys`` are the top-level keys of flags."""
+    """Check the file ``script`` against the plan. ``flag_keys`` are the top-level config keys that flags have set."""
     return []
 
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def lazy_exports(package: str, /, **modules: str) -> Callable[[str], object]:
-    """A ``__getattr__`` for ``package`` that imports each name from the submodule that its keyword gives."""
+    """A ``__getattr__`` for ``package`` that imports each name from its submodule, given as ``Name="submodule"``."""
 
     def find(name: str) -> object:
         if name not in modules:

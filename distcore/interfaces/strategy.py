@@ -158,7 +158,7 @@ class Strategy(ABC):
         loss_fn: Callable[..., Any] | None = None,
         **keywords: Any,
     ) -> Engine[Any, Any, Any]:
-        """Lay a model out over the ranks, and give its training loop. With no optimizer, it is for inference only."""
+        """Distribute a model over the ranks, and return its Engine. With no optimizer, it is for inference only."""
         message = f"the backend {self.name} has no Engine"
         raise ConfigError(Finding.error("no-engine", "backend", message, "write the loop on strategy.native"))
 
@@ -274,7 +274,7 @@ class Strategy(ABC):
 
     @property
     def _traps_from_setup(self) -> bool:
-        """A server must end on TERM, and so must a lone process that its user kills."""
+        """Whether ``setup()`` traps stop signals. TERM must still end a server, or a process that runs alone."""
         return self.is_worker and (self.environment.priority > PRIORITY_LOCAL or self.is_distributed)
 
     def __enter__(self: S) -> S:

@@ -60,7 +60,7 @@ def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[in
         return parallel.data_parallel * per_model, "degrees"
     if degree := implied_data_parallel(config.batch, parallel.micro_batch_num):
         return degree * per_model, "batch"
-    # Every world that fits is a multiple of this one, so sizes that do not divide here divide nowhere.
+    # Every world that fits is a multiple of this one, so sizes that fail here would fail in any world.
     shard = 1 if parallel.shard_size == "auto" else parallel.shard_size
     return math.lcm(
         per_model * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1

@@ -1,4 +1,4 @@
-"""Choose among the environments that the variables show."""
+"""Work out which launcher or cluster started this process, from its environment variables."""
 
 from __future__ import annotations
 
@@ -29,39 +29,39 @@ class Detection:
 
 @dataclass
 class _Attempt:
-    """What one environment's ``detect`` gave or raised."""
+    """What one environment's ``detect`` returned or raised."""
 
     cls: type[ClusterEnvironment]
-    reading: ClusterEnvironment | None = None
+    found: ClusterEnvironment | None = None
     error: DistcoreError | None = None
     warnings: list[str] = field(default_factory=list)
 
 
 def detect(plugins: Plugins, environ: Mapping[str, str], name: str | None = None) -> Detection:
-    """The innermost launcher whose variables are complete. Those around it supply what it does not know."""
+    """Find the innermost launcher whose variables are complete, and fill in its unknown values from outer ones."""
     forced = (name or environ.get(FORCE, "")).strip().lower()
     if forced and plugins.find("environments", forced) is None:
         raise DetectionError(f"there is no environment {forced!r}; {not_found_hint(plugins, 'environments', forced)}")
     classes = sorted(plugins.classes("environments"), key=lambda cls: (cls.name != forced, -cls.priority, cls.name))
     attempts = [_attempt(cls, environ, is_forced=cls.name == forced) for cls in classes]
-    if forced and not (attempts[0].reading or attempts[0].error):
+    if forced and not (attempts[0].found or attempts[0].error):
         reasons = "; ".join(attempts[0].warnings) or "its variables are not set"
         raise DetectionError(f"{'the caller' if name else FORCE} asks for the environment {forced!r}, but {reasons}")
     position = 0 if forced else _choose(attempts)
     chosen = attempts[position]
-    if chosen.reading is None:
+    if chosen.found is None:
         raise chosen.error or DetectionError("no environment was found")
-    plugins.find("environments", chosen.cls.name)  # raises where two plugins claim the name
+    plugins.find("environments", chosen.cls.name)  # raises if two plugins claim the name
 
     # An outer environment's variables are often stale, so its warnings do not concern the user.
     messages = [warning for attempt in attempts[: position + 1] for warning in attempt.warnings]
-    outer = [other.reading for other in attempts if other.reading and other.cls.priority < chosen.cls.priority]
+    outer = [other.found for other in attempts if other.found and other.cls.priority < chosen.cls.priority]
     if not forced:
-        messages += _check_for_unread_ranks(plugins, environ, chosen.reading)
-        messages += _contradictions(chosen.reading, attempts)
-        outer = [other.reading for other in attempts[:position] if other.reading] + outer
+        messages += _check_for_unread_ranks(plugins, environ, chosen.found)
+        messages += _contradictions(chosen.found, attempts)
+        outer = [other.found for other in attempts[:position] if other.found] + outer
     others = {other.cls.name: _why_not(other, chosen, bool(forced)) for other in attempts if other is not chosen}
-    return Detection(_inherit(chosen.reading, outer), messages, others)
+    return Detection(_inherit(chosen.found, outer), messages, others)
 
 
 def _attempt(cls: type[ClusterEnvironment], environ: Mapping[str, str], is_forced: bool) -> _Attempt:
@@ -69,7 +69,7 @@ def _attempt(cls: type[ClusterEnvironment], environ: Mapping[str, str], is_force
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            attempt.reading = (cls.detect_forced if is_forced else cls.detect)(environ)
+            attempt.found = (cls.detect_forced if is_forced else cls.detect)(environ)
         except DistcoreError as error:
             attempt.error = error
         except Exception as error:
@@ -83,17 +83,20 @@ def _attempt(cls: type[ClusterEnvironment], environ: Mapping[str, str], is_force
 
 def _choose(attempts: list[_Attempt]) -> int:
     """The index of the first environment that is present, unless this process is a rank that was started inside it."""
-    present = [index for index, attempt in enumerate(attempts) if attempt.reading or attempt.error]
-    first = attempts[present[0]].reading
+    present = [index for index, attempt in enumerate(attempts) if attempt.found or attempt.error]
+    first = attempts[present[0]].found
     for index in present[1:]:
-        other = attempts[index].reading
+        other = attempts[index].found
         if first and other and _is_rank_inside(other, first):
             return index
     return present[0]
 
 
 def _is_rank_inside(inner: ClusterEnvironment, outer: ClusterEnvironment) -> bool:
-    """Prefer a launched rank to a shell or pod, and a task's own workers to the task, unless both read one variable."""
+    """Prefer a launched rank to a shell or pod, and a worker to the task that started it.
+
+    Neither applies if both environments read the same variable.
+    """
     if not inner.creates_processes_externally or inner.sources.get("global_rank") in outer.sources.values():
         return False
     if not outer.creates_processes_externally:
@@ -114,12 +117,12 @@ def _contradictions(chosen: ClusterEnvironment, attempts: list[_Attempt]) -> lis
         f"RANK={other.global_rank} and WORLD_SIZE={other.world_size} are ignored, since {chosen.name} makes this "
         f"process rank {chosen.global_rank} of {chosen.world_size}; unset them, or set {FORCE}=variables to use them"
         for attempt in attempts
-        if (other := attempt.reading) and _is_under_task(other, chosen) and other.world_size != chosen.world_size
+        if (other := attempt.found) and _is_under_task(other, chosen) and other.world_size != chosen.world_size
     ]
 
 
 def _check_for_unread_ranks(plugins: Plugins, environ: Mapping[str, str], chosen: ClusterEnvironment) -> list[str]:
-    """Raise where this process would train alone by mistake. Give warnings where it may only have the wrong rank."""
+    """Raise if this process would train alone by mistake. Return warnings if its rank may merely be wrong."""
     is_rank = chosen.creates_processes_externally
     is_alone = not is_rank or (chosen.world_size == 1 and PRIORITY_VARIABLES < chosen.priority < PRIORITY_LAUNCHER)
     if not is_alone and chosen.priority > PRIORITY_VARIABLES:
@@ -131,22 +134,22 @@ def _check_for_unread_ranks(plugins: Plugins, environ: Mapping[str, str], chosen
     return failures + problems
 
 
-def _inherit(reading: ClusterEnvironment, outer: list[ClusterEnvironment]) -> ClusterEnvironment:
+def _inherit(environment: ClusterEnvironment, outer: list[ClusterEnvironment]) -> ClusterEnvironment:
     for other in outer:
         for attribute in _INHERITED:
-            if not getattr(reading, attribute) and (value := getattr(other, attribute)):
-                sources = {**reading.sources, attribute: other.sources.get(attribute, other.name)}
-                reading = replace(reading, sources=sources, **{attribute: value})
-    if reading.main_address is None and reading.num_nodes == 1:
-        reading = replace(reading, main_address=LOOPBACK)
-    return reading
+            if not getattr(environment, attribute) and (value := getattr(other, attribute)):
+                sources = {**environment.sources, attribute: other.sources.get(attribute, other.name)}
+                environment = replace(environment, sources=sources, **{attribute: value})
+    if environment.main_address is None and environment.num_nodes == 1:
+        environment = replace(environment, main_address=LOOPBACK)
+    return environment
 
 
 def _why_not(attempt: _Attempt, chosen: _Attempt, is_forced: bool) -> str:
-    if attempt.reading is None:
+    if attempt.found is None:
         return str(attempt.error or "; ".join(attempt.warnings) or "its variables are not set")
     if is_forced:
         return f"{chosen.cls.name} was asked for by name"
-    if attempt.cls.priority > chosen.cls.priority and not attempt.reading.creates_processes_externally:
+    if attempt.cls.priority > chosen.cls.priority and not attempt.found.creates_processes_externally:
         return "it is not a rank"
-    return f"{chosen.cls.name} is further in"
+    return f"{chosen.cls.name} is the inner launcher"

@@ -56,7 +56,7 @@ def _recognises(format_: Format, data: Mapping[str, object]) -> bool:
 
 
 def _resembles_ours(names: set[str], plugins: Plugins) -> bool:
-    """Whether these look like distcore's keys, perhaps misspelt, so that "did you mean" is the more useful error."""
+    """Whether the names look like distcore's keys, perhaps misspelt. "Did you mean" is then the better error."""
     ours = {*Config._keys, *first_party()} - {"version"}
     if names & ours or names == {"version"}:
         return True

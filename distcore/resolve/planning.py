@@ -56,7 +56,7 @@ class Resolution:
 def prepare(
     plugins: Plugins, config: Config, findings: Iterable[Finding] = (), target: str | None = None
 ) -> Resolution:
-    """Do the checks that do not depend on the world size. If only one backend has a section, that implies it."""
+    """Do the checks that do not depend on the world size. A lone backend's section implies that backend."""
     if config.backend is None:
         named = {name for name, values in config.sections.items() if values}
         owners = {cls.name for cls in plugins.classes("strategies")} & named if named else set()
@@ -123,7 +123,7 @@ def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment
 def check_script(
     plugins: Plugins, plan: Plan, script: str, arguments: Sequence[str], overrides: Mapping[str, object]
 ) -> list[Finding]:
-    """What the plugins find wrong with running a script under a plan, which flags have changed by ``overrides``."""
+    """Ask the plugins what is wrong with running a script under a plan. ``overrides`` are the keys set by flags."""
     flag_keys = {key.partition(".")[0] for key in overrides}
     return plugins.call("distcore_check_script", plan=plan, script=script, arguments=arguments, flag_keys=flag_keys)
 

@@ -24,7 +24,7 @@ _CORE_SECTIONS = ("parallel", "batch", "resources")
 
 
 class Sections(Mapping[str, Any]):
-    """Validated Options by section. A backend's defaults may be left until they are read.
+    """Validated Options by section. A backend's default Options are built only when they are first read.
 
     Importing pydantic would double the time that ``distcore run`` needs to start a job.
     """

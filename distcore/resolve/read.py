@@ -46,7 +46,7 @@ class _Layer:
         return replace(finding, message=message, file=finding.file or self.file, line=finding.line or line)
 
     def depth_of(self, key: str) -> int:
-        """How many parts of the dotted key this layer gives."""
+        """How many parts of the dotted key this layer sets."""
         values: object = self.values
         for depth, part in enumerate(key.split(".")):
             if not isinstance(values, dict) or part not in values:
@@ -178,7 +178,7 @@ def _dotted_repeats(data: Mapping[str, object], is_file: bool) -> Iterator[Findi
 
 
 def _keep_valid_values(layer: _Layer, written: Mapping[str, object]) -> list[Finding]:
-    """Store the layer's valid values under their main names, so that a later layer's alias overrides them too."""
+    """Store the layer's valid values with aliases resolved, so that a later layer overrides a key by either name."""
     # A section whose keys are all commented out changes nothing. Only a null that is spelt out resets one.
     written = nest({name: {} if value == _BLANK and _is_section(name) else value for name, value in written.items()})
     if isinstance(variables := written.get("env"), Mapping):
@@ -203,7 +203,7 @@ def _is_section(name: str) -> bool:
 
 
 def _variable(value: object) -> object:
-    """The text that was typed. A blank could mean empty or unset, so it becomes a value that validation refuses."""
+    """The text that was typed. A blank could mean empty or unset, so it becomes a list, which validation refuses."""
     if not isinstance(value, Unquoted):
         return value
     return [] if value == _BLANK else None if value.value is None else value.text

@@ -1,6 +1,7 @@
 """Notice a launch of several ranks that no environment has read, in which each rank would otherwise train alone.
 
-The tell-tale variables are data: those of our plugins are in first_party.json, and the rest in rank_signs.json.
+The variables that reveal such a launch are listed in first_party.json for our plugins, and in rank_signs.json for
+other launchers.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def for_other_launchers(environ: Mapping[str, str]) -> Iterator[str]:
     for variable in _signs_of_several_ranks(signs, environ):
         yield (
             f"{variable}={shown(environ[variable])} shows a job of several processes that distcore cannot read; "
-            "give each process RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT"
+            "set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT for each process"
         )
 
 

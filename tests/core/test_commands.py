@@ -77,7 +77,7 @@ def test_env_says_where_values_came_from_and_why_others_were_not_chosen(cli):
     variables = {"TOY_JOB": "9", "TOY_NODES": "2", "RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
     report = json.loads(cli("env", "--json", env=variables).stdout)
     assert (report["name"], report["global_rank"], report["sources"]["job_id"]) == ("torchrun", 1, "TOY_JOB")
-    assert report["others"]["toycluster"] == "torchrun is further in"
+    assert report["others"]["toycluster"] == "torchrun is the inner launcher"
     assert "from TOY_JOB" in cli("env", env=variables).stdout
     assert "RANK" in json.loads(cli("env", "--json", env={"RANK": "x"}, code=1).stdout)["error"]
 

@@ -128,7 +128,7 @@ def _is_in_slurm_step(environ: Mapping[str, str]) -> bool:
 
 
 def _require_lone_pals_rank(variables: distcore.Variables) -> None:
-    """Rank 0 may be the only one. If it is not, the others raise, and mpiexec ends the job."""
+    """Rank 0 cannot tell whether it is alone. Any other rank raises, and mpiexec then ends the whole job."""
     rank = variables.integer("global_rank", PALS.rank)
     if rank or variables.integer("local_world_size", *PALS.local_size) not in (None, 1):
         raise distcore.DetectionError(

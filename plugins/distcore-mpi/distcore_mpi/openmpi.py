@@ -1,7 +1,7 @@
 """Where the nodes are, from the variables of Open MPI 4's runtime (ORTE), which are not a public interface.
 
 ORTE runs a daemon on each host, numbered from 0 for mpirun itself, and places ranks in that order. Every reader here
-gives None for what it does not find, as under another version. OMPI_COMM_WORLD_NODE_RANK is no help: it counts the
+returns None for what it does not find, as under another version. OMPI_COMM_WORLD_NODE_RANK is no help: it counts the
 processes within a node.
 """
 
@@ -45,10 +45,10 @@ def address_of_mpirun(environ: Mapping[str, str], variables: distcore.Variables)
 
 
 def first_remote_host(environ: Mapping[str, str], variables: distcore.Variables) -> str | None:
-    """The host of rank 0, where one host has no ranks: that of mpirun, on a login node or in a launcher's pod.
+    """The host of rank 0, if mpirun's own host has no ranks, as on a login node or in a launcher's pod.
 
-    The idle host may instead be the hostfile's last. The first rank of daemon 1 can tell, and gives None, so that the
-    job ends at once with a request for MASTER_ADDR.
+    The host without ranks may instead be the hostfile's last. Only the first rank of daemon 1 can detect that. It
+    returns None, so that the job ends at once and asks for MASTER_ADDR.
     """
     daemon = _daemon_number(environ)
     if not daemon or _idle_daemons(environ) != 1:

@@ -178,6 +178,7 @@ def test_a_contradiction_names_its_variable(variable, value):
 ODD = ["", "0", "1", "3", "-1", "7.9;", "a,b[9:", "n[2:1-]", "[" * 5000, "9" * 5000, "٣", "\udcff"]
 
 
+@pytest.mark.slow
 @given(st.sampled_from(sorted(CAPTURED)), st.data())
 def test_any_variables_give_a_reading_or_a_detection_error(context, data):
     environ = CAPTURED[context][-1]
