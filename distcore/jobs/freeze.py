@@ -108,7 +108,13 @@ def _read_project(
     paths, credentials = _select_by_name(tuple(found), script, tuple(output_files))
     if (total := sum(found[path].st_size for path in paths)) > limit:
         raise ConfigError(too_large({path: found[path].st_size for path in paths}, total, limit))
-    _cache = read = {path: _read_file(root, path, found[path]) for path in paths}
+    read = {}
+    for path in paths:
+        try:
+            read[path] = _read_file(root, path, found[path])
+        except FileNotFoundError:  # a running job has removed or renamed it since it was listed
+            continue
+    _cache = read
     files = [each.file for each in read.values() if not each.is_credential]
     return files, [*credentials, *(path for path, each in read.items() if each.is_credential)]
 

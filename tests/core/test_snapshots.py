@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import distcore
+from distcore.jobs.project import project_files
 from distcore.jobs.records import records_folder
 
 pytestmark = pytest.mark.usefixtures("queue")
@@ -94,6 +95,17 @@ def test_each_job_of_a_sweep_sees_the_changes_since_the_last(settling_seconds, m
     write({".gitignore": "later-ignored", "notes": "-----BEGIN RSA PRIVATE KEY-----"})
     with pytest.warns(distcore.DistcoreWarning, match="notes"):
         assert contents(frozen("train.py")[1]).keys() == {"train.py", "new.py", ".gitignore"}
+
+
+def test_a_file_that_a_running_job_removes_meanwhile_is_left_out(monkeypatch):
+    def list_and_then_remove(root):
+        files = project_files(root)
+        os.remove("checkpoint.tmp")
+        return files
+
+    write({"train.py": "", "checkpoint.tmp": ""})
+    monkeypatch.setattr("distcore.jobs.freeze.project_files", list_and_then_remove)
+    assert contents(frozen("train.py")[1]) == {"train.py": ""}
 
 
 def test_a_snapshot_that_a_purge_has_emptied_is_written_again():
