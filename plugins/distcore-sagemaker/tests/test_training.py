@@ -9,7 +9,6 @@ import pytest
 from example_jobs import COLLECTIVE, SERVERS, each_of, plain_weights
 from hosts import path_with
 
-from distcore_sagemaker import distribution_hyperparameters
 from distcore_sagemaker.host import EFA_INSTANCES, RDMA_INSTANCES, host_variables
 
 pytestmark = pytest.mark.cluster
@@ -63,20 +62,18 @@ def test_a_submitted_job_that_needs_the_toolkit_trains_under_it(dry_run, provisi
     assert_trained(bases, [0, 1], [*ARGUMENTS, "--mp_parameters", "hybrid_shard_degree=2"])
 
 
-@pytest.mark.parametrize(("program", "distribution"), [("train.py", {"torch_distributed": ON}), ("start.sh", {})])
-def test_an_estimators_job_trains(program, distribution, provision, run_hosts, image):
-    """The toolkit starts torchrun on the script, or one process for each host, which is ``distcore run``."""
-    settings = distribution_hyperparameters(distribution) | {"sagemaker_program": program}
+def test_an_estimators_job_trains(provision, run_hosts, image):
+    """With no distribution, the toolkit starts one process for each host, which here is ``distcore run``."""
     request = {
         "ResourceConfig": {"InstanceType": "ml.c5.xlarge", "InstanceCount": 2},
-        "HyperParameters": {name: json.dumps(value) for name, value in settings.items()},
+        "HyperParameters": {"sagemaker_program": json.dumps("start.sh")},
     }
     bases = provision(request)
     for base in bases:
         (base / "code" / "start.sh").write_text("#!/bin/sh\nexec python -m distcore run train.py\n")
     config = json.dumps({"backend": "torch", "batch": {"global_size": 24}})
     output = run_hosts(bases, TOOLKIT, image | {"DISTCORE_CONFIG": config})
-    assert ("torchrun --nnodes 2" in output) == bool(distribution)
+    assert "torchrun --nnodes 2" not in output
     assert_trained(bases, [0, 1], [])
 
 

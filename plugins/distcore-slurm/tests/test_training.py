@@ -30,10 +30,15 @@ runpy.run_path({example!r}, run_name="__main__")
 def test_every_backend_trains_through_submit(example, login, python_with):
     python, command = python_with(example.virtualenv), example.command(login.folder)
     job, process = login.submit("--nodes", 2, "-n", 1, "-c", example.config, *command, python=python)
-    outputs = [login.finish(process)]
+    processes = [process]
+    # Under plain srun these two make their frameworks' own variables, and MindSpore starts its scheduler. Both jobs
+    # run at once, since joining is mostly waiting.
+    if example in (PADDLE, MINDSPORE):
+        (folder := login.folder / "plain").mkdir()
+        config = {"DISTCORE_CONFIG": str(example.config)}
+        processes.append(login.start("srun", "-K", "-N2", python, *command, env=config, cwd=folder))
+    outputs = [login.finish(each) for each in processes]
     assert " NodeList=node[01-02]" in login.show(job)
-    if example in (PADDLE, MINDSPORE):  # which then make their frameworks' own variables, and MindSpore's scheduler
-        outputs.append(login.run("srun", "-K", "-N2", python, *command, env={"DISTCORE_CONFIG": str(example.config)}))
     example.assert_trained(outputs, python, login.folder)
 
 
