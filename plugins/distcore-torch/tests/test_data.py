@@ -65,6 +65,19 @@ def test_streams_of_different_lengths_end_together_and_resume(worlds, name, leng
     assert result["difference"] < EXACT
 
 
+def test_a_batch_that_the_collate_function_has_shortened_is_not_the_streams_last(worlds):
+    kept = [number for number in (*range(27), *range(100, 109)) if number % 5]
+    assert samples_of(worlds[2]["filtered"][0]["seen"]) == sorted(kept * 2)
+
+
+def test_an_empty_share_is_empty_whatever_the_collate_function_makes_of_a_sample(worlds):
+    assert worlds[2]["rows_of_two_views"] == [[12, 2], [12, 0]]
+
+
+def test_streams_that_are_read_at_the_same_time_keep_their_own_positions(worlds):
+    assert worlds[2]["streams_side_by_side"][0] == [[0, 20, 8], [6, 21, 8]]
+
+
 def test_a_streams_workers_resume_in_their_turn(worlds):
     assert worlds[2]["uneven with workers"][0]["seen"] == worlds[2]["workers, to the end"][0]["seen"]
 

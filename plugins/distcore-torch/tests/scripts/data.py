@@ -144,6 +144,38 @@ def an_epoch_a_call():
         return summary(engine, seen, counts=sorted(set(counts)))
 
 
+def without_multiples_of_five(samples):
+    return torch.utils.data.default_collate([each for each in samples if each[1] % 5])
+
+
+def two_views(samples):
+    return torch.utils.data.default_collate(samples * 2)
+
+
+def rows_of_two_views():
+    with strategy_for(0) as strategy:
+        return [len(rows) for rows, _ in new_engine(strategy).batches(Samples(13), collate_fn=two_views)]
+
+
+def streams_side_by_side():
+    """Two streams are read together, and a third one is read whole after each step. The job resumes after step 1."""
+    with strategy_for(0) as strategy:
+        seen, first = [], 100 * strategy.data_rank
+        for stop in (1, None):
+            engine = new_engine(strategy)
+            engine.load(ROOT / "side by side", missing_ok=True)
+            left = engine.batches(StatefulStream(range(first, first + 12)))
+            right = engine.batches(StatefulStream(range(first + 20, first + 26)), batch_size=None)
+            for (rows, numbers), (_, number) in zip(left, right, strict=False):
+                engine.step(rows)
+                validation = engine.batches(StatefulStream(range(first + 30, first + 38)))
+                seen.append([numbers[0].item(), number, sum(len(each) for _, each in validation)])
+                if engine.steps == stop:
+                    engine.save(ROOT / "side by side")
+                    break
+        return seen
+
+
 def rolled_back():
     with strategy_for() as strategy:
         engine, seen, has_gone_back = new_engine(strategy), [], False
@@ -229,6 +261,8 @@ FIRST = {
     "workers, to the end": partial(interrupted, "stream end", UNEVEN, 6, num_workers=2),
     **{f"by hand at stage {stage}": partial(by_hand, stage) for stage in (0, 3)},
     "one empty": partial(interrupted, "empty", partial(own_stream, StatefulStream, (0, 27)), 3),
+    "filtered": partial(interrupted, "filtered", UNEVEN, 1, collate_fn=without_multiples_of_five),
+    **{case.__name__: case for case in (rows_of_two_views, streams_side_by_side)},
     **{case.__name__: case for case in (an_epoch_a_call, rolled_back, with_dropout, messages, metrics)},
 }
 LATER = {"uneven elsewhere": lambda: toy.refusal(FIRST["uneven"])}
