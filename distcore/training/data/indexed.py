@@ -10,7 +10,7 @@ from distcore.errors import DistcoreError
 from distcore.training.data.order import IndexBatches
 from distcore.training.data.position import Item, Position
 from distcore.training.lockstep import AnyEngine
-from distcore.training.micro_batches import take_rows
+from distcore.training.micro_batches import count_rows, take_rows
 
 
 def read_indexed(engine: AnyEngine, dataset: object, order: IndexBatches, options: Mapping[str, Any]) -> Iterator[Item]:
@@ -31,6 +31,6 @@ def read_indexed(engine: AnyEngine, dataset: object, order: IndexBatches, option
         order.spans(), engine.indexed_loader(dataset, order, seed, **options), strict=True
     ):
         if not (rows := len(places[order.data_rank :: order.data_ranks])):
-            batch = take_rows(batch, slice(0, 0), 1, engine.is_tensor)
+            batch = take_rows(batch, slice(0, 0), count_rows(batch, engine.is_tensor), engine.is_tensor)
         after = Position(epoch + 1) if places.stop == order.size else Position(epoch, places.stop)
         yield Item(batch, rows, after, has_empty_shares=len(places) < order.data_ranks)

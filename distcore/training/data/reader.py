@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -58,7 +59,7 @@ class DataReader:
                     "and so starts at its beginning; use the same dataset, shuffle and seed to go on from there"
                 )
             self._positions[name] = item.after
-            self._other_world = None if name == _OWN_STREAM else self._other_world
+            self._other_world = None if name.startswith(_OWN_STREAM) else self._other_world
 
     def state(self) -> State:
         return {name: position._asdict() for name, position in self._positions.items()}
@@ -104,7 +105,7 @@ class DataReader:
                 options=options,
             )
             name = f"one stream in batches of {stream.batch_size}" if is_split else _OWN_STREAM
-            return self._iterate(name, epochs, stream.read)
+            return self._iterate(f"{name}, with seed {seed}" if seed else name, epochs, stream.read)
 
         def read(start: Position, end_epoch: int) -> Iterator[Item]:
             order = IndexBatches(
@@ -128,6 +129,7 @@ class DataReader:
         if self._is_evaluating:
             yield from (item.batch for item in read(Position(), epochs))
             return
+        name = self._unused_name(name)
         end_epoch, iteration = self._epochs_covered.get(name, 0) + epochs, object()
         loads = None
         try:
@@ -149,10 +151,16 @@ class DataReader:
             if self._positions[name].epoch < end_epoch:
                 self._positions[name] = Position(end_epoch)
 
+    def _unused_name(self, description: str) -> str:
+        """Datasets that are read at the same time, as by ``zip`` or a nested loop, need positions of their own."""
+        in_use = {name for name, _ in self._held.values()}
+        names = itertools.chain([description], (f"{description} (number {number})" for number in itertools.count(2)))
+        return next(name for name in names if name not in in_use)
+
     def _start_of(self, name: str, end_epoch: int) -> Position:
         start, data_ranks = self._positions.get(name, Position()), self._engine.strategy.plan.layout.size("data")
         is_under_way = start.epoch < end_epoch and (start.offset or start.is_exhausted)
-        if name == _OWN_STREAM and is_under_way and self._other_world:
+        if name.startswith(_OWN_STREAM) and is_under_way and self._other_world:
             raise DistcoreError(
                 f"the checkpoint holds the positions of {self._other_world} streams, one for each data rank, and "
                 f"this job has {data_ranks} data ranks; resume with {self._other_world}. "

@@ -81,8 +81,11 @@ class Stream:
                 f"the stream is read again up to batch {start.offset} to resume; to avoid that, give it "
                 "state_dict() and load_state_dict()" + (", and read it without workers" if workers else "")
             )
-        batches = loader if is_restored else itertools.islice(loader, start.offset, None)
-        for offset, batch in enumerate(batches, start.offset + 1):
+        batches = itertools.islice(loader, 0 if is_restored else start.offset, None)
+        read_ahead: list[Any] = []
+        for offset in itertools.count(start.offset + 1):
+            if (batch := read_ahead.pop() if read_ahead else next(batches, None)) is None:
+                return
             rows = count_rows(batch, engine.is_tensor)
             is_short = rows < (self.batch_size or 0)
             if is_short and self.drop_last:
@@ -91,8 +94,11 @@ class Stream:
                 share = slice(data_rank, None, engine.strategy.plan.layout.size("data"))
                 batch = take_rows(batch, share, rows, engine.is_tensor)
             state = copy.deepcopy(owner.state_dict()) if is_stateful else None
-            # To end a short batch the loader has run the stream out, which may have reset the stream's state.
-            yield batch, Position(start.epoch, offset, state, workers, is_exhausted=is_short and not workers)
+            # If a short batch is the last, the loader has run the stream out, which may have reset the stream's state.
+            # But a collate function that drops or packs samples also makes short batches, so look for another.
+            may_be_last = is_short and not workers
+            read_ahead += itertools.islice(batches, 1) if may_be_last else ()
+            yield batch, Position(start.epoch, offset, state, workers, is_exhausted=may_be_last and not read_ahead)
 
     def _warn_if_ranks_read_the_same(self, batch: object) -> None:
         strategy = self.engine.strategy

@@ -161,7 +161,7 @@ class MindSporeStrategy(distcore.Strategy):
         if parallel_mode(self.plan) in REPLICATED:
             replicated = {name: each for name, each in model.parameters_and_names() if not each.layerwise_parallel}
             collectives.copy_from_main(self, replicated)
-        return build_step(self.plan, model, optimizer), optimizer
+        return build_step(self, model, optimizer), optimizer
 
     def auto_parallel(self, cell: nn.Cell) -> AutoParallel:
         """``cell`` inside a ``mindspore.parallel.AutoParallel`` that has the settings of ``native``."""

@@ -17,7 +17,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 import distcore
 from distcore_mindspore.cluster import collectives
-from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers
+from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers, update
 from distcore_mindspore.engine.execution import Execution
 from distcore_mindspore.engine.surprises import Surprises, is_batch_norm
 from distcore_mindspore.keywords import passes_per_step
@@ -133,13 +133,9 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         with self._execution.eager(), self._memory.restored():
             averaged = self._average(gradients or [ops.zeros_like(each) for each in self._trained_parameters()])
             scale /= self.losses.scale
-            norm = scale * float(ops.stack([ops.square(each.float()).sum() for each in averaged]).sum().sqrt())
+            norm = scale * update.global_norm_as_float(averaged)
             self._loss_scale.update(has_overflowed=not math.isfinite(norm))
-            if math.isfinite(norm):
-                limit = self.strategy.plan.gradient_clipping
-                if limit is not None and norm > limit:
-                    scale *= limit / norm
-                self.optimizer(averaged if scale == 1 else tuple(each * scale for each in averaged))
+            update.apply_update(self.optimizer, averaged, scale, norm, self.strategy.plan.gradient_clipping)
         return norm
 
     def _average(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:

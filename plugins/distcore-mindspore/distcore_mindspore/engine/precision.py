@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import mindspore
-from mindspore import amp, nn
+from mindspore import Parameter, amp, nn
+
+import distcore
 
 Forward = TypeVar("Forward", bound=Callable[..., object])
 _HALF_TYPES = {"bf16": mindspore.bfloat16, "fp16": mindspore.float16}
@@ -27,6 +29,16 @@ def keep_master_weights(model: nn.Cell, precision: str) -> None:
     for parameter in model.get_parameters():
         if parameter.dtype in _HALF_TYPES.values() and (parameter.requires_grad or precision == "fp32"):
             parameter.set_dtype(mindspore.float32)
+
+
+def require_master_weights(trained: Iterable[Parameter], precision: str) -> None:
+    """Once an optimizer has made its state in their type, it is too late to convert the weights."""
+    for parameter in trained:
+        if parameter.dtype in _HALF_TYPES.values() and precision == "fp32":
+            raise distcore.DistcoreError(
+                f"{parameter.name} is in {parameter.dtype}, which rounds most updates away, although the precision is "
+                "fp32; call set_dtype(mindspore.float32) on it before you make the optimizer, or use strategy.engine()"
+            )
 
 
 class LossScale:

@@ -1,7 +1,7 @@
-"""The cell that ``prepare()`` gives.
+"""The cell that ``prepare()`` returns.
 
-MindSpore must be able to compile a whole update, for the sharded modes and for ``Model``. The Engine's step cannot be
-compiled, so this one is put together from MindSpore's own training cells.
+The sharded modes and ``mindspore.Model`` need a whole step that MindSpore can compile, which the Engine's is not. So
+this is one of MindSpore's own training cells, with the Engine's update wherever that can be used.
 """
 
 # MindSpore builds its lists of exports at run time, so mypy cannot see its operators.
@@ -10,43 +10,66 @@ compiled, so this one is put together from MindSpore's own training cells.
 from __future__ import annotations
 
 import mindspore
-from mindspore import Tensor, amp, nn, ops
+from mindspore import Parameter, Tensor, amp, nn, ops
 
 import distcore
-from distcore_mindspore.engine.precision import in_precision
+from distcore_mindspore.engine import precision
+from distcore_mindspore.engine.update import Gradients, apply_update, global_norm
 from distcore_mindspore.keywords import SHARDED, parallel_mode, passes_per_step
 
 
-def build_step(plan: distcore.Plan, model: nn.Cell, optimizer: nn.Cell) -> nn.TrainOneStepCell:
+def build_step(strategy: distcore.Strategy, model: nn.Cell, optimizer: nn.Cell) -> nn.TrainOneStepCell:
+    plan = strategy.plan
     passes, is_sharded = passes_per_step(plan), parallel_mode(plan) in SHARDED
+    precision.require_master_weights(optimizer.parameters, plan.precision)
     if plan.parallel.pipeline_stage > 1:
         model = nn.PipelineCell(model, passes)
     elif passes > 1 and is_sharded:
         model = nn.GradAccumulationCell(model, passes)
-    model = in_precision(model, plan.precision)
+    model = precision.in_precision(model, plan.precision)
 
     step: nn.TrainOneStepCell
-    if passes > 1 and not is_sharded:
-        step = AccumulatingStep(model, optimizer, passes)
-    else:
+    if is_sharded or plan.precision == "fp16":
         scaling = amp.DynamicLossScaleManager() if plan.precision == "fp16" else None
         step = amp.build_train_network(model, optimizer, loss_scale_manager=scaling)
-    if plan.gradient_clipping is not None:
-        step.optimizer = Clipping(optimizer, plan.gradient_clipping)
+        if plan.gradient_clipping is not None:
+            step.optimizer = Clipping(optimizer, plan.gradient_clipping)
+    else:
+        step = ReplicatedStep(strategy, model, optimizer)
     step.set_train()
     return step
 
 
-class AccumulatingStep(nn.TrainOneStepCell):
-    """MindSpore's GradAccumulationCell needs the sharding compiler: in any other mode, its gradients are zero."""
+class ReplicatedStep(nn.TrainOneStepCell):
+    """It runs the micro-batches itself, since outside the sharded modes GradAccumulationCell's gradients are zero."""
 
-    def __init__(self, network: nn.Cell, optimizer: nn.Cell, passes: int) -> None:
+    def __init__(self, strategy: distcore.Strategy, network: nn.Cell, optimizer: nn.Cell) -> None:
         super().__init__(network, optimizer)
-        self.passes = passes
+        self.passes, self.max_norm = passes_per_step(strategy.plan), strategy.plan.gradient_clipping
         self.differentiate = mindspore.value_and_grad(network, None, self.weights)
         self.map_pairs = ops.HyperMap()
+        self.grad_norm = Parameter(Tensor(0.0, mindspore.float32), "distcore_grad_norm", requires_grad=False)
+        self._updates, self._steps = distcore.UpdateLog(strategy), 0
+
+    def __call__(self, *inputs: object, **keywords: object) -> object:
+        """Report a skipped update, which compiled code cannot do."""
+        loss = super().__call__(*inputs, **keywords)
+        self._steps += 1
+        self._updates.add(self._steps, float(self.grad_norm))
+        return loss
 
     def construct(self, *inputs: Tensor) -> Tensor:
+        loss, gradients = self.differentiate(*inputs) if self.passes == 1 else self.accumulate(inputs)
+        gradients = self.grad_reducer(gradients)
+        if self.use_graceful_exit:
+            gradients = self.graceful_exit.exit_by_request(gradients, self.init_param, self.exit_param)
+        norm = global_norm(gradients) / self.passes
+        ops.assign(self.grad_norm, norm)
+        apply_update(self.optimizer, gradients, 1 / self.passes, norm, self.max_norm)
+        return loss  # type: ignore[no-any-return]
+
+    def accumulate(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
+        """The mean of the micro-batches' losses, and the sum of their gradients."""
         if inputs[0].shape[0] % self.passes != 0:
             raise ValueError(f"a batch of {inputs[0].shape[0]} does not split into {self.passes} micro-batches")
         size = inputs[0].shape[0] // self.passes
@@ -54,8 +77,7 @@ class AccumulatingStep(nn.TrainOneStepCell):
         for index in range(1, self.passes):
             part, more = self.differentiate(*[each[index * size : (index + 1) * size] for each in inputs])
             loss, gradients = loss + part, self.map_pairs(ops.add, gradients, more)
-        gradients = self.grad_reducer(tuple([gradient / self.passes for gradient in gradients]))
-        return ops.depend(loss / self.passes, self.optimizer(gradients))  # type: ignore[no-any-return]
+        return loss / self.passes, gradients
 
 
 class Clipping(nn.Cell):
@@ -66,5 +88,5 @@ class Clipping(nn.Cell):
         self.optimizer = optimizer
         self.norm = norm
 
-    def construct(self, gradients: tuple[Tensor, ...]) -> object:
+    def construct(self, gradients: Gradients) -> object:
         return self.optimizer(ops.clip_by_global_norm(gradients, self.norm))

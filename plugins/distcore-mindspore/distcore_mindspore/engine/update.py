@@ -1,0 +1,39 @@
+"""Clip and apply gradients, unless they are not finite. The Engine runs this eagerly, and ``prepare()`` compiles it."""
+
+# MindSpore builds its lists of exports at run time, so mypy cannot see its operators.
+# mypy: disable-error-code="attr-defined"
+
+from __future__ import annotations
+
+import math
+
+import mindspore
+import numpy
+from mindspore import Tensor, nn, ops
+
+Gradients = tuple[Tensor, ...]
+
+
+def global_norm(gradients: Gradients) -> Tensor:
+    norm: Tensor = ops.stack([ops.square(each.float()).sum() for each in gradients]).sum().sqrt()
+    return norm
+
+
+def global_norm_as_float(gradients: Gradients) -> float:
+    """On a CPU, NumPy reads the same memory many times faster than MindSpore's kernels do."""
+    if mindspore.get_context("device_target") != "CPU":
+        return float(global_norm(gradients))
+    return math.sqrt(sum(float(numpy.vdot(array, array)) for array in map(Tensor.asnumpy, gradients)))
+
+
+def apply_update(
+    optimizer: nn.Cell, gradients: Gradients, scale: Tensor | float, norm: Tensor | float, max_norm: float | None
+) -> None:
+    """Apply ``gradients`` times ``scale``. ``norm`` is the norm of that product."""
+    if norm < math.inf:
+        if max_norm is not None:
+            # The compiler gets the built-in max() of a tensor and a number wrong, with no error.
+            scale = scale * max_norm / (ops.maximum if isinstance(norm, Tensor) else max)(norm, max_norm)
+        if isinstance(scale, Tensor) or scale != 1:
+            gradients = tuple([(each * scale).astype(each.dtype) for each in gradients])
+        optimizer(gradients)
