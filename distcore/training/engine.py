@@ -82,7 +82,7 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         return self._data.batches(dataset, _at_least(0, "epochs", epochs), shuffle, seed, loader_options)
 
     def step(self, *batch: object) -> float:
-        """Train on this data rank's share of a global batch, and give the global loss."""
+        """Train on this data rank's share of a global batch, and return the global loss."""
         self._require_optimizer("step()")
         self._timer.begin_step()
         plan, whole = self.strategy.plan, MicroBatch(batch, count_rows(batch, self.is_tensor))
@@ -119,7 +119,7 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         self.add_gradients(self.losses.count(loss))
 
     def update(self) -> float:
-        """Clip and apply the gradients that ``backward`` has added, step the scheduler, and give the global loss."""
+        """Clip and apply the gradients that ``backward`` has added, step the scheduler, and return the global loss."""
         if not self.losses and self.strategy.plan.parallel.pipeline_stage == 1:
             raise DistcoreError("update() has no gradient to apply; call backward(loss) first")
         return self._update_weights()
@@ -215,7 +215,7 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
     def load(
         self, path: str | os.PathLike[str], missing_ok: bool = False, *, merge: Callable[[list[Any]], Any] | None = None
     ) -> Any:
-        """Resume from ``path``, and give this rank's ``extra``; None where there is nothing and ``missing_ok``.
+        """Resume from ``path``, and return this rank's ``extra``; None where there is nothing and ``missing_ok``.
 
         Under another layout, extras that differ between ranks need ``merge``, from the list of them to one.
         """
@@ -238,7 +238,7 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         return record["extra"]
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights to ``path`` in the framework's usual format, and give what was written."""
+        """Write the weights to ``path`` in the framework's usual format, and return what was written."""
         with rank.activity("exporting"), self._timer.paused():
             return self.write_export(Path(path))
 

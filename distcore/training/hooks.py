@@ -33,7 +33,7 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
 
     #: The user's model, under its own names.
     model: Model
-    #: What ``make_optimizer`` gave; None in an Engine that is for inference only.
+    #: What ``make_optimizer`` returned; None in an Engine that is for inference only.
     optimizer: Optimizer | None = None
     #: The learning rate scheduler, if there is one.
     scheduler: Any = None
@@ -96,13 +96,13 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
 
     @abstractmethod
     def apply_gradients(self, scale: float) -> float:
-        """Multiply the gradients by ``scale``, clip, apply and clear them, and give their norm before clipping.
+        """Multiply the gradients by ``scale``, clip, apply and clear them, and return their norm before clipping.
 
         Where the norm is not finite, every rank must leave the weights and the optimizer as they were.
         """
 
     def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
-        """Apply the gradients. Give the global batch's summed loss, its weight, its samples, and the gradient's norm.
+        """Apply the gradients. Return the global batch's summed loss, weight and samples, and the gradient's norm.
 
         Override it to keep the host from waiting for the device. A norm that is not a float is converted only when it
         is needed, by which time the scheduler has stepped: the conversion must undo that if the update was skipped.
@@ -138,7 +138,7 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
 
     @abstractmethod
     def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
-        """The framework's loader, which gives one collated batch for each list in ``indices``, in order.
+        """The framework's loader, which yields one collated batch for each list in ``indices``, in order.
 
         ``seed`` is for its workers. It must not draw from a global generator, or a resumed job would differ.
         """
@@ -153,7 +153,7 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
     def write_state(self, folder: Path) -> Iterable[Path] | None:
         """Write the model, the optimizer and any loss scale into an empty folder that all ranks share.
 
-        It may give the files that this rank wrote, which this rank then checksums. The ranks share out any others.
+        It may return the files that this rank wrote, so that this rank checksums them. The ranks divide up the rest.
         """
 
     def start_writing_state(self, folder: Path) -> BackgroundWrite | None:
@@ -170,14 +170,14 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
 
     @abstractmethod
     def write_export(self, path: Path) -> Path:
-        """Write the weights for use without distcore, and give the file or folder. Every rank calls it."""
+        """Write the weights for use without distcore, and return the file or folder. Every rank calls it."""
 
     def scheduler_state(self) -> object:
         """What to save of ``scheduler``, which is not None."""
         return self.scheduler.state_dict()
 
     def restore_scheduler(self, state: Any) -> None:
-        """Restore what ``scheduler_state`` gave. It is called after ``read_state``."""
+        """Restore what ``scheduler_state`` returned. It is called after ``read_state``."""
         self.scheduler.load_state_dict(state)
 
     def random_generators(self) -> Mapping[str, RandomGenerator]:

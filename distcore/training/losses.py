@@ -31,7 +31,7 @@ class Term:
 
 
 class Losses(Generic[Tensor]):
-    """Calls the loss function for an Engine, and weighs what it gives.
+    """Calls the loss function for an Engine, and weighs what it returns.
 
     The weight of a step is known only after its last forward pass. So each sum is divided by the weight that is
     ``expected``, which keeps gradients in their usual range, and the update makes up the difference.
@@ -61,7 +61,7 @@ class Losses(Generic[Tensor]):
         return self.count(self._call(model, micro), micro)
 
     def count(self, result: Any, micro: MicroBatch | None = None) -> Tensor:
-        """Record a mean or ``(sum, weight)``, and give the tensor to call backward on."""
+        """Record a mean or ``(sum, weight)``, and return the tensor to call backward on."""
         engine: EngineHooks[Any, Any, Any] = self._engine
         if self._predictions is not None:
             if micro and not micro.is_filler:
@@ -110,15 +110,15 @@ class Losses(Generic[Tensor]):
         raise DistcoreError(_ONCE)
 
     def of_output(self, model: object, output: object, micro: MicroBatch) -> Tensor:
-        """For a pipeline's last stage: like ``of``, where calling the model gives ``output``."""
+        """For a pipeline's last stage: like ``of``, where calling the model returns ``output``."""
         outputs = [output]
 
-        def give(*arguments: object, **keywords: object) -> object:
+        def return_output(*arguments: object, **keywords: object) -> object:
             if not outputs:
                 raise DistcoreError(_ONCE)
             return outputs.pop()
 
-        return self.of(_ModelProxy(model, give), micro)
+        return self.of(_ModelProxy(model, return_output), micro)
 
     @contextmanager
     def _predicting(self, function: Callable[..., object]) -> Iterator[dict[object, object]]:

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 class RandomGenerator:
     """How to save and restore one global random number generator."""
 
-    #: Gives the state as bytes, so that two ranks' states can be compared.
+    #: Returns the state as bytes, so that two ranks' states can be compared.
     get_state: Callable[[], bytes]
-    #: Restores what ``get_state`` gave.
+    #: Restores what ``get_state`` returned.
     set_state: Callable[[bytes], object]
     #: Starts a new stream from a 32-bit seed.
     seed: Callable[[int], object]

@@ -52,7 +52,7 @@ def first_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
     return None
 
 
-def share_out(sizes: Mapping[str, int], rank: int, ranks: int) -> list[str]:
+def divide_files(sizes: Mapping[str, int], rank: int, ranks: int) -> list[str]:
     """This rank's share of some files, about as large as any other rank's."""
     return sorted(sizes, key=lambda name: (-sizes[name], name))[rank::ranks]
 

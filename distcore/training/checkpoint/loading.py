@@ -59,7 +59,7 @@ def _verify(engine: AnyEngine, path: Path, index: Mapping[str, Any] | None) -> t
     _require_backend(save.manifest, engine.strategy.name)
     stored, environment = save.manifest.get("files", {}), engine.strategy.environment
     sizes = {name: int(checksum.partition(" ")[0]) for name, checksum in stored.items()}
-    own = checksums.share_out(sizes, environment.global_rank or 0, environment.world_size)
+    own = checksums.divide_files(sizes, environment.global_rank or 0, environment.world_size)
     return save, checksums.first_damage(path, {name: stored[name] for name in own})
 
 

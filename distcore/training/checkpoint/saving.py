@@ -33,7 +33,7 @@ class BackgroundWrite(Protocol):
     """State that a backend is writing while training goes on. Both methods are called from another thread."""
 
     def wait(self) -> Iterable[Path] | None:
-        """Wait for the writing, and give what ``write_state`` would, or raise its error."""
+        """Wait for the writing, and return what ``write_state`` would, or raise its error."""
 
     def all_gather(self, value: T) -> list[T]:
         """Like the Strategy's, over a group that training does not use."""
@@ -135,7 +135,9 @@ class _Saving:
             sizes = _file_sizes(folder, sums) if self.new else {}
         if sizes := ranks.all_gather(sizes)[0]:
             with together(ranks, self.action):
-                own_sums = checksums.flush_and_checksum(folder, checksums.share_out(sizes, self.rank, len(everyones)))
+                own_sums = checksums.flush_and_checksum(
+                    folder, checksums.divide_files(sizes, self.rank, len(everyones))
+                )
             sums |= {name: value for each in ranks.all_gather(own_sums) for name, value in each.items()}
         with together(ranks, self.action):
             if self.new:

@@ -17,7 +17,7 @@ _LOW_64_BITS = 2**64 - 1
 
 
 class Permutation:
-    """A shuffle of ``range(size)`` that gives any one element at once, so that no rank holds a list of the dataset.
+    """A shuffle of ``range(size)`` that computes any one element directly, so that no rank holds a list of the dataset.
 
     It is a Feistel network on a square grid that covers the range, applied again whenever it lands outside the range.
     """
@@ -50,7 +50,7 @@ class IndexBatches:
     data_rank: int
     data_ranks: int
     epochs: range
-    #: The samples of the first epoch that are behind us.
+    #: The samples of the first epoch that have already been trained on.
     offset: int
 
     def spans(self) -> Iterator[tuple[int, range]]:

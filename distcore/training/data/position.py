@@ -9,9 +9,9 @@ class Position(NamedTuple):
     """Checkpoints store it as a plain dict."""
 
     epoch: int = 0
-    #: What is behind us in this epoch: global samples of an indexed dataset, or this rank's batches of a stream.
+    #: What has been trained on in this epoch: global samples of an indexed dataset, or this rank's batches of a stream.
     offset: int = 0
-    #: What a stream's ``state_dict()`` gave; or, where it is read by workers, its loader's.
+    #: What a stream's ``state_dict()`` returned; or, where it is read by workers, its loader's.
     state: object = None
     #: The number of loader workers, on which the order of a stream's samples depends.
     workers: int = 0

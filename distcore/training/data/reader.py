@@ -1,4 +1,4 @@
-"""What ``engine.batches`` runs: it gives out batches, and keeps the position that training has reached."""
+"""What ``engine.batches`` runs: it yields batches, and keeps the position that training has reached."""
 
 from __future__ import annotations
 

@@ -149,7 +149,7 @@ class MindSporeStrategy(distcore.Strategy):
         return MindSporeEngine(self, model, make_optimizer, loss_fn)
 
     def prepare(self, model: nn.Cell, optimizer: nn.Cell) -> tuple[nn.TrainOneStepCell, nn.Cell]:
-        """A ``TrainOneStepCell`` for ``model``, a cell that gives the mean loss of its inputs; and the optimizer.
+        """A ``TrainOneStepCell`` for ``model``, a cell that returns the mean loss of its inputs; and the optimizer.
 
         One call of the cell is one update, with the plan's micro-batches, precision and clipping.
         """

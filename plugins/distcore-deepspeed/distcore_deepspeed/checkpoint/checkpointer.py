@@ -116,7 +116,7 @@ class Checkpointer:
         return distcore_torch.match_by_members(members, saved.members)
 
     def restore(self, saved: SavedState) -> list[int]:
-        """Copy the save into the engine, and give the index of the saved group for each of the optimizer's."""
+        """Copy the save into the engine, and return the index of the saved group for each of the optimizer's."""
         model, local = self.engine.model, set(self.native.module.parameters())
         states = {each: saved.parameters[plain_name(name)] for name, each in model.named_parameters() if each in local}
         if self.shards:

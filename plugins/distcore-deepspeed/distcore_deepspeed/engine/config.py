@@ -37,7 +37,7 @@ def engine_config(plan: distcore.Plan, given: dict[str, Any]) -> dict[str, Any]:
     if config.get("gradient_allreduce_op", "mean") == "sum":
         refuse("deepspeed.config.gradient_allreduce_op", "the Engine weighs each rank's gradient itself", direct)
     if config.pop("optimizer", None) is not None:
-        _warn("deepspeed.config.optimizer is not applied, since make_optimizer gives the optimizer")
+        _warn("deepspeed.config.optimizer is not applied, since make_optimizer returns the optimizer")
     if plan.parallel.zero_stage < 2 and config[ZERO].pop("overlap_comm", None) is True:
         _warn(f"deepspeed.config.{ZERO}.overlap_comm is not applied by the Engine below ZeRO stage 2")
     if "scheduler" in config and (unset := list(settings.automatic_keys(config["scheduler"]))):

@@ -201,6 +201,6 @@ def _other_stage(value: object) -> None:
 
 def _sendable(value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
-        raise distcore.DistcoreError(f"a pipeline stage must give tensors, but one gave {type(value).__name__}")
+        raise distcore.DistcoreError(f"a pipeline stage must return tensors, but one returned {type(value).__name__}")
     value = value.contiguous()
     return value.detach().requires_grad_() if value.is_floating_point() and not value.requires_grad else value

@@ -29,7 +29,7 @@ from distcore_deepspeed.internals.slices import Master, is_on_nvme
 class DeepSpeedEngine(distcore_torch.Engine):
     """An Engine on DeepSpeed's. It needs a strategy that has called ``prepare_runtime``."""
 
-    #: What ``deepspeed.initialize`` gave. It is replaced when parameters are thawed or added to the optimizer.
+    #: What ``deepspeed.initialize`` returned. It is replaced when parameters are thawed or added to the optimizer.
     native: deepspeed.DeepSpeedEngine
     _guard: ZeroGuard | None = None
     _groups: Groups | None = None
@@ -58,7 +58,7 @@ class DeepSpeedEngine(distcore_torch.Engine):
             self._shards = Shards(self.native) if self.strategy.plan.parallel.zero_stage == 3 else None
         else:
             if self.scheduler is not None and "scheduler" in self._config:
-                refuse("deepspeed.config.scheduler", "make_optimizer gives a scheduler as well", "remove one of them")
+                refuse("deepspeed.config.scheduler", "make_optimizer returns a scheduler as well", "remove one of them")
             self._groups = Groups(optimizer, self._names)
             if not (trainable := self._groups.find_new()):
                 message = "its optimizer has nothing to train"
@@ -83,7 +83,7 @@ class DeepSpeedEngine(distcore_torch.Engine):
         self._has_run_without_gradients = not torch.is_grad_enabled()
 
     def _place(self) -> nn.Module:
-        """Place ``self.model``'s weights, and give the module for ``deepspeed.initialize``."""
+        """Place ``self.model``'s weights, and return the module for ``deepspeed.initialize``."""
         placing.place(self.strategy, self.model, self._config, self._dtype)
         return self.model
 

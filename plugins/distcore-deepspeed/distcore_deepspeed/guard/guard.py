@@ -24,7 +24,7 @@ _NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
 
 
 class ZeroGuard:
-    """Corrects what ``deepspeed.initialize`` gave for a model and an optimizer. Make it on every rank, right away.
+    """Corrects what ``deepspeed.initialize`` returned for a model and an optimizer. Make it on every rank, right away.
 
     From then on, ranks may use different parameters; a parameter with no gradient is left as it is; edits of the
     weights between steps are kept; and under ZeRO a step whose gradient is not finite is skipped.

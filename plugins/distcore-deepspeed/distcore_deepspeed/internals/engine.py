@@ -99,7 +99,7 @@ def measured_norm(engine: deepspeed.DeepSpeedEngine) -> float:
 
 
 def replace_update(engine: deepspeed.DeepSpeedEngine, update: Callable[..., None]) -> Callable[..., None]:
-    """Have ``update`` called in place of the part of a step that follows the reduction, and give that part."""
+    """Have ``update`` called in place of the part of a step that follows the reduction, and return that part."""
     original: Callable[..., None] = engine._take_model_step
     vars(engine)["_take_model_step"] = update
     return original

@@ -44,7 +44,7 @@ def timeout_variables(seconds: float | None) -> dict[str, str]:
 
 
 def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
-    """Join the cluster, unless this process is in it already, and give the rank that MindSpore has for it."""
+    """Join the cluster, unless this process is in it already, and return the rank that MindSpore has for it."""
     from mindspore import communication
 
     if not communication.GlobalComm.INITED:

@@ -33,7 +33,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
     def build(self, model: nn.Cell | Callable[[], nn.Cell], make_optimizer: MakeOptimizer | None) -> None:
         self.model = model if isinstance(model, nn.Cell) else model()
         if not isinstance(self.model, nn.Cell):
-            _refuse("model", f"it gave {type(self.model).__name__}", "return an nn.Cell")
+            _refuse("model", f"it returned {type(self.model).__name__}", "return an nn.Cell")
         for name, parameter in self.model.parameters_and_names():
             if parameter.layerwise_parallel:
                 message = f"{name} is layerwise_parallel, and the Engine keeps the same weights on every rank"
@@ -61,7 +61,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(optimizer, nn.Cell) or not hasattr(optimizer, "parameters"):
             hint = "return an optimizer, or (optimizer, scheduler)"
-            _refuse("make_optimizer", f"it gave {type(made).__name__}", hint)
+            _refuse("make_optimizer", f"it returned {type(made).__name__}", hint)
         if self.scheduler is not None and not hasattr(self.scheduler, "step"):
             hint = "pass a LearningRateSchedule to the optimizer as its learning_rate, and return only the optimizer"
             _refuse("make_optimizer", f"its scheduler, a {type(self.scheduler).__name__}, has no step()", hint)

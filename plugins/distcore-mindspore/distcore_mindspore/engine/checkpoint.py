@@ -4,7 +4,7 @@
 
     model.ckpt       the tensors of the model's ``state_dict()``
     optimizer.ckpt   the optimizer's tensors, named after the parameters that they belong to
-    other.pickle     this layout's version, the loss scale, and what the model's ``get_extra_state`` gave
+    other.pickle     this layout's version, the loss scale, and what the model's ``get_extra_state`` returned
 """
 
 from __future__ import annotations

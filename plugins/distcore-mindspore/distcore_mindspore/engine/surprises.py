@@ -19,7 +19,7 @@ def is_batch_norm(cell: nn.Cell) -> bool:
 
 
 class Surprises:
-    """Gives the messages of warnings, for a job whose global batch is split into ``parts`` micro-batches."""
+    """Yields warning messages, for a job whose global batch is split into ``parts`` micro-batches."""
 
     def __init__(self, parts: int) -> None:
         self._parts = parts
@@ -37,7 +37,7 @@ class Surprises:
             )
 
     def in_loss(self, loss: object, batch: Sequence[Tensor]) -> Iterator[str]:
-        """``loss`` is what the loss function gave for the tensors in ``batch``."""
+        """``loss`` is what the loss function returned for the tensors in ``batch``."""
         if not self._left_to_read or not isinstance(loss, Tensor):
             return
         self._left_to_read -= 1
@@ -47,7 +47,7 @@ class Surprises:
                 lengths.update((tensor.asnumpy() == _IGNORED_LABEL).reshape(len(tensor), -1).sum(1).tolist())
         if any(len(lengths) > 1 for lengths in self._padding_lengths.values()):
             yield (
-                f"loss_fn gives a mean, but the samples have different numbers of ignored labels ({_IGNORED_LABEL}), "
+                f"loss_fn returns a mean, but the samples have different numbers of ignored labels ({_IGNORED_LABEL}), "
                 "so the result depends on the micro-batch size and the number of ranks; "
                 "return (sum of the losses, number of labels that count) instead"
             )
