@@ -1,5 +1,6 @@
 """A step of MindSpore's Engine beside a hand-written one, in one process. An argument sets the number of rounds."""
 
+import itertools
 import sys
 import time
 from collections.abc import Callable
@@ -26,7 +27,7 @@ def loss_fn(model: nn.Cell, inputs: Tensor) -> Tensor:
     return ops.mse_loss(model(inputs), inputs)
 
 
-def hand_written() -> Callable[[Tensor], float]:
+def hand_written(max_norm: float | None) -> Callable[[Tensor], float]:
     model = make_model().set_train()
     optimizer = make_optimizer(model)
 
@@ -37,7 +38,7 @@ def hand_written() -> Callable[[Tensor], float]:
 
     def step(inputs: Tensor) -> float:
         loss, gradients = differentiate(inputs)
-        optimizer(gradients)
+        optimizer(ops.clip_by_global_norm(gradients, max_norm) if max_norm else gradients)
         return float(loss)
 
     return step
@@ -57,11 +58,13 @@ def timer(step: Callable[[Tensor], float]) -> Callable[[], list[float]]:
 
 def main(rounds: int) -> None:
     rows = []
-    for mode in ("pynative", "graph"):
-        with distcore.get_strategy("mindspore", {"mindspore.mode": mode}) as strategy:
+    for mode, max_norm in itertools.product(("pynative", "graph"), (None, 0.01)):
+        with distcore.get_strategy("mindspore", {"mindspore.mode": mode, "gradient_clipping": max_norm}) as strategy:
             engine = strategy.engine(make_model, make_optimizer, loss_fn)
-            (plain,), (ours,) = medians({"plain": timer(hand_written()), "engine": timer(engine.step)}, rounds).values()
-        rows.append([mode, f"{plain * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{ours / plain - 1:+.1%}"])
+            sides = {"plain": timer(hand_written(max_norm)), "engine": timer(engine.step)}
+            (plain,), (ours,) = medians(sides, rounds).values()
+        name = f"{mode}, clipped" if max_norm else mode
+        rows.append([name, f"{plain * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{ours / plain - 1:+.1%}"])
     print_table(["Mode", "Hand-written", "Engine", "Difference"], rows)
 
 
