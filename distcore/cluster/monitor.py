@@ -59,8 +59,8 @@ class Monitor:
         self._debugging_at = self._compiling_at = 0.0
         self._has_seen_pending_collective = False
         self._recent_lines: collections.deque[tuple[int, int]] = collections.deque(maxlen=50)
-        self._has_saved_exception = False
-        self._warned_launcher_at = 0.0
+        self._is_handling_exception = False
+        self._announced_at: float | None = None
         self._survived_exception_id = 0
         self._exit_code = 0
         self._exiting_since: float | None = None
@@ -84,31 +84,36 @@ class Monitor:
             self._exit_code = error.code if isinstance(error.code, int) else 1
 
     def made_progress(self, being_handled: BaseException | None) -> None:
-        """An exception under which the rank makes progress, as in a loop inside an ``except`` block, is no failure."""
+        """A rank that makes progress has recovered from its exception, even if it is still in the ``except`` block."""
         self._survived_exception_id = id(being_handled)
-        if self._has_saved_exception:
-            self.forget_exception()
+        if self._announced_at is not None:
+            self._announced_at = None
+            self.stop_handling_exception()
+            with contextlib.suppress(OSError):
+                os.remove(self._files.exception)
+            self._notify("recovered")
 
-    def save_exception(self, error: BaseException | None) -> bool:
-        """Save the traceback of an exception that is being handled. Return whether it is the first to be saved."""
+    def announce_exception(self, error: BaseException | None) -> bool:
+        """Tell the launcher of an exception that is being handled. Return whether it is the outermost one.
+
+        Only the outermost one's traceback is saved, since those that are raised while handling it are its consequences.
+        """
         is_clean_exit = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
         if error is None or is_clean_exit or id(error) == self._survived_exception_id:
             return False
-        if is_first := not self._has_saved_exception:
-            self._has_saved_exception = True
+        if self._announced_at is None or time.monotonic() - self._announced_at > 1:
+            self._announced_at = time.monotonic()
+            self._notify("failing")
+        if is_outermost := not self._is_handling_exception:
+            self._is_handling_exception = True
             _replace_file(self._files.exception, "".join(traceback.format_exception(error)))
             self._write()
-        if time.monotonic() - self._warned_launcher_at > 1:
-            self._warned_launcher_at = time.monotonic()
-            self._notify("failing")
-        return is_first
+        return is_outermost
 
-    def forget_exception(self) -> None:
-        if self._has_saved_exception:
-            self._has_saved_exception = False
-            with contextlib.suppress(OSError):
-                os.remove(self._files.exception)
-            self._write()
+    def stop_handling_exception(self) -> None:
+        """The traceback stays, in case the rank goes on to exit and is ended before it can print it."""
+        self._is_handling_exception = False
+        self._write()
 
     def _run(self) -> None:
         requests = select.poll()
@@ -138,7 +143,7 @@ class Monitor:
         if self._collective(frames):
             self._waiting += 1
             self._recent_lines.append((0, 0))
-            self.save_exception(_exception_being_handled(self._training_thread))
+            self.announce_exception(_exception_being_handled(self._training_thread))
         elif frames:
             self._recent_lines.append((id(frames[0].f_code), frames[0].f_lasti))
             # A backend with no record of its collectives may be waiting whenever the rank is inside the framework.
@@ -188,7 +193,7 @@ class Monitor:
 
     def _write(self) -> None:
         ids, times = (os.getpid(), self._thread.native_id), (self._debugging_at, self._compiling_at)
-        data = SAMPLES.pack(*ids, self._taken, self._waiting, *times, self._has_saved_exception)
+        data = SAMPLES.pack(*ids, self._taken, self._waiting, *times, self._is_handling_exception)
         with contextlib.suppress(OSError):
             os.pwrite(self._record, data, PROGRESS.size)
 

@@ -6,10 +6,13 @@ Reports only help the launcher to explain what happens, so a report that cannot 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ PROCESS = "DISTCORE_PROCESS"
 JOIN_TIMEOUT = "DISTCORE_JOIN_TIMEOUT"
 DEFAULT_JOIN_TIMEOUT = 600.0
 
-Event = Literal["joining", "joined", "reporting", "stopping", "failing", "cannot exit", "spent"]
+Event = Literal["joining", "joined", "reporting", "stopping", "failing", "recovered", "exiting", "cannot exit", "spent"]
 
 _reporter: Reporter | None = None
 _is_forked_helper = False
@@ -31,7 +34,7 @@ _is_forked_helper = False
 def notify(event: Event, detail: str = "") -> None:
     """Send an event to the launcher."""
     with contextlib.suppress(KeyError, OSError):
-        line = "\t".join([event, os.environ[PROCESS], " ".join(detail[:400].split())])
+        line = "\t".join([event, os.environ[PROCESS], str(time.time()), " ".join(detail[:400].split())])
         pipe = os.open(os.environ[EVENTS], os.O_WRONLY | os.O_NONBLOCK)
         try:
             os.write(pipe, f"{line}\n".encode(errors="replace"))
@@ -53,11 +56,21 @@ def reporter() -> Reporter | None:
         with contextlib.suppress(OSError):
             _reporter = Reporter(directory, os.environ[PROCESS], notify)
             os.register_at_fork(after_in_child=_stop_reporting)
+            sys.excepthook = functools.partial(_report_uncaught, sys.excepthook)
     return _reporter
 
 
+def _report_uncaught(
+    excepthook: Callable[..., object], kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """For a script that has no ``with strategy:``, this is the first chance to tell the launcher of its failure."""
+    if _reporter and error is getattr(sys, "last_value", None):  # a script may also call the hook just to print
+        _reporter.uncaught(error)
+    excepthook(kind, error, traceback)
+
+
 def _stop_reporting() -> None:
-    """A forked helper, such as a data loader's worker, does not speak for the rank."""
+    """A forked helper, such as a data loader's worker, must not report in the rank's name."""
     global _reporter, _is_forked_helper
     _reporter, _is_forked_helper = None, True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
@@ -41,6 +42,12 @@ class Reporter:
         self._phase = Phase.LEFT
         self._write()
 
+    def uncaught(self, error: BaseException) -> None:
+        """Python is about to print this exception and exit, which may take long or never finish."""
+        if self._monitor.announce_exception(error):
+            self._monitor.stop_handling_exception()
+        atexit.register(self._notify, "exiting")  # the last to be registered runs first
+
     def progress(self, step: int | None) -> None:
         self._reports += 1
         if step is not None:
@@ -63,11 +70,11 @@ class Reporter:
         self._activities.append(entry)
         self._write()
         # In `finally: engine.save()`, the mismatched collective may abort the process before any traceback is printed.
-        has_saved_exception = self._monitor.save_exception(being_handled)
+        is_outermost = self._monitor.announce_exception(being_handled)
         try:
             yield
-            if has_saved_exception:
-                self._monitor.forget_exception()
+            if is_outermost:
+                self._monitor.stop_handling_exception()
         finally:
             self._activities.remove(entry)
             if self._phase == Phase.TRAINING:

@@ -157,9 +157,13 @@ class Runner:
         with contextlib.suppress(BlockingIOError):
             *lines, self._partial_event = (self._partial_event + os.read(self._events, 1 << 16)).split(b"\n")
             for line in lines:
-                fields = line.decode(errors="replace").split("\t")
-                if self._supervisor and len(fields) == 3:
-                    self._supervisor.on_event(*fields)
+                try:
+                    event, name, sent_at, detail = line.decode(errors="replace").split("\t")
+                    timestamp = float(sent_at)
+                except ValueError:  # the script may use another version of distcore
+                    continue
+                if self._supervisor:
+                    self._supervisor.on_event(event, name, timestamp, detail)
 
     def close_in_fork(self) -> None:
         """Close all of the launcher's files, in a fork that is about to become a rank."""

@@ -25,10 +25,9 @@ if TYPE_CHECKING:
 
 #: A failure on another node must end this one within 5 s, whatever the grace.
 _REMOTE_GRACE = 3.0
-#: How long a rank that has announced its failure is given to exit with its own code.
-_SECONDS_TO_EXIT_UNAIDED = 3.0
-#: A rank that loses a peer raises or aborts. It does not die of these.
-_ROOT_CAUSE_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
+#: How long a rank that has announced its failure may take to exit by itself, once another rank has failed.
+_ANNOUNCED_EXIT_TIMEOUT = 3.0
+_CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
 
 
 class Supervisor:
@@ -65,11 +64,11 @@ class Supervisor:
         self._terminate(children.running, settings.grace)
         self._loop.run_until(lambda: not children.running)
         if self._failures and self._peers.connections:
-            self._loop.run_until(lambda: not self._awaits_remote_failure(), _SECONDS_TO_EXIT_UNAIDED)
+            self._loop.run_until(lambda: not self._awaits_remote_failure(), _ANNOUNCED_EXIT_TIMEOUT + 1.5)
         outcome = self._outcome()
         children.clean_up(settings.grace if self.ending_signal else 0)
         self._has_ended = True
-        self._loop.cancel("kill", "terminate the rest", "join")
+        self._loop.cancel("kill", "join", *(("exit", each.name) for each in commands))
         return outcome
 
     def _outcome(self) -> Outcome:
@@ -93,16 +92,8 @@ class Supervisor:
 
     def reap(self) -> None:
         for child, code in self._children.reap():
-            # A rank that is ended inside `finally:` never prints its exception, so its failure is reported for it.
-            exception = child.exception_being_handled() if code else ""
-            is_announced = child.name == self._failures.announced
-            if code and (not child.was_terminated or (exception and is_announced)):
-                how = f"exited with code {code}" if code > 0 else f"was killed by {signal_name(-code)}"
-                failure = _failure_of(child, code if code > 0 else 128 - code, how)
-                if exception and (child.was_terminated or code == -signal.SIGABRT):
-                    failure = failure._replace(code=1, reason="failed")
-                is_root_cause = -code in _ROOT_CAUSE_SIGNALS and not child.was_terminated
-                self._fail(failure._replace(exception=exception, is_root_cause=is_root_cause))
+            if code and not child.was_terminated:
+                self._fail(_failure_from_exit(child, code))
 
     def _fail(self, failure: Failure) -> None:
         if self.ending_signal is not None:
@@ -122,13 +113,13 @@ class Supervisor:
         self._stop_watchdog()
         if self.ending_signal is not None:  # the other ranks keep their grace, in which to save
             return
+        if announced := self._children.named(self._failures.announced):
+            seconds = min(grace, _ANNOUNCED_EXIT_TIMEOUT)
+            self._loop.after(("exit", announced.name), seconds, lambda: self._give_up_on(announced))
         running = self._children.running
         self._terminate([child for child in running if child.name != self._failures.announced], grace)
         if failure.code == HANG_EXIT_CODE and failure.is_root_cause:
             self._children.kill([child for child in running if child.is_unresponsive])
-        self._loop.after(
-            "terminate the rest", _SECONDS_TO_EXIT_UNAIDED, lambda: self._terminate(self._children.running, grace)
-        )
 
     def _awaits_remote_failure(self) -> bool:
         """Whether a rank on another node has announced a failure whose details have yet to arrive."""
@@ -158,7 +149,7 @@ class Supervisor:
             self._stop_watchdog()
             self._loop.after("kill", self._settings.grace, self.kill)
 
-    def on_event(self, event: str, name: str, detail: str) -> None:
+    def on_event(self, event: str, name: str, sent_at: float, detail: str) -> None:
         """Handle what one of this node's processes has sent with ``distcore.cluster.rank.notify``."""
         child = self._children.named(name)
         if child is None or self._has_ended:
@@ -170,13 +161,22 @@ class Supervisor:
             seconds, _, activity = detail.partition(" ")
             with contextlib.suppress(ValueError):
                 self._seconds_in_activities[activity] += float(seconds)
-        elif event == "cannot exit" and not child.was_terminated and child in self._children.running:
-            child.stderr.drain()
+        elif event == "cannot exit":
             code = int(detail) % 256 if detail.isdecimal() else 1
-            self._fail(_failure_of(child, code or 1, "failed, and a thread that is not a daemon kept it from exiting"))
+            self._give_up_on(child, code or 1, "failed, and a thread that is not a daemon kept it from exiting")
+        elif event == "exiting":
+            seconds = max(self._settings.grace, _ANNOUNCED_EXIT_TIMEOUT)
+            reason = f"failed, and had not exited {seconds:g} s later (see --grace)"
+            self._loop.after(("exit", name), seconds, lambda: self._give_up_on(child, 1, reason))
+        if self._update_job_state(event, name, sent_at):
+            self._peers.send({"event": event, "name": name, "sent_at": sent_at})
+
+    def _give_up_on(self, child: Child, code: int = 1, reason: str = "failed") -> None:
+        """Report and end a process that has raised an exception and has not exited."""
+        if child in self._children.running and not child.was_terminated:
+            child.stderr.drain()
+            self._fail(_failure_of(child, code, reason)._replace(exception=child.last_exception()))
             self._terminate([child], self._settings.grace)
-        elif self._update_job_state(event, name):
-            self._peers.send({"event": event, "name": name})
 
     def _on_message(self, message: Message, source: Connection) -> None:
         if self._has_ended:
@@ -184,14 +184,16 @@ class Supervisor:
         if "name" not in message:
             if watchdog := self._start_watchdog():
                 watchdog.on_message(message, source)
-        elif self._update_job_state(message["event"], str(message["name"])):
+        elif self._update_job_state(message["event"], str(message["name"]), float(message["sent_at"])):
             self._peers.send(message, except_to=source)
 
-    def _update_job_state(self, event: str, name: str) -> bool:
+    def _update_job_state(self, event: str, name: str, sent_at: float) -> bool:
         """Return whether the event changed anything. Only then do the other nodes need to hear of it."""
         is_worker = name.startswith("rank ")
-        if event == "failing":
-            return self._failures.announce(name)
+        if event in ("failing", "exiting"):
+            return self._failures.announce(name, sent_at, is_final=event == "exiting")
+        if event == "recovered":
+            return self._failures.withdraw(name)
         if event == "joining" and is_worker and not (self._is_waiting_for_ranks or self._joined_at):
             self._is_waiting_for_ranks = True
             self._loop.after("join", self._settings.join_timeout, self._fail_absent_ranks)
@@ -223,6 +225,19 @@ class Supervisor:
     def _stop_watchdog(self) -> None:
         if self._watchdog:
             self._watchdog.stop()
+
+
+def _failure_from_exit(child: Child, code: int) -> Failure:
+    """``code`` is the process's exit code, or minus the signal that killed it."""
+    reason = f"exited with code {code}" if code > 0 else f"was killed by {signal_name(-code)}"
+    failure = _failure_of(child, code if code > 0 else 128 - code, reason)
+    # A rank that dies inside `finally:` has not printed its exception, and a crash report at exit buries it.
+    exception = child.last_exception() if -code in _CRASH_SIGNALS or child.is_handling_exception() else ""
+    if exception and -code == signal.SIGABRT:
+        failure = failure._replace(code=1, reason="failed")
+    # A rank that loses a peer aborts, or raises and may then crash. Any other crash or kill is a cause in itself.
+    is_root_cause = -code == signal.SIGKILL or (-code in (signal.SIGSEGV, signal.SIGBUS) and not exception)
+    return failure._replace(exception=exception, is_root_cause=is_root_cause)
 
 
 def _failure_of(child: Child, code: int, reason: str) -> Failure:

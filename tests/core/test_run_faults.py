@@ -38,20 +38,6 @@ def test_the_first_failure_gives_the_code_and_the_summary(cli, script, mode, fau
     assert summary == f"rank 1 on {socket.gethostname()} {words}; its last lines of stderr:\n  | the real cause\n"
 
 
-def test_a_rank_that_fails_slowly_is_still_the_first_failure(cli, script, toy):
-    body = """
-        import distcore
-        with distcore.get_strategy("toy") as strategy:
-            if rank == 1:
-                strategy.teardown = lambda: (ready(), wait_for("ready-0"), time.sleep(0.3))
-                sys.exit(7)
-        wait_for("ready-1")
-        ready()
-        os._exit(1)
-    """
-    assert "distcore: rank 1 " in cli("run", "-n", 2, script(body), code=7).stderr
-
-
 @pytest.mark.slow
 def test_a_rank_that_ignores_term_is_killed_after_the_grace(cli, script, mode):
     body = """

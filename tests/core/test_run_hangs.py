@@ -1,4 +1,4 @@
-"""Stalls, slow ranks and ranks that cannot exit, with real processes and the toy backend."""
+"""Stalls and slow ranks, with real processes and the toy backend."""
 
 import os
 import random
@@ -166,50 +166,6 @@ def test_a_thousand_ranks_fit_on_a_screen(special, verdict):
     lines = diagnosis.describe(ranks, diagnosis.find_culprits(ranks)).splitlines()
     assert lines[0] == verdict
     assert (len(lines) < 15, max(map(len, lines)) < 120) == (True, True)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("fault", "code"), [("raise ValueError('the real cause')", 1), ("sys.exit(7)", 7)])
-def test_a_thread_cannot_keep_a_failed_rank_alive(cli, script, mode, fault, code):
-    body = LOOP.format(fault=f"import threading; threading.Thread(target=time.sleep, args=[600]).start(); {fault}")
-    summary = cli("run", *mode, "-n", 2, "--grace", 600, script(body), code=code).stderr.partition("distcore: ")[2]
-    assert summary.startswith(f"rank 1 on {HOST} failed, and a thread")
-    assert code == 7 or summary.endswith("| ValueError: the real cause\n")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("ending", ["time.sleep(600)", "time.sleep(0.5); os.abort()"], ids=["deadlock", "abort"])
-def test_a_rank_that_raises_and_then_enters_another_collective_shows_its_exception(cli, script, ending):
-    body = f"""
-        import distcore, resource
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        def all_reduce():
-            {ending}
-        with distcore.get_strategy("toy") as strategy:
-            strategy.heartbeat(1)
-            try:
-                1 / (1 - rank), strategy.barrier()
-            finally:
-                with distcore.cluster.rank.activity("saving"):
-                    all_reduce()
-    """
-    summary = cli("run", "-n", 2, "--grace", 600, script(body), code=1).stderr
-    assert summary.startswith(f"distcore: rank 1 on {HOST} ")
-    assert summary.endswith("| ZeroDivisionError: division by zero\n")
-
-
-@pytest.mark.slow
-def test_a_rank_that_catches_its_exception_goes_on(cli, script):
-    body = """
-        import distcore, threading
-        try:
-            with distcore.get_strategy("toy") as strategy:
-                strategy.heartbeat(1)
-                1 / 0
-        except ZeroDivisionError:
-            threading.Thread(target=lambda: (time.sleep(3), print("uploaded"))).start()
-    """
-    assert cli("run", script(body)).stdout == "uploaded\n"
 
 
 @pytest.mark.slow

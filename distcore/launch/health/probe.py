@@ -114,7 +114,7 @@ class StackProbe:
                 _, samples = record
                 is_ours = samples.pid in own_processes
                 self._awaited[child] = (samples.pid, samples.monitor_thread_id) if is_ours else (child.pid, child.pid)
-                report = report._replace(exception=child.exception_being_handled())
+                report = report._replace(exception=child.last_exception() if samples.is_handling_exception else "")
                 with contextlib.suppress(OSError):
                     os.remove(child.files.stack)
                 child.request(REQUEST_STACK)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from distcore.cluster.progress import REQUEST_EXIT, RankFiles
+from distcore.cluster.progress import REQUEST_EXIT, RankFiles, read_record
 from distcore.errors import LaunchError
 from distcore.launch.loop import Loop
 from distcore.launch.model import Command, Settings
@@ -49,7 +49,12 @@ class Child:
             finally:
                 os.close(pipe)
 
-    def exception_being_handled(self) -> str:
+    def is_handling_exception(self) -> bool:
+        record = read_record(self.files.progress)
+        return record is not None and record[1].is_handling_exception
+
+    def last_exception(self) -> str:
+        """The traceback of the last exception that it announced, unless it has made progress since."""
         try:
             with open(self.files.exception, encoding="utf-8", errors="replace") as file:
                 return "\n".join(line[:400] for line in file.read().splitlines()[-_TRACEBACK_LINES:])
