@@ -1,4 +1,7 @@
-"""``distcore run`` beside torchrun: start-up time, memory, cost per process, and how soon a failure ends a job."""
+"""``distcore run`` beside torchrun: start-up time, memory, cost per process, and how soon a failure ends a job.
+
+With the argument ``start-up``, it times only the empty jobs.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +37,7 @@ open("failed", "w").write(str(time.time()))
 sys.exit(7)
 """
 MIB = 2**20
+COMPARISON = ["Measure", "torchrun", "distcore run", "Ratio", "Target"]
 
 
 @contextmanager
@@ -102,16 +106,23 @@ def compare(measure: str, theirs: float, ours: float, unit: str, target: str) ->
     return [measure, f"{theirs:.{digits}f} {unit}", f"{ours:.{digits}f} {unit}", f"{theirs / ours:.1f}x", target]
 
 
-def main() -> None:
-    os.mkfifo("gate")
+def start_up_rows() -> list[list[str]]:
     Path("empty.py").touch()
-    Path("all_reduce.py").write_text(ALL_REDUCE + HOLD)
-    empty_jobs = {
+    cases = {
         "theirs": lambda: timed([*TORCHRUN, "2", "empty.py"]),
         "ours": lambda: timed([*OURS, "2", "empty.py"]),
         "ours with a backend": lambda: timed([*OURS, "2", "--backend", "torch", "empty.py"]),
     }
-    empty = medians(empty_jobs, 9)
+    theirs, ours, with_backend = (seconds for seconds, _ in medians(cases, 9).values())
+    return [
+        compare("Empty script, 2 ranks", theirs, ours, "s", "8x"),
+        compare("The same, with `--backend torch`", theirs, with_backend, "s", "10x"),
+    ]
+
+
+def main() -> None:
+    os.mkfifo("gate")
+    Path("all_reduce.py").write_text(ALL_REDUCE + HOLD)
     rest = medians({"theirs": lambda: idle_cost(TORCHRUN, 2, 1), "ours": lambda: idle_cost(OURS, 2, 1)}, 3)
     cases = {
         "theirs 2": lambda: first_all_reduce([*TORCHRUN, "2"], 2),
@@ -122,12 +133,9 @@ def main() -> None:
     reduce = medians(cases, 5)
     sizes = medians({str(ranks): lambda ranks=ranks: idle_cost(OURS, ranks) for ranks in (2, 8, 64, 256)}, 9)
     print_table(
-        ["Measure", "torchrun", "distcore run", "Ratio", "Target"],
+        COMPARISON,
         [
-            compare("Empty script, 2 ranks", empty["theirs"][0], empty["ours"][0], "s", "8x"),
-            compare(
-                "The same, with `--backend torch`", empty["theirs"][0], empty["ours with a backend"][0], "s", "10x"
-            ),
+            *start_up_rows(),
             compare("Launcher's RSS, summed", rest["theirs"][0], rest["ours"][0], "MiB", "4x"),
             compare("To the first all-reduce, 2 ranks", reduce["theirs 2"][0], reduce["ours 2"][0], "s", "1.7x"),
             compare("The same, 8 ranks, `--preload torch`", reduce["theirs 8"][0], reduce["ours 8"][0], "s", "4.5x"),
@@ -148,6 +156,9 @@ def main() -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        main()
-        print()
-        print_failures()
+        if sys.argv[1:] == ["start-up"]:
+            print_table(COMPARISON, start_up_rows())
+        else:
+            main()
+            print()
+            print_failures()

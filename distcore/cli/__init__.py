@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def program() -> None:
-    """Run ``main`` as the whole process. Garbage collection is put off, which saves a tenth of the start-up time."""
+    """Run ``main`` as the whole process. Garbage collection is postponed, which shortens start-up."""
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:  # it was closed, so the next file to be opened would get its descriptor
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)

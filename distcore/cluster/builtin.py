@@ -46,7 +46,7 @@ class Local(ClusterEnvironment):
 
 
 class RankVariables(ClusterEnvironment):
-    """RANK and WORLD_SIZE, from a launcher that leaves no other sign."""
+    """RANK and WORLD_SIZE, from a launcher that sets no variable of its own."""
 
     name = "variables"
     priority = PRIORITY_VARIABLES

@@ -45,7 +45,7 @@ class Node:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterEnvironment:
-    """This process's position in its job, read from environment variables. What is unknown is None.
+    """This process's position in its job, read from environment variables. Unknown values are None.
 
     A subclass sets ``name`` and ``priority`` and implements ``detect``. The process is either a launched rank, or a
     shell, a batch script or a pod, whose ``creates_processes_externally`` is false and whose world size is 1.
@@ -53,7 +53,7 @@ class ClusterEnvironment:
 
     #: The name that ``DISTCORE_ENVIRONMENT`` and messages use.
     name: ClassVar[str]
-    #: Of the environments that are present the highest wins; see the ``PRIORITY_*`` constants.
+    #: If several environments are present, the highest priority wins; see the ``PRIORITY_*`` constants.
     priority: ClassVar[int] = PRIORITY_SCHEDULER
 
     #: Whether a launcher started this process as one of a job's ranks.
@@ -132,7 +132,7 @@ class ClusterEnvironment:
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> ClusterEnvironment | None:
-        """Read ``environ``, and nothing else; None where this environment is not there."""
+        """Read ``environ`` and nothing else. Return None if this environment is not present."""
         raise NotImplementedError
 
     @classmethod
@@ -141,7 +141,7 @@ class ClusterEnvironment:
         return cls.detect(environ)
 
     def launch_refusal(self) -> str | None:
-        """Why ``distcore run`` cannot start a node's workers from this process, with the fix; None where it can."""
+        """Return why ``distcore run`` cannot start a node's workers from here, with the fix, or None if it can."""
         if self.priority >= PRIORITY_LAUNCHER:
             return f"a rank launcher ({self.name}) has already started this process; run the script itself under it"
         if not self.creates_processes_externally or self.local_world_size == 1:
@@ -172,7 +172,7 @@ class Variables:
         return bool(self._environ.get(name, "").strip())
 
     def complete(self, *names: str) -> bool:
-        """Whether all of ``names`` are set. It warns where only some are."""
+        """Whether all of ``names`` are set. It warns if only some are."""
         present, missing = [name for name in names if name in self], [name for name in names if name not in self]
         if present and missing:
             message = f"ignoring {', '.join(present)} without {', '.join(missing)}; set all of them, or none"
@@ -188,7 +188,7 @@ class Variables:
         return None
 
     def visible_devices(self, attribute: str) -> int | None:
-        """How many devices a variable such as ``CUDA_VISIBLE_DEVICES`` shows this process; None where none is set."""
+        """How many devices a variable such as ``CUDA_VISIBLE_DEVICES`` shows this process, or None if none is set."""
         devices = self.text(attribute, *(name for names in VISIBLE_DEVICE_VARIABLES.values() for name in names))
         return None if devices is None else count_listed(devices)
 

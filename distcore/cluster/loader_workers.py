@@ -1,9 +1,9 @@
 """Keep a data loader's worker processes alive when a scheduler sends TERM or USR1 to every process of the job.
 
 A loader raises when one of its workers dies, and the rank would then never reach its save. The frameworks' workers
-install their own fatal handler for TERM, and a script builds its loaders itself, so no argument or handler of ours can
-reach them all. Instead, ``multiprocessing`` is made to start them with the signals blocked, which both fork and exec
-preserve. TERM from the worker's own parent still ends it, since that is how a loader disposes of a stuck worker.
+install their own fatal handler for TERM, and a script builds its loaders itself, so no argument or handler of ours
+applies to them all. Instead, ``multiprocessing`` is patched to start them with the signals blocked, which both fork and
+exec preserve. TERM from the worker's own parent still ends it, since that is how a loader stops a stuck worker.
 """
 
 from __future__ import annotations
@@ -55,11 +55,11 @@ def protect_loader_workers() -> None:
 
 def _run_worker(parent: int, target: Callable[..., object], /, *arguments: object, **keywords: object) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=_exit_when_dismissed, args=(parent,), name="distcore-signals", daemon=True).start()
+    threading.Thread(target=_exit_on_parents_request, args=(parent,), name="distcore-signals", daemon=True).start()
     target(*arguments, **keywords)
 
 
-def _exit_when_dismissed(parent: int) -> None:
+def _exit_on_parents_request(parent: int) -> None:
     """Exit on the parent's own TERM, or once the parent has gone."""
     while True:
         received = signal.sigtimedwait(STOP_SIGNALS, 1)

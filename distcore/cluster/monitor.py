@@ -30,11 +30,11 @@ if TYPE_CHECKING:
 _SAMPLE_INTERVAL = 0.1
 #: The largest share of a core, and so of the GIL, that sampling may use.
 _SAMPLING_BUDGET = 0.0025
-_SECONDS_TO_EXIT = 1.0
+_BLOCKED_EXIT_TIMEOUT = 1.0
 #: The function in which each debugger waits at its prompt, and a part of its module's name.
 _DEBUGGER_PROMPTS = {"interaction": "db", "do_wait_suspend": "pydevd", "interact": "code", "mainloop": "IPython"}
 #: Collectives whose names are ordinary words. They count only inside a framework's ``distributed`` package.
-_TRANSFER = ("send", "recv", "reduce", "gather", "scatter")
+_AMBIGUOUS_COLLECTIVES = ("send", "recv", "reduce", "gather", "scatter")
 
 
 class Notify(Protocol):
@@ -156,7 +156,7 @@ class Monitor:
             return pending
         for frame in frames:
             name = frame.f_code.co_name
-            if progress.is_collective(name) or (name in _TRANSFER and "distributed" in _module(frame)):
+            if progress.is_collective(name) or (name in _AMBIGUOUS_COLLECTIVES and "distributed" in _module(frame)):
                 return name
         return None
 
@@ -187,7 +187,7 @@ class Monitor:
         if not frames or (_module(frames[-1]), frames[-1].f_code.co_name) != ("threading", "_shutdown"):
             return
         self._exiting_since = self._exiting_since or time.monotonic()
-        if time.monotonic() - self._exiting_since > _SECONDS_TO_EXIT:
+        if time.monotonic() - self._exiting_since > _BLOCKED_EXIT_TIMEOUT:
             self._notify("cannot exit", str(1 if error else self._exit_code))
             self._exiting_since = float("inf")
 

@@ -26,7 +26,7 @@ class Route:
     peer: str
     #: This host's IP address on the route.
     address: str
-    #: This host's network interface on the route, where the system tells.
+    #: This host's network interface on the route, if the system reports it.
     interface: str | None
 
 
@@ -89,14 +89,14 @@ def port_is_free(port: int) -> bool:
 
 
 def free_port() -> int:
-    """A free TCP port that no other distcore job on this host is given while this process lives."""
+    """Return a free TCP port, which no other distcore job on this host will get while this process runs."""
     return reserve_port()[0]
 
 
 def reserve_port() -> tuple[int, int]:
-    """A free TCP port, and a file descriptor that keeps other distcore jobs from being given it until it is closed.
+    """Return a free TCP port, and a file descriptor that reserves it from other distcore jobs until it is closed.
 
-    The reservation is a UDP socket with the same number, so the TCP port stays open to whoever was meant to have it.
+    The reservation is a UDP socket with the same number, so the job itself can still bind the TCP port.
     """
     for _ in range(1000):
         port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]

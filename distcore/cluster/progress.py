@@ -15,7 +15,7 @@ import signal
 import struct
 from typing import NamedTuple
 
-#: The named pipe on which the launcher hears from all of its processes.
+#: The named pipe on which the launcher receives events from all of its processes.
 EVENTS_FILE = "events"
 #: Exists once the launcher has been sent TERM or USR1.
 STOP_FILE = "stop"
@@ -66,7 +66,7 @@ class Progress(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """The part of the record that the monitor thread writes, from its looks at the training thread."""
+    """The part of the record that the monitor thread writes, from its samples of the training thread."""
 
     pid: int
     monitor_thread_id: int

@@ -22,7 +22,7 @@ class Reporter:
         self._monitor = Monitor(files, self._record, notify)
         self._reports, self._step, self._phase = 0, -1, Phase.TRAINING
         self._first_step_at, self._first_step = 0.0, -1
-        # A report without a step number may come before the first step as well as after it, so the first is not proof.
+        # A report without a step number may come before the first step, so only the second shows that a step ended.
         self._reports_until_first_step = 2
         self._activities: list[tuple[str, Phase]] = []
         self._write()

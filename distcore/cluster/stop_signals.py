@@ -15,7 +15,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _SECONDS_UNTIL_FIRST_POLL = 30.0
 
 _Disposition = Callable[[int, FrameType | None], object] | int | None
-#: A script may have several strategies, and it is enough that it polls one of them.
+#: A script may have several strategies, and it is enough that it polls any of them.
 _polled_traps: weakref.WeakSet[StopTrap] = weakref.WeakSet()
 
 
@@ -45,12 +45,14 @@ class StopTrap:
         self._poll_deadline: threading.Timer | None = None
 
     def install(self) -> None:
-        """Trap the signals, also where the script has replaced the trap since. Only the main thread can."""
+        """Trap the signals, again if the script has replaced the handlers. Only the main thread can do so."""
         if threading.current_thread() is not threading.main_thread():
             return
         _untrap_term_in_forks()
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) not in self._handlers:
+            if (handler := signal.getsignal(number)) in self._handlers:
+                signal.signal(number, handler)  # Python cannot see whether native code has replaced it
+            else:
                 self._handlers.append(_Handler(number, self._on_signal))
 
     def poll(self, stop_file: str | None) -> bool:

@@ -28,4 +28,4 @@ class EarlyStop:
 
 
 class StoppedBeforeStart(Exception):
-    """The job was told to stop, and the other nodes have not come."""
+    """The job was told to stop, and the other nodes have not joined."""

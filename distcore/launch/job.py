@@ -99,7 +99,7 @@ def run_node(
 
 
 def _count_spare_ports(prepared: Resolution, workers: int) -> int:
-    """Building a backend's options imports pydantic, which is slow, so a backend that has no use for them is spared."""
+    """Reading the options imports pydantic, which is slow, so skip it unless the backend overrides the method."""
     backend = prepared.backend
     if backend is None or next(cls for cls in backend.__mro__ if "spare_ports" in vars(cls)) is Strategy:
         return 0
@@ -163,7 +163,7 @@ def run_with_torchrun(
 
 
 def _private_directory(config: Config) -> str:
-    """A folder that only this user can read, since the config in it may hold a secret."""
+    """Create a folder that only this user can read, since the config in it may hold a secret."""
     try:
         directory = os.path.abspath(tempfile.mkdtemp(prefix="distcore-"))
         with open(os.path.join(directory, CONFIG_FILE), "w", encoding="ascii") as file:

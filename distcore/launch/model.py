@@ -34,12 +34,12 @@ class Command(NamedTuple):
     is_worker: bool
     argv: Sequence[str]
     env: Mapping[str, str]
-    #: Set where ``argv`` is the user's Python script, which a preloaded process runs without ``exec``.
+    #: The user's Python script, if ``argv`` runs it. With ``--preload``, the fork runs it without ``exec``.
     script: Script | None = None
     takes_stdin: bool = False
-    #: The signals that it starts out ignoring.
+    #: The signals that the process ignores from its start.
     ignored_signals: Collection[int] = ()
-    #: Which of its streams (1 and 2) go only to its log file.
+    #: The streams (1 and 2) that go only to the process's log file.
     hidden_streams: Collection[int] = ()
 
 
@@ -80,12 +80,12 @@ class NodeJob(NamedTuple):
     directory: str
     first_attempt: Attempt = Attempt()
     node_rank: int = 0
-    #: On the main node, one to each other node. On the others, the one to the main node.
+    #: The main node has a connection to every other node. The others have only their connection to it.
     connections: Sequence[Connection] = ()
 
 
 class Failure(NamedTuple):
-    """Why an attempt ended. It travels between nodes as JSON."""
+    """Why an attempt ended. It is sent to the other nodes as JSON."""
 
     name: str
     host: str
@@ -95,7 +95,7 @@ class Failure(NamedTuple):
     stderr: str = ""
     #: The traceback of an exception that the process was handling when it ended.
     exception: str = ""
-    #: True for what cannot be the consequence of another rank's failure, such as a hang or the kernel's SIGKILL.
+    #: True if another rank's failure cannot have caused it, as with a hang or the kernel's SIGKILL.
     is_root_cause: bool = False
 
     def __str__(self) -> str:

@@ -20,7 +20,7 @@ from distcore.launch.early_stop import EarlyStop
 from distcore.launch.model import NodeJob, signal_name
 from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL
 from distcore.launch.process import tree
-from distcore.launch.process.spawn import RELAYED, BecomeRank, run_preloaded
+from distcore.launch.process.spawn import RELAYED_SIGNALS, BecomeRank, run_preloaded
 from distcore.launch.runner import Runner
 
 
@@ -31,8 +31,10 @@ def launch(job: NodeJob, early_stop: EarlyStop) -> int:
     unrelated = tree.descendants()  # a shell that exec'd this program may have left children of its own
     tree.adopt_orphans()
     sys.stdout.flush()
-    relayed = [number for number in RELAYED if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+    relayed = [
+        number for number in RELAYED_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]
+    signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     previous = {number: signal.signal(number, _do_nothing) for number in relayed}
     previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, _do_nothing)
     if (runner := os.fork()) == 0:
@@ -44,7 +46,7 @@ def launch(job: NodeJob, early_stop: EarlyStop) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTSTP, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
     signal.set_wakeup_fd(signal_writer, warn_on_full_buffer=False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
     code = os.waitstatus_to_exitcode(os.waitpid(runner, 0)[1])
     signal.set_wakeup_fd(-1)
     os.close(signal_writer)
@@ -62,7 +64,7 @@ def _do_nothing(number: int, frame: object) -> None:
 
 
 def _send_heartbeats(job: NodeJob, runner: int) -> None:
-    """The runner cannot be relied on for this: ``--preload`` or a slow disk may keep it busy for minutes."""
+    """The parent sends them, not the runner: ``--preload`` or a slow disk may keep that busy for minutes."""
     while True:
         time.sleep(HEARTBEAT_INTERVAL)
         if tree.state_of(runner) != tree.STOPPED:

@@ -20,10 +20,10 @@ from distcore.launch.nodes.peers import Peers
 from distcore.launch.nodes.restart import Restarts
 from distcore.launch.process import tree
 from distcore.launch.process.sinks import Output
-from distcore.launch.process.spawn import RELAYED, allow_open_files, preload
+from distcore.launch.process.spawn import RELAYED_SIGNALS, allow_open_files, preload
 from distcore.launch.supervisor import Supervisor
 
-#: Its two streams and its log file, with room for what is opened briefly.
+#: Each process needs two streams and a log file. One more leaves room for files that are opened briefly.
 _FILES_PER_PROCESS = 4
 
 
@@ -42,11 +42,11 @@ class Runner:
         self._partial_event = b""
         os.mkfifo(os.path.join(job.directory, EVENTS_FILE), 0o600)
         self._events = os.open(os.path.join(job.directory, EVENTS_FILE), os.O_RDWR | os.O_NONBLOCK)
-        # A signal counts only when the parent passes it on, or a scheduler that signals every process would double it.
+        # Only signals that the parent passes on count. Otherwise one that is sent to every process would count twice.
         self._wakeup_reader, self._wakeup_writer = os.pipe()
         os.set_blocking(self._wakeup_writer, False)
         signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, RELAYED_SIGNALS)
         self._loop.watch(self._events, self._read_events)
         self._loop.watch(self._signal_reader, self._read_signals)
         self._loop.watch(self._wakeup_reader, self._reap)
@@ -131,7 +131,7 @@ class Runner:
 
     def _reap(self) -> None:
         os.read(self._wakeup_reader, 4096)
-        self._read_events()  # what a rank reported last must be known before its exit is judged
+        self._read_events()  # a rank's last events decide how its exit is reported
         if self._supervisor:
             self._supervisor.reap()
 

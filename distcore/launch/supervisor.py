@@ -23,7 +23,7 @@ from distcore.launch.process.sinks import Output
 if TYPE_CHECKING:
     from distcore.launch.health.watchdog import Watchdog
 
-#: A failure on another node must end this one within 5 s, whatever the grace.
+#: A failure on another node must end this node's processes within 5 s, whatever ``--grace`` is.
 _REMOTE_GRACE = 3.0
 #: How long a rank that has announced its failure may take to exit by itself, once another rank has failed.
 _ANNOUNCED_EXIT_TIMEOUT = 3.0
@@ -41,7 +41,7 @@ class Supervisor:
         self._joined_at = self._failed_at = 0.0
         self._is_waiting_for_ranks = self._has_ended = False
         self._seconds_in_activities: defaultdict[str, float] = defaultdict(float)
-        #: The first signal that asked the job to end. USR1 is only a warning, so it is never this.
+        #: The first signal that asked the job to end. USR1 is only a warning, so it does not count.
         self.ending_signal: int | None = None
         self.was_told_to_stop = False
         #: Whether ``should_stop()`` has turned true on any node.
@@ -139,7 +139,7 @@ class Supervisor:
             self._children.send(self._children.running, number)
         else:
             self._note_stop_signal(number)
-            workers = [child for child in self._children.running if child.command.is_worker]  # servers stay meanwhile
+            workers = [child for child in self._children.running if child.command.is_worker]  # servers keep running
             self._children.send(workers, signal.SIGTERM if number == signal.SIGHUP else number)
 
     def _note_stop_signal(self, number: int) -> None:
@@ -154,7 +154,7 @@ class Supervisor:
         child = self._children.named(name)
         if child is None or self._has_ended:
             return
-        child.has_arrived |= event != "reporting"
+        child.has_reached_setup |= event != "reporting"
         if event == "reporting" and child.command.is_worker:
             self._start_watchdog()
         elif event == "spent" and child in self._children.workers[:1]:
@@ -165,9 +165,9 @@ class Supervisor:
             code = int(detail) % 256 if detail.isdecimal() else 1
             self._give_up_on(child, code or 1, "failed, and a thread that is not a daemon kept it from exiting")
         elif event == "exiting":
-            seconds = max(self._settings.grace, _ANNOUNCED_EXIT_TIMEOUT)
-            reason = f"failed, and had not exited {seconds:g} s later (see --grace)"
-            self._loop.after(("exit", name), seconds, lambda: self._give_up_on(child, 1, reason))
+            timeout = max(self._settings.grace, _ANNOUNCED_EXIT_TIMEOUT)
+            reason = f"failed, and had not exited {timeout:g} s later (see --grace)"
+            self._loop.after(("exit", name), timeout, lambda: self._give_up_on(child, 1, reason))
         if self._update_job_state(event, name, sent_at):
             self._peers.send({"event": event, "name": name, "sent_at": sent_at})
 
@@ -207,14 +207,14 @@ class Supervisor:
         return True
 
     def _fail_absent_ranks(self) -> None:
-        absent = [child for child in self._children.workers if not child.has_arrived]
+        absent = [child for child in self._children.workers if not child.has_reached_setup]
         if absent and not self._failures:
             seconds = self._settings.join_timeout
             reason = f"did not join within {seconds:g} s, while the other ranks waited in setup() (see --join-timeout)"
             self._fail(_failure_of(absent[0], 1, reason)._replace(name=", ".join(child.name for child in absent[:20])))
 
     def _start_watchdog(self) -> Watchdog | None:
-        """It wakes twice a second, so a job whose ranks report nothing does without it."""
+        """The watchdog wakes twice a second, so it is not started for a job whose ranks report nothing."""
         if self._watchdog is None and not (self._failures or self.ending_signal or self._peers.all_done):
             from distcore.launch.health.watchdog import Watchdog
 

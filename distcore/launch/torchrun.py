@@ -10,7 +10,7 @@ import click
 
 from distcore.launch.flags import seconds
 
-#: What only torchrun can do. Any of these hands the job to it.
+#: The flags that only torchrun implements. Any of them hands the job to torchrun.
 HANDOVER_FLAGS = ("rdzv_backend", "rdzv_endpoint", "rdzv_conf", "numa_binding")
 _SHARED_FLAGS = ("tee", "redirects", "local_ranks_filter", "role", "local_addr", "monitor_interval")
 
@@ -76,7 +76,7 @@ def _value_for(text: str | None, local_rank: int) -> int:
 
 
 def torchrun_arguments(flags: Mapping[str, Any], nodes: str | int | None, workers: str | int | None) -> list[str]:
-    """Pass on only what was given, so that torchrun reads the rest from its own variables."""
+    """Pass on only the flags that were set, so that torchrun reads the rest from its own variables."""
     values = {
         "nnodes": nodes,
         "nproc-per-node": workers,

@@ -121,7 +121,7 @@ def node(start, port):
 
 @pytest.fixture
 def finish():
-    """Wait for launchers. Give their exit codes, all of their stdout, and each one's stderr."""
+    """Wait for launchers. Return their exit codes, all of their stdout, and each one's stderr."""
 
     def wait(*jobs):
         results = [job.communicate(timeout=120) for job in jobs]
@@ -130,7 +130,7 @@ def finish():
     return wait
 
 
-@pytest.fixture(params=[(), ("--preload", "json")], ids=["exec", "preload"])
+@pytest.fixture(params=[pytest.param((), marks=pytest.mark.slow), ("--preload", "json")], ids=["exec", "preload"])
 def mode(request):
-    """A preloaded job must survive the same faults."""
+    """A preloaded job must survive the same faults. That mode uses Python's internals, so it runs on every version."""
     return request.param

@@ -139,6 +139,7 @@ def test_ranks_that_stop_cleanly_get_to_save_while_servers_stay(start, script, m
     assert (job.returncode, first) == (0, second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signalled", "code"), [(True, 75), (False, 0)])
 def test_a_batch_script_can_tell_stopped_from_finished(cli, script, toy, signalled, code):
     body = f"""
@@ -165,6 +166,7 @@ def test_a_wrappers_children_get_the_signal_and_their_grace(start, script, ready
     assert "saved" in job.communicate(timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_a_rank_that_finishes_early_ends_nobody(cli, script, mode):
     body = "ready() if rank == 0 else (wait_for('ready-0'), time.sleep(0.5), print('finished'))"
     assert cli("run", *mode, "-n", 2, script(body)).stdout == "[rank 1] finished\n"
@@ -208,6 +210,7 @@ def test_usr2_prints_the_stacks_and_harms_nobody(start, script, mode, ready):
     assert job.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("restarts", "code"), [(1, 4), (2, 0)])
 def test_restarts_get_a_fresh_port_and_a_raised_count(cli, script, mode, restarts, code):
     body = """
@@ -251,6 +254,7 @@ def test_an_idle_launcher_sleeps_and_binds_only_loopback(start, script, ready):
     assert wakeups() == wakeups()
 
 
+@pytest.mark.slow
 def test_mistakes_are_one_clear_line(cli, script):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         cases = {

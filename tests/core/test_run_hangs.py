@@ -30,7 +30,7 @@ with distcore.get_strategy("toy") as strategy:
         strategy.heartbeat(step)
 """
 #: Shortens the wait for a diagnosis without --hang-timeout.
-IMPATIENT = "import distcore.launch.health.watchdog as watchdog; watchdog._SHORTEST_STALL = 1"
+IMPATIENT = "import distcore.launch.health.watchdog as watchdog; watchdog._MIN_STALL = 1"
 
 
 @pytest.mark.slow
@@ -59,7 +59,7 @@ def test_a_hang_is_diagnosed_once_across_nodes_and_ends_the_job(node, finish, sc
 def test_without_a_timeout_a_stall_is_reported_once_and_nothing_is_ended(start, script, install, until):
     install("impatient", IMPATIENT)
     with open("log", "w") as log:
-        job = start("-n", 2, script(LOOP.format(fault="ready(); time.sleep(6); wait_for('go')")), stderr=log)
+        job = start("-n", 2, script(LOOP.format(fault="ready(); time.sleep(4); wait_for('go')")), stderr=log)
     until(lambda: "Nothing has been ended" in Path("log").read_text())
     Path("go").touch()
     assert job.wait(60) == 0
@@ -126,6 +126,7 @@ def test_a_steadily_slow_rank_is_named_once(start, script, until):
     assert f"rank 1 on {HOST} is steadily slower than the rest" in line
 
 
+@pytest.mark.slow
 def test_neither_noise_nor_one_long_pause_makes_a_rank_slow():
     generator, stragglers, totals = random.Random(0), Stragglers(), [0, 0]
     samples = 0
@@ -169,8 +170,9 @@ def test_a_thousand_ranks_fit_on_a_screen(special, verdict):
 
 
 @pytest.mark.slow
-def test_a_frozen_node_is_named_but_one_that_is_busy_importing_is_not(node, finish, script, ready):
-    script("time.sleep(13 * (os.environ['GROUP_RANK'] == '1'))", "slow_import.py")
+def test_a_frozen_node_is_named_but_one_that_is_busy_importing_is_not(node, finish, script, ready, install):
+    install("impatient", "import distcore.launch.nodes.peers as peers; peers._MAX_MISSED_HEARTBEATS = 4")
+    script("time.sleep(7 * (os.environ['GROUP_RANK'] == '1'))", "slow_import.py")
     busy = [node(rank, "--preload", "slow_import", script("", "empty.py"), other_job=True) for rank in (0, 1)]
     main, other = (node(rank, script("ready(); time.sleep(600)")) for rank in (0, 1))
     ready(2)
@@ -184,6 +186,6 @@ def test_a_frozen_node_is_named_but_one_that_is_busy_importing_is_not(node, fini
             os.kill(process.pid, signal.SIGKILL)
     assert (codes, error) == (
         [1],
-        f"distcore: node 1 on {HOST} has sent no heartbeat for 10 s: it is frozen, down or cut off\n",
+        f"distcore: node 1 on {HOST} has sent no heartbeat for 4 s: it is frozen, down or cut off\n",
     )
     assert finish(*busy)[0] == [0, 0]

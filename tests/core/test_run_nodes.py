@@ -37,8 +37,9 @@ def test_nodes_exchange_their_process_counts(node, finish, script, port, address
     assert (codes, {(row[5], row[6]) for row in rows}) == ([0, 0, 0], {(rows[0][5], port)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_task", [False, True])
-def test_the_place_comes_from_the_environment(start, finish, script, toy, port, as_task):
+def test_the_node_rank_comes_from_the_environment(start, finish, script, toy, port, as_task):
     def variables(rank):
         task = {"TOY_TASK": str(rank), "TOY_TASKS": "2", "TOY_TASKS_HERE": "1"} if as_task else {}
         return {
@@ -55,6 +56,7 @@ def test_the_place_comes_from_the_environment(start, finish, script, toy, port, 
     assert sorted(map(json.loads, out.splitlines())) == [[n, 4, n // 2, n % 2, 2, "j", port] for n in range(4)]
 
 
+@pytest.mark.slow
 def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, finish, script, toy):
     body = """
         import socket
@@ -84,6 +86,7 @@ def test_a_node_that_does_not_come_is_named(node, finish, script):
     assert not list(Path().glob("ready-*"))
 
 
+@pytest.mark.slow
 def test_different_configs_are_refused(node, finish, script):
     name = script("ready()")
     codes, _, errors = finish(node(0, name), node(1, "--set", "precision=bf16", name))
@@ -91,12 +94,14 @@ def test_different_configs_are_refused(node, finish, script):
     assert all("different configs, in precision" in error for error in errors)
 
 
+@pytest.mark.slow
 def test_a_node_rank_that_is_taken_is_refused(node, finish, script):
     codes, _, errors = finish(*(node(rank, script(""), nodes=3) for rank in (0, 1, 1)))
     assert codes == [1, 1, 1]
     assert all("node rank that is taken" in error for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 2])
 def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, finish, script, culprit):
     body = f"""
@@ -115,6 +120,7 @@ def test_a_failure_on_one_node_ends_the_others_and_names_the_cause(node, finish,
     assert all(f"distcore: rank {culprit} on" in error and "| the real cause" in error for error in errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_node_that_is_killed_ends_the_others(node, finish, script, ready, victim):
     name = script("ready(); time.sleep(600)")
@@ -132,7 +138,7 @@ def test_a_rank_on_another_node_that_never_joins_is_named(node, finish, script, 
     assert all("distcore: rank 1 on" in error and "did not join" in error for error in errors)
 
 
-def test_strangers_and_other_jobs_are_ignored(node, finish, script, port, until):
+def test_other_programs_and_other_jobs_are_ignored(node, finish, script, port, until):
     name = script("print(rank)")
     main = node(0, "--job-id", "ours", name)
     noise = [
@@ -144,13 +150,14 @@ def test_strangers_and_other_jobs_are_ignored(node, finish, script, port, until)
     ]
     with connect(port, until):  # one that stays, and says nothing
         for data in noise:
-            with connect(port, until) as stranger, contextlib.suppress(ConnectionError):
-                stranger.sendall(data)
-                assert stranger.recv(1) == b""
+            with connect(port, until) as client, contextlib.suppress(ConnectionError):
+                client.sendall(data)
+                assert client.recv(1) == b""
         assert "another job" in finish(node(1, "--job-id", "theirs", name))[2][0]
         assert finish(main, node(1, "--job-id", "ours", name))[:2] == ([0, 0], "0\n1\n")
 
 
+@pytest.mark.slow
 def test_a_node_may_run_only_servers(node, finish, script, toy):
     body = """
         if rank == -1:
@@ -219,7 +226,7 @@ def test_more_nodes_than_the_soft_limit_of_open_files(node, finish, port, until,
 
 @pytest.fixture
 def two_hosts(require_programs):
-    """Two namespaces on one cable. As on Debian, each maps its own name to 127.0.1.1."""
+    """Two connected namespaces. As on Debian, each maps its own name to 127.0.1.1."""
     require_programs("ip", "unshare", root=True)
     addresses = ["10.77.9.1", "10.77.9.2"]
     for n in (0, 1):

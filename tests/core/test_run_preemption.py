@@ -54,6 +54,7 @@ def is_listening(port):
 
 
 @SIGNALS
+@pytest.mark.slow
 def test_a_signal_during_the_rendezvous_reaches_every_nodes_first_poll(node, finish, script, port, until, number):
     flags = ("--backend", "toy", "--grace", 60, script(LOOP.format(before_setup="", before_poll="")))
     main = node(0, *flags, env=STOPPED)
@@ -121,6 +122,15 @@ def test_a_strategy_that_is_not_polled_does_not_end_a_script_that_polls_another(
             print(strategy.should_stop())
     """
     assert cli("run", script(body)).stdout == "True\n"
+
+
+def test_a_framework_that_takes_term_in_native_code_does_not_keep_it(cli, script):
+    """Paddle does so when it is imported, which may be inside ``setup()``."""
+    before_poll = "import ctypes; ctypes.CDLL(None).signal(15, None); strategy.should_stop(); signal.raise_signal(15)"
+    assert (
+        cli("run", "--backend", "toy", script(LOOP.format(before_setup="", before_poll=before_poll))).stdout
+        == "saved\n"
+    )
 
 
 def test_a_handler_that_the_script_installs_after_setup_is_still_called(cli, script):

@@ -45,6 +45,7 @@ def test_all_nodes_restart_together_with_new_ports(node, finish, script, toy, mo
     assert [error.count("the job took") for error in errors] == [1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_lost_node_ends_the_job_instead_of_restarting_it(node, finish, script, ready):
     jobs = [node(rank, "--max-restarts", 5, script("ready(); time.sleep(600)"), nodes=3) for rank in range(3)]
     ready(3)
@@ -54,11 +55,13 @@ def test_a_lost_node_ends_the_job_instead_of_restarting_it(node, finish, script,
     assert all("not restarting: node 2 on" in error for error in errors), errors
 
 
+@pytest.mark.slow
 def test_nodes_must_agree_on_the_restarts(node, finish, script):
     codes, _, errors = finish(node(0, "--max-restarts", 1, script("")), node(1, script("")))
     assert (codes, ["in --max-restarts" in error for error in errors]) == ([1, 1], [True, True])
 
 
+@pytest.mark.slow
 def test_a_job_that_fails_again_at_the_same_step_is_not_restarted(node, finish, script, toy):
     flags = ("--max-restarts", 9, script(RESUMES.format(fails="step == 8")))
     codes, _, errors = finish(node(0, *flags), node(1, *flags))
@@ -70,6 +73,7 @@ def test_a_job_that_fails_again_at_the_same_step_is_not_restarted(node, finish, 
         ]
 
 
+@pytest.mark.slow
 def test_a_job_that_never_reaches_a_step_is_not_restarted_for_long(cli, script, toy):
     body = "import distcore\nwith distcore.get_strategy('toy'): sys.exit(3)"
     stderr = cli("run", "--max-restarts", 9, script(body), code=3).stderr
@@ -86,6 +90,7 @@ def test_a_job_that_gets_further_is_restarted_and_accounts_for_its_time(cli, scr
     assert sum(rows.values()) == pytest.approx(float(total), abs=0.4)
 
 
+@pytest.mark.slow
 def test_restarts_leak_no_descriptor(cli):
     count = ["--no-python", "sh", "-c", "sleep 0.05; ls /proc/$PPID/fd | wc -l; exit 1"]
     counts = cli("run", "--max-restarts", 8, "--log-dir", "logs", *count, code=1).stdout.split()

@@ -39,6 +39,7 @@ def test_torchruns_variables_and_spellings(cli, script, mode):
     assert rank == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "given", "seen"), [(2, None, "1"), (2, "3", "3"), (1, None, None)])
 def test_omp_threads_follow_torchrun(cli, script, mode, monkeypatch, ranks, given, seen):
     monkeypatch.setenv("OMP_NUM_THREADS", given) if given else monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -56,6 +57,7 @@ def test_torchruns_output_and_role_flags(cli, script):
     assert "expected 1 (stdout)" in cli("run", "--tee", 4, script(""), code=2).stderr
 
 
+@pytest.mark.slow
 def test_standalone_does_not_need_an_environment_that_cannot_be_read(cli, script, toy):
     broken = {"TOY_JOB": "j", "TOY_NODES": "many"}
     assert "TOY_NODES" in cli("run", script(""), env=broken, code=1).stderr
@@ -82,6 +84,7 @@ def test_the_configs_pythonpath_is_searched(cli, script, mode):
     assert cli("run", *mode, "--set", f"env.PYTHONPATH={path}", script("import helper")).stdout == "found\n"
 
 
+@pytest.mark.slow
 def test_auto_counts_devices(cli):
     echo = ["--no-prefix", "--no-python", "sh", "-c", "echo $WORLD_SIZE"]
     assert cli("run", "-n", "auto", *echo, env={"CUDA_VISIBLE_DEVICES": "0,2,5"}).stdout == "3\n" * 3
@@ -106,6 +109,7 @@ def test_a_containers_cpu_quota(files, cores):
     assert cpu_quota(".") == cores
 
 
+@pytest.mark.slow
 def test_the_config_sets_the_count_and_reaches_the_ranks_privately(cli, script, toy):
     Path("job.yaml").write_text("backend: toy\nparallel: {data_parallel: 3}\nbatch: {global_size: 12}")
     body = """
@@ -125,6 +129,7 @@ def test_the_config_sets_the_count_and_reaches_the_ranks_privately(cli, script, 
     assert not list(Path().glob("ready-*"))
 
 
+@pytest.mark.slow
 def test_it_refuses_under_a_rank_launcher_and_beside_sibling_tasks(cli, script, toy):
     inner = [sys.executable, "-m", "distcore", "run", script("ready()")]
     assert "rank launcher" in cli("run", "--no-python", *inner, code=1).stderr
@@ -134,6 +139,7 @@ def test_it_refuses_under_a_rank_launcher_and_beside_sibling_tasks(cli, script, 
     assert not list(Path().glob("ready-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "asked"), [(1, 2), (3, 2)])
 def test_a_cluster_that_gives_other_nodes_than_the_config_asks_is_refused(cli, script, toy, given, asked):
     pod = {"TOY_JOB": "j", "TOY_NODES": str(given), "TOY_NODE": "0", "TOY_MAIN": "localhost"}
@@ -141,7 +147,8 @@ def test_a_cluster_that_gives_other_nodes_than_the_config_asks_is_refused(cli, s
     assert f"asks for {asked} node(s), but toycluster gives {given}" in stderr
 
 
-def test_a_place_gives_the_count_the_job_and_the_restarts(cli, script, toy):
+@pytest.mark.slow
+def test_a_pod_supplies_the_worker_count_the_job_id_and_the_restart_count(cli, script, toy):
     pod = {
         "TOY_JOB": "j",
         "TOY_NODES": "1",

@@ -1,4 +1,4 @@
-"""Made-up hosts: network namespaces, joined by a cable of their own."""
+"""Simulated hosts: network namespaces, joined by a veth pair."""
 
 import os
 import subprocess
@@ -33,7 +33,7 @@ def namespace(label):
 
 @contextmanager
 def two_namespaces(link, addresses):
-    """Give their names. Each has one end of the cable ``link``, at its address."""
+    """Yield their names. Each has one end of the veth pair ``link``, with its address."""
     with namespace("host0") as first, namespace("host1") as second:
         ip("-n", first, "link", "add", link, "type", "veth", "peer", "name", link, "netns", second)
         for space, address in zip((first, second), addresses, strict=True):
@@ -52,9 +52,9 @@ def running(command, log, **options):
 
 
 def run_on_two_hosts(hosts, folder, cwd=None):
-    """Run each ``(name, command, variables)`` with its own network, host name, mounts and processes; give the output.
+    """Run each ``(name, command, variables)`` with its own network, host name, mounts and processes.
 
-    The hosts are at 10.0.0.1 and 10.0.0.2, and ``folder`` takes their scratch files.
+    Return their output. The hosts are at 10.0.0.1 and 10.0.0.2, and their scratch files go in ``folder``.
     """
     names = "".join(f"10.0.0.{n} {name}\n" for n, (name, _, _) in enumerate(hosts, 1))
     (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")

@@ -1,4 +1,4 @@
-"""From every rank's report, work out which ranks the others wait for, and say so in a screenful."""
+"""From every rank's report, work out which ranks the others wait for, and describe that in one screen of text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from distcore.launch.health.probe import RankReport
 
-_MOST_GROUPS, _MOST_RANGES, _MOST_HOSTS = 3, 8, 3
+_MAX_GROUPS, _MAX_RANGES, _MAX_HOSTS = 3, 8, 3
 _STATES = {
     "blocked": "stuck in native code that holds the GIL",
     "stopped": "stopped by a signal such as SIGSTOP",
@@ -20,7 +20,7 @@ _STATES = {
 
 
 def find_culprits(reports: Sequence[RankReport]) -> list[RankReport]:
-    """The ranks that the others wait for, or none where the evidence does not tell them apart."""
+    """Return the ranks that the others wait for, or none if the reports do not single any out."""
     if frozen := [each for each in reports if each.state in ("stopped", "unreachable")]:
         return frozen if len(frozen) < len(reports) else []
     candidates = [each for each in reports if each.state != "exited"]
@@ -50,7 +50,7 @@ def _outside_the_majority(reports: Sequence[RankReport]) -> list[RankReport]:
 
 
 def find_deadlocked_handler(reports: Sequence[RankReport]) -> RankReport | None:
-    """A rank that has raised and then, as in ``finally: engine.save()``, entered a collective that no other will."""
+    """Find a rank that raised and then, as in ``finally: engine.save()``, entered a collective on its own."""
     others = [each for each in reports if not each.exception]
     if not others or not all(each.collective for each in reports):
         return None
@@ -61,17 +61,17 @@ def find_deadlocked_handler(reports: Sequence[RankReport]) -> RankReport | None:
 
 
 def describe(reports: Sequence[RankReport], culprits: Sequence[RankReport]) -> str:
-    """A verdict, and then the stacks. Ranks with identical stacks are grouped, and the culprits come first."""
+    """Return a verdict and the stacks. Ranks with identical stacks are grouped, and the culprits come first."""
     blamed = {each.name for each in culprits}
     groups = _group(reports, lambda each: (each.name in blamed, each.state, bool(each.collective), *each.stack))
     groups.sort(key=lambda group: group[0].name not in blamed)
     lines = [_verdict(reports, culprits, len(groups))]
-    for group in groups[:_MOST_GROUPS]:
-        lines.append(f"  {name_ranks(group)} on {name_hosts(group)}: {_doing(group[0])}")
+    for group in groups[:_MAX_GROUPS]:
+        lines.append(f"  {name_ranks(group)} on {name_hosts(group)}: {_describe_state(group[0])}")
         lines += [f"    {line}" for line in group[0].stack]
         lines += [f"    while handling {line}" for line in group[0].exception.splitlines()[-1:]]
-    if rest := list(itertools.chain(*groups[_MOST_GROUPS:])):
-        lines.append(f"  {name_ranks(rest)}: in {len(groups) - _MOST_GROUPS} other place(s)")
+    if rest := list(itertools.chain(*groups[_MAX_GROUPS:])):
+        lines.append(f"  {name_ranks(rest)}: in {len(groups) - _MAX_GROUPS} other place(s)")
     return "\n".join(lines)
 
 
@@ -89,7 +89,7 @@ def _verdict(reports: Sequence[RankReport], culprits: Sequence[RankReport], plac
     return "every rank is stuck at the same place" if places == 1 else "no rank is seen to wait for another"
 
 
-def _doing(report: RankReport) -> str:
+def _describe_state(report: RankReport) -> str:
     facts = [f"after step {report.step}"] if report.step >= 0 else []
     if report.state in _STATES and not (report.state == "blocked" and report.collective):
         facts.append(_STATES[report.state])
@@ -109,14 +109,14 @@ def _group(reports: Iterable[RankReport], key: Callable[[RankReport], object]) -
 
 
 def name_ranks(reports: Sequence[RankReport]) -> str:
-    """Such as ``rank 3`` or ``ranks 0-2, 4-999``."""
+    """Return text such as ``rank 3`` or ``ranks 0-2, 4-999``."""
     numbers = sorted(int(each.name.removeprefix("rank ")) for each in reports)
     runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]]
-    more = f" and {sum(map(len, runs[_MOST_RANGES:]))} more" if runs[_MOST_RANGES:] else ""
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RANGES]]
+    more = f" and {sum(map(len, runs[_MAX_RANGES:]))} more" if runs[_MAX_RANGES:] else ""
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}{more}"
 
 
 def name_hosts(reports: Sequence[RankReport]) -> str:
     hosts = sorted({each.host for each in reports})
-    return ", ".join(hosts) if len(hosts) <= _MOST_HOSTS else f"{len(hosts)} hosts"
+    return ", ".join(hosts) if len(hosts) <= _MAX_HOSTS else f"{len(hosts)} hosts"

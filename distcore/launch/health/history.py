@@ -1,4 +1,4 @@
-"""What each attempt at the job achieved: whether another is worth making, and where the time went."""
+"""Record each attempt at the job, to decide whether another is worth making and to report where the time went."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from distcore.cluster.progress import Progress
 from distcore.launch.model import HANG_EXIT_CODE, Failure
 
 #: A script that reports no progress is assumed to have made some if it ran for this long after ``setup()``.
-_SHORTEST_USEFUL_RUN = 30.0
+_MIN_USEFUL_RUN = 30.0
 
 
 class Outcome(NamedTuple):
-    """One attempt, as this node saw it. Times are ``time.monotonic()``, and 0 for what never happened."""
+    """One attempt, as this node saw it. Times are ``time.monotonic()``, or 0 for an event that never happened."""
 
     failure: Failure | None
     started_at: float
@@ -61,7 +61,7 @@ class History:
             return None  # it reached its next save, and a kill from outside says nothing about the script
         self._failures_without_progress += 1
         before, now = ((each.failure.name, each.failure.code) for each in self._outcomes[-2:] if each.failure)
-        # A fault that strikes twice at one step is the script's or the data's. Two different ones may be bad luck.
+        # The same failure twice at one step comes from the script or the data. Two different ones may be bad luck.
         is_repeat = step == previous_step >= 0 and before == now
         if not is_repeat and self._failures_without_progress < 2:
             return None
@@ -69,7 +69,7 @@ class History:
         return f"the job failed again {where} with no progress since the attempt before, so a restart would not help"
 
     def _may_have_progressed(self, step: int, previous_step: int) -> bool:
-        """A script that says too little about its progress gets the benefit of the doubt."""
+        """If the script reports too little to tell, assume that it made progress."""
         latest = self._outcomes[-1]
         if max(step, previous_step) >= 0:
             return step > previous_step
@@ -79,10 +79,10 @@ class History:
             return True  # heartbeats without step numbers
         is_known_to_report = any(outcome.progress and outcome.progress.reports for outcome in self._outcomes)
         ran_for = latest.ended_at - latest.joined_at if latest.joined_at else 0
-        return ran_for > _SHORTEST_USEFUL_RUN and not (is_known_to_report or latest.has_hung)
+        return ran_for > _MIN_USEFUL_RUN and not (is_known_to_report or latest.has_hung)
 
     def time_report(self) -> str | None:
-        """A few lines for a job that restarted or stalled, and None for any other."""
+        """Return where the time went, or None if the job neither restarted nor stalled."""
         restarts = len(self._outcomes) - 1
         if restarts < 1 and not any(each.has_hung or each.seconds_stalled for each in self._outcomes):
             return None
@@ -97,16 +97,16 @@ class History:
         lost_steps, lost_seconds = 0, 0.0
         for index, outcome in enumerate(self._outcomes):
             progress = outcome.progress
-            last_sign = progress.updated_at if progress and outcome.has_hung else outcome.ended_at
-            spent["stalled"] += outcome.seconds_stalled + outcome.ended_at - last_sign
+            last_active_at = progress.updated_at if progress and outcome.has_hung else outcome.ended_at
+            spent["stalled"] += outcome.seconds_stalled + outcome.ended_at - last_active_at
             if progress is None or not progress.first_step_at:
-                spent["running with no step reported"] += last_sign - outcome.started_at
+                spent["running with no step reported"] += last_active_at - outcome.started_at
                 continue
             spent["loading, up to the end of the first step"] += progress.first_step_at - outcome.started_at
             for activity, seconds in outcome.seconds_in_activities.items():
                 spent[activity] += seconds
             other_uses = outcome.seconds_stalled + sum(outcome.seconds_in_activities.values())
-            training = max(last_sign - progress.first_step_at - other_uses, 0)
+            training = max(last_active_at - progress.first_step_at - other_uses, 0)
             resumed = next((each.progress for each in self._outcomes[index + 1 :] if each.step > 0), None)
             repeated = max(progress.step - resumed.first_step + 1, 0) if resumed and progress.step > 0 else 0
             wasted = training * min(repeated / max(progress.step - progress.first_step, 1), 1)

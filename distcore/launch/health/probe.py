@@ -28,7 +28,7 @@ Frame = tuple[str, int, str]
 
 
 class RankStatus(NamedTuple):
-    """A rank's progress record, in a form that can travel to the main node."""
+    """A rank's progress record, in a form that can be sent to the main node."""
 
     name: str
     host: str
@@ -41,7 +41,7 @@ class RankStatus(NamedTuple):
     is_starting: bool
     is_compiling: bool
     is_handling_exception: bool
-    #: How often its monitor thread has looked at it, and how often it was then waiting for other ranks.
+    #: How many samples its monitor thread has taken, and in how many it was waiting for other ranks.
     samples: int
     waiting_samples: int
 
@@ -58,7 +58,7 @@ class RankReport(NamedTuple):
     step: int = -1
     collective: str | None = None
     is_in_framework: bool = False
-    #: Whether it has lately been moving from line to line.
+    #: Whether recent samples found it at different lines.
     is_running: bool = False
     stack: Sequence[str] = ()
     exception: str = ""
@@ -69,11 +69,11 @@ def read_statuses(children: Children) -> list[RankStatus]:
     for child in children.workers:
         if record := read_record(child.files.progress):
             progress, samples = record
-            last_sign = max(progress.updated_at, samples.debugging_at, children.resumed_at)
+            last_active_at = max(progress.updated_at, samples.debugging_at, children.resumed_at)
             status = RankStatus(
                 name=child.name,
                 host=socket.gethostname(),
-                idle=0 if children.are_suspended else round(max(now - last_sign, 0), 3),
+                idle=0 if children.are_suspended else round(max(now - last_active_at, 0), 3),
                 reports=progress.reports,
                 step=progress.step,
                 phase=progress.phase if child in running else Phase.LEFT,
@@ -91,8 +91,8 @@ def read_statuses(children: Children) -> list[RankStatus]:
 class StackProbe:
     """Asks every local rank for its stack, and calls back with their reports.
 
-    A rank's monitor thread normally answers. A rank that holds the GIL in C is made to dump its stack by a signal. So
-    is one that a signal has stopped, if ``may_wake`` allows it to run for that moment.
+    A rank's monitor thread normally answers. If the rank holds the GIL in C, a signal makes it dump its stack instead.
+    A stopped rank has to be resumed briefly for that, which is done only if ``may_wake`` is true.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class StackProbe:
             if status := statuses.get(child.name):
                 report = report._replace(idle=status.idle, reports=status.reports, step=status.step)
             if child in running and (record := read_record(child.files.progress)):
-                # The ids that a rank reports mean nothing here if a container has given it ids of its own.
+                # A rank in a container's PID namespace reports ids that are not valid here.
                 _, samples = record
                 is_ours = samples.pid in own_processes
                 self._awaited[child] = (samples.pid, samples.monitor_thread_id) if is_ours else (child.pid, child.pid)

@@ -1,6 +1,6 @@
 """Name a rank that is steadily slower than the rest.
 
-Synchronous ranks all take the same time for a step, so a slow one shows only in that it waits less than the others.
+Synchronous ranks all take the same time for a step, so the only sign of a slow rank is that it waits less.
 Each rank's monitor thread samples whether it is waiting. The samples are noisy, so each rank's lag is summed over
 successive windows (a CUSUM test), with limits at which chance should name no rank in a month of training.
 """
@@ -15,11 +15,11 @@ from distcore.launch.health.probe import RankStatus
 
 #: A window closes once every rank has this many new reports and samples, so that one long pause fills only one.
 _WINDOW_REPORTS, _WINDOW_SAMPLES = 4, 10
-#: A rank may wait this much less of its time than the median rank does without counting as slow.
+#: A rank is not slow unless its share of time spent waiting is this far below the median rank's.
 _TOLERATED_LAG = 0.2
 _ALARM_SCORE = 25.0
 #: This makes an alarm need at least three windows.
-_MOST_SCORE_PER_WINDOW = 9.0
+_MAX_SCORE_PER_WINDOW = 9.0
 
 
 class Stragglers:
@@ -48,7 +48,7 @@ class Stragglers:
             others = shares[1 - index] if len(shares) == 2 else typical
             lag = others - shares[index]
             weight = max(1, 2 * lag)  # shares near 0 and 1 have less noise
-            gain = min(samples * weight * (lag - _TOLERATED_LAG), _MOST_SCORE_PER_WINDOW)
+            gain = min(samples * weight * (lag - _TOLERATED_LAG), _MAX_SCORE_PER_WINDOW)
             self._scores[status.name] = score = max(self._scores.get(status.name, 0) + gain, 0)
             if score > _ALARM_SCORE and status.name not in self._named:
                 self._named.add(status.name)

@@ -1,4 +1,4 @@
-"""Watch the whole job's progress. Every node sends its ranks' statuses to the main node, which alone judges them."""
+"""Watch the whole job's progress. Every node sends its ranks' statuses to the main node, which alone evaluates them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SLOW_WORK_FACTOR = 10
 #: Without ``--hang-timeout``, a stall is this many times the longest pause so far, and at least the seconds below.
 _STALL_FACTOR = 10
 #: The limit for slow work is under NCCL's own timeout of 600 s, which would blame a healthy rank.
-_SHORTEST_STALL, _SHORTEST_STALL_IN_SLOW_WORK = 30.0, 480.0
+_MIN_STALL, _MIN_STALL_IN_SLOW_WORK = 30.0, 480.0
 _SECONDS_UNTIL_DEADLOCK_CHECK = 1.5
 
 
@@ -48,14 +48,14 @@ class Watchdog:
         self._remote: dict[int, tuple[list[RankStatus], float]] = {}
         self._stragglers = Stragglers()
         self._probe: StackProbe | None = None
-        self._collection: _Collection | None = None
+        self._request: _StackRequest | None = None
         self._is_stopped = self._has_warned_of_silence = False
         #: The longest pause that has ended, in training (False) and in slow work (True).
         self._longest_pause = {False: 0.0, True: 0.0}
-        # The present pause: its length, its kind, whether it was diagnosed, and when to look at the ranks again.
-        self._idle, self._is_slow_work, self._was_diagnosed, self._next_look = 0.0, False, False, 0.0
+        # The present pause: its length, its kind, whether it was diagnosed, and when to ask for stacks again.
+        self._idle, self._is_slow_work, self._was_diagnosed, self._next_probe_at = 0.0, False, False, 0.0
         self._recovered_stall_seconds = 0.0
-        self._last_places: object = None
+        self._last_positions: object = None
         loop.after(self, self._interval, self._tick)
 
     @property
@@ -77,7 +77,7 @@ class Watchdog:
         elif message["event"] == "send stacks":
             reply = {"event": "stacks", "id": message["id"]}
             self._probe_local_ranks(message["may_wake"], lambda reports: self._peers.send(reply | {"ranks": reports}))
-        elif message["event"] == "stacks" and self._collection and message["id"] == self._collection.id:
+        elif message["event"] == "stacks" and self._request and message["id"] == self._request.id:
             self._add_reports(source.node, [RankReport(*each) for each in message["ranks"]])
 
     def _tick(self) -> None:
@@ -96,7 +96,7 @@ class Watchdog:
         if active := [each for each in statuses if each.phase != Phase.LEFT]:
             for message in self._stragglers.update(statuses)[:3]:
                 self._say(f"warning: {message}")
-            if self._collection is None:
+            if self._request is None:
                 self._check(active, min(idle_times))
         elif not statuses:
             self._warn_if_nothing_reports(now - self._started_at)
@@ -117,21 +117,25 @@ class Watchdog:
         limit = self._limit(statuses)
         is_handling = [each.is_handling_exception for each in statuses]
         if limit is not None and idle >= limit:
-            if idle >= self._next_look or self._settings.hang_timeout:
-                self._collect(lambda reports: self._diagnose(reports, limit, slow_work), will_end=True)
-        elif any(is_handling) and not all(is_handling) and idle >= max(self._next_look, _SECONDS_UNTIL_DEADLOCK_CHECK):
-            self._next_look = idle + min(idle / 3, 10)
-            self._collect(self._end_if_deadlocked, will_end=False)
+            if idle >= self._next_probe_at or self._settings.hang_timeout:
+                self._request_stacks(lambda reports: self._diagnose(reports, limit, slow_work), will_end=True)
+        elif (
+            any(is_handling)
+            and not all(is_handling)
+            and idle >= max(self._next_probe_at, _SECONDS_UNTIL_DEADLOCK_CHECK)
+        ):
+            self._next_probe_at = idle + min(idle / 3, 10)
+            self._request_stacks(self._end_if_deadlocked, will_end=False)
 
     def _end_pause(self) -> None:
         self._longest_pause[self._is_slow_work] = max(self._longest_pause[self._is_slow_work], self._idle)
         if self._was_diagnosed:
             self._recovered_stall_seconds += self._idle
             self._say(f"the job is making progress again, after {self._idle:.0f} s")
-        self._was_diagnosed, self._next_look = False, 0.0
+        self._was_diagnosed, self._next_probe_at = False, 0.0
 
     def _limit(self, statuses: Sequence[RankStatus]) -> float | None:
-        """The seconds without progress after which the present pause is a stall, or None if there is no telling."""
+        """The seconds without progress after which the present pause is a stall, or None if that is unknown."""
         settings, longest = self._settings, self._longest_pause[self._is_slow_work]
         # Ranks that are late for setup() are named by --join-timeout.
         joining = settings.join_timeout + 10 if any(each.phase == Phase.JOINING for each in statuses) else 0
@@ -139,7 +143,7 @@ class Watchdog:
             return joining + settings.hang_timeout * (_SLOW_WORK_FACTOR if self._is_slow_work else 1)
         if all(not each.reports and each.phase == Phase.TRAINING for each in statuses):
             return None  # a loop of the user's own, which may never report
-        limit = max(_SHORTEST_STALL_IN_SLOW_WORK if self._is_slow_work else _SHORTEST_STALL, _STALL_FACTOR * longest)
+        limit = max(_MIN_STALL_IN_SLOW_WORK if self._is_slow_work else _MIN_STALL, _STALL_FACTOR * longest)
         if settings.collective_timeout and not self._is_slow_work:
             # Diagnose before the framework's timeout, whose error blames a healthy rank.
             just_before = max(settings.collective_timeout - 3, settings.collective_timeout / 2, 2)
@@ -153,8 +157,8 @@ class Watchdog:
         if any(each.state == "traced" for each in reports):
             self._children.resumed_at = time.monotonic()
             return
-        if not timeout and idle < _SHORTEST_STALL_IN_SLOW_WORK and any(each.is_running for each in reports):
-            self._next_look = idle + limit  # probably work of the script's own, such as an evaluation
+        if not timeout and idle < _MIN_STALL_IN_SLOW_WORK and any(each.is_running for each in reports):
+            self._next_probe_at = idle + limit  # probably work of the script's own, such as an evaluation
             return
         culprits, step = diagnosis.find_culprits(reports), max(each.step for each in reports)
         when = (f" after step {step}" if step >= 0 else "") + (f", {slow_work}" if slow_work else "")
@@ -170,10 +174,10 @@ class Watchdog:
         self._fail(Failure(name=name, host=host, code=HANG_EXIT_CODE, reason=reason, is_root_cause=True))
 
     def _end_if_deadlocked(self, reports: list[RankReport]) -> None:
-        """Ranks pass through collectives at slightly different times, so it takes two identical looks to be sure."""
-        places = {each.name: (each.collective, each.stack, each.reports) for each in reports}
-        places_before, self._last_places = self._last_places, places
-        if places == places_before and (rank := diagnosis.find_deadlocked_handler(reports)):
+        """Ranks pass through collectives at slightly different times, so two probes in a row must agree."""
+        positions = {each.name: (each.collective, each.stack, each.reports) for each in reports}
+        previous_positions, self._last_positions = self._last_positions, positions
+        if positions == previous_positions and (rank := diagnosis.find_deadlocked_handler(reports)):
             reason = "raised, and then entered a collective that the other ranks are not in"
             self._fail(
                 Failure(
@@ -181,11 +185,11 @@ class Watchdog:
                 )
             )
 
-    def _collect(self, on_done: Callable[[list[RankReport]], None], will_end: bool) -> None:
+    def _request_stacks(self, on_done: Callable[[list[RankReport]], None], will_end: bool) -> None:
         """Ask every rank of the job for a report."""
         may_wake = will_end and bool(self._settings.hang_timeout)
-        self._collection = _Collection(self._peers.connections, on_done)
-        self._peers.send({"event": "send stacks", "id": self._collection.id, "may_wake": may_wake})
+        self._request = _StackRequest(self._peers.connections, on_done)
+        self._peers.send({"event": "send stacks", "id": self._request.id, "may_wake": may_wake})
         self._probe_local_ranks(may_wake, lambda reports: self._add_reports(0, reports))
         timeout = _NODE_ANSWER_TIMEOUT + len(self._peers.connections) / _STATUS_RATE
         self._loop.after("stacks", timeout, self._give_up_on_silent_nodes)
@@ -196,23 +200,23 @@ class Watchdog:
         self._probe = StackProbe(self._loop, self._children, may_wake, on_done)
 
     def _give_up_on_silent_nodes(self) -> None:
-        for each in list(self._collection.awaited.values()) if self._collection else ():
+        for each in list(self._request.awaited.values()) if self._request else ():
             if each is not None:
                 self._add_reports(each.node, [RankReport(f"rank {n}", each.host, "unreachable") for n in each.ranks])
 
     def _add_reports(self, node: int, reports: list[RankReport]) -> None:
-        collection = self._collection
-        if collection is None or node not in collection.awaited:
+        request = self._request
+        if request is None or node not in request.awaited:
             return
-        del collection.awaited[node]
-        collection.reports += reports
-        if not collection.awaited:
-            self._collection = None
+        del request.awaited[node]
+        request.reports += reports
+        if not request.awaited:
+            self._request = None
             self._loop.cancel("stacks")
-            collection.on_done(collection.reports)
+            request.on_done(request.reports)
 
 
-class _Collection:
+class _StackRequest:
     """The reports that have arrived so far in answer to one request."""
 
     def __init__(self, connections: Sequence[Connection], on_done: Callable[[list[RankReport]], None]) -> None:
@@ -222,8 +226,8 @@ class _Collection:
 
 
 def _slow_work(statuses: Sequence[RankStatus]) -> str | None:
-    """What the job is doing, if that may rightly take far longer than a step."""
-    # A rank that is still training has not reached the others' shared activity, and is what they wait for.
+    """Describe what the job is doing, if that is allowed to take far longer than a step."""
+    # A rank that is still training has not reached the others' shared activity, so they are waiting for it.
     have_all_arrived = all(each.phase != Phase.TRAINING or each.is_starting for each in statuses)
     for each in statuses:
         if each.phase == Phase.IN_OWN_ACTIVITY or (each.phase == Phase.IN_SHARED_ACTIVITY and have_all_arrived):

@@ -13,9 +13,9 @@ Message = dict[str, Any]
 HEARTBEAT_INTERVAL = 1.0
 #: JSON never contains this byte, so the parent process can send it even in the middle of one of the runner's messages.
 _HEARTBEAT = b"\0"
-_LONGEST_MESSAGE = 1 << 20
+_MAX_MESSAGE_BYTES = 1 << 20
 _SEND_TIMEOUT = 5
-#: No heartbeat is sent during the rendezvous, so there the kernel has to notice a node that has lost power.
+#: No heartbeat is sent during the rendezvous, so at that stage the kernel has to notice a node that has lost power.
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 5, "TCP_USER_TIMEOUT": 15_000, "TCP_NODELAY": 1}
 
 
@@ -44,7 +44,7 @@ class Connection:
         try:
             self.socket.sendall(message if isinstance(message, bytes) else encode(message))
         except OSError:
-            self.shut_down()  # nothing may follow half a message
+            self.shut_down()  # part of the message may have been sent, so the stream is unusable
 
     def send_heartbeat(self) -> None:
         with contextlib.suppress(OSError):
@@ -58,7 +58,7 @@ class Connection:
             messages = [json.loads(line) for line in lines]
         except (OSError, ValueError, RecursionError):
             return False
-        is_valid = len(self._partial_line) <= _LONGEST_MESSAGE and all(isinstance(each, dict) for each in messages)
+        is_valid = len(self._partial_line) <= _MAX_MESSAGE_BYTES and all(isinstance(each, dict) for each in messages)
         if not (data and is_valid):
             return False
         self.inbox += messages

@@ -1,4 +1,4 @@
-"""The other nodes of a running job. Each is connected to the main node, which relays what the others must hear."""
+"""The other nodes of a running job. Each is connected to the main node, which relays messages to the rest."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL, Connection, Mes
 Handler = Callable[[Message, Connection], None]
 
 #: Counting intervals rather than seconds means that a job that was suspended as a whole loses no node when it resumes.
-_MOST_MISSED_HEARTBEATS = 10
-_SECONDS_TO_LEAVE = 1.0
+_MAX_MISSED_HEARTBEATS = 10
+_LEAVE_TIMEOUT = 1.0
 
 
 class Peers:
     def __init__(self, loop: Loop, connections: Sequence[Connection]) -> None:
         self._loop, self.connections = loop, list(connections)
         self.is_main = all(connection.node != 0 for connection in connections)
-        #: The first node that was lost or has left, in words.
+        #: The name and host of the first node that was lost or has left.
         self.departed: str | None = None
         #: Whether every worker of every node has exited 0.
         self.all_done = False
@@ -71,7 +71,7 @@ class Peers:
         for connection in self.connections:
             connection.shut_down(socket.SHUT_WR)
             self._loop.watch(connection.socket.fileno(), functools.partial(self._read, connection))
-        self._loop.run_until(lambda: not self.connections, _SECONDS_TO_LEAVE)
+        self._loop.run_until(lambda: not self.connections, _LEAVE_TIMEOUT)
         self.disconnect()
 
     def disconnect(self) -> None:
@@ -88,8 +88,8 @@ class Peers:
         self._heartbeat_checks += 1
         for connection in list(self.connections):
             connection.missed_heartbeats += 1
-            if connection.missed_heartbeats > _MOST_MISSED_HEARTBEATS:
-                seconds = _MOST_MISSED_HEARTBEATS * HEARTBEAT_INTERVAL
+            if connection.missed_heartbeats > _MAX_MISSED_HEARTBEATS:
+                seconds = _MAX_MISSED_HEARTBEATS * HEARTBEAT_INTERVAL
                 self._lose(connection, f"has sent no heartbeat for {seconds:g} s: it is frozen, down or cut off")
             elif self._heartbeat_checks % 3 == 0:
                 connection.send_heartbeat()  # in case Ctrl-Z has stopped the parent process, which sends the rest

@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     num_nodes: int
     node_rank: int
     main_address: str
-    #: None, for one node, leaves the choice to the launcher.
+    #: None lets the launcher choose a free port, which only a job on one node can do.
     main_port: int | None
     job_id: str | None
     #: This node's IP address, if the user chose one. By default it is the one that leads to the main node.
@@ -83,7 +83,7 @@ def _own_address(host: str) -> str:
 def _node_count_and_rank(
     flags: PlacementFlags, asked: int | None, environment: ClusterEnvironment
 ) -> tuple[int, int | None]:
-    """The number of nodes, and this one's index. Flags that give the index overrule a cluster, but not a launcher."""
+    """Return the number of nodes and this node's index. Flags override a cluster, but not a rank launcher."""
     is_task = environment.creates_processes_externally
     uses_first_node_only = asked == 1 and not is_task and not environment.node_rank
     is_placed_by_flags = flags.standalone or flags.node_rank is not None or uses_first_node_only

@@ -1,6 +1,6 @@
-"""Before any rank starts, the nodes meet at the main address and agree on which runs which ranks.
+"""Before any rank starts, the nodes meet at the main address and agree on which node runs which ranks.
 
-This module has the protocol and the side of the other nodes. The main node's side is in ``rendezvous_server``.
+This module has the protocol and the client. The main node runs the server, in ``rendezvous_server``.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ POLL_INTERVAL = 0.2
 
 @dataclass(frozen=True, kw_only=True)
 class JoinRequest:
-    """What this node brings to the job."""
+    """What this node sends to the main node when it joins."""
 
     placement: Placement
     config: Config
@@ -47,7 +47,7 @@ class JoinRequest:
 
     @functools.cached_property
     def hello(self) -> Message:
-        """The config travels as a digest of each key, which can name a difference without revealing a secret."""
+        """Each config key is sent as a digest, so that a difference can be named without revealing a secret."""
         values = {name: value for name, value in self.config.to_dict().items() if value not in ({}, None)}
         values["resources"] = (self.placement.num_nodes, self.config.resources.accelerator)  # workers may differ
         values |= {"--max-restarts": self.settings.max_restarts, "--hang-timeout": self.settings.hang_timeout}

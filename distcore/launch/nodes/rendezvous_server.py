@@ -19,8 +19,8 @@ from distcore.launch.nodes.placement import Roster
 from distcore.launch.nodes.rendezvous import POLL_INTERVAL, PROTOCOL, JoinRequest, read_roster
 from distcore.launch.process.spawn import allow_open_files
 
-#: How many connections that have not said hello are kept open.
-_MOST_UNIDENTIFIED = 256
+#: How many connections are kept open before they have sent their hello message.
+_MAX_UNIDENTIFIED = 256
 _PING_TIMEOUT = 3.0
 
 
@@ -38,12 +38,12 @@ class RendezvousServer:
         self._loop = Loop()
         self._unidentified: list[Connection] = []
         self._members: dict[int, _Member] = {}
-        #: Nodes that claim a node rank that is taken. Each waits to see whether the earlier one is still alive.
+        #: Nodes that claim a node rank that is taken. Each is held until the earlier node answers a ping or fails to.
         self._replacements: dict[int, _Member] = {}
 
     def run(self, early_stop: EarlyStop) -> Roster:
         request = self._request
-        allow_open_files(self._num_nodes + _MOST_UNIDENTIFIED)
+        allow_open_files(self._num_nodes + _MAX_UNIDENTIFIED)
         deadline = time.monotonic() + request.settings.join_timeout
         # The listener closes before any node is answered, since rank 0 is about to need its port.
         with _listen(request) as listener, contextlib.closing(self._loop):
@@ -93,7 +93,7 @@ class RendezvousServer:
             return
         self._unidentified.append(connection)
         self._loop.watch(connected.fileno(), functools.partial(self._read, connection, _ip_address(endpoint[0])))
-        if len(self._unidentified) > _MOST_UNIDENTIFIED:
+        if len(self._unidentified) > _MAX_UNIDENTIFIED:
             self._drop(self._unidentified[0])
 
     def _drop(self, connection: Connection) -> None:
@@ -141,7 +141,7 @@ class RendezvousServer:
         self._unidentified.remove(connection)
         member = _Member(connection, str(hello.get("address") or address), hello["workers"], hello["ports"])
         if earlier := self._members.get(node):
-            # A node that lost power or its address could not close its connection, and this may be its return.
+            # A node that lost power or its address could not close its connection, so this may be the same node again.
             self._replacements[node] = member
             earlier.connection.send({"protocol": PROTOCOL, "ping": True})
             self._loop.after(("ping", node), _PING_TIMEOUT, lambda: self._drop(earlier.connection))

@@ -1,4 +1,4 @@
-"""Restart on every node together. Each says when its processes are gone, and the main node then decides for all."""
+"""Restart on every node together. Each node reports when its processes have ended, and the main node decides."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class Child:
     stderr: Stream
     pid: int = 0
     #: Whether it has reached ``setup()``.
-    has_arrived: bool = False
+    has_reached_setup: bool = False
     #: Whether the launcher has told it to end, after which its exit code says nothing about the job.
     was_terminated: bool = False
     #: Whether it could not run Python when it was last asked for its stack.
@@ -41,7 +41,7 @@ class Child:
         return self.command.name
 
     def request(self, what: bytes) -> None:
-        """Ask something of its monitor thread, if it has one."""
+        """Send a request to the process's monitor thread, if it has one."""
         with contextlib.suppress(OSError):
             pipe = os.open(self.files.requests, os.O_WRONLY | os.O_NONBLOCK)
             try:
@@ -131,13 +131,13 @@ class Children:
 
     def send(self, children: Iterable[Child], number: int) -> None:
         for child in children:
-            # A shell wrapper passes no signal on, so its whole group gets it. A Python rank needs its helpers to save.
+            # A shell wrapper forwards no signal, so signal its group. A Python rank needs its children while it saves.
             is_wrapper = child.command.script is None and number in (signal.SIGTERM, signal.SIGINT)
             if not (is_wrapper and tree.send(-child.pid, number)):
                 tree.send(child.pid, number)
 
     def terminate(self, children: Iterable[Child]) -> None:
-        """End processes of a job that cannot go on. There is no use then in trapping TERM for ``should_stop()``."""
+        """End processes of a job that cannot go on, including ranks that trap TERM for ``should_stop()``."""
         for child in children:
             if not child.was_terminated:
                 child.was_terminated = True
@@ -158,7 +158,7 @@ class Children:
             tree.send(-pid, signal.SIGSTOP if are_suspended else signal.SIGCONT)
 
     def clean_up(self, wrapper_grace: float) -> None:
-        """End what the processes left behind, take the last of their output, and remove their files."""
+        """End the processes' descendants, read the rest of their output, and remove their files."""
         children = self._by_name.values()
         groups = [child.pid for child in children]
 

@@ -10,7 +10,7 @@ from distcore.launch.process.sinks import Sink
 
 _LINE_START = re.compile(rb"\n(?=.)|\r(?=[^\r\n])", re.DOTALL)
 _PROMPT_ENDINGS = (b") ", b"> ", b"? ")
-_LONGEST_LINE = 16 << 20
+_MAX_LINE_BYTES = 16 << 20
 
 
 class Stream:
@@ -31,7 +31,7 @@ class Stream:
     ) -> None:
         self._loop, self._sink, self._prefix, self._log = loop, sink, prefix.encode(), log
         terminal = sink.fd if sink and sink.is_terminal else None
-        # An unfinished line is worth showing to a person, or where no other process can cut into it.
+        # Show an unfinished line on a terminal, or if no other process's output can split it.
         self._shows_unfinished_lines, self._shows_prompts = is_only_process or terminal is not None, shows_prompts
         self.fd, self.child_end = os.pipe() if terminal is None else _open_terminal(terminal, len(prefix))
         os.set_blocking(self.fd, False)
@@ -74,7 +74,7 @@ class Stream:
             self._held += lines + newline
             self._write_held()
         self._held += rest
-        if b"\r" in rest or self._sink.open_line_writer is self or len(self._held) > _LONGEST_LINE:
+        if b"\r" in rest or self._sink.open_line_writer is self or len(self._held) > _MAX_LINE_BYTES:
             self._write_held()
         elif self._held and (self._shows_unfinished_lines or (self._shows_prompts and rest.endswith(_PROMPT_ENDINGS))):
             self._loop.after(self, 0.2, self._write_held)
@@ -109,7 +109,7 @@ class Stream:
         self.close_without_writing()
 
     def close_without_writing(self) -> None:
-        """For a forked rank, which must not repeat what the launcher holds."""
+        """For a forked rank, which must not write the launcher's buffered output again."""
         if self.fd >= 0:
             os.close(self.fd)
         self.fd = -1

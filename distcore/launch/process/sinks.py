@@ -10,7 +10,7 @@ from collections.abc import Callable
 from distcore.launch.loop import Loop
 
 #: How much output is held for a slow reader before the processes must wait, or for a full disk before some is dropped.
-_MOST_HELD_BYTES = 4 << 20
+_MAX_HELD_BYTES = 4 << 20
 _RETRY_INTERVAL = 0.5
 _READER_HAS_GONE = (errno.EPIPE, errno.EBADF, errno.ECONNRESET)
 
@@ -38,7 +38,7 @@ class Sink:
 
     @property
     def is_congested(self) -> bool:
-        return self._error is None and len(self._held) > _MOST_HELD_BYTES
+        return self._error is None and len(self._held) > _MAX_HELD_BYTES
 
     @property
     def is_drained(self) -> bool:
@@ -54,7 +54,7 @@ class Sink:
     def write_unchanged(self, data: bytes) -> None:
         if self._is_closed:
             return
-        if self._error and (self._dropped_bytes or len(self._held) > _MOST_HELD_BYTES):
+        if self._error and (self._dropped_bytes or len(self._held) > _MAX_HELD_BYTES):
             self._dropped_bytes += len(data)
             return
         self._held += data
@@ -84,7 +84,9 @@ class Sink:
                 self.on_drained.pop()()
         if self._error and not self._has_warned:
             self._has_warned = True
-            self._warn(f"cannot write to {self._name}: {self._error.strerror}; its output is held until that passes")
+            self._warn(
+                f"cannot write to {self._name}: {self._error.strerror}; its output is held until writing works again"
+            )
         elif previous_error and self._error is None and self._dropped_bytes:
             dropped, self._dropped_bytes = self._dropped_bytes, 0
             self.write_unchanged(f"\ndistcore: {dropped} bytes of output were lost here\n".encode())
@@ -104,7 +106,7 @@ class Output:
         self._loop, self._log_dir = loop, log_dir
         self._logs: dict[str, Sink] = {}
         self.stdout = Sink(loop, 1, "stdout", self._warn)
-        # Where both streams are one file they share a Sink, so that their lines cannot cut into each other.
+        # Where both streams are one file they share a Sink, so that their lines are never mixed.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(loop, 2, "stderr", self._warn)
 
     def say(self, message: str) -> None:

@@ -19,8 +19,16 @@ from distcore.launch.model import Command, Script, Settings
 from distcore.launch.process import tree
 
 #: The signals that the launcher handles, and so must reset in its children.
-RELAYED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT)
-_HANDLED = (*RELAYED, signal.SIGCHLD)
+RELAYED_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGTSTP,
+    signal.SIGCONT,
+)
+_HANDLED_SIGNALS = (*RELAYED_SIGNALS, signal.SIGCHLD)
 
 
 class BecomeRank(BaseException):
@@ -32,14 +40,16 @@ class BecomeRank(BaseException):
 
 def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int:
     parent = os.getpid()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)  # or the launcher's handlers could swallow a signal to the child
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, _HANDLED_SIGNALS
+    )  # or the launcher's handlers could swallow a signal to the child
     try:
         pid = os.fork()
     except OSError:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
         raise
     if pid:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
         return pid
     try:
         os.setsid()
@@ -52,9 +62,9 @@ def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int
         os.dup2(stderr, 2)
         signal.set_wakeup_fd(-1)
         ignored = {signal.SIGUSR2, *command.ignored_signals}  # USR2 asks for stacks, and must not kill a script
-        for number in _HANDLED:
+        for number in _HANDLED_SIGNALS:
             signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED_SIGNALS)
         if not (is_preloaded and command.script):
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
             os.execvpe(command.argv[0], list(command.argv), command.env)

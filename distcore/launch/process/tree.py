@@ -68,7 +68,7 @@ def _has_children() -> bool:
 
 
 def leftovers(groups: Iterable[int]) -> list[int]:
-    """What is left of a job whose processes led ``groups``, as arguments for ``send``."""
+    """Return the job's remaining processes, or outside Linux its remaining ``groups``, as ids for ``send``."""
     return descendants() if _prctl is not None else [-group for group in groups if send(-group, 0)]
 
 
