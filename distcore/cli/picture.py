@@ -8,7 +8,7 @@ from distcore.plan.resolved import Plan
 
 
 def _abbreviated_range(count: int, first: int, last: int) -> list[int | None]:
-    """``range(count)``, with None in position of a long middle."""
+    """``range(count)``, with None in place of a long middle."""
     return list(range(count)) if count <= first + last + 1 else [*range(first), None, *range(count - last, count)]
 
 

@@ -35,7 +35,7 @@ def _read_size(context: click.Context, parameter: click.Parameter, text: str | N
         return None
     match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?)b?|b)\s*", text.lower())
     if not match or not float(match[1]):
-        raise click.BadParameter(f"{text!r} is no size; write a number and a unit, such as 80GiB")
+        raise click.BadParameter(f"{text!r} is not a size; write a number and a unit, such as 80GiB")
     base: int = 1024 if match[3] else 1000
     return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
 
@@ -55,7 +55,7 @@ def command(
     outcome, suggestions = None, []
     try:
         if devices := devices_wanted(flags):
-            message = f"-n {devices} counts this machine's devices, and a rehearsal is of another's"
+            message = f"-n {devices} counts this machine's devices, but a rehearsal is for another machine"
             raise ConfigError(Finding.error("invalid-flag", "resources.procs_per_node", message, "pass a number"))
         if not os.path.isfile(script):
             raise ConfigError(Finding.error("script-failed", "", f"there is no file {script}", "check the path"))

@@ -98,7 +98,7 @@ class Job:
 
 
 def _variables(plan: Plan, rank: int) -> dict[str, str]:
-    """What a launcher would give this rank. Nothing connects to the address."""
+    """Return the variables that a launcher would set for this rank. Nothing connects to the address."""
     procs = plan.resources.procs_per_node or plan.world_size
     numbers = {"RANK": rank, "LOCAL_RANK": rank % procs, "GROUP_RANK": rank // procs, "MASTER_PORT": 29500}
     numbers |= {"WORLD_SIZE": plan.world_size, "LOCAL_WORLD_SIZE": procs, "GROUP_WORLD_SIZE": plan.world_size // procs}
@@ -107,7 +107,7 @@ def _variables(plan: Plan, rank: int) -> dict[str, str]:
 
 
 def _backend_for(plan: Plan) -> type[Strategy]:
-    """Where the config names none, the script does, and only one that can rehearse is worth trying."""
+    """Return the config's backend. If only the script names it, assume the one backend that can rehearse."""
     backends = get_registry().classes("strategies")
     able = [each for each in backends if any("rehearse" in vars(base) for base in each.__mro__ if base is not Strategy)]
     chosen: list[type[Strategy]] = [each for each in able if plan.backend in (None, each.name)]

@@ -1,6 +1,7 @@
 """One rehearsed rank, as a program: ``python -m distcore.rehearsal.rank FILE BACKEND SCRIPT [ARG...]``.
 
-FILE holds the pickled rehearsal of the stage before, or None. FILE.result gets this rank's, or its findings.
+FILE holds the pickled Rehearsal of the previous stage, or None. This rank's Rehearsal, or its findings, are written to
+FILE.result.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def _refuse_other_backends(backend: type[Strategy]) -> None:
 
 
 def _findings_of(error: BaseException, script: str) -> list[Finding]:
-    """Each is placed at the innermost line of the user's own code."""
+    """Turn an error into findings that point to the innermost line of the user's own code."""
     if isinstance(error, ConfigError):
         findings = errors_in(error.findings) or error.findings
     else:

@@ -20,7 +20,7 @@ class _Choice:
     settings: Settings
     #: A rough rank of what it costs in speed. A halving of the micro-batch costs 1, and recomputation 4.
     cost: float
-    #: The smallest share of each part of the peak that can remain, which spares rehearsing what cannot fit.
+    #: The smallest fraction of each part of the peak that can remain. A candidate that cannot fit is not rehearsed.
     remaining: dict[str, float]
 
 
@@ -87,7 +87,7 @@ def _includes(candidate: _Candidate, other: _Candidate) -> bool:
 def _least_needed(
     knobs: Sequence[Sequence[_Choice]], candidate: _Candidate, milder: _Candidate, known: Rehearsal
 ) -> float:
-    """A lower bound on a candidate's need, from the rehearsal of a milder one."""
+    """Return a lower bound on the memory that a candidate needs, from the rehearsal of one that changes less."""
     parts: dict[str, float] = dict(known.parts)
     for new, old in zip(_choices(knobs, candidate), _choices(knobs, milder), strict=True):
         for name in parts if new is not old else ():

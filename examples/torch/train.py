@@ -38,7 +38,7 @@ def make_optimizer(model):
 
 
 def loss_fn(model, tokens, labels):
-    """The sequences differ in length, so it gives a sum and the number of its terms, rather than a mean."""
+    """The sequences differ in length, so return a sum and the number of its terms, rather than a mean."""
     total = functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten(), reduction="sum")
     return total, (labels != PADDING).sum()
 

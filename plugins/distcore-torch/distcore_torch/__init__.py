@@ -89,6 +89,6 @@ def distcore_before_fork() -> list[distcore.Finding]:
 @distcore.hookimpl
 def distcore_after_fork() -> None:
     if "torch" in sys.modules:
-        from distcore_torch.fork import renew
+        from distcore_torch.fork import reset_after_fork
 
-        renew()
+        reset_after_fork()

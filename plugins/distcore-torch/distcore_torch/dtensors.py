@@ -1,4 +1,4 @@
-"""Tensors that may be DTensors, without the slow import of that class."""
+"""Helpers for tensors that may be DTensors. They avoid the slow import of that class."""
 
 from __future__ import annotations
 
@@ -12,19 +12,18 @@ if TYPE_CHECKING:
 Region = tuple[slice, ...]
 
 
-def is_spread(tensor: object) -> TypeGuard[DTensor]:
-    """Whether it is a DTensor."""
+def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
     return hasattr(tensor, "placements")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The part that this rank holds."""
-    return tensor.to_local() if is_spread(tensor) else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def region_of(tensor: torch.Tensor) -> Region:
     """Where this rank's part lies in the whole tensor."""
-    if not is_spread(tensor):
+    if not is_dtensor(tensor):
         return tuple(slice(0, size) for size in tensor.shape)
     (chunk,) = tensor.__create_chunk_list__()  # how a DTensor describes itself to torch.distributed.checkpoint
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))

@@ -1,4 +1,4 @@
-"""What ``distcore run --preload`` must know of torch. Only a process that has imported torch comes here."""
+"""Make torch safe for ``distcore run --preload`` to fork. Only a process that has imported torch imports this."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def obstacles() -> Iterator[distcore.Finding]:
         yield distcore.Finding.error("threads-before-fork", "", message, hint)
 
 
-def renew() -> None:
+def reset_after_fork() -> None:
     """Give a forked rank the seed, threads and debug level that a fresh ``import torch`` would have."""
     if torch.initial_seed() >= 2**32:  # torch draws 64 bits; a smaller seed was chosen by a preloaded module
         torch.seed()

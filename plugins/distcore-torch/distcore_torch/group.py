@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 #: The first version in which ``torch.accelerator.current_accelerator`` can tell whether a device is present.
 _OLDEST_TORCH = (2, 7)
+#: Silences NCCL's advice against the unbatched sends that torch's and DeepSpeed's pipeline schedules make on purpose.
+_P2P_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
 
 
 class ProcessGroupStrategy(distcore.Strategy):
@@ -65,7 +67,7 @@ class ProcessGroupStrategy(distcore.Strategy):
         count = torch.accelerator.device_count() if found is not None and found.type == kind else 0
         index = self.environment.device_index
         if index is None:
-            raise distcore.LaunchError("this rank's place on its node is unknown, and so is its device; set LOCAL_RANK")
+            raise distcore.LaunchError("this process's local rank is unknown, and so is its device; set LOCAL_RANK")
         if index >= count:
             raise distcore.LaunchError(
                 f"this rank needs {kind} device {index}, but torch sees {count}; "
@@ -83,6 +85,8 @@ class ProcessGroupStrategy(distcore.Strategy):
             # Left alone, gloo advertises the address of the host's own name, which may be 127.0.1.1.
             interface = environment.network_interface or distcore.route_to(environment.main_address).interface
             variables |= {"GLOO_SOCKET_IFNAME": interface} if interface else {}
+        if self.plan.parallel.pipeline_stage > 1 and _P2P_WARNING not in os.environ:
+            variables.setdefault(_P2P_WARNING, "false")
         return variables
 
     def setup(self) -> None:
@@ -127,10 +131,13 @@ class ProcessGroupStrategy(distcore.Strategy):
     def _destroy_group(self, has_failed: bool) -> None:
         import torch.distributed as dist
 
+        from distcore_torch import shared_groups
+
         atexit.unregister(self._destroy_group_at_exit)
         # After a failure the other ranks may be inside a collective, which destroying the groups would wait for.
         if self._owns_group and dist.is_initialized() and not (has_failed and dist.get_world_size() > 1):
             dist.destroy_process_group()
+            shared_groups.clear()
         self._owns_group, self._cpu_group, self._flight_recorder = False, None, None
 
     def pending_collective(self) -> str | None:
@@ -161,7 +168,10 @@ class ProcessGroupStrategy(distcore.Strategy):
         if not dist.is_initialized():
             raise distcore.LaunchError("a collective was called outside the job; call it inside `with strategy:`")
         if self._cpu_group is None and "gloo" not in dist.get_backend():
-            self._cpu_group = dist.new_group(backend="gloo", timeout=self.group_timeout)
+            from distcore_torch import shared_groups
+
+            make = functools.partial(dist.new_group, backend="gloo", timeout=self.group_timeout)
+            self._cpu_group = shared_groups.get(("cpu", self.group_timeout), make)
         return self._cpu_group
 
     def all_gather(self, value: T) -> list[T]:
@@ -186,7 +196,7 @@ class ProcessGroupStrategy(distcore.Strategy):
         return float(tensor)
 
     def _sum(self, values: Sequence[float]) -> Sequence[float]:
-        """Each number added up over every rank, in one collective and without pickling."""
+        """Sum each number over all ranks, in one collective and without pickling."""
         if not self.is_distributed:
             return values
         import torch

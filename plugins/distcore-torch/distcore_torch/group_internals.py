@@ -30,7 +30,7 @@ def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
 
 
 class FlightRecorder:
-    """Tells which collective this rank has begun and not finished.
+    """Reports which collective this rank has begun and not finished.
 
     The recorder's counters are cheap to read. They name no operation, though, and they lag when collectives finish out
     of order. Its entries are exact and cost a millisecond, so they are read only once the counters have stood still.

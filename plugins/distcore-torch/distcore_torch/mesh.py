@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import distcore
+from distcore_torch import shared_groups
 from distcore_torch.group_internals import set_timeout
 
 
@@ -24,7 +25,7 @@ class Mesh(DeviceMesh):
         timeout = None if plan.collective_timeout is None else timedelta(seconds=plan.collective_timeout)
         ranks = torch.arange(plan.world_size, device="cpu")
         super().__init__(device_type, ranks.view(layout.shape), mesh_dim_names=layout.axes)
-        # Making a group is a collective, so none can be put off until the first rank asks for it.
+        # Making a group is a collective, so it cannot wait until one rank asks for the group.
         data_axes = [axis for axis in ("shard", "replicate") if layout.size(axis) == layout.size("data")]
         if data_axes:
             data_group = super().get_group(data_axes[0])
@@ -34,10 +35,17 @@ class Mesh(DeviceMesh):
         if experts > 1:
             grid, names = ranks.view(layout.size("pipeline"), -1, experts), ("pipeline", "expert_data", "expert")
             self._derived |= dict.fromkeys(names[1:], DeviceMesh(device_type, grid, mesh_dim_names=names))
-        if timeout is not None:  # a DeviceMesh gives its groups torch's default timeout, not the default group's
+        if timeout is not None:  # a DeviceMesh's groups have torch's default timeout, not the default group's
             for mesh in (self, *self._derived.values()):
                 for group in mesh.get_all_groups():
                     set_timeout(group, timeout)
+
+    @staticmethod
+    def shared(device_type: str, plan: distcore.Plan) -> Mesh:
+        """The mesh for ``plan``, which is the same object for every strategy that has the same layout."""
+        layout = tuple(zip(plan.layout.axes, plan.layout.shape, strict=True))
+        key = ("mesh", device_type, layout, plan.parallel.expert_parallel, plan.collective_timeout)
+        return shared_groups.get(key, lambda: Mesh(device_type, plan))
 
     def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
         first = names if isinstance(names, str) else names[0]

@@ -42,19 +42,19 @@ class EngineStrategy(ProcessGroupStrategy):
         tensor_plan: Mapping[str, str | ParallelStyle] | None = None,
         stages: Layers | Callable[[Any], Layers] | None = None,
     ) -> Engine:
-        """Lay a model out over the ranks as the config says. It is a collective.
+        """Distribute a model over the ranks as the config says, and return its Engine. It is a collective.
 
         Args:
-            model: A module, or a function that makes one without every rank holding all of it.
-            make_optimizer: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``. Without it,
-                the model is frozen and laid out for inference.
-            loss_fn: From ``(model, *micro_batch)`` to a mean, or to ``(sum, weight)``.
+            model: A module, or a function that makes one. With a function, not every rank holds the whole model.
+            make_optimizer: A function that takes the sharded model and returns an optimizer, or
+                ``(optimizer, scheduler)``. Without it, the model is frozen, for inference.
+            loss_fn: A function that takes ``(model, *micro_batch)`` and returns a mean, or ``(sum, weight)``.
             units: The module classes to shard one by one, or their names; by default, ``model._no_split_modules``.
             recompute: The classes whose activations are computed again in the backward pass; True means the units.
             tensor_plan: For tensor parallelism, a style for each pattern of submodule names; by default, the
                 ``tp_plan`` of a Transformers model.
-            stages: For a pipeline, the layers or their names in order, or a function from the model to those; by
-                default, on the torch backend, the ``pp_plan`` of a Transformers model.
+            stages: For a pipeline, the layers or their names in order, or a function that returns them for a
+                model; by default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
         if not self.is_set_up:
             raise distcore.LaunchError("an engine needs the other ranks; make it inside `with strategy:`")

@@ -46,7 +46,7 @@ def wait_for_all_ranks(environment: distcore.ClusterEnvironment, seconds: float)
 
 @functools.cache
 def _tcp_store(host: str, port: int, is_server: bool, seconds: float) -> dist.TCPStore:
-    """Keep one store for the life of the process, or on a second ``setup()`` a fast rank could reach a closing one."""
+    """Keep one store for the life of the process, or in a second ``setup()`` a fast rank could reach the old one."""
     # By default the store listens on every interface, though no other host can be in a job that meets on loopback.
     listener = None
     if is_server and host == "127.0.0.1":

@@ -19,9 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from distcore_torch.dtensors import Region
 
-#: From a region of a tensor to blocks of its values, each with its place within that region.
+#: Takes a region of a tensor, and yields blocks of its values, each with its position within that region.
 Reader = Callable[[Region], Iterator[tuple[Region, torch.Tensor]]]
-#: A StoredTensor in terms that hold on every rank: the number of its reader, and its types.
+#: Identifies a StoredTensor on every rank: the index of its reader, and its types.
 Reference = tuple[int, tuple[torch.dtype, ...]]
 
 #: The functions that neither read nor write values. Any other has its arguments filled first.
@@ -69,12 +69,12 @@ class DeferredReads(TorchFunctionMode):
 
     @staticmethod
     def current() -> DeferredReads | None:
-        """None unless an Engine is calling the factory, and will see to the reading."""
+        """Return None unless an Engine is calling the factory, and will read the values afterwards."""
         return _CURRENT.get()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around one call of the factory. It forgets any earlier call."""
+        """The context for one call of the factory. Any earlier call is forgotten."""
         self._offered.clear()
         self._unread.clear()
         token = _CURRENT.set(self)
@@ -133,9 +133,10 @@ class DeferredReads(TorchFunctionMode):
         self._unread[tensor.untyped_storage()] = stored
         return tensor
 
-    def _stored_behind(self, value: Any) -> StoredTensor | None:
-        is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and value.is_cpu
-        return self._unread.get(value.untyped_storage()) if is_plain else None
+    def _stored_behind(self, value: object) -> StoredTensor | None:
+        if type(value) is not torch.Tensor and type(value) is not nn.Parameter:
+            return None
+        return self._unread.get(value.untyped_storage()) if value.layout == torch.strided and value.is_cpu else None
 
     def _whole(self, tensor: torch.Tensor) -> StoredTensor | None:
         stored = self._stored_behind(tensor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,12 +14,9 @@ if TYPE_CHECKING:
     from distcore_torch.mesh import Mesh
     from distcore_torch.options import TorchOptions
 
-#: Silences NCCL's advice against the unbatched sends that torch's own pipeline schedules make on purpose.
-_P2P_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
-
 
 class TorchStrategy(EngineStrategy):
-    """``native`` is the job's DeviceMesh, and ``engine`` gives an Engine on torch's own DDP, FSDP2 and pipelines."""
+    """``native`` is the job's DeviceMesh, and ``engine`` returns an Engine on torch's own DDP, FSDP2 and pipelines."""
 
     name = "torch"
     Options = distcore.lazy_options("distcore_torch.options", "TorchOptions")
@@ -69,16 +65,12 @@ class TorchStrategy(EngineStrategy):
             "cast_parameters": plan.options.casts_parameters(plan),
         }
 
-    def variables(self) -> Mapping[str, str]:
-        is_quieted = self.plan.parallel.pipeline_stage > 1 and _P2P_WARNING not in os.environ
-        return {**({_P2P_WARNING: "false"} if is_quieted else {}), **super().variables()}
-
     def build_native(self) -> Mesh:
         if not self.is_set_up:
             raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
         from distcore_torch.mesh import Mesh
 
-        return Mesh(self.device.type, self.plan)
+        return Mesh.shared(self.device.type, self.plan)
 
     def engine_class(self) -> type[Engine]:
         from distcore_torch.engine.torch_engine import TorchEngine
@@ -86,5 +78,5 @@ class TorchStrategy(EngineStrategy):
         return TorchEngine
 
     def teardown(self) -> None:
-        vars(self).pop("native", None)  # its groups end with the job
+        vars(self).pop("native", None)  # its groups end with the default group
         super().teardown()

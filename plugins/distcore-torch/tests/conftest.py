@@ -25,6 +25,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "same_answer: compares with one plain process; the gpu session runs it on NCCL")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _hidden_gpus():
+    """Outside the gpu session, the tests start more ranks than a machine may have GPUs."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not GPUS:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
 @pytest.fixture(scope="session")
 def scripts():
     return SCRIPTS
@@ -32,14 +41,14 @@ def scripts():
 
 @pytest.fixture(scope="session")
 def launch(cli, tmp_path_factory):
-    """Run a script of many cases on real ranks, and give for each case every rank's result."""
+    """Run a script of many cases on real ranks, and return every rank's result for each case."""
 
     def run(script, ranks, *arguments, flags=(), timeout=500):
         folder = tmp_path_factory.mktemp("results")
         command = ["--preload", PRELOAD, *flags, SCRIPTS / script, folder, *arguments]
         env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(HELPERS), os.environ.get("PYTHONPATH")]))}
         if not GPUS:
-            cli("run", "-n", ranks, *command, env=env | {"CUDA_VISIBLE_DEVICES": ""}, timeout=timeout)
+            cli("run", "-n", ranks, *command, env=env, timeout=timeout)
         else:
             output = on_gpus(ranks, command, env, timeout)
             assert [warning for warning in GPU_WARNINGS if warning in output] == []

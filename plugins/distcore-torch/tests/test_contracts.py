@@ -42,6 +42,15 @@ def test_describes_the_mesh():
     assert (described["data_parallel"], described["reshard_after_forward"]) == ("fsdp2", True)
 
 
+@pytest.mark.parametrize("backend", ["torch", "deepspeed"])
+def test_a_pipeline_silences_nccls_warning_of_its_schedules_own_sends(backend, monkeypatch):
+    name = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
+    strategy = distcore.get_strategy(backend, {"parallel": {"pipeline_stage": 2}, "batch": {"micro_size": 1}})
+    assert strategy.variables()[name] == "false"
+    monkeypatch.setenv(name, "true")
+    assert name not in strategy.variables()
+
+
 def test_the_mesh_and_the_engine_need_the_job():
     strategy = distcore.get_strategy("torch", {})
     with pytest.raises(distcore.LaunchError, match="with strategy"):

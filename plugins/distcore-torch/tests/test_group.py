@@ -19,10 +19,10 @@ def results(folder, ranks):
 
 
 @pytest.mark.parametrize("launcher", [("distcore", "run", "--preload", "torch"), ("torch.distributed.run",)], ids=str)
-def test_joins_twice_stops_together_and_shares_a_scripts_own_group(launcher, scripts, tmp_path):
+def test_joins_twice_reuses_groups_stops_together_and_shares_a_scripts_own_group(launcher, scripts, tmp_path):
     command = [sys.executable, "-m", *launcher, "--standalone", "--nproc-per-node", "2", scripts / "group.py", tmp_path]
-    subprocess.run([*command, "twice", "stop", "inside_the_scripts_own_group"], check=True, timeout=300)
-    expected = {"twice": TWICE, "stop": [2, 2], "inside_the_scripts_own_group": [[0, 1], True]}
+    subprocess.run([*command, "twice", "nested", "stop", "inside_the_scripts_own_group"], check=True, timeout=300)
+    expected = {"twice": TWICE, "nested": [0, 0, 0], "stop": [2, 2], "inside_the_scripts_own_group": [[0, 1], True]}
     assert results(tmp_path, 2) == [expected] * 2
 
 

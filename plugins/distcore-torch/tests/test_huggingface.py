@@ -1,6 +1,7 @@
 """Hugging Face models in every layout by config alone, on real ranks, against one process of plain Transformers."""
 
 import json
+import os
 
 import pytest
 
@@ -16,15 +17,15 @@ def case(model, parallel, change=None, keywords=(), **config):
 
 
 ON_TWO = {
-    **{f"{model}, ddp": case(model, {}) for model in ("llama", "qwen3", "mixtral")},
     **{
         f"{model}, {name}": case(model, parallel)
-        for model in ("llama", "qwen3", "mixtral", "gemma2", "granite", "phi")
-        for name, parallel in SPLITS.items()
+        for model in ("llama", "qwen3", "mixtral")
+        for name, parallel in ({"ddp": {}} | SPLITS).items()
     },
     **{f"lora, {name}": case("llama", parallel, "lora") for name, parallel in SPLITS.items()},
-    "phi3, tensor": case("phi3", TENSOR),
-    "gpt2, fsdp": case("gpt2", FSDP),
+    **{f"{model}, fsdp": case(model, FSDP) for model in ("gemma2", "gpt2", "gpt_neox")},
+    **{f"{model}, tensor": case(model, TENSOR) for model in ("gemma2", "granite", "phi", "phi3")},
+    **{f"{model}, pipeline": case(model, PIPELINE) for model in ("gemma2", "granite", "phi")},
     "stored in bf16, fsdp": case("bf16", FSDP),
     "edited by the factory, fsdp": case("llama", FSDP, "edit"),
     "recomputed, pipeline": case("qwen3", PIPELINE, torch={"recompute": True}),
@@ -38,6 +39,10 @@ ON_FOUR = {
     "mixtral, fsdp on more ranks than experts": case("mixtral", FSDP),
 }
 IN_BF16 = {"mixed precision, fsdp": case("gemma2", FSDP, precision="bf16")}
+COMPILED = {
+    name: case("llama", parallel, torch={"compile": True, "recompute": name == "fsdp"})
+    for name, parallel in ({"ddp": {}} | SPLITS).items()
+}
 REFUSED = {
     "the tp_plan of GPT2LMHeadModel does not say": case("gpt2", TENSOR),
     "the pp_plan of GPT2LMHeadModel does not name": case("gpt2", PIPELINE),
@@ -54,14 +59,33 @@ def tuned(launch):
     return on_two | launch("pretrained_models.py", 4, json.dumps(ON_FOUR), "torch", flags=("--preload", PRELOAD))
 
 
-@pytest.mark.parametrize("name", ON_TWO | ON_FOUR)
-def test_the_export_has_the_weights_of_one_plain_process(tuned, name):
-    main = tuned[name][0]
+def assert_same_as_one_process(ranks):
+    main = ranks[0]
     assert main.get("refusal") is None
     assert main["difference"] < 1e-6
-    for rank in tuned[name]:
+    for rank in ranks:
         assert rank["losses"] == pytest.approx(main["expected"], rel=2e-6)
-    assert len(main["warnings"]) == ("loaded whole" in name)
+
+
+@pytest.mark.same_answer
+@pytest.mark.parametrize("name", ON_TWO | ON_FOUR)
+def test_the_export_has_the_weights_of_one_plain_process(tuned, name):
+    assert_same_as_one_process(tuned[name])
+    assert len(tuned[name][0]["warnings"]) == ("loaded whole" in name)
+
+
+@pytest.mark.same_answer
+@pytest.mark.skipif(
+    not {"DISTCORE_TEST_GPUS", "DISTCORE_TEST_INDUCTOR"} & os.environ.keys(),
+    reason="inductor takes minutes on a CPU; set DISTCORE_TEST_INDUCTOR=1, or use the gpu session",
+)
+@pytest.mark.timeout(0)  # the launch has its own
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_model_compiled_by_inductor_has_the_weights_of_one_plain_process(launch, name):
+    cases = json.dumps({name: COMPILED[name]})
+    ranks = launch("pretrained_models.py", 2, cases, "torch", flags=("--preload", PRELOAD), timeout=900)[name]
+    assert_same_as_one_process(ranks)
+    assert all(rank["kernels"] for rank in ranks)
 
 
 @pytest.mark.parametrize(

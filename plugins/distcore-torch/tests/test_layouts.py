@@ -12,11 +12,11 @@ TENSOR, PIPELINE = {"model_parallel": 2}, {"pipeline_stage": 2}
 LAYOUTS = {
     "one process": (1, {"parallel": {}}, 1, 1),
     "one process, fsdp": (1, {"parallel": {"zero_stage": 3}, "factory": True}, 1, 1),
-    "ddp": (2, {"parallel": {}}, 1, 1),
+    "ddp": (2, {"parallel": {}, "saves": True}, 1, 1),
     "ddp, factory, recompute": (2, {"parallel": {}, "factory": True, "recompute": True}, 1, 1),
     "zero1": (2, {"parallel": {"zero_stage": 1}}, 1, 1 / 2),
     "zero2": (2, {"parallel": {"zero_stage": 2}}, 1 / 2, 1 / 2),
-    "fsdp": (2, {"parallel": {"zero_stage": 3}}, 1 / 2, 1 / 2),
+    "fsdp": (2, {"parallel": {"zero_stage": 3}, "saves": True}, 1 / 2, 1 / 2),
     "fsdp, factory, recompute": (2, {"parallel": {"zero_stage": 3}, "factory": True, "recompute": True}, 1 / 2, 1 / 2),
     "fsdp, offload": (2, {"parallel": {"zero_stage": 3, "offload": "cpu"}}, 1 / 2, 1 / 2),
     "tensor": (2, {"parallel": TENSOR, "foreach": True}, 1 / 2, None),

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 
 import pytest
 
@@ -123,6 +124,20 @@ def test_a_compiled_model_stays_compiled_and_its_copy_has_its_own_weights():
     assert (twin(x) - model(x)).item() == pytest.approx(1)
     assert graphs
     assert list(model.state_dict()) == ["weight", "bias"]
+
+
+def test_the_thread_of_a_background_save_leaves_the_gpu_alone(tmp_path, monkeypatch):
+    import torch
+
+    def current_stream():
+        raise AssertionError("this would make a context on GPU 0 in every rank")
+
+    with job() as strategy:
+        engine = regression(strategy, is_fused=False)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: threading.current_thread() != threading.main_thread())
+        monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
+        engine.save(tmp_path, "saved", wait=False)
+        assert engine.load(tmp_path) == "saved"
 
 
 def regression(strategy, is_fused):

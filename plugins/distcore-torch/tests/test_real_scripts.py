@@ -3,6 +3,8 @@
 import pytest
 
 pytestmark = pytest.mark.framework
+#: How one rank leaves the usual order of a model's units, and the unit that the error must name.
+DIFFERENCES = {"skips": 1, "stops early": 2, "calls one more": 3, "calls another": 0}
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +41,37 @@ def test_a_teacher_and_a_moving_average_need_no_optimizer(cases, layout):
         assert "pass make_optimizer" in rank["refusal"]
 
 
-def test_what_a_layout_cannot_average_is_named_before_the_weights_change(cases):
-    for rank in cases["refusals"]:
-        for words, (message, distance) in rank.items():
-            assert words in message
-            assert distance == 0
+def test_an_unsplit_matrix_that_feeds_split_layers_is_named_before_the_weights_change(cases):
+    for message, distance in cases["unsplit_matrix"]:
+        assert "gradients for gate.weight" in message
+        assert distance == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "unit"),
+    [
+        *((f"stage {stage}, {how}", unit) for how, unit in DIFFERENCES.items() for stage in (2, 3)),
+        ("at once", 1),
+        ("in evaluation", 1),
+    ],
+)
+def test_ranks_that_call_different_units_all_get_an_error_and_can_go_on(cases, case, unit):
+    for rank in cases[f"branching, {case}"]:
+        (message,) = rank["messages"]
+        assert f"the ranks differ in their calls of units.{unit}," in message
+        assert rank["distance"] < 1e-6
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ranks_may_change_their_calls_together(cases, stage):
+    for rank in cases[f"branching, stage {stage}, together"]:
+        assert rank["messages"] == []
+        assert rank["distance"] < 1e-6
+
+
+def test_a_model_that_keeps_to_one_order_is_checked_once_in_each_pass(cases):
+    # Every step has two other collectives on the host. The first two passes also compare each of their four calls.
+    assert cases["branching, comparisons"] == [[7, 7, 3, 3]] * 2
 
 
 @pytest.mark.parametrize("case", ["after_a_failed_step, ddp", "after_a_failed_step, fsdp", "sparse_table_on_one_rank"])

@@ -83,6 +83,7 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
         ("plan", "invalid-value", "no submodule matches '*.dwon'"),
         ("branch", "needs-real-values", "item()"),
         ("mask", "needs-real-values", "depends on a tensor's values"),
+        ("cuda", "needs-real-device", "uses CUDA directly"),
         ("backend", "no-rehearsal", "the backend deepspeed"),
     ],
 )

@@ -14,7 +14,7 @@ from distcore_torch.dtensors import Region, local, region_of
 if TYPE_CHECKING:
     from distcore_torch.group import ProcessGroupStrategy
 
-#: From a name in the model's state to the whole tensor, on the CPU.
+#: Takes a name in the model's state, and returns the whole tensor on the CPU.
 Fetch = Callable[[str], torch.Tensor]
 _BLOCK_BYTES = 16 << 20
 

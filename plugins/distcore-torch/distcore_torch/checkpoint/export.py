@@ -19,8 +19,8 @@ import distcore
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def write(model: nn.Module, state: Mapping[str, Any], path: Path) -> Path:
-    """Give the file that holds the weights, or the folder where they fill several."""
+def write(model: nn.Module, state: Mapping[str, torch.Tensor], path: Path) -> Path:
+    """Write the weights, and return their file, or their folder if there are several files."""
     if path.suffix == ".safetensors":
         file = path
     elif {"PreTrainedModel", "PeftModel"} & {base.__name__ for base in type(model).__mro__}:
@@ -32,9 +32,9 @@ def write(model: nn.Module, state: Mapping[str, Any], path: Path) -> Path:
 
 
 def write_pretrained(
-    model: Any, state: Mapping[str, Any], folder: Path, save: Callable[[Path], None] | None = None
+    model: Any, state: Mapping[str, torch.Tensor], folder: Path, save: Callable[[Path], None] | None = None
 ) -> Path:
-    """``save``, or else the library, writes into a scratch folder, so that a failure leaves an earlier export whole."""
+    """Write with ``save`` or ``save_pretrained``, through a scratch folder so that a failure harms no older export."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
         if save:
@@ -65,7 +65,7 @@ def _flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def write_safetensors(state: Mapping[str, Any], path: Path) -> None:
+def write_safetensors(state: Mapping[str, torch.Tensor], path: Path) -> None:
     try:
         from safetensors.torch import save_file
     except ModuleNotFoundError as error:
@@ -73,7 +73,7 @@ def write_safetensors(state: Mapping[str, Any], path: Path) -> None:
     if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise distcore.DistcoreError(f"safetensors cannot hold {others[0]}; use torch.save(engine.full_state(), path)")
     tensors, metadata = {}, {"format": "pt"}
-    first_names: dict[Any, str] = {}
+    first_names: dict[object, str] = {}
     for name, tensor in state.items():
         view = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
         if first_names.setdefault(view, name) != name:  # tied weights are stored once, as load_model() expects

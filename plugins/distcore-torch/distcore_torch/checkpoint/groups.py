@@ -6,25 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 import distcore
 
+#: The name of each of the model's parameters.
+Names = Mapping[nn.Parameter, str]
 #: The attributes of torch's schedulers that have one entry for each group.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
-def settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def settings(group: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def members(strategy: distcore.Strategy, optimizer: torch.optim.Optimizer, names: Mapping[Any, str]) -> list[set[str]]:
-    """The names in each group. It is a collective, since a rank's optimizer may hold only some of them."""
+def members(strategy: distcore.Strategy, optimizer: torch.optim.Optimizer, names: Names) -> list[set[str]]:
+    """Return the names in each group. It is a collective, since a rank's optimizer may hold only some of them."""
     own = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
     return [set().union(*shares) for shares in zip(*strategy.all_gather(own), strict=True)]
 
 
 def match_by_members(current: Sequence[set[str]], saved: Sequence[set[str]]) -> list[int]:
-    """For each of this optimizer's groups, the index of the saved group that has its parameters."""
+    """For each of this optimizer's groups, return the index of the saved group that has its parameters."""
     unmatched, order = list(range(len(saved))), []
     for names in current:
         sharing = [index for index in unmatched if saved[index] & names]
@@ -40,10 +43,10 @@ def match_by_members(current: Sequence[set[str]], saved: Sequence[set[str]]) -> 
     return [index if index >= 0 else unmatched.pop(0) for index in order]
 
 
-def match_by_settings(current: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Version 1 did not store the groups' members, but the settings that they began with tell another order."""
+def match_by_settings(current: Sequence[Mapping[str, object]], saved: Sequence[Mapping[str, object]]) -> list[int]:
+    """Version 1 did not store the groups' members, so the groups are matched by their initial settings."""
 
-    def initial(groups: Sequence[Mapping[str, Any]]) -> list[str]:
+    def initial(groups: Sequence[Mapping[str, object]]) -> list[str]:
         return [repr((group.get("initial_lr", group.get("lr")), group.get("weight_decay"))) for group in groups]
 
     here, there = initial(current), initial(saved)

@@ -14,12 +14,11 @@ from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMe
 
 import distcore
 from distcore_torch.checkpoint import groups
+from distcore_torch.checkpoint.groups import Names
 from distcore_torch.checkpoint.writing import translating_errors
-from distcore_torch.dtensors import is_spread
+from distcore_torch.dtensors import is_dtensor
 
 TorchEngine = distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]
-#: The name of each of the model's parameters.
-Names = Mapping[Any, str]
 
 
 def flatten(engine: TorchEngine, weights: Mapping[str, object], names: Names, loop: object) -> dict[str, object]:
@@ -28,7 +27,7 @@ def flatten(engine: TorchEngine, weights: Mapping[str, object], names: Names, lo
     if (optimizer := engine.optimizer) is not None:
         for parameter, moments in optimizer.state.items():
             for key, value in moments.items():
-                is_factored = is_spread(value) and value.shape != parameter.shape
+                is_factored = is_dtensor(value) and value.shape != parameter.shape
                 state[f"{'factored' if is_factored else 'optimizer'}/{names[parameter]}/{key}"] = value
         state["groups"] = [groups.settings(group) for group in optimizer.param_groups]
         state["members"] = groups.members(engine.strategy, optimizer, names)
@@ -44,14 +43,14 @@ def load(
 ) -> tuple[dict[str, object], Any, list[int]]:
     """Fill the tensors in place.
 
-    Gives the model's entries that are no tensors, ``loop``, and the index that each parameter group was saved at.
+    Return the model's entries that are not tensors, ``loop``, and the saved index of each parameter group.
     """
     optimizer, action = engine.optimizer, f"load {folder}"
     own = {names[each]: each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"]}
     members = groups.members(engine.strategy, optimizer, names) if optimizer else []
     with engine.together(action):
         entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-        state = _room_for_moments(entries, own) if optimizer else {}
+        state = _empty_optimizer_state(entries, own) if optimizer else {}
         saved_names = _saved_names(shapes, entries)
     outline = _read(folder, {key: b"" for key in ("groups", "members", "loop") if key in entries})
     with engine.together(action):
@@ -92,23 +91,26 @@ def _saved_names(shapes: Mapping[str, torch.Size | None], entries: Mapping[str, 
     return {name: keys[_plain(name)] for name in shapes}
 
 
-def _room_for_moments(entries: Mapping[str, STORAGE_TYPES], parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    parameters, room = {_plain(name): parameter for name, parameter in parameters.items()}, {}
+def _empty_optimizer_state(
+    entries: Mapping[str, STORAGE_TYPES], parameters: Mapping[str, torch.Tensor]
+) -> dict[str, object]:
+    state: dict[str, object] = {}
+    parameters = {_plain(name): parameter for name, parameter in parameters.items()}
     for key, entry in entries.items():
         kind, _, name = _plain(key).rpartition("/")[0].partition("/")
         if kind == "factored":
             raise distcore.DistcoreError(f"{key} is sharded unlike its parameter; train this optimizer under DDP")
         if kind == "optimizer" and name in parameters:
-            room[key] = _room_for(entry, parameters[name])
-    return room
+            state[key] = _empty_entry(entry, parameters[name])
+    return state
 
 
-def _room_for(entry: STORAGE_TYPES, parameter: torch.Tensor) -> torch.Tensor | bytes:
+def _empty_entry(entry: STORAGE_TYPES, parameter: torch.Tensor) -> torch.Tensor | bytes:
     if not isinstance(entry, TensorStorageMetadata):
         return b""
     if entry.size and entry.size == parameter.shape:
         return torch.empty_like(parameter, dtype=entry.properties.dtype)
-    if entry.size and is_spread(parameter):
+    if entry.size and is_dtensor(parameter):
         raise distcore.DistcoreError("this optimizer's state cannot be sharded like its parameters; resume under DDP")
     return torch.empty(entry.size, dtype=entry.properties.dtype)
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def write(folder: Path, state: dict[str, object]) -> list[Path]:
-    """Give the files that this rank has written."""
+    """Write the state, and return the files that this rank has written."""
     with translating_errors(f"save {folder}"):
         dcp.save(state, storage_writer=_Writer(folder))
     return _own_files(folder)
@@ -31,13 +31,15 @@ def _own_files(folder: Path) -> list[Path]:
 
 
 class _Writer(dcp.FileSystemWriter):
-    """``async_save`` has its writer copy the state."""
+    """A writer that is also the stager with which ``async_save`` copies the state."""
 
     def __init__(self, folder: Path, pinned: BlockingAsyncStager | None = None) -> None:
         super().__init__(folder, sync_files=False)  # the Engine flushes each file while it computes the checksum
         self._pinned = pinned
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        # The writing thread would otherwise wait on a CUDA stream, and a new thread's current device is GPU 0.
+        self.per_thread_copy_ahead = 0
         if self._pinned is not None:
             return self._pinned.stage(state_dict)
         # torch's own staging copies a DTensor twice.
@@ -51,12 +53,12 @@ class BackgroundWriter:
 
     def __init__(self, strategy: ProcessGroupStrategy) -> None:
         self._is_cuda = strategy.device.type == "cuda"
-        self._group = dist.new_group(backend="gloo", timeout=getattr(strategy, "group_timeout", None))
+        self._group = dist.new_group(backend="gloo", timeout=strategy.group_timeout)
         self._pinned: BlockingAsyncStager | None = None
         self._outline: Mapping[str, object] = {}
 
     def start(self, folder: Path, state: dict[str, object]) -> distcore.BackgroundWrite:
-        outline = {key: (value.shape, value.dtype) for key, value in state.items() if torch.is_tensor(value)}
+        outline = {key: (value.shape, value.dtype) if torch.is_tensor(value) else None for key, value in state.items()}
         if self._is_cuda and outline != self._outline:  # pinning takes far longer than copying, so the memory is reused
             self._pinned, self._outline = BlockingAsyncStager(cache_staged_state_dict=True), outline
         future = dcp.async_save(state, storage_writer=_Writer(folder, self._pinned), process_group=self._group)
@@ -77,7 +79,7 @@ class BackgroundWriter:
 
 @contextmanager
 def translating_errors(action: str) -> Iterator[None]:
-    """torch raises its CheckpointException on every rank, but it is no subclass of Exception."""
+    """torch raises its CheckpointException on every rank, but that is not a subclass of Exception."""
     try:
         yield
     except dcp.CheckpointException as error:

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 import distcore
-from distcore_torch.checkpoint import export, randomness
-from distcore_torch.engine import compiling, loaders, precision, weights
+from distcore_torch.checkpoint import export
+from distcore_torch.engine import compiling, loaders, precision, randomness, weights
 from distcore_torch.engine.buffers import preserved_buffers
 from distcore_torch.engine.fillers import Fillers, zero_loss
 from distcore_torch.engine.padding import PaddingCheck
@@ -24,7 +24,7 @@ from distcore_torch.engine.released import ReleasedHooks
 from distcore_torch.group import ProcessGroupStrategy
 
 ModelSource = nn.Module | Callable[[], nn.Module]
-#: From the sharded model to an optimizer, or to ``(optimizer, scheduler)``.
+#: Takes the sharded model, and returns an optimizer or ``(optimizer, scheduler)``.
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer | tuple[torch.optim.Optimizer, object]]
 
 #: Every Engine's model by its serial number. One Engine's loss function may call another's model, as a GAN's does.
@@ -64,9 +64,12 @@ class Engine(ReleasedHooks):
             self.lay_out(lambda: self.normalize_model(model()))
 
     def normalize_model(self, model: nn.Module) -> nn.Module:
-        """The model under its own names, with no gradients, and with fp32 weights to train; frozen for inference."""
+        """Remove ``torch.compile``'s wrappers and any gradients, and make trainable weights fp32.
+
+        With no optimizer, the model is frozen.
+        """
         if not isinstance(model, nn.Module):
-            refuse("model", f"the factory gave {type(model).__name__}", "return a torch.nn.Module")
+            refuse("model", f"the factory returned {type(model).__name__}", "return a torch.nn.Module")
         model = compiling.unwrap(model)
         model.zero_grad()  # what a trial backward pass has left would otherwise go into the first update
         if self._optimizer_factory is None:
@@ -99,7 +102,7 @@ class Engine(ReleasedHooks):
         super().run_micro_batches(self.arrange_fillers(micro_batches), is_training)
 
     def arrange_fillers(self, micro_batches: Sequence[distcore.MicroBatch]) -> Sequence[distcore.MicroBatch]:
-        """The micro-batches to run. In its fillers, this rank will repeat another rank's calls of the model.
+        """Return the micro-batches to run. In its fillers, this rank will repeat another rank's calls of the model.
 
         A backend that overrides ``run_micro_batches`` calls it first, on every rank. It does nothing in a pipeline.
         """
@@ -131,19 +134,20 @@ class Engine(ReleasedHooks):
         return zero_loss(list(self.model.parameters()), self.strategy.device)
 
     def create_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """Set ``optimizer`` and ``scheduler`` from the sharded model, and give the optimizer; None for inference."""
+        """Set ``optimizer`` and ``scheduler`` from the sharded model, and return the optimizer, if there is one."""
         if self._optimizer_factory is None:
             return None
         made = self._optimizer_factory(model)
         self.optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not hasattr(self.optimizer, "param_groups"):
-            refuse("make_optimizer", f"it gave {type(made).__name__}", "return an optimizer, or (optimizer, scheduler)")
+            message = f"it returned {type(made).__name__}"
+            refuse("make_optimizer", message, "return an optimizer, or (optimizer, scheduler)")
         return self.optimizer
 
     def build_on_meta_device(
         self, factory: Callable[[], nn.Module], *, defers_reads: bool = False
     ) -> tuple[nn.Module, weights.Values]:
-        """The factory's model with its parameters on meta; and their values by name, on the main rank only.
+        """Return the factory's model on the meta device, and its parameters' values, which only the main rank gets.
 
         With ``defers_reads``, every rank gets a ``StoredTensor`` for each value that the factory has left in its files.
         """
@@ -155,7 +159,7 @@ class Engine(ReleasedHooks):
 
     @staticmethod
     def replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
-        """Change what a parameter holds, even across the meta device, while every tie to it stays."""
+        """Replace a parameter's data in place, even to or from the meta device, so that tied weights stay tied."""
         weights.replace_data(parameter, data)
 
     def is_tensor(self, value: object) -> bool:
@@ -176,7 +180,7 @@ class Engine(ReleasedHooks):
         return precision.widened(tensor) if self._widens_inputs else tensor
 
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to("cpu", copy=True)  # a view would be pickled with all that it is a view of
+        return tensor.detach().to("cpu", copy=True)  # a view would be pickled with its whole storage
 
     def autocast(self) -> AbstractContextManager[object]:
         dtype = precision.HALF_TYPES.get(self.strategy.plan.precision)

@@ -1,4 +1,4 @@
-"""Run a pass that must leave no trace in buffers, such as batch normalisation's statistics."""
+"""Run a forward pass that must not change any buffer, such as batch normalisation's statistics."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 
 @contextmanager
 def preserved_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """On leaving, each module has its own buffers back, with the values that they had."""
+    """Restore each module's buffers, and their values, at the end of the block."""
     saved = [
         (module, name, buffer, buffer.clone())
         for module in modules

@@ -13,7 +13,7 @@ from distcore_torch.engine import internals
 
 
 def compile_forward(module: nn.Module, compiler: internals.Compiler) -> None:
-    """The module's hooks, where sharding does its collectives, stay outside the compiled code."""
+    """Compile only ``forward``, so that the hooks in which sharding runs its collectives stay uncompiled."""
     if "forward" in vars(module):
         module.forward = compiler(module.forward)
     else:  # as a method, so that a deep copy of the module runs on its own weights
@@ -21,7 +21,7 @@ def compile_forward(module: nn.Module, compiler: internals.Compiler) -> None:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Remove ``torch.compile``'s wrappers, which rename everything inside them. What they held stays compiled."""
+    """Remove ``torch.compile``'s wrappers, which rename everything inside them. The modules stay compiled."""
     while found := internals.inside_compiled(model):
         model, compiler = found
         compile_forward(model, compiler)

@@ -35,7 +35,7 @@ class _ReachWithoutGradient(torch.autograd.Function):
 
 
 class Replicated:
-    """DDP's ``find_unused_parameters`` searches the graph at every step; this costs nothing until one is unused."""
+    """Unlike DDP's ``find_unused_parameters``, which searches every graph, this costs only when one is unused."""
 
     def __init__(self, model: nn.Module, parameters: Sequence[nn.Parameter], log: GradientLog) -> None:
         self._parameters, self._log = parameters, log
@@ -53,7 +53,7 @@ class Replicated:
         return nullcontext() if is_last else self.forward.no_sync()
 
     def finish_averaging(self, reached: set[int]) -> None:
-        """After the last backward pass, which DDP ends only once it has heard from every parameter."""
+        """Mark the parameters that the last backward pass has not reached as ready, since DDP waits for all of them."""
         if not (unused := [self._parameters[index] for index in sorted(self.averaged - reached)]):
             return
         for parameter in self._sparse.intersection(unused):

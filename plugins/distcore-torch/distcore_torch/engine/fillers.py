@@ -36,7 +36,7 @@ _Edge = tuple[Node | None, int]
 
 
 def zero_loss(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """A loss whose backward pass gives each of ``tensors`` a gradient of zero."""
+    """Return a loss whose gradient is zero for each of ``tensors``."""
     loss = torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
     for tensor in tensors:
         if tensor.requires_grad:
@@ -46,7 +46,7 @@ def zero_loss(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Te
 
 
 class Fillers:
-    """Pairs the ranks that have a filler with one that has not, and runs both sides."""
+    """Pairs each rank that has a filler with a rank that has a real micro-batch, and runs both sides."""
 
     def __init__(self, strategy: ProcessGroupStrategy, tensors_in: TensorsIn) -> None:
         self._strategy, self._tensors_in = strategy, tensors_in
@@ -56,7 +56,7 @@ class Fillers:
         self._partners: dict[object, list[int]] = {}
 
     def arrange(self, micro_batches: Sequence[MicroBatch]) -> list[MicroBatch]:
-        """The micro-batches without those that are fillers on every rank. It is a collective."""
+        """Return the micro-batches, without those that are fillers on every rank. It is a collective."""
         counts, own_count = [0.0] * len(self._data_group), sum(not micro.is_filler for micro in micro_batches)
         counts[self._strategy.data_rank or 0] = own_count
         copies = self._strategy.plan.world_size // len(counts)
@@ -76,7 +76,7 @@ class Fillers:
         return micro.key in self._partners
 
     def lead(self, micro: MicroBatch, models: Models, call: Callable[[], object]) -> object:
-        """Give ``call()``, while the followers repeat its calls of any module in ``models``."""
+        """Return ``call()``, while the followers repeat its calls of any module in ``models``."""
         followers = self._partners.pop(micro.key)
         watcher = _CallWatcher(_modules_of(models), lambda *message: self._send(followers, message), self._tensors_in)
         with watcher.watching(), nullcontext() if torch.is_grad_enabled() else _SumWatcher(watcher):
@@ -88,7 +88,7 @@ class Fillers:
         return result
 
     def follow(self, micro: MicroBatch, models: Models) -> torch.Tensor:
-        """Repeat the leader's calls, and give a zero loss whose backward pass goes where the leader's does."""
+        """Repeat the leader's calls, and return a zero loss whose backward pass reaches what the leader's does."""
         (leader,), modules, device = self._partners.pop(micro.key), _modules_of(models), self._strategy.device
         outputs: list[torch.Tensor] = []
         with preserved_buffers(set(modules.values())):
@@ -128,7 +128,7 @@ class Fillers:
 
 
 class _CallWatcher:
-    """Reports each outermost call of a module. Inside one, the hooks are gone, so compiled code never meets them."""
+    """Reports each outermost call of a module. The hooks are removed during a call, so none is compiled."""
 
     def __init__(self, modules: Mapping[_Address, nn.Module], send: Callable[..., None], tensors_in: TensorsIn) -> None:
         self._addresses = {module: address for address, module in modules.items()}

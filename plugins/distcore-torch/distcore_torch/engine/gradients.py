@@ -1,4 +1,4 @@
-"""Sums of gradients over ranks, through the part of each that a rank holds."""
+"""Sum gradients over ranks. For a sharded parameter, each rank works on its local shard."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distcore_torch.dtensors import is_spread, local
+from distcore_torch.dtensors import is_dtensor, local
 
 _BUCKET_BYTES = 25 << 20
 
 
-def add_up(
+def all_reduce(
     parameters: Sequence[nn.Parameter], group: dist.ProcessGroup, device: torch.device, divisor: int = 1
 ) -> None:
-    """Sum the gradients over a group, many small ones at a time. A rank that lacks one adds zeros."""
+    """Sum the gradients over a group, many small ones at a time. A rank that lacks a gradient adds zeros."""
     if group.size() == 1:
         return
     for bucket in _buckets(map(dense_gradient, parameters)):
@@ -28,7 +28,7 @@ def add_up(
 
 
 def dense_gradient(parameter: nn.Parameter) -> torch.Tensor:
-    """This rank's part of the gradient, which is first made dense, or made of zeros where there is none."""
+    """Return this rank's part of the gradient. A sparse gradient is made dense, and a missing one becomes zeros."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
     elif parameter.grad.is_sparse:
@@ -53,13 +53,13 @@ def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 def finish_pending_sums(parameters: Iterable[nn.Parameter]) -> None:
     """A DTensor's gradient may be marked as a partial sum, and is then laid out unlike its parameter."""
     for parameter in parameters:
-        if is_spread(parameter) and is_spread(parameter.grad) and parameter.grad.placements != parameter.placements:
+        if is_dtensor(parameter) and is_dtensor(parameter.grad) and parameter.grad.placements != parameter.placements:
             parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
 
 
 def shard_count(parameter: torch.Tensor) -> int:
-    """Into how many different parts it is cut."""
-    if not is_spread(parameter):
+    """Return the number of different shards that the parameter is split into."""
+    if not is_dtensor(parameter):
         return 1
     placements = enumerate(parameter.placements)
     return math.prod(parameter.device_mesh.size(axis) for axis, each in placements if not each.is_replicate())

@@ -15,7 +15,7 @@ Compiler = Callable[[Callable[..., object]], Callable[..., object]]
 
 
 def inside_compiled(module: nn.Module) -> tuple[nn.Module, Compiler] | None:
-    """For what ``torch.compile(module)`` gave: that module, and the compiler, or else one with default settings."""
+    """For a wrapper from ``torch.compile``, return the wrapped module and its compiler, or else the default one."""
     inner = dict(module.named_children()).get("_orig_mod")
     return None if inner is None else (inner, vars(module).get("dynamo_ctx", torch.compile))
 
@@ -37,6 +37,6 @@ def refresh_gradient_types(sharded_modules: Iterable[nn.Module]) -> None:
 
 
 def ignored_label(loss: torch.Tensor) -> int:
-    """The ``ignore_index`` of the cross entropy that gave ``loss``; where that is unknown, torch's default."""
+    """The ``ignore_index`` of the cross entropy that computed ``loss``; where that is unknown, torch's default."""
     index: int = getattr(loss.grad_fn, "_saved_ignore_index", -100)
-    return index - 2**64 if index >= 2**63 else index  # autograd gives it unsigned
+    return index - 2**64 if index >= 2**63 else index  # autograd stores it unsigned

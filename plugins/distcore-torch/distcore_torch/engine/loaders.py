@@ -41,7 +41,7 @@ def _seeded(options: Mapping[str, Any], seed: int) -> dict[str, Any]:
 
 
 class _Iterable(IterableDataset[Any]):
-    """DataLoader takes anything else for a dataset that can be indexed."""
+    """DataLoader assumes that any dataset of another class can be indexed."""
 
     def __init__(self, samples: Iterable[Any]) -> None:
         self._samples = samples

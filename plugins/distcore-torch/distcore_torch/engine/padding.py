@@ -27,7 +27,7 @@ class PaddingCheck:
         self._padding_lengths: dict[int, set[int]] = {}
 
     def read(self, loss: object, batch: Sequence[torch.Tensor]) -> None:
-        """``loss`` is what the loss function gave for the tensors in ``batch``."""
+        """``loss`` is what the loss function returned for the tensors in ``batch``."""
         if not isinstance(loss, torch.Tensor):
             self.remaining = 0
             return
@@ -40,7 +40,7 @@ class PaddingCheck:
                 if len(lengths) > 1:
                     self.remaining = 0
                     warnings.warn(
-                        f"loss_fn gives a mean, but the samples have different numbers of ignored labels ({label}), "
+                        f"loss_fn returns a mean, but the samples have different numbers of ignored labels ({label}), "
                         "so the result depends on the micro-batch size and the number of ranks; "
                         "return (sum of the losses, number of labels that count) instead",
                         distcore.DistcoreWarning,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
 Classes = type | str | Iterable[type | str]
-Layers = Iterable[Callable[..., Any] | str]
+Layers = Iterable[Callable[..., object] | str]
 
 
 def refuse(key: str, message: str, hint: str) -> NoReturn:
@@ -45,7 +45,7 @@ class Parts:
         return _instances(model, getattr(model, "_no_split_modules", None) or (), None)
 
     def apply_compile(self, model: nn.Module) -> None:
-        """Compile each unit, or with none the whole model. No name changes. Call it before ``apply_recompute``."""
+        """Compile each unit in place, or the whole model if it has no units. Call it before ``apply_recompute``."""
         for unit in self.find_units(model) or [model]:
             compiling.compile_unit(unit)
         compiling.compile_losses(model)
@@ -63,7 +63,7 @@ class Parts:
             module.forward = functools.partial(compiling.without_empty_cache, recomputing)
 
     def split(self, model: nn.Module, count: int) -> list[Stage]:
-        """The model as ``count`` stages, with about as many parameters in each."""
+        """Split the model into ``count`` stages, with about as many parameters in each."""
         if self.stages is None and type(model).forward is not nn.Sequential.forward:
             hint = "pass stages=, a function from the model to its layers in the order in which they run"
             refuse("stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint)
@@ -73,10 +73,12 @@ class Parts:
         layers = [internals.without_wrapper_names(layer) if isinstance(layer, str) else layer for layer in layers]
         layers = [modules.get(layer, layer) if isinstance(layer, str) else layer for layer in layers]
         if odd := [str(layer) for layer in layers if not callable(layer)]:
-            refuse("stages", f"{odd[0]!r} is no layer, and names none", distcore.did_you_mean(odd[0], modules))
+            refuse(
+                "stages", f"{odd[0]!r} is neither a layer nor the name of one", distcore.did_you_mean(odd[0], modules)
+            )
         if len(layers) < count:
             message = f"{len(layers)} layers cannot fill {count} stages"
-            refuse("stages", message, f"give more, or set parallel.pipeline_stage to {len(layers)}")
+            refuse("stages", message, f"list more, or set parallel.pipeline_stage to {len(layers)}")
         edges = balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
         stages = [Stage(layers[start:stop], is_first=start == 0) for start, stop in itertools.pairwise(edges)]
         staged = {id(parameter) for stage in stages for parameter in stage.parameters()}
@@ -90,7 +92,7 @@ class Parts:
 class Stage(nn.Module):
     """Consecutive layers. The model's first layer gets the model's arguments, and each other the previous result."""
 
-    def __init__(self, layers: Sequence[Callable[..., Any]], is_first: bool = False) -> None:
+    def __init__(self, layers: Sequence[Callable[..., object]], is_first: bool = False) -> None:
         super().__init__()
         self.held = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
         self._layers, self._is_first = tuple(layers), is_first
@@ -99,7 +101,7 @@ class Stage(nn.Module):
             first_layer = first_layer[0]
         self._begins_in_place = getattr(first_layer, "inplace", False)
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: torch.Tensor) -> object:
         first, *others = self._layers
         if self._begins_in_place:  # what a stage receives is a leaf, which autograd does not let it change
             inputs = tuple(each.clone() for each in inputs)
@@ -134,7 +136,7 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
 
 
 def balance(sizes: Sequence[int], count: int) -> list[int]:
-    """Where to cut: at the points nearest to equal shares that leave no stage empty."""
+    """Return the indices at which to cut ``sizes`` into ``count`` parts that are nearly equal, and not empty."""
     totals, edges = [0, *itertools.accumulate(sizes)], [0]
     for stage in range(1, count):
         places = range(edges[-1] + 1, len(sizes) - (count - stage) + 1)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
     from distcore_torch.engine.placement import Placement
 
-#: Each holds buffers for its activations. These are enough for training, evaluation, and a short batch of each.
+#: A schedule holds buffers for activations. Four are enough for training, evaluation, and a short batch of each.
 _KEPT_SCHEDULES = 4
 Schedule = Schedule1F1B | ScheduleGPipe
 #: A micro-batch and, on a stage that needs them, the arguments with which the loss function calls the model.
@@ -30,7 +30,7 @@ _Work = tuple[MicroBatch, tuple[Any, ...]]
 class Pipeline:
     """A schedule sends tensors of fixed shapes, so there is one for each shape of input.
 
-    The schedule is given placeholders. The first stage looks the real inputs up, and the last gives the loss, so
+    The schedule gets placeholders. The first stage looks the real inputs up, and the last returns the loss, so
     that neither the model's arguments nor its result need be plain tensors.
     """
 
@@ -48,7 +48,7 @@ class Pipeline:
         self._schedules = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
-        """One pass. Micro-batches of unlike shapes go through one by one."""
+        """Run the schedule once. Micro-batches of different shapes go through one at a time."""
         with self._engine.autocast():
             work = [(micro, self._inputs_for(micro)) for micro in micro_batches if not micro.is_filler]
         table = self._exchange_shapes(work)
@@ -80,7 +80,7 @@ class Pipeline:
         return [[each for each in sums[start : start + count] if each] for start in range(0, len(sums), count)]
 
     def _add_fillers(self, work: list[_Work], table: list[list[float]], filler: MicroBatch) -> None:
-        """Fill up ``work`` and ``table``. A data rank repeats its first inputs, or with none, another rank's."""
+        """Pad ``work`` and ``table``. A data rank repeats its first inputs, or another rank's if it has none."""
         engine, count = self._engine, max(map(len, table))
         lender = next(rank for rank, row in enumerate(table) if row)
         inputs = work[0][1] if work else ()
@@ -120,7 +120,7 @@ class Pipeline:
         engine = self._engine
         self._after_probe.close()
         if self._is_probing:
-            # A new schedule first learns its shapes from a pass over unset memory, which must leave no trace.
+            # A new schedule first learns its shapes from a pass over uninitialised memory, which must change nothing.
             self._is_probing, (micro, inputs) = False, self._queue[0]
             self._after_probe.enter_context(preserved_buffers(self._stage.modules()))
             micro, received = micro.filler(), tuple(each.clone().zero_() for each in received)

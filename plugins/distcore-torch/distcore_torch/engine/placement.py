@@ -1,4 +1,4 @@
-"""Lay a model out over the ranks, and know afterwards where each of its tensors is."""
+"""Distribute a model over the ranks, and keep track of where each of its tensors is."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
-from distcore_torch.checkpoint import randomness
-from distcore_torch.dtensors import is_spread
-from distcore_torch.engine import compiling, sharding, weights
+from distcore_torch import shared_groups
+from distcore_torch.dtensors import is_dtensor
+from distcore_torch.engine import compiling, randomness, sharding, weights
 from distcore_torch.engine.parts import Parts, Stage, balance
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
@@ -32,7 +32,7 @@ State = dict[str, Any]
 
 
 class Placement:
-    """A parameter is known by its position in ``parameters``, which is the same on every rank."""
+    """A parameter is identified by its index in ``parameters``, which is the same on every rank."""
 
     def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts) -> None:
         plan, parallel, device = strategy.plan, strategy.plan.parallel, strategy.device
@@ -40,7 +40,7 @@ class Placement:
         if isinstance(plan.options, TorchOptions):
             self.options, self.mesh = plan.options, strategy.native
         else:  # another backend runs this Engine, and has a `native` of its own
-            self.options, self.mesh = plan.sections.get("torch") or TorchOptions(), Mesh(device.type, plan)
+            self.options, self.mesh = plan.sections.get("torch") or TorchOptions(), Mesh.shared(device.type, plan)
         self.is_fsdp = parallel.zero_stage > 1
         #: Whether any rank lacks a part of the model.
         self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
@@ -65,7 +65,7 @@ class Placement:
         self.name_of = dict(zip(self.parameters, self.names, strict=True))
         #: The parameters of this rank's stage.
         self.held = [index for index, name in enumerate(self.names) if name in holdings[self.stage]]
-        #: Those of them that FSDP2 does not manage, so that it does not average their gradients either.
+        #: This stage's parameters that FSDP2 does not manage, and whose gradients it therefore does not average.
         self.unsharded = {index for index in self.held if not (self.is_fsdp and _is_sharded(self.parameters[index]))}
         #: For each parameter, the number of stages that use it.
         self.stage_counts = [sum(name in names for names in holdings) for name in self.names]
@@ -84,7 +84,7 @@ class Placement:
         return parts.split(self.model, count)
 
     def _build(self, source: ModelSource) -> tuple[nn.Module, weights.Values | None]:
-        """The model; and where its parameters are on the meta device, their values."""
+        """Return the model, and its parameters' values if they were left on the meta device."""
         values = None
         if self.is_split and not isinstance(source, nn.Module):
             model, values = weights.build_on_meta_device(self.strategy, source)
@@ -132,18 +132,19 @@ class Placement:
                 shared[tuple(stage for stage, names in enumerate(holdings) if name in names)].append(index)
         for stages, tied in shared.items():
             ranks = [[line[stage] for stage in stages] for line in self.strategy.plan.layout.groups("pipeline")]
-            group, _ = dist.new_subgroups_by_enumeration(ranks, timeout=self.strategy.group_timeout)
+            make = partial(dist.new_subgroups_by_enumeration, ranks, timeout=self.strategy.group_timeout)
+            group, _ = shared_groups.get(("ties", repr(ranks), self.strategy.group_timeout), make)
             if group is not None:
                 ties.append((group, tied))
         return ties
 
-    def stand_in_for(self, index: int) -> torch.Tensor | None:
-        """The gathered tensor that FSDP2 has put in a parameter's place, if it has."""
+    def gathered_parameter(self, index: int) -> torch.Tensor | None:
+        """Return the gathered tensor that FSDP2 has put in a parameter's place, or None while it is sharded."""
         present = (getattr(*place) for place in self._slots.places[self.names[index]])
         return next((each for each in present if each is not self.parameters[index]), None)
 
     def state(self) -> tuple[State, State]:
-        """The model's state, and this stage's part of it. Buffers become those of data rank 0, as under DDP."""
+        """Return the model's state, and this stage's part of it. Buffers are copied from data rank 0, as under DDP."""
         whole, modules = self.model.state_dict(keep_vars=True), dict(self.model.named_modules(remove_duplicate=False))
         own = {
             name: value
@@ -165,14 +166,14 @@ class Placement:
         return isinstance(value, nn.Parameter) and self.name_of.get(value, name) != name
 
     def gather_state(self) -> State:
-        """The whole state on the main rank's CPU; empty on the other ranks."""
+        """Return the whole state on the main rank's CPU, and an empty one on the other ranks."""
         strategy, (whole, own) = self.strategy, self.state()
         is_collector = strategy.data_rank == 0 and self.mesh.get_local_rank("model") == 0
         gathered: dict[int, torch.Tensor | None] = {}
         for value in own.values():
             if torch.is_tensor(value) and id(value) not in gathered:
-                tensor = value.detach().to(strategy.device) if is_spread(value) else value.detach()
-                tensor = tensor.full_tensor() if is_spread(tensor) else tensor
+                tensor = value.detach().to(strategy.device) if is_dtensor(value) else value.detach()
+                tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
                 gathered[id(value)] = tensor.to("cpu", copy=True) if is_collector else None
         state = {name: gathered.get(id(value), value) for name, value in own.items() if is_collector}
         if strategy.plan.parallel.pipeline_stage > 1:
@@ -188,7 +189,7 @@ def _without(state: Mapping[str, object], names: set[str]) -> State:
 
 
 def _is_sharded(parameter: torch.Tensor) -> bool:
-    return is_spread(parameter) and "shard" in (parameter.device_mesh.mesh_dim_names or ())
+    return is_dtensor(parameter) and "shard" in (parameter.device_mesh.mesh_dim_names or ())
 
 
 def _move_buffers(module: nn.Module, device: torch.device) -> None:
@@ -200,7 +201,7 @@ def _move(module: nn.Module, device: torch.device) -> None:
     """Move one module's own tensors. ``Module.to`` would also replace a DTensor parameter."""
     _move_buffers(module, device)
     for parameter in module.parameters(recurse=False):
-        if not is_spread(parameter):
+        if not is_dtensor(parameter):
             parameter.data = parameter.data.to(device)
 
 

@@ -1,4 +1,4 @@
-"""Give fp32 weights to a model that was stored in half precision, where most updates would be rounded away."""
+"""Convert weights that were stored in half precision to fp32, since most updates would otherwise be rounded away."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def widen_weights(model: nn.Module, precision: str) -> bool:
-    """Convert in place, and tell whether there was anything to convert.
+    """Convert the weights to fp32 in place, and return whether there were any to convert.
 
     A frozen matrix that already has the job's precision keeps it, which halves the memory of a LoRA job's base model.
     Frozen vectors are converted, since autocast does not reconcile a normalisation layer's types on every device.

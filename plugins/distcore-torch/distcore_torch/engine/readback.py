@@ -43,14 +43,14 @@ class LossSums:
         self._readback = Readback(numbers)
 
     def divide_by_weight(self, number: float) -> float | torch.Tensor:
-        """``number`` over this rank's weight, or 0 where there is no weight. It does not wait."""
+        """Return ``number`` divided by this rank's weight, or 0 for a weight of 0, without waiting for the device."""
         if self._device_weights is None:
             return number / self._host_weight if self._host_weight else 0.0
         weight = self._device_weights.sum() + self._host_weight
         return torch.where(weight != 0, number / weight, 0.0)
 
     def wait(self) -> tuple[float, float, float]:
-        """The summed loss, the weight and the number of samples."""
+        """Return the summed loss, the weight and the number of samples."""
         numbers = self._readback.wait()
         total = sum(value * factor for value, factor in zip(numbers, self._factors, strict=False))
         return total, self._host_weight + sum(numbers[len(self._factors) :]), self._samples

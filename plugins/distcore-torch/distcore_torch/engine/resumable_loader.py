@@ -1,7 +1,7 @@
 """A DataLoader that can save and restore the state of a stream that its workers read.
 
 torchdata's StatefulDataLoader is meant for this, but it saves a worker's state after the stream has run out. A stream
-that resets itself at its end, as most do, then gives that worker's samples a second time.
+that resets itself at its end, as most do, then yields that worker's samples a second time.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
 
-#: In place of the pickled state of a worker that has given its last batch.
+#: In place of the pickled state of a worker that has yielded its last batch.
 _ENDED = b""
 
 
@@ -64,7 +64,7 @@ class _WorkerBatches(IterableDataset[Any]):
         if worker in self._states:
             self._stream.load_state_dict(pickle.loads(self._states[worker]))
         if worker < self._first:
-            yield None  # the DataLoader always starts with worker 0, so those that have had their turn pass
+            yield None  # the DataLoader always starts with worker 0, so the workers before the next one skip a turn
         samples, size = iter(self._stream), self._size or 1
         while taken := list(itertools.islice(samples, size)):
             state = pickle.dumps(self._stream.state_dict()) if len(taken) == size else _ENDED

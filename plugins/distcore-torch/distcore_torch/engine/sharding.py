@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import distcore
-from distcore_torch.dtensors import is_spread
+from distcore_torch.dtensors import is_dtensor
 from distcore_torch.engine import internals, precision
 from distcore_torch.engine.parts import refuse
 
@@ -44,7 +44,7 @@ class Slots:
         return {name for name, places in self.places.items() if any(module in modules for module, _ in places)}
 
     def tie(self, root: nn.Module) -> None:
-        """Where ``root`` holds a parameter, put that one in all of its places."""
+        """Restore the ties: put each parameter that ``root`` holds in all of its places."""
         modules = set(root.modules())
         for places in self.places.values():
             if inside := [getattr(*place) for place in places if place[0] in modules]:
@@ -90,7 +90,7 @@ def _matches(name: str, pattern: str) -> bool:
 def shard(
     root: nn.Module, units: Iterable[nn.Module], slots: Slots, mesh: DeviceMesh, plan: distcore.Plan, casts: bool
 ) -> None:
-    """FSDP2 for the units inside ``root``, then for the rest of it. With ``casts``, it gathers in half precision."""
+    """Apply FSDP2 to the units inside ``root``, and then to the rest. With ``casts``, gather in half precision."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     for parameter in root.parameters():
@@ -99,7 +99,7 @@ def shard(
     whole = {parameter for parameter in root.parameters() if not parameter.ndim}  # FSDP2 cannot split a scalar
     for module in root.modules() if casts else ():
         if isinstance(module, _NORMS) or hasattr(module, "track_running_stats"):
-            whole.update(parameter for parameter in module.parameters(recurse=False) if not is_spread(parameter))
+            whole.update(parameter for parameter in module.parameters(recurse=False) if not is_dtensor(parameter))
     settings: dict[str, Any] = {
         "mesh": mesh["replicate", "shard"] if plan.layout.size("replicate") > 1 else mesh["shard"],
         "ignored_params": whole,

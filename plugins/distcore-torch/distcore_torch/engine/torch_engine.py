@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -60,7 +60,6 @@ class TorchEngine(Engine):
             self._updater.follow(optimizer)
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
         self._averaged_by_ddp: set[int] = set()
-        self._has_trained = False
         if placement.is_fsdp:
             from distcore_torch.engine.fsdp import FullySharded
 
@@ -86,7 +85,7 @@ class TorchEngine(Engine):
     def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         if is_training and not self.losses:
             self._begin_step()
-        with self._running_the_model(is_training):
+        with self._fsdp.running() if self._fsdp else nullcontext():
             if self._pipeline is not None:
                 count = self.strategy.plan.parallel.micro_batch_num
                 for start in range(0, len(micro_batches), count):
@@ -98,23 +97,9 @@ class TorchEngine(Engine):
             else:
                 super().run_micro_batches(micro_batches, is_training)
 
-    @contextmanager
-    def _running_the_model(self, is_training: bool) -> Iterator[None]:
-        if self._fsdp is None:
-            yield
-            return
-        may_differ = self._pipeline is None and self.strategy.plan.layout.size("data") > 1
-        self._fsdp.is_in_pass, self._fsdp.compares_each_unit = (
-            True,
-            may_differ and is_training and not self._has_trained,
-        )
-        try:
-            yield
-        except Exception:
-            self._fsdp.recover()
-            raise
-        finally:
-            self._fsdp.is_in_pass = self._fsdp.compares_each_unit = False
+    def call_function(self, function: Callable[..., object], model: object, micro: MicroBatch) -> object:
+        with self._fsdp.checking_calls() if self._fsdp else nullcontext():
+            return super().call_function(function, model, micro)
 
     def _begin_step(self) -> None:
         """Drop the gradients that the script's own backward passes, or another Engine's, have left."""
@@ -140,8 +125,6 @@ class TorchEngine(Engine):
         with self._ddp.averaging(is_last) if self._ddp else nullcontext():
             with self.autocast():
                 loss = self._ddp.forward(forward) if self._ddp else forward()
-            if self._fsdp:
-                self._fsdp.after_forward()
             if is_last:  # the copy is queued before the backward pass, so the wait for it ends with the forward pass
                 self._sums = LossSums(self)
             reached = self._run_backward(loss)
@@ -175,7 +158,7 @@ class TorchEngine(Engine):
         return float(self._update_with(self._agree_on_step([])[1], scale))
 
     def _agree_on_step(self, numbers: Sequence[float]) -> tuple[Sequence[float], set[int]]:
-        """In one collective on the host: the sums of ``numbers``, and the parameters that any rank has used."""
+        """Return the sums of ``numbers``, and the parameters that any rank has used, in one collective on the host."""
         placement = self._placement
         if self._fsdp and self._pipeline:
             self._fsdp.after_backward(self._log.end_pass())
@@ -196,8 +179,8 @@ class TorchEngine(Engine):
         self._follow_script()
         self._reduce(used)
         norm = self._updater.apply(scale if self.losses.scale == 1 else scale / self.losses.scale, self.scheduler)
-        self._pending_norm, self._has_trained = norm if isinstance(norm, PendingNorm) else None, True
-        if self._is_fp16:  # GradScaler's rule; GradScaler itself judges each rank alone, and a stage needs the job's
+        self._pending_norm = norm if isinstance(norm, PendingNorm) else None
+        if self._is_fp16:  # GradScaler's rule. GradScaler itself would see only this rank's gradients.
             self._good_steps = (self._good_steps + 1) % 2000 if math.isfinite(norm) else 0
             self.losses.scale *= 1 if self._good_steps else 2 if math.isfinite(norm) else 0.5
         self._clear_gradients()
@@ -215,7 +198,7 @@ class TorchEngine(Engine):
             self._updater.widen_thawed()
 
     def _reduce(self, used: set[int]) -> None:
-        """Finish every sum over ranks that torch has not made. What no rank has used is left without a gradient."""
+        """Reduce the gradients that torch has not reduced. A parameter that no rank has used gets no gradient."""
         placement, device = self._placement, self.strategy.device
         parameters, group = placement.parameters, placement.mesh.get_group("data")
         for index in placement.held:
@@ -224,11 +207,11 @@ class TorchEngine(Engine):
         if self._unsplit:
             gradients.finish_pending_sums(parameters)
         left, self._averaged_by_ddp = (used & placement.unsharded) - self._averaged_by_ddp, set()
-        gradients.add_up([parameters[index] for index in sorted(left)], group, device, group.size())
+        gradients.all_reduce([parameters[index] for index in sorted(left)], group, device, group.size())
         if self._unsplit:
             self._unsplit.complete_gradients(used)
         for stages, tied in placement.ties:
-            gradients.add_up([parameters[index] for index in tied if index in used], stages, device)
+            gradients.all_reduce([parameters[index] for index in tied if index in used], stages, device)
 
     def step_scheduler(self) -> None:
         if self._pending_norm is None or isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):

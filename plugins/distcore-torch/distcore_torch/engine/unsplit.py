@@ -1,7 +1,8 @@
 """Under tensor parallelism, complete the gradients of parameters that are not split but act on split activations.
 
-Qwen3's ``q_norm`` is one: each rank applies the whole of it to its own heads, and so gets a part of its gradient. No
-plan of colwise and rowwise says so. It shows in a parameter's first gradient, which otherwise is equal on those ranks.
+Qwen3's ``q_norm`` is one: each rank applies the whole of it to its own heads, and so gets a part of its gradient. A
+plan of colwise and rowwise styles cannot say so. Such a parameter is found by its first gradient, which differs between
+the ranks.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import distcore
-from distcore_torch.dtensors import is_spread, local
+from distcore_torch.dtensors import is_dtensor, local
 from distcore_torch.engine import gradients
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class UnsplitParameters:
         self._unchecked = {
             index
             for index, parameter in enumerate(placement.parameters)
-            if not (is_spread(parameter) and "model" in (parameter.device_mesh.mesh_dim_names or ()))
+            if not (is_dtensor(parameter) and "model" in (parameter.device_mesh.mesh_dim_names or ()))
         }
 
     def complete_gradients(self, used: set[int]) -> None:
@@ -37,7 +38,7 @@ class UnsplitParameters:
         if due := sorted(self._unchecked & used):
             self._classify(due)
         partial = [self._placement.parameters[index] for index in self._placement.held if index in self._partial & used]
-        gradients.add_up(partial, self._group, self._strategy.device)
+        gradients.all_reduce(partial, self._group, self._strategy.device)
 
     def _classify(self, due: Sequence[int]) -> None:
         sums = self._strategy._sum([square for index in due for square in self._squares(index)])
@@ -45,8 +46,8 @@ class UnsplitParameters:
             return
         # Kernels that add in any order leave the ranks' gradients slightly different.
         tolerance, noise = 1e-4 if self._strategy.plan.precision == "fp32" else 2e-2, 1e-12 * max(sums[::2])
-        for index, size, spread in zip(due, sums[::2], sums[1::2], strict=True):
-            if spread > max(tolerance**2 * size, noise):
+        for index, size, deviation in zip(due, sums[::2], sums[1::2], strict=True):
+            if deviation > max(tolerance**2 * size, noise):
                 self._require_vector(index)
                 self._partial.add(index)
             if size:
@@ -64,7 +65,7 @@ class UnsplitParameters:
         return [float(gradient.norm()) ** 2, float(mean.sub_(gradient).norm()) ** 2]
 
     def _require_vector(self, index: int) -> None:
-        """A matrix is part of a branch round the split layers, and everything before that has a wrong gradient too."""
+        """A matrix is on a path that bypasses the split layers, so every earlier layer has a wrong gradient too."""
         if self._placement.parameters[index].ndim > 1:
             raise distcore.DistcoreError(
                 f"the ranks of a tensor-parallel group get different gradients for {self._placement.names[index]}, "

@@ -1,4 +1,4 @@
-"""Clip the gradients and step the optimizer, unless they are not finite; with a fused one, without waiting."""
+"""Clip the gradients and step the optimizer, unless they are not finite. A fused optimizer needs no host sync."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import distcore
 from distcore_torch.checkpoint.groups import settings
-from distcore_torch.dtensors import is_spread, local
+from distcore_torch.dtensors import is_dtensor, local
 from distcore_torch.engine import gradients, precision
 from distcore_torch.engine.parts import refuse
 from distcore_torch.engine.readback import Readback
@@ -26,14 +26,14 @@ if TYPE_CHECKING:
 
 
 class PendingNorm:
-    """A norm on its way from the device, where the optimizer has skipped the update if it is not finite."""
+    """A gradient norm that is being copied from the device. If it is not finite, the optimizer skipped the update."""
 
     def __init__(self, norm: torch.Tensor) -> None:
         self._readback = Readback(norm.reshape(1))
         self._undo: Callable[[], None] | None = None
 
     def step_scheduler(self, scheduler: LRScheduler, step: Callable[[], None]) -> None:
-        """Call ``step``, and keep what it takes to undo that."""
+        """Call ``step``, and record how to undo it in case the update was skipped."""
         groups = list(scheduler.optimizer.param_groups)
         state, before = scheduler.state_dict(), [settings(group) for group in groups]
         step()
@@ -67,7 +67,7 @@ class Updater:
         self._group_sizes: list[int] = []
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
-        """Take in any parameters that are new, as after ``add_param_group``."""
+        """Register any parameters that are new in the optimizer, as after ``add_param_group``."""
         if optimizer is self._optimizer and _group_sizes(optimizer) == self._group_sizes:
             return
         placement, plan = self._placement, self._strategy.plan
@@ -76,7 +76,7 @@ class Updater:
             hint = "take the parameters from make_optimizer's argument or engine.model, and put any others in the model"
             refuse("make_optimizer", "the optimizer holds a parameter that the prepared model lacks", hint)
         if optimizer is self._optimizer and self._owners:
-            given |= self._copies.keys()  # those that other ranks own were taken out of it earlier
+            given |= self._copies.keys()  # the parameters that other ranks own were removed from it earlier
         ranks = plan.world_size // plan.parallel.pipeline_stage if placement.is_split else 1
         self._copies = {
             parameter: ranks // gradients.shard_count(parameter) * placement.stage_counts[index]
@@ -93,16 +93,16 @@ class Updater:
         for parameter in self._copies:
             if parameter.requires_grad and precision.is_half(parameter):
                 name = self._placement.name_of[parameter]
-                if is_spread(parameter):
+                if is_dtensor(parameter):
                     raise distcore.DistcoreError(
                         f"{name} was sharded in {parameter.dtype} since it was frozen, "
-                        "and cannot be trained so; convert it with float() before you make the engine"
+                        "and cannot be trained in that type; convert it with float() before you make the engine"
                     )
                 gradient, parameter.grad, parameter.data = parameter.grad, None, parameter.data.float()
                 parameter.grad = None if gradient is None else gradient.float()
 
     def apply(self, scale: float | torch.Tensor, scheduler: object) -> float | PendingNorm:
-        """Multiply the gradients by ``scale``, clip and apply them, and give their norm before clipping."""
+        """Multiply the gradients by ``scale``, clip and apply them, and return their norm before clipping."""
         optimizer, limit = self._optimizer, self._strategy.plan.gradient_clipping
         assert optimizer is not None
         for group in optimizer.param_groups if self._has_dtensors and isinstance(optimizer, torch.optim.SGD) else ():
@@ -146,15 +146,17 @@ class Updater:
         self, optimizer: torch.optim.Optimizer, updated: list[nn.Parameter], scheduler: object
     ) -> bool:
         plan, groups = self._strategy.plan, optimizer.param_groups
-        if plan.precision == "fp16" or plan.parallel.offload == "cpu":  # the next loss scale needs the verdict at once
+        if plan.precision == "fp16" or plan.parallel.offload == "cpu":  # the host needs the norm at once
             return False
         if not all(group.get("fused") for group in groups):
             return False
         if scheduler is not None and not isinstance(scheduler, LRScheduler):  # its step could not be undone
             return False
-        if scheduler is not None and any(torch.is_tensor(group["lr"]) for group in groups):  # nor one made in place
+        if scheduler is not None and any(
+            torch.is_tensor(group["lr"]) for group in groups
+        ):  # nor could a change in place
             return False
-        if type(optimizer) is torch.optim.SGD:  # if it skips its first step, it keeps unset memory as the momentum
+        if type(optimizer) is torch.optim.SGD:  # if it skips its first step, its momentum stays uninitialised
             own = filter(self._owners.is_own, updated) if self._owners else updated
             return not any(group["momentum"] for group in groups) or all(each in optimizer.state for each in own)
         return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
@@ -164,7 +166,7 @@ class Updater:
         if self._has_dtensors:
             from torch.distributed.tensor.experimental import implicit_replication
 
-            context = implicit_replication()  # a foreach optimizer meets split and whole parameters in one list
+            context = implicit_replication()  # a foreach optimizer mixes DTensors and plain tensors in one list
         with context:
             optimizer.step()
 

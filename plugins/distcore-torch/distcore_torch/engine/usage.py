@@ -1,7 +1,7 @@
 """Record which parameters a rank's backward passes reach.
 
 DDP and FSDP2 leave zeros in a parameter that no rank has used. One plain process leaves None there, so that weight
-decay and momentum pass the parameter by, and the Engine must do the same.
+decay and momentum skip the parameter, and the Engine must do the same.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 
 
 class GradientLog:
-    """Parameters are known by their position in ``model.parameters()``."""
+    """Parameters are identified by their index in ``model.parameters()``."""
 
     def __init__(self) -> None:
         self._in_this_pass: set[int] = set()
@@ -27,7 +27,7 @@ class GradientLog:
                 tensor.register_post_accumulate_grad_hook(lambda _: note(index))
 
     def end_pass(self) -> set[int]:
-        """The parameters that the last backward pass has reached."""
+        """Return the parameters that the last backward pass has reached."""
         reached = set(self._in_this_pass)
         self._in_earlier_passes |= reached
         self._in_this_pass.clear()
@@ -37,7 +37,7 @@ class GradientLog:
         self._in_this_pass.clear()
 
     def take(self) -> set[int]:
-        """The parameters that any pass has reached since the last call."""
+        """Return the parameters that any pass has reached since the last call."""
         self.end_pass()
         reached, self._in_earlier_passes = self._in_earlier_passes, set()
         return reached

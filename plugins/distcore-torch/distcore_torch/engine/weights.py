@@ -1,4 +1,4 @@
-"""Give every rank rank 0's weights, without every rank holding all of them."""
+"""Copy rank 0's weights to every rank, without every rank holding all of them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
-from distcore_torch.checkpoint import randomness
-from distcore_torch.dtensors import is_spread, region_of
+from distcore_torch.dtensors import is_dtensor, region_of
+from distcore_torch.engine import randomness
 from distcore_torch.engine.parts import refuse
 from distcore_torch.group import ProcessGroupStrategy
 from distcore_torch.stored import DeferredReads, StoredTensor
@@ -45,16 +45,15 @@ def move_to_meta_device(parameter: nn.Parameter) -> None:
 def build_on_meta_device(
     strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module], defers_reads: bool = True
 ) -> tuple[nn.Module, Values]:
-    """The factory's model with its parameters on the meta device; and their values."""
+    """Return the factory's model with its parameters on the meta device, and their values."""
     before, reads = randomness.capture(strategy.device), DeferredReads(is_split=True)
     if defers_reads:
         factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
     # Ranks that were seeded alike must stay alike, although only one of them has drawn the weights.
     main_before, main_after = strategy.broadcast((before, randomness.capture(strategy.device)))
-    randomness.restore(
-        {name: main_after[name] for name in randomness.shared_by([main_before, before])}, strategy.device
-    )
+    alike = {name: main_after[name] for name, state in main_before.items() if before.get(name) == state}
+    randomness.restore(alike, strategy.device)
     require_same(strategy, model)
     values: Values = {name: parameter.detach() for name, parameter in model.named_parameters() if strategy.is_main}
     values.update({name: reads.resolve(each) for name, each in strategy.broadcast(reads.references(model)).items()})
@@ -124,7 +123,7 @@ def fill(
     device: torch.device,
     shard_device: torch.device,
 ) -> None:
-    """Give the ``held`` parameters their shares of ``values``, which are read from files or sent one at a time."""
+    """Fill the ``held`` parameters with their shares of ``values``, which are read from files or sent one at a time."""
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     for name, parameter in parameters.items():
@@ -149,11 +148,11 @@ def _read_share(
     stored: StoredTensor, parameter: nn.Parameter, device: torch.device, shard_device: torch.device
 ) -> torch.Tensor:
     share = stored.read(region_of(parameter))
-    if not is_spread(parameter):
+    if not is_dtensor(parameter):
         return share.to(device)
     mesh, placements = parameter.device_mesh, parameter.placements
-    spread = type(parameter).from_local(share, mesh, placements, shape=parameter.shape, stride=parameter.stride())
-    return spread.to(shard_device)
+    sharded = type(parameter).from_local(share, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+    return sharded.to(shard_device)
 
 
 def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
@@ -161,5 +160,5 @@ def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The collectives do not take every type."""
+    """View a tensor as bytes, since the collectives do not support every type."""
     return tensor.view(-1).view(torch.uint8)

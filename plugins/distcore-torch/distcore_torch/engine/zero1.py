@@ -21,7 +21,7 @@ class Owners:
         self._loads = [0] * group.size()
 
     def assign(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Share out those that are new. Frozen ones come last, so that the state in use is balanced first."""
+        """Choose an owner for each new parameter. Frozen ones come last, so that the state in use is balanced."""
         new = [parameter for parameter in parameters if parameter not in self._ranks]
         for parameter in sorted(new, key=lambda each: (not each.requires_grad, -each.numel())):
             rank = self._ranks[parameter] = self._loads.index(min(self._loads))

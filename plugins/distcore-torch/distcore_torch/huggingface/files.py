@@ -44,7 +44,7 @@ class Checkpoint:
         for path in _find_files(name, hub_options):
             try:
                 with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118  # it is no mapping
+                    for key in file.keys():  # noqa: SIM118  # it is not a mapping
                         self._paths[key], self.shapes[key] = path, file.get_slice(key).get_shape()
                         type_names.append(file.get_slice(key).get_dtype())
             except (OSError, SafetensorError) as error:

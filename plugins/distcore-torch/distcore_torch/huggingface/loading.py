@@ -30,7 +30,7 @@ _COMPARED_ROWS = 1024
 def pretrained(
     name_or_folder: str | os.PathLike[str], *, model_class: type | None = None, **keywords: Any
 ) -> Callable[[], PreTrainedModel]:
-    """A function that makes a Transformers model in training mode, to pass to ``strategy.engine``.
+    """Return a function that makes a Transformers model in training mode, to pass to ``strategy.engine``.
 
     Where the config splits the model, each rank reads only its share of the safetensors files. That also holds when
     the function is called inside another factory, such as ``lambda: get_peft_model(pretrained(name)(), lora)``.

@@ -21,7 +21,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import distcore
-from distcore_torch.dtensors import is_spread
+from distcore_torch.dtensors import is_dtensor
 from distcore_torch.huggingface.models import is_a, replaced
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ _FEWEST_CHUNKS, _EFFICIENT_TOKENS = 4, 128
 
 
 def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The summed loss of predicting each next token, and the number of those tokens.
+    """Return the summed loss of predicting each next token, and the number of those tokens.
 
     Args:
         model: A Transformers model with a language-modelling head, or a PEFT model around one.
-        batch: What a collator gives: ``input_ids``, and any of the model's other keywords. In ``labels``, -100 marks
+        batch: A collator's output: ``input_ids``, and any of the model's other keywords. In ``labels``, -100 marks
             the tokens to leave out. Without ``labels``, every token counts that ``attention_mask`` does not hide.
     """
     transformer: Any = next((each for each in model.modules() if is_a(each, "PreTrainedModel")), None)
@@ -63,7 +63,7 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Te
 def _targets(batch: Mapping[str, Any]) -> torch.Tensor:
     """For each position, the token that follows it."""
     if not isinstance(batch, Mapping) or not {"input_ids", "labels", "shift_labels"}.intersection(batch):
-        raise distcore.DistcoreError("causal_lm_loss takes one mapping with input_ids, as a collator gives it")
+        raise distcore.DistcoreError("causal_lm_loss takes one mapping with input_ids, such as a collator returns")
     shifted: torch.Tensor | None = batch.get("shift_labels")
     if shifted is not None:
         return shifted
@@ -87,7 +87,7 @@ def _chunk_size(tokens: int, width: int) -> int:
 def _summed_loss(transformer: PreTrainedModel, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     if getattr(transformer, "loss_type", None) != "ForCausalLM":
         return functional.cross_entropy(logits.float(), targets, ignore_index=_IGNORED, reduction="sum")
-    # This is the same, but `torch.compile: true` has compiled it.
+    # This computes the same cross entropy, and is compiled under `torch.compile: true`.
     loss: torch.Tensor = transformer.loss_function(
         logits=logits, labels=None, vocab_size=logits.shape[-1], shift_labels=targets, num_items_in_batch=1
     )
@@ -175,7 +175,7 @@ def _decoded(output_class: type, *_: object, inputs_embeds: torch.Tensor, **__: 
 
 
 def _project(parameters: Sequence[torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-    if not is_spread(weight := parameters[0]):
+    if not is_dtensor(weight := parameters[0]):
         return functional.linear(hidden, *parameters)
     logits: Any = functional.linear(type(weight).from_local(hidden, weight.device_mesh), *parameters)
     whole: torch.Tensor = logits.full_tensor()
@@ -183,7 +183,7 @@ def _project(parameters: Sequence[torch.Tensor], hidden: torch.Tensor) -> torch.
 
 
 def _differentiate(loss: torch.Tensor, chunk: torch.Tensor, sums: Mapping[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-    """Give the chunk's gradient, and add each parameter's to its sum."""
+    """Return the chunk's gradient, and add each parameter's gradient to its sum."""
     with torch.autocast(loss.device.type, enabled=False):
         of_chunk, *of_parameters = torch.autograd.grad(loss, [chunk, *sums])
     for total, gradient in zip(sums.values(), of_parameters, strict=True):

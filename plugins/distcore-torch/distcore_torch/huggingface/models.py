@@ -20,7 +20,7 @@ def is_a(value: object, class_name: str) -> bool:
 
 
 def find_transformer(model: nn.Module) -> PreTrainedModel | None:
-    """The model if it is one of Transformers, or the one that it wraps if it is one of PEFT."""
+    """Return a Transformers model itself, the Transformers model inside a PEFT model, or else None."""
     if not (is_a(model, "PreTrainedModel") or is_a(model, "PeftModel")):
         return None
     return cast(
@@ -33,7 +33,7 @@ def refuse(key: str, message: str, hint: str) -> NoReturn:
 
 
 class _StandIn(nn.Module):
-    """A module's attributes, with another call and none of its hooks."""
+    """Has the attributes of a module, but another ``forward`` and none of its hooks."""
 
     def __init__(self, original: nn.Module, forward: Callable[..., object]) -> None:
         super().__init__()

@@ -21,6 +21,18 @@ if TYPE_CHECKING:
 
 def write(model: nn.Module, state: Mapping[str, torch.Tensor], fetch: Fetch, folder: Path) -> Path:
     """Write the model's own format. Of ``state``, only the shapes, types and ties are used."""
+    # FSDP2 swaps a module's class for a subclass. Transformers takes that for custom code, and renames no key for it.
+    sharded = {module: type(module) for module in model.modules() if is_a(module, "FSDPModule")}
+    try:
+        for module, cls in sharded.items():
+            module.__class__ = cls.__bases__[-1]
+        return _write(model, state, fetch, folder)
+    finally:
+        for module, cls in sharded.items():
+            module.__class__ = cls
+
+
+def _write(model: nn.Module, state: Mapping[str, torch.Tensor], fetch: Fetch, folder: Path) -> Path:
     outline = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
     transformer = find_transformer(model)
     assert transformer is not None

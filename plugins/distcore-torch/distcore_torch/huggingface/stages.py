@@ -33,7 +33,7 @@ class _Finished(BaseException):
 def split(
     model: nn.Module, transformer: PreTrainedModel, count: int, balance: Callable[[Sequence[int], int], list[int]]
 ) -> list[ModelStage]:
-    """``count`` stages of ``model``, which is or wraps ``transformer``. ``balance`` gives the cuts for these sizes."""
+    """Return ``count`` stages of ``model``, which is or wraps ``transformer``. ``balance`` chooses the cuts."""
     plan = getattr(transformer, "pp_plan", None) or {}
     modules = {name: module for name, module in transformer.named_modules() if name in plan}
     stacks = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
@@ -67,7 +67,7 @@ def _refuse(transformer: PreTrainedModel, problem: str) -> NoReturn:
 
 
 class ModelStage(nn.Module):
-    """Some of the ``layers``; with the modules ``before`` them on the first stage, and the rest on the last."""
+    """Some of the ``layers``. The first stage also has the modules ``before`` them, and the last has those after."""
 
     def __init__(
         self, model: nn.Module, transformer: PreTrainedModel, own: list[str], before: list[str], layers: list[str]
@@ -83,7 +83,7 @@ class ModelStage(nn.Module):
         self.is_running = False
 
     def call_in(self, loss_function: Callable[[], object]) -> Call:
-        """The call of the model that ``loss_function`` makes, which is not carried out."""
+        """Return the arguments with which ``loss_function`` calls the model, without running the model."""
 
         def stop(_: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> NoReturn:
             raise _Finished(arguments, keywords)
@@ -103,7 +103,7 @@ class ModelStage(nn.Module):
                 refuse("parallel.pipeline_stage", message, f"pass {key}=False, or use parallel.zero_stage: 3")
 
     def forward(self, calling_model: Callable[[], object], *received: torch.Tensor) -> object:
-        """Give ``calling_model()`` on the last stage, and on the others the input of the next stage's first layer."""
+        """Return ``calling_model()`` on the last stage, and on the others the input of the next stage's first layer."""
         transformer = self._models[1]
         calls: dict[str, Callable[..., object]] = {
             name: partial(self._skip, name, transformer.get_submodule(name)) for name in self._earlier
@@ -120,7 +120,7 @@ class ModelStage(nn.Module):
             self.is_running = False
 
     def _skip(self, name: str, module: nn.Module, first: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        """What an earlier stage's module would give, in shape and type. Its values must not be used."""
+        """Return a tensor like the output of an earlier stage's module. Its values must not be used."""
         if first.is_floating_point():
             return first
         weight, is_training = next(module.parameters()), torch.is_grad_enabled()
@@ -139,7 +139,7 @@ class ModelStage(nn.Module):
         self._has_entered = True
         output = layer(received[0].clone() if received else hidden, *rest, **named)
         if not isinstance(output, torch.Tensor):
-            _refuse(self._models[1], f"does not say that {self._first} gives more than the hidden states")
+            _refuse(self._models[1], f"does not say that {self._first} returns more than the hidden states")
         return output
 
 

@@ -23,14 +23,14 @@ _STYLES: dict[str, tuple[ParallelStyle, int]] = {
     "rowwise_split_input": (RowwiseParallel(input_layouts=Replicate()), 1),
     "embedding_rowwise": (RowwiseParallel(input_layouts=Replicate()), 0),
 }
-#: These take and give whole tensors, so a layer that cannot be split that way can stay whole.
+#: These take and return whole tensors, so a layer that cannot be split that way can stay whole.
 _OPTIONAL = ("colwise_gather_output", "embedding_rowwise")
 #: The Engine finds such parameters by their gradients, and sums those.
 _SUMMED = "replicated_with_grad_allreduce"
 
 
 def derive(model: nn.Module, transformer: PreTrainedModel, ranks: int) -> dict[str, ParallelStyle]:
-    """A style for each layer to split, under its name in ``model``, which is or wraps ``transformer``."""
+    """Return a style for each layer to split, under its name in ``model``, which is or wraps ``transformer``."""
     styles = _styles_by_module(transformer)
     _check_heads(transformer, styles, ranks)
     _check_neighbours(transformer, styles)
@@ -85,7 +85,7 @@ def _check_heads(transformer: PreTrainedModel, styles: Mapping[str, str], ranks:
 
 
 def _check_neighbours(transformer: PreTrainedModel, styles: Mapping[str, str]) -> None:
-    """A parameter beside a colwise layer may meet only this rank's features, so the plan must mention it."""
+    """A parameter beside a colwise layer may act on only this rank's features, so the plan must mention it."""
     for parent in dict.fromkeys(name.rpartition(".")[0] for name, style in styles.items() if style == "colwise"):
         planned = tuple(f"{name}." for name in styles if name.startswith(parent))
         for name, _ in transformer.get_submodule(parent).named_parameters(parent):
@@ -94,7 +94,7 @@ def _check_neighbours(transformer: PreTrainedModel, styles: Mapping[str, str]) -
 
 
 def _layers_of(module: Any, style: str) -> list[nn.Module]:
-    """The plain layers that take ``style``; none if the module has a computation of its own."""
+    """Return the plain layers that take ``style``, or none if the module has a computation of its own."""
     if type(module) is (nn.Embedding if style == "embedding_rowwise" else nn.Linear):
         return [module]
     is_lora = type(getattr(module, "base_layer", None)) is nn.Linear and hasattr(module, "lora_A")

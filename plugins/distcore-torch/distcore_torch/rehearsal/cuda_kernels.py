@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from distcore_torch.dtensors import is_spread
+from distcore_torch.dtensors import is_dtensor
 from distcore_torch.rehearsal import internals
 
 #: What autocast runs in fp32 on CUDA and not on a CPU, from "CUDA Ops that can autocast to float32" in torch's docs.
@@ -17,7 +17,7 @@ _IN_FP32 = (
     *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "exp", "expm1", "log", "log1p", "log2", "log10", "rsqrt", "reciprocal"),
     *("logsumexp", "upsample_nearest2d", "upsample_bilinear2d"),
 )
-#: These are told to give fp32, and so need no copy of their input.
+#: These are asked for an fp32 result, and so need no copy of their input.
 _RESULT_IN_FP32 = ("softmax.int", "log_softmax.int", "sum", "sum.dim_IntList", "cumsum", "cumprod")
 _HALF = (torch.float16, torch.bfloat16)
 _libraries: list[torch.library.Library] = []  # a library's kernels last only as long as it does
@@ -33,7 +33,7 @@ def install() -> None:
     plain_attention, plain_dropout = functional.scaled_dot_product_attention, functional.dropout
 
     def attention(query: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        return (plain_attention if is_spread(query) else _attention)(query, *arguments, **keywords)
+        return (plain_attention if is_dtensor(query) else _attention)(query, *arguments, **keywords)
 
     def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
         """CUDA's fused kernel keeps a mask of one byte an element, and a CPU's keeps one of floats."""

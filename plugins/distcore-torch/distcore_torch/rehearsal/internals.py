@@ -61,7 +61,7 @@ def join_fake_group(rank: int, world_size: int) -> None:
 
 
 def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) -> None:
-    """DDP reads each bucket back from its all-reduce's result, and the fake group gives none.
+    """DDP reads each bucket back from its all-reduce's result, and the fake group returns none.
 
     It makes its buckets as it starts, which it does inside ``counting()``.
     """
@@ -80,6 +80,11 @@ def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) ->
 
     keep.__annotations__.clear()  # DDP checks them, and cannot read them as text
     cls.__init__, cls.register_comm_hook = initialise_and_register, lambda *_, **__: None
+
+
+def on_first_use_of_cuda(callback: Callable[[], None]) -> None:
+    """Call ``callback`` in place of CUDA's initialisation, which every use of a CUDA device begins with."""
+    torch.cuda._lazy_init = callback
 
 
 def on_resize(callback: Callable[[torch.UntypedStorage], None]) -> None:

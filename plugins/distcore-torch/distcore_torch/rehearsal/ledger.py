@@ -1,4 +1,4 @@
-"""A record of every allocation on the pretended device, from which its peak is worked out afterwards."""
+"""A record of every allocation on the simulated device, from which its peak is worked out afterwards."""
 
 from __future__ import annotations
 

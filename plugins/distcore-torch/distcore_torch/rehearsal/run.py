@@ -18,7 +18,7 @@ import distcore
 from distcore_torch.engine.base import MakeOptimizer, ModelSource
 from distcore_torch.engine.torch_engine import TorchEngine
 from distcore_torch.prepare import EngineStrategy
-from distcore_torch.rehearsal import cuda_kernels, internals, pretrained, unknown
+from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
 #: The first step makes the optimizer's state, which the second holds beside its activations.
@@ -76,19 +76,19 @@ class _RehearsedEngine(TorchEngine):
 
     def step(self, *batch: object) -> float:
         self.samples = self.samples or next((len(each) for each in self.tensors_in(batch) if each.ndim), None)
-        return self._counted(super().step(*batch))
+        return self._finish_if_done(super().step(*batch))
 
     def update(self) -> float:
-        return self._counted(super().update())
+        return self._finish_if_done(super().update())
 
-    def _counted(self, loss: float) -> float:
+    def _finish_if_done(self, loss: float) -> float:
         counts = [engine.steps for engine in self.instances if engine.optimizer is not None]
         if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
             raise _Finished
         return loss
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        """From the second pass on, each allocates the same."""
+        """Run two passes at most, since every later pass allocates the same as the second."""
         count, self.has_run = self.strategy.plan.parallel.micro_batch_num, True
         with self.fake_device.allocating("activations"):
             super().run_micro_batches(micro_batches[: 2 * count], is_training)
@@ -131,15 +131,15 @@ def _both(first: AbstractContextManager[object], second: AbstractContextManager[
 def rehearse(
     backend: type[EngineStrategy], run_script: Callable[[], None], previous: distcore.Rehearsal | None
 ) -> distcore.Rehearsal:
-    """It changes torch for good, so it needs a process of its own."""
+    """Rehearse this rank. It patches torch permanently, so it needs a process of its own."""
     device, environment = FakeDevice(), distcore.get_environment()
     engines: list[_RehearsedEngine] = []
     _RehearsedEngine.fake_device, _RehearsedEngine.instances = device, engines
     neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
     internals.join_fake_group(environment.global_rank or 0, environment.world_size)
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
-    _pretend_to_be_every_rank(backend, neighbours)
-    _pretend_to_be_cuda(device, engines)
+    _simulate_other_ranks(backend, neighbours)
+    _simulate_cuda(device, engines)
     pretrained.skip_weights()
     logging.disable(logging.ERROR)  # fake tensors log each error as well as raising it
     with device, suppress(_Finished):
@@ -164,7 +164,7 @@ def rehearse(
     )
 
 
-def _pretend_to_be_every_rank(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
+def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
     def engine_class(strategy: EngineStrategy) -> type[TorchEngine]:
         if strategy.plan.parallel.pipeline_stage > 1:
             _connect_stages(neighbours)
@@ -199,7 +199,7 @@ def _connect_stages(neighbours: internals.NeighbouringStages) -> None:
     Pipeline._exchange_shapes = same_on_every_data_rank  # type: ignore[method-assign, assignment]
 
 
-def _pretend_to_be_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> None:
+def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> None:
     def note_resize(storage: torch.UntypedStorage) -> None:
         device.ledger.add(storage, "communication")
         device.ledger.assign(storage, "communication")
@@ -213,6 +213,7 @@ def _pretend_to_be_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine])
         return [values(row) for row in tensor] if tensor.ndim else item(tensor)
 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    cuda_calls.install()
     cuda_kernels.install()
     internals.on_resize(note_resize)
     internals.prefer_foreach_optimizers(lambda: not any(engine._is_offloaded for engine in engines))
@@ -228,7 +229,7 @@ def _caveats(main: _RehearsedEngine, engines: Sequence[_RehearsedEngine]) -> Ite
     if getattr(main.strategy.plan.options, "compile", False):
         yield caveat("torch.compile", "the model was rehearsed uncompiled", "compiled, it usually needs less")
     if any(engine.optimizer is not None and engine.steps < _STEPS for engine in engines):
-        message = "an Engine took fewer than two steps, so its optimizer's state was never beside its activations"
+        message = "an Engine took fewer than two steps, so the peak may lack its optimizer's state"
         yield caveat("", message, "give the script enough data for two steps")
     if any(isinstance(module, nn.RNNBase | nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in main.model.modules()):
         yield caveat("", "cuDNN's workspaces are not counted", "leave room for about one layer's activations more")

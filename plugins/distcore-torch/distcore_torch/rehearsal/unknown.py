@@ -11,7 +11,7 @@ import distcore
 
 
 def refuse(what: str) -> NoReturn:
-    message = f"{what}, which a rehearsal does not have: whatever comes from the weights has a shape and no values"
+    message = f"{what}, but in a rehearsal, the weights and everything computed from them have shapes and no values"
     hint = "the job itself may be fine; to rehearse it, keep the model's branches and shapes independent of such values"
     raise distcore.ConfigError(distcore.Finding.error("needs-real-values", "", message, hint))
 
@@ -30,7 +30,7 @@ def is_asked_by_the_engine() -> bool:
 
 
 class UnknownNumber(float):
-    """What ``item()`` gives a script. It can be logged and added up, but nothing can depend on it."""
+    """What ``item()`` returns to a script. It can be logged and added up, but nothing can depend on it."""
 
     def __new__(cls) -> UnknownNumber:
         return super().__new__(cls, math.nan)
@@ -39,7 +39,7 @@ class UnknownNumber(float):
         return self if all(isinstance(other, int | float) for other in others) else NotImplemented
 
     def _refuse(self, *others: object) -> NoReturn:
-        refuse("this line depends on the number that a tensor's item() gave")
+        refuse("this line depends on the number that a tensor's item() returned")
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):

@@ -29,6 +29,17 @@ def inside_the_scripts_own_group():
     return [ranks, is_left]
 
 
+def nested():
+    """Return the number of groups that have been made after each of three equal strategies inside one job."""
+    counts = []
+    with strategy:
+        for _ in range(3):
+            with distcore.get_strategy("torch", {"parallel": {"model_parallel": 2}}) as inner:
+                inner.native.get_group("model").barrier().wait()
+            counts.append(dist.get_pg_count())
+    return [count - counts[0] for count in counts]
+
+
 def listeners():
     import psutil
 

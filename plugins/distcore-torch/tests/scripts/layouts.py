@@ -3,6 +3,7 @@
 import json
 import sys
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ def held(tensor):
     return 0 if tensor.is_meta else (tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel()
 
 
-def train(parallel, factory=False, foreach=False, recompute=False, **config):
+def train(parallel, factory=False, foreach=False, recompute=False, saves=False, **config):
     # The last batch is short, so that some micro-batches are smaller than others, and some are missing.
     batches = [*map(toy.global_batch, range(3)), toy.global_batch(3, rows=7)]
     tests = [toy.global_batch(10 + 2 * number, rows=3 + number) for number in range(3)]
@@ -28,6 +29,9 @@ def train(parallel, factory=False, foreach=False, recompute=False, **config):
         log = []
         for number, batch in enumerate(batches):
             log += [engine.step(toy.share(strategy, batch)), engine.grad_norm]
+            if saves:  # on a GPU, each save after the first reuses the pinned memory
+                engine.save(folder := Path(sys.argv[1], f"stage-{strategy.plan.parallel.zero_stage}"), wait=False)
+                engine.load(folder)
             if number == 1:
                 calls = engine.model.blocks[1].calls
                 engine.evaluate([toy.global_batch(9)])

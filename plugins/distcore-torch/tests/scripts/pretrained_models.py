@@ -37,6 +37,7 @@ MODELS = {
     "phi": ("phi", {}),
     "phi with norms": ("phi", {"qk_layernorm": True}),
     "phi3": ("phi3", {}),
+    "gpt_neox": ("gpt_neox", {}),  # its checkpoints have another name for the head
     "gpt2": ("gpt2", {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}),
 }
 
@@ -120,9 +121,17 @@ def count_reads(counts):
     files.Checkpoint.read = read
 
 
+def start_compiling_afresh():
+    import torch._inductor.metrics
+
+    torch.compiler.reset()
+    torch._inductor.metrics.reset()
+    torch._dynamo.config.fail_on_recompile_limit_hit = True  # or the rest would run uncompiled
+
+
 @functools.cache
 def strategy_for(config):
-    """Cases share it, since each strategy makes process groups of its own."""
+    """Cases share a strategy, since each DeepSpeed strategy makes process groups of its own."""
     defaults = {"backend": BACKEND, "batch": {"global_size": 8, "micro_size": 2}}
     return STRATEGIES.enter_context(distcore.get_strategy(config=defaults | json.loads(config)))
 
@@ -131,6 +140,8 @@ def tune(label, model, config, change=None, keywords=()):
     folder, output, job = saved(model), FOLDER / "tuned" / label, strategy_for(json.dumps(config))
     make_model, counts, loaded = pretrained(folder, **dict(keywords)), [], None
     count_reads(counts)
+    if is_compiled := "compile" in config.get("torch", ()):
+        start_compiling_afresh()
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", distcore.DistcoreWarning)
@@ -144,6 +155,8 @@ def tune(label, model, config, change=None, keywords=()):
     losses.append(engine.evaluate(engine.batches(rows_of(3), shuffle=False)))
     engine.export(output)
     result = {"losses": losses, "read": sum(counts) / load(folder).num_parameters()}
+    if is_compiled:
+        result["kernels"] = torch._inductor.metrics.generated_kernel_count
     if not OUTER.is_main:
         return result
     initial, expected, result["expected"] = plain(model, change)

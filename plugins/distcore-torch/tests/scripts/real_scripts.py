@@ -7,62 +7,19 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import branching
 import torch
 import torch.distributed as dist
 import toy
 from host_traffic import HostTraffic
+from released_backend import released_backend
+from small import LAYOUTS, PLAN, against, descend, energy, mlp, rows, sgd, share, strategy_in
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import distcore
-import distcore_torch
 from distcore.testing import weight_difference
-
-LAYOUTS = {
-    "ddp": {},
-    "zero1": {"zero_stage": 1},
-    "fsdp": {"zero_stage": 3},
-    "tensor": {"model_parallel": 2},
-    "pipeline": {"pipeline_stage": 2},
-}
-PLAN = {"0": "colwise", "2": "rowwise"}
-
-
-def strategy_in(layout, **config):
-    return distcore.get_strategy("torch", {"parallel": LAYOUTS[layout], **config})
-
-
-def mlp(seed=0, outputs=4):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, outputs))
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-def rows(seed, count=8):
-    return torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
-
-
-def share(strategy, tensor):
-    return tensor[strategy.data_rank :: strategy.plan.layout.size("data")]
-
-
-def energy(model, x):
-    return model(x).float().square().mean()
-
-
-def descend(model, loss):
-    model.zero_grad()
-    loss.backward()
-    sgd(model).step()
-
-
-def against(engine, expected, initial):
-    state = engine.full_state()
-    return weight_difference(state, expected.state_dict(), initial.state_dict()) if engine.strategy.is_main else 0.0
 
 
 def counted_samples(layout):
@@ -167,15 +124,6 @@ def teacher_and_average(layout):
         }
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4)
-
-    def forward(self, x):
-        return (self.left if x[0, 0] < 5 else self.right)(x)
-
-
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
@@ -185,26 +133,13 @@ class Gated(nn.Module):
         return self.down(self.up(x) * self.gate(x))
 
 
-def refused(layout, model, batches, **keywords):
-    """The message, and how far the refused step has moved the weights."""
-    with strategy_in(layout) as strategy:
-        engine = strategy.engine(model, sgd, energy, **keywords)
-        for batch in batches[:-1]:
-            engine.step(batch)
-        before, message = engine.full_state(), toy.refusal(lambda: engine.step(batches[-1]))
+def unsplit_matrix():
+    """Return the message, and how far the refused step has moved the weights."""
+    with strategy_in("tensor") as strategy:
+        engine = strategy.engine(Gated, sgd, energy, tensor_plan={"up": "colwise", "down": "rowwise"})
+        before, message = engine.full_state(), toy.refusal(lambda: engine.step(rows(0)))
         after = engine.full_state()
         return [message, weight_difference(after, before) if strategy.is_main else 0]
-
-
-def refusals():
-    alike, unlike = rows(0), rows(0) + 10 * dist.get_rank()
-    return {
-        "the ranks differ in their calls of left": refused("fsdp", Experts, [unlike], units=nn.Linear),
-        "differ in their calls of left": refused("fsdp", Experts, [alike, unlike], units=nn.Linear),
-        "gradients for gate.weight": refused(
-            "tensor", Gated, [alike], tensor_plan={"up": "colwise", "down": "rowwise"}
-        ),
-    }
 
 
 def after_a_failed_step(layout):
@@ -319,62 +254,16 @@ def warnings_of(layout, is_training, is_mean):
         return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
 
 
-class ReleasedEngine(distcore_torch.Engine):
-    """A backend as the first release's documentation described one."""
-
-    def _build(self, model):
-        self.model = model if isinstance(model, nn.Module) else model()
-        self._require_same(self.model)
-        self._make_optimizer(self.model)
-
-    def _backward(self, loss):
-        loss.backward()
-
-    def _update(self, scale):
-        for parameter in self.model.parameters():
-            dist.all_reduce(parameter.grad.mul_(scale / dist.get_world_size()))
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()])
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm.item()
-
-    def _run(self, micro_batches, is_training):
-        self.was_run = True
-        super()._run(micro_batches, is_training)
-
-    def _save_state(self, folder):
-        if self.strategy.is_main:
-            torch.save(self.model.state_dict(), folder / "model.pt")
-
-    def _load_state(self, folder, manifest):
-        self.model.load_state_dict(torch.load(folder / "model.pt"))
-
-    def full_state(self):
-        return self.model.state_dict() if self.strategy.is_main else {}
-
-
-def released_backend():
-    expected, folder = mlp(), Path(sys.argv[1], "released")
-    with strategy_in("ddp", batch={"global_size": 8, "micro_size": 2}) as strategy:
-        strategy.engine_class = lambda: ReleasedEngine
-        for step, count in enumerate([8, 3]):
-            engine = strategy.prepare(mlp(step), sgd, energy)
-            engine.load(folder, missing_ok=True)
-            engine.step(share(strategy, rows(step, count)))
-            engine.save(folder)
-            descend(expected, energy(expected, rows(step, count)))
-        return [against(engine, expected, mlp()), engine.steps, engine.was_run]
-
-
 def in_layouts(case, *layouts):
     return {f"{case.__name__}, {layout}": partial(case, layout) for layout in layouts}
 
 
 ALONE = (
     *(prediction_with_a_collective, sparse_table_on_one_rank, gathered_in_bf16),
-    *(released_backend, refusals),
+    *(released_backend, unsplit_matrix),
 )
 CASES = {
+    **branching.CASES,
     **in_layouts(counted_samples, "ddp", "fsdp", "pipeline"),
     **in_layouts(batch_norm, "ddp", "fsdp"),
     "batch_norm, recomputed": partial(batch_norm, "fsdp", recompute=True),

@@ -32,6 +32,10 @@ def loss_fn(model, inputs):
 
 
 model = nn.Sequential(*(Block() for _ in range(DEPTH)))
+with torch.autocast("cuda", torch.bfloat16):
+    assert model[0].up(torch.ones(WIDTH).pin_memory()).dtype == torch.bfloat16
+if MISTAKE == "cuda":
+    model.to("cuda")  # line: cuda
 plan = {"*.up": "colwise", "*.dwon" if MISTAKE == "plan" else "*.down": "rowwise"}
 data = torch.utils.data.TensorDataset(torch.randn(1024, LENGTH, WIDTH + (MISTAKE == "shape")))
 with distcore.get_strategy("deepspeed" if MISTAKE == "backend" else "torch") as strategy:  # line: backend
@@ -39,9 +43,10 @@ with distcore.get_strategy("deepspeed" if MISTAKE == "backend" else "torch") as 
     engine = strategy.engine(model, make_optimizer, loss_fn, units=Block, tensor_plan=plan)  # line: plan
     engine.load("checkpoint", missing_ok=True)
     try:
-        for batch in engine.batches(data, epochs=0 if MISTAKE == "idle" else 1000):
+        for batch in engine.batches(data, epochs=1000):
             print(f"loss {engine.step(*batch):.3f}, {sum(losses) / max(len(losses), 1):.3f}; {engine.grad_norm}")
             engine.save("checkpoint")
             strategy.should_stop()
+            torch.cuda.synchronize()
     finally:
         engine.export("export")

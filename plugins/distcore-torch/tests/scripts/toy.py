@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import traceback
-from unittest import mock
 
 import torch
 from torch import nn
@@ -12,7 +11,6 @@ from torch.nn import functional
 
 import distcore
 from distcore.testing import weight_difference
-from distcore_torch import TorchStrategy
 
 VOCABULARY, WIDTH, ROWS, CLIP = 22, 8, 16, 0.5
 
@@ -122,17 +120,8 @@ def refusal(action):
 
 def report(cases):
     """Run each case in one process group, and write this rank's results into the folder that argv names."""
-    results, meshes, build_mesh = {}, {}, TorchStrategy.build_native
-
-    def shared_mesh(strategy):
-        """A mesh's groups live as long as the job's, and on a busy machine the threads of idle gloo groups spin."""
-        plan = strategy.plan
-        key = plan.layout.shape, plan.parallel.expert_parallel, plan.collective_timeout, strategy.device
-        if key not in meshes:
-            meshes[key] = build_mesh(strategy)
-        return meshes[key]
-
-    with distcore.get_strategy("torch", {}), mock.patch.object(TorchStrategy, "build_native", shared_mesh):
+    results = {}
+    with distcore.get_strategy("torch", {}):
         for name, case in cases.items():
             try:
                 results[name] = case()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 
@@ -38,8 +38,3 @@ def restore(states: Mapping[str, bytes], device: torch.device) -> None:
     for name, generator in generators(device).items():
         if name in states:
             generator.set_state(states[name])
-
-
-def shared_by(ranks: Sequence[Mapping[str, bytes]]) -> dict[str, bytes]:
-    """The generators that are in one state on every rank."""
-    return {name: state for name, state in ranks[0].items() if all(other.get(name) == state for other in ranks)}

@@ -1,0 +1,113 @@
+"""Check that all ranks call FSDP2's units in the same order, before their all-gathers can be mismatched.
+
+Comparing each call costs a collective, so the ranks do that only until two forward passes in a row have made the same
+calls. From then on they compare once, at the end of the pass. A rank that leaves the usual order first joins the
+all-gathers that the other ranks may still be making, so that they all reach that comparison.
+"""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NoReturn, cast
+
+import distcore
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.distributed.fsdp import FSDPModule
+
+    from distcore_torch.group import ProcessGroupStrategy
+
+#: Small enough that the sum of the ranks' squared checksums is exact in float64.
+CHECKSUM_MODULUS = 65521
+#: The checks of the forward passes that are running. A loss function may also call another Engine's model.
+_RUNNING: list[CallOrder] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A module whose parameters FSDP2 gathers together."""
+
+    module: nn.Module
+    name: str
+    reshards_after_forward: bool
+
+    def report_call(self) -> None:
+        """Call it before the unit's all-gather."""
+        if _RUNNING:
+            _RUNNING[-1].add(self)
+
+
+class CallOrder:
+    """The order in which one kind of forward pass, such as training's, calls the units."""
+
+    def __init__(self, strategy: ProcessGroupStrategy) -> None:
+        self._strategy = strategy
+        self._usual: list[Unit] = []
+        self._calls: list[Unit] = []
+        self._compares_each_call = True
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """The context for one forward pass. It is a collective."""
+        self._calls = []
+        _RUNNING.append(self)
+        try:
+            yield
+            self._compare(None)
+        except BaseException:
+            self._usual, self._compares_each_call = [], True
+            raise
+        finally:
+            _RUNNING.pop()
+        self._usual, self._compares_each_call = self._calls, self._calls != self._usual
+
+    def add(self, unit: Unit) -> None:
+        position = len(self._calls)
+        if self._compares_each_call or self._usual[position : position + 1] != [unit]:
+            self._compare(unit)
+        self._calls.append(unit)
+
+    def _compare(self, upcoming: Unit | None) -> None:
+        """Raise on every rank unless all are about to call the same unit, or with None, to end the pass."""
+        if not self._compares_each_call:
+            _gather_in_turn(self._usual[len(self._calls) :])
+            self._compares_each_call = True
+        checksum = zlib.crc32(f"{len(self._calls)} {upcoming and upcoming.name}".encode()) % CHECKSUM_MODULUS
+        total, squares = self._strategy._sum([checksum, checksum**2])
+        if not are_all_equal(total, squares, self._strategy.plan.world_size):
+            orders = self._strategy.all_gather([unit.name for unit in (*self._calls, upcoming) if unit])
+            names = next(names for names in map(set, itertools.zip_longest(*orders)) if len(names) > 1)
+            refuse_different_calls(min(name for name in names if name))
+
+
+def _gather_in_turn(units: Sequence[Unit]) -> None:
+    """Make the all-gathers that calling ``units`` would make, and leave each unit as it was."""
+    kept = []
+    for unit in units:
+        sharded, before = cast("FSDPModule", unit.module), set(unit.module.parameters())
+        sharded.unshard()
+        if set(unit.module.parameters()) == before:  # it was gathered already
+            continue
+        if unit.reshards_after_forward:
+            sharded.reshard()
+        else:
+            kept.append(sharded)
+    for sharded in kept:
+        sharded.reshard()
+
+
+def are_all_equal(total: float, squares: float, count: int) -> bool:
+    """Whether ``count`` integers with this sum and this sum of squares have no variance."""
+    return int(total) ** 2 == count * int(squares)
+
+
+def refuse_different_calls(name: str) -> NoReturn:
+    raise distcore.DistcoreError(
+        f"the ranks differ in their calls of {name}, but FSDP2 gathers each unit on all ranks at once, so the step was "
+        "not applied; pass units= that every rank calls in the same order, or set parallel.zero_stage to 0 or 1"
+    )
