@@ -1,4 +1,4 @@
-"""Seeded training scripts with the habits of real ones, and the weights that one plain PyTorch process gives for them.
+"""Seeded training scripts with the habits of real ones, and the weights that one plain PyTorch process ends with.
 
 A backend on torch draws a script with ``draw(seed)``, adds a layout, and checks ``difference(script, ...)``.
 """
@@ -34,7 +34,7 @@ HABITS = {
     "short_batch": "Step 3 has hardly more than one sample for each data rank.",
     "own_loop": "The script calls backward() and update().",
     "scheduler": "The learning rate decays.",
-    "resume": "The job is saved at step 3, and a new Engine goes on from there.",
+    "resume": "The job is saved at step 3, and a new Engine continues from there.",
 }
 OPTIMIZERS = {
     "sgd": partial(torch.optim.SGD, lr=0.1),
@@ -198,7 +198,7 @@ def before_step(script, step, model, optimizer, batch):
 
 
 def plain(script):
-    """One process, without distcore. Gives the first state, the last state, and the losses of the applied steps."""
+    """One process, without distcore. Returns the first state, the last state, and the applied steps' losses."""
     model, losses = make_model(script).float(), []
     initial = {name: value.clone() for name, value in model.state_dict().items()}
     optimizer, scheduler = make_optimizer(script, model)

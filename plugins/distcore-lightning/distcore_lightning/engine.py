@@ -44,7 +44,7 @@ class TorchFabricEngine(FabricEngine, TorchEngine):
 
 @functools.cache
 def deepspeed_engine_class() -> type[Engine]:
-    """It is made on first use, since distcore-deepspeed is optional."""
+    """The class is made on first use, since distcore-deepspeed is optional."""
     from distcore_deepspeed import DeepSpeedEngine
 
     class DeepSpeedFabricEngine(FabricEngine, DeepSpeedEngine):

@@ -183,17 +183,22 @@ class FSDPParameter:
 
     @property
     def gathered(self) -> torch.Tensor | None:
-        """The copy that the forward pass uses, once there has been one."""
+        """The unsharded copy that the forward pass uses, or None before the first pass."""
         return getattr(self._state, "_unsharded_param", None)
 
 
 def fsdp_parameters(unit: FSDPModule) -> list[FSDPParameter]:
-    """It needs torch 2.13 or later."""
+    """The parameters that ``unit`` manages. This needs torch 2.13 or later."""
     return [FSDPParameter(each) for group in unit._get_fsdp_state()._fsdp_param_groups for each in group.fsdp_params]
 
 
+def takes_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """An optimizer that wraps another often does not call ``Optimizer.__init__``, which sets up the hooks."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def set_deepspeed_clipping(engine: DeepSpeedEngine, norm: float) -> None:
-    """DeepSpeed copies the norm from its config to its optimizer, and again from a checkpoint."""
+    """Set the norm in both places where DeepSpeed keeps it: in its config, and in its optimizer."""
     engine._config.gradient_clipping = norm
     if engine.optimizer is not None and hasattr(engine.optimizer, "clip_grad"):
         engine.optimizer.clip_grad = norm

@@ -15,7 +15,7 @@ FABRIC = ("lightning_fabric", "lightning.fabric")
 
 
 def choose(packages: Sequence[str], named: str | None = None) -> str:
-    """The package that is ``named``, or else the only one imported, or the one that the caller uses, or any."""
+    """Return ``named``; else the only imported package; else the one that the caller uses; else any installed."""
     if named is not None:
         if named not in packages:
             message, hint = f"there is no package {named!r}", distcore.did_you_mean(named, packages)

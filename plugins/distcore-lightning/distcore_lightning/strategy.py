@@ -50,7 +50,7 @@ class LightningStrategy(EngineStrategy):
 
     def __init__(self, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
         self._membership = Membership(plan, environment)
-        #: How often the script has called ``should_stop()``. If it does, a Trainer leaves the stopping to it.
+        #: How often the script has called ``should_stop()``. A Trainer leaves stopping to a script that polls.
         self._script_polls = 0
         super().__init__(plan, environment)
 

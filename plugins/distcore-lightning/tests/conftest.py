@@ -7,21 +7,23 @@ from pathlib import Path
 
 import pytest
 
+import distcore
+
 JOBS = Path(__file__).parent / "jobs"
 
 
 @pytest.fixture(scope="session")
 def job(tmp_path_factory):
-    """Run a script of jobs/ once for each of ``envs``, at the same time, and give what each process reported."""
+    """Run a script of jobs/ once for each of ``envs``, at the same time, and return what each process reported."""
 
-    def run(script, *launcher, envs=({},), code=0):
+    def run(script, *launcher, envs=({},), code=0, seconds=550):
         out = tmp_path_factory.mktemp(script)
         command = [sys.executable, *launcher, JOBS / f"{script}.py", out]
         environ = {**os.environ, "OMP_NUM_THREADS": "1", "DISTCORE_JOIN_TIMEOUT": "300"}
         with open(out / "log", "w") as log:
             processes = [subprocess.Popen(command, env=environ | env, cwd=out, stdout=log, stderr=log) for env in envs]
         try:
-            deadline = time.monotonic() + 550
+            deadline = time.monotonic() + seconds
             while (codes := {process.poll() for process in processes}) in ({None}, {None, code}):
                 assert time.monotonic() < deadline, (out / "log").read_text()
                 time.sleep(0.1)
@@ -32,6 +34,34 @@ def job(tmp_path_factory):
         return [json.loads(path.read_text()) for path in out.glob("result-*.json")]
 
     return run
+
+
+@pytest.fixture(scope="session")
+def under_distcore_run(job):
+    """Each rank's results for the cases of ordinary.py. Many seeds need more time."""
+    seeds = int(os.environ.get("DISTCORE_TEST_SEEDS", "0:0").partition(":")[2])
+    launcher = ("-m", "distcore", "run", "--preload", "pytorch_lightning,deepspeed,torch._dynamo", "-n", "2")
+    ranks = job("ordinary", *launcher, seconds=550 + 10 * seeds)
+    assert len(ranks) == 2
+    return ranks
+
+
+@pytest.fixture(scope="session")
+def extensions(tmp_path_factory):
+    """An empty cache of compiled ops, but for the lock that a killed build left."""
+    folder = tmp_path_factory.mktemp("extensions")
+    (folder / "deepspeed_shm_comm").mkdir()
+    (folder / "deepspeed_shm_comm" / "lock").touch()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def under_torchrun(job, extensions):
+    """Each rank's results for the cases of two_ranks.py."""
+    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={distcore.free_port()}")
+    ranks = job("two_ranks", *launcher, envs=[{"TORCH_EXTENSIONS_DIR": str(extensions)}])
+    assert len(ranks) == 2
+    return ranks
 
 
 @pytest.fixture(scope="session")

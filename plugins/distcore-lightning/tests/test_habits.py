@@ -12,15 +12,8 @@ LOOPS += [f"fabric {{}} {preset}" for preset in PRESETS if preset != "deepspeed_
 
 
 @pytest.fixture(scope="module")
-def ranks(job):
-    ranks = job("ordinary", "-m", "distcore", "run", "--preload", "pytorch_lightning", "-n", "2")
-    assert len(ranks) == 2
-    return ranks
-
-
-@pytest.fixture(scope="module")
-def case(ranks, by_case):
-    return lambda name, error=None: by_case(ranks, name, error)
+def case(under_distcore_run, by_case):
+    return lambda name, error=None: by_case(under_distcore_run, name, error)
 
 
 def assert_exact(results, **expected):
@@ -33,15 +26,21 @@ def warnings_of(results):
     return [warning for result in results for warning in result["warnings"]]
 
 
-def test_seeded_combinations_of_habits(ranks, case):
-    names = [name for name in ranks[0] if name.startswith("drawn")]
-    assert names
-    assert {name: difference for name in names if not (difference := case(name)[0]["difference"]) < EXACT} == {}
+@pytest.mark.timeout(0)  # the launch has a timeout, which grows with the seeds
+def test_seeded_combinations_of_habits(under_distcore_run, case):
+    results = [result for name in under_distcore_run[0] if name.startswith("drawn") for result in case(name)]
+    assert results
+    assert [result for result in results if not result["difference"] < EXACT] == []
+
+
+@pytest.mark.parametrize("part", ["loss scale", "gradient average", "resume"])
+def test_the_comparison_notices_a_fault_that_is_put_in_on_purpose(case, part):
+    assert all(result["difference"] > 1e-3 for result in case(f"broken {part}"))
 
 
 @pytest.mark.parametrize("loop", LOOPS)
 class TestEachLoop:
-    @pytest.mark.parametrize("habit", ["UnusedHead", "Frozen", "HalfCheckpoint", "Scheduled"])
+    @pytest.mark.parametrize("habit", ["UnusedHead", "Frozen", "HalfCheckpoint"])
     def test_the_weights_match_one_process(self, case, loop, habit):
         assert_exact(case(loop.format(habit)))
 
@@ -71,6 +70,14 @@ class TestEachLoop:
 
 @pytest.mark.parametrize("preset", PRESETS)
 class TestEachPreset:
+    def test_a_scheduler_advances_with_each_update_that_is_not_skipped(self, case, preset):
+        assert_exact(case(f"scheduled {preset}"))
+        if preset != "deepspeed_stage_3":
+            assert_exact(case(f"fabric scheduled {preset}"))
+
+    def test_every_rank_validates_with_the_statistics_that_rank_0_saves(self, case, preset):
+        assert_exact(case(f"batch norm {preset}"))
+
     def test_the_finetuning_callback(self, case, preset):
         if preset in ZERO:
             case(f"finetuning {preset}", error="does not support running with the DeepSpeed strategy")
@@ -96,9 +103,13 @@ class TestEachPreset:
         assert not any(result["has_own_keys"] for result in results)
 
 
-@pytest.mark.parametrize("name", ["manual deepspeed_stage_1", "two backward passes"])
+@pytest.mark.parametrize("name", ["manual deepspeed_stage_1", "two backward passes", "direct backward"])
 def test_other_ways_to_run_several_backward_passes(case, name):
     assert_exact(case(name))
+
+
+def test_configure_optimizers_may_freeze_and_thaw(case):
+    assert_exact(case("chosen with the optimizer"))
 
 
 def test_discarded_gradients_are_not_applied(case):
@@ -121,6 +132,8 @@ def test_a_trainer_warns_of_another_global_batch(case):
     ("name", "words"),
     [
         ("keeps meeting nan", "NaN or infinite in 10 of the last 10 steps"),
+        ("missing group", "had 2 groups, and this one has 1"),
+        ("compiled layer", "network.left is wrapped by torch.compile()"),
         ("returns none", "returning None in distributed training is not supported"),
         ("different units", "rank 0 runs network.heads.0 where rank 1 runs network.heads.1"),
         ("norm between split layers", "layers.1.weight is not split"),

@@ -14,11 +14,6 @@ EXACT = 1e-6
 ROOT = Path(__file__).parents[3]
 
 
-def config(**resources):
-    values = {"backend": "lightning", "batch": {"global_size": 8}, "env": {"FROM_THE_CONFIG": "yes"}}
-    return {"DISTCORE_CONFIG": json.dumps({**values, "resources": resources})}
-
-
 def assert_one_job(reports, launcher, nodes=1):
     reports.sort(key=lambda report: report["rank"])
     world = 2 * nodes
@@ -37,23 +32,27 @@ def assert_one_job(reports, launcher, nodes=1):
         }
 
 
-def test_under_distcore_run_with_lightning_preloaded(job):
-    launcher = ("-m", "distcore", "run", "--preload", "pytorch_lightning")
-    assert_one_job(job("train", *launcher, envs=[config(procs_per_node=2)]), "distcore")
+@pytest.fixture(scope="module")
+def started_by_lightning(job):
+    return job("own_devices", envs=[{"DISTCORE_ENVIRONMENT": "local"}], code=3)
 
 
-def test_under_torchrun(job):
-    launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={distcore.free_port()}")
-    assert_one_job(job("train", *launcher, envs=[config()]), "torchrun")
+def test_under_distcore_run_with_lightning_preloaded(under_distcore_run, by_case):
+    assert_one_job(by_case(under_distcore_run, "launched"), "distcore")
 
 
-def test_under_plain_python_even_where_local_was_forced(job):
-    assert_one_job(job("train", envs=[config(procs_per_node=2) | {"DISTCORE_ENVIRONMENT": "local"}]), "lightning")
+def test_under_torchrun(under_torchrun, by_case):
+    assert_one_job(by_case(under_torchrun, "launched"), "torchrun")
+
+
+def test_under_plain_python_even_where_local_was_forced(started_by_lightning, by_case):
+    assert_one_job(by_case(started_by_lightning, "launched"), "lightning")
 
 
 def test_under_plain_python_in_two_pods(job):
     port = str(distcore.free_port())
-    shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "WORLD_SIZE": "4", **config(nodes=2, procs_per_node=2)}
+    config = {"batch.global_size": 8, "env.FROM_THE_CONFIG": "yes", "resources": {"nodes": 2, "procs_per_node": 2}}
+    shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "WORLD_SIZE": "4", "DISTCORE_CONFIG": json.dumps(config)}
     shared["KUBERNETES_PORT"] = "unused"
     for prefix in ("", "PET_"):
         shared |= {f"{prefix}MASTER_ADDR": "127.0.0.1", f"{prefix}MASTER_PORT": port}
@@ -61,13 +60,16 @@ def test_under_plain_python_in_two_pods(job):
     assert_one_job(job("train", envs=pods), "lightning", nodes=2)
 
 
-def test_native_takes_the_trainers_devices_where_the_config_has_none(job):
-    reports = job("own_devices")
-    assert len(reports) == 2, "the second strategy started ranks of its own"
-    for report in reports:
+def test_native_takes_the_trainers_devices_where_the_config_has_none(started_by_lightning):
+    assert len(started_by_lightning) == 2, "the second strategy started ranks of its own"
+    for report in started_by_lightning:
         assert [fit["class"].rpartition(".")[2] for fit in report["fits"]] == ["DDPStrategy", "DeepSpeedStrategy"]
         assert all(fit["difference"] < EXACT and (fit["world"], fit["ranks"]) == (2, [0, 1]) for fit in report["fits"])
         assert report["stop"] == {"steps": 3, "afterwards": True}
+
+
+def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(started_by_lightning):
+    assert [report["launched"]["rank"] for report in started_by_lightning if report["was_released"]] == [1]
 
 
 def test_setup_starts_the_ranks_once_and_a_late_failure_is_the_jobs(job):
@@ -79,7 +81,8 @@ def test_setup_starts_the_ranks_once_and_a_late_failure_is_the_jobs(job):
 
 
 def test_the_demo_prints_its_progress_and_accuracy_and_nothing_else(cli):
-    done = cli("run", "-c", "examples/lightning/digits.yaml", "examples/lightning/digits.py", cwd=ROOT)
+    flags = ("--preload", "pytorch_lightning,torch._dynamo", "-c", "examples/lightning/digits.yaml")
+    done = cli("run", *flags, "examples/lightning/digits.py", cwd=ROOT)
     *epochs, last = done.stdout.splitlines()
     assert [int(re.search(r"epoch +(\d+)/10", line)[1]) for line in epochs] == list(range(1, 11))
     assert float(re.search(r"accuracy on 360 held-out digits: ([\d.]+)% \(2 processes\)", last)[1]) > 95
@@ -91,7 +94,3 @@ def test_a_preempted_trainer_saves_and_the_job_exits_as_stopped(job):
     reports = job("preempted", *launcher, envs=[{"DISTCORE_STOPPED_CODE": "75"}], code=75)
     assert [report["steps"] for report in reports] == [3, 3]
     assert Path(reports[0]["path"]).is_file()
-
-
-def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(job):
-    assert job("deserter", code=3) == ["released"]

@@ -104,8 +104,13 @@ def test_every_name_that_lightning_has_is_a_preset_or_refused(case):
     assert case("unhandled names") == []
 
 
-def test_a_fabric_loop_that_drops_a_setting_is_warned(case):
-    assert case("careless loop") == ["gradient_clipping", "batch.accumulation"]
+def test_a_fabric_loop_is_warned_of_eval_mode_and_of_settings_that_it_ignores(case):
+    settings = ["gradient_clipping is 0.5", "batch.accumulation is 4"]
+    assert case("careless loop") == ["the model is being trained in eval mode", *settings]
+
+
+def test_a_scheduler_waits_while_fp16_finds_its_loss_scale(case):
+    assert 0 < case("fp16 overflow")["scheduler steps"] == case("fp16 overflow")["updates"] < 6
 
 
 def test_a_trainer_can_be_pickled(case):

@@ -4,30 +4,16 @@ import os
 
 import pytest
 
-import distcore
-
 pytestmark = pytest.mark.framework
 
 EXACT = 1e-6
 DDP, DEEPSPEED, PARALLEL = "DDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"
 FAMILIES = {"ddp": DDP, "deepspeed_stage_2": DEEPSPEED, "deepspeed_stage_3": DEEPSPEED, "fsdp2": PARALLEL}
-RUN = ("-m", "distcore", "run", "--preload", "pytorch_lightning")
 
 
 @pytest.fixture(scope="module")
-def extensions(tmp_path_factory):
-    """An empty cache of compiled ops, but for the lock that a killed build left."""
-    folder = tmp_path_factory.mktemp("extensions")
-    (folder / "deepspeed_shm_comm").mkdir()
-    (folder / "deepspeed_shm_comm" / "lock").touch()
-    return folder
-
-
-@pytest.fixture(scope="module")
-def case(job, by_case, extensions):
-    ranks = job("two_ranks", *RUN, "-n", "2", envs=[{"TORCH_EXTENSIONS_DIR": str(extensions)}])
-    assert len(ranks) == 2
-    return lambda name, error=None: by_case(ranks, name, error)
+def case(under_torchrun, by_case):
+    return lambda name, error=None: by_case(under_torchrun, name, error)
 
 
 def assert_exact(results, **expected):
@@ -138,7 +124,7 @@ def test_a_script_may_enter_the_strategy(case):
 
 
 def test_a_launched_rank_starts_no_others(case):
-    case("three devices", error="as distcore launched it), but the script gives Lightning devices=3")
+    case("three devices", error="as torchrun launched it), but the script gives Lightning devices=3")
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
@@ -150,19 +136,14 @@ def test_nvme_swaps_and_refuses_to_resume(job, by_case, require_programs, missin
     require_programs("c++")
     if not os.path.exists("/usr/include/libaio.h"):
         missing("needs libaio's headers")
-    ranks = job("nvme", *RUN, "-n", "2")
+    ranks = job("nvme", "-m", "distcore", "run", "--preload", "pytorch_lightning", "-n", "2")
     assert_exact(results := by_case(ranks, "fit"), share=0.5)
     assert results[0]["swapped"] == ["float32params", "optimizer"]
     by_case(ranks, "resume", error="[unsafe-resume]")
 
 
 def test_nodes_of_different_sizes_with_ranks_dealt_out_in_turn(job, by_case):
-    shared = {"WORLD_SIZE": 4, "GROUP_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": distcore.free_port()}
-    places = [
-        {"RANK": rank, "GROUP_RANK": node, "LOCAL_RANK": local, "LOCAL_WORLD_SIZE": size}
-        for rank, (node, local, size) in enumerate([(0, 0, 3), (1, 0, 1), (0, 1, 3), (0, 2, 3)])
-    ]
-    ranks = job("uneven", envs=[{name: str(value) for name, value in (shared | place).items()} for place in places])
+    ranks = job("uneven")
     assert len(ranks) == 4
     assert_exact(by_case(ranks, "ddp"), world=4)
     assert_exact(by_case(ranks, "deepspeed"), world=4)

@@ -32,7 +32,7 @@ def count_devices(kind: str) -> int:
 def choose_device(accelerator: str, index: int | None, launcher_selects_device: bool) -> str:
     """Paddle's name for this process's device, such as ``cpu`` or ``gpu:1``.
 
-    ``launcher_selects_device`` holds for Paddle's own launcher, which does so for ``--devices 4,5``.
+    ``launcher_selects_device`` is true for a launcher that sets ``FLAGS_selected_gpus``, as Paddle's own does.
     """
     kinds = ("gpu", "xpu", "npu") if accelerator == "auto" else (accelerator,)
     kind = next((kind for kind in kinds if kind != "cpu" and count_devices(kind)), accelerator)

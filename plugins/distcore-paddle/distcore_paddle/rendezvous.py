@@ -70,8 +70,8 @@ def exchange_endpoints(main: Endpoint, rank: int, world_size: int, own: Endpoint
             connection.sendall(_json_line([rank, *own]))
             answer = json.loads(connection.makefile("rb").readline())
         except (OSError, ValueError):
-            message = f"rank 0 at {main[0]}:{main[1]} did not answer; see its output, and check who has that port"
-            raise distcore.LaunchError(message) from None
+            message = f"rank 0 at {main[0]}:{main[1]} did not answer"
+            raise distcore.LaunchError(f"{message}; see its output, and check what else uses that port") from None
     if isinstance(answer, str):
         raise distcore.LaunchError(answer)
     return [(host, port) for host, port in answer]

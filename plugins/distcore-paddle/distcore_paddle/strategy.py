@@ -65,7 +65,7 @@ class PaddleStrategy(distcore.Strategy):
     def __init__(self, plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> None:
         super().__init__(plan, environment)
         self._job: ServerJob | None = None
-        #: The Engine behind ``train_step``, for the identities of each model and optimizer.
+        #: The Engine behind ``train_step``, by the ids of its model and optimizer.
         self._prepared: dict[tuple[int, int], PreparedEngine] = {}
 
     @classmethod
@@ -221,7 +221,7 @@ class PaddleStrategy(distcore.Strategy):
     ) -> distcore.Engine[Layer, Optimizer, Tensor]:
         """The training loop of a collective job. With no optimizer, the model is for inference only.
 
-        ``make_optimizer(model)`` gives an optimizer or ``(optimizer, scheduler)``, and ``loss_fn(model, *batch)`` a
+        ``make_optimizer(model)`` returns an optimizer or ``(optimizer, scheduler)``, and ``loss_fn(model, *batch)`` a
         mean or ``(sum, weight)``. A pipeline's model is an ``nn.Sequential`` or a ``PipelineLayer``.
         """
         if _uses_servers(self.plan):
@@ -272,8 +272,8 @@ class PaddleStrategy(distcore.Strategy):
     ) -> float:
         """One step of the optimizer on this rank's share of a global batch, in the plan's micro-batches.
 
-        ``inputs`` and ``labels`` are tensors or tuples of them. ``loss_fn(outputs, labels)`` gives a mean; a pipeline
-        uses its PipelineLayer's own. The result is the share's mean loss.
+        ``inputs`` and ``labels`` are tensors or tuples of them. ``loss_fn(outputs, labels)`` returns a mean; a
+        pipeline uses its PipelineLayer's own. The result is the share's mean loss.
         """
         self._require_setup("train_step()")
         if self._job is not None:

@@ -1,29 +1,52 @@
-"""The Engine on ordinary scripts' habits. Set DISTCORE_TEST_DRAWS to try more combinations of them."""
+"""The Engine on ordinary scripts. DISTCORE_TEST_SEEDS=FIRST:COUNT draws that many scripts for each number of ranks."""
 
 import json
 import os
 
 import pytest
 
-pytestmark = pytest.mark.framework
+pytestmark = [pytest.mark.framework, pytest.mark.timeout(0)]  # the launch has a timeout, which grows with the seeds
 
-ACCUMULATED = {"batch": {"accumulation": 2}}
-LAYOUTS = {
-    1: {"alone": ACCUMULATED},
-    2: {
-        "data": ACCUMULATED,
-        "sharded": {"parallel": {"zero_stage": 1}, **ACCUMULATED},
-        "pipeline": {"parallel": {"pipeline_stage": 2}, **ACCUMULATED},
-    },
-    4: {
-        "data and sharded": {"parallel": {"zero_stage": 1, "shard_size": 2}},
-        "sharded and pipeline": {"parallel": {"pipeline_stage": 2, "zero_stage": 1}},
-    },
+SEEDS = os.environ.get("DISTCORE_TEST_SEEDS", "0:3")
+PARALLEL = {
+    1: [{}],
+    2: [{}, {"zero_stage": 1}, {"pipeline_stage": 2}],
+    4: [{"zero_stage": 1, "shard_size": 2}, {"pipeline_stage": 2, "zero_stage": 1}],
 }
 
 
-@pytest.mark.parametrize("world", LAYOUTS)
-def test_habits_end_where_one_process_of_plain_paddle_does(launch, scripts, tmp_path, world):
-    draws = os.environ.get("DISTCORE_TEST_DRAWS", 1)
-    done = launch(world, {}, scripts / "engine_cases.py", tmp_path, json.dumps(LAYOUTS[world]), draws)
-    assert done.stdout.count("drawn_combinations") == len(LAYOUTS[world])
+def layouts_for(world):
+    return [{"parallel": each, "batch": {"accumulation": 1 if world == 4 else 2}} for each in PARALLEL[world]]
+
+
+@pytest.fixture(scope="module")
+def ranks(launch, scripts, tmp_path_factory):
+    """Each rank's results, from one launch for each number of ranks."""
+    done = {}
+
+    def run(world):
+        if world not in done:
+            done[world], folder = None, tmp_path_factory.mktemp("engine")
+            arguments = (scripts / "engine_cases.py", folder, json.dumps(layouts_for(world)), SEEDS)
+            launch(world, {}, *arguments, timeout=500 + 5 * int(SEEDS.partition(":")[2]))
+            done[world] = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
+        return done[world]
+
+    return run
+
+
+@pytest.mark.parametrize("world", PARALLEL)
+def test_each_case_passes_in_each_layout(ranks, world):
+    assert [rank["passed"] for rank in ranks(world)] == [layouts_for(world)] * world
+
+
+@pytest.mark.parametrize("world", PARALLEL)
+def test_drawn_scripts_end_where_one_process_of_plain_paddle_does(ranks, world):
+    results = [each for rank in ranks(world) for name, each in rank["drawn"].items() if not name.startswith("broken")]
+    assert results
+    assert [each for each in results if "error" in each or not each["difference"] < 1e-6] == []
+
+
+@pytest.mark.parametrize("part", ["loss scale", "gradient average", "resume"])
+def test_the_comparison_notices_a_fault_that_is_put_in_on_purpose(ranks, part):
+    assert ranks(2)[0]["drawn"][f"broken {part}"]["difference"] > 1e-3

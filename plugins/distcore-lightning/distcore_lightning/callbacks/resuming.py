@@ -1,4 +1,4 @@
-"""Make a resumed Trainer go on as the interrupted one would have.
+"""Make a resumed Trainer continue exactly as the interrupted one would have.
 
 In the middle of an epoch, Lightning resumes its count of batches but reads the data from the start, and it loses the
 gradients of an unfinished accumulation window.
@@ -38,7 +38,7 @@ class _SkippingSampler:
 
 
 class Resuming(internals.Mixin):
-    """A Trainer's callback."""
+    """A callback that records the job in each checkpoint, and positions the data when training resumes."""
 
     def __init__(self) -> None:
         self._saved: run_record.RunRecord | None = None
@@ -68,7 +68,7 @@ class Resuming(internals.Mixin):
         self._position = progress.epoch, progress.batches
 
     def position_loader(self, loader: object) -> None:
-        """Lightning is about to iterate over a training loader, whose workers will read ahead at once."""
+        """Skip the batches that were trained on. Call it before Lightning iterates, since workers read ahead."""
         if self._position is None or not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             return
         epoch, batches = self._position
@@ -78,7 +78,7 @@ class Resuming(internals.Mixin):
         attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
         original = getattr(loader, attribute)
         if batches and hasattr(original, "__len__") and len(original):
-            skipping = _SkippingSampler(original, batches % len(original))  # of several loaders, the short ones cycle
+            skipping = _SkippingSampler(original, batches % len(original))  # with several loaders, short ones cycle
             vars(loader)[attribute] = skipping  # DataLoader refuses a plain assignment
             self._skipping.append((loader, attribute, skipping))
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before the epoch ended")
@@ -88,6 +88,7 @@ class Resuming(internals.Mixin):
         self._finish()
         if saved is not None:
             strategy, current = _strategy_of(trainer), _record_of(trainer)
+            run_record.require_all_groups(saved, current)
             if trainer.lr_scheduler_configs or not strategy.restores_state_by_name:
                 run_record.require_same_parameter_order(saved, current, strategy.restores_state_by_name)
             run_record.warn_of_another_global_batch(saved, current, trainer.is_global_zero)

@@ -16,7 +16,7 @@ class RunRecord(TypedDict):
     """It holds only plain values, so that ``torch.load(weights_only=True)`` can read it without distcore."""
 
     version: int
-    #: None where neither the config nor the data loader tells it.
+    #: None if neither the config nor the data loader has a batch size.
     micro_size: int | None
     accumulation: int
     data_ranks: int
@@ -34,6 +34,16 @@ def read(checkpoint: Mapping[str, Any]) -> RunRecord | None:
     """The record in a checkpoint, or None if it has none of a version that is known here."""
     record: RunRecord | None = checkpoint.get(KEY)
     return record if isinstance(record, dict) and record.get("version") == _VERSION else None
+
+
+def require_all_groups(saved: RunRecord, current: RunRecord) -> None:
+    """A sharded checkpoint would load silently into an optimizer that lacks a group, and lose its state."""
+    for key in sorted(saved["groups"].keys() & current["groups"].keys()):
+        if (before := len(saved["groups"][key])) > (now := len(current["groups"][key])):
+            raise distcore.DistcoreError(
+                f"the optimizer that saved this checkpoint had {before} groups, and this one has {now}; "
+                "when resuming, add the same groups where the optimizer is made"
+            )
 
 
 def require_same_parameter_order(saved: RunRecord, current: RunRecord, is_state_by_name: bool) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Supervision(internals.Mixin):
-    """A Trainer's callback."""
+    """A callback that sends heartbeats, and polls for stop signals after each update."""
 
     #: The copy of Lightning that the class belongs to.
     package: str
@@ -44,7 +44,7 @@ class Supervision(internals.Mixin):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._handles_signals:
             self._is_polling, self._script_polls_before_fit = True, self._strategy._script_polls
-            self._strategy._poll_stop_signals()  # it traps the signals; one that is pending stops the first step
+            self._strategy._poll_stop_signals()  # installs the handlers; a pending signal stops the first step
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._steps_before_batch = trainer.global_step
@@ -79,8 +79,8 @@ class Supervision(internals.Mixin):
     def _can_resume_after(self, trainer: Trainer, batch_index: int) -> bool:
         """Whether this batch ended in an update, so that a checkpoint would hold all that was trained.
 
-        One from an epoch's last batch resumes without that epoch's validation and hooks, so it is used only where the
-        epoch has no other update.
+        A checkpoint from an epoch's last batch resumes without that epoch's validation and hooks, so that batch counts
+        only if the epoch has no other update.
         """
         if trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches:
             return batch_index < trainer.accumulate_grad_batches
@@ -108,7 +108,7 @@ class Supervision(internals.Mixin):
         if not self._strategy.broadcast(os.path.isdir(path)):
             trainer.save_checkpoint(path)
             return path
-        # A sharded checkpoint is a folder. Overwriting it would leave nothing whole if the grace period ran out.
+        # A sharded checkpoint is a folder. Overwriting it in place would ruin it if the grace period ran out.
         new, old = f"{path}.new", f"{path}.old"
         if trainer.is_global_zero:
             for leftover in (new, old):

@@ -32,7 +32,7 @@ def loop_keywords(plan: distcore.Plan) -> dict[str, Any]:
 
 
 def devices_and_nodes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tuple[int, int]:
-    """The ranks on this node, and the nodes. If the launcher gives neither, each rank counts as a node."""
+    """The ranks on this node, and the nodes. If the launcher reports neither, each rank counts as a node."""
     procs = plan.resources.procs_per_node
     if not environment.creates_processes_externally:
         return procs or 1, plan.resources.nodes or 1

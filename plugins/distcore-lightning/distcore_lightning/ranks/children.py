@@ -42,7 +42,7 @@ def has_failed() -> bool:
 
 
 def own_rank() -> LightningRank | None:
-    """This process's rank if it has started ranks or is one of them, whichever environment its Strategy has."""
+    """This process's rank if it has started ranks or is one of them, whatever its Strategy's environment says."""
     if _started is not None:
         return _started.parent
     return LightningRank.detect(os.environ) if PROCS in os.environ else None

@@ -17,8 +17,8 @@ from distcore_lightning.ranks import children
 class Membership:
     """The current plan and environment of a LightningStrategy.
 
-    A launched process is a rank from the start. Any other becomes its node's first rank when it starts the rest, and
-    the job is then planned again for the new world.
+    A launched process is a rank from the start. Any other process becomes its node's first rank when it starts the
+    rest, and the job is then planned again for the new world size.
     """
 
     def __init__(self, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
@@ -43,7 +43,7 @@ class Membership:
         return is_notebook and not self.is_rank
 
     def refresh(self) -> None:
-        """Take account of ranks that were started after the Strategy was made."""
+        """Update the plan and the environment, if ranks were started after the Strategy was made."""
         environment, procs = self.environment, self.plan.resources.procs_per_node
         if not self.is_rank and (rank := children.own_rank()):
             self._become(rank)

@@ -8,7 +8,7 @@ from distcore_lightning.ranks.membership import Membership
 
 
 class EnvironmentAdapter(internals.Mixin):
-    """It reads no environment variable, and Lightning cannot renumber its ranks."""
+    """Reports distcore's ranks. It reads no environment variable, and ignores Lightning's attempts to renumber."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership

@@ -7,7 +7,7 @@ of them and directly follows a forward pass. Otherwise the ranks apply their own
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,18 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 import distcore
-from distcore_lightning.strategies.averaging import LateParameters, average_gradients
+from distcore_lightning.strategies import gradients
 from distcore_lightning.strategies.fabric import FabricLoop
 from distcore_lightning.strategies.placement import Distributed
 from distcore_lightning.strategies.trainer import TrainerLoop
-from distcore_lightning.strategies.training import Training, parameters_of
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Trainer
+from distcore_lightning.strategies.training import Training
 
 
 class _Reduction:
-    """Watches the backward passes through one DDP wrapper, and finishes what its reducer does not."""
+    """Watches the backward passes through one DDP wrapper, and averages the gradients that its reducer misses."""
 
     def __init__(self, wrapper: DistributedDataParallel, strategy: distcore.Strategy) -> None:
         self.wrapper, self._strategy = wrapper, strategy
@@ -45,7 +42,7 @@ class _Reduction:
         if self.is_prepared and not self.wrapper.find_unused_parameters:
             self._reduce_unreached()
         elif not self.is_prepared and self.wrapper.require_backward_grad_sync:
-            average_gradients(self.parameters, self._strategy)  # averaging twice does no harm
+            gradients.average_gradients(self.parameters, self._strategy)  # averaging twice does no harm
         self.is_prepared = False
         self.reached.clear()
 
@@ -59,10 +56,7 @@ class _Reduction:
             torch.autograd.backward(missing, [torch.zeros_like(parameter) for parameter in missing])
         for parameter in frozen:
             parameter.requires_grad_(False)
-        if self._strategy.all_reduce(float(bool(unused)), "min"):
-            # Momentum and weight decay move a parameter whose gradient is zero, but not one that has none.
-            for index in set.intersection(*self._strategy.all_gather(unused)):
-                self.parameters[index].grad = None
+        gradients.drop_unused_gradients(self.parameters, unused, self._strategy)
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
@@ -72,7 +66,7 @@ class _Reduction:
 class Replicas(Training, Distributed):
     def on_connected(self) -> None:
         self._reductions: list[_Reduction] = []
-        self._late = LateParameters()
+        self._late = gradients.LateParameters()
         super().on_connected()
 
     @property
@@ -86,27 +80,35 @@ class Replicas(Training, Distributed):
 
     def backward(self, *arguments: Any, **keywords: Any) -> Any:
         for reduction in self._reductions:
-            reduction.reached.clear()  # of a backward pass that the script ran by itself
+            reduction.reached.clear()  # forget any backward pass that the script ran directly
         return super().backward(*arguments, **keywords)
 
     def finish_backward(self, optimizers: Iterable[Optimizer]) -> None:
         for reduction in self._reductions:
-            if reduction.reached or len(self._reductions) == 1:  # of several models, a pass may run through only one
+            if reduction.reached or len(self._reductions) == 1:  # a pass may use only one of several models
                 reduction.finish()
         if all(reduction.wrapper.require_backward_grad_sync for reduction in self._reductions):
-            self._late.average(self._late.among(parameters_of(optimizers)), self.owner, self.root_device)
+            self._late.average(self._late.among(gradients.parameters_of(optimizers)), self.owner, self.root_device)
 
-    def check_gradients(self, parameters: list[nn.Parameter]) -> float:
+    def clip_by_norm(self, *arguments: Any, **keywords: Any) -> torch.Tensor | None:
+        self._finish_direct_backward()
+        return super().clip_by_norm(*arguments, **keywords)
+
+    def prepare_update(self, parameters: list[nn.Parameter]) -> None:
+        self._finish_direct_backward()
+
+    def _finish_direct_backward(self) -> None:
+        """Average the gradients of a ``loss.backward()`` that the script called without going through Lightning."""
         for reduction in self._reductions:
-            if reduction.reached:  # the script has called loss.backward() itself
+            if reduction.reached:
                 reduction.finish()
-        return super().check_gradients(parameters)
+                self._clipping_norms.clear()
 
 
 class TrainerReplicas(Replicas, TrainerLoop):
-    def lay_out(self, trainer: Trainer) -> None:
-        super().lay_out(trainer)
-        self.watch(self.model)
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        self.watch(self.model)  # now, since configure_optimizers() comes next and may freeze or thaw parameters
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
         super().pre_backward(closure_loss)
@@ -117,7 +119,7 @@ class TrainerReplicas(Replicas, TrainerLoop):
     def teardown(self) -> None:
         while self._reductions:
             self._reductions.pop().remove_hooks()
-        self._late = LateParameters()
+        self._late = gradients.LateParameters()
         super().teardown()
 
 

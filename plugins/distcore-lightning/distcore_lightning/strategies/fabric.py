@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,12 +20,9 @@ from distcore_lightning.strategies.training import Training
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
-#: The attribute of an optimizer in which ``fabric_step`` counts its micro-batches since the last update.
-_PENDING = "distcore_pending_micro_batches"
-
 
 class FabricLoop(Training):
-    """Implements ``fabric_step``, and warns of a script's own loop that leaves out a setting of the config."""
+    """Implements ``fabric_step``, and warns if the script's own loop ignores a setting of the config."""
 
     _has_clipped = False
     _backward_passes = _steps = 0
@@ -32,6 +30,8 @@ class FabricLoop(Training):
     def on_connected(self) -> None:
         self._models: list[nn.Module] = []
         self._optimizers: list[Optimizer] = []
+        #: For each optimizer, the calls of ``fabric_step`` since its last update.
+        self._pending: Counter[object] = Counter()
         super().on_connected()
 
     def models(self) -> list[nn.Module]:
@@ -57,28 +57,32 @@ class FabricLoop(Training):
         super().backward(*arguments, **keywords)
         self.finish_backward(self._optimizers)
 
-    def clip_gradients_norm(self, *arguments: Any, **keywords: Any) -> torch.Tensor | None:
+    def clip_gradients_norm(
+        self, module: nn.Module, optimizer: Optimizer, *arguments: Any, **keywords: Any
+    ) -> torch.Tensor | None:
         self._has_clipped = True
-        return self.clip_by_norm(*arguments, **keywords)
-
-    def clip_by_norm(self, *arguments: Any, **keywords: Any) -> torch.Tensor | None:
-        norm: torch.Tensor = super().clip_gradients_norm(*arguments, **keywords)
-        return norm
+        self.precision.unscale_gradients(optimizer)
+        return self.clip_by_norm(optimizer, *arguments, **keywords)
 
     def optimizer_step(self, optimizer: Optimizer, **keywords: Any) -> object:
         if not self._steps:
-            self._warn_of_ignored_settings()
+            self._check_first_step()
         self._steps += 1
         with self.checking_update(optimizer, self._steps):
             result = super().optimizer_step(optimizer, **keywords)
         self.owner.heartbeat()  # only the script knows how many steps came before a restart
         return result
 
-    def _warn_of_ignored_settings(self) -> None:
+    def _check_first_step(self) -> None:
         plan = self.plan
+        modes = {module.training for model in self._models for module in model.modules()}
+        if modes == {False} and self.owner.is_main:
+            message = "the model is being trained in eval mode, which turns dropout off; call model.train()"
+            warnings.warn(message, distcore.DistcoreWarning, stacklevel=4)
         if plan.gradient_clipping is not None and not self._has_clipped:
             _warn(f"gradient_clipping is {plan.gradient_clipping}, but fabric.clip_gradients() was not called")
-        if (plan.batch.accumulation or 1) > max(self._backward_passes, 1):
+        uses_fabric_step = bool(self._pending)  # which steps early only when told that the epoch has ended
+        if (plan.batch.accumulation or 1) > max(self._backward_passes, 1) and not uses_fabric_step:
             _warn(f"batch.accumulation is {plan.batch.accumulation}, but the optimizer stepped before that")
 
     def without_sync(self, fabric: Fabric, model: Any, enabled: bool) -> AbstractContextManager[object]:
@@ -93,17 +97,15 @@ class FabricLoop(Training):
         is_last: bool,
     ) -> torch.Tensor:
         accumulation = self.plan.batch.accumulation or 1
-        state = vars(getattr(optimizer, "optimizer", optimizer))  # the same one that save_checkpoint() is given
-        pending = state.get(_PENDING, 0) + 1
-        should_step = is_last or pending >= accumulation
+        inner = getattr(optimizer, "optimizer", optimizer)  # save_checkpoint() gets it without Fabric's wrapper
+        should_step = is_last or self._pending[inner] + 1 >= accumulation
         with self.without_sync(fabric, model, enabled=not should_step):
             loss = compute_loss()
             fabric.backward(loss / accumulation, model=model)  # type: ignore[arg-type]
-        state[_PENDING] = 0 if should_step else pending
+        self._pending[inner] = 0 if should_step else self._pending[inner] + 1
         if should_step:
-            self._backward_passes = max(self._backward_passes, accumulation)  # a short window is no oversight
             if (norm := self.plan.gradient_clipping) is not None:
-                # A step whose gradient is not finite is skipped, so it is no error here.
+                # optimizer.step() skips an update whose gradient is not finite, so clipping must not raise.
                 fabric.clip_gradients(model, optimizer, max_norm=norm, error_if_nonfinite=False)
             optimizer.step()
             optimizer.zero_grad()
@@ -111,7 +113,7 @@ class FabricLoop(Training):
 
     def save_checkpoint(self, path: str | Path, state: dict[str, Any], **keywords: Any) -> None:
         if optimizers := _optimizers_in(state):
-            if pending := max(vars(each).get(_PENDING, 0) for each in optimizers.values()):
+            if pending := max(self._pending[each] for each in optimizers.values()):
                 message = f"the checkpoint lacks the gradients of the {pending} micro-batches since the last update"
                 hint = "save right after an update, or pass last=True to fabric_step() for an epoch's last batch"
                 warnings.warn(f"{message}; {hint}", distcore.DistcoreWarning, stacklevel=3)
@@ -125,6 +127,7 @@ class FabricLoop(Training):
         saved = run_record.read(remainder)
         remainder.pop(run_record.KEY, None)
         if saved is not None and optimizers:
+            run_record.require_all_groups(saved, current)
             run_record.require_same_parameter_order(saved, current, self.restores_state_by_name)
             run_record.warn_of_another_global_batch(saved, current, self.owner.is_main)
         return remainder

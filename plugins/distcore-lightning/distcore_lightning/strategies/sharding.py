@@ -7,13 +7,15 @@ ranks would drift apart without an error, so whatever the script leaves is shard
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
@@ -22,22 +24,23 @@ from torch.optim import Optimizer
 
 import distcore
 from distcore_lightning import internals
-from distcore_lightning.strategies import sharding_checks
-from distcore_lightning.strategies.averaging import LateParameters, copy_from_main_rank
+from distcore_lightning.strategies import gradients, sharding_checks
 from distcore_lightning.strategies.fabric import FabricLoop
 from distcore_lightning.strategies.placement import Distributed
 from distcore_lightning.strategies.trainer import TrainerLoop
-from distcore_lightning.strategies.training import Training, callable_modules, parameters_of, repeated_blocks
+from distcore_lightning.strategies.training import Training, callable_modules, repeated_blocks
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 ParallelizeFunction = Callable[[Any, DeviceMesh], nn.Module]
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
+#: torch leaves the wrappers for compiling and for recomputation out of the names in a checkpoint.
+_WRAPPERS = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.")
 
 
 def shard_remaining_parameters(model: nn.Module, mesh: DeviceMesh) -> None:
-    """Shard each repeated block of ``model`` by itself, so that one at a time is gathered, and then the rest."""
+    """Shard each repeated block separately, so that only one block is gathered at a time, and then the rest."""
     data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
     if tensor.size() > 1 and not any(map(sharding_checks.is_tensor_parallel, model.parameters())):
         message = f"it is {tensor.size()}, but no layer is split over the mesh's 'tensor_parallel' axis"
@@ -78,30 +81,19 @@ def _shard_for_manual_optimization(model: nn.Module, blocks: Iterable[nn.Module]
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
 
-def clip_by_norm(
-    optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
-) -> torch.Tensor:
-    """torch's ``clip_grad_norm_`` fails on gradients from different meshes, as split and unsplit layers have."""
-    by_mesh = defaultdict(list)
-    for parameter in parameters_of([optimizer]):
-        if parameter.grad is not None:
-            by_mesh[getattr(parameter.grad, "device_mesh", None)].append((parameter, parameter.grad))
-    norms = [
-        torch.nn.utils.get_total_norm([gradient for _, gradient in pairs], norm_type, error_if_nonfinite)
-        for pairs in by_mesh.values()
-    ]
-    whole_norms = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
-    total: torch.Tensor = torch.nn.utils.get_total_norm(whole_norms, norm_type)
-    for pairs in by_mesh.values():
-        torch.nn.utils.clip_grads_with_norm_([parameter for parameter, _ in pairs], max_norm, total)
-    return total
+def _names_with_optimizer_state(checkpoint: Path) -> set[str]:
+    """The parameters that have optimizer state in a sharded checkpoint."""
+    if not (checkpoint / ".metadata").is_file():
+        return set()
+    keys = (FileSystemReader(checkpoint).read_metadata().planner_data or {}).values()
+    return {key[2] for key in keys if len(key) > 3 and key[1] == "state"}
 
 
 class Sharding(Training, Distributed):
     restores_state_by_name = True
 
     def on_connected(self) -> None:
-        self._late = LateParameters()
+        self._late = gradients.LateParameters()
         self._usage = sharding_checks.UnitUsage(self.owner)
         self._checked_steps = 0
         super().on_connected()
@@ -114,13 +106,13 @@ class Sharding(Training, Distributed):
             internals.set_group_timeout(group, self.owner.group_timeout)
 
     def shard(self, model: nn.Module) -> None:
-        """Give every rank rank 0's weights, as DDP does, and shard what the script has not."""
+        """Copy rank 0's weights to every rank, as DDP does, and shard the parameters that the script has not."""
         whole = [each for each in (*model.parameters(), *model.buffers()) if not isinstance(each, DTensor)]
-        outlines = self.owner.all_gather([(each.shape, each.is_meta) for each in whole])
-        if all(outline == outlines[0] for outline in outlines):
+        shapes = self.owner.all_gather([(each.shape, each.is_meta) for each in whole])
+        if all(each == shapes[0] for each in shapes):
             for tensor in whole:
                 if not tensor.is_meta:
-                    copy_from_main_rank(tensor, self.root_device)
+                    gradients.copy_from_main_rank(tensor, self.root_device)
         shard_remaining_parameters(model, self.device_mesh)
 
     def watch(self, model: nn.Module) -> None:
@@ -140,7 +132,8 @@ class Sharding(Training, Distributed):
         return super().backward(*arguments, **keywords)
 
     def finish_backward(self, optimizers: Iterable[Optimizer]) -> None:
-        late = [each for each in self._late.among(parameters_of(optimizers)) if not isinstance(each, DTensor)]
+        parameters = gradients.parameters_of(optimizers)
+        late = [each for each in self._late.among(parameters) if not isinstance(each, DTensor)]
         self._usage.refuse_gathered_copies(late)
         self._late.average(late, self.owner, self.root_device)
 
@@ -149,17 +142,34 @@ class Sharding(Training, Distributed):
         with ExitStack() as self._until_updated, super().checking_update(optimizer, step):
             yield
 
-    def check_gradients(self, parameters: list[nn.Parameter]) -> float:
-        # A foreach optimizer is about to meet sharded and whole parameters in one list.
+    def prepare_update(self, parameters: list[nn.Parameter]) -> None:
+        # A foreach optimizer otherwise refuses a list that mixes sharded and unsharded parameters.
         self._until_updated.enter_context(implicit_replication())
         self._checked_steps += 1
         if self.plan.parallel.model_parallel > 1 and self._checked_steps <= sharding_checks.FIRST_STEPS:
             sharding_checks.require_whole_gradients(parameters, self.device_mesh, self.owner, self.name_of)
-        results = self.owner.all_gather((super().check_gradients(parameters), self._usage.take_unused(parameters)))
-        # Momentum and weight decay move a parameter whose gradient is zero, but not one that has none.
-        for index in set.intersection(*(unused for _, unused in results)):
-            parameters[index].grad = None
-        return math.hypot(*(norm for norm, _ in results))
+        gradients.drop_unused_gradients(parameters, self._usage.take_unused(parameters), self.owner)
+
+    def gradient_norm(self, parameters: list[nn.Parameter]) -> float:
+        """The largest of the ranks' norms, which is enough to tell whether all are finite."""
+        norm = super().gradient_norm(parameters)
+        return self.owner.all_reduce(norm if math.isfinite(norm) else math.inf, "max")
+
+    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """Load with exactly those parameters trainable that have optimizer state in the checkpoint.
+
+        torch demands state for every trainable parameter, though an unused one has none. It also drops the state of a
+        frozen parameter, which the script may be about to thaw.
+        """
+        path = arguments[0] if arguments else keywords["path"]  # Fabric passes it by keyword
+        saved = _names_with_optimizer_state(Path(self.broadcast(path)))
+        self.reshard()
+        named = [(_WRAPPERS.sub("", name), each) for model in self.models() for name, each in model.named_parameters()]
+        with ExitStack() as stack:
+            for name, parameter in named if saved and saved <= {name for name, _ in named} else ():
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_(name in saved and parameter.is_floating_point())
+            return super().load_checkpoint(*arguments, **keywords)
 
 
 class TrainerSharding(Sharding, TrainerLoop):
@@ -167,7 +177,6 @@ class TrainerSharding(Sharding, TrainerLoop):
         model = self.lightning_module
         self.reshard()
         self.shard(model)
-        self.precision_plugin.clip_grad_by_norm = clip_by_norm
         # Lightning refuses a module without this hook, since it assumes that nothing has sharded it.
         model.configure_model = internals.do_nothing
         try:
@@ -184,7 +193,7 @@ class TrainerSharding(Sharding, TrainerLoop):
 
     def teardown(self) -> None:
         self._usage.remove_hooks()
-        self._late = LateParameters()
+        self._late = gradients.LateParameters()
         super().teardown()
 
 
@@ -227,6 +236,3 @@ class FabricSharding(Sharding, FabricLoop):
     def group_members(self, optimizer: Optimizer) -> list[list[str]]:
         self.reshard()
         return super().group_members(optimizer)
-
-    def clip_by_norm(self, module: nn.Module, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        return clip_by_norm(optimizer, *arguments, **keywords)

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 import distcore
 from distcore_lightning import internals
-from distcore_lightning.strategies.training import local_part
+from distcore_lightning.strategies.gradients import local_part
 
 #: The checks that cost a collective for each layer run only in this many passes or steps.
 FIRST_STEPS = 3
@@ -90,7 +90,7 @@ class UnitUsage:
         )
 
     def take_unused(self, parameters: list[nn.Parameter]) -> set[int]:
-        """The indices of those that have had no gradient on this rank since their last update."""
+        """The indices of the parameters that have had no gradient on this rank since their last update."""
         copies = {index: self._gathered[each] for index, each in enumerate(parameters) if each in self._gathered}
         unused = {index for index, gathered in copies.items() if gathered not in self._used}
         self._used.difference_update(copies.values())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,21 +11,28 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distcore_lightning.config import settings
+from distcore_lightning.strategies import gradients
 from distcore_lightning.strategies.training import Training
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
+    from pytorch_lightning.utilities.types import LRSchedulerConfig
 
     from distcore_lightning.callbacks.resuming import Resuming
     from distcore_lightning.callbacks.supervision import Supervision
 
 
 class TrainerLoop(Training):
-    """Gives the config's values to a Trainer that has its defaults, and refuses a Trainer that has other values."""
+    """Applies the config's values where the Trainer has Lightning's defaults, and refuses values that conflict."""
 
     #: The callbacks that this strategy adds to its Trainer.
     resuming: Resuming
     supervision: Supervision
+
+    def on_connected(self) -> None:
+        #: The schedulers that must not step after this batch, each with its usual frequency.
+        self._paused_schedulers: list[tuple[LRSchedulerConfig, int]] = []
+        super().on_connected()
 
     def models(self) -> list[nn.Module]:
         return [self.lightning_module]
@@ -67,6 +76,9 @@ class TrainerLoop(Training):
         if self.is_fitting:
             self.convert_weights_to_fp32(self.lightning_module)
         self.apply_torch_options(self.lightning_module)
+        default = importlib.import_module(f"{self.package}.plugins").Precision
+        if type(self.precision_plugin).clip_grad_by_norm is default.clip_grad_by_norm:  # it discards the norm
+            self.precision_plugin.clip_grad_by_norm = self.clip_by_norm
         self.lay_out(trainer)
 
     def lay_out(self, trainer: Trainer) -> None:
@@ -85,4 +97,29 @@ class TrainerLoop(Training):
 
     def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> object:
         with self.checking_update(optimizer, self.lightning_module.trainer.global_step + 1):
-            return super().optimizer_step(optimizer, *arguments, **keywords)
+            result = super().optimizer_step(optimizer, *arguments, **keywords)
+        if self.was_update_skipped:
+            self._pause_schedulers()
+        return result
+
+    def _pause_schedulers(self) -> None:
+        """Lightning has no way to skip a scheduler's step, except for a ``frequency`` that no batch reaches."""
+        for config in self.lr_scheduler_configs:
+            if config.interval == "step":
+                self._paused_schedulers.append((config, config.frequency))
+                config.frequency = sys.maxsize
+
+    def on_train_batch_start(self, *arguments: Any, **keywords: Any) -> None:
+        while self._paused_schedulers:
+            config, frequency = self._paused_schedulers.pop()
+            config.frequency = frequency
+        super().on_train_batch_start(*arguments, **keywords)
+
+    def on_validation_start(self) -> None:
+        """Evaluate with rank 0's batch norm statistics, which are the ones that a checkpoint's model has."""
+        if self.data_ranks == self.world_size > 1:
+            for module in self.lightning_module.modules():
+                for buffer in module.buffers(recurse=False) if getattr(module, "track_running_stats", False) else ():
+                    gradients.copy_from_main_rank(buffer, self.root_device)
+
+    on_test_start = on_predict_start = on_validation_start

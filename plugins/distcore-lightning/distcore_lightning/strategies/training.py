@@ -15,19 +15,12 @@ from torch.optim import Optimizer
 
 import distcore
 import distcore_torch
+from distcore_lightning import internals
 from distcore_lightning.config import settings
+from distcore_lightning.strategies import gradients
 from distcore_lightning.strategies.placement import Configured
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
-
-
-def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
-    return [parameter for each in optimizers for group in each.param_groups for parameter in group["params"]]
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's share of a DTensor, or all of any other tensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def repeated_blocks(
@@ -52,6 +45,13 @@ class Training(Configured):
 
     #: Whether a checkpoint's optimizer state is matched to the parameters by name, rather than by position.
     restores_state_by_name = False
+    #: Whether the last update was skipped, because a gradient was NaN or infinite.
+    was_update_skipped = False
+
+    def on_connected(self) -> None:
+        #: For each optimizer, the gradient norm that clipping has measured since the last backward pass.
+        self._clipping_norms: dict[Optimizer, torch.Tensor] = {}
+        super().on_connected()
 
     def models(self) -> list[nn.Module]:
         """The script's models, without their wrappers."""
@@ -76,7 +76,7 @@ class Training(Configured):
         return self.precision_name in ("32-true", "bf16-mixed", "16-mixed")
 
     def convert_weights_to_fp32(self, model: nn.Module) -> None:
-        """Convert a model from a half-precision checkpoint, in whose weights most updates would be rounded away."""
+        """Convert half-precision weights, since most updates to them would be rounded away."""
         half = [parameter for parameter in model.parameters() if parameter.dtype in _HALF_TYPES]
         is_sharded = any(type(parameter) is not nn.Parameter or hasattr(parameter, "ds_id") for parameter in half)
         if is_sharded or not self.needs_fp32_weights or not any(parameter.requires_grad for parameter in half):
@@ -90,7 +90,7 @@ class Training(Configured):
             tensor.grad, tensor.data = None, tensor.data.float()
 
     def apply_torch_options(self, model: nn.Module) -> None:
-        """Compile the model's repeated blocks if the config says so, or its children where it has no such blocks."""
+        """Compile the model's repeated blocks, or its children if it has none, when the config sets ``compile``."""
         options = settings.torch_options(self.plan)
         for key in options.keys() - {"compile", "find_unused_parameters"} if self.owner.is_main else ():
             message = f"torch.{key} is ignored, since only strategy.engine() applies it; remove it from the config"
@@ -103,13 +103,29 @@ class Training(Configured):
             for unit in repeated_blocks(model, lambda block: bool(list(block.children()))) or callable_modules(whole):
                 distcore_torch.compile_unit(unit)
 
-    def finish_backward(self, optimizers: Iterable[Optimizer]) -> None:
-        """Complete the averaging of gradients that the framework leaves undone."""
+    def backward(self, *arguments: Any, **keywords: Any) -> Any:
+        self._clipping_norms.clear()
+        return super().backward(*arguments, **keywords)
 
-    def check_gradients(self, parameters: list[nn.Parameter]) -> float:
-        """The norm of these parameters' gradients, which is the same on every rank. It may also refuse them."""
-        gradients = [local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    def finish_backward(self, optimizers: Iterable[Optimizer]) -> None:
+        """Average the gradients that the framework has not averaged."""
+
+    def clip_by_norm(
+        self, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor | None:
+        """Clip as Lightning does, and keep the norm so that the check before the update need not measure it again."""
+        norm = gradients.clip_by_norm(gradients.parameters_of([optimizer]), max_norm, norm_type, error_if_nonfinite)
+        if norm_type == 2:  # a maximum over the ranks may lose a NaN
+            self._clipping_norms[optimizer] = norm
+        return norm
+
+    def prepare_update(self, parameters: list[nn.Parameter]) -> None:
+        """Make the last corrections to these parameters' gradients, or raise if the update would be wrong."""
+
+    def gradient_norm(self, parameters: list[nn.Parameter]) -> float:
+        """The norm of these parameters' gradients. Every rank gets the same number."""
+        local = [gradients.local_part(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        dense = [each.coalesce().values() if each.is_sparse else each for each in local]
         return float(torch.nn.utils.get_total_norm(dense))
 
     @functools.cached_property
@@ -121,12 +137,16 @@ class Training(Configured):
         """Inside this block, ``optimizer.step()`` changes nothing if a gradient is NaN or infinite."""
 
         def check() -> None:
-            parameters = parameters_of([optimizer])
+            parameters = gradients.parameters_of([optimizer])
             self._require_fp32_weights(parameters)
-            norm = self.check_gradients(parameters)
-            if not math.isfinite(norm):
+            self.prepare_update(parameters)
+            norm = float(self._clipping_norms.pop(optimizer, math.nan))
+            if not math.isfinite(norm):  # nothing was clipped, or the script may have repaired the gradients since
+                norm = self.gradient_norm(parameters)
+            self.was_update_skipped = not math.isfinite(norm)
+            if self.was_update_skipped:
                 for parameter in parameters:
-                    parameter.grad = None  # an optimizer leaves such a parameter and its state as they are
+                    parameter.grad = None  # the optimizer then changes neither the parameter nor its state
             self.updates.add(step, norm)
 
         def before_step(
@@ -138,12 +158,13 @@ class Training(Configured):
             # The Trainer's closure runs the backward pass, the script's hooks and the clipping.
             return arguments, keywords | {"closure": functools.partial(_call_and_check, keywords["closure"], check)}
 
-        # fp16's scaler skips such steps itself, and LBFGS may meet them in its line search. An optimizer that wraps
-        # another often leaves out Optimizer.__init__, and then cannot take hooks.
-        has_scaler = getattr(getattr(self, self.precision_attribute), "scaler", None) is not None
-        takes_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)
-        if has_scaler or isinstance(optimizer, torch.optim.LBFGS) or not takes_hooks:
-            yield
+        self.was_update_skipped = False
+        if (scaler := getattr(getattr(self, self.precision_attribute), "scaler", None)) is not None:
+            scale = scaler.get_scale()
+            yield  # fp16's scaler skips such an update itself, and then lowers its scale
+            self.was_update_skipped = scaler.get_scale() < scale
+        elif isinstance(optimizer, torch.optim.LBFGS) or not internals.takes_step_hooks(optimizer):
+            yield  # LBFGS recovers from such gradients in its line search
         else:
             with optimizer.register_step_pre_hook(before_step):
                 yield
@@ -153,7 +174,7 @@ class Training(Configured):
         if half is not None and self.needs_fp32_weights:
             raise distcore.DistcoreError(
                 f"{self.name_of(half)} is trained in {half.dtype}, which rounds most updates away, since it was frozen "
-                "or already sharded when training began; call .float() on it before then, or give Lightning "
+                "or already sharded when training began; call .float() on it before then, or pass Lightning "
                 "precision='bf16-true' to train in that type"
             )
 

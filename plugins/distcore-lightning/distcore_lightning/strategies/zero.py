@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 import distcore
 from distcore_lightning import internals, packages
 from distcore_lightning.config import settings
+from distcore_lightning.strategies.gradients import parameters_of
 from distcore_lightning.strategies.placement import Distributed
-from distcore_lightning.strategies.training import Training, parameters_of
+from distcore_lightning.strategies.training import Training
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -79,13 +80,13 @@ class ZeroEngine:
 
 class Zero(Training, Distributed):
     def on_connected(self) -> None:
-        #: By the optimizer that DeepSpeed gives the script in place of its own.
+        #: The keys are DeepSpeed's optimizers, which replace the script's.
         self.engines: dict[object, ZeroEngine] = {}
         super().on_connected()
         device = self.parallel_devices[0].type
         if device != _device_type(self.plan):  # DeepSpeed chose its device when it was imported
             raise settings.conflict("resources.accelerator", _device_type(self.plan), "accelerator", device)
-        # Lightning enables a section that is missing, and leaves one that is there as it is.
+        # Lightning adds and enables a missing section, but does not change an existing section.
         for section, prefix in (("fp16", "16"), ("bf16", "bf16")):
             if self._uses_autocast:
                 self.config.setdefault(section, {"enabled": False})
@@ -145,12 +146,14 @@ class Zero(Training, Distributed):
 
     @contextmanager
     def guarding(self, model: nn.Module, optimizer: Optimizer | None) -> Iterator[list[DeepSpeedEngine]]:
-        """Call ``deepspeed.initialize`` in this block and append its engine, which then gets the corrections."""
+        """Call ``deepspeed.initialize`` in this block and append the engine to the list. It then gets a ZeroGuard."""
         import distcore_deepspeed
 
+        if self.zero_stage_3:
+            _refuse_compiled_modules(model)
         members = parameters_of([optimizer]) if optimizer else list(model.parameters())
         group_members = super().group_members(optimizer) if optimizer else []
-        # DeepSpeed makes its master weights from ones that it has already rounded to half precision.
+        # DeepSpeed would copy its master weights from weights that it has already rounded to half precision.
         exact = {each: each.data for each in members if each.dtype == torch.float32 and not hasattr(each, "ds_id")}
         if self.precision_name == "32-true" or self._uses_autocast:
             exact.clear()
@@ -160,7 +163,7 @@ class Zero(Training, Distributed):
         guard = distcore_deepspeed.ZeroGuard(native, self.owner, members)
         guard.set_master_weights(exact)
         if guard.shards:
-            guard.shards.gather_small()  # as after every step, so that an edit before the first one is kept too
+            guard.shards.gather_small()  # every step does this too; it keeps an edit made before the first step
         engine = self.engines[native.optimizer] = ZeroEngine(native, guard, group_members)
         if native.optimizer is not None and not hasattr(native.optimizer, "add_param_group"):
             native.optimizer.add_param_group = _refuse_new_group
@@ -172,13 +175,13 @@ class Zero(Training, Distributed):
 
     @contextmanager
     def checking_update(self, optimizer: Optimizer, step: int) -> Iterator[None]:
-        """The guard skips an update that is not finite, so it remains only to report that."""
+        """Only report a skipped update, since ZeroGuard does the skipping."""
         yield
         for engine in self.engines.values():
             if optimizer in (engine.native, engine.native.optimizer):
-                engine.has_gradients = False
-                if not engine.native.fp16_enabled():  # there, an overflow is routine
-                    self.updates.add(step, 0.0 if engine.native.was_step_applied() else float("nan"))
+                engine.has_gradients, self.was_update_skipped = False, not engine.native.was_step_applied()
+                if not engine.native.fp16_enabled():  # in fp16, an overflow is routine
+                    self.updates.add(step, float("nan") if self.was_update_skipped else 0.0)
 
     def require_no_new_parameters(self) -> None:
         for engine in self.engines.values():
@@ -196,6 +199,16 @@ class Zero(Training, Distributed):
         import distcore_deepspeed
 
         distcore_deepspeed.refuse_unsafe_resume(self.config)
+
+
+def _refuse_compiled_modules(model: nn.Module) -> None:
+    """Stage 3 replaces each module's table of parameters, and torch.compile's wrapper passes that to its module."""
+    for name, module in model.named_modules():
+        if hasattr(module, "_orig_mod"):
+            raise distcore.DistcoreError(
+                f"{name or 'the model'} is wrapped by torch.compile(), on which ZeRO stage 3 fails; "
+                "leave it uncompiled, or use the preset deepspeed_stage_2 or fsdp2"
+            )
 
 
 def _refuse_new_group(group: object) -> NoReturn:

@@ -130,7 +130,7 @@ class FabricZero(Zero, FabricLoop):
         return super().optimizer_step(steppable, **keywords)
 
     def clip_by_norm(
-        self, module: nn.Module, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, **keywords: Any
+        self, optimizer: Optimizer, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> None:
         """The engine clips as it steps, to the norm in its config."""
         if (max_norm, norm_type) != (self.config["gradient_clipping"], 2.0):

@@ -82,15 +82,28 @@ def unhandled_names():
     return sorted(names - {*LightningStrategy.presets, *LightningStrategy.unsupported_presets})
 
 
+def fp16_overflow():
+    """The scaler's first scale is too large. A CPU has fp16 only through a plugin that the script makes."""
+    strategy, updates = cases.strategy_for(), []
+    model = cases.model_for(strategy)
+    optimizer = toy.optimizer_for(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: updates.append(None))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model.configure_optimizers = lambda: ([optimizer], [{"scheduler": scheduler, "interval": "step"}])
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**20, backoff_factor=2**-6))
+    toy.trainer_for(pl, **strategy.trainer_kwargs(), plugins=[plugin]).fit(model)
+    return {"updates": len(updates), "scheduler steps": scheduler.last_epoch}
+
+
 def careless_loop():
     strategy = cases.strategy_for(**cases.ACCUMULATED)
     fabric, model = lightning_fabric.Fabric(**strategy.fabric_kwargs(package="lightning_fabric")), toy.network()
-    model, optimizer = fabric.setup(model, toy.optimizer_for(model.parameters()))
+    model, optimizer = fabric.setup(model.eval(), toy.optimizer_for(model.parameters()))
     fabric.backward(toy.loss_of(model, toy.samples()))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", distcore.DistcoreWarning)
         optimizer.step()
-    return [str(each.message).split()[0] for each in caught]
+    return [str(each.message).partition(",")[0] for each in caught]
 
 
 def pickled():
@@ -130,6 +143,7 @@ toy.run_cases(
         "keywords": keywords,
         "unhandled names": unhandled_names,
         "careless loop": careless_loop,
+        "fp16 overflow": fp16_overflow,
         "pickled": pickled,
         "all gpus visible": partial(on_gpus, 4, **CYCLIC),
         "one gpu visible": partial(on_gpus, 1, **CYCLIC, device_index=0),

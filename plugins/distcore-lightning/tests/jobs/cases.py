@@ -11,6 +11,7 @@ import toy
 import distcore
 
 ACCUMULATED = {"batch": {"global_size": 8, "micro_size": 2}, "gradient_clipping": 0.5}
+FAMILIES = ("ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2")
 SPLIT = {"parallel": {"model_parallel": 2}}
 
 

@@ -1,16 +1,32 @@
-"""The config has no resources, and the script asks Lightning for two devices, with two strategies made up front."""
+"""The config has no resources, and the script asks Lightning for two devices, with two strategies made up front.
+
+At the end, the process that started the ranks exits while the other rank waits for it in a collective.
+"""
+
+import sys
 
 import cases
 import pytorch_lightning as pl
 import toy
+import train
 
 import distcore
 
 strategies = [distcore.get_strategy("lightning", {"strategy": preset}) for preset in (None, "deepspeed_stage_3")]
-results = []
+results = {"fits": []}
 for strategy in strategies:
     model, trainer = toy.module_class(pl)(4), toy.trainer_for(pl, strategy=strategy.native, devices=2)
     trainer.fit(model)
     seen = {"class": cases.lightning_class(trainer.strategy), "world": strategy.plan.world_size}
-    results.append(toy.compare(model) | seen | {"ranks": strategy.all_gather(distcore.get_environment().global_rank)})
-toy.report({"fits": results, "stop": cases.stop("SIGTERM")})
+    seen["ranks"] = strategy.all_gather(distcore.get_environment().global_rank)
+    results["fits"].append(toy.compare(model) | seen)
+results |= {"launched": train.run(), "stop": cases.stop("SIGTERM"), "was_released": False}
+toy.report(results)
+
+strategy = cases.strategy_for()
+model, trainer = cases.model_for(strategy), toy.trainer_for(pl, **strategy.trainer_kwargs())
+model.on_train_start = lambda: strategy.is_main and sys.exit(3)
+try:
+    trainer.fit(model)
+except RuntimeError:
+    toy.report(results | {"was_released": True})

@@ -5,10 +5,10 @@ import os
 import signal
 import time
 
-import ordinary
+import scripts
 import toy
 
-module = ordinary.Module(ordinary.Habit(), num_workers=2)
+module = scripts.Module(scripts.Habit(), num_workers=2)
 
 
 def preempt():
@@ -19,7 +19,7 @@ def preempt():
 
 
 module.on_before_optimizer_step = lambda optimizer: preempt()
-trainer = ordinary.trainer_for("ddp", default_root_dir=toy.OUT)
+trainer = scripts.trainer_for("ddp", default_root_dir=toy.OUT)
 try:
     trainer.fit(module)
 finally:

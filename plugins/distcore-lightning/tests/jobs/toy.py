@@ -1,5 +1,6 @@
 """A small regression, and the weights that one process of plain PyTorch reaches on it."""
 
+import gc
 import json
 import logging
 import os
@@ -122,7 +123,7 @@ def report(results):
 
 
 def run_cases(cases):
-    """Many cases share a launch, since importing Lightning costs more than any of them."""
+    """Many cases share a launch, since importing Lightning costs more than any of them. argv may select by name."""
     results = {}
     for name, case in cases.items():
         if sys.argv[2:] and not any(word in name for word in sys.argv[2:]):
@@ -131,4 +132,5 @@ def run_cases(cases):
             results[name] = case()
         except Exception as error:
             results[name] = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        gc.freeze()  # DeepSpeed collects garbage many times for each engine
     report(results)

@@ -1,4 +1,4 @@
-"""An ordinary script, which never calls setup(). It reports how each rank saw the job."""
+"""An ordinary script, which never calls setup(). It reports how this rank saw the job."""
 
 import os
 
@@ -8,14 +8,17 @@ from pytorch_lightning.utilities import rank_zero_only
 
 import distcore
 
+CONFIG = {"batch": {"global_size": 8}, "env": {"FROM_THE_CONFIG": "yes"}}
 ran_rank_zero_code = rank_zero_only(lambda: True)()
-strategy = distcore.get_strategy()
-model = toy.module_class(pl)(strategy.plan.batch.micro_size)
-trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
-trainer.fit(model)
-environment = distcore.get_environment()
-toy.report(
-    {
+
+
+def run(config=CONFIG):
+    strategy = distcore.get_strategy("lightning", config)
+    model = toy.module_class(pl)(strategy.plan.batch.micro_size)
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
+    trainer.fit(model)
+    environment = distcore.get_environment()
+    return {
         **toy.compare(model),
         "rank": trainer.global_rank,
         "place": [trainer.node_rank, trainer.local_rank, trainer.world_size],
@@ -25,4 +28,7 @@ toy.report(
         "ran_rank_zero_code": bool(ran_rank_zero_code),
         "variable": os.environ.get("FROM_THE_CONFIG"),
     }
-)
+
+
+if __name__ == "__main__":
+    toy.report(run(config=None))  # which is then read from DISTCORE_CONFIG

@@ -8,7 +8,8 @@ from functools import partial
 import cases
 import pytorch_lightning as pl
 import toy
-from cases import ACCUMULATED, SPLIT, fabric_fit, fit, fit_with_short_last_window, resume
+import train
+from cases import ACCUMULATED, FAMILIES, SPLIT, fabric_fit, fit, fit_with_short_last_window, resume
 from torch.distributed.fsdp import fully_shard
 
 import distcore
@@ -72,11 +73,11 @@ def entered():
         return toy.compare(model) | {"sum": strategy.all_reduce(1.5)}
 
 
-FAMILIES = ("ddp", "deepspeed_stage_2", "deepspeed_stage_3", "fsdp2")
 OTHER_STAGES = ("deepspeed_stage_1", "deepspeed_stage_2_offload", "deepspeed_stage_3_offload")
 OVERLAP = {"config": {"zero_optimization": {"overlap_comm": True}}}
 toy.run_cases(
     {
+        "launched": train.run,
         "entered": entered,
         **{name: partial(fit, name) for name in LightningStrategy.presets if "nvme" not in name},
         "no preset": fit,

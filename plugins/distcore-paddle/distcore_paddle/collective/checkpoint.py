@@ -92,7 +92,7 @@ class SavedState:
 
 
 def gather_stages(strategy: distcore.Strategy, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of every stage's tensors on the main rank's CPU. They travel one at a time."""
+    """Copies of every stage's tensors on the main rank's CPU. They are sent one at a time."""
     whole = {name: _copy_to_cpu(tensor) for name, tensor in state.items()} if strategy.is_main else {}
     stages = strategy.plan.layout.groups("pipeline")[0]
     if len(stages) == 1:
@@ -119,7 +119,7 @@ def _copy_to_cpu(tensor: Tensor) -> Tensor:
 
 
 def export(state: dict[str, Tensor], file: Path) -> None:
-    """A kill leaves any earlier file whole."""
+    """Replace the file atomically, so that a kill leaves the earlier one intact."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:

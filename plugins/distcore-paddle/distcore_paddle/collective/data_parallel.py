@@ -30,7 +30,7 @@ class DataParallelGroups:
         self._groups = [group for group in (self._shards, self._replicas) if group]
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Give every data rank the first one's values."""
+        """Copy the first data rank's values to the other data ranks."""
         for tensor in tensors:
             for group in self._groups:
                 paddle.distributed.broadcast(tensor.detach(), group.ranks[0], group)

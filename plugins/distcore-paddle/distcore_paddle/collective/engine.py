@@ -15,23 +15,23 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import ReduceOnPlateau
 
 import distcore
-from distcore_paddle.collective import checkpoint, group, habits, layout
+from distcore_paddle.collective import checkpoint, group, layout, script_checks
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.passes import EngineBase
 from distcore_paddle.collective.update import LossScale, Updater
 from distcore_paddle.collective.workarounds import optimizers, pipeline, tensors, wrappers
 from distcore_paddle.workarounds import sparse
 
-#: What the optimizer has besides its accumulators: the learning rate or its schedule, and the loss scale.
+#: The file for the optimizer's other state: the learning rate or its schedule, and the loss scale.
 _SETTINGS = "optimizer.pdstate"
-#: Names a parameter that the optimizer has and the model does not, such as a learnt temperature in the loss.
+#: The prefix for the name of a parameter that is in the optimizer but not the model, such as a temperature.
 _OUTSIDE = "(outside the model) "
-#: The checks of habits.py run in this many first steps of a process.
+#: The checks of script_checks.py run in this many steps, at the start of a process.
 _CHECKED_STEPS = 3
 
 
 class Engine(EngineBase):
-    """What ``strategy.engine()`` gives in a collective job. In a pipeline, ``model`` is this rank's stage."""
+    """What ``strategy.engine()`` returns in a collective job. In a pipeline, ``model`` is this rank's stage."""
 
     _steps_to_check, _has_seen_padding = _CHECKED_STEPS, False
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
@@ -42,7 +42,7 @@ class Engine(EngineBase):
         built = model if isinstance(model, nn.Layer) else model()
         if not isinstance(built, nn.Layer):
             _refuse("model", f"expected a paddle.nn.Layer, got {type(built).__name__}", "return the model")
-        self._hold(wrappers.inner_model(built))
+        self._set_model(wrappers.inner_model(built))
         for parameter in self.model.parameters():
             if parameter.dtype in tensors.HALF_PRECISION and plan.precision == "fp32":
                 tensors.cast_to_fp32(parameter)
@@ -55,7 +55,7 @@ class Engine(EngineBase):
         if make_optimizer is not None:
             self._build_optimizer(make_optimizer(self.model))
 
-    def _hold(self, model: nn.Layer) -> None:
+    def _set_model(self, model: nn.Layer) -> None:
         self.model, self._groups = model, DataParallelGroups(self.strategy.plan)
         self._runs_fillers = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.sublayers())
         self._layer_names = {}
@@ -107,16 +107,16 @@ class Engine(EngineBase):
         if not self._has_begun_step:
             self._has_begun_step = True
             self._adopt_parameters()
-            self._updater.clear_gradients()  # which another model's backward pass may have left
+            self._updater.clear_gradients()  # another model's backward pass may have left some
             if self._steps_to_check:
-                habits.check_modes(self)
-            if self.steps == habits.SCHEDULER_CHECK_STEP:
-                habits.check_scheduler(self)
+                script_checks.check_modes(self)
+            if self.steps == script_checks.SCHEDULER_CHECK_STEP:
+                script_checks.check_scheduler(self)
 
     def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
         result = super().call_function(function, model, micro)
         if self._steps_to_check and paddle.is_grad_enabled():
-            self._has_seen_padding |= habits.is_mean_over_padding(self, micro, result)
+            self._has_seen_padding |= script_checks.is_mean_over_padding(self, micro, result)
         return result
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
@@ -132,7 +132,7 @@ class Engine(EngineBase):
         self._has_begun_step = False
         if self._steps_to_check:
             self._steps_to_check -= 1
-            habits.report_padding(self, self._has_seen_padding)
+            script_checks.report_padding(self, self._has_seen_padding)
         norm = self._updater.apply(scale / self.losses.scale)
         if self._loss_scale:
             self._loss_scale.update(math.isfinite(norm))
@@ -147,7 +147,7 @@ class Engine(EngineBase):
     # Checkpoints
 
     def _model_state(self) -> dict[str, Tensor]:
-        """This rank's part of the model, under the names that the whole model gives."""
+        """This rank's part of the model, under the names that it has in the whole model."""
         state = {}
         for name, tensor in self.model.state_dict().items():
             layer, dot, rest = name.partition(".")

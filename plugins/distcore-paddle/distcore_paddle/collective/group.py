@@ -45,7 +45,10 @@ _store_and_trainers: tuple[Endpoint, list[Endpoint]] | None = None
 
 
 def _export_endpoints(environment: distcore.ClusterEnvironment, seconds: float) -> str:
-    """Export Paddle's variables, and give this rank's address. Paddle's group outlives a job, so ranks meet once."""
+    """Export Paddle's variables, and return this rank's address.
+
+    Paddle's process group outlives a job, so the ranks exchange their endpoints only the first time.
+    """
     global _store_and_trainers
     rank = environment.global_rank or 0
     if not environment.main_address or not environment.main_port:
@@ -78,9 +81,9 @@ def wait_for_slow_ranks() -> None:
 
 
 def sum_over_ranks(values: Sequence[float]) -> list[float]:
+    """Call ``wait_for_slow_ranks`` first, unless the ranks have just met."""
     if paddle.distributed.get_world_size() == 1:
         return list(values)
-    wait_for_slow_ranks()
     has_float64 = paddle.get_device().startswith(("cpu", "gpu"))
     sums = paddle.to_tensor([float(value) for value in values], "float64" if has_float64 else "float32")
     paddle.distributed.all_reduce(sums)

@@ -1,4 +1,4 @@
-"""Give every rank its part of the model, with rank 0's weights."""
+"""Split the model between the ranks, starting from rank 0's weights."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def tensors_of(model: nn.Layer) -> list[Tensor]:
 
 
 def running_statistics(model: nn.Layer) -> list[Tensor]:
-    """What each rank changes in its own forward passes. Paddle's batch normalisation keeps those as parameters."""
+    """The tensors that a forward pass changes. Paddle's batch normalisation keeps its statistics as parameters."""
     parameters = [each for name, each in model.named_parameters() if name.rpartition(".")[2] in ("_mean", "_variance")]
     saved = {id(tensor) for tensor in model.state_dict().values()}
     return [*parameters, *(buffer for buffer in model.buffers() if id(buffer) in saved)]
@@ -37,7 +37,7 @@ def require_pipeline_layer(model: nn.Layer, plan: PaddlePlan) -> None:
 
 
 def as_pipeline(model: nn.Layer, plan: PaddlePlan) -> tuple[PipelineLayer, dict[str, str]]:
-    """This rank's stage; and for a Sequential, the name that it gave to the layer at each position."""
+    """Return this rank's stage and, for a Sequential, the original name of the layer at each position."""
     groups, names = fleet.get_hybrid_communicate_group(), {}
     is_sequential = isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
     if is_sequential:
@@ -47,7 +47,7 @@ def as_pipeline(model: nn.Layer, plan: PaddlePlan) -> tuple[PipelineLayer, dict[
             _refuse(f"the model has {len(children)} layer(s), which is fewer than the stages", "use fewer stages")
         names = {str(position): name for position, (name, _) in enumerate(children)}
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No shared comm")  # Paddle says so of every model without tied weights
+            warnings.filterwarnings("ignore", "No shared comm")  # Paddle warns for any model without tied weights
             model = PipelineLayer([layer for _, layer in children], topology=groups.topology())
     require_pipeline_layer(model, plan)
     assert isinstance(model, PipelineLayer)

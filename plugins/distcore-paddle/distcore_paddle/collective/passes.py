@@ -24,9 +24,9 @@ class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
     _groups: DataParallelGroups
     #: fleet's schedule, if the model is a pipeline of several stages.
     _pipeline: PipelineParallel | None = None
-    #: Whether a forward pass holds collectives between data ranks, so that fillers must really run.
+    #: Whether a forward pass contains collectives between data ranks, so that filler micro-batches must run.
     _runs_fillers = False
-    #: The scaler of ``strategy.train_step`` in fp16. An Engine of its own scales the loss through ``losses.scale``.
+    #: The scaler of ``strategy.train_step`` in fp16. ``strategy.engine()`` uses ``losses.scale`` instead.
     _scaler: paddle.amp.GradScaler | None = None
 
     def is_tensor(self, value: object) -> bool:
@@ -53,7 +53,7 @@ class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
         return self._runs_fillers or self._pipeline is not None  # a pipeline's predictions are gathered in each pass
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        """Data ranks meet only in the update, so a rank that is short of data can leave out its fillers."""
+        """Data ranks communicate only in the update, so a rank that has less data can skip its filler micro-batches."""
         real = [micro for micro in micro_batches if self._runs_fillers or not micro.is_filler]
         if self._pipeline is None:
             return super().run_micro_batches(real, is_training)
@@ -74,6 +74,7 @@ class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
             loss.backward()
 
     def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
+        group.wait_for_slow_ranks()
         return group.sum_over_ranks(values)
 
     @contextlib.contextmanager

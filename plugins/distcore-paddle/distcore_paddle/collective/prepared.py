@@ -1,4 +1,4 @@
-"""``strategy.prepare``, which gives fleet's own wrappers, and ``strategy.train_step``, which is an Engine's step."""
+"""``strategy.prepare``, which returns fleet's own wrappers, and ``strategy.train_step``, which is an Engine's step."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def prepare(plan: PaddlePlan, model: nn.Layer, optimizer: Any, scaler: paddle.am
         model, optimizer = paddle.amp.decorate(model, optimizer, level="O2", dtype="bfloat16", master_weight=True)
     if plan.precision != "fp32":
         setattr(model, "forward", _with_autocast(model.forward, is_bf16=plan.precision == "bf16"))  # noqa: B010
-    if plan.world_size == 1:  # here fleet 3.3 accepts only a PipelineLayer, and earlier versions wrap nothing
+    if plan.world_size == 1:  # on one rank, fleet 3.3 accepts only a PipelineLayer, and older versions wrap nothing
         return model, optimizer
     groups = fleet.get_hybrid_communicate_group()
     if plan.parallel.zero_stage > 1 and plan.layout.size("shard") > 1:
@@ -99,10 +99,22 @@ class PreparedEngine(Engine):
         super().__init__(strategy, model)
 
     def build(self, model: object, make_optimizer: object) -> None:
-        self._hold(wrappers.inner_model(self._wrapped_model))
+        self._set_model(wrappers.inner_model(self._wrapped_model))
         self._pipeline = self._wrapped_model if isinstance(self._wrapped_model, PipelineParallel) else None
         self.optimizer = optimizer = wrappers.inner_optimizer(self._wrapped_optimizer)
-        self._updater = Updater(optimizer, self._groups, shards=wrappers.shards_of(self._wrapped_optimizer))
+        self._updater = Updater(
+            optimizer,
+            self._groups,
+            max_norm=self.strategy.plan.gradient_clipping,
+            shards=wrappers.shards_of(self._wrapped_optimizer),
+            counted_elsewhere=pipeline.copies_of_shared_weights(self.model),
+        )
+
+    def apply_gradients(self, scale: float) -> float:
+        if self.optimizer is None or self.strategy.plan.gradient_clipping is None:
+            return super().apply_gradients(scale)
+        with optimizers.clipping_suspended(self.optimizer):  # or it would measure the norm a second time
+            return super().apply_gradients(scale)
 
     def _adopt_parameters(self) -> None:
         pass
@@ -163,4 +175,4 @@ class FleetSteppedEngine(PreparedEngine):
         else:
             self._wrapped_optimizer.step()
         self._wrapped_optimizer.clear_grad()
-        return 0.0  # fleet does not give the norm, and train_step() does not report it
+        return 0.0  # fleet does not expose the norm, and train_step() does not report it

@@ -43,7 +43,7 @@ class Updater:
         #: The parameters that have ever had a gradient. As after Paddle's ``clear_grad()``, theirs is zero in a step
         #: that does not use them, so momentum and weight decay go on.
         self._used: set[int] = set()
-        #: Those whose gradient is sparse. An empty sparse gradient has no rows, so they get no zeros.
+        #: The parameters whose gradient is sparse. An empty sparse gradient has no rows, so they get no zeros.
         self._sparse: set[int] = set()
 
     def parameters(self) -> list[Tensor]:
@@ -56,12 +56,12 @@ class Updater:
         return self._owners.get(id(parameter)) == self._groups.shard_rank
 
     def restart(self, used: Sequence[Tensor]) -> None:
-        """Forget the steps so far, and take these parameters as the ones that have had a gradient."""
+        """Forget the steps so far, and record that these parameters have had a gradient."""
         self._assign_owners(used)
         self._used = {id(parameter) for parameter in used}
 
     def _assign_owners(self, parameters: Iterable[Tensor]) -> None:
-        """The largest goes first, to the rank that has least. Every rank makes the same choices."""
+        """Assign each parameter, largest first, to the least loaded rank. Every rank makes the same choices."""
         new = [parameter for parameter in parameters if id(parameter) not in self._owners]
         for parameter in sorted(new, key=lambda each: -math.prod(each.shape)):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
@@ -73,7 +73,7 @@ class Updater:
                 parameter.clear_gradient(False)
 
     def apply(self, scale: float) -> float:
-        """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Give that norm."""
+        """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Return the norm."""
         with paddle.no_grad():
             owned = self._sum_gradients()
             own = [parameter for parameter, owner in owned if owner == self._groups.shard_rank]
@@ -92,7 +92,7 @@ class Updater:
         return norm
 
     def _sum_gradients(self) -> list[tuple[Tensor, int]]:
-        """Give each parameter that this step updates, with its owner. A rank that did not use it adds zeros."""
+        """Return each parameter that this step updates, with its owner. A rank that did not use one adds zeros."""
         trainable = [parameter for parameter in self.parameters() if not parameter.stop_gradient]
         has_gradient = self._groups.on_any_rank([parameter.grad is not None for parameter in trainable])
         updated = [each for each, flag in zip(trainable, has_gradient, strict=True) if flag or self.has_been_used(each)]

@@ -42,7 +42,7 @@ def as_datasets(
 
 
 def _write(path: str, batches: Iterable[Batch], inputs: Sequence[Variable], size: int) -> int:
-    """A line for each sample, with a count and then the values of each input. Gives the number of batches."""
+    """Write a line for each sample, with each input's length and values. Return the number of batches."""
     count = 0
     with open(path, "w", encoding="ascii") as file:
         for batch in batches:

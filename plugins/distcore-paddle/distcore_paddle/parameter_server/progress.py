@@ -30,7 +30,7 @@ class Progress:
 
     @property
     def mean_loss(self) -> float | None:
-        """Since ``begin``; None if there has been no step."""
+        """The mean loss since ``begin``, or None if there has been no step."""
         return self._loss_sum / (self.steps - self._first_step) if self.steps > self._first_step else None
 
     def add(self, loss_sum: float, steps: int = 1) -> None:

@@ -135,7 +135,7 @@ class Roles(fleet.PaddleCloudRoleMaker):
         self._gloo._worker_comm, self._gloo._is_initialized = group, True
 
     def all_gather(self, value: T) -> list[T]:
-        """This gloo gathers only single numbers, so each trainer's bytes go into their own part of one sum."""
+        """This gloo can gather only single numbers, so each trainer fills its own slice of an array that is summed."""
         group: Any = self._gloo._worker_comm
         data = pickle.dumps(value)
         words = np.frombuffer(data + bytes(-len(data) % 8), np.uint64)

@@ -80,7 +80,7 @@ def keep_tables_local(model: Model) -> None:
 
 
 def make_dense(variable: Variable) -> None:
-    shape, dtype = variable.shape, variable.dtype  # which each type of variable keeps in a field of its own
+    shape, dtype = variable.shape, variable.dtype  # each variable type stores these in a different field
     variable.desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
     variable.desc.set_shape(shape)
     variable.desc.set_dtype(dtype)

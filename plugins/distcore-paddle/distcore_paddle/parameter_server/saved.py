@@ -35,7 +35,7 @@ def write_arrays(folder: str, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 
 def read_arrays(folder: str, like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """The saved array for each of ``like``, whose shapes they must have."""
+    """Read the saved array for each name in ``like``. The shapes must match."""
     if not os.path.isfile(path := os.path.join(folder, _FILE)):
         raise distcore.DistcoreError(f"{folder} has no {_FILE}; give a folder that was saved in this mode")
     with np.load(path) as file:

@@ -34,7 +34,7 @@ def repair(strategy: distcore.Strategy, servers: Sequence[Endpoint], has_trainer
     def wait_and_init_worker(self: TheOnePSRuntime, *arguments: object, **keywords: object) -> None:
         if mode in ("sync", "heter") and not has_trainer():
             raise distcore.LaunchError(f"fleet's own trainer crashes in {mode}; use strategy.minimize(), async or geo")
-        if mode != "gpubox":  # whose server is inside this process
+        if mode != "gpubox":  # gpubox's server is inside this process
             rendezvous.wait_for(servers, "server", strategy.join_timeout)
         init_worker(self, *arguments, **keywords)
         if mode == "async" and not has_trainer():

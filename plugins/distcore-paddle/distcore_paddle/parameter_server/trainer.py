@@ -27,49 +27,49 @@ def folder_name(folder: Folder) -> str:
 
 
 class Trainer:
-    """A worker's handle on the job, which ``strategy.minimize()`` gives. It is the same in every mode."""
+    """A worker's handle on the job, which ``strategy.minimize()`` returns. It is the same in every mode."""
 
     def __init__(self, engine: Mode, role: str) -> None:
-        self._engine, self._role = engine, role
+        self._mode, self._role = engine, role
 
     @property
     def steps(self) -> int:
         """The steps that this worker has taken in this job."""
-        return self._engine.context.progress.steps
+        return self._mode.context.progress.steps
 
     def train(self, data: Iterable[Batch] | DatasetBase, *, print_every: int | None = 100) -> float | None:
         """Take a step for each of this worker's batches. Every worker calls it; their numbers of batches may differ.
 
         ``data`` is an iterable of batches, or one of Paddle's own ``QueueDataset`` and ``InMemoryDataset``.
         Worker 0 prints its step, loss and speed after about every ``print_every`` steps. The result is the mean loss
-        of this worker's steps; it is None if there were none, or if Paddle keeps them from the worker (see the manual).
+        of this worker's steps; it is None if there were none, or in a mode where Paddle does not report the loss.
         """
-        engine = self._usable()
-        engine.context.progress.begin(print_every)
+        mode = self._running_mode()
+        mode.context.progress.begin(print_every)
         if isinstance(data, Mapping):
             raise TypeError("train() takes an iterable of batches; for one, write train([batch])")
         if hasattr(data, "set_filelist"):
-            engine.train_on_dataset(cast("DatasetBase", data))
+            mode.train_on_dataset(cast("DatasetBase", data))
         else:
-            engine.train_on_batches(data)
-        return engine.context.progress.mean_loss
+            mode.train_on_batches(data)
+        return mode.context.progress.mean_loss
 
     def evaluate(self, batch: Batch, variable: Variable | str | None = None) -> Any:
         """The batch's loss under the latest weights, as a float; or the array of another variable or parameter.
 
         A metric such as AUC is that of this batch alone, and the totals that training keeps for it do not change.
         """
-        engine = self._usable()
-        value = engine.evaluate(batch, engine.model.loss if variable is None else variable)
+        mode = self._running_mode()
+        value = mode.evaluate(batch, mode.model.loss if variable is None else variable)
         return value.item() if variable is None else value
 
     def save(self, folder: Folder) -> None:
         """Write the dense weights and the tables into a folder that every node sees. Every worker calls it."""
-        self._usable().save(folder_name(folder))
+        self._running_mode().save(folder_name(folder))
 
-    def _usable(self) -> Mode:
+    def _running_mode(self) -> Mode:
         if self._role != "worker":
             raise distcore.LaunchError(f"a {self._role} does not train; call strategy.serve() in it")
-        if not self._engine.is_running:
+        if not self._mode.is_running:
             raise distcore.LaunchError("the job has ended; use the trainer inside `with strategy:`")
-        return self._engine
+        return self._mode

@@ -1,19 +1,16 @@
-"""Ordinary scripts' habits, on an Engine in each layout that argv gives, against one process of plain Paddle.
-
-The arguments are a folder, the layouts as JSON, and the number of combinations to draw for each layout.
-"""
+"""What scripts do with an Engine. argv has a folder, the layouts as JSON, and FIRST:COUNT for drawn.py's seeds."""
 
 import dataclasses
 import json
-import random
 import sys
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
+import drawn
 import numpy as np
 import paddle
 import pytest
+from engine_script import BATCHES, Branches, Script, grouped, mean_loss, momentum, network, pair, sgd, share_of
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer, SharedLayerDesc
@@ -25,97 +22,6 @@ from distcore_paddle.collective.prepared import FleetSteppedEngine
 from distcore_paddle.collective.update import LossScale
 
 FOLDER, LAYOUTS = Path(sys.argv[1]), json.loads(sys.argv[2])
-#: The sizes of the global batches: full, uneven, and too small for every micro-batch to have a sample.
-SIZES = (16, 13, 5, 16, 9, 16)
-BATCHES = [np.random.default_rng(step).normal(size=(size, 6)).astype("float32") for step, size in enumerate(SIZES)]
-
-
-def pair(batch):
-    return paddle.to_tensor(batch[:, :4]), paddle.to_tensor(batch[:, 4:])
-
-
-def network():
-    layers = {"first": nn.Linear(4, 8), "bend": nn.Tanh(), "middle": nn.Linear(8, 8), "last": nn.Linear(8, 2)}
-    return nn.Sequential(*layers.items())
-
-
-def mean_loss(model, inputs, targets):
-    return functional.mse_loss(model(inputs), targets)
-
-
-def sgd(model, **options):
-    return paddle.optimizer.SGD(0.05, parameters=model.parameters(), **options)
-
-
-def momentum(model):
-    return paddle.optimizer.Momentum(0.05, parameters=model.parameters(), weight_decay=0.01)
-
-
-def arrays(state):
-    return {name: tensor.astype("float32").numpy().copy() for name, tensor in state.items()}
-
-
-@dataclasses.dataclass(frozen=True)
-class Script:
-    make_model: Callable = network
-    make_optimizer: Callable = sgd
-    loss_fn: Callable = mean_loss
-    #: Called with the step, the whole model and the optimizer before each step.
-    before_step: Callable = lambda step, model, optimizer: None
-    has_stages: bool = True
-
-    def seeded_model(self, seed):
-        paddle.seed(seed)
-        return self.make_model()
-
-    def plain(self, clipping=None):
-        model = self.seeded_model(0)
-        model.to(dtype="float32")
-        first, made = arrays(model.state_dict()), self.make_optimizer(model)
-        optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
-        for step, batch in enumerate(BATCHES):
-            self.before_step(step, model, optimizer)
-            loss = self.loss_fn(model, *pair(batch))
-            (loss[0] / loss[1] if isinstance(loss, tuple) else loss).backward()
-            if clipping:
-                gradients = [each.grad for each in model.parameters() if each.grad is not None and each.trainable]
-                norm = sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5
-                with paddle.no_grad():
-                    for gradient in gradients:
-                        gradient.scale_(min(1.0, clipping / norm))
-            optimizer.step()
-            optimizer.clear_grad()
-            scheduler and scheduler.step()
-        return arrays(model.state_dict()), first
-
-    def start(self, strategy, seed=None):
-        model = self.seeded_model(strategy.environment.global_rank if seed is None else seed)
-        return strategy.engine(model, self.make_optimizer, self.loss_fn), model
-
-    def train(self, engine, model, until=None):
-        for step in range(engine.steps, until or len(BATCHES)):
-            self.before_step(step, model, engine.optimizer)
-            engine.step(*pair(share_of(engine.strategy, BATCHES[step])))
-
-    def compare(self, engine):
-        state, (expected, first) = engine.full_state(), self.plain(engine.strategy.plan.gradient_clipping)
-        if engine.strategy.is_main:
-            assert weight_difference(state, expected, first) < 1e-6
-
-    def __call__(self, strategy):
-        if self.has_stages or strategy.plan.parallel.pipeline_stage == 1:
-            engine, model = self.start(strategy)
-            self.train(engine, model)
-            self.compare(engine)
-
-
-def share_of(strategy, batch):
-    return np.array_split(batch, strategy.plan.parallel.data_parallel)[strategy.data_rank]
-
-
-def weighted_loss(model, inputs, targets):
-    counted = (targets > -0.5).astype("float32")
-    return ((model(inputs) - targets).square() * counted).sum(), counted.sum()
 
 
 def frozen_at_first():
@@ -131,33 +37,6 @@ def thaw(step, model, optimizer):
     model.last.bias.stop_gradient = step >= 4
 
 
-def clamp(step, model, optimizer):
-    model.middle.weight.set_value(model.middle.weight.clip(-0.3, 0.3))
-
-
-def grouped(model, order=1):
-    weights, biases = ([each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1))
-    groups = [{"params": weights, "weight_decay": 0.1}, {"params": biases, "learning_rate": 0.1}]
-    scheduler = paddle.optimizer.lr.StepDecay(0.01, step_size=2, gamma=0.5)
-    return paddle.optimizer.AdamW(scheduler, parameters=groups[::order], epsilon=1e-3), scheduler
-
-
-def add_group(step, model, optimizer):
-    if step == 2:
-        optimizer._add_param_group({"params": model.first.parameters(), "learning_rate": 0.5})
-
-
-class Branches(nn.Layer):
-    """A micro-batch uses only the branches that its samples choose, and nothing uses ``spare``."""
-
-    def __init__(self):
-        super().__init__()
-        self.branches, self.spare = nn.LayerList([nn.Linear(4, 2) for _ in range(6)]), nn.Linear(4, 2)
-
-    def forward(self, inputs):
-        return paddle.stack([self.branches[int(abs(float(row[0])) * 2.5) % 6](row) for row in inputs])
-
-
 class Lookup(nn.Layer):
     def __init__(self):
         super().__init__()
@@ -167,40 +46,13 @@ class Lookup(nn.Layer):
         return self.table((inputs[:, 0].abs() * 4).astype("int64") % 9)
 
 
-def in_bf16():
-    model = network()
-    model.to(dtype="bfloat16")
-    return model
-
-
-def own_clipping(model):
-    return sgd(model, grad_clip=nn.ClipGradByGlobalNorm(0.2))
-
-
-SCRIPTS = {
-    "plain SGD on uneven batches": Script(),
-    "a summed loss with its weight": Script(loss_fn=weighted_loss),
-    "thawing and freezing": Script(frozen_at_first, momentum, before_step=thaw),
-    "clamping between steps": Script(make_optimizer=momentum, before_step=clamp),
-    "parameter groups and a schedule": Script(make_optimizer=grouped),
-    "a group added later": Script(
-        make_optimizer=lambda model: paddle.optimizer.SGD(0.05, parameters=[{"params": model.last.parameters()}]),
-        before_step=lambda step, model, optimizer: (model.clear_gradients(False), add_group(step, model, optimizer)),
-        has_stages=False,
-    ),
-    "different parameters on different ranks": Script(Branches, momentum, has_stages=False),
-    "a sparse embedding": Script(Lookup, has_stages=False),
-    "bf16 weights": Script(in_bf16),
-    "the optimizer's own clipping": Script(make_optimizer=own_clipping),
-}
-
-
-def stale_gradients(strategy):
+def a_sparse_embedding(strategy):
     if strategy.plan.parallel.pipeline_stage == 1:
-        script = Script(before_step=lambda step, model, _: model(pair(BATCHES[0])[0]).sum().backward())
-        engine, model = script.start(strategy)
-        script.train(engine, model)
-        Script().compare(engine)
+        Script(Lookup)(strategy)
+
+
+def the_optimizers_own_clipping(strategy):
+    Script(make_optimizer=lambda model: sgd(model, grad_clip=nn.ClipGradByGlobalNorm(0.2)))(strategy)
 
 
 def tied_stages(strategy):
@@ -273,7 +125,7 @@ def resuming_in_every_layout(first_layout):
         engine.load(FOLDER / "early")  # from before the thawed layer had any state
         script.train(engine, model)
         script.compare(engine)
-    for layout in LAYOUTS.values():
+    for layout in LAYOUTS:
         with distcore.get_strategy("paddle", layout) as other:
             engine, model = dataclasses.replace(script, make_optimizer=lambda m: grouped(m, -1)).start(other, seed=9)
             assert engine.load(FOLDER / "moving")["tensor"].tolist() == [1, 1]
@@ -378,8 +230,9 @@ def the_usual_save_on_rank_0_is_refused(strategy):
         optimizer.set_state_dict(own)
         saved = strategy.broadcast({name: tensor.numpy() for name, tensor in own.items()})
         if not strategy.is_main:
-            with pytest.raises(distcore.DistcoreError, match="one file for each rank"):
-                optimizer.set_state_dict(saved)
+            for state in (saved, {f"renamed_{name}": array for name, array in saved.items()}):
+                with pytest.raises(distcore.DistcoreError, match="one file for each rank"):
+                    optimizer.set_state_dict(state)
 
 
 def train_step_has_the_engines_guards(strategy):
@@ -418,43 +271,28 @@ def what_accelerators_use(strategy):
     )
 
 
-def drawn_combinations(layout):
-    generator = random.Random(str(layout))
-    for _ in range(int(sys.argv[3])):
-        model, before_step = generator.choice([(frozen_at_first, thaw), (network, clamp)])
-        optimizer, loss = generator.choice([sgd, momentum, grouped]), generator.choice([mean_loss, weighted_loss])
-        terms = {"batch": {"accumulation": generator.randint(1, 4)}, "gradient_clipping": generator.choice([None, 0.3])}
-        with distcore.get_strategy("paddle", {**layout, **terms}) as drawn:
-            Script(model, optimizer, loss, before_step)(drawn)
+CASES = (
+    a_sparse_embedding,
+    the_optimizers_own_clipping,
+    tied_stages,
+    short_ranks_run_no_filler,
+    the_optimizers_state_is_split,
+    inference_only,
+    dropout_and_a_changed_rate_resume,
+    suspicious_habits_warn,
+    the_usual_save_on_rank_0_is_refused,
+    train_step_has_the_engines_guards,
+    what_accelerators_use,
+)
 
-
-CASES = SCRIPTS | {
-    case.__name__.replace("_", " "): case
-    for case in (
-        stale_gradients,
-        tied_stages,
-        short_ranks_run_no_filler,
-        the_optimizers_state_is_split,
-        inference_only,
-        dropout_and_a_changed_rate_resume,
-        suspicious_habits_warn,
-        the_usual_save_on_rank_0_is_refused,
-        train_step_has_the_engines_guards,
-        what_accelerators_use,
-    )
-}
-
-
-def passed(layout_name, case):
-    if distcore.get_environment().global_rank == 0:
-        print(f"passed: {layout_name}: {case}", flush=True)
-
-
-for layout_name, layout in LAYOUTS.items():
-    with distcore.get_strategy("paddle", layout) as strategy:
-        for name, case in CASES.items():
-            case(strategy)
-            passed(layout_name, name)
-    for case in (resuming_in_every_layout, loaders, drawn_combinations):  # these set up jobs of their own
-        case(layout)
-        passed(layout_name, case.__name__)
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[3].split(":"))
+    results = {"passed": [], "drawn": drawn.results(LAYOUTS, FOLDER, range(first, first + count))}
+    for layout in LAYOUTS:
+        with distcore.get_strategy("paddle", layout) as strategy:
+            for case in CASES:
+                case(strategy)
+        resuming_in_every_layout(layout)
+        loaders(layout)
+        results["passed"].append(layout)
+    (FOLDER / f"{distcore.get_environment().global_rank}.json").write_text(json.dumps(results))

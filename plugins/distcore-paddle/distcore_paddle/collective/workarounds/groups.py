@@ -71,7 +71,7 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
 def send_store_requests_at_once(port: int) -> None:
     """Paddle writes each request to its store in pieces, so Nagle's algorithm holds every one back for 40 ms.
 
-    It does not give the connection's descriptor, so this looks for the sockets that lead to the store's port.
+    Paddle does not expose the connection's descriptor, so this looks for the sockets that lead to the store's port.
     """
     if socket.getdefaulttimeout() is not None:  # wrapping a descriptor would then make it non-blocking, for Paddle too
         return

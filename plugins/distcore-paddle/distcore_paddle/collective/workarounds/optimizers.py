@@ -6,7 +6,8 @@ many layers the process has made before. They differ between pipeline stages, an
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -83,8 +84,19 @@ def set_clipping(optimizer: Optimizer, norm: float) -> None:
     _set_clip(optimizer, paddle.nn.ClipGradByGlobalNorm(norm))
 
 
+@contextlib.contextmanager
+def clipping_suspended(optimizer: Optimizer) -> Iterator[None]:
+    """For a step in which the caller clips the gradients, on an optimizer that ``set_clipping`` has set up."""
+    clip = optimizer._grad_clip
+    _set_clip(optimizer, None)
+    try:
+        yield
+    finally:
+        _set_clip(optimizer, clip)
+
+
 def take_over_clipping(optimizer: Optimizer, norm: float | None, is_split: bool) -> float | None:
-    """Give the global norm that the caller must clip to, and stop the optimizer from doing so as well.
+    """Return the global norm that the caller must clip to, and stop the optimizer from doing so as well.
 
     ``is_split`` says that each rank updates only some parameters, so that the optimizer's own norm would be wrong.
     """

@@ -21,7 +21,7 @@ from distcore_paddle.workarounds import replace
 
 
 def pipelines_of(model: nn.Layer) -> list[list[int]] | None:
-    """The ranks that the model takes for each pipeline. Given only num_stages, it guesses, and ignores sharding."""
+    """The ranks of each pipeline, as the model sees them. Given only num_stages, it guesses, and ignores sharding."""
     return sorted(model._topo.get_comm_list("pipe")) if isinstance(model, PipelineLayer) else None
 
 

@@ -17,7 +17,7 @@ def cast_to_fp32(parameter: Tensor) -> None:
 
 
 def use_dense_gradients(model: nn.Layer) -> list[str]:
-    """Give every sparse Embedding a dense gradient, which the ranks can average. The result is their names."""
+    """Make every sparse Embedding's gradient dense, so that the ranks can average it, and return their names."""
     layers = model.named_sublayers(include_self=True)
     sparse = {name: layer for name, layer in layers if isinstance(layer, nn.Embedding) and layer._sparse}
     for layer in sparse.values():
@@ -41,7 +41,7 @@ def squared_norm(gradient: Tensor) -> Tensor:
 
 def scale_gradient(parameter: Tensor, factor: float) -> None:
     gradient = gradient_of(parameter)
-    if gradient.is_selected_rows():  # which has no operator that works in place
+    if gradient.is_selected_rows():  # a sparse gradient cannot be scaled in place
         parameter.grad = paddle.scale(gradient, factor)
     else:
         gradient.scale_(factor)

@@ -32,7 +32,7 @@ def shards_of(optimizer: Optimizer) -> dict[int, list[Tensor]] | None:
 
 
 def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
-    """Given another rank's state, fleet's sharded optimizer keeps nothing of it and starts afresh in silence."""
+    """Given another rank's state, fleet's sharded optimizer silently discards it and starts afresh."""
     shards, get_state, set_state = shards_of(optimizer) or {}, optimizer.state_dict, optimizer.set_state_dict
 
     def has_state(state: Mapping[str, object], parameters: Iterable[Tensor]) -> bool:
@@ -47,12 +47,12 @@ def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
         return state
 
     def set_state_dict(state_dict: Mapping[str, object]) -> None:
-        holders = [rank for rank, parameters in shards.items() if has_state(state_dict, parameters)]
-        trainable = [parameter.name for parameter in shards[shard_rank] if not parameter.stop_gradient]
-        if holders and trainable and shard_rank not in holders:
+        has_accumulators = bool(state_dict.keys() - {"LR_Scheduler", "master_weights"})
+        trainable = [parameter for parameter in shards[shard_rank] if not parameter.stop_gradient]
+        if has_accumulators and trainable and not has_state(state_dict, shards[shard_rank]):
             raise distcore.DistcoreError(
-                f"this optimizer state is the part of sharding rank {holders[0]}, and has nothing for "
-                f"{trainable[0]}, which sharding rank {shard_rank} updates; {_FIX}"
+                f"this optimizer state has nothing for {trainable[0].name}, which sharding rank {shard_rank} updates, "
+                f"so it is from another rank or another model; {_FIX}"
             )
         set_state(state_dict)
 

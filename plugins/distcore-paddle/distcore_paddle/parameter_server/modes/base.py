@@ -44,7 +44,7 @@ class Context:
 
 
 class Mode:
-    """Every role makes one, which splits the program. Only workers then call ``start``."""
+    """Every process makes a Mode, and that splits the program. Only workers then call ``start``."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.model, self.executor = context, context.model, context.executor
@@ -56,7 +56,7 @@ class Mode:
         self._parameter_names = parameter_names
 
     def _minimize(self) -> Program:
-        """Add the backward pass, and give this role's program."""
+        """Add the backward pass, and return this role's program."""
         raise NotImplementedError
 
     def start(self, resume_from: str | None) -> None:
@@ -174,7 +174,7 @@ class AsyncMode(Mode):
         self.client.pull_dense()
 
     def _after_step(self) -> None:
-        self._pull_dense()  # only Paddle's Dataset trainer does so by itself
+        self._pull_dense()  # only Paddle's Dataset trainer pulls dense weights by itself
 
     def evaluate(self, batch: Batch, variable: Variable | str) -> NDArray[Any]:
         self.client.flush()

@@ -28,7 +28,7 @@ class GeoMode(AsyncMode):
         return super()._minimize()
 
     def start(self, resume_from: str | None) -> None:
-        self._initialise(resume_from)  # first, since connecting makes trainer 0's copy the one that all start from
+        self._initialise(resume_from)  # before connecting, which copies trainer 0's weights to the others
         self._connect()
         if resume_from is not None and self._has_remote_tables:
             self._load_tables(resume_from)

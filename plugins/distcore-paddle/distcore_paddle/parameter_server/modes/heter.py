@@ -30,13 +30,13 @@ from distcore_paddle.parameter_server.trainer import Batch
 
 _REFRESH_SECONDS = 0.01
 _REPORTED_BATCHES = 10
-#: A heter worker opens its port just before it can take work, and gives no sign in between.
+#: A heter worker opens its port just before it can take work, and does not signal when it is ready.
 _SETTLE_SECONDS = 0.5
 
 
 @contextlib.contextmanager
 def _repaired_passes() -> Iterator[dict[str, Any]]:
-    """Gives the programs that the passes make: the ``whole`` one, and this role's ``section`` of it."""
+    """Yield the programs that the passes make: the ``whole`` one, and this role's ``section`` of it."""
     from paddle.distributed.passes import ps_trainer_pass as passes
 
     programs: dict[str, Any] = {}
@@ -164,7 +164,7 @@ class HeterMode(AsyncMode):
         return super().evaluate(batch, variable)
 
     def train_on_batches(self, batches: Iterable[Batch]) -> None:
-        """The loss is computed on the heter workers. What is reported here is that of a few batches of each run."""
+        """The loss is computed on the heter workers. This reports the loss of each Dataset's last few batches."""
         pending: list[Batch] = []
 
         def noted() -> Iterator[Batch]:

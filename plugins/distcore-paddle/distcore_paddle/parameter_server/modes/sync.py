@@ -92,7 +92,7 @@ class SyncMode(AsyncMode):
             yield distcore.Finding.error("unsupported-model", "strategy", f"sync cannot train with {what}", "use async")
 
     def _draw_initial_values(self) -> dict[str, Array]:
-        """What the model's own initializers give in one process of plain Paddle."""
+        """The values that the model's own initializers produce in one process of plain Paddle."""
         startup, scope = self.model.startup.clone(), paddle.static.Scope()
         for op in startup.global_block().ops:
             if self.model.tables.get(name := op.output_arg_names[0]):

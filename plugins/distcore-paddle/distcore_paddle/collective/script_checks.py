@@ -44,10 +44,10 @@ def is_mean_over_padding(engine: PaddleEngine, micro: distcore.MicroBatch, loss:
 
 
 def report_padding(engine: PaddleEngine, has_seen: bool) -> None:
-    """It is a collective, since the main rank gives the warning, and in a pipeline it does not see the loss."""
+    """This is a collective, because the main rank warns, and in a pipeline that rank does not see the loss."""
     if engine.sum_over_ranks([has_seen])[0]:
         engine.warn_once(
-            f"the batch has ignored labels ({_IGNORE_INDEX}) and the loss function gives a mean, so micro-batches "
+            f"the batch has ignored labels ({_IGNORE_INDEX}) and the loss function returns a mean, so micro-batches "
             "are weighted by their samples and not by their tokens; return (summed loss, number of tokens)"
         )
 
