@@ -39,6 +39,7 @@ BF16 = {
     "stage 1, fp32 gradients": layout(1, config={"data_types": {"grad_accum_dtype": "fp32"}}),
     "pipeline": layout(0, pipeline=2),
 }
+BF16_WITH_NO_FILLERS = {name: BF16[name] for name in ("stage 0", "stage 1", "stage 1, fp32 gradients")}
 OPTIMIZERS = ("adamw", "momentum", "adamw", "nadam", "momentum", "sgd", "adagrad")
 NAMES = list(LAYOUTS)
 
@@ -71,6 +72,14 @@ def results(launch, tmp_path_factory):
     cases |= {f"draw {seed}": ["drawn", drawn(seed) | path()] for seed in SEEDS}
     for name, config in BF16.items():
         cases[f"bf16, {name}"] = ["in_half_precision", {"config": config | {"precision": "bf16"}} | path()]
+    cases |= {f"empty share, {name}": ["empty_share", {"config": LAYOUTS[name]}] for name in NAMES[:7]}
+    for name, config in BF16_WITH_NO_FILLERS.items():
+        cases[f"empty share, bf16, {name}"] = ["empty_share", {"config": config | {"precision": "bf16"}}]
+    for precision in ("fp32", "bf16"):
+        cases[f"large edits, {precision}"] = [
+            "edits_of_a_large_layer",
+            {"config": layout(2) | {"precision": precision}},
+        ]
     for stage in range(4):
         cases[f"adversaries {stage}"] = ["adversaries", {"config": layout(stage)}]
     for stage in (1, 2, 3):
@@ -98,6 +107,21 @@ def test_habits_give_plain_pytorchs_weights_and_resume_in_another_layout(results
     distances = results[name][0]
     assert "resume" in distances
     assert {habit: distance for habit, distance in distances.items() if distance >= 1e-6} == {}
+
+
+@pytest.mark.parametrize("name", NAMES[:7])
+def test_a_rank_with_no_sample_adds_nothing(results, name):
+    assert results[f"empty share, {name}"][0] < 1e-6
+
+
+@pytest.mark.parametrize("name", BF16_WITH_NO_FILLERS)
+def test_a_rank_with_no_sample_adds_nothing_in_bf16(results, name):
+    assert results[f"empty share, bf16, {name}"][0] < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_smallest_edit_of_a_large_layer_is_kept(results, precision):
+    assert results[f"large edits, {precision}"] == [[], []]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -121,7 +121,6 @@ class PipelineEngine(DeepSpeedEngine):
 
     def _step(self) -> None:
         assert self._guard
-        self._guard.reduction.complete()
         self._module.used = self._guard.reduction.used
         driving.step_pipeline(self.native)
 

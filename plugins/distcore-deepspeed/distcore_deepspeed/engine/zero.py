@@ -67,6 +67,7 @@ class DeepSpeedEngine(distcore_torch.Engine):
             guard.set_master_weights(unrounded)
             if self._dtype != torch.float32:
                 placing.read_master_weights(guard.masters, unread)
+        self.communicates_in_forward = self._shards is not None or self.native.has_moe_layers
         if self._shards:
             self._shards.show()
             # A lambda, since copy.deepcopy(model) would copy the Engine along with a bound method.
@@ -141,6 +142,13 @@ class DeepSpeedEngine(distcore_torch.Engine):
         if self._shards:
             self._shards.release_large()
 
+    @property
+    def needs_fillers(self) -> bool:
+        return self.strategy.plan.parallel.pipeline_stage > 1 or self.forward_needs_all_ranks
+
+    def loss_of_empty_share(self) -> torch.Tensor:
+        return torch.zeros((), device=self.strategy.device, requires_grad=torch.is_grad_enabled())
+
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         if is_training:
             self._begin_step()
@@ -148,7 +156,16 @@ class DeepSpeedEngine(distcore_torch.Engine):
         self._run_passes(micro_batches, is_training)
 
     def _run_passes(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        super().run_micro_batches(micro_batches, is_training)
+        plan = self.strategy.plan
+        if not is_training or plan.parallel.zero_stage != 2 or self.needs_fillers:
+            super().run_micro_batches(micro_batches, is_training)
+            return
+        # Each backward pass ends in a collective, which a rank that is short of data joins with no forward pass.
+        fillers = [micro_batches[-1].filler()] * ((plan.batch.accumulation or 1) - len(micro_batches))
+        *earlier, last = *micro_batches, *fillers
+        super().run_micro_batches(earlier, is_training)
+        with driving.last_backward_pass(self.native):
+            super().run_micro_batches([last], is_training)
 
     def autocast(self) -> AbstractContextManager[object]:
         if torch.is_grad_enabled():  # in the script's own loop, this is the last call before a forward pass
@@ -179,6 +196,11 @@ class DeepSpeedEngine(distcore_torch.Engine):
         self._has_gradients = True
         with explaining_shape_errors() if self._shards else nullcontext():
             driving.backward(self.native, self._scale_loss(loss))
+
+    def global_sums(self) -> tuple[float, float, float]:
+        assert self._guard
+        total, weight, samples = self._guard.reduction.complete(self.losses.take())
+        return total, weight, samples
 
     def apply_gradients(self, scale: float) -> float:
         assert self._groups

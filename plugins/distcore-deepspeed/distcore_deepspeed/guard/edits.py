@@ -8,7 +8,8 @@ import torch
 
 from distcore_deepspeed.internals.slices import Master
 
-_ROW = 256
+#: The 64-bit words in a row of a fingerprint. It is a prime, so that no layer's shape lines up with it.
+_ROW = 8191
 #: The elements that are compared at a time, which bounds the extra memory.
 _CHUNK = 2**24
 
@@ -48,8 +49,9 @@ class Edits:
 
 
 def _fingerprint(weights: torch.Tensor) -> torch.Tensor:
-    """Each row's sum of bits, which the smallest edit changes; and its sum of values, which a change of sign does."""
-    end = len(weights) - len(weights) % _ROW
-    rows = weights[:end].view(-1, _ROW)
-    sums = rows.view(torch.int16).sum(1, dtype=torch.int16), rows.sum(1).view(torch.int16)
-    return torch.cat([*sums, weights[end:].view(torch.int16)])
+    """The bits in rows, summed by column in one pass. Only changes that are whole rows apart could cancel out."""
+    halves, row = weights.view(torch.int16), 4 * _ROW
+    start = -halves.storage_offset() % 4  # a partition need not begin at a word of its buffer
+    end = start + max(len(halves) - start, 0) // row * row
+    sums = [halves[start:end].view(torch.int64).view(-1, _ROW).sum(0).view(torch.int16)] if end > start else []
+    return torch.cat([halves[:start], *sums, halves[end:]])

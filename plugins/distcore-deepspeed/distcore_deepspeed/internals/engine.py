@@ -57,6 +57,18 @@ def backward(engine: deepspeed.DeepSpeedEngine, loss: torch.Tensor) -> None:
     reset()  # or DeepSpeed would take another model's backward pass for more of this one
 
 
+@contextmanager
+def last_backward_pass(engine: deepspeed.DeepSpeedEngine) -> Iterator[None]:
+    """Tell stage 2 that the step comes next. It would otherwise fetch offloaded gradients back to the device there."""
+    optimizer, finalizer = engine.optimizer, "_finalize_cpu_offload_gradient_accumulation"
+    if not optimizer.cpu_offload:
+        yield
+        return
+    with overriding(engine, "_is_gradient_accumulation_boundary", True):
+        yield
+    setattr(optimizer, finalizer, lambda: delattr(optimizer, finalizer))  # it is skipped once
+
+
 def discard_gradients(engine: deepspeed.DeepSpeedEngine) -> None:
     engine.zero_grad()
     # The wrappers of stages 0 and 1 may have copies. Those of later stages hold only this engine's own gradients.

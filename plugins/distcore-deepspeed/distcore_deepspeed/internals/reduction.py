@@ -43,6 +43,7 @@ class Reduction:
         self._local = set(engine.module.parameters())
         #: The parameters for which some rank has had a gradient in this step.
         self.used: set[nn.Parameter] = set()
+        self._is_complete = False
         self._attach()
 
     def _attach(self) -> None:
@@ -51,45 +52,52 @@ class Reduction:
             engine.optimizer.overlap_comm = False  # at stage 1, it would reduce each gradient as it arrives
 
         def complete_and_reduce(**keywords: object) -> None:
-            if engine.is_gradient_accumulation_boundary():
+            if engine.is_gradient_accumulation_boundary() and not self._is_complete:
                 self.complete()
             reduce(**keywords)
 
         if not engine.pipeline_parallelism:  # there, `complete` must come before the tied weights are reduced
             engine.allreduce_gradients = complete_and_reduce
 
-    def complete(self) -> None:
-        """Find out which parameters were used, and give each of those a gradient on this rank."""
-        wrapper = self._engine.optimizer
+    def complete(self, numbers: Sequence[float] = ()) -> Sequence[float]:
+        """Find out which parameters were used, and give each of those a gradient on this rank.
+
+        It returns the sums of ``numbers`` over all ranks, which travel in the same collective.
+        """
+        wrapper, self._is_complete = self._engine.optimizer, True
         if isinstance(wrapper, BF16_Optimizer):
-            return self._complete_accumulators(wrapper)
+            return self._complete_accumulators(wrapper, numbers)
         name = "grad_accum" if getattr(wrapper, "use_grad_accum_attribute", False) else "grad"
         own = {each for each in self._parameters if getattr(each, name, None) is not None}
-        for parameter in (self._find_used(own) - own) & self._local:
+        sums = self._find_used(own, numbers)
+        for parameter in (self.used - own) & self._local:
             dtype = parameter.dtype if name == "grad" else wrapper.gradient_accumulation_dtype
             setattr(parameter, name, torch.zeros_like(parameter, dtype=dtype))
+        return sums
 
     def end_step(self) -> None:
-        self.used = set()
+        self.used, self._is_complete = set(), False
 
-    def _complete_accumulators(self, wrapper: BF16_Optimizer) -> None:
+    def _complete_accumulators(self, wrapper: BF16_Optimizer, numbers: Sequence[float]) -> Sequence[float]:
         """This wrapper has a buffer for every gradient, and a flag that says whether the norm includes it."""
         flags = zip(chain(*wrapper.bf16_groups), chain(*wrapper.fp32_groups_has_gradients), strict=True)
-        used = self._find_used({parameter for parameter, has_gradient in flags if has_gradient})
+        sums = self._find_used({parameter for parameter, has_gradient in flags if has_gradient}, numbers)
         for index, group in enumerate(wrapper.bf16_groups):
-            wrapper.fp32_groups_has_gradients[index] = [parameter in used for parameter in group]
+            wrapper.fp32_groups_has_gradients[index] = [parameter in self.used for parameter in group]
             for parameter, gradient in zip(group, wrapper.fp32_groups_gradients[index], strict=True):
                 parameter._hp_grad = gradient
+        return sums
 
-    def _find_used(self, own: set[nn.Parameter]) -> set[nn.Parameter]:
-        counts = self._sum([parameter in own for parameter in self._parameters])
-        self.used = set(compress(self._parameters, counts))
-        return self.used
+    def _find_used(self, own: set[nn.Parameter], numbers: Sequence[float]) -> Sequence[float]:
+        """Set ``used``, and return the sums of ``numbers``."""
+        sums = self._sum([*(parameter in own for parameter in self._parameters), *numbers])
+        self.used = set(compress(self._parameters, sums))
+        return sums[len(self._parameters) :]
 
-    def _sum(self, numbers: Sequence[int]) -> Sequence[int]:
+    def _sum(self, numbers: Sequence[float]) -> Sequence[float]:
         if self._ranks == 1:
             return numbers
-        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
@@ -137,6 +145,9 @@ class BackwardReduction(Reduction):
         self._flush_buckets()
         self._arrived = set()
 
+    def complete(self, numbers: Sequence[float] = ()) -> Sequence[float]:
+        return self._sum(numbers)  # each backward pass has completed its own gradients
+
     def end_step(self) -> None:
         super().end_step()
         self._is_first_step = False
@@ -160,7 +171,7 @@ class BackwardReduction(Reduction):
             wrapper.set_gradient_accumulation_boundary(is_boundary)
         return bool(unfinished)
 
-    def _compare(self, flags: Sequence[int]) -> Sequence[int]:
+    def _compare(self, flags: Sequence[int]) -> Sequence[float]:
         return self._sum(flags)
 
     def _reduce(self, parameter: nn.Parameter) -> None:
@@ -208,7 +219,7 @@ class ShardedReduction(BackwardReduction):
             self._compare([0] * (len(self._parameters) + 2))
         self._fetch(module, forward=forward)
 
-    def _compare(self, flags: Sequence[int]) -> Sequence[int]:
+    def _compare(self, flags: Sequence[int]) -> Sequence[float]:
         calls, self._calls = self._calls, []
         checksum = zlib.crc32(repr(calls).encode())
         *counts, total = self._sum([*flags, checksum])

@@ -117,6 +117,12 @@ def an_unused_expert(trainer):
     step(trainer, [1] * ROWS)
 
 
+def short_batches(trainer):
+    """First one rank is short of a micro-batch, and then both are."""
+    for rows in (3, 2):
+        trainer.step(*(share(trainer, each[:rows]) for each in batch(trainer.steps)))
+
+
 def clamp(trainer):
     with torch.no_grad():
         trainer.model[8].weight.clamp_(-0.2, 0.2)
@@ -185,6 +191,7 @@ def set_a_rate(trainer):
 HABITS = [
     *(step, one_expert_on_each_rank, clamp, a_backward_pass_between_steps, a_nan_on_one_rank, thaw, an_unused_expert),
     *(clamp_data, assign_data, add_a_group, one_expert_on_one_rank, freeze, edit_after_a_forward_pass, set_a_rate),
+    short_batches,
 ]
 
 
@@ -231,6 +238,39 @@ def one_habit(config, habit):
             for action in (step, globals()[habit], step):
                 action(trainer)
         return distance(engine, plain.model.state_dict())
+
+
+def empty_share(config):
+    """An epoch's last batch is one sample, which leaves a rank with none and an expert unused."""
+    plain, (x, y) = (
+        Plain("momentum", None),
+        (torch.cat(each)[: ROWS + 1] for each in zip(batch(0), batch(1), strict=True)),
+    )
+    with engine_for(config, "momentum") as engine:
+        for values in engine.batches(torch.utils.data.TensorDataset(x, y), epochs=2, shuffle=False):
+            engine.step(*values)
+        for rows in [slice(ROWS), slice(ROWS, None)] * 2:
+            plain.step(x[rows], y[rows])
+        return distance(engine, plain.model.state_dict())
+
+
+def edits_of_a_large_layer(config):
+    """Gives the edits that an update with no learning rate has undone. The layer fills several fingerprint rows."""
+    edits = {
+        "the last bit": lambda weight: weight[3, 5].copy_(weight[3, 5].nextafter(torch.tensor(9.0).to(weight))),
+        "two signs": lambda weight: weight[400, 1:4:2].neg_(),
+        "every sign": lambda weight: weight.neg_(),
+        "two rows swapped": lambda weight: weight.copy_(weight[[1, 0, *range(2, len(weight))]]),
+    }
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        model = nn.Sequential(nn.Linear(4, 511), nn.Linear(511, 511), nn.Linear(511, 2))
+        engine, undone = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters(), lr=0.0), loss_fn), []
+        for name, edit in edits.items():
+            edit(model[1].weight.data)
+            expected = model[1].weight.detach().clone()
+            engine.step(*(each.to(expected.dtype) for each in batch(0)))
+            undone += [] if torch.equal(model[1].weight, expected) else [name]
+    return undone
 
 
 def drawn(config, seed, without, path):

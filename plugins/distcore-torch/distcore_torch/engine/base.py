@@ -30,6 +30,8 @@ MakeOptimizer = Callable[[Any], torch.optim.Optimizer | tuple[torch.optim.Optimi
 #: Every Engine's model by its serial number. One Engine's loss function may call another's model, as a GAN's does.
 _MODELS: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _SERIAL_NUMBERS = itertools.count()
+#: The strategies that have a model whose forward pass holds collectives.
+_COMMUNICATING: list[distcore.Strategy] = []
 
 
 class Engine(ReleasedHooks):
@@ -40,6 +42,8 @@ class Engine(ReleasedHooks):
     """
 
     strategy: ProcessGroupStrategy
+    #: Whether the layout puts collectives into the model's forward pass, as sharded weights do. ``lay_out`` sets it.
+    communicates_in_forward = False
 
     def __init__(
         self,
@@ -55,6 +59,13 @@ class Engine(ReleasedHooks):
         super().__init__(strategy, model, make_optimizer, loss_fn)
         self._fillers, self._padding = Fillers(strategy, self.tensors_in), PaddingCheck(strategy)
         _MODELS[strategy.broadcast(next(_SERIAL_NUMBERS))] = self.model
+        if self.communicates_in_forward or any(isinstance(each, nn.SyncBatchNorm) for each in self.model.modules()):
+            _COMMUNICATING[:] = [*(each for each in _COMMUNICATING if each.is_set_up), strategy]
+
+    @property
+    def forward_needs_all_ranks(self) -> bool:
+        """Whether a forward pass may wait for other data ranks. A loss function can call any Engine's model."""
+        return self.strategy.plan.layout.size("data") > 1 and any(each.is_set_up for each in _COMMUNICATING)
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         self._optimizer_factory = make_optimizer

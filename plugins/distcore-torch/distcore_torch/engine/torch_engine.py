@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
-from torch import nn
 
 import distcore
 from distcore import MicroBatch
@@ -29,9 +28,6 @@ if TYPE_CHECKING:
     from distcore_torch.checkpoint.writing import BackgroundWriter
     from distcore_torch.engine.fsdp import FullySharded
     from distcore_torch.engine.pipeline import Pipeline
-
-#: The strategies that have a model under FSDP2. Any Engine's loss function may call that model, as a student's does.
-_SHARDING_STRATEGIES: list[distcore.Strategy] = []
 
 
 class TorchEngine(Engine):
@@ -55,7 +51,6 @@ class TorchEngine(Engine):
         self.model, self._log, self._updater = placement.model, GradientLog(), Updater(placement)
         self._is_fp16 = plan.precision == "fp16"
         self.losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
-        self._has_synchronized_norm = any(isinstance(each, nn.SyncBatchNorm) for each in self.model.modules())
         if (optimizer := self.create_optimizer(self.model)) is not None:
             self._updater.follow(optimizer)
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
@@ -64,7 +59,7 @@ class TorchEngine(Engine):
             from distcore_torch.engine.fsdp import FullySharded
 
             self._fsdp = FullySharded(placement, self._log, self.autocast, self.tensors_in)
-            _SHARDING_STRATEGIES[:] = [*(each for each in _SHARDING_STRATEGIES if each.is_set_up), self.strategy]
+            self.communicates_in_forward = True
         if plan.parallel.model_parallel > 1:
             self._unsplit = UnsplitParameters(placement)
         if plan.parallel.pipeline_stage > 1:
@@ -76,8 +71,7 @@ class TorchEngine(Engine):
 
     @property
     def needs_fillers(self) -> bool:
-        has_collectives = self._has_synchronized_norm or any(each.is_set_up for each in _SHARDING_STRATEGIES)
-        return self._pipeline is not None or (has_collectives and self.strategy.plan.layout.size("data") > 1)
+        return self._pipeline is not None or self.forward_needs_all_ranks
 
     def loss_of_empty_share(self) -> torch.Tensor:
         return zero_loss([], self.strategy.device)
