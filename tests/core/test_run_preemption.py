@@ -87,7 +87,8 @@ def test_a_loaders_workers_survive_a_scheduler_but_not_their_parent(start, scrip
                 theirs.close()
                 ours.send(0), ours.recv(), ready(), wait_for("go"), ours.send(1)
                 print(ours.recv(), strategy.should_stop(), worker.is_alive())
-                worker.terminate(), worker.join()
+                while worker.is_alive():  # the kernel drops a TERM while the scheduler's is still pending
+                    worker.terminate(), worker.join(0.1)
                 other = context.Process(target=time.sleep, args=[600])
                 other.start(), other.terminate(), other.join()
                 print(other.exitcode)
