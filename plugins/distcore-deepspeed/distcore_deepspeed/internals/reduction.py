@@ -70,6 +70,8 @@ class Reduction:
         name = "grad_accum" if getattr(wrapper, "use_grad_accum_attribute", False) else "grad"
         own = {each for each in self._parameters if getattr(each, name, None) is not None}
         sums = self._find_used(own, numbers)
+        if not own and not self._engine.pipeline_parallelism and hasattr(wrapper, "setup_buckets"):
+            wrapper.setup_buckets()  # ZeRO does that when a rank's first gradient arrives
         for parameter in (self.used - own) & self._local:
             dtype = parameter.dtype if name == "grad" else wrapper.gradient_accumulation_dtype
             setattr(parameter, name, torch.zeros_like(parameter, dtype=dtype))
