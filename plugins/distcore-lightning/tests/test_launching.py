@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 
 import distcore
@@ -34,7 +35,7 @@ def assert_one_job(reports, launcher, nodes=1):
 
 @pytest.fixture(scope="module")
 def started_by_lightning(job):
-    return job("own_devices", envs=[{"DISTCORE_ENVIRONMENT": "local"}], code=3)
+    return job("own_devices", envs=[{"DISTCORE_ENVIRONMENT": "local", "DISTCORE_JOIN_TIMEOUT": "3600"}], code=3)
 
 
 def test_under_distcore_run_with_lightning_preloaded(under_distcore_run, by_case):
@@ -68,8 +69,12 @@ def test_native_takes_the_trainers_devices_where_the_config_has_none(started_by_
         assert report["stop"] == {"steps": 3, "afterwards": True}
 
 
-def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(started_by_lightning):
-    assert [report["launched"]["rank"] for report in started_by_lightning if report["was_released"]] == [1]
+def test_a_parent_that_exits_early_releases_its_ranks_and_keeps_its_code(job):
+    assert job("deserter", code=3) == ["released"]
+
+
+def test_a_parent_that_exits_with_an_error_ends_the_ranks_that_it_cannot_release(started_by_lightning):
+    assert [psutil.pid_exists(report["pid"]) for report in started_by_lightning] == [False, False]
 
 
 def test_setup_starts_the_ranks_once_and_a_late_failure_is_the_jobs(job):

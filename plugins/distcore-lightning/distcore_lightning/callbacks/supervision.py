@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from distcore_lightning import internals, packages
+from distcore_lightning.ranks import children
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -73,7 +74,8 @@ class Supervision(internals.Mixin):
             self._strategy.stop_polling()
         self._is_polling = False
 
-    def on_exception(self, *_: object) -> None:
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        children.note_exception(exception)
         self.teardown()
 
     def _can_resume_after(self, trainer: Trainer, batch_index: int) -> bool:

@@ -18,14 +18,17 @@ from distcore_lightning.environment import PROCS, LightningRank
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
+#: The seconds that the other ranks get to end by themselves, once this one has left a Trainer with an exit code.
+_GRACE = 5.0
 
 Process = subprocess.Popen[bytes]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _StartedRanks:
     parent: LightningRank
     children: list[Process]
+    is_exiting_with_error: bool = False
 
 
 # The children run the whole script, every later Trainer included, so a process starts them only once.
@@ -39,6 +42,12 @@ def is_interactive() -> bool:
 def has_failed() -> bool:
     """Whether the script ended in an exception. It is meaningful only in an exit handler."""
     return hasattr(sys, "last_value")
+
+
+def note_exception(exception: BaseException) -> None:
+    """Remember a ``sys.exit()`` with an error code, which an exit handler cannot see."""
+    if _started is not None:
+        _started.is_exiting_with_error = isinstance(exception, SystemExit) and bool(exception.code)
 
 
 def own_rank() -> LightningRank | None:
@@ -116,26 +125,30 @@ def start(first: LightningRank, fabric: str, exit_timeout: float) -> None:
     launcher = internals.script_launcher(fabric, environment, first.local_world_size or 1, first.num_nodes or 1)
     launcher.launch(lambda: None)
     _started = _StartedRanks(first, launcher.procs)
-    atexit.register(_wait_for_children, launcher.procs, os.getpid(), exit_timeout)
+    atexit.register(_wait_for_children, _started, os.getpid(), exit_timeout)
 
 
-def _wait_for_children(children: list[Process], parent: int, exit_timeout: float) -> None:
+def _wait_for_children(started: _StartedRanks, parent: int, exit_timeout: float) -> None:
     """Wait for the children, and fail if one does. Lightning does not wait, so a late failure would go unnoticed."""
     import torch.distributed as dist
 
     if os.getpid() != parent:
         return
+    children = started.children
     if has_failed():
         for child in children:
             child.kill()
         return
     if dist.is_initialized():
-        dist.destroy_process_group()
-    deadline = time.monotonic() + exit_timeout
+        dist.destroy_process_group()  # this frees ranks that wait in a collective, unless something holds the group
+    deadline = time.monotonic() + (_GRACE if started.is_exiting_with_error else exit_timeout)
     for child in children:
         try:
             code = child.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
+            if started.is_exiting_with_error:
+                child.kill()
+                child.wait(_GRACE)
             continue
         if code:
             for sibling in children:

@@ -1,8 +1,10 @@
 """The config has no resources, and the script asks Lightning for two devices, with two strategies made up front.
 
-At the end, the process that started the ranks exits while the other rank waits for it in a collective.
+At the end, the process that started the ranks exits while the other rank waits for it in a collective. DeepSpeed's
+engine still holds the process group, so destroying that frees nobody.
 """
 
+import os
 import sys
 
 import cases
@@ -20,13 +22,10 @@ for strategy in strategies:
     seen = {"class": cases.lightning_class(trainer.strategy), "world": strategy.plan.world_size}
     seen["ranks"] = strategy.all_gather(distcore.get_environment().global_rank)
     results["fits"].append(toy.compare(model) | seen)
-results |= {"launched": train.run(), "stop": cases.stop("SIGTERM"), "was_released": False}
+results |= {"launched": train.run(), "stop": cases.stop("SIGTERM"), "pid": os.getpid()}
 toy.report(results)
 
 strategy = cases.strategy_for()
 model, trainer = cases.model_for(strategy), toy.trainer_for(pl, **strategy.trainer_kwargs())
 model.on_train_start = lambda: strategy.is_main and sys.exit(3)
-try:
-    trainer.fit(model)
-except RuntimeError:
-    toy.report(results | {"was_released": True})
+trainer.fit(model)
