@@ -1,6 +1,6 @@
 """What ordinary scripts do, in every layout, against plain PyTorch in one process. One launch runs every case.
 
-DISTCORE_TEST_DRAWS sets how many cases are drawn at random, for a longer run.
+DISTCORE_TEST_SEEDS=FIRST:COUNT draws that many cases at random, for a longer run.
 """
 
 import os
@@ -59,7 +59,8 @@ def drawn(seed):
     return {"config": config, "seed": seed, "without": without}
 
 
-SEEDS = range(int(os.environ.get("DISTCORE_TEST_DRAWS", "8")))
+FIRST, COUNT = map(int, os.environ.get("DISTCORE_TEST_SEEDS", "0:8").split(":"))
+SEEDS = range(FIRST, FIRST + COUNT)
 LEAF = layout(3, leaf_module={"classes": ["scenarios.Experts"]})
 
 

@@ -19,7 +19,7 @@ from distcore.testing import weight_difference
 pytestmark = pytest.mark.framework
 QUIET = {"GLOG_v": "3", "OMP_NUM_THREADS": "1"}
 #: How many random combinations of habits to train. Set it to some hundreds for a long run.
-DRAWS = {"DRAWS": os.environ.get("DISTCORE_TEST_DRAWS", "2")}
+SEEDS = {"SEEDS": os.environ.get("DISTCORE_TEST_SEEDS", "0:2")}
 
 
 def python(*arguments, env=None, **options):
@@ -42,9 +42,9 @@ def distance(one, other):
 @pytest.fixture(scope="module")
 def trained(cli, scripts, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
-    python(scripts / "train.py", out, "plain", env=DRAWS)
+    python(scripts / "train.py", out, "plain", env=SEEDS)
     launch = ("run", "--backend", "mindspore", "-n", 2, "--preload", "mindspore")
-    cli(*launch, scripts / "train.py", out, env=QUIET | DRAWS, timeout=500)
+    cli(*launch, scripts / "train.py", out, env=QUIET | SEEDS, timeout=500)
     return {name: json.loads((out / f"{name}.json").read_text()) for name in ("plain", "0", "1")}
 
 

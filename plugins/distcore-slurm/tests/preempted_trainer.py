@@ -60,10 +60,12 @@ trainer = pl.Trainer(
 trainer.fit(module, torch.utils.data.DataLoader(DATA, GLOBAL_BATCH // 2, num_workers=2), ckpt_path="last")
 
 optimizer = plain.configure_optimizers()
-for batch in DATA.split(GLOBAL_BATCH) * EPOCHS:
-    optimizer.zero_grad()
-    plain(batch).backward()
-    optimizer.step()
+for epoch in range(EPOCHS):
+    order = torch.randperm(len(DATA), generator=torch.Generator().manual_seed(epoch))  # as Lightning's sampler shuffles
+    for batch in DATA[order].split(GLOBAL_BATCH):
+        optimizer.zero_grad()
+        plain(batch).backward()
+        optimizer.step()
 if trainer.is_global_zero:
     pairs = zip(module.parameters(), plain.parameters(), strict=True)
     print(f"difference {max((ours - theirs).abs().max().item() for ours, theirs in pairs)}")

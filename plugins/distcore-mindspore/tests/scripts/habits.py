@@ -116,7 +116,7 @@ def drawn(seed):
     )
 
 
-def cases(draws):
+def cases(first_seed, count):
     return {
         "accumulation": Case(),
         "sums and weights": Case(loss_fn=masked_loss),
@@ -127,7 +127,7 @@ def cases(draws):
         "a scheduler": Case(make_optimizer=reordered_with_a_scheduler, before_step=thaw),
         "thawing in a graph": Case("graph", loss_fn=masked_loss, before_step=thaw, accumulation=1),
         "clamping in a graph": Case("graph", loss_fn=branching_loss, before_step=clamp, accumulation=6),
-    } | {f"seed {seed}": drawn(seed) for seed in range(draws)}
+    } | {f"seed {seed}": drawn(seed) for seed in range(first_seed, first_seed + count)}
 
 
 def samples(step):

@@ -13,7 +13,7 @@ from mindspore import nn
 
 BATCH, STEPS, RATE, NORM = 16, 12, 0.05, 0.5
 CASES = {"simple": (1, None), "clipped": (1, NORM), "accumulated": (2, None)}
-HABITS = habits.cases(draws=int(os.environ["DRAWS"]))
+HABITS = habits.cases(*map(int, os.environ["SEEDS"].split(":")))
 out = Path(sys.argv[1])
 
 

@@ -87,7 +87,7 @@ class Updater:
                         tensors.scale_gradient(parameter, total)
                 optimizers.step(self._optimizer)
                 self._groups.share_updates(owned)
-                self._used.update(id(parameter) for parameter, _ in owned)
+            self._used.update(id(parameter) for parameter, _ in owned)
         self.clear_gradients()
         return norm
 

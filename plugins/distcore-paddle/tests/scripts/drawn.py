@@ -101,7 +101,9 @@ def before_step(habits, step, model, optimizer):
         for parameter in model.first.parameters():
             parameter.stop_gradient = False
         if "add_group" in habits and len(optimizer._param_groups) == 2:
-            optimizer._add_param_group({"params": model.first.parameters(), "learning_rate": 2.0})
+            # Paddle fails without these keys, and has defaults for them only in some optimizers.
+            required = {key: optimizer._default_dict.get(key) for key in ("weight_decay", "grad_clip")}
+            optimizer._add_param_group({"params": model.first.parameters(), "learning_rate": 2.0, **required})
     if "freeze" in habits:
         model.last.bias.stop_gradient = 1 <= step < 4
     if "clamp" in habits:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -25,7 +25,7 @@ def flatten(engine: TorchEngine, weights: Mapping[str, object], names: Names, lo
     """``weights`` are this rank's entries of the model's state, and ``loop`` is any value that all ranks share."""
     state = {f"model/{name}": value for name, value in weights.items()} | {"loop": loop}
     if (optimizer := engine.optimizer) is not None:
-        for parameter, moments in optimizer.state.items():
+        for parameter, moments in cast("Mapping[nn.Parameter, Mapping[str, Any]]", optimizer.state).items():
             for key, value in moments.items():
                 is_factored = is_dtensor(value) and value.shape != parameter.shape
                 state[f"{'factored' if is_factored else 'optimizer'}/{names[parameter]}/{key}"] = value

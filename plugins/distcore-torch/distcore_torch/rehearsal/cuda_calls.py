@@ -20,7 +20,7 @@ def install() -> None:
         initialise_autocast(context, "cpu" if device_type == "cuda" else device_type, *arguments, **keywords)
 
     torch.autocast.__init__ = autocast_on_cpu  # type: ignore[method-assign, assignment]
-    torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign, assignment, misc]
+    torch.Tensor.pin_memory = lambda tensor, *_: tensor  # type: ignore[method-assign]
     vars(torch.cuda).update(dict.fromkeys(_IGNORED, lambda *_, **__: None), is_available=lambda: False)
     internals.on_first_use_of_cuda(_refuse)
 
