@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import signal
@@ -40,7 +41,7 @@ class _Handler:
 
 class StopTrap:
     def __init__(self) -> None:
-        self._was_signalled = self._has_postponed_term = False
+        self._was_signalled = self._has_postponed_term = self._is_kept = False
         self._handlers: list[_Handler] = []
         self._poll_deadline: threading.Timer | None = None
 
@@ -70,12 +71,18 @@ class StopTrap:
         if self._has_postponed_term:
             self._start_poll_deadline()
 
+    def keep_until_exit(self) -> None:
+        """Leave the handlers in place for good. Python removes its own as it exits, so the signals are then ignored."""
+        for handler in () if self._is_kept else self._handlers:
+            atexit.register(signal.signal, handler.number, signal.SIG_IGN)
+        self._is_kept = True
+
     def remove(self) -> None:
         _polled_traps.discard(self)
         if self._poll_deadline:
             self._poll_deadline.cancel()
             self._poll_deadline = None
-        while self._handlers and threading.current_thread() is threading.main_thread():
+        while self._handlers and not self._is_kept and threading.current_thread() is threading.main_thread():
             self._handlers.pop().remove()
 
     def _on_signal(self, number: int) -> None:

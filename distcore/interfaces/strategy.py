@@ -261,6 +261,8 @@ class Strategy(ABC):
         if is_stopping := bool(self.all_reduce(float(was_signalled), "max")):
             self._is_stopping = True
             rank.notify("stopping")
+            if directory:  # the launcher's copy of the signal may come after the scheduler's, and after the save
+                self._trap.keep_until_exit()
         rank.report_progress()
         return is_stopping
 

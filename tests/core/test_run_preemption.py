@@ -39,6 +39,18 @@ def test_a_signal_before_the_first_poll_is_kept(start, script, ready, number):
     assert (*job.communicate(timeout=60), job.returncode) == ("saved\nsaved\n", "", 75)
 
 
+@SIGNALS
+def test_a_second_signal_does_not_kill_a_rank_that_has_saved(cli, script, number):
+    """The launcher forwards the signal that the scheduler has also sent to the rank, and its copy may come late."""
+    body = LOOP.format(before_setup="", before_poll=f"signal.raise_signal({number})") + (
+        f"signal.raise_signal({number})\n"
+        "class Last:\n"
+        f"    def __del__(self, kill=os.kill, pid=os.getpid()): kill(pid, {number})\n"
+        "last = Last()\n"
+    )
+    assert cli("run", "--backend", "toy", script(body), env=STOPPED, code=75).stdout == "saved\n"
+
+
 def test_a_warning_while_the_script_is_still_importing_is_kept(start, script, ready):
     body = LOOP.format(before_setup="ready(); wait_for('go'); time.sleep(0.3)", before_poll="")
     job = start("--backend", "toy", script(body))
