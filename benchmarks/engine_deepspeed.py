@@ -24,7 +24,7 @@ LAYOUTS = {
     "stage 3": {"zero_stage": 3},
     "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 60
+LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 100
 
 
 def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
@@ -94,7 +94,7 @@ def peak_memory(side: str, parallel: dict[str, Any]) -> float:
 
 def on_ranks(*task: str, **variables: str) -> list[Any]:
     command = [DISTCORE, "run", "-n", "2", "--preload", "deepspeed,torch._dynamo", __file__, *task]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=1200)
     if done.returncode:
         sys.exit(done.stderr)
     return [json.loads(line.partition("result ")[2]) for line in done.stdout.splitlines() if "result " in line]

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 import distcore
 
-LAYERS, WIDTH, ROWS, ACCUMULATION, CLIPPING, ROUNDS = 6, 1024, 512, 2, 0.01, 44
+LAYERS, WIDTH, ROWS, ACCUMULATION, CLIPPING, ROUNDS = 6, 1024, 512, 2, 0.01, 100
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -53,7 +53,7 @@ class ShardedModel(Model):
     """What Lightning's own strategy leaves to the script."""
 
     def configure_model(self) -> None:
-        for layer in self.layers:
+        for layer in (*self.layers, self.layers):  # without a root, FSDP2 would keep every layer gathered
             fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
 

@@ -126,11 +126,18 @@ def release_stop_signals() -> None:
 
 
 def use_lightnings_signal_handlers(trainer: Trainer, enabled: bool) -> None:
-    """Choose whether the Trainer's next run installs the handler that ``release_stop_signals`` describes."""
-    connector = vars(trainer._signal_connector)
-    connector.pop("register_signal_handlers", None)
-    if not enabled:
-        connector["register_signal_handlers"] = do_nothing
+    """Choose whether the Trainer's next run installs the handler that ``release_stop_signals`` describes.
+
+    Without that handler, the broadcast of its flag before every batch would only make the host wait for the device.
+    """
+    methods = {
+        "register_signal_handlers": trainer._signal_connector,
+        "_broadcast_sigterm_tensor": trainer.fit_loop.epoch_loop,
+    }
+    for name, owner in methods.items():
+        vars(owner).pop(name, None)
+        if not enabled:
+            vars(owner)[name] = do_nothing
 
 
 def do_nothing() -> None:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, compress, zip_longest
 
 import deepspeed
@@ -29,6 +29,8 @@ from distcore_torch import ProcessGroupStrategy
 
 #: Gradients are held back until they fill this share of one of DeepSpeed's buckets.
 _SHARE_OF_A_BUCKET = 0.25
+#: Waits for a sum over the ranks, and returns it.
+PendingSums = Callable[[], Sequence[float]]
 _host_groups: weakref.WeakKeyDictionary[object, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
@@ -97,11 +99,18 @@ class Reduction:
         return sums[len(self._parameters) :]
 
     def _sum(self, numbers: Sequence[float]) -> Sequence[float]:
-        if self._ranks == 1:
-            return numbers
+        return self._start_sum(numbers)()
+
+    def _start_sum(self, numbers: Sequence[float]) -> PendingSums:
         tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, group=self._group)
-        return tensor.tolist()
+        request = dist.all_reduce(tensor, group=self._group, async_op=True) if self._ranks > 1 else None
+
+        def wait() -> Sequence[float]:
+            if request is not None:
+                request.wait()
+            return tensor.tolist()
+
+        return wait
 
 
 class BackwardReduction(Reduction):
@@ -158,12 +167,14 @@ class BackwardReduction(Reduction):
         """Reduce every gradient that some rank holds, and tell whether any rank is still in its backward pass."""
         held, self._held, self._elements = self._held, set(), 0
         flags = [parameter in held for parameter in self._parameters]
-        *counts, unfinished, may_repeat = self._compare([*flags, has_more, self._has_repeats or self._is_first_step])
-        for parameter in reversed(list(compress(self._parameters, counts))):
+        sums = self._compare([*flags, has_more, self._has_repeats or self._is_first_step])
+        # A rank that holds every gradient need not wait to learn which ones to reduce.
+        for parameter in reversed(list(compress(self._parameters, flags if all(flags) else sums()))):
             if parameter.grad is None:
                 _set_zero_gradient(parameter, self._strategy.device)
             self._reduce(parameter)
             self.used.add(parameter)
+        *counts, unfinished, may_repeat = sums()
         # DeepSpeed takes each gradient only once between flushes, and one that was sent as zeros may yet arrive.
         if unfinished and any(counts) and (may_repeat or any(0 < count < self._ranks for count in counts)):
             wrapper = self._engine.optimizer
@@ -173,8 +184,8 @@ class BackwardReduction(Reduction):
             wrapper.set_gradient_accumulation_boundary(is_boundary)
         return bool(unfinished)
 
-    def _compare(self, flags: Sequence[int]) -> Sequence[float]:
-        return self._sum(flags)
+    def _compare(self, flags: Sequence[int]) -> PendingSums:
+        return self._start_sum(flags)
 
     def _reduce(self, parameter: nn.Parameter) -> None:
         self._engine.optimizer.setup_buckets()
@@ -221,13 +232,13 @@ class ShardedReduction(BackwardReduction):
             self._compare([0] * (len(self._parameters) + 2))
         self._fetch(module, forward=forward)
 
-    def _compare(self, flags: Sequence[int]) -> Sequence[float]:
+    def _compare(self, flags: Sequence[int]) -> PendingSums:
         calls, self._calls = self._calls, []
         checksum = zlib.crc32(repr(calls).encode())
         *counts, total = self._sum([*flags, checksum])
         if total != checksum * self._ranks:
             raise distcore.DistcoreError(_describe_difference(self._strategy.all_gather(calls)))
-        return counts
+        return lambda: counts
 
     def _reduce(self, parameter: nn.Parameter) -> None:
         self._send(parameter)

@@ -7,25 +7,27 @@ of them and directly follows a forward pass. Otherwise the ranks apply their own
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-import distcore
 from distcore_lightning.strategies import gradients
 from distcore_lightning.strategies.fabric import FabricLoop
 from distcore_lightning.strategies.placement import Distributed
 from distcore_lightning.strategies.trainer import TrainerLoop
 from distcore_lightning.strategies.training import Training
 
+if TYPE_CHECKING:
+    from distcore_lightning.strategy import LightningStrategy
+
 
 class _Reduction:
     """Watches the backward passes through one DDP wrapper, and averages the gradients that its reducer misses."""
 
-    def __init__(self, wrapper: DistributedDataParallel, strategy: distcore.Strategy) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, strategy: LightningStrategy) -> None:
         self.wrapper, self._strategy = wrapper, strategy
         #: Whether the reducer has been prepared for the next backward pass.
         self.is_prepared = False

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 import distcore
+
+if TYPE_CHECKING:
+    from distcore_lightning.strategy import LightningStrategy
 
 
 def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
@@ -54,14 +59,17 @@ def average_gradients(parameters: list[nn.Parameter], strategy: distcore.Strateg
         request.wait()
 
 
-def drop_unused_gradients(parameters: list[nn.Parameter], unused: set[int], strategy: distcore.Strategy) -> None:
+def drop_unused_gradients(parameters: list[nn.Parameter], unused: set[int], strategy: LightningStrategy) -> None:
     """Remove the zero gradients of the parameters whose indices are in ``unused`` on every rank.
 
     Momentum and weight decay move a parameter whose gradient is zero, but not a parameter without a gradient.
     """
-    if strategy.all_reduce(float(bool(unused)), "min"):  # usually false, and much cheaper than gathering the sets
-        for index in set.intersection(*strategy.all_gather(unused)):
-            parameters[index].grad = None
+    is_unused = torch.tensor([index in unused for index in range(len(parameters))], dtype=torch.uint8, device="cpu")
+    request = dist.all_reduce(is_unused, dist.ReduceOp.MIN, strategy._group(), async_op=True)
+    if unused:  # any other rank knows the answer already
+        request.wait()
+        for parameter in itertools.compress(parameters, is_unused.tolist()):
+            parameter.grad = None
 
 
 def copy_from_main_rank(tensor: torch.Tensor, device: torch.device) -> None:

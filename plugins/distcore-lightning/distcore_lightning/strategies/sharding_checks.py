@@ -6,6 +6,7 @@ import functools
 import itertools
 import zlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,9 @@ from torch.utils.hooks import RemovableHandle
 import distcore
 from distcore_lightning import internals
 from distcore_lightning.strategies.gradients import local_part
+
+if TYPE_CHECKING:
+    from distcore_lightning.strategy import LightningStrategy
 
 #: The checks that cost a collective for each layer run only in this many passes or steps.
 FIRST_STEPS = 3
@@ -36,7 +40,7 @@ class UnitUsage:
     unit every parameter must take part in the reduction, whether or not it has a gradient.
     """
 
-    def __init__(self, strategy: distcore.Strategy) -> None:
+    def __init__(self, strategy: LightningStrategy) -> None:
         self._strategy = strategy
         self._hooks: list[RemovableHandle] = []
         self._units_run: list[str] = []
@@ -79,7 +83,10 @@ class UnitUsage:
                 self._unwatched.append(parameter)
 
     def _require_same_units(self) -> None:
-        if len(set(self._strategy.all_gather(zlib.crc32(repr(self._units_run).encode())))) == 1:
+        checksum = zlib.crc32(repr(self._units_run).encode())
+        extremes = torch.tensor([checksum, -checksum], device="cpu")
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._strategy._group())
+        if not extremes.sum():
             return
         orders = self._strategy.all_gather(self._units_run)
         names = next(step for step in itertools.zip_longest(*orders, fillvalue="nothing") if len(set(step)) > 1)

@@ -66,7 +66,7 @@ class ReplicatedStep(nn.TrainOneStepCell):
         norm = global_norm(gradients) / self.passes
         ops.assign(self.grad_norm, norm)
         apply_update(self.optimizer, gradients, 1 / self.passes, norm, self.max_norm)
-        return loss  # type: ignore[no-any-return]
+        return loss
 
     def accumulate(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:
         """The mean of the micro-batches' losses, and the sum of their gradients."""

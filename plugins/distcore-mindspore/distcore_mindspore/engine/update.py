@@ -35,5 +35,5 @@ def apply_update(
             # The compiler gets the built-in max() of a tensor and a number wrong, with no error.
             scale = scale * max_norm / (ops.maximum if isinstance(norm, Tensor) else max)(norm, max_norm)
         if isinstance(scale, Tensor) or scale != 1:
-            gradients = tuple([(each * scale).astype(each.dtype) for each in gradients])
+            gradients = tuple([ops.mul(each, scale).astype(each.dtype) for each in gradients])
         optimizer(gradients)
