@@ -130,7 +130,7 @@ def main() -> None:
         "theirs 8": lambda: first_all_reduce([*TORCHRUN, "8"], 8),
         "ours 8": lambda: first_all_reduce([*OURS, "8", "--preload", "torch"], 8),
     }
-    reduce = medians(cases, 5)
+    reduce = medians(cases, 9)
     sizes = medians({str(ranks): lambda ranks=ranks: idle_cost(OURS, ranks) for ranks in (2, 8, 64, 256)}, 9)
     print_table(
         COMPARISON,

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+import sysconfig
 from importlib import metadata
 from pathlib import Path
 
@@ -124,7 +125,8 @@ def test_entry_points_are_those_that_the_standard_library_finds(monkeypatch, is_
         Path(folder, "entry_points.txt").write_text(text)
         Path(folder, "METADATA").write_text(f"Name: {Path(folder).stem.partition('-')[0]}\n")
     second = shutil.make_archive("second", "zip", "second") if is_zipped else str(Path("second").resolve())
-    monkeypatch.setattr(sys, "path", [str(Path("first").resolve()), "absent", second])
+    standard_library = [sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")]
+    monkeypatch.setattr(sys, "path", [str(Path("first").resolve()), "absent", second, *standard_library])
 
     def described(points):
         return {point.name: (point.module, point.load()) for point in points}
