@@ -29,6 +29,7 @@ ON_TWO = {
     "stored in bf16, fsdp": case("bf16", FSDP),
     "edited by the factory, fsdp": case("llama", FSDP, "edit"),
     "recomputed, pipeline": case("qwen3", PIPELINE, torch={"recompute": True}),
+    "compiled, tensor": case("llama", TENSOR, torch={"compile": True}) | {"compiler": "aot_eager"},
     "loaded whole, fsdp": case("llama", FSDP, keywords={"weights_only": True}),
 }
 ON_FOUR = {

@@ -101,7 +101,7 @@ class Training(Configured):
             children = [child for child in model.children() if list(child.parameters())]
             whole = children if hasattr(model, "training_step") else [model]
             for unit in repeated_blocks(model, lambda block: bool(list(block.children()))) or callable_modules(whole):
-                distcore_torch.compile_unit(unit)
+                distcore_torch.compile_unit(unit, is_tensor_parallel=self.plan.parallel.model_parallel > 1)
 
     def backward(self, *arguments: Any, **keywords: Any) -> Any:
         self._clipping_norms.clear()

@@ -15,9 +15,18 @@ from distcore_torch.engine import internals
 def compile_forward(module: nn.Module, compiler: internals.Compiler) -> None:
     """Compile only ``forward``, so that the hooks in which sharding runs its collectives stay uncompiled."""
     if "forward" in vars(module):
-        module.forward = compiler(module.forward)
+        module.forward = _waiting_for_arguments(compiler(module.forward))
     else:  # as a method, so that a deep copy of the module runs on its own weights
-        module.forward = types.MethodType(compiler(type(module).forward), module)
+        module.forward = types.MethodType(_waiting_for_arguments(compiler(type(module).forward)), module)
+
+
+def _waiting_for_arguments(compiled: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(compiled)
+    def call(*arguments: object, **keywords: object) -> object:
+        ready = internals.after_collective
+        return compiled(*map(ready, arguments), **{name: ready(value) for name, value in keywords.items()})
+
+    return call
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -31,9 +40,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
-def compile_unit(unit: nn.Module) -> None:
-    """Compile a module's forward pass in place, as ``torch.compile: true`` does for each unit."""
-    compile_forward(unit, torch.compile)
+def compile_unit(unit: nn.Module, *, is_tensor_parallel: bool = False) -> None:
+    """Compile a module's forward pass in place, as ``torch.compile: true`` does for each unit.
+
+    Under tensor parallelism it is compiled for each shape, since torch fails on split layers with symbolic ones.
+    """
+    compile_forward(unit, functools.partial(torch.compile, dynamic=False if is_tensor_parallel else None))
     unit.forward = functools.partial(without_empty_cache, unit.forward)
 
 

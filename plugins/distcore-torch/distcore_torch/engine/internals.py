@@ -40,3 +40,12 @@ def ignored_label(loss: torch.Tensor) -> int:
     """The ``ignore_index`` of the cross entropy that computed ``loss``; where that is unknown, torch's default."""
     index: int = getattr(loss.grad_fn, "_saved_ignore_index", -100)
     return index - 2**64 if index >= 2**63 else index  # autograd stores it unsigned
+
+
+def after_collective(value: object) -> object:
+    """Turn the pending output of a tensor-parallel layer into a plain tensor, and leave any other value as it is.
+
+    A compiled graph of torch 2.13 unwraps such an argument outside autograd, which breaks the backward pass.
+    """
+    is_pending = type(value).__name__ == "AsyncCollectiveTensor"
+    return value.clone() if is_pending and isinstance(value, torch.Tensor) else value

@@ -44,10 +44,10 @@ class Parts:
         # Transformers shares this list within a model family, so it may name classes that this model lacks.
         return _instances(model, getattr(model, "_no_split_modules", None) or (), None)
 
-    def apply_compile(self, model: nn.Module) -> None:
+    def apply_compile(self, model: nn.Module, *, is_tensor_parallel: bool = False) -> None:
         """Compile each unit in place, or the whole model if it has no units. Call it before ``apply_recompute``."""
         for unit in self.find_units(model) or [model]:
-            compiling.compile_unit(unit)
+            compiling.compile_unit(unit, is_tensor_parallel=is_tensor_parallel)
         compiling.compile_losses(model)
 
     def apply_recompute(self, model: nn.Module) -> None:

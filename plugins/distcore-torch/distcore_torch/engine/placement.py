@@ -101,9 +101,9 @@ class Placement:
         parts = dataclasses.replace(parts, units=units, recompute=parts.recompute or options.recompute)
         if options.compile and isinstance(self.root, Stage) and not parts.find_units(self.model):
             for layer in self.root.held:  # a pipeline never calls the model itself
-                compiling.compile_unit(layer)
+                compiling.compile_unit(layer, is_tensor_parallel=plan.parallel.model_parallel > 1)
         elif options.compile:
-            parts.apply_compile(self.model)
+            parts.apply_compile(self.model, is_tensor_parallel=plan.parallel.model_parallel > 1)
         parts.apply_recompute(self.model)
         for name, parameter in self._slots.parameters().items():
             if name not in held:

@@ -11,6 +11,7 @@ import traceback
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -136,14 +137,15 @@ def strategy_for(config):
     return STRATEGIES.enter_context(distcore.get_strategy(config=defaults | json.loads(config)))
 
 
-def tune(label, model, config, change=None, keywords=()):
+def tune(label, model, config, change=None, keywords=(), compiler="inductor"):
     folder, output, job = saved(model), FOLDER / "tuned" / label, strategy_for(json.dumps(config))
     make_model, counts, loaded = pretrained(folder, **dict(keywords)), [], None
     count_reads(counts)
     if is_compiled := "compile" in config.get("torch", ()):
         start_compiling_afresh()
     try:
-        with warnings.catch_warnings(record=True) as caught:
+        compiling = mock.patch("torch.compile", functools.partial(torch.compile, backend=compiler))
+        with warnings.catch_warnings(record=True) as caught, compiling:
             warnings.simplefilter("always", distcore.DistcoreWarning)
             engine = job.engine(lambda: changed(make_model(), change), sgd, causal_lm_loss)
     except distcore.ConfigError as error:
