@@ -76,10 +76,11 @@ class ToyStrategy(distcore.Strategy):
         partial.write_text(json.dumps(value))
         partial.rename(files[environment.global_rank])
         deadline = time.monotonic() + self.join_timeout
-        while not all(file.exists() for file in files):
-            if time.monotonic() > deadline:
-                sys.exit("a collective timed out")
-            time.sleep(0.01)
+        for name in map(str, files):
+            # As in a real collective, the wait is one line with no Python call, so waiting ranks have equal stacks.
+            while not os.access(name, os.F_OK) and time.monotonic() < deadline and not time.sleep(0.01): pass  # noqa: E701  # fmt: skip
+        if not all(file.exists() for file in files):
+            sys.exit("a collective timed out")
         return [json.loads(file.read_text()) for file in files]
 
 
