@@ -27,6 +27,8 @@ class _Handler:
         self.number, self._on_signal = number, on_signal
         self.previous: _Disposition = signal.getsignal(number)
         signal.signal(number, self)
+        if self.previous == signal.SIG_IGN:
+            _ignore_at_exit(number)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         self._on_signal(number)
@@ -72,9 +74,9 @@ class StopTrap:
             self._start_poll_deadline()
 
     def keep_until_exit(self) -> None:
-        """Leave the handlers in place for good. Python removes its own as it exits, so the signals are then ignored."""
-        for handler in () if self._is_kept else self._handlers:
-            atexit.register(signal.signal, handler.number, signal.SIG_IGN)
+        """Leave the handlers in place for good."""
+        for handler in self._handlers:
+            _ignore_at_exit(handler.number)
         self._is_kept = True
 
     def remove(self) -> None:
@@ -100,6 +102,12 @@ class StopTrap:
     def _exit_unless_polled(self) -> None:
         if not _polled_traps:
             os._exit(128 + signal.SIGTERM)
+
+
+@functools.cache
+def _ignore_at_exit(number: int) -> None:
+    """As Python exits, it gives each signal that has a handler its default action, which would kill the process."""
+    atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 def only_distcore_handles(number: int) -> bool:

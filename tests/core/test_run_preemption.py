@@ -51,6 +51,17 @@ def test_a_second_signal_does_not_kill_a_rank_that_has_saved(cli, script, number
     assert cli("run", "--backend", "toy", script(body), env=STOPPED, code=75).stdout == "saved\n"
 
 
+def test_a_warning_does_not_kill_a_rank_that_is_exiting(cli, script):
+    body = """
+        import distcore
+        class Last:
+            def __del__(self, kill=os.kill, pid=os.getpid(), number=int(signal.SIGUSR1)): kill(pid, number)
+        strategy, last = distcore.get_strategy(), Last()
+        strategy.setup(), strategy.should_stop()
+    """
+    assert cli("run", "--backend", "toy", script(body)).stderr == ""
+
+
 def test_a_warning_while_the_script_is_still_importing_is_kept(start, script, ready):
     body = LOOP.format(before_setup="ready(); wait_for('go'); time.sleep(0.3)", before_poll="")
     job = start("--backend", "toy", script(body))
