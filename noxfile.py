@@ -96,6 +96,13 @@ def backend(session: nox.Session, name: str) -> None:
 
 
 @task
+def examples(session: nox.Session) -> None:
+    """The Python blocks and distcore commands of the docs, on the real frameworks."""
+    install(session, *TEST_TOOLS)
+    pytest(session, "framework", "tests/docs", backends=BACKENDS)
+
+
+@task
 def core(session: nox.Session) -> None:
     """The core, with no plugin installed."""
     install(session, *TEST_TOOLS, projects=["."])
@@ -204,13 +211,6 @@ def reference(session: nox.Session) -> None:
     """Rewrite the parts of the docs that are generated from the code."""
     install(session, "pytest")
     session.run("python", "docs/generate.py")
-
-
-@task
-def examples(session: nox.Session) -> None:
-    """The Python blocks and distcore commands of the docs, on the real frameworks."""
-    install(session, *TEST_TOOLS)
-    pytest(session, "framework", "tests/docs", backends=BACKENDS)
 
 
 @task(default=False)
