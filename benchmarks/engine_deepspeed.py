@@ -8,13 +8,12 @@ from __future__ import annotations
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
+import in_turn
 from measure import DISTCORE, print_table
 
 LAYOUTS = {
@@ -73,16 +72,9 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
 
 
 def step_times(parallel: dict[str, Any]) -> list[float]:
-    steps, samples = [trainer(side, parallel) for side in ("engine", "direct")], ([], [])
-    for pair in range(PAIRS + 2):
-        losses = []
-        for side in (0, 1) if pair % 2 else (1, 0):
-            start = time.perf_counter()
-            losses.append(steps[side]())
-            samples[side].append(time.perf_counter() - start)
-        assert abs(losses[0] - losses[1]) < 1e-4, "the two sides do not train alike"
-    ratios = [ours / theirs for ours, theirs in zip(*samples, strict=True)]
-    return [statistics.median(each[2:]) for each in (*samples, ratios)]
+    times = in_turn.step_times({side: trainer(side, parallel) for side in ("direct", "engine")}, PAIRS)
+    (theirs, _), (ours, ratio) = times.values()
+    return [ours, theirs, ratio]
 
 
 def peak_memory(side: str, parallel: dict[str, Any]) -> float:
