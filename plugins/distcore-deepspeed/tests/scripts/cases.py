@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import model as toy
+import other_models
 import scenarios
 import torch
 import torch.distributed as dist
@@ -185,7 +186,7 @@ def timeouts():
 
 
 def find(name):
-    return globals().get(name) or getattr(scenarios, name)
+    return globals().get(name) or vars(scenarios).get(name) or vars(other_models)[name]
 
 
 def refusal(action, **keywords):

@@ -10,7 +10,6 @@ import habits
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 import distcore
 import distcore_deepspeed
@@ -242,35 +241,14 @@ def one_habit(config, habit):
 
 def empty_share(config):
     """An epoch's last batch is one sample, which leaves a rank with none and an expert unused."""
-    plain, (x, y) = (
-        Plain("momentum", None),
-        (torch.cat(each)[: ROWS + 1] for each in zip(batch(0), batch(1), strict=True)),
-    )
+    plain = Plain("momentum", None)
+    x, y = (torch.cat(each)[: ROWS + 1] for each in zip(batch(0), batch(1), strict=True))
     with engine_for(config, "momentum") as engine:
         for values in engine.batches(torch.utils.data.TensorDataset(x, y), epochs=2, shuffle=False):
             engine.step(*values)
         for rows in [slice(ROWS), slice(ROWS, None)] * 2:
             plain.step(x[rows], y[rows])
         return distance(engine, plain.model.state_dict())
-
-
-def edits_of_a_large_layer(config):
-    """Gives the edits that an update with no learning rate has undone. The layer fills several fingerprint rows."""
-    edits = {
-        "the last bit": lambda weight: weight[3, 5].copy_(weight[3, 5].nextafter(torch.tensor(9.0).to(weight))),
-        "two signs": lambda weight: weight[400, 1:4:2].neg_(),
-        "every sign": lambda weight: weight.neg_(),
-        "two rows swapped": lambda weight: weight.copy_(weight[[1, 0, *range(2, len(weight))]]),
-    }
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        model = nn.Sequential(nn.Linear(4, 511), nn.Linear(511, 511), nn.Linear(511, 2))
-        engine, undone = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters(), lr=0.0), loss_fn), []
-        for name, edit in edits.items():
-            edit(model[1].weight.data)
-            expected = model[1].weight.detach().clone()
-            engine.step(*(each.to(expected.dtype) for each in batch(0)))
-            undone += [] if torch.equal(model[1].weight, expected) else [name]
-    return undone
 
 
 def drawn(config, seed, without, path):
@@ -318,73 +296,6 @@ def expert_modules(config, warm_up=0):
         return distance(engine, plain.model.state_dict())
 
 
-def small_model(seed, inputs, outputs):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(inputs, WIDTH), nn.Tanh(), nn.Linear(WIDTH, outputs))
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
-
-
-def adversaries(config):
-    """The generator's backward pass runs through the critic, whose weights are clamped as in a WGAN."""
-
-    def critic_loss(critic, real, fake):
-        return critic(fake).mean() - critic(real).mean()
-
-    generator, critic = small_model(0, 4, 2), small_model(1, 2, 1)
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        critics = strategy.engine(small_model(1, 2, 1), sgd, critic_loss)
-        generators = strategy.engine(small_model(0, 4, 2), sgd, lambda model, z: -critics.model(model(z)).mean())
-        for noise, real in map(batch, range(4)):
-            critic.zero_grad()
-            critic_loss(critic, real, generator(noise).detach()).backward()
-            sgd(critic).step()
-            with torch.no_grad():
-                fake = generators.model(share(generators, noise))
-            critics.step(share(critics, real), fake)
-            for parameter in (*critic.parameters(), *critics.model.parameters()):
-                parameter.data.clamp_(-0.4, 0.4)
-            generator.zero_grad()
-            (-critic(generator(noise)).mean()).backward()
-            sgd(generator).step()
-            generators.step(share(generators, noise))
-        return max(distance(critics, critic.state_dict()), distance(generators, generator.state_dict()))
-
-
-def teacher_and_average(config, path):
-    """Two engines with no optimizer: a frozen teacher, and a moving average of the student."""
-
-    def distil(teacher):
-        return lambda model, x: functional.mse_loss(model(x), teacher(x).detach())
-
-    @torch.no_grad()
-    def follow_student(average, student):
-        for mean, parameter in zip(average.parameters(), student.parameters(), strict=True):
-            mean.lerp_(parameter, 0.3)
-
-    teacher, student, average = small_model(1, 4, 2), small_model(0, 4, 2), small_model(0, 4, 2)
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        teachers = strategy.engine(lambda: small_model(1, 4, 2).requires_grad_(False))
-        students = strategy.engine(lambda: small_model(0, 4, 2), sgd, distil(teachers.model))
-        averages = strategy.engine(lambda: small_model(0, 4, 2))
-        for x, _ in map(batch, range(4)):
-            student.zero_grad()
-            distil(teacher)(student, x).backward()
-            sgd(student).step()
-            follow_student(average, student)
-            students.step(share(students, x))
-            follow_student(averages.model, students.model)
-            (output,) = averages.predict([x])
-        averages.save(path)
-        teachers.load(path)
-        weight = teachers.model[0].weight
-        distances = [distance(students, student.state_dict()), (output - average(x)).abs().max().item()]
-        distances += [distance(each, average.state_dict()) for each in (averages, teachers)]
-        return {"distance": max(distances), "held": weight.numel()}
-
-
 def load_for_inference(config, path):
     with engine_for(config, "adamw") as trained, engine_for(config, None, seed=7) as engine:
         step(trained)
@@ -392,59 +303,6 @@ def load_for_inference(config, path):
         engine.load(path)
         losses = [each.evaluate([batch(5)]) for each in (trained, engine)]
         return max(distance(engine, trained.full_state()), abs(losses[0] - losses[1]))
-
-
-def batch_norm(config):
-    """A filler must not count as a pass, and evaluate() must agree with the exported model."""
-
-    def make():
-        torch.manual_seed(0)
-        layers = [each for _ in range(2) for each in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))]
-        return nn.Sequential(*layers)
-
-    def loss(model, x):
-        return (model(x).float() - 1).square().mean()
-
-    with distcore.get_strategy("deepspeed", {"batch": {"accumulation": 2}, **config}) as strategy:
-        engine, x = strategy.engine(make, sgd, loss), batch(0)[0].view(2, 4, 4)
-        engine.step(x + 5 * strategy.data_rank)
-        engine.step(x[:1] - strategy.data_rank)  # one real micro-batch, and a filler
-        live, state, exported = engine.evaluate([x]), engine.full_state(), make().eval()
-    if not state:
-        return None
-    exported.load_state_dict(state)
-    return [int(state[f"{index}.num_batches_tracked"]) for index in (1, 3)], live, loss(exported, x).item()
-
-
-class Recurrent(nn.Module):
-    """Under reentrant checkpointing, the shared layer's gradient arrives twice in one backward pass."""
-
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.first, self.shared, self.last = nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
-        self.gain, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.zeros(0))
-
-    def forward(self, x):
-        x = self.first(x)
-        for _ in range(2):
-            x = checkpoint(self.shared, x.tanh(), use_reentrant=True)
-        return self.last(x) * self.gain
-
-
-def recurrent(config, has_penalty=False):
-    def loss(model, x, y):
-        return loss_fn(model, x, y) + (0.1 * model.last.weight.square().sum() if has_penalty else 0)
-
-    plain = Recurrent()
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        engine = strategy.engine(Recurrent, sgd, loss)
-        for x, y in map(batch, range(3)):
-            engine.step(share(engine, x), share(engine, y))
-            plain.zero_grad()
-            loss(plain, x, y).backward()
-            sgd(plain).step()
-        return distance(engine, plain.state_dict())
 
 
 def unusual_optimizers(config, kind):
