@@ -40,9 +40,8 @@ class BecomeRank(BaseException):
 
 def spawn(command: Command, stdout: int, stderr: int, is_preloaded: bool) -> int:
     parent = os.getpid()
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, _HANDLED_SIGNALS
-    )  # or the launcher's handlers could swallow a signal to the child
+    # The launcher's handlers could otherwise swallow a signal to the child.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
     try:
         pid = os.fork()
     except OSError:

@@ -152,10 +152,8 @@ class Updater:
             return False
         if scheduler is not None and not isinstance(scheduler, LRScheduler):  # its step could not be undone
             return False
-        if scheduler is not None and any(
-            torch.is_tensor(group["lr"]) for group in groups
-        ):  # nor could a change in place
-            return False
+        if scheduler is not None and any(torch.is_tensor(group["lr"]) for group in groups):
+            return False  # a rate that the scheduler changes in place could not be restored
         if type(optimizer) is torch.optim.SGD:  # if it skips its first step, its momentum stays uninitialised
             own = filter(self._owners.is_own, updated) if self._owners else updated
             return not any(group["momentum"] for group in groups) or all(each in optimizer.state for each in own)
