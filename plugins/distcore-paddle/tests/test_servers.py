@@ -227,7 +227,7 @@ def test_a_host_may_hold_only_servers(examples, start, finish):
 def test_a_metric_has_one_value_and_evaluating_leaves_trainings_totals(launch, scripts):
     output = launch(1, {"strategy": "async"}, scripts / "auc.py").stdout
     result = json.loads(re.search(r"result (.*)", output)[1])
-    assert result["values"] == pytest.approx([result["by_counting_pairs"]] * 2, abs=0.01)
+    assert result["values"] == pytest.approx([result["by_counting_pairs"]] * 2, abs=1e-6)
     assert result["values"][0] == result["values"][1]
     assert result["samples_in_totals"] == 20 * 32
 

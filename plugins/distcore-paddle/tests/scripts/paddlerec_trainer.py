@@ -11,6 +11,7 @@ from paddle.distributed import fleet
 import distcore
 
 paddle.enable_static()
+paddle.seed(0)
 config = {"runner.sync_mode": sys.argv[1], "runner.geo_step": 4, "runner.use_gpu": 0, "yaml_path": "config.yaml"}
 fleet.init()
 ids, clicked = static.data("ids", [-1, 1], "int64"), static.data("clicked", [-1, 1], "float32")
