@@ -10,6 +10,8 @@ from distcore_deepspeed.internals.slices import Master
 
 #: The 64-bit words in a row of a fingerprint. It is a prime, so that no layer's shape lines up with it.
 _ROW = 8191
+#: A CPU prefetches from this many places at once, and takes twice as long to sum a column of more rows.
+_STREAMS = 32
 #: The elements that are compared at a time, which bounds the extra memory.
 _CHUNK = 2**24
 
@@ -53,5 +55,11 @@ def _fingerprint(weights: torch.Tensor) -> torch.Tensor:
     halves, row = weights.view(torch.int16), 4 * _ROW
     start = -halves.storage_offset() % 4  # a partition need not begin at a word of its buffer
     end = start + max(len(halves) - start, 0) // row * row
-    sums = [halves[start:end].view(torch.int64).view(-1, _ROW).sum(0).view(torch.int16)] if end > start else []
+    sums = [_column_sums(halves[start:end].view(torch.int64).view(-1, _ROW)).view(torch.int16)] if end > start else []
     return torch.cat([halves[:start], *sums, halves[end:]])
+
+
+def _column_sums(rows: torch.Tensor) -> torch.Tensor:
+    depth = len(rows) // _STREAMS
+    folded = rows[: _STREAMS * depth].view(_STREAMS, depth, _ROW).sum(0)
+    return folded.sum(0) + rows[_STREAMS * depth :].sum(0)

@@ -63,6 +63,7 @@ class ZeroGuard:
         self.state = OptimizerState(self.masters)
         self._edits = Edits([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
         driving.skip_non_finite_steps(engine)
+        driving.skip_scaling_by_one(engine)
         driving.copy_back_only_if(engine, self.state.is_stepped_whole)
         self._take_step = driving.replace_update(engine, self._step)
 

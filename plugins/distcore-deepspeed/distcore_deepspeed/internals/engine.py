@@ -126,6 +126,22 @@ def skip_non_finite_steps(engine: deepspeed.DeepSpeedEngine) -> None:
     """In bf16, stages 1 and 2 heed a norm that is not finite only if they also scan every gradient, which is slow."""
     if getattr(engine.optimizer, "check_grad_overflow", True) is False and engine.optimizer.compute_grad_norm:
         engine.optimizer.check_grad_overflow, engine.optimizer.check_overflow = True, _do_nothing
+        engine.optimizer.update_offload_overflow_tracker = _do_nothing  # the same scan, for offloaded gradients
+
+
+def skip_scaling_by_one(engine: deepspeed.DeepSpeedEngine) -> None:
+    """ZeRO multiplies every gradient by the clipping factor, even in a step where that is 1."""
+    optimizer = engine.optimizer
+    rescale = getattr(optimizer, "unscale_and_clip_grads", None)
+    if rescale is None or not engine.zero_optimization() or getattr(optimizer, "zenflow", False):
+        return
+
+    def rescale_if_needed(gradients: object, norm: torch.Tensor) -> None:
+        # DeepSpeed has read the norm already, so comparing it does not wait for the device.
+        if optimizer.loss_scale != 1 or (optimizer.clip_grad and norm + 1e-6 > optimizer.clip_grad):
+            rescale(gradients, norm)
+
+    optimizer.unscale_and_clip_grads = rescale_if_needed
 
 
 def copy_back_only_if(engine: deepspeed.DeepSpeedEngine, is_stepped_whole: Callable[[], bool]) -> None:

@@ -130,15 +130,16 @@ def recurrent(config, has_penalty=False):
 
 
 def edits_of_a_large_layer(config):
-    """Gives the edits that an update with no learning rate has undone. The layer fills several fingerprint rows."""
+    """Gives the edits that an update with no learning rate has undone. The layer fills over 32 fingerprint rows."""
     edits = {
         "the last bit": lambda weight: weight[3, 5].copy_(weight[3, 5].nextafter(torch.tensor(9.0).to(weight))),
         "two signs": lambda weight: weight[400, 1:4:2].neg_(),
         "every sign": lambda weight: weight.neg_(),
         "two rows swapped": lambda weight: weight.copy_(weight[[1, 0, *range(2, len(weight))]]),
     }
+    edits |= {f"row {row}": lambda weight, row=row: weight[row, 7].add_(1) for row in range(5, 1501, 100)}
     with distcore.get_strategy("deepspeed", config) as strategy:
-        model = nn.Sequential(nn.Linear(4, 511), nn.Linear(511, 511), nn.Linear(511, 2))
+        model = nn.Sequential(nn.Linear(4, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 2))
         engine, undone = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters(), lr=0.0), loss_fn), []
         for name, edit in edits.items():
             edit(model[1].weight.data)
