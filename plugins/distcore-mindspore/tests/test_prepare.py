@@ -30,6 +30,31 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_keeps_happening(mode)
         assert step.optimizer is optimizer
 
 
+@pytest.mark.parametrize("mode", ["graph", "pynative"])
+def test_without_clipping_one_element_that_is_not_finite_is_enough_to_skip_a_step(mode):
+    import mindspore
+    from mindspore import Parameter, Tensor, nn, ops
+
+    class Linear(nn.Cell):
+        """Its gradients are its inputs."""
+
+        def __init__(self):
+            super().__init__()
+            self.matrix, self.number = Parameter(ops.zeros((1, 2)), "matrix"), Parameter(Tensor(0.0), "number")
+
+        def construct(self, row):
+            return (self.matrix * row[:, :2]).sum() + self.number * row[0, 2]
+
+    with distcore.get_strategy("mindspore", {"mindspore.mode": mode}) as strategy:
+        network = Linear()
+        step, _ = strategy.prepare(network, nn.SGD(network.trainable_params(), 1.0))
+        for row in ([1, math.nan, 1], [1, -math.inf, 1], [math.inf, -math.inf, 1], [1, 1, math.inf]):
+            with pytest.warns(distcore.DistcoreWarning, match="was skipped"):
+                step(Tensor([row], mindspore.float32))
+        step(Tensor([[1, -4, 2]], mindspore.float32))
+        assert (network.matrix.tolist(), network.number.item()) == ([[-1, 4]], -2)
+
+
 def test_half_precision_weights_are_refused_in_fp32():
     import mindspore
     from mindspore import nn

@@ -76,7 +76,8 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         return isinstance(value, Tensor)
 
     def as_scalar(self, value: Tensor | float) -> Tensor:
-        scalar: Tensor = value.reshape(()) if isinstance(value, Tensor) else Tensor(value)
+        scalar = value if isinstance(value, Tensor) else Tensor(value)
+        scalar = scalar.reshape(()) if scalar.ndim else scalar  # each operator lengthens the backward pass
         return scalar if scalar.dtype in (mindspore.float32, mindspore.float64) else scalar.float()
 
     def detach(self, tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from mindspore import Parameter, Tensor, amp, nn, ops
 
 import distcore
 from distcore_mindspore.engine import precision
-from distcore_mindspore.engine.update import Gradients, apply_update, global_norm
+from distcore_mindspore.engine.update import Gradients, absolute_sum, apply_update, global_norm
 from distcore_mindspore.keywords import SHARDED, parallel_mode, passes_per_step
 
 
@@ -48,14 +48,14 @@ class ReplicatedStep(nn.TrainOneStepCell):
         self.passes, self.max_norm = passes_per_step(strategy.plan), strategy.plan.gradient_clipping
         self.differentiate = mindspore.value_and_grad(network, None, self.weights)
         self.map_pairs = ops.HyperMap()
-        self.grad_norm = Parameter(Tensor(0.0, mindspore.float32), "distcore_grad_norm", requires_grad=False)
+        self.gradient_size = Parameter(Tensor(0.0, mindspore.float32), "distcore_gradient_size", requires_grad=False)
         self._updates, self._steps = distcore.UpdateLog(strategy), 0
 
     def __call__(self, *inputs: object, **keywords: object) -> object:
         """Report a skipped update, which compiled code cannot do."""
         loss = super().__call__(*inputs, **keywords)
         self._steps += 1
-        self._updates.add(self._steps, float(self.grad_norm))
+        self._updates.add(self._steps, float(self.gradient_size))
         return loss
 
     def construct(self, *inputs: Tensor) -> Tensor:
@@ -63,9 +63,9 @@ class ReplicatedStep(nn.TrainOneStepCell):
         gradients = self.grad_reducer(gradients)
         if self.use_graceful_exit:
             gradients = self.graceful_exit.exit_by_request(gradients, self.init_param, self.exit_param)
-        norm = global_norm(gradients) / self.passes
-        ops.assign(self.grad_norm, norm)
-        apply_update(self.optimizer, gradients, 1 / self.passes, norm, self.max_norm)
+        size = absolute_sum(gradients) if self.max_norm is None else global_norm(gradients) / self.passes
+        ops.assign(self.gradient_size, size)
+        apply_update(self.optimizer, gradients, 1 / self.passes, size, self.max_norm)
         return loss
 
     def accumulate(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Gradients]:

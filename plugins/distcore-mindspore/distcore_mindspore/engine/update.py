@@ -15,8 +15,20 @@ Gradients = tuple[Tensor, ...]
 
 
 def global_norm(gradients: Gradients) -> Tensor:
-    norm: Tensor = ops.stack([ops.square(each.float()).sum() for each in gradients]).sum().sqrt()
+    norm: Tensor = ops.stack([_sum(ops.square(each.float())) for each in gradients]).sum().sqrt()
     return norm
+
+
+def absolute_sum(gradients: Gradients) -> Tensor:
+    """The size of the sum of all elements. It shows a NaN or an infinity as the norm does, in far less time."""
+    size: Tensor = ops.stack([_sum(each.float()) for each in gradients]).sum().abs()
+    return size
+
+
+def _sum(tensor: Tensor) -> Tensor:
+    """On a CPU, MindSpore sums the rows of a matrix many times faster than the whole of it."""
+    total: Tensor = (tensor.sum(-1) if tensor.ndim > 1 else tensor).sum()
+    return total
 
 
 def global_norm_as_float(gradients: Gradients) -> float:
@@ -29,7 +41,7 @@ def global_norm_as_float(gradients: Gradients) -> float:
 def apply_update(
     optimizer: nn.Cell, gradients: Gradients, scale: Tensor | float, norm: Tensor | float, max_norm: float | None
 ) -> None:
-    """Apply ``gradients`` times ``scale``. ``norm`` is the norm of that product."""
+    """Apply ``gradients`` times ``scale``. ``norm`` is that product's; without clipping, it need only be finite."""
     if norm < math.inf:
         if max_norm is not None:
             # The compiler gets the built-in max() of a tensor and a number wrong, with no error.
