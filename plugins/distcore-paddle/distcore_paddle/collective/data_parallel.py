@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
 import paddle
@@ -10,8 +11,11 @@ from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
-from distcore_paddle.collective.workarounds.tensors import gradient_of
+from distcore_paddle.collective.workarounds.tensors import gradient_of, make_gradient_contiguous
 from distcore_paddle.options import PaddlePlan
+
+#: A gradient of this many elements is summed in place. Copying it into a bucket would cost more than a collective.
+_LARGE = 2**18
 
 
 class DataParallelGroups:
@@ -45,6 +49,8 @@ class DataParallelGroups:
 
     def sum_gradients(self, owned: Sequence[tuple[Tensor, int]]) -> None:
         """Add up each parameter's gradient on the sharding rank that owns it, and free it on the others."""
+        for parameter, _ in owned if self._groups else ():
+            make_gradient_contiguous(parameter)
         if self._shards:
             for parameter, owner in owned:
                 paddle.distributed.reduce(gradient_of(parameter), self._shards.ranks[owner], group=self._shards)
@@ -52,7 +58,11 @@ class DataParallelGroups:
                     parameter.clear_gradient(False)
         if self._replicas:
             own = [parameter for parameter, owner in owned if owner == self.shard_rank]
-            fused_allreduce_gradients_with_group(own, self._replicas, scale=1.0)
+            small = [parameter for parameter in own if math.prod(parameter.shape) < _LARGE]
+            for parameter in own:
+                if math.prod(parameter.shape) >= _LARGE:
+                    paddle.distributed.all_reduce(gradient_of(parameter), group=self._replicas)
+            fused_allreduce_gradients_with_group(small, self._replicas, scale=1.0)
 
     def share_updates(self, owned: Sequence[tuple[Tensor, int]]) -> None:
         if self._shards:

@@ -51,6 +51,23 @@ def a_sparse_embedding(strategy):
         Script(Lookup)(strategy)
 
 
+class Wide(nn.Layer):
+    """Its matrix is large enough to be summed in place, and is used transposed; the other parameters share a bucket."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 512), nn.Linear(600, 2)
+        self.matrix = self.create_parameter([600, 512])
+
+    def forward(self, inputs):
+        return self.last((self.first(inputs).tanh() @ self.matrix.T).tanh())
+
+
+def a_large_gradient(strategy):
+    if strategy.plan.parallel.pipeline_stage == 1:
+        Script(Wide)(strategy)
+
+
 def the_optimizers_own_clipping(strategy):
     Script(make_optimizer=lambda model: sgd(model, grad_clip=nn.ClipGradByGlobalNorm(0.2)))(strategy)
 
@@ -273,6 +290,7 @@ def what_accelerators_use(strategy):
 
 CASES = (
     a_sparse_embedding,
+    a_large_gradient,
     the_optimizers_own_clipping,
     tied_stages,
     short_ranks_run_no_filler,

@@ -95,7 +95,7 @@ def wait_for_slow_ranks() -> None:
         if (waited := time.monotonic() - started) > seconds:
             message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
             raise distcore.LaunchError(f"{message}; see their output, or raise collective_timeout")
-        time.sleep(min(waited / 10, 0.1))
+        time.sleep(min(waited / 30, 0.1))
         arrivals = store.add(_ARRIVALS, 0)
 
 

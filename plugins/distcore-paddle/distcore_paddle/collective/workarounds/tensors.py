@@ -30,6 +30,11 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
+def make_gradient_contiguous(parameter: Tensor) -> None:
+    """A weight that is used transposed gets a transposed gradient, which the collectives refuse."""
+    gradient_of(parameter).contiguous()  # unlike torch's, it changes the tensor itself
+
+
 def squared_norm(gradient: Tensor) -> Tensor:
     if gradient.is_selected_rows():
         gradient = paddle.nn.clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
