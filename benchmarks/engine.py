@@ -23,7 +23,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from measure import print_table
+from measure import difference, print_table
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -127,8 +127,8 @@ def batch_for(strategy: TorchStrategy) -> torch.Tensor:
     return data.chunk(strategy.plan.parallel.data_parallel, dim=1)[strategy.data_rank]
 
 
-def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callable[[], float]) -> list[float]:
-    """Each side's median in seconds, and the median of their ratios."""
+def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callable[[], float]) -> list[str]:
+    """Each side's median, and their difference."""
     sides, batch, samples = [direct(layout, strategy), through_engine(layout, strategy)], batch_for(strategy), []
     for number in range(rounds + 2):
         seconds, losses = [0.0, 0.0], [0.0, 0.0]
@@ -138,9 +138,9 @@ def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callabl
             losses[side] = sides[side](*batch)
             seconds[side] = clock() - start
         assert number > 2 or abs(losses[0] / losses[1] - 1) < 1e-3, f"the two sides train differently: {losses}"
-        seconds = [strategy.all_reduce(each, "max") for each in seconds]
-        samples.append([*seconds, seconds[1] / seconds[0]])
-    return [statistics.median(column) for column in zip(*samples[2:], strict=True)]
+        samples.append([strategy.all_reduce(each, "max") for each in seconds])
+    theirs, ours = zip(*samples[2:], strict=True)
+    return [*(f"{statistics.median(side) * 1000:.0f} ms" for side in (theirs, ours)), difference(ours, theirs)]
 
 
 def peak_memory(layout: str, strategy: TorchStrategy, side: Callable[[str, TorchStrategy], Step]) -> float:
@@ -185,14 +185,13 @@ def on_ranks(measure: Callable[..., Any], layout: str, *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
     arguments = parser.parse_args()
     clock, rows = time.process_time if arguments.cpu_time else time.perf_counter, []
     for layout in LAYOUTS:
-        theirs, ours, ratio = on_ranks(step_times, layout, arguments.rounds, clock)
+        times = on_ranks(step_times, layout, arguments.rounds, clock)
         plain, engine = (on_ranks(peak_memory, layout, side) for side in (direct, through_engine))
-        times = [f"{theirs * 1000:.1f} ms", f"{ours * 1000:.1f} ms", f"{ratio - 1:+.1%}"]
         rows.append([layout, *times, f"{plain:.0f} MiB", f"{engine:.0f} MiB", f"{engine / plain - 1:+.1%}"])
     header = ["Step, torch", "Step, Engine", "Target: +2%", "Memory, torch", "Memory, Engine", "Target: +5%"]
     print_table(["Layout", *header], rows)

@@ -23,7 +23,7 @@ LAYOUTS = {
     "stage 3": {"zero_stage": 3},
     "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 100
+LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 200
 
 
 def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
@@ -71,10 +71,8 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
     return step
 
 
-def step_times(parallel: dict[str, Any]) -> list[float]:
-    times = in_turn.step_times({side: trainer(side, parallel) for side in ("direct", "engine")}, PAIRS)
-    (theirs, _), (ours, ratio) = times.values()
-    return [ours, theirs, ratio]
+def step_times(parallel: dict[str, Any]) -> in_turn.Times:
+    return in_turn.step_times({side: trainer(side, parallel) for side in ("direct", "engine")}, PAIRS)
 
 
 def peak_memory(side: str, parallel: dict[str, Any]) -> float:
@@ -86,22 +84,20 @@ def peak_memory(side: str, parallel: dict[str, Any]) -> float:
 
 def on_ranks(*task: str, **variables: str) -> list[Any]:
     command = [DISTCORE, "run", "-n", "2", "--preload", "deepspeed,torch._dynamo", __file__, *task]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=1200)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=1800)
     if done.returncode:
         sys.exit(done.stderr)
     return [json.loads(line.partition("result ")[2]) for line in done.stdout.splitlines() if "result " in line]
 
 
 def main() -> None:
-    times, rows = on_ranks("time")[0], []
+    in_turn.print_times(on_ranks("time")[0])
+    rows = []
     for name in LAYOUTS:
         # With a fixed threshold, freed tensors go back to the system, and the peak no longer depends on chance.
-        memory = [max(on_ranks(side, name, MALLOC_MMAP_THRESHOLD_="65536")) for side in ("engine", "direct")]
-        cells = [name]
-        for (ours, theirs, ratio), scale in ((times[name], 1000), ([*memory, memory[0] / memory[1]], 1)):
-            cells += [f"{ours * scale:.0f}", f"{theirs * scale:.0f}", f"{ratio - 1:+.1%}"]
-        rows.append(cells)
-    print_table(["layout", "Engine ms", "direct ms", "target +2%", "Engine MiB", "direct MiB", "target +5%"], rows)
+        theirs, ours = (max(on_ranks(side, name, MALLOC_MMAP_THRESHOLD_="65536")) for side in ("direct", "engine"))
+        rows.append([name, f"{theirs:.0f}", f"{ours:.0f}", f"{ours / theirs - 1:+.1%}"])
+    print_table(["layout", "direct MiB", "engine MiB", "target +5%"], rows)
 
 
 if __name__ == "__main__":

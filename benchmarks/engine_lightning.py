@@ -5,6 +5,7 @@ Both run in one pair of processes. Each ``fit()`` has a thread, and only one of 
 
 from __future__ import annotations
 
+import copy
 import itertools
 import queue
 import threading
@@ -13,13 +14,20 @@ from typing import Any
 import in_turn
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import distcore
 
-LAYERS, WIDTH, ROWS, ACCUMULATION, CLIPPING, ROUNDS = 6, 1024, 512, 2, 0.01, 100
+LAYERS, WIDTH, ROWS, ACCUMULATION, CLIPPING, ROUNDS = 6, 1024, 512, 2, 0.01, 150
+#: Without clipping, the check for gradients that are not finite has to measure their norm itself.
+CASES = {
+    "DDP": ("ddp", CLIPPING),
+    "DDP, unclipped": ("ddp", None),
+    "FSDP2": ("fsdp2", CLIPPING),
+    "ZeRO stage 2": ("deepspeed_stage_2", CLIPPING),
+}
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
@@ -57,6 +65,22 @@ class ShardedModel(Model):
             fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
 
+class DeepSpeedOnCpu(DeepSpeedStrategy):
+    """Lightning's own refuses a CPU. distcore's Trainer has already started DeepSpeed's runtime."""
+
+    root_device = torch.device("cpu", 0)
+
+    def setup_environment(self) -> None:
+        self.set_world_ranks()
+
+
+class ModelForDeepSpeed(Model):
+    """Lightning's own strategy divides the loss by the accumulation, and so does DeepSpeed."""
+
+    def training_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        return super().training_step(batch) * ACCUMULATION
+
+
 def start_fit(model: Model, **keywords: Any) -> in_turn.Step:
     trainer = pl.Trainer(**keywords, **QUIET, max_epochs=1)
     threading.Thread(target=trainer.fit, args=(model, itertools.repeat(model.batch)), daemon=True).start()
@@ -69,12 +93,16 @@ def start_fit(model: Model, **keywords: Any) -> in_turn.Step:
     return step
 
 
-def step_times(preset: str) -> in_turn.Times:
-    config = {"strategy": preset, "batch": {"accumulation": ACCUMULATION}, "gradient_clipping": CLIPPING}
+def step_times(preset: str, clipping: float | None) -> in_turn.Times:
+    config = {"strategy": preset, "batch": {"accumulation": ACCUMULATION}, "gradient_clipping": clipping}
     keywords = distcore.get_strategy("lightning", config).trainer_kwargs()
+    settings = copy.deepcopy(getattr(keywords["strategy"], "config", None))  # fit() adds keys that Lightning refuses
     ours = start_fit(Model(), **keywords)
     if preset == "ddp":
         theirs = start_fit(Model(), **keywords | {"strategy": DDPStrategy()})
+    elif preset.startswith("deepspeed"):
+        native = DeepSpeedOnCpu(config=settings)
+        theirs = start_fit(ModelForDeepSpeed(), **keywords | {"strategy": native})
     else:
         sharding = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         theirs = start_fit(ShardedModel(), **keywords | {"strategy": sharding})
@@ -82,4 +110,4 @@ def step_times(preset: str) -> in_turn.Times:
 
 
 if __name__ == "__main__":
-    in_turn.main(__file__, "pytorch_lightning", lambda: {"DDP": step_times("ddp"), "FSDP2": step_times("fsdp2")})
+    in_turn.main(__file__, "pytorch_lightning", lambda: {name: step_times(*case) for name, case in CASES.items()})

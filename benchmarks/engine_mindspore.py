@@ -1,22 +1,28 @@
-"""A step of MindSpore's Engine beside a hand-written one, in one process. An argument sets the number of rounds."""
+"""A step of the Engine and of ``prepare``'s cell, each beside plain MindSpore's, in one process.
 
-import itertools
+An argument sets the number of rounds.
+"""
+
 import sys
-import time
 from collections.abc import Callable
 
+import in_turn
 import mindspore
 import numpy
-from measure import medians, print_table
 from mindspore import Tensor, nn, ops
 
 import distcore
 
-WIDTH, LAYERS, BATCH, STEPS = 1024, 4, 512, 3
+WIDTH, LAYERS, BATCH = 1024, 4, 512
+
+
+def make_inputs() -> Tensor:
+    return Tensor(numpy.random.default_rng(0).normal(size=(BATCH, WIDTH)).astype(numpy.float32))
 
 
 def make_model() -> nn.Cell:
-    return nn.SequentialCell([nn.Dense(WIDTH, WIDTH, activation="relu") for _ in range(LAYERS)])
+    weights = numpy.random.default_rng(1).normal(0, WIDTH**-0.5, (LAYERS, WIDTH, WIDTH)).astype(numpy.float32)
+    return nn.SequentialCell([nn.Dense(WIDTH, WIDTH, Tensor(each), "zeros", activation="relu") for each in weights])
 
 
 def make_optimizer(model: nn.Cell) -> nn.Cell:
@@ -27,7 +33,7 @@ def loss_fn(model: nn.Cell, inputs: Tensor) -> Tensor:
     return ops.mse_loss(model(inputs), inputs)
 
 
-def hand_written(max_norm: float | None) -> Callable[[Tensor], float]:
+def hand_written(inputs: Tensor, max_norm: float | None) -> in_turn.Step:
     model = make_model().set_train()
     optimizer = make_optimizer(model)
 
@@ -36,37 +42,52 @@ def hand_written(max_norm: float | None) -> Callable[[Tensor], float]:
 
     differentiate = mindspore.value_and_grad(forward, None, optimizer.parameters)
 
-    def step(inputs: Tensor) -> float:
+    def step() -> float:
         loss, gradients = differentiate(inputs)
         optimizer(ops.clip_by_global_norm(gradients, max_norm) if max_norm else gradients)
+        optimizer.parameters[-1].data_ptr()  # waits for the update, which would otherwise run in the other side's time
         return float(loss)
 
     return step
 
 
-def timer(step: Callable[[Tensor], float]) -> Callable[[], list[float]]:
-    inputs = Tensor(numpy.random.default_rng(0).normal(size=(BATCH, WIDTH)).astype(numpy.float32))
+def through_cell(inputs: Tensor, make_cell: Callable[[nn.Cell, nn.Cell], nn.Cell]) -> in_turn.Step:
+    model = make_model()
+    optimizer = make_optimizer(model)
+    cell = make_cell(nn.WithLossCell(model, nn.MSELoss()), optimizer).set_train()
 
-    def run() -> list[float]:
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            step(inputs)
-        return [(time.perf_counter() - start) / STEPS]
+    def step() -> float:
+        loss = cell(inputs, inputs)
+        optimizer.parameters[-1].data_ptr()
+        return float(loss)
 
-    return run
+    return step
+
+
+def cell_times(mode: str, rounds: int) -> in_turn.Times:
+    with distcore.get_strategy("mindspore", {"mindspore.mode": mode}) as strategy:
+        inputs = make_inputs()
+        prepared = through_cell(inputs, lambda network, optimizer: strategy.prepare(network, optimizer)[0])
+        return in_turn.step_times(
+            {"MindSpore": through_cell(inputs, nn.TrainOneStepCell), "distcore": prepared}, rounds
+        )
+
+
+def engine_times(mode: str, max_norm: float | None, rounds: int) -> in_turn.Times:
+    with distcore.get_strategy("mindspore", {"mindspore.mode": mode, "gradient_clipping": max_norm}) as strategy:
+        inputs, engine = make_inputs(), strategy.engine(make_model, make_optimizer, loss_fn)
+        sides = {"MindSpore": hand_written(inputs, max_norm), "distcore": lambda: engine.step(inputs)}
+        return in_turn.step_times(sides, rounds)
 
 
 def main(rounds: int) -> None:
-    rows = []
-    for mode, max_norm in itertools.product(("pynative", "graph"), (None, 0.01)):
-        with distcore.get_strategy("mindspore", {"mindspore.mode": mode, "gradient_clipping": max_norm}) as strategy:
-            engine = strategy.engine(make_model, make_optimizer, loss_fn)
-            sides = {"plain": timer(hand_written(max_norm)), "engine": timer(engine.step)}
-            (plain,), (ours,) = medians(sides, rounds).values()
-        name = f"{mode}, clipped" if max_norm else mode
-        rows.append([name, f"{plain * 1e3:.1f} ms", f"{ours * 1e3:.1f} ms", f"{ours / plain - 1:+.1%}"])
-    print_table(["Mode", "Hand-written", "Engine", "Difference"], rows)
+    times = {}
+    for mode in ("pynative", "graph"):
+        times[f"Engine, {mode}"] = engine_times(mode, None, rounds)
+        times[f"Engine, {mode}, clipped"] = engine_times(mode, 0.01, rounds // 10)  # it is far beyond the noise
+        times[f"prepare, {mode}"] = cell_times(mode, rounds)
+    in_turn.print_times(times)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 15)
+    main(int(sys.argv[1]) if sys.argv[1:] else 300)

@@ -15,10 +15,11 @@ import distcore
 
 LAYOUTS = {
     "data parallel": {"batch.accumulation": 2},
+    "data parallel, unclipped": {"batch.accumulation": 2, "gradient_clipping": None},
     "sharding": {"batch.accumulation": 2, "parallel.zero_stage": 1},
     "pipeline": {"batch.accumulation": 1, "parallel.pipeline_stage": 2, "parallel.micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, CLIPPING, ROUNDS = 6, 1024, 512, 0.01, 30
+LAYERS, WIDTH, ROWS, CLIPPING, ROUNDS = 6, 1024, 512, 0.01, 120
 
 
 def make_model(is_pipeline: bool) -> nn.Layer:
@@ -34,12 +35,12 @@ def adam(model: nn.Layer, **options: Any) -> paddle.optimizer.Adam:
     return paddle.optimizer.Adam(1e-4, parameters=model.parameters(), **options)
 
 
-def on_fleet(model: nn.Layer, inputs: paddle.Tensor, targets: paddle.Tensor, micro_size: int) -> in_turn.Step:
-    optimizer = adam(model, grad_clip=nn.ClipGradByGlobalNorm(CLIPPING))
+def on_fleet(model: nn.Layer, inputs: paddle.Tensor, targets: paddle.Tensor, plan: distcore.Plan) -> in_turn.Step:
+    optimizer = adam(model, grad_clip=plan.gradient_clipping and nn.ClipGradByGlobalNorm(plan.gradient_clipping))
     wrapped, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
     if isinstance(model, fleet.meta_parallel.PipelineLayer):
         return lambda: wrapped.train_batch([inputs, targets], optimizer).item()
-    count = len(inputs) // micro_size
+    count = len(inputs) // plan.batch.micro_size
 
     def step() -> float:
         total = paddle.zeros([])
@@ -57,8 +58,8 @@ def on_fleet(model: nn.Layer, inputs: paddle.Tensor, targets: paddle.Tensor, mic
     return step
 
 
-def step_times(layout: dict[str, int]) -> in_turn.Times:
-    config = {**layout, "batch.global_size": ROWS, "gradient_clipping": CLIPPING}
+def step_times(layout: dict[str, int | None]) -> in_turn.Times:
+    config = {"batch.global_size": ROWS, "gradient_clipping": CLIPPING, **layout}
     with distcore.get_strategy("paddle", config) as strategy:
         plan = strategy.plan
         is_pipeline = plan.parallel.pipeline_stage > 1
@@ -67,7 +68,7 @@ def step_times(layout: dict[str, int]) -> in_turn.Times:
         engine = strategy.engine(make_model(is_pipeline), adam, lambda model, x, y: functional.mse_loss(model(x), y))
         prepared = strategy.prepare(model := make_model(is_pipeline), adam(model))
         sides = {
-            "fleet": on_fleet(make_model(is_pipeline), inputs, targets, plan.batch.micro_size),
+            "fleet": on_fleet(make_model(is_pipeline), inputs, targets, plan),
             "Engine": lambda: engine.step(inputs, targets),
             "train_step": lambda: strategy.train_step(*prepared, inputs, targets, functional.mse_loss),
         }

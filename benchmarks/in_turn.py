@@ -9,12 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
-from measure import DISTCORE, print_table
+from measure import DISTCORE, difference, print_table
 
 #: A function that takes one step and returns its loss.
 Step = Callable[[], float]
-#: For each side, the median seconds of a step, and the median ratio to the first side's step in the same round.
-Times = dict[str, tuple[float, float]]
+#: For each side, the median seconds of a step, and its difference from the first side's step in the same round.
+Times = dict[str, tuple[float, str]]
 _WARM_UP_ROUNDS = 4
 
 
@@ -29,8 +29,7 @@ def step_times(sides: Mapping[str, Step], rounds: int) -> Times:
             if number >= _WARM_UP_ROUNDS:
                 samples[name].append(time.perf_counter() - start)
         assert max(losses) - min(losses) < 1e-4, "the sides do not train alike"
-    ratios = {name: [a / b for a, b in zip(samples[name], samples[names[0]], strict=True)] for name in names}
-    return {name: (statistics.median(samples[name]), statistics.median(ratios[name])) for name in names}
+    return {name: (statistics.median(own), difference(own, samples[names[0]])) for name, own in samples.items()}
 
 
 def main(script: str, preload: str, measure: Callable[[], Mapping[str, Times]]) -> None:
@@ -39,15 +38,18 @@ def main(script: str, preload: str, measure: Callable[[], Mapping[str, Times]]) 
         print("result", json.dumps(measure()))
         return
     command = [DISTCORE, "run", "-n", "2", "--preload", preload, script, "rank"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=1800)
     if done.returncode:
         sys.exit(done.stderr)
-    layouts = json.loads(done.stdout.partition("result ")[2].splitlines()[0])
+    print_times(json.loads(done.stdout.partition("result ")[2].splitlines()[0]))
+
+
+def print_times(layouts: Mapping[str, Times]) -> None:
     baseline, *others = next(iter(layouts.values()))
     rows = [[layout, f"{times[baseline][0] * 1000:.0f}"] for layout, times in layouts.items()]
     header = ["layout", f"{baseline} ms"]
     for name in others:
         header += [f"{name} ms", "target +2%"]
         for row, times in zip(rows, layouts.values(), strict=True):
-            row += [f"{times[name][0] * 1000:.0f}", f"{times[name][1] - 1:+.1%}"]
+            row += [f"{times[name][0] * 1000:.0f}", times[name][1]]
     print_table(header, rows)

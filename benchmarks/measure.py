@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import statistics
@@ -29,6 +30,13 @@ def medians(cases: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> 
     """Run the cases in turn, so that a change in the machine's load hits them alike. The first round only warms up."""
     samples = [{name: case() for name, case in cases.items()} for _ in range(rounds + 1)][1:]
     return {name: [*map(statistics.median, zip(*(each[name] for each in samples), strict=True))] for name in cases}
+
+
+def difference(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """How much longer ours took in the median pair, and half of that median's 95% confidence interval."""
+    ratios = sorted(one / other for one, other in zip(ours, theirs, strict=True))
+    outside = max(round(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))) - 1, 0)  # by the sign test
+    return f"{statistics.median(ratios) - 1:+.1%} ± {(ratios[-1 - outside] - ratios[outside]) * 50:.1f}"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
