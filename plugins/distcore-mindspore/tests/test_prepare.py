@@ -30,8 +30,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_keeps_happening(mode)
         assert step.optimizer is optimizer
 
 
-@pytest.mark.parametrize("mode", ["graph", "pynative"])
-def test_without_clipping_one_element_that_is_not_finite_is_enough_to_skip_a_step(mode):
+@pytest.mark.parametrize(("mode", "is_jitted"), [("graph", False), ("pynative", False), ("pynative", True)])
+def test_without_clipping_one_element_that_is_not_finite_is_enough_to_skip_a_step(mode, is_jitted):
     import mindspore
     from mindspore import Parameter, Tensor, nn, ops
 
@@ -48,6 +48,8 @@ def test_without_clipping_one_element_that_is_not_finite_is_enough_to_skip_a_ste
     with distcore.get_strategy("mindspore", {"mindspore.mode": mode}) as strategy:
         network = Linear()
         step, _ = strategy.prepare(network, nn.SGD(network.trainable_params(), 1.0))
+        if is_jitted:
+            step.construct = mindspore.jit(step)
         for row in ([1, math.nan, 1], [1, -math.inf, 1], [math.inf, -math.inf, 1], [1, 1, math.inf]):
             with pytest.warns(distcore.DistcoreWarning, match="was skipped"):
                 step(Tensor([row], mindspore.float32))

@@ -14,8 +14,9 @@ from mindspore import Parameter, Tensor, amp, nn, ops
 
 import distcore
 from distcore_mindspore.engine import precision
-from distcore_mindspore.engine.update import Gradients, absolute_sum, apply_update, global_norm
+from distcore_mindspore.engine.update import Gradients, absolute_sum, apply_update, global_norm, global_norm_as_float
 from distcore_mindspore.keywords import SHARDED, parallel_mode, passes_per_step
+from distcore_mindspore.runtime import internals
 
 
 def build_step(strategy: distcore.Strategy, model: nn.Cell, optimizer: nn.Cell) -> nn.TrainOneStepCell:
@@ -49,11 +50,18 @@ class ReplicatedStep(nn.TrainOneStepCell):
         self.differentiate = mindspore.value_and_grad(network, None, self.weights)
         self.map_pairs = ops.HyperMap()
         self.gradient_size = Parameter(Tensor(0.0, mindspore.float32), "distcore_gradient_size", requires_grad=False)
+        #: Whether ``construct`` is running as ordinary Python, which can measure the gradients faster.
+        self.is_eager = False
         self._updates, self._steps = distcore.UpdateLog(strategy), 0
 
     def __call__(self, *inputs: object, **keywords: object) -> object:
         """Report a skipped update, which compiled code cannot do."""
-        loss = super().__call__(*inputs, **keywords)
+        is_pynative = mindspore.get_context("mode") == mindspore.PYNATIVE_MODE
+        self.is_eager = is_pynative and not internals.is_jitted(self.construct)
+        try:
+            loss = super().__call__(*inputs, **keywords)
+        finally:
+            self.is_eager = False
         self._steps += 1
         self._updates.add(self._steps, float(self.gradient_size))
         return loss
@@ -63,7 +71,11 @@ class ReplicatedStep(nn.TrainOneStepCell):
         gradients = self.grad_reducer(gradients)
         if self.use_graceful_exit:
             gradients = self.graceful_exit.exit_by_request(gradients, self.init_param, self.exit_param)
-        size = absolute_sum(gradients) if self.max_norm is None else global_norm(gradients) / self.passes
+        size: Tensor | float
+        if self.is_eager:
+            size = global_norm_as_float(gradients) / self.passes
+        else:
+            size = absolute_sum(gradients) if self.max_norm is None else global_norm(gradients) / self.passes
         ops.assign(self.gradient_size, size)
         apply_update(self.optimizer, gradients, 1 / self.passes, size, self.max_norm)
         return loss
