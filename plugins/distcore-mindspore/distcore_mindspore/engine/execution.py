@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import mindspore
 from mindspore import nn
 
-from distcore_mindspore.runtime import internals
+from distcore_mindspore.runtime import device, internals
 
 
 class Execution:
@@ -26,14 +26,14 @@ class Execution:
 
     def eager(self) -> AbstractContextManager[None]:
         """A context in which nothing is compiled unless it asks to be."""
-        return internals.pynative_mode() if _is_graph_mode() else nullcontext()
+        return internals.pynative_mode() if device.is_graph_mode() else nullcontext()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Like ``eager``, except that in graph mode a call of the model runs a compiled graph."""
         model = self._model
         attributes: dict[str, object] = model.__dict__
-        if self._compiled is None or not _is_graph_mode():
+        if self._compiled is None or not device.is_graph_mode():
             with self.eager():
                 yield
             return
@@ -53,7 +53,3 @@ class Execution:
         modes = bytes(bool(cell.training) for _, cell in self._model.cells_and_names())
         trainable = bytes(parameter.requires_grad for parameter in self._model.get_parameters())
         return hashlib.sha256(modes + trainable).hexdigest()[:16]
-
-
-def _is_graph_mode() -> bool:
-    return bool(mindspore.get_context("mode") == mindspore.GRAPH_MODE)

@@ -16,7 +16,7 @@ import distcore
 from distcore_mindspore.engine import precision
 from distcore_mindspore.engine.update import Gradients, absolute_sum, apply_update, global_norm, global_norm_as_float
 from distcore_mindspore.keywords import SHARDED, parallel_mode, passes_per_step
-from distcore_mindspore.runtime import internals
+from distcore_mindspore.runtime import device, internals
 
 
 def build_step(strategy: distcore.Strategy, model: nn.Cell, optimizer: nn.Cell) -> nn.TrainOneStepCell:
@@ -56,8 +56,7 @@ class ReplicatedStep(nn.TrainOneStepCell):
 
     def __call__(self, *inputs: object, **keywords: object) -> object:
         """Report a skipped update, which compiled code cannot do."""
-        is_pynative = mindspore.get_context("mode") == mindspore.PYNATIVE_MODE
-        self.is_eager = is_pynative and not internals.is_jitted(self.construct)
+        self.is_eager = not device.is_graph_mode() and not internals.is_jitted(self.construct)
         try:
             loss = super().__call__(*inputs, **keywords)
         finally:

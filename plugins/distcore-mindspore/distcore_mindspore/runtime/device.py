@@ -17,9 +17,13 @@ from distcore_mindspore.runtime import internals
 _MODES = {"graph": mindspore.GRAPH_MODE, "pynative": mindspore.PYNATIVE_MODE}
 
 
+def is_graph_mode() -> bool:
+    return bool(mindspore.get_context("mode") == mindspore.GRAPH_MODE)
+
+
 def limits(plan: distcore.Plan[MindSporeOptions]) -> Iterator[distcore.Finding]:
     """What prevents this process, with its device and mode, from running the plan."""
-    current = "graph" if mindspore.get_context("mode") == mindspore.GRAPH_MODE else "pynative"
+    current = "graph" if is_graph_mode() else "pynative"
     yield from runtime_limits(plan, _target(plan), plan.options.mode or current)
     if not numpy.__version__.startswith("1.") and internals.VERSION <= (2, 10):
         message = (
