@@ -71,7 +71,7 @@ class JobReference:
 class JobStatus:
     """How far a submitted job has got. It prints as its ``state``."""
 
-    #: ``unknown`` means that the cluster no longer knows the job, or cannot say.
+    #: ``unknown`` means that the cluster has forgotten the job, or cannot say.
     state: Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
     #: Set once the job has ended. It is 0 only for a job that succeeded.
     exit_code: int | None = None
