@@ -13,11 +13,13 @@ SAVED = {
     "tensor": {"model_parallel": 2},
     "pipeline": {"pipeline_stage": 2},
 }
+#: For each job that is killed while it saves: whether it waits for the save.
+KILLED = {"killed": True, "killed in the background": False}
 #: For each resumption: its ranks, the checkpoint of two ranks that it starts from, and its layout.
 RESUMED = {
     **{f"{name} again": (2, name, parallel) for name, parallel in SAVED.items()},
     **{f"{name} onto four": (4, name, parallel) for name, parallel in SAVED.items()},
-    "killed, onto four": (4, "killed", {"zero_stage": 3}),
+    **{f"{name}, onto four": (4, name, {"zero_stage": 3}) for name in KILLED},
     "pipeline onto fsdp x tensor": (4, "pipeline", {"zero_stage": 3, "model_parallel": 2}),
     "tensor onto fsdp x pipeline": (4, "tensor", {"zero_stage": 3, "pipeline_stage": 2}),
     "fsdp onto zero1 x tensor": (4, "fsdp", {"zero_stage": 1, "model_parallel": 2}),
@@ -39,11 +41,12 @@ def cases(launch, root):
 
     first = {name: ["save", name, parallel] for name, parallel in SAVED.items()}
     first |= {"own": ["own_state"], "refusals": ["refusals"], **resumptions(2)}
-    return {
-        **launch("resume.py", 2, root, json.dumps(first)),
-        **launch("resume.py", 2, root, json.dumps({"killed": ["die_while_saving"]}), flags=["--max-restarts", 5]),
-        **launch("resume.py", 4, root, json.dumps({**resumptions(4), "elsewhere": ["own_state_elsewhere"]})),
-    }
+    results = launch("resume.py", 2, root, json.dumps(first))
+    for name, wait in KILLED.items():
+        dying = {name: ["die_while_saving", name, wait]}
+        results |= launch("resume.py", 2, root, json.dumps(dying), flags=["--max-restarts", 5])
+    last = {**resumptions(4), "elsewhere": ["own_state_elsewhere"]}
+    return results | launch("resume.py", 4, root, json.dumps(last))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -58,10 +61,11 @@ def test_a_resumed_run_ends_with_the_uninterrupted_weights(cases, name):
         assert distance < 1e-6
 
 
-def test_a_kill_at_any_write_leaves_a_whole_checkpoint(cases, root):
+@pytest.mark.parametrize("name", KILLED)
+def test_a_kill_at_any_write_leaves_a_whole_checkpoint(cases, root, name):
     # Four kills come before the manifest is replaced, and the fifth while the old save is being removed.
-    assert (root / "attempts").read_text().split() == ["1"] * 5 + ["2"]
-    assert cases["killed"] == [3, 3], "what the earlier kills left has been removed"
+    assert (root / f"{name}.attempts").read_text().split() == ["1"] * 5 + ["2"]
+    assert cases[name] == [3, 3], "what the earlier kills left has been removed"
 
 
 def test_each_rank_gets_back_its_extra_its_random_state_and_the_loss_scale(cases):

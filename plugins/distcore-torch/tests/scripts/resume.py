@@ -114,20 +114,20 @@ def refusals():
         }
 
 
-def die_while_saving():
+def die_while_saving(folder, wait):
     """Each attempt resumes, trains a step, and is killed at a later one of the save's writes."""
     with toy.strategy_for({"zero_stage": 3}) as strategy:
         engine, attempt = prepared(strategy), strategy.environment.restart_count
-        extra = engine.load(ROOT / "killed", missing_ok=True)
+        extra = engine.load(ROOT / folder, missing_ok=True)
         assert engine.steps == (extra["position"][0] if extra else 0)
         if not extra:
             train(engine, 1)
-            engine.save(ROOT / "killed", extra={"position": torch.tensor([1, 0])})
+            engine.save(ROOT / folder, extra={"position": torch.tensor([1, 0])})
         if strategy.is_main:
-            with open(ROOT / "attempts", "a") as log:
+            with open(ROOT / f"{folder}.attempts", "a") as log:
                 print(engine.steps, file=log)
         if engine.steps == STOP:
-            return len(os.listdir(ROOT / "killed"))
+            return len(os.listdir(ROOT / folder))
         train(engine, STOP)
         moments = [("open", "rank-0.pt"), ("open", ".distcp"), ("os.rename", ".metadata.tmp")]
         event, name = [*moments, ("os.rename", "checkpoint.json"), ("shutil.rmtree", "save-1-")][attempt]
@@ -137,7 +137,7 @@ def die_while_saving():
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(kill)
-        engine.save(ROOT / "killed", extra={"position": torch.tensor([STOP, 0])})
+        engine.save(ROOT / folder, extra={"position": torch.tensor([STOP, 0])}, wait=wait)
 
 
 toy.report({name: partial(globals()[case], *rest) for name, (case, *rest) in json.loads(sys.argv[3]).items()})
