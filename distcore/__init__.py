@@ -17,7 +17,6 @@ from distcore.cluster.environment import (
     Variables,
 )
 from distcore.cluster.network import Route, free_port, route_to
-from distcore.cluster.rank import print_stack_on_request as _print_stack_on_request
 from distcore.config.batch import BatchConfig
 from distcore.config.job import Config, Resources
 from distcore.config.parallel import ParallelConfig
@@ -41,6 +40,7 @@ from distcore.interfaces.strategy import Process, Strategy
 from distcore.interfaces.target import Job, JobReference, JobStatus, Rendered, Target
 from distcore.plan.layout import Layout
 from distcore.plan.resolved import Plan
+from distcore.supervision.rank import print_stack_on_request as _print_stack_on_request
 
 if TYPE_CHECKING:
     from distcore._backend_types import get_strategy

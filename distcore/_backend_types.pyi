@@ -12,7 +12,7 @@ from distcore_deepspeed.strategy import DeepSpeedStrategy
 from distcore_lightning.strategy import LightningStrategy
 from distcore_mindspore.strategy import MindSporeStrategy
 from distcore_paddle.strategy import PaddleStrategy
-from distcore_torch.strategy import TorchStrategy
+from distcore_torch.torch_strategy import TorchStrategy
 
 _StrategyT = TypeVar("_StrategyT", bound=Strategy)
 

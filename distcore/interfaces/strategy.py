@@ -11,10 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from distcore.cluster import rank
 from distcore.cluster.environment import PRIORITY_LOCAL, ClusterEnvironment
-from distcore.cluster.progress import STOP_FILE
-from distcore.cluster.stop_signals import StopTrap
 from distcore.config.secret import masked
 from distcore.config.values import as_number
 from distcore.errors import ConfigError, LaunchError, PluginError
@@ -22,6 +19,9 @@ from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.first_party import first_party, install_command
 from distcore.interfaces.lifecycle import replace_environ, require_single_process_job, wrap_outermost_call
 from distcore.plan.resolved import Plan
+from distcore.supervision import rank
+from distcore.supervision.progress import STOP_FILE
+from distcore.supervision.stop_signals import StopTrap
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -311,7 +311,7 @@ class Strategy(ABC):
         rank.report_joined()
 
     def _prepare_for_stop_signals(self) -> None:
-        from distcore.cluster.loader_workers import protect_loader_workers
+        from distcore.supervision.loader_workers import protect_loader_workers
 
         if self.is_worker:
             protect_loader_workers()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from distcore.cluster.rank import DEFAULT_JOIN_TIMEOUT
 from distcore.config.values import as_number
+from distcore.supervision.rank import DEFAULT_JOIN_TIMEOUT
 
 
 def seconds(text: str | float) -> float:

@@ -10,8 +10,6 @@ import signal
 import socket
 from collections.abc import Iterator, Sequence
 
-from distcore.cluster.progress import EVENTS_FILE, STOP_FILE
-from distcore.cluster.stop_signals import STOP_SIGNALS
 from distcore.errors import DistcoreError
 from distcore.launch.health.history import History
 from distcore.launch.loop import Loop
@@ -22,6 +20,8 @@ from distcore.launch.process import tree
 from distcore.launch.process.sinks import Output
 from distcore.launch.process.spawn import RELAYED_SIGNALS, allow_open_files, preload
 from distcore.launch.supervisor import Supervisor
+from distcore.supervision.progress import EVENTS_FILE, STOP_FILE
+from distcore.supervision.stop_signals import STOP_SIGNALS
 
 #: Each process needs two streams and a log file. One more leaves room for files that are opened briefly.
 _FILES_PER_PROCESS = 4

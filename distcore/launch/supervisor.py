@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from distcore.cluster.progress import read_record
 from distcore.launch.failures import FailureLog
 from distcore.launch.health.history import Outcome
 from distcore.launch.loop import Loop
@@ -19,6 +18,7 @@ from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.peers import Peers
 from distcore.launch.process.children import Child, Children
 from distcore.launch.process.sinks import Output
+from distcore.supervision.progress import read_record
 
 if TYPE_CHECKING:
     from distcore.launch.health.watchdog import Watchdog
@@ -150,7 +150,7 @@ class Supervisor:
             self._loop.after("kill", self._settings.grace, self.kill)
 
     def on_event(self, event: str, name: str, sent_at: float, detail: str) -> None:
-        """Handle what one of this node's processes has sent with ``distcore.cluster.rank.notify``."""
+        """Handle what one of this node's processes has sent with ``distcore.supervision.rank.notify``."""
         child = self._children.named(name)
         if child is None or self._has_ended:
             return

@@ -10,15 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from distcore.cluster import rank
 from distcore.config.values import as_integer
 from distcore.errors import ConfigError, DistcoreError, LaunchError
 from distcore.findings import Finding
+from distcore.supervision import rank
 from distcore.training import randomness
+from distcore.training.backend import EngineHooks, Model, Optimizer, Tensor
 from distcore.training.checkpoint import loading
 from distcore.training.checkpoint.saving import Saver
 from distcore.training.data.reader import DataReader
-from distcore.training.hooks import EngineHooks, Model, Optimizer, Tensor
 from distcore.training.lockstep import borrow, in_lockstep
 from distcore.training.metrics import Metrics, StepTimer
 from distcore.training.micro_batches import MicroBatch, count_rows, split

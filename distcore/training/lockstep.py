@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from distcore.training.hooks import EngineHooks
+from distcore.training.backend import EngineHooks
 from distcore.training.micro_batches import MicroBatch
 
 T = TypeVar("T")

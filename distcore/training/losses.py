@@ -12,7 +12,7 @@ from distcore.errors import DistcoreError
 from distcore.training.micro_batches import MicroBatch
 
 if TYPE_CHECKING:
-    from distcore.training.hooks import EngineHooks
+    from distcore.training.backend import EngineHooks
 
 Tensor = TypeVar("Tensor")
 _ONCE = "in a pipeline, the loss function must call the model exactly once"

@@ -126,7 +126,7 @@ def test_a_rank_that_raises_and_then_enters_another_collective_shows_its_excepti
             try:
                 1 / (1 - rank), strategy.barrier()
             finally:
-                with distcore.cluster.rank.activity("saving"):
+                with distcore.supervision.rank.activity("saving"):
                     all_reduce()
     """
     summary = cli("run", "-n", 2, "--grace", 600, script(body), code=1).stderr

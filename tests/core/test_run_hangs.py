@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from distcore.cluster.progress import Phase
 from distcore.launch.health import diagnosis
 from distcore.launch.health.probe import RankReport, RankStatus
 from distcore.launch.health.stragglers import Stragglers
+from distcore.supervision.progress import Phase
 
 pytestmark = pytest.mark.usefixtures("toy")
 HOST = socket.gethostname()
@@ -81,7 +81,7 @@ def test_slow_work_is_no_hang(start, script, install, ready):
     pauses = {
         "first step": "step == 1 and time.sleep(4)",
         "one rank's activity": "with strategy.activity('uploading'): time.sleep(4 * (step == 3 and rank == 0))",
-        "the Engine's activity": "with distcore.cluster.rank.activity('saving'): time.sleep(4 * (step == 3) * rank)",
+        "the Engine's activity": "with distcore.supervision.rank.activity('saving'): time.sleep(4 * (step == 3) * rank)",
         "compiling": "step == 3 and rank and sys.modules['compiler_plugin'].compile_model()",
         "debugger": "step == 3 and rank == 0 and (ready(), breakpoint())",
     }
@@ -101,7 +101,7 @@ def test_slow_work_is_no_hang(start, script, install, ready):
 @pytest.mark.slow
 def test_a_rank_that_never_reaches_the_others_save_gets_no_extra_time(cli, script):
     body = LOOP.format(fault="time.sleep(600)").replace(
-        "strategy.barrier()", "with distcore.cluster.rank.activity('saving'): strategy.barrier()"
+        "strategy.barrier()", "with distcore.supervision.rank.activity('saving'): strategy.barrier()"
     )
     stderr = cli("run", "-n", 2, "--hang-timeout", 2, script(body), code=124).stderr
     assert re.search("no progress for . s after step 3: the other ranks wait for rank 1", stderr)

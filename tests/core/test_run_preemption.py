@@ -128,7 +128,7 @@ def test_a_loaders_workers_survive_a_scheduler_but_not_their_parent(start, scrip
 def test_term_still_ends_a_rank_that_never_polls(cli, script):
     body = """
         import distcore
-        distcore.cluster.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.1
+        distcore.supervision.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.1
         with distcore.get_strategy("toy"):
             signal.raise_signal(signal.SIGTERM)
             time.sleep(600)
@@ -139,7 +139,7 @@ def test_term_still_ends_a_rank_that_never_polls(cli, script):
 def test_a_strategy_that_is_not_polled_does_not_end_a_script_that_polls_another(cli, script):
     body = """
         import distcore
-        distcore.cluster.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.05
+        distcore.supervision.stop_signals._SECONDS_UNTIL_FIRST_POLL = 0.05
         distcore.get_strategy("toy").setup()
         with distcore.get_strategy("toy") as strategy:
             strategy.should_stop(), signal.raise_signal(signal.SIGTERM), time.sleep(0.3)

@@ -10,7 +10,7 @@ from distcore_deepspeed.strategy import DeepSpeedStrategy
 from distcore_lightning import LightningStrategy
 from distcore_mindspore import MindSporeStrategy
 from distcore_paddle import PaddleStrategy
-from distcore_torch.strategy import TorchStrategy
+from distcore_torch.torch_strategy import TorchStrategy
 
 
 def backends_by_name(name: str) -> None:

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from distcore.cluster.progress import Progress
 from distcore.launch.model import HANG_EXIT_CODE, Failure
+from distcore.supervision.progress import Progress
 
 #: A script that reports no progress is assumed to have made some if it ran for this long after ``setup()``.
 _MIN_USEFUL_RUN = 30.0

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from distcore.cluster.progress import DUMP_SIGNAL, REQUEST_STACK, Phase, is_collective, read_record
 from distcore.launch.loop import Loop
 from distcore.launch.process import tree
 from distcore.launch.process.children import Child, Children
+from distcore.supervision.progress import DUMP_SIGNAL, REQUEST_STACK, Phase, is_collective, read_record
 
 _ANSWER_TIMEOUT, _DUMP_TIMEOUT, _POLL_INTERVAL = 1.0, 0.4, 0.02
 _INNERMOST_FRAMES = _USER_FRAMES = 4

@@ -10,8 +10,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from distcore.cluster.progress import Phase
 from distcore.launch.health.probe import RankStatus
+from distcore.supervision.progress import Phase
 
 #: A window closes once every rank has this many new reports and samples, so that one long pause fills only one.
 _WINDOW_REPORTS, _WINDOW_SAMPLES = 4, 10

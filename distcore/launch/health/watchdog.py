@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from distcore.cluster.progress import Phase
 from distcore.launch.health import diagnosis
 from distcore.launch.health.probe import RankReport, RankStatus, StackProbe, read_statuses
 from distcore.launch.health.stragglers import Stragglers
@@ -14,6 +13,7 @@ from distcore.launch.model import HANG_EXIT_CODE, Failure, Settings
 from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.peers import Peers
 from distcore.launch.process.children import Children
+from distcore.supervision.progress import Phase
 
 _TICK = 0.5
 #: How many statuses a second the main node is sent, at most.

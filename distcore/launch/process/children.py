@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from distcore.cluster.progress import REQUEST_EXIT, RankFiles, read_record
 from distcore.errors import LaunchError
 from distcore.launch.loop import Loop
 from distcore.launch.model import Command, Settings
@@ -17,6 +16,7 @@ from distcore.launch.process import tree
 from distcore.launch.process.output import Stream
 from distcore.launch.process.sinks import Output
 from distcore.launch.process.spawn import spawn
+from distcore.supervision.progress import REQUEST_EXIT, RankFiles, read_record
 
 _LEFTOVER_GRACE = 0.3
 _TRACEBACK_LINES = 150

@@ -8,15 +8,15 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
-from distcore.cluster import rank
 from distcore.cluster.environment import RANK_VARIABLES, ClusterEnvironment
-from distcore.cluster.progress import EVENTS_FILE
 from distcore.errors import LaunchError
 from distcore.interfaces.strategy import Process, Strategy
 from distcore.launch.model import Command, Script, Settings
 from distcore.plan.resolved import Plan
 from distcore.resolve.detect import FORCE
 from distcore.resolve.read import JOB_CONFIG
+from distcore.supervision import rank
+from distcore.supervision.progress import EVENTS_FILE
 
 CONFIG_FILE = "config.json"
 

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from distcore._interrupt import restore_excepthook
-from distcore.cluster import rank
 from distcore.errors import LaunchError
 from distcore.interfaces.lifecycle import replace_environ
 from distcore.launch.model import Command, Script, Settings
 from distcore.launch.process import tree
+from distcore.supervision import rank
 
 #: The signals that the launcher handles, and so must reset in its children.
 RELAYED_SIGNALS = (

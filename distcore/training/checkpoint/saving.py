@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from distcore.cluster import rank
 from distcore.errors import DistcoreError, DistcoreWarning
+from distcore.supervision import rank
 from distcore.training.checkpoint import checksums
 from distcore.training.checkpoint.folder import WRITING, NewSave
 from distcore.training.together import Ranks, together

@@ -23,25 +23,25 @@ __all__ = [
 if TYPE_CHECKING:
     from distcore_torch.checkpoint.groups import match_by_members, reorder_scheduler_state
     from distcore_torch.engine.base import Engine, ModelSource
-    from distcore_torch.engine.compiling import compile_unit
-    from distcore_torch.engine.parts import Parts
     from distcore_torch.engine.torch_engine import TorchEngine
-    from distcore_torch.group import ProcessGroupStrategy
-    from distcore_torch.prepare import EngineStrategy
+    from distcore_torch.engine_strategy import EngineStrategy
+    from distcore_torch.layout.compiling import compile_unit
+    from distcore_torch.layout.parts import Parts
     from distcore_torch.stored import StoredTensor
-    from distcore_torch.strategy import TorchStrategy
+    from distcore_torch.strategy.group import ProcessGroupStrategy
+    from distcore_torch.torch_strategy import TorchStrategy
 else:
     __getattr__ = distcore.lazy_exports(
         __name__,
         Engine="engine.base",
-        EngineStrategy="prepare",
+        EngineStrategy="engine_strategy",
         ModelSource="engine.base",
-        Parts="engine.parts",
-        ProcessGroupStrategy="group",
+        Parts="layout.parts",
+        ProcessGroupStrategy="strategy.group",
         StoredTensor="stored",
         TorchEngine="engine.torch_engine",
-        TorchStrategy="strategy",
-        compile_unit="engine.compiling",
+        TorchStrategy="torch_strategy",
+        compile_unit="layout.compiling",
         match_by_members="checkpoint.groups",
         reorder_scheduler_state="checkpoint.groups",
     )
@@ -49,7 +49,7 @@ else:
 
 @distcore.hookimpl
 def distcore_strategies() -> list[type[distcore.Strategy]]:
-    from distcore_torch.strategy import TorchStrategy
+    from distcore_torch.torch_strategy import TorchStrategy
 
     return [TorchStrategy]
 
@@ -81,7 +81,7 @@ def warn_of_ignored_settings(
 def distcore_before_fork() -> list[distcore.Finding]:
     if "torch" not in sys.modules:
         return []
-    from distcore_torch.fork import obstacles
+    from distcore_torch.strategy.fork import obstacles
 
     return list(obstacles())
 
@@ -89,6 +89,6 @@ def distcore_before_fork() -> list[distcore.Finding]:
 @distcore.hookimpl
 def distcore_after_fork() -> None:
     if "torch" in sys.modules:
-        from distcore_torch.fork import reset_after_fork
+        from distcore_torch.strategy.fork import reset_after_fork
 
         reset_after_fork()

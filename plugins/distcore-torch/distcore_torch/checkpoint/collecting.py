@@ -12,7 +12,7 @@ import torch.distributed as dist
 from distcore_torch.dtensors import Region, local, region_of
 
 if TYPE_CHECKING:
-    from distcore_torch.group import ProcessGroupStrategy
+    from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: Takes a name in the model's state, and returns the whole tensor on the CPU.
 Fetch = Callable[[str], torch.Tensor]

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 import distcore
-from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.strategy.group import ProcessGroupStrategy
 
 T = TypeVar("T")
 

@@ -15,13 +15,14 @@ from torch import nn
 
 import distcore
 from distcore_torch.checkpoint import export
-from distcore_torch.engine import compiling, loaders, precision, randomness, weights
-from distcore_torch.engine.buffers import preserved_buffers
-from distcore_torch.engine.fillers import Fillers, zero_loss
+from distcore_torch.data import loaders, randomness
 from distcore_torch.engine.padding import PaddingCheck
-from distcore_torch.engine.parts import Parts, refuse
 from distcore_torch.engine.released import ReleasedHooks
-from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.guards.buffers import preserved_buffers
+from distcore_torch.guards.fillers import Fillers, zero_loss
+from distcore_torch.layout import compiling, precision, weights
+from distcore_torch.layout.parts import Parts, refuse
+from distcore_torch.strategy.group import ProcessGroupStrategy
 
 ModelSource = nn.Module | Callable[[], nn.Module]
 #: Takes the sharded model, and returns an optimizer or ``(optimizer, scheduler)``.

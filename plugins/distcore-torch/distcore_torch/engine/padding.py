@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 import distcore
-from distcore_torch.engine import internals
+from distcore_torch import internals
 
 #: Reading labels takes time, and waits for the device if they are there, so only the first micro-batches are read.
 _MICRO_BATCHES_TO_READ = 16

@@ -13,21 +13,21 @@ import torch
 
 import distcore
 from distcore import MicroBatch
-from distcore_torch.engine import gradients
 from distcore_torch.engine.base import Engine, ModelSource
-from distcore_torch.engine.ddp import Replicated
-from distcore_torch.engine.fillers import zero_loss
-from distcore_torch.engine.placement import Placement
 from distcore_torch.engine.readback import LossSums
-from distcore_torch.engine.unsplit import UnsplitParameters
 from distcore_torch.engine.update import PendingNorm, Updater
-from distcore_torch.engine.usage import GradientLog
+from distcore_torch.guards import gradients
+from distcore_torch.guards.ddp import Replicated
+from distcore_torch.guards.fillers import zero_loss
+from distcore_torch.guards.unsplit import UnsplitParameters
+from distcore_torch.guards.usage import GradientLog
 from distcore_torch.huggingface.models import find_transformer
+from distcore_torch.layout.placement import Placement
 
 if TYPE_CHECKING:
     from distcore_torch.checkpoint.writing import BackgroundWriter
-    from distcore_torch.engine.fsdp import FullySharded
-    from distcore_torch.engine.pipeline import Pipeline
+    from distcore_torch.guards.fsdp import FullySharded
+    from distcore_torch.layout.pipeline import Pipeline
 
 
 class TorchEngine(Engine):
@@ -56,14 +56,14 @@ class TorchEngine(Engine):
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
         self._averaged_by_ddp: set[int] = set()
         if placement.is_fsdp:
-            from distcore_torch.engine.fsdp import FullySharded
+            from distcore_torch.guards.fsdp import FullySharded
 
             self._fsdp = FullySharded(placement, self._log, self.autocast, self.tensors_in)
             self.communicates_in_forward = True
         if plan.parallel.model_parallel > 1:
             self._unsplit = UnsplitParameters(placement)
         if plan.parallel.pipeline_stage > 1:
-            from distcore_torch.engine.pipeline import Pipeline
+            from distcore_torch.layout.pipeline import Pipeline
 
             self._pipeline = Pipeline(self, placement)
         if not placement.is_split and plan.world_size > 1 and any(self._trainable):

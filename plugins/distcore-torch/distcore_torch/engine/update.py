@@ -16,13 +16,14 @@ from torch.optim.lr_scheduler import LRScheduler
 import distcore
 from distcore_torch.checkpoint.groups import settings
 from distcore_torch.dtensors import is_dtensor, local
-from distcore_torch.engine import gradients, precision
-from distcore_torch.engine.parts import refuse
 from distcore_torch.engine.readback import Readback
 from distcore_torch.engine.zero1 import Owners
+from distcore_torch.guards import gradients
+from distcore_torch.layout import precision
+from distcore_torch.layout.parts import refuse
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.placement import Placement
+    from distcore_torch.layout.placement import Placement
 
 
 class PendingNorm:

@@ -17,7 +17,7 @@ from torch import nn
 import distcore
 from distcore_torch.engine.base import MakeOptimizer, ModelSource
 from distcore_torch.engine.torch_engine import TorchEngine
-from distcore_torch.prepare import EngineStrategy
+from distcore_torch.engine_strategy import EngineStrategy
 from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
@@ -187,7 +187,7 @@ def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.N
 
 @functools.cache
 def _connect_stages(neighbours: internals.NeighbouringStages) -> None:
-    from distcore_torch.engine.pipeline import Pipeline
+    from distcore_torch.layout.pipeline import Pipeline
 
     exchange_shapes = Pipeline._exchange_shapes
 

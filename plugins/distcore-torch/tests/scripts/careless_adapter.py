@@ -4,7 +4,7 @@ import dataclasses
 import runpy
 from pathlib import Path
 
-from distcore_torch.strategy import TorchStrategy
+from distcore_torch.torch_strategy import TorchStrategy
 
 globals().update(runpy.run_path(str(Path(__file__).with_name("suite_adapter.py"))))
 careful_engine = TorchStrategy.engine

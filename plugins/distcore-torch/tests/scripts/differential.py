@@ -65,7 +65,7 @@ def wrong_loss_scale():
 
 
 def no_gradient_average():
-    return mock.patch("distcore_torch.engine.ddp.Replicated.averaging", lambda ddp, is_last: ddp.forward.no_sync())
+    return mock.patch("distcore_torch.guards.ddp.Replicated.averaging", lambda ddp, is_last: ddp.forward.no_sync())
 
 
 @contextmanager

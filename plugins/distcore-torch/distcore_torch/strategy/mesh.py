@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 import distcore
-from distcore_torch import shared_groups
-from distcore_torch.group_internals import set_timeout
+from distcore_torch.strategy import shared_groups
+from distcore_torch.strategy.internals import set_timeout
 
 
 class Mesh(DeviceMesh):

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import distcore
 from distcore import Finding
-from distcore_torch.prepare import EngineStrategy
+from distcore_torch.engine_strategy import EngineStrategy
 
 if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
-    from distcore_torch.mesh import Mesh
     from distcore_torch.options import TorchOptions
+    from distcore_torch.strategy.mesh import Mesh
 
 
 class TorchStrategy(EngineStrategy):
@@ -68,7 +68,7 @@ class TorchStrategy(EngineStrategy):
     def build_native(self) -> Mesh:
         if not self.is_set_up:
             raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
-        from distcore_torch.mesh import Mesh
+        from distcore_torch.strategy.mesh import Mesh
 
         return Mesh.shared(self.device.type, self.plan)
 

@@ -21,10 +21,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from distcore import MicroBatch
-from distcore_torch.engine.buffers import preserved_buffers
+from distcore_torch.guards.buffers import preserved_buffers
 
 if TYPE_CHECKING:
-    from distcore_torch.group import ProcessGroupStrategy
+    from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: The models that the function may call, under numbers that are the same on every rank.
 Models = Mapping[int, nn.Module]

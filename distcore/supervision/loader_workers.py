@@ -16,7 +16,7 @@ import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
-from distcore.cluster.stop_signals import STOP_SIGNALS
+from distcore.supervision.stop_signals import STOP_SIGNALS
 
 #: The name of the function that a loader's worker runs contains one of these, in every framework that we know.
 _WORKER_FUNCTION_NAMES = ("worker_loop", "data_worker")

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import distcore
-from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.strategy.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
     from distcore_torch.engine.base import Engine, MakeOptimizer, ModelSource
-    from distcore_torch.engine.parts import Classes, Layers
+    from distcore_torch.layout.parts import Classes, Layers
 
 
 class EngineStrategy(ProcessGroupStrategy):
@@ -70,7 +70,7 @@ class EngineStrategy(ProcessGroupStrategy):
         ]
         if refusals:
             raise distcore.ConfigError(refusals)
-        from distcore_torch.engine.parts import Parts
+        from distcore_torch.layout.parts import Parts
 
         with self.importing_framework():
             parts = Parts(units=units, recompute=recompute, tensor_plan=tensor_plan, stages=stages)

@@ -12,13 +12,13 @@ import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from distcore import MicroBatch
-from distcore_torch.engine.buffers import preserved_buffers
-from distcore_torch.engine.fillers import zero_loss
+from distcore_torch.guards.buffers import preserved_buffers
+from distcore_torch.guards.fillers import zero_loss
 from distcore_torch.huggingface.stages import ModelStage
 
 if TYPE_CHECKING:
     from distcore_torch.engine.base import Engine
-    from distcore_torch.engine.placement import Placement
+    from distcore_torch.layout.placement import Placement
 
 #: A schedule holds buffers for activations. Four are enough for training, evaluation, and a short batch of each.
 _KEPT_SCHEDULES = 4

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import distcore
-from distcore_torch.engine.resumable_loader import ResumableLoader
+from distcore_torch.data.resumable_loader import ResumableLoader
 
 
 def indexed_loader(

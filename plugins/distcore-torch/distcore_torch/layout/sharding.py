@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 import distcore
+from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.engine import internals, precision
-from distcore_torch.engine.parts import refuse
+from distcore_torch.layout import precision
+from distcore_torch.layout.parts import refuse
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

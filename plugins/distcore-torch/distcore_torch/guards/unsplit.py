@@ -16,10 +16,10 @@ import torch.distributed as dist
 
 import distcore
 from distcore_torch.dtensors import is_dtensor, local
-from distcore_torch.engine import gradients
+from distcore_torch.guards import gradients
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.placement import Placement
+    from distcore_torch.layout.placement import Placement
 
 
 class UnsplitParameters:

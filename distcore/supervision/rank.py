@@ -16,8 +16,8 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from distcore.cluster.monitor import Backend
-    from distcore.cluster.reporter import Reporter
+    from distcore.supervision.monitor import Backend
+    from distcore.supervision.reporter import Reporter
 
 #: The launcher's named pipe, and its name for this process.
 EVENTS = "DISTCORE_EVENTS"
@@ -51,7 +51,7 @@ def reporter() -> Reporter | None:
     """This process's reporter, which is started on first use."""
     global _reporter
     if _reporter is None and not _is_forked_helper and PROCESS in os.environ and (directory := launcher_directory()):
-        from distcore.cluster.reporter import Reporter
+        from distcore.supervision.reporter import Reporter
 
         with contextlib.suppress(OSError):
             _reporter = Reporter(directory, os.environ[PROCESS], notify)

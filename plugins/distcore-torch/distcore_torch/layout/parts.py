@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distcore
-from distcore_torch.engine import compiling, internals
-from distcore_torch.engine.buffers import preserved_buffers
+from distcore_torch import internals
+from distcore_torch.guards.buffers import preserved_buffers
+from distcore_torch.layout import compiling
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle

@@ -13,11 +13,12 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import distcore
-from distcore_torch.engine import call_order, internals
+from distcore_torch import internals
+from distcore_torch.guards import call_order
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.placement import Placement
-    from distcore_torch.engine.usage import GradientLog
+    from distcore_torch.guards.usage import GradientLog
+    from distcore_torch.layout.placement import Placement
 
 
 class FullySharded:

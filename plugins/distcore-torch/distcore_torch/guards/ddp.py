@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import nn
 
-from distcore_torch.engine.usage import GradientLog, thawed
+from distcore_torch.guards.usage import GradientLog, thawed
 
 
 class _CallsLossFunction(nn.Module):

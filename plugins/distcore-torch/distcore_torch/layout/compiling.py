@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from distcore_torch.engine import internals
+from distcore_torch import internals
 
 
 def compile_forward(module: nn.Module, compiler: internals.Compiler) -> None:

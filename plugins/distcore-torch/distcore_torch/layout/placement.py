@@ -13,20 +13,21 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
-from distcore_torch import shared_groups
+from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.engine import compiling, randomness, sharding, weights
-from distcore_torch.engine.parts import Parts, Stage, balance
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
-from distcore_torch.mesh import Mesh
+from distcore_torch.layout import compiling, sharding, weights
+from distcore_torch.layout.parts import Parts, Stage, balance
 from distcore_torch.options import TorchOptions
+from distcore_torch.strategy import shared_groups
+from distcore_torch.strategy.mesh import Mesh
 
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
     from distcore_torch.engine.base import ModelSource
-    from distcore_torch.group import ProcessGroupStrategy
+    from distcore_torch.strategy.group import ProcessGroupStrategy
 
 State = dict[str, Any]
 

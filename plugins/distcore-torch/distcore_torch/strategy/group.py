@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.utils.data import Dataset, DistributedSampler
 
-    from distcore_torch.group_internals import FlightRecorder
+    from distcore_torch.strategy.internals import FlightRecorder
 
 T = TypeVar("T")
 #: The first version in which ``torch.accelerator.current_accelerator`` can tell whether a device is present.
@@ -95,8 +95,8 @@ class ProcessGroupStrategy(distcore.Strategy):
         _require_supported(torch.__version__)
         import torch.distributed as dist
 
-        from distcore_torch.group_internals import FlightRecorder
-        from distcore_torch.store import wait_for_all_ranks
+        from distcore_torch.strategy.internals import FlightRecorder
+        from distcore_torch.strategy.store import wait_for_all_ranks
 
         environment, device = self.environment, self.device
         if environment.world_size > 1:
@@ -131,7 +131,7 @@ class ProcessGroupStrategy(distcore.Strategy):
     def _destroy_group(self, has_failed: bool) -> None:
         import torch.distributed as dist
 
-        from distcore_torch import shared_groups
+        from distcore_torch.strategy import shared_groups
 
         atexit.unregister(self._destroy_group_at_exit)
         # After a failure the other ranks may be inside a collective, which destroying the groups would wait for.
@@ -168,7 +168,7 @@ class ProcessGroupStrategy(distcore.Strategy):
         if not dist.is_initialized():
             raise distcore.LaunchError("a collective was called outside the job; call it inside `with strategy:`")
         if self._cpu_group is None and "gloo" not in dist.get_backend():
-            from distcore_torch import shared_groups
+            from distcore_torch.strategy import shared_groups
 
             make = functools.partial(dist.new_group, backend="gloo", timeout=self.group_timeout)
             self._cpu_group = shared_groups.get(("cpu", self.group_timeout), make)

@@ -20,12 +20,12 @@ from collections.abc import Collection, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
-from distcore.cluster import progress
-from distcore.cluster.progress import PROGRESS, SAMPLES, RankFiles
-from distcore.cluster.stop_signals import only_distcore_handles
+from distcore.supervision import progress
+from distcore.supervision.progress import PROGRESS, SAMPLES, RankFiles
+from distcore.supervision.stop_signals import only_distcore_handles
 
 if TYPE_CHECKING:
-    from distcore.cluster.rank import Event
+    from distcore.supervision.rank import Event
 
 _SAMPLE_INTERVAL = 0.1
 #: The largest share of a core, and so of the GIL, that sampling may use.

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
+from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
-from distcore_torch.engine import randomness
-from distcore_torch.engine.parts import refuse
-from distcore_torch.group import ProcessGroupStrategy
+from distcore_torch.layout.parts import refuse
 from distcore_torch.stored import DeferredReads, StoredTensor
+from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: Parameters' values by name. Every rank has those that are still in files, and only the main rank has the others.
 Values = dict[str, torch.Tensor | StoredTensor]

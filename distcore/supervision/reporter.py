@@ -9,8 +9,8 @@ import sys
 import time
 from collections.abc import Iterator
 
-from distcore.cluster.monitor import Backend, Monitor, Notify
-from distcore.cluster.progress import PROGRESS, Phase, RankFiles
+from distcore.supervision.monitor import Backend, Monitor, Notify
+from distcore.supervision.progress import PROGRESS, Phase, RankFiles
 
 
 class Reporter:

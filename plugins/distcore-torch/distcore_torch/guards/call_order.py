@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.distributed.fsdp import FSDPModule
 
-    from distcore_torch.group import ProcessGroupStrategy
+    from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: Small enough that the sum of the ranks' squared checksums is exact in float64.
 CHECKSUM_MODULUS = 65521

@@ -1,0 +1,1 @@
+"""What keeps the ranks in agreement, for the Engine, Lightning and DeepSpeed alike."""

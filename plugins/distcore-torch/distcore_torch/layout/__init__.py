@@ -1,0 +1,1 @@
+"""Placing a model on the ranks: sharding, splitting, pipelines and compiling."""

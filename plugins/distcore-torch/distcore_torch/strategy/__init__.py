@@ -1,0 +1,1 @@
+"""The process group, the store and the mesh."""
