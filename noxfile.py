@@ -218,7 +218,8 @@ def demo(session: nox.Session) -> None:
     """Train a digit classifier with Lightning on two processes."""
     projects = [".", "plugins/distcore-torch", "plugins/distcore-lightning"]
     install(session, "-r", "examples/lightning/requirements.txt", projects=projects)
-    config, script = "examples/lightning/digits.yaml", "examples/lightning/digits.py"
+    config = "examples/lightning/digits.yaml"
+    script = "examples/lightning/digits.py"
     session.run("distcore", "run", "-c", config, *session.posargs, script)
 
 

@@ -34,7 +34,8 @@ def seconds(action):
 
 def extra_memory(action):
     """The most that the process's resident size grows during ``action``."""
-    process, is_done = psutil.Process(), threading.Event()
+    process = psutil.Process()
+    is_done = threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch():

@@ -35,7 +35,11 @@ from torch.nn.functional import mse_loss
 import distcore
 from distcore_torch import TorchStrategy
 
-RANKS, WIDTH, BLOCKS, ROWS, CLIP = 2, 384, 4, 512, 0.1
+RANKS = 2
+WIDTH = 384
+BLOCKS = 4
+ROWS = 512
+CLIP = 0.1
 LAYOUTS = {
     "DDP": {},
     "ZeRO-1": {"zero_stage": 1},
@@ -49,7 +53,8 @@ Step = Callable[[torch.Tensor, torch.Tensor], float]
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.down(self.up(x).relu())
@@ -73,7 +78,8 @@ def through_engine(layout: str, strategy: TorchStrategy) -> Step:
 def direct(layout: str, strategy: TorchStrategy) -> Step:
     if layout == "Pipeline":
         return direct_pipeline()
-    model, mesh = build(), init_device_mesh("cpu", (RANKS,))
+    model = build()
+    mesh = init_device_mesh("cpu", (RANKS,))
     if layout == "FSDP2":
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
@@ -103,7 +109,8 @@ def direct(layout: str, strategy: TorchStrategy) -> Step:
 
 
 def direct_pipeline() -> Step:
-    rank, size = dist.get_rank(), BLOCKS // RANKS
+    rank = dist.get_rank()
+    size = BLOCKS // RANKS
     model = build()[rank * size : (rank + 1) * size]
     schedule = Schedule1F1B(PipelineStage(model, rank, RANKS, torch.device("cpu")), 2, mse_loss)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -129,9 +136,12 @@ def batch_for(strategy: TorchStrategy) -> torch.Tensor:
 
 def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callable[[], float]) -> list[str]:
     """Each side's median, and their difference."""
-    sides, batch, samples = [direct(layout, strategy), through_engine(layout, strategy)], batch_for(strategy), []
+    sides = [direct(layout, strategy), through_engine(layout, strategy)]
+    batch = batch_for(strategy)
+    samples = []
     for number in range(rounds + 2):
-        seconds, losses = [0.0, 0.0], [0.0, 0.0]
+        seconds = [0.0, 0.0]
+        losses = [0.0, 0.0]
         for side in (0, 1) if number % 2 else (1, 0):
             dist.barrier()
             start = clock()
@@ -149,7 +159,9 @@ def peak_memory(layout: str, strategy: TorchStrategy, side: Callable[[str, Torch
 
     strategy.describe()  # it imports pydantic, whose 9 MiB do not grow with the model
     ctypes.CDLL(None).mallopt(-3, 1 << 16)  # a fixed mmap threshold, so that a freed tensor leaves the resident set
-    start, step, batch = mebibytes("VmRSS"), side(layout, strategy), batch_for(strategy)
+    start = mebibytes("VmRSS")
+    step = side(layout, strategy)
+    batch = batch_for(strategy)
     for _ in range(3):
         step(*batch)
     return strategy.all_reduce(mebibytes("VmHWM") - start, "max")
@@ -157,7 +169,8 @@ def peak_memory(layout: str, strategy: TorchStrategy, side: Callable[[str, Torch
 
 def on_ranks(measure: Callable[..., Any], layout: str, *arguments: Any) -> Any:
     """Rank 0's result. The ranks are forked, so that torch is imported once for the whole benchmark."""
-    context, port = multiprocessing.get_context("fork"), distcore.free_port()
+    context = multiprocessing.get_context("fork")
+    port = distcore.free_port()
     results = context.SimpleQueue()
     config = {
         "parallel": LAYOUTS[layout],
@@ -188,7 +201,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
     arguments = parser.parse_args()
-    clock, rows = time.process_time if arguments.cpu_time else time.perf_counter, []
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    rows = []
     for layout in LAYOUTS:
         times = on_ranks(step_times, layout, arguments.rounds, clock)
         plain, engine = (on_ranks(peak_memory, layout, side) for side in (direct, through_engine))

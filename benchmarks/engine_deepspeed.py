@@ -23,7 +23,10 @@ LAYOUTS = {
     "stage 3": {"zero_stage": 3},
     "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, PAIRS = 6, 1024, 512, 200
+LAYERS = 6
+WIDTH = 1024
+ROWS = 512
+PAIRS = 200
 
 
 def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:

@@ -187,13 +187,16 @@ def warmed_up(make_step: Callable[[], Step]) -> tuple[Step, float, float]:
 def measure(name: str, blocks: int) -> None:
     if not HAS_GPU:
         torch.set_num_threads(1)
-    case, batch = CASES[name], make_batch(CASES[name])
+    case = CASES[name]
+    batch = make_batch(CASES[name])
     config = {"strategy": "fsdp2" if case.is_sharded else "ddp", "precision": "bf16", "gradient_clipping": 1.0}
     sides = {"Hand-written": by_hand, "Engine": with_engine}
     if HAS_GPU or not case.is_sharded:  # Accelerate shards only on an accelerator
         sides["Accelerate"] = with_accelerate
     with distcore.get_strategy("torch", {**config, "torch": {"compile": case.compiles_blocks}}) as strategy:
-        steps, losses, peaks = {}, {}, {}
+        steps = {}
+        losses = {}
+        peaks = {}
         for side, make in sides.items():
             steps[side], losses[side], peaks[side] = warmed_up(lambda make=make: make(case, batch, strategy))
             if case.ranks > 1:

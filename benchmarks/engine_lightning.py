@@ -20,7 +20,12 @@ from torch.distributed.fsdp import fully_shard
 
 import distcore
 
-LAYERS, WIDTH, ROWS, ACCUMULATION, CLIPPING, ROUNDS = 6, 1024, 512, 2, 0.01, 150
+LAYERS = 6
+WIDTH = 1024
+ROWS = 512
+ACCUMULATION = 2
+CLIPPING = 0.01
+ROUNDS = 150
 #: Without clipping, the check for gradients that are not finite has to measure their norm itself.
 CASES = {
     "DDP": ("ddp", CLIPPING),

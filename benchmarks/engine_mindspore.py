@@ -13,7 +13,9 @@ from mindspore import Tensor, nn, ops
 
 import distcore
 
-WIDTH, LAYERS, BATCH = 1024, 4, 512
+WIDTH = 1024
+LAYERS = 4
+BATCH = 512
 
 
 def make_inputs() -> Tensor:
@@ -75,7 +77,8 @@ def cell_times(mode: str, rounds: int) -> in_turn.Times:
 
 def engine_times(mode: str, max_norm: float | None, rounds: int) -> in_turn.Times:
     with distcore.get_strategy("mindspore", {"mindspore.mode": mode, "gradient_clipping": max_norm}) as strategy:
-        inputs, engine = make_inputs(), strategy.engine(make_model, make_optimizer, loss_fn)
+        inputs = make_inputs()
+        engine = strategy.engine(make_model, make_optimizer, loss_fn)
         sides = {"MindSpore": hand_written(inputs, max_norm), "distcore": lambda: engine.step(inputs)}
         return in_turn.step_times(sides, rounds)
 

@@ -19,7 +19,11 @@ LAYOUTS = {
     "sharding": {"batch.accumulation": 2, "parallel.zero_stage": 1},
     "pipeline": {"batch.accumulation": 1, "parallel.pipeline_stage": 2, "parallel.micro_batch_num": 4},
 }
-LAYERS, WIDTH, ROWS, CLIPPING, ROUNDS = 6, 1024, 512, 0.01, 120
+LAYERS = 6
+WIDTH = 1024
+ROWS = 512
+CLIPPING = 0.01
+ROUNDS = 120
 
 
 def make_model(is_pipeline: bool) -> nn.Layer:
@@ -37,7 +41,8 @@ def adam(model: nn.Layer, **options: Any) -> paddle.optimizer.Adam:
 
 def on_fleet(model: nn.Layer, inputs: paddle.Tensor, targets: paddle.Tensor, plan: distcore.Plan) -> in_turn.Step:
     optimizer = adam(model, grad_clip=plan.gradient_clipping and nn.ClipGradByGlobalNorm(plan.gradient_clipping))
-    wrapped, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+    wrapped = fleet.distributed_model(model)
+    optimizer = fleet.distributed_optimizer(optimizer)
     if isinstance(model, fleet.meta_parallel.PipelineLayer):
         return lambda: wrapped.train_batch([inputs, targets], optimizer).item()
     count = len(inputs) // plan.batch.micro_size

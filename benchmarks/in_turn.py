@@ -22,7 +22,8 @@ def step_times(sides: Mapping[str, Step], rounds: int) -> Times:
     names = list(sides)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for number in range(_WARM_UP_ROUNDS + rounds):
-        first, losses = number % len(names), []
+        first = number % len(names)
+        losses = []
         for name in names[first:] + names[:first]:
             start = time.perf_counter()
             losses.append(sides[name]())

@@ -20,7 +20,8 @@ def timed(command: Sequence[str]) -> tuple[float, float]:
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    seconds, process.returncode = time.perf_counter() - start, status
+    seconds = time.perf_counter() - start
+    process.returncode = status
     if status:
         sys.exit(f"failed: {' '.join(command)[:200]}")
     return seconds, usage.ru_maxrss / 1024

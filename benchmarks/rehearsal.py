@@ -22,7 +22,8 @@ def command(case):
 
 
 def accuracy():
-    rows, errors = [], []
+    rows = []
+    errors = []
     for case in MEASURED:
         peak = json.loads(subprocess.check_output(command(case), timeout=1800))["peak_bytes"] / 2**30
         errors.append(abs(peak / case["allocated_gib"] - 1))

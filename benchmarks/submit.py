@@ -17,7 +17,8 @@ import distcore
 
 RIG = Path(__file__).resolve().parents[1] / "plugins/distcore-slurm/tests/rig.sh"
 CONFIG = {"backend": "torch", "resources": {"nodes": 2, "procs_per_node": 2}, "slurm": {"options": {"hold": True}}}
-JOBS, FILES = 100, 300
+JOBS = 100
+FILES = 300
 
 
 def sbatch(number: int) -> None:

@@ -19,7 +19,8 @@ def hide_url_passwords(text: str) -> str:
     """``text`` with the password of each URL masked. One that only names a variable stays."""
 
     def hide(match: re.Match[str]) -> str:
-        before, password = match[1] or match[3], match[2] or match[4]
+        before = match[1] or match[3]
+        password = match[2] or match[4]
         return match[0] if _VARIABLE.fullmatch(password) else before + MASK
 
     return _URL_PASSWORD.sub(hide, text) if "://" in text else text

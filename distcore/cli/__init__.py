@@ -58,7 +58,8 @@ def program() -> None:
         if getattr(sys, name) is None:  # it was closed, so the next file to be opened would get its descriptor
             os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
             setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
-    pid, thresholds = os.getpid(), gc.get_threshold()
+    pid = os.getpid()
+    thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
     os.register_at_fork(after_in_child=lambda: gc.set_threshold(*thresholds))
     try:

@@ -77,7 +77,9 @@ def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: 
         result = examine([] if file is None else [file], config_from_flags(flags))
     except ConfigError as error:
         return _Result(file, None, None, None, error.findings, ok=False)
-    backend, plan, native = result.backend, result.plan, None
+    backend = result.backend
+    plan = result.plan
+    native = None
     if backend and plan and not errors_in(result.findings):
         with result.guarding(f"the backend {backend.name!r}"):
             native = backend(plan, Local.detect({})).describe()
@@ -99,7 +101,8 @@ def _report(results: list[_Result]) -> None:
         echo("".join(f"\n{line}" for line in picture(plan)) + "\n")
     findings = [finding for result in results for finding in result.findings]
     print_findings(findings, err=False)
-    errors, failed = len(errors_in(findings)), sum(not result.ok for result in results)
+    errors = len(errors_in(findings))
+    failed = sum(not result.ok for result in results)
     files = f"{len(results) - failed} of {len(results)} files passed, " if len(results) > 1 else ""
     word = click.style("failed" if failed else "ok", fg="red" if failed else "green", bold=True)
     echo(f"{word}: {files}{errors} error(s), {len(findings) - errors} warning(s)")
@@ -117,7 +120,8 @@ def _summary_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     def listed(values: dict[str, object]) -> str:
         return ", ".join(f"{name} {'unknown' if value is None else value}" for name, value in values.items())
 
-    resources, parallel = plan.resources, plan.parallel
+    resources = plan.resources
+    parallel = plan.parallel
     source = "the smallest that fits" if plan.world_source == "smallest" else f"from the {plan.world_source}"
     chosen = {name: value for name, value in parallel._values().items() if value != parallel._keys[name].default}
     yield "backend", (plan.backend or "none named") + (f" ({plan.strategy})" if plan.strategy else "")

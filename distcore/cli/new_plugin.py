@@ -27,7 +27,8 @@ def command(name: str, kind: str) -> None:
         raise click.BadParameter("use lower-case letters, digits and dashes, starting with a letter", param_hint="NAME")
     if name in {*first_party(), *Config._keys, *(cls.name for cls in get_registry().classes("environments"))}:
         raise PluginError(f"the name {name!r} is taken; choose another")
-    root, identifier = Path(f"distcore-{name}"), name.replace("-", "_")
+    root = Path(f"distcore-{name}")
+    identifier = name.replace("-", "_")
     if root.exists():
         raise PluginError(f"{root} exists already; remove it, or choose another name")
     major, minor = map(int, VERSION.split(".")[:2])

@@ -13,11 +13,13 @@ def _abbreviated_range(count: int, first: int, last: int) -> list[int | None]:
 
 
 def picture(plan: Plan) -> Iterator[str]:
-    layout, procs = plan.layout, plan.resources.procs_per_node or plan.world_size
+    layout = plan.layout
+    procs = plan.resources.procs_per_node or plan.world_size
     axes = [axis for axis in layout.axes if layout.size(axis) > 1]
     if not {"replicate", "shard"} <= set(axes):
         axes = ["data" if axis in ("replicate", "shard") else axis for axis in axes]
-    nodes, width = plan.world_size // procs, max(len(str(plan.world_size - 1)), 3)
+    nodes = plan.world_size // procs
+    width = max(len(str(plan.world_size - 1)), 3)
     margin = len(f"node {nodes - 1}")
     for node in _abbreviated_range(nodes, 2, 1) if axes else ():
         if node is None:

@@ -52,7 +52,8 @@ def command(
 ) -> None:
     """Run an Engine script's first steps at full scale with no device, and show each rank's peak memory."""
     job = Job([script, *arguments], files, config_from_flags(flags))
-    outcome, suggestions = None, []
+    outcome = None
+    suggestions = []
     try:
         if devices := devices_wanted(flags):
             message = f"-n {devices} counts this machine's devices, but a rehearsal is for another machine"

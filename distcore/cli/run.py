@@ -61,7 +61,8 @@ def command(**flags: Any) -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a request for stacks must not kill a node that waits for others
     early_stop = EarlyStop(flags["grace"])
     early_stop.trap(signal.SIGUSR1)
-    plugins, script = get_registry(), script_from(flags)
+    plugins = get_registry()
+    script = script_from(flags)
     _require_present(script)
     environment = _detect_environment(plugins, flags["standalone"])
     node_range = flags["nodes"] if ":" in (flags["nodes"] or "") else None
@@ -90,7 +91,8 @@ def command(**flags: Any) -> None:
     if needs_torchrun or (environment.elastic and not flags["standalone"]):
         # The ranks check the rest, once they know the world size.
         print_findings(source.located([*prepared.findings, *script_findings(_plan_under_torchrun(plugins, prepared))]))
-        nodes, wanted = flags["nodes"] or config.resources.nodes, devices_wanted(flags)
+        nodes = flags["nodes"] or config.resources.nodes
+        wanted = devices_wanted(flags)
         arguments = torchrun_arguments(flags, nodes, wanted or config.resources.procs_per_node)
         sys.exit(run_with_torchrun(config, arguments, script, _settings(flags, config, plugins), early_stop))
     given = PlacementFlags(**{name: flags[name] for name in PlacementFlags._fields})

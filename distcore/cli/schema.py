@@ -17,7 +17,8 @@ from distcore.interfaces.registry import get_registry
 @json_flag
 def command(as_json: bool) -> None:
     """Print the JSON Schema of a config, with the installed plugins' sections, for editors."""
-    registry, schema = get_registry(), _describe(Config())
+    registry = get_registry()
+    schema = _describe(Config())
     definitions: dict[str, Any] = {}
     properties = schema["properties"]
     properties["parallel"]["properties"]["optimizer_shard"] = {"type": "boolean", "description": "true: zero_stage 1."}

@@ -31,7 +31,8 @@ def _read(path: str) -> str:
 
 def count_amd_gpus(root: str | os.PathLike[str]) -> int:
     """The GPUs in the compute driver's topology whose device file exists. /dev/dri also has other vendors' cards."""
-    count, topology = 0, os.path.join(root, "sys/class/kfd/kfd/topology/nodes")
+    count = 0
+    topology = os.path.join(root, "sys/class/kfd/kfd/topology/nodes")
     for node in os.listdir(topology) if os.path.isdir(topology) else ():
         with contextlib.suppress(OSError):  # a cgroup denies access to other jobs' devices
             minor = re.search(r"^drm_render_minor (\d+)$", _read(f"{topology}/{node}/properties"), re.MULTILINE)

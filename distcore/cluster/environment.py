@@ -106,7 +106,8 @@ class ClusterEnvironment:
             ("local_rank", "local_world_size"),
             ("node_rank", "num_nodes"),
         ):
-            position, size = getattr(self, index), getattr(self, count)
+            position = getattr(self, index)
+            size = getattr(self, count)
             if position is not None and size is not None and not 0 <= position < size:
                 raise DetectionError(
                     f"{self._with_source(index)} must be from 0 to one less than {self._with_source(count)}"
@@ -173,7 +174,8 @@ class Variables:
 
     def complete(self, *names: str) -> bool:
         """Whether all of ``names`` are set. It warns if only some are."""
-        present, missing = [name for name in names if name in self], [name for name in names if name not in self]
+        present = [name for name in names if name in self]
+        missing = [name for name in names if name not in self]
         if present and missing:
             message = f"ignoring {', '.join(present)} without {', '.join(missing)}; set all of them, or none"
             warnings.warn(message, DistcoreWarning, stacklevel=2)

@@ -41,7 +41,8 @@ def route_to(host: str) -> Route:
         family, _, _, _, destination = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(destination)
-            peer, address = str(destination[0]), probe.getsockname()[0]
+            peer = str(destination[0])
+            address = probe.getsockname()[0]
     except (OSError, UnicodeError) as error:
         raise LaunchError(f"cannot reach {host!r}: {error}; give an address that every node can reach") from None
     interfaces = dict(_interfaces())

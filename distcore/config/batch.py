@@ -29,7 +29,9 @@ def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | Non
 
 def solve_batch(batch: BatchConfig, micro_batch_num: int, data_parallel: int) -> tuple[BatchConfig, list[Finding]]:
     """Fill in the missing term. If several are missing, accumulation is 1."""
-    total, micro, accumulation = batch.global_size, batch.micro_size, batch.accumulation
+    total = batch.global_size
+    micro = batch.micro_size
+    accumulation = batch.accumulation
     if not (total and micro):
         accumulation = accumulation or 1
     step = (micro or 1) * micro_batch_num * (accumulation or 1) * data_parallel
@@ -44,7 +46,8 @@ def solve_batch(batch: BatchConfig, micro_batch_num: int, data_parallel: int) ->
         }
         return batch, [_mismatch(total, terms)]
     else:
-        micro, accumulation = micro or total // step, accumulation or total // step
+        micro = micro or total // step
+        accumulation = accumulation or total // step
     return BatchConfig._parse({"global_size": total, "micro_size": micro, "accumulation": accumulation})
 
 

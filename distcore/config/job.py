@@ -106,20 +106,21 @@ class Config(Section):
 
 
 def _parse_variables(values: Mapping[str, object]) -> tuple[dict[str, str], list[Finding]]:
-    variables, findings = {}, []
+    variables = {}
+    findings = []
     for name, value in values.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             name = re.sub(r"(?s)([:=]).+", r"\1...", name)  # NAME=VALUE in place of NAME: VALUE
-            problem, hint = "not a variable's name", "use letters, digits and underscores"
+            problem = "not a variable's name"
+            hint = "use letters, digits and underscores"
         elif value is None:
             continue
         elif name in _SET_BY_LAUNCHERS:
-            problem, hint = "the launcher sets this variable", "use resources, or --main-address and --main-port"
+            problem = "the launcher sets this variable"
+            hint = "use resources, or --main-address and --main-port"
         elif not isinstance(value, str | int | float) or re.search("[\0\ud800-\udfff]", str(value)):
-            problem, hint = (
-                "expected text or a number",
-                'quote the value; "" is an empty one, and null unsets it',
-            )
+            problem = "expected text or a number"
+            hint = 'quote the value; "" is an empty one, and null unsets it'
         else:
             variables[name] = str(value).lower() if isinstance(value, bool) else str(value)
             continue

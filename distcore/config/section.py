@@ -59,7 +59,8 @@ class Section:
     @classmethod
     def _parse(cls: type[S], values: Mapping[str, object]) -> tuple[S, list[Finding]]:
         """Return a section of the valid keys, with aliases resolved, and a finding for each invalid key."""
-        section, findings = cls.__new__(cls), []
+        section = cls.__new__(cls)
+        findings = []
         object.__setattr__(section, "_given", {})
         for name, value in values.items():
             findings += section._set_key(str(name), value)

@@ -33,7 +33,8 @@ class LazyOptions:
     """The descriptor behind ``lazy_options``."""
 
     def __init__(self, module: str, name: str) -> None:
-        self._module, self._name = module, name
+        self._module = module
+        self._name = name
 
     def __get__(self, instance: object, owner: type) -> object:
         return getattr(importlib.import_module(self._module), self._name)

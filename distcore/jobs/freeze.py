@@ -62,7 +62,8 @@ def freeze(
     if script is not None and not os.path.exists(script):
         message = f"there is no script {script!r}"
         raise ConfigError(Finding.error("missing-script", "", message, "check the path, or use -m for a module"))
-    here, home = Path.cwd(), project_folder(script)
+    here = Path.cwd()
+    home = project_folder(script)
     root = repository_of(home) or (here if home.is_relative_to(here) else home)
     entry = None if script is None else _relative(os.path.realpath(script), root)
     try:

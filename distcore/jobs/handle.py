@@ -28,7 +28,9 @@ class SubmittedJob:
     """A job that a cluster has accepted. ``distcore.submit`` and ``distcore.find_job`` return one."""
 
     def __init__(self, path: Path, record: records.Record, target: Target | None = None) -> None:
-        self._path, self._record, self._known_target = path, record, target
+        self._path = path
+        self._record = record
+        self._known_target = target
         self._reference = JobReference(id=record.id, details=record.details)
 
     @property
@@ -79,11 +81,13 @@ class SubmittedJob:
             if timeout is not None:
                 raise SubmitError(f"the target {self._record.target!r} has no status to poll, so it takes no timeout")
             return self._follow()
-        pause, started = 0.25, time.monotonic()
+        pause = 0.25
+        started = time.monotonic()
         last_answer = started
         while True:
             try:
-                status, last_answer = self.status(), time.monotonic()
+                status = self.status()
+                last_answer = time.monotonic()
             except SubmitError as error:
                 if time.monotonic() - last_answer > _OUTAGE_SECONDS or last_answer == started:
                     raise SubmitError(f"lost track of job {self.id}, which may still run: {error}") from None
@@ -104,7 +108,8 @@ class SubmittedJob:
     def _target(self) -> Target:
         if self._known_target is None:
             target_class = find_target(self._record.target)
-            model, section = target_class.Options, self._record.config.get(self._record.target) or {}
+            model = target_class.Options
+            section = self._record.config.get(self._record.target) or {}
             try:
                 self._known_target = target_class(model and model.model_validate(section))
             except ValueError:  # the plugin's options have changed since, and the details may be enough
@@ -121,7 +126,8 @@ class SubmittedJob:
         return code
 
     def _stream_logs(self, follow: bool) -> Iterator[str]:
-        has_output, copy = False, self._path.with_suffix(".log")
+        has_output = False
+        copy = self._path.with_suffix(".log")
         try:
             for piece in self._target.logs(self._reference, follow):
                 has_output = True
@@ -164,7 +170,8 @@ def statuses_of(jobs: Sequence[tuple[Path, records.Record]]) -> list[JobStatus]:
     last_errors: dict[str, str] = {}
 
     def status_of(job: tuple[Path, records.Record]) -> JobStatus:
-        record, started = job[1], time.monotonic()
+        record = job[1]
+        started = time.monotonic()
         if record.outcome is not None:
             return record.outcome
         if seconds_lost[record.target] < _MAX_SECONDS_LOST:

@@ -47,7 +47,8 @@ def project_files(root: Path) -> dict[str, os.stat_result]:
         paths = filter(None, _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0"))
     else:
         paths = _walk(root)
-    files, prefix = {}, os.path.join(root, "")
+    files = {}
+    prefix = os.path.join(root, "")
     for path in paths:
         try:
             info = os.lstat(prefix + path)

@@ -139,9 +139,11 @@ def _archive(snapshot: Snapshot) -> bytes:
     with tarfile.open(fileobj=stream, mode="w") as tar:
         for file in _with_metadata(snapshot):
             member = tarfile.TarInfo(file.path)
-            member.size, member.mode = len(file.content), 0o755 if file.is_executable else 0o644
+            member.size = len(file.content)
+            member.mode = 0o755 if file.is_executable else 0o644
             if file.link_target is not None:
-                member.type, member.linkname = tarfile.SYMTYPE, file.link_target
+                member.type = tarfile.SYMTYPE
+                member.linkname = file.link_target
             tar.addfile(member, io.BytesIO(file.content))
     return gzip.compress(stream.getvalue(), compresslevel=6, mtime=0)
 

@@ -138,7 +138,9 @@ def prepare(request: Request) -> Submission:
 
 
 def send(submission: Submission, warn: Callable[[str], None]) -> SubmittedJob:
-    request, target, job = submission.request, submission.target, submission.job
+    request = submission.request
+    target = submission.target
+    job = submission.job
     config = job.plan.config.replace(resources=_resources(request, job.plan)).to_dict()
     with ThreadPoolExecutor(1) as pool:  # git takes about as long as the cluster does, so run both at once
         asking_git = pool.submit(git_state, project_folder(request.script_file))
@@ -225,9 +227,13 @@ def _resources(request: Request, plan: Plan) -> Resources:
 
 
 def _build_job(request: Request, plan: Plan, target: Target) -> tuple[Job, list[Finding]]:
-    resources, targets = _resources(request, plan), _target_names(plan)
+    resources = _resources(request, plan)
+    targets = _target_names(plan)
     values = {name: value for name, value in plan.config.to_dict().items() if name not in targets}
-    flags, script, arguments, frozen = request.flags, request.script, request.arguments, None
+    flags = request.flags
+    script = request.script
+    arguments = request.arguments
+    frozen = None
     if request.snapshot:
         python_path = plan.env.get("PYTHONPATH") or ""
         frozen = freeze(
@@ -241,7 +247,8 @@ def _build_job(request: Request, plan: Plan, target: Target) -> tuple[Job, list[
         if frozen.script is not None:
             script = posixpath.normpath(f"{folder}/{frozen.script}")
         if flags.is_module:  # the snapshot's runner takes the module's name
-            flags, arguments = flags.without("module"), [request.script, *arguments]
+            flags = flags.without("module")
+            arguments = [request.script, *arguments]
         if python_path:  # the config's value replaces the one that the target sets
             folders = [posixpath.normpath(f"{folder}/{each}") for each in frozen.snapshot.python_path]
             values["env"] = {**plan.env, "PYTHONPATH": os.pathsep.join([*folders, python_path])}

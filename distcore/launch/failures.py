@@ -32,7 +32,8 @@ class FailureLog:
         if self._failures:
             return False
         if now > self._expires_at or sent_at < self._sent_at:
-            self.announced, self._sent_at = name, sent_at
+            self.announced = name
+            self._sent_at = sent_at
         elif name != self.announced or (not is_final and self._expires_at > now + _ANNOUNCEMENT_LIFETIME / 2):
             return False
         self._expires_at = math.inf if is_final else now + _ANNOUNCEMENT_LIFETIME
@@ -42,7 +43,8 @@ class FailureLog:
         """Note that a rank has recovered from its exception. Return whether this changed anything."""
         if self._failures or name != self.announced:
             return False
-        self.announced, self._expires_at = "", 0.0
+        self.announced = ""
+        self._expires_at = 0.0
         return True
 
     def add(self, failure: Failure) -> None:

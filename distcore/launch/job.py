@@ -53,7 +53,8 @@ def run_node(
         if not early_stop.signals:
             raise
         return _stopped_before_start(early_stop.signals, settings)
-    nodes, own = roster.nodes, roster.nodes[placement.node_rank]
+    nodes = roster.nodes
+    own = roster.nodes[placement.node_rank]
     if not (world_size := nodes[-1].ranks.stop):
         raise LaunchError("every node has -n 0, so the job has no worker; give at least one node a worker")
     rank_0_node = next(each for each in nodes if each.ranks)

@@ -73,7 +73,8 @@ def _send_heartbeats(job: NodeJob, runner: int) -> None:
 
 
 def _become_runner(job: NodeJob, signal_reader: int, early_stop: EarlyStop) -> NoReturn:
-    code, script = 1, None
+    code = 1
+    script = None
     try:
         os.setsid()
         tree.adopt_orphans()

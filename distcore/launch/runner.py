@@ -29,7 +29,9 @@ _FILES_PER_PROCESS = 4
 
 class Runner:
     def __init__(self, job: NodeJob, signal_reader: int, early_signals: Sequence[int]) -> None:
-        self._job, self._settings, self._signal_reader = job, job.settings, signal_reader
+        self._job = job
+        self._settings = job.settings
+        self._signal_reader = signal_reader
         #: The signals that came before there was a rank to send them to.
         self._early_signals = list(early_signals)
         self._loop = Loop()
@@ -69,7 +71,8 @@ class Runner:
         return code
 
     def _run_attempts(self) -> int:
-        settings, attempt = self._settings, self._job.first_attempt
+        settings = self._settings
+        attempt = self._job.first_attempt
         while True:
             commands = self._job.commands(attempt)
             if attempt.number == 0:

@@ -32,7 +32,10 @@ _CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
 
 class Supervisor:
     def __init__(self, loop: Loop, output: Output, peers: Peers, job: NodeJob) -> None:
-        self._loop, self._output, self._peers, self._settings = loop, output, peers, job.settings
+        self._loop = loop
+        self._output = output
+        self._peers = peers
+        self._settings = job.settings
         self._children = Children(loop, output, job.settings, job.directory)
         self._num_nodes = len(job.first_attempt.spare_ports)
         self._failures = FailureLog()
@@ -48,7 +51,8 @@ class Supervisor:
         self.is_stopping = False
 
     def run(self, commands: Sequence[Command], early_signals: Iterable[int]) -> Outcome:
-        settings, children = self._settings, self._children
+        settings = self._settings
+        children = self._children
         children.start(commands, is_only_process=len(commands) == 1 and not self._peers.connections)
         for number in early_signals:
             self._note_stop_signal(number)

@@ -71,6 +71,7 @@ class Layout:
     def _offsets(self, axes: Sequence[str]) -> list[int]:
         offsets = [0]
         for axis in axes:
-            stride, size = self._stride(axis), self.size(axis)
+            stride = self._stride(axis)
+            size = self.size(axis)
             offsets = [offset + step * stride for offset in offsets for step in range(size)]
         return offsets

@@ -51,7 +51,9 @@ def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int
 
 
 def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource]:
-    parallel, resources, per_model = config.parallel, config.resources, _ranks_per_model(config.parallel)
+    parallel = config.parallel
+    resources = config.resources
+    per_model = _ranks_per_model(config.parallel)
     if launched is not None:
         return launched.world_size, "launched"
     if resources.procs_per_node:
@@ -68,7 +70,9 @@ def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[in
 
 
 def _require_same_resources(resources: Resources, launched: ClusterEnvironment) -> None:
-    world, nodes, procs = launched.world_size, resources.nodes, resources.procs_per_node
+    world = launched.world_size
+    nodes = resources.nodes
+    procs = resources.procs_per_node
     known_nodes = nodes or launched.num_nodes
     nodes_differ = nodes and (launched.num_nodes or nodes) != nodes
     procs_differ = procs and (
@@ -127,26 +131,28 @@ def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
     message = f"the world of {world} ranks ({source}) is not {equation}"
     if given.data_parallel == "auto":
         key = next(name for name in _DEGREES[1:] if getattr(given, name) > 1)
-        message, hint = (
-            f"{message}: it is not a multiple of {per_model}",
-            f"use {nearest_multiples(world, per_model)} ranks",
-        )
+        message = f"{message}: it is not a multiple of {per_model}"
+        hint = f"use {nearest_multiples(world, per_model)} ranks"
     else:
-        key, product = "data_parallel", given.data_parallel * per_model
-        message, hint = f"{message} = {product}", f"use {product} ranks"
+        key = "data_parallel"
+        product = given.data_parallel * per_model
+        message = f"{message} = {product}"
+        hint = f"use {product} ranks"
         hint += "" if world % per_model else f", or set data_parallel to {world // per_model}"
     _refuse("world-mismatch", f"parallel.{key}", message, hint)
 
 
 def _nearest_divisors(whole: int, near: int) -> str:
     divisors = {each for low in range(1, math.isqrt(whole) + 1) if whole % low == 0 for each in (low, whole // low)}
-    below, above = max(each for each in divisors if each < near), [each for each in divisors if each > near]
+    below = max(each for each in divisors if each < near)
+    above = [each for each in divisors if each > near]
     return f"{below} or {min(above)}" if above else str(below)
 
 
 def slow_layouts(plan: Plan) -> Iterator[Finding]:
     """Warn about layouts that are valid but slow."""
-    parallel, procs = plan.parallel, plan.resources.procs_per_node
+    parallel = plan.parallel
+    procs = plan.resources.procs_per_node
     span = plan.layout._stride("model") * parallel.model_parallel
     if parallel.model_parallel > 1 and procs and procs % span and plan.world_source != "smallest":
         message = (
@@ -155,7 +161,8 @@ def slow_layouts(plan: Plan) -> Iterator[Finding]:
         )
         hint = f"set model_parallel to {math.gcd(procs, parallel.model_parallel)}, and use pipeline stages or sharding"
         yield Finding.warning("tensor-parallel-across-nodes", "parallel.model_parallel", message, hint)
-    idle, busy = parallel.pipeline_stage - 1, parallel.micro_batch_num
+    idle = parallel.pipeline_stage - 1
+    busy = parallel.micro_batch_num
     if idle * 2 > busy:
         message = (
             f"with {parallel.pipeline_stage} stages and {busy} micro-batches, "

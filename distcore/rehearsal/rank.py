@@ -86,7 +86,8 @@ def main(file: str, backend_name: str, script: str, *arguments: str) -> None:
     gc.set_threshold(100_000)  # imports and fake tensors make millions of objects, and few of them are garbage
     backend = get_registry().find("strategies", backend_name)
     assert backend is not None
-    sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
+    sys.argv = [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
     result = rehearse(backend, script, pickle.loads(Path(file).read_bytes()))
     Path(file).with_suffix(".result").write_bytes(pickle.dumps(result))
     os._exit(0)  # the script's threads and exit handlers belong to a job that has not run

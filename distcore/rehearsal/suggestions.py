@@ -10,7 +10,8 @@ from distcore.errors import ConfigError
 from distcore.interfaces.rehearsal import Rehearsal
 from distcore.rehearsal.job import Job, Outcome, Settings
 
-_MOST_SUGGESTIONS, _MOST_REHEARSALS = 3, 12
+_MOST_SUGGESTIONS = 3
+_MOST_REHEARSALS = 12
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,16 @@ def _least_needed(
 
 
 def _smaller_micro_batches(base: Rehearsal) -> Iterator[_Choice]:
-    batch, passes = base.plan.batch, base.plan.parallel.micro_batch_num
+    batch = base.plan.batch
+    passes = base.plan.parallel.micro_batch_num
     accumulation = batch.accumulation or 1
     size = base.samples // (accumulation * passes) if base.samples else 0
-    size, last = batch.micro_size or size, 1
+    size = batch.micro_size or size
+    last = 1
     for factor in range(2, size + 1):
         if size % factor == 0 and (factor >= 2 * last or factor == size):
-            last, settings = factor, {"batch.accumulation": accumulation * factor}
+            last = factor
+            settings = {"batch.accumulation": accumulation * factor}
             if base.plan.is_set("batch.micro_size"):
                 settings = {"batch.micro_size": size // factor, **settings}
             yield _Choice(settings, factor.bit_length() - 1, {"activations": 1 / factor})
@@ -110,10 +114,12 @@ def _smaller_micro_batches(base: Rehearsal) -> Iterator[_Choice]:
 
 def _sharding(base: Rehearsal) -> Iterator[_Choice]:
     """Each stage shards more than the one before, over all of the data ranks; offloading comes last."""
-    plan, parallel = base.plan, base.plan.parallel
+    plan = base.plan
+    parallel = base.plan.parallel
     common: dict[str, object] = {"strategy": None} if plan.is_set("strategy") else {}
     common |= {"parallel.shard_size": "auto"} if plan.is_set("parallel.shard_size") else {}
-    share, cost = parallel.shard_size / parallel.data_parallel, 0.0
+    share = parallel.shard_size / parallel.data_parallel
+    cost = 0.0
     for stage, parts in ((1, ["optimizer"]), (3, ["optimizer", "parameters", "gradients"])):
         if parallel.data_parallel > 1 and (stage > parallel.zero_stage or (stage == parallel.zero_stage and share < 1)):
             cost += 1.5

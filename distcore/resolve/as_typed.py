@@ -37,7 +37,8 @@ def conform(value: object, annotation: object) -> object:
 
 def _alternatives(annotation: object) -> list[Any]:
     """The members of a union, without ``Annotated``. A Literal stands for the types of its values."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return _alternatives(arguments[0])
     if origin in (Union, types.UnionType):

@@ -80,7 +80,8 @@ def prepare(
 def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment | None = None) -> Resolution:
     """Fit a prepared config to the ``launched`` world, or to the one that it describes."""
     result = replace(prepared, findings=list(prepared.findings))
-    config, backend = result.config, result.backend
+    config = result.config
+    backend = result.backend
     errors = [finding for finding in errors_in(result.findings) if finding.code != "unknown-key"]
     # Arithmetic on a value that could not be read would report the same mistake again, in a misleading form.
     if config._conflicts() or any(f.code == "invalid-value" and f.key.startswith(_SIZE_SECTIONS) for f in errors):

@@ -82,7 +82,8 @@ def validate_sections(
                 message = f"this section is ignored, since the backend is {backend.name}"
                 findings.append(Finding.warning("unused-section", name, message, f"remove it, or use --backend {name}"))
         elif backend and owner is backend and values == {} and _has_lazy_options(backend):
-            sections.options[name], sections.postponed[name] = None, backend
+            sections.options[name] = None
+            sections.postponed[name] = backend
         else:
             options, problems = _validate(name, owner.Options, values)
             findings += problems
@@ -136,12 +137,15 @@ def _findings_from(name: str, model: type[BaseModel], values: Any, error: Valida
         if problem["type"] == "extra_forbidden":
             yield _unknown_key(name, model, problem["loc"])
             continue
-        path, inner = [name], values
+        path = [name]
+        inner = values
         for part in problem["loc"]:  # a union adds its members' names to the location, and those are not keys
             if isinstance(inner, Mapping) and part in inner:
-                path, inner = [*path, str(part)], inner[part]
+                path = [*path, str(part)]
+                inner = inner[part]
             elif isinstance(inner, list) and isinstance(part, int):
-                path, inner = [*path, str(part)], inner[part] if part < len(inner) else None
+                path = [*path, str(part)]
+                inner = inner[part] if part < len(inner) else None
         if problem["type"] == "missing":
             key = ".".join([*path, str(problem["loc"][-1])])
             yield Finding.error("missing-key", key, "this key is required", f"set {key}")

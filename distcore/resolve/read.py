@@ -37,7 +37,8 @@ class _Layer:
     values: dict[str, object] = field(default_factory=dict)
 
     def locate(self, finding: Finding) -> Finding:
-        key, message = finding.key, finding.message
+        key = finding.key
+        message = finding.message
         if (ours := next((part for part in _with_parents(key) if part in self.origins), None)) is not None:
             key = (self.origins[ours] + key.removeprefix(ours)).lstrip(".")
             if key and key.rpartition(".")[2] not in message:
@@ -78,7 +79,8 @@ def job_config() -> list[ConfigLike | Document]:
     value = os.environ.get(JOB_CONFIG, "").strip()
     if not value.startswith("{"):
         if _is_content(value):
-            message, hint = "this is neither a file's path nor JSON", "JSON starts with {; remove any quotes around it"
+            message = "this is neither a file's path nor JSON"
+            hint = "JSON starts with {; remove any quotes around it"
             raise ConfigError(replace(Finding.error("unreadable-file", "", message, hint), file=JOB_CONFIG))
         return [value] if value else []
     try:
@@ -108,7 +110,8 @@ def read(
     plugins: Plugins, inputs: Sequence[ConfigLike | Document], flags: Mapping[str, object] | None = None
 ) -> Source:
     """Merge ``inputs`` in order, and ``flags`` over them. Raises ConfigError if an input cannot be read at all."""
-    layers, findings = [], []
+    layers = []
+    findings = []
     for item in inputs:
         path = os.fspath(item) if isinstance(item, str | os.PathLike) else None
         layer = _Layer("(text)" if path and _is_content(path) else path)
@@ -144,7 +147,8 @@ def _document(item: ConfigLike | Document) -> Document:
 
 
 def _fill_layer(layer: _Layer, document: Document, plugins: Plugins) -> list[Finding]:
-    data, layer.lines = document.data, document.lines
+    data = document.data
+    layer.lines = document.lines
     if data is None:
         hint = "check that it was saved; write {} if the defaults are what you want"
         return [layer.locate(Finding.warning("empty-file", "", "the file is empty, so it sets nothing", hint))]

@@ -52,7 +52,9 @@ class Backend(Protocol):
 
 class Monitor:
     def __init__(self, files: RankFiles, record: int, notify: Notify) -> None:
-        self._files, self._record, self._notify = files, record, notify
+        self._files = files
+        self._record = record
+        self._notify = notify
         self._backend: Backend | None = None
         self._training_thread = threading.get_ident()
         self._taken = self._waiting = 0
@@ -76,7 +78,9 @@ class Monitor:
         self._write()
 
     def watch_this_thread(self, backend: Backend) -> None:
-        self._backend, self._training_thread, self._exit_code = backend, threading.get_ident(), 0
+        self._backend = backend
+        self._training_thread = threading.get_ident()
+        self._exit_code = 0
 
     def stop_watching(self, error: BaseException | None) -> None:
         self._backend = None
@@ -119,7 +123,8 @@ class Monitor:
         requests = select.poll()
         requests.register(self._requests, select.POLLIN)
         # A fixed interval could fall in step with the training loop. The script's own random stream is left alone.
-        jitter, interval = random.Random(), _SAMPLE_INTERVAL
+        jitter = random.Random()
+        interval = _SAMPLE_INTERVAL
         while True:
             has_request = requests.poll(1000 * interval * jitter.uniform(0.5, 1.5))
             cpu_before = time.thread_time()
@@ -134,7 +139,8 @@ class Monitor:
         frames = _frames_of(self._training_thread)
         compilers = self._backend.compiler_modules if self._backend else ()
         for frame in frames:
-            module, debugger = _module(frame), _DEBUGGER_PROMPTS.get(frame.f_code.co_name)
+            module = _module(frame)
+            debugger = _DEBUGGER_PROMPTS.get(frame.f_code.co_name)
             if debugger and debugger in module.partition(".")[0]:
                 self._debugging_at = time.monotonic()
             elif module in compilers:
@@ -168,7 +174,8 @@ class Monitor:
         if progress.REQUEST_EXIT in requests and only_distcore_handles(signal.SIGTERM):
             os.kill(os.getpid(), signal.SIGKILL)  # what TERM would have done, had it not been trapped for should_stop()
         if progress.REQUEST_STACK in requests:
-            frames, lines = _frames_of(self._training_thread), list(self._recent_lines)
+            frames = _frames_of(self._training_thread)
+            lines = list(self._recent_lines)
             moves = sum(before != after for before, after in itertools.pairwise(lines))
             answer = {
                 "frames": [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames[::-1]],
@@ -192,7 +199,8 @@ class Monitor:
             self._exiting_since = float("inf")
 
     def _write(self) -> None:
-        ids, times = (os.getpid(), self._thread.native_id), (self._debugging_at, self._compiling_at)
+        ids = (os.getpid(), self._thread.native_id)
+        times = (self._debugging_at, self._compiling_at)
         data = SAMPLES.pack(*ids, self._taken, self._waiting, *times, self._is_handling_exception)
         with contextlib.suppress(OSError):
             os.pwrite(self._record, data, PROGRESS.size)
@@ -200,7 +208,8 @@ class Monitor:
 
 def _frames_of(thread: int | None) -> list[FrameType]:
     """A thread's stack, from the innermost frame outwards."""
-    frames, frame = [], sys._current_frames().get(thread or 0)
+    frames = []
+    frame = sys._current_frames().get(thread or 0)
     while frame is not None:
         frames.append(frame)
         frame = frame.f_back

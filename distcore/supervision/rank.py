@@ -72,7 +72,8 @@ def _report_uncaught(
 def _stop_reporting() -> None:
     """A forked helper, such as a data loader's worker, must not report in the rank's name."""
     global _reporter, _is_forked_helper
-    _reporter, _is_forked_helper = None, True
+    _reporter = None
+    _is_forked_helper = True
 
 
 def report_joining(backend: Backend) -> None:

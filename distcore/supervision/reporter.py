@@ -20,8 +20,11 @@ class Reporter:
         # A file that is mapped into memory would be faster still, but on a full disk it can raise SIGBUS.
         self._record = os.open(files.progress, os.O_WRONLY | os.O_CREAT, 0o600)
         self._monitor = Monitor(files, self._record, notify)
-        self._reports, self._step, self._phase = 0, -1, Phase.TRAINING
-        self._first_step_at, self._first_step = 0.0, -1
+        self._reports = 0
+        self._step = -1
+        self._phase = Phase.TRAINING
+        self._first_step_at = 0.0
+        self._first_step = -1
         # A report without a step number may come before the first step, so only the second shows that a step ended.
         self._reports_until_first_step = 2
         self._activities: list[tuple[str, Phase]] = []
@@ -30,7 +33,9 @@ class Reporter:
 
     def begin(self, backend: Backend) -> None:
         self._monitor.watch_this_thread(backend)
-        self._phase, self._first_step_at, self._reports_until_first_step = Phase.JOINING, 0.0, 2
+        self._phase = Phase.JOINING
+        self._first_step_at = 0.0
+        self._reports_until_first_step = 2
         self._write()
 
     def joined(self) -> None:

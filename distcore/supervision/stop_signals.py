@@ -24,7 +24,8 @@ class _Handler:
     """Calls back, and then calls the handler that the script had installed."""
 
     def __init__(self, number: int, on_signal: Callable[[int], None]) -> None:
-        self.number, self._on_signal = number, on_signal
+        self.number = number
+        self._on_signal = on_signal
         self.previous: _Disposition = signal.getsignal(number)
         signal.signal(number, self)
         if self.previous == signal.SIG_IGN:

@@ -18,7 +18,8 @@ JOIN_TIMEOUT = 2
 
 
 def collectives(strategy: distcore.Strategy, folder: Path) -> None:
-    rank, before = strategy.environment.global_rank or 0, dict(os.environ)
+    rank = strategy.environment.global_rank or 0
+    before = dict(os.environ)
     with strategy:
         assert strategy.native is not None
         strategy.barrier()

@@ -137,7 +137,8 @@ class StrategySuite:
             )
 
     def test_supports_and_presets_name_real_keys(self) -> None:
-        cls, empty = installed("strategies", self.name), distcore.Config()
+        cls = installed("strategies", self.name)
+        empty = distcore.Config()
         keys = [section._prefix + name for section in (empty.parallel, empty.batch) for name in section._keys]
         assert set(cls.supports) <= {"parallel", "batch", *keys, *BACKEND_SETTINGS}
         for preset in cls.presets:
@@ -194,7 +195,8 @@ class StrategySuite:
         source = textwrap.dedent(inspect.getsource(framework_group))
         (tmp_path / "framework_group.py").write_text(f"from __future__ import annotations\nimport distcore\n{source}")
         for axes, keys in layouts.items():
-            done, layout = self._launch(keys, "groups", tmp_path, *axes), self._strategy(keys).plan.layout
+            done = self._launch(keys, "groups", tmp_path, *axes)
+            layout = self._strategy(keys).plan.layout
             assert done.returncode == 0, done.stdout + done.stderr
             for rank in range(4):
                 groups = {axis: next(group for group in layout.groups(axis) if rank in group) for axis in axes}

@@ -44,7 +44,8 @@ class EnvironmentSuite:
                 assert cls.detect(MappingProxyType(environ)) == cls.detect(dict(environ))
 
     def test_positions_cover_the_job_once(self) -> None:
-        ranks, nodes = self._environments(self.ranks), self._environments(self.nodes)
+        ranks = self._environments(self.ranks)
+        nodes = self._environments(self.nodes)
         assert [(each.global_rank, each.world_size) for each in ranks] == [(n, len(ranks)) for n in range(len(ranks))]
         assert all(each.creates_processes_externally for each in ranks)
         assert [(each.node_rank, each.num_nodes) for each in nodes] == [(n, len(nodes)) for n in range(len(nodes))]
@@ -82,7 +83,8 @@ class TargetSuite:
 
     def _job(self, nodes: int = 2, arguments: Sequence[str] = (), config: str = "{}") -> distcore.Job:
         keys = {self.name: dict(self.options), "resources": {"nodes": nodes, "procs_per_node": 2}}
-        plan, arguments = examine([keys], {}).require_plan(), ("-m", "distcore", "run", "train.py", *arguments)
+        plan = examine([keys], {}).require_plan()
+        arguments = ("-m", "distcore", "run", "train.py", *arguments)
         return distcore.Job(name="job", plan=plan, nodes=nodes, procs_per_node=2, arguments=arguments, config=config)
 
     def _render(self, job: distcore.Job) -> distcore.Rendered:

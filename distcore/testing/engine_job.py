@@ -25,8 +25,12 @@ Rows = Sequence[Sequence[float]]
 Weights = dict[str, Any]
 #: An epoch's last batch has one sample, so on two data ranks one of them has none.
 SAMPLES, GLOBAL_SIZE, EPOCHS, SAVED_AT = 25, 8, 2, 2
-LEARNING_RATE, MOMENTUM, CLIPPING = 0.02, 0.5, 0.5
-_INPUTS, _HIDDEN, _OUTPUTS = 4, 6, 2
+LEARNING_RATE = 0.02
+MOMENTUM = 0.5
+CLIPPING = 0.5
+_INPUTS = 4
+_HIDDEN = 6
+_OUTPUTS = 2
 
 
 def _random_rows(generator: random.Random, rows: int, columns: int, spread: int) -> list[list[float]]:
@@ -74,13 +78,16 @@ def _squared_norm(value: Any) -> float:
 
 
 def loss_and_gradient(weights: Weights, inputs: Rows, targets: Rows) -> tuple[float, Weights]:
-    loss, gradient, count = 0.0, _add(weights, weights, -1), len(inputs) * _OUTPUTS
+    loss = 0.0
+    gradient = _add(weights, weights, -1)
+    count = len(inputs) * _OUTPUTS
     for row, target in zip(inputs, targets, strict=True):
         hidden, output = forward(weights, row)
         errors = _add(output, target, -1)
         back = [sum(e * w[n] for e, w in zip(errors, weights["w2"], strict=True)) for n in range(_HIDDEN)]
         slopes = [value * (1 - h * h) for value, h in zip(back, hidden, strict=True)]
-        w1, w2 = [[slope * x for x in row] for slope in slopes], [[error * h for h in hidden] for error in errors]
+        w1 = [[slope * x for x in row] for slope in slopes]
+        w2 = [[error * h for h in hidden] for error in errors]
         gradient = _add(gradient, {"w1": w1, "b1": slopes, "w2": w2, "b2": errors}, 2 / count)
         loss += _squared_norm(errors) / count
     return loss, gradient
@@ -94,7 +101,10 @@ class Trained:
 
 
 def reference(clipping: float | None) -> Trained:
-    weights, (inputs, targets), losses, norms = initial_weights(0), samples(), [], []
+    weights = initial_weights(0)
+    (inputs, targets) = samples()
+    losses = []
+    norms = []
     velocity = zero = _add(weights, weights, -1)
     for epoch, start in itertools.product(range(EPOCHS), range(0, SAMPLES, GLOBAL_SIZE)):
         order = Permutation(SAMPLES, f"0/{epoch}")
@@ -112,7 +122,8 @@ class _Run:
     """One Engine, from the adapter's parts."""
 
     def __init__(self, adapter: Mapping[str, Any], strategy: distcore.Strategy, seed: int) -> None:
-        self._adapter, self._strategy = adapter, strategy
+        self._adapter = adapter
+        self._strategy = strategy
         self._micro_batch_sizes = [0]
         self.dataset = adapter["make_dataset"](*samples())
         # Only the main rank has the right weights, so an Engine that fails to share them goes wrong.
@@ -137,7 +148,8 @@ class _Run:
         return {name: value.tolist() for name, value in read.items()}
 
     def train(self, checkpoint: Path | None = None) -> dict[str, object]:
-        losses, norms = [], []
+        losses = []
+        norms = []
         for batch in self.engine.batches(self.dataset, epochs=EPOCHS):
             losses.append(self.engine.step(*batch))
             norms.append(self.engine.grad_norm)
@@ -161,7 +173,8 @@ def _train_in_bf16(adapter: Mapping[str, Any], config: Mapping[str, Any]) -> obj
 
 def _train_evaluate_and_meet_a_nan(adapter: Mapping[str, Any], strategy: distcore.Strategy) -> dict[str, object]:
     run = _Run(adapter, strategy, seed=0)
-    engine, results = run.engine, {"plain": run.train(), "micro_size": strategy.plan.batch.micro_size}
+    engine = run.engine
+    results = {"plain": run.train(), "micro_size": strategy.plan.batch.micro_size}
     outputs = engine.predict(engine.batches(run.dataset, shuffle=False), lambda model, inputs, _: model(inputs))
     evaluation = engine.evaluate(engine.batches(run.dataset))
     inputs, targets = samples()
@@ -180,7 +193,8 @@ def _train_evaluate_and_meet_a_nan(adapter: Mapping[str, Any], strategy: distcor
 
 
 def _load_damaged(run: _Run, checkpoint: Path) -> str:
-    strategy, copy = run.engine.strategy, checkpoint.with_suffix(".damaged")
+    strategy = run.engine.strategy
+    copy = checkpoint.with_suffix(".damaged")
     if strategy.is_main:
         files = [file for file in shutil.copytree(checkpoint, copy).glob("*/state/**/*") if file.is_file()]
         largest = max(files, key=lambda file: file.stat().st_size)
@@ -196,7 +210,8 @@ def _load_damaged(run: _Run, checkpoint: Path) -> str:
 
 
 def _run_layout(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Path) -> dict[str, object]:
-    config, results = {**config, "batch": {"global_size": GLOBAL_SIZE, "accumulation": 2}}, {}
+    config = {**config, "batch": {"global_size": GLOBAL_SIZE, "accumulation": 2}}
+    results = {}
     is_first_launch = distcore.get_environment().world_size > 1
     if is_first_launch:
         with distcore.get_strategy(config=config) as strategy:
@@ -214,7 +229,8 @@ def _run_layout(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoin
 
 
 def main(adapter_file: str, folder: str, configs: str, runs_bf16: str) -> None:
-    adapter, environment = runpy.run_path(adapter_file), distcore.get_environment()
+    adapter = runpy.run_path(adapter_file)
+    environment = distcore.get_environment()
     for number, config in json.loads(configs):
         results = _run_layout(adapter, config, Path(folder, f"checkpoint-{number}"))
         if number == 0 and environment.world_size == 1 and json.loads(runs_bf16):

@@ -48,7 +48,8 @@ class FormatSuite:
         assert {key: look_up(values, key) for key in self.expected} == self.expected
 
     def test_read_touches_nothing(self) -> None:
-        format_, data = installed("formats", self.name)(), copy.deepcopy(dict(self.sample))
+        format_ = installed("formats", self.name)()
+        data = copy.deepcopy(dict(self.sample))
         with touching_nothing():
             format_.read(data)
         assert data == self.sample

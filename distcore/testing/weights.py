@@ -16,7 +16,8 @@ def weight_difference(
     the ``initial`` state, it also raises where the reference has not moved, or an entry has moved only there.
     """
     assert expected, "the reference has no weights"
-    missing, unexpected = sorted(expected.keys() - actual.keys()), sorted(actual.keys() - expected.keys())
+    missing = sorted(expected.keys() - actual.keys())
+    unexpected = sorted(actual.keys() - expected.keys())
     assert not missing, f"the state lacks {missing}"
     assert not unexpected, f"the reference lacks {unexpected}"
     differences = {name: _difference(name, actual[name], expected[name]) for name in expected}

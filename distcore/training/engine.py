@@ -55,7 +55,9 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         super().__init__(strategy, loss_fn)
         #: The number of steps so far, including skipped ones and those before a checkpoint.
         self.steps = 0
-        self._timer, self._updates, self._saver = StepTimer(), UpdateLog(strategy), Saver(strategy)
+        self._timer = StepTimer()
+        self._updates = UpdateLog(strategy)
+        self._saver = Saver(strategy)
         self._data = DataReader(self, self._timer)
         self._step_argument_count: int | None = None
         with rank.activity("building the model"):
@@ -85,14 +87,16 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         """Train on this data rank's share of a global batch, and return the global loss."""
         self._require_optimizer("step()")
         self._timer.begin_step()
-        plan, whole = self.strategy.plan, MicroBatch(batch, count_rows(batch, self.is_tensor))
+        plan = self.strategy.plan
+        whole = MicroBatch(batch, count_rows(batch, self.is_tensor))
         count = (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num
         if plan.batch.micro_size and whole.rows > plan.batch.micro_size * count:
             raise DistcoreError(
                 f"step() got {whole.rows} samples, but a data rank's share of batch.global_size "
                 f"({plan.batch.global_size}) is {plan.batch.micro_size * count}; pass that many, or change the config"
             )
-        self._step_argument_count, parts = len(batch), split(whole, count, self.is_tensor)
+        self._step_argument_count = len(batch)
+        parts = split(whole, count, self.is_tensor)
         last = parts[-1] if parts else None
         if any(item.has_empty_shares for item in self._data.current_items()):
             last = borrow(self, last, lender=self.strategy.all_gather(bool(parts)).index(True))
@@ -110,7 +114,8 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         self._timer.begin_step()
         if len(items := self._data.current_items()) == 1 and not isinstance(loss, tuple | list):
             # The ranks' shares of an epoch's last batch may differ, and the mean of an empty share is NaN.
-            rows, mean = items[0].rows, cast(Any, loss)
+            rows = items[0].rows
+            mean = cast(Any, loss)
             if not rows:
                 self.add_gradients(self.losses.count(loss, MicroBatch((), 0, is_filler=True)))
                 self.losses.count((self.as_scalar(0.0), 0))
@@ -173,7 +178,8 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
 
     def _from_last_stage(self, results: list[object]) -> list[object]:
         """In a pipeline only the last stage has the results, so it sends them to the other stages."""
-        layout, own_rank = self.strategy.plan.layout, self.strategy.environment.global_rank
+        layout = self.strategy.plan.layout
+        own_rank = self.strategy.environment.global_rank
         if layout.size("pipeline") == 1:
             return results
         sender = next(ranks[-1] for ranks in layout.groups("pipeline") if own_rank in ranks)
@@ -189,7 +195,8 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         return MicroBatch(tuple(batch) if is_unpacked else (batch,), count_rows(batch, self.is_tensor))
 
     def _split_for_evaluation(self, batch: object) -> list[MicroBatch]:
-        plan, whole = self.strategy.plan, self._as_arguments(batch, prefer_unpacking=self._step_argument_count != 1)
+        plan = self.strategy.plan
+        whole = self._as_arguments(batch, prefer_unpacking=self._step_argument_count != 1)
         if plan.batch.micro_size:
             return split(whole, math.ceil(whole.rows / plan.batch.micro_size), self.is_tensor)
         return split(whole, (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num, self.is_tensor)
@@ -231,7 +238,9 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
             self.read_state(save.folder / "state", save.manifest)
             if self.scheduler is not None:
                 self.restore_scheduler(record["scheduler"])
-        self.steps, self.grad_norm, self.losses.expected = save.manifest["steps"], record["grad_norm"], record["weight"]
+        self.steps = save.manifest["steps"]
+        self.grad_norm = record["grad_norm"]
+        self.losses.expected = record["weight"]
         self._data.restore(record.get("data", {}), save.manifest["parallel"]["data_parallel"])
         seed = f"{self.steps}/{self.strategy.data_rank}"
         randomness.restore(self.random_generators(), record["random"], record.get("unshared", ()), seed)

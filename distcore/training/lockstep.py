@@ -24,7 +24,8 @@ def borrow(engine: AnyEngine, own: T | None, lender: int) -> T:
 
 def in_lockstep(engine: AnyEngine, micro_batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
     """The micro-batches of one pass at a time, with fillers for this rank until every rank has run out."""
-    count, remaining = engine.strategy.plan.parallel.micro_batch_num, iter(micro_batches)
+    count = engine.strategy.plan.parallel.micro_batch_num
+    remaining = iter(micro_batches)
     last: MicroBatch | None = None
     while True:
         taken = list(itertools.islice(remaining, count))

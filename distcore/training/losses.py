@@ -38,7 +38,8 @@ class Losses(Generic[Tensor]):
     """
 
     def __init__(self, engine: EngineHooks[Any, Any, Tensor], function: Callable[..., object] | None) -> None:
-        self._engine, self._data_ranks = engine, engine.strategy.plan.layout.size("data")
+        self._engine = engine
+        self._data_ranks = engine.strategy.plan.layout.size("data")
         #: The user's loss function; during ``predict``, the function that was passed to it.
         self.function = function
         #: The total weight of the last step, which is the best guess for the next.
@@ -72,7 +73,8 @@ class Losses(Generic[Tensor]):
         if not engine.is_tensor(value) or any(size != 1 for size in value.shape):
             got = f"the shape {tuple(value.shape)}" if engine.is_tensor(value) else type(value).__name__
             raise DistcoreError(f"a loss is a tensor with one number, or (sum, weight); got {got}")
-        value, factor = engine.as_scalar(value), 1 if is_pair else weight
+        value = engine.as_scalar(value)
+        factor = 1 if is_pair else weight
         if micro and micro.is_filler:
             factor = 0
         else:
@@ -84,7 +86,8 @@ class Losses(Generic[Tensor]):
 
     def take_terms(self) -> list[Term]:
         """What has been recorded since the last call, without waiting for the device."""
-        terms, self._terms = list(self._terms.values()), {}
+        terms = list(self._terms.values())
+        self._terms = {}
         return terms
 
     def take(self) -> tuple[float, float, float]:
@@ -123,11 +126,14 @@ class Losses(Generic[Tensor]):
     @contextmanager
     def _predicting(self, function: Callable[..., object]) -> Iterator[dict[object, object]]:
         """Call ``function`` in place of the loss function, and keep its results under their micro-batches' keys."""
-        loss_function, self.function, self._predictions = self.function, function, {}
+        loss_function = self.function
+        self.function = function
+        self._predictions = {}
         try:
             yield self._predictions
         finally:
-            self.function, self._predictions = loss_function, None
+            self.function = loss_function
+            self._predictions = None
 
     def _takes(self, count: int) -> bool:
         """Whether the function can be called with a model and ``count`` more arguments."""
@@ -153,7 +159,8 @@ class _ModelProxy:
     """The model's attributes, with another call."""
 
     def __init__(self, model: Any, call: Callable[..., object]) -> None:
-        self._model, self.forward = model, call
+        self._model = model
+        self.forward = call
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
         return self.forward(*arguments, **keywords)

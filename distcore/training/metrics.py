@@ -59,15 +59,19 @@ class StepTimer:
     def end_step(self, samples: float, weight: float) -> None:
         now = time.perf_counter()
         self._recent.append((now - (self._started or now), self._waited or 0.0, samples, weight))
-        self._started, self._waited = now, None
+        self._started = now
+        self._waited = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        start, started, waited = time.perf_counter(), self._started, self._waited
+        start = time.perf_counter()
+        started = self._started
+        waited = self._waited
         try:
             yield
         finally:
-            self._started, self._waited = started and started + time.perf_counter() - start, waited
+            self._started = started and started + time.perf_counter() - start
+            self._waited = waited
 
     def metrics(self, peak_memory_bytes: int) -> Metrics:
         seconds, waited, samples, weight = (sum(step[column] for step in self._recent) for column in range(4))

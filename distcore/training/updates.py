@@ -19,7 +19,8 @@ class UpdateLog:
     """Holds the last gradient norm, which may still be on the device, and raises when too many updates are skipped."""
 
     def __init__(self, strategy: Strategy) -> None:
-        self._is_main, self._is_fp16 = strategy.is_main, strategy.plan.precision == "fp16"
+        self._is_main = strategy.is_main
+        self._is_fp16 = strategy.plan.precision == "fp16"
         # In fp16 an overflow is routine, and a new job needs a run of them to find its loss scale.
         self._limit = 50 if self._is_fp16 else 10
         self._skipped_steps: deque[int] = deque(maxlen=self._limit)
@@ -37,7 +38,8 @@ class UpdateLog:
     def last_norm(self) -> float | None:
         """The norm of the last update, for which it waits if need be."""
         if self._unchecked is not None:
-            (step, norm), self._unchecked = self._unchecked, None
+            (step, norm) = self._unchecked
+            self._unchecked = None
             self._norm = float(norm)
             if not math.isfinite(self._norm):
                 self._note_skipped(step)
@@ -45,7 +47,8 @@ class UpdateLog:
 
     def restart(self, norm: float | None) -> None:
         """Forget the skipped updates, as after loading a checkpoint whose last norm was ``norm``."""
-        self._norm, self._unchecked = norm, None
+        self._norm = norm
+        self._unchecked = None
         self._skipped_steps.clear()
 
     def _note_skipped(self, step: int) -> None:

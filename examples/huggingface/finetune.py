@@ -29,7 +29,9 @@ def main():
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     texts = [" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n") if len(text) > 80]
     paragraphs = [tokenizer(text, max_length=arguments.length, truncation=True) for text in texts]
-    held_out, training_set, collator = paragraphs[:4], paragraphs[4:], DataCollatorWithPadding(tokenizer)
+    held_out = paragraphs[:4]
+    training_set = paragraphs[4:]
+    collator = DataCollatorWithPadding(tokenizer)
 
     with distcore.get_strategy() as strategy:
         engine = strategy.engine(

@@ -37,7 +37,8 @@ class Classifier(pl.LightningModule):
 
     def on_train_epoch_end(self) -> None:
         # A line for each epoch reads as well in a cluster's log as on a terminal. self.print() is for rank 0 alone.
-        metrics, epoch = self.trainer.callback_metrics, self.current_epoch + 1
+        metrics = self.trainer.callback_metrics
+        epoch = self.current_epoch + 1
         self.print(f"epoch {epoch:2}/{EPOCHS}  loss {metrics['loss']:.4f}  held-out {metrics['accuracy']:.1%}")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -67,7 +68,8 @@ def main() -> None:
         DataLoader(TensorDataset(train_images, train_labels), batch_size, shuffle=True),
         DataLoader(TensorDataset(test_images, test_labels), batch_size),
     )
-    accuracy, processes = trainer.callback_metrics["accuracy"], trainer.world_size
+    accuracy = trainer.callback_metrics["accuracy"]
+    processes = trainer.world_size
     if strategy.is_main:
         print(f"accuracy on {len(test_labels)} held-out digits: {accuracy:.1%} ({processes} processes)")
 

@@ -42,7 +42,8 @@ with distcore.get_strategy() as strategy:
             break
     engine.save(arguments.checkpoint, keep=3)
 
-    held_out_loss, state = engine.evaluate(engine.batches(held_out)), engine.full_state()
+    held_out_loss = engine.evaluate(engine.batches(held_out))
+    state = engine.full_state()
     if strategy.is_main:
         print(f"held-out loss {held_out_loss:.6f} after {engine.steps} steps")
         numpy.savez(f"{arguments.checkpoint}/weights.npz", **framework.read_weights(state))

@@ -16,12 +16,14 @@ from paddle import static
 
 import distcore
 
-IDS, WIDTH = 200, 8
+IDS = 200
+WIDTH = 8
 APPEAL = np.random.default_rng(0).normal(size=IDS)
 
 
 def build_loss():
-    ids, clicked = static.data("ids", [-1, 2], "int64"), static.data("clicked", [-1, 1], "float32")
+    ids = static.data("ids", [-1, 2], "int64")
+    clicked = static.data("clicked", [-1, 1], "float32")
     rows = static.nn.embedding(ids, size=[IDS, WIDTH], is_sparse=True, param_attr="embedding")
     hidden = static.nn.fc(paddle.reshape(rows, [-1, 2 * WIDTH]), 16, activation="tanh")
     return paddle.nn.functional.binary_cross_entropy_with_logits(static.nn.fc(hidden, 1), clicked)
@@ -47,7 +49,8 @@ def main():
             strategy.serve()
             return
         held_out = make_batch(np.random.default_rng(1), 1000)
-        random, size = np.random.default_rng(2 + strategy.data_rank), strategy.plan.batch.micro_size or 64
+        random = np.random.default_rng(2 + strategy.data_rank)
+        size = strategy.plan.batch.micro_size or 64
         if strategy.is_main:
             print(f"first loss {trainer.evaluate(held_out):.4f}")
         trainer.train(make_batch(random, size) for _ in range(arguments.steps))

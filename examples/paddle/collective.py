@@ -15,7 +15,9 @@ from paddle import nn
 
 import distcore
 
-SAMPLES, FEATURES, CLASSES = 1280, 16, 4
+SAMPLES = 1280
+FEATURES = 16
+CLASSES = 4
 
 
 def make_dataset():
@@ -44,7 +46,8 @@ def main():
 
     config = None if "DISTCORE_CONFIG" in os.environ else Path(__file__).with_suffix(".yaml")
     with distcore.get_strategy(config=config) as strategy:
-        engine, dataset = strategy.engine(make_model, make_optimizer, loss_fn), make_dataset()
+        engine = strategy.engine(make_model, make_optimizer, loss_fn)
+        dataset = make_dataset()
         if checkpoint:
             engine.load(checkpoint, missing_ok=True)
         for batch in engine.batches(dataset, epochs=3):

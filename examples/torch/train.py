@@ -15,13 +15,18 @@ from torch.utils.data import TensorDataset
 
 import distcore
 
-NUMBERS, LENGTH, WIDTH, PADDING = 32, 12, 32, -100
+NUMBERS = 32
+LENGTH = 12
+WIDTH = 32
+PADDING = -100
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH)
+        self.down = nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x):
         return x + self.down(functional.gelu(self.up(self.norm(x))))

@@ -19,13 +19,15 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     """Lay a distribution out as pip does, where this process and its children find it."""
-    site, modules = tmp_path / "site", []
+    site = tmp_path / "site"
+    modules = []
     site.mkdir()
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
     def add(name, source):
-        module, info = f"{name}_plugin", site / f"distcore_{name}-1.0.dist-info"
+        module = f"{name}_plugin"
+        info = site / f"distcore_{name}-1.0.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: distcore-{name}\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(f"[distcore]\n{name} = {module}\n")

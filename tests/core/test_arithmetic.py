@@ -73,7 +73,8 @@ def test_each_axis_partitions_the_ranks(order, shape):
     grid = [dict(zip(order, cell, strict=True)) for cell in itertools.product(*map(range, shape))]
     assert [{axis: layout.coordinates(rank)[axis] for axis in AXES} for rank in range(len(grid))] == grid
     for axis in (*AXES, "data"):
-        groups, fixed = layout.groups(axis), set(AXES) - ({"replicate", "shard"} if axis == "data" else {axis})
+        groups = layout.groups(axis)
+        fixed = set(AXES) - ({"replicate", "shard"} if axis == "data" else {axis})
         assert sorted(rank for group in groups for rank in group) == list(range(math.prod(shape)))
         for group in groups:
             assert [layout.coordinates(rank)[axis] for rank in group] == list(range(layout.size(axis)))

@@ -139,7 +139,8 @@ def test_a_target_with_only_the_required_methods_works(cli):
 
 def test_a_target_with_status_and_logs_needs_no_wait_of_its_own(queue, capsys):
     job = distcore.submit("train.py", to="folder")
-    target, state = job._target, queue / job.id / "state"
+    target = job._target
+    state = queue / job.id / "state"
     state.write_text('{"state": "failed", "exit_code": 3, "reason": "out of memory"}')
     assert distcore.Target.wait(target, job.id) == 3
     assert capsys.readouterr() == ("a True\n", f"distcore: job {job.id} failed: out of memory\n")

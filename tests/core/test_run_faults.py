@@ -61,7 +61,8 @@ def test_no_descendant_outlives_a_launcher_that_is_killed(
 ):
     (tmp_path / "tmp").mkdir()
     job = start(*mode, "-n", 2, script(FAMILY + "time.sleep(600)"), start_new_session=True, env={"TMPDIR": "tmp"})
-    pids, (runner,) = ready(6), psutil.Process(job.pid).children()
+    pids = ready(6)
+    (runner,) = psutil.Process(job.pid).children()
     os.kill({"parent": job.pid, "runner": runner.pid, "group": -job.pid}[victim], signal.SIGKILL)
     job.communicate(timeout=60)
     assert job.returncode in (-9, 137)

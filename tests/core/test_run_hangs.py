@@ -128,7 +128,9 @@ def test_a_steadily_slow_rank_is_named_once(start, script, until):
 
 @pytest.mark.slow
 def test_neither_noise_nor_one_long_pause_makes_a_rank_slow():
-    generator, stragglers, totals = random.Random(0), Stragglers(), [0, 0]
+    generator = random.Random(0)
+    stragglers = Stragglers()
+    totals = [0, 0]
     samples = 0
     for window in range(1, 20_000):
         count, shares = (600, [0.0, 1.0]) if window % 1000 == 0 else (12, [0.5, 0.5])

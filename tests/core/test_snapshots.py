@@ -212,7 +212,8 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
         paths = [*tmp_path.rglob("*"), *Path(os.environ["XDG_STATE_HOME"]).rglob("*")]
         return {path: path.stat().st_mtime_ns for path in paths}
 
-    before, arguments = everything(), ("--to=folder", "--snapshot", "--dry-run", "--json", "train.py")
+    before = everything()
+    arguments = ("--to=folder", "--snapshot", "--dry-run", "--json", "train.py")
     report = json.loads(cli("submit", *arguments, env={"PYTHONDONTWRITEBYTECODE": "1"}).stdout)
     assert (report["id"], f"{report['snapshot']['folder']}/train.py" in report["text"]) == (None, True)
     assert everything() == before

@@ -63,7 +63,8 @@ def test_setup_exports_variables_and_teardown_restores_them(monkeypatch):
 
 
 def test_a_subclass_may_call_super_and_a_failed_setup_leaves_nothing():
-    toy, calls = distcore.get_strategy("toy", {"env": {"EXPORTED": "1"}}), []
+    toy = distcore.get_strategy("toy", {"env": {"EXPORTED": "1"}})
+    calls = []
 
     class Child(type(toy)):
         def setup(self):
@@ -78,7 +79,8 @@ def test_a_subclass_may_call_super_and_a_failed_setup_leaves_nothing():
 
 
 def test_a_subclass_may_give_setup_arguments():
-    toy, stages = distcore.get_strategy("toy"), []
+    toy = distcore.get_strategy("toy")
+    stages = []
 
     class Child(type(toy)):
         def setup(self, stage=None):

@@ -59,7 +59,8 @@ def save(path, keep=1, pause=0.0):
 
 
 def whole_saves(path):
-    index, finished = folder.read_index(path), folder.finished_saves(path)
+    index = folder.read_index(path)
+    finished = folder.finished_saves(path)
     saves = [folder.read_manifest(path / name) for name in folder.kept_saves(path, index) if name in finished]
     return [each for each in saves if checksums.first_damage(each.folder, each.manifest["files"]) is None]
 
@@ -102,7 +103,8 @@ def test_a_live_jobs_save_is_left_alone_and_a_dead_ones_is_removed(tmp_path):
 
 def test_a_checksum_covers_every_block(tmp_path, monkeypatch):
     monkeypatch.setattr(checksums, "_BLOCK_BYTES", 2**20)
-    file, content = tmp_path / "file", bytearray(random.Random(0).randbytes(5 * 2**20 + 3))
+    file = tmp_path / "file"
+    content = bytearray(random.Random(0).randbytes(5 * 2**20 + 3))
     file.write_bytes(content)
     expected = {"file": checksums.checksum(file)}
     assert checksums.first_damage(tmp_path, expected) is None

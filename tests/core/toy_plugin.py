@@ -43,7 +43,8 @@ class ToyStrategy(distcore.Strategy):
             yield distcore.Process(rank=rank, env={"TOY_PORTS": ports})
 
     def describe(self):
-        options, parallel = self.plan.options, self.plan.parallel
+        options = self.plan.options
+        parallel = self.plan.parallel
         degrees = [parallel.zero_stage, parallel.model_parallel]
         return {
             "degrees": degrees,

@@ -58,7 +58,8 @@ def plain(python_with):
     ids=["torch", "deepspeed", "lightning", "paddle", "mindspore"],
 )
 def test_the_same_loop_gives_the_same_weights(backend, flags, plain, python_with, tmp_path):
-    python, (expected, initial, held_out_loss) = python_with(backend), plain
+    python = python_with(backend)
+    (expected, initial, held_out_loss) = plain
     run = (python, "-m", "distcore", "run", "--backend", backend, *flags, "-c", EXAMPLE / "train.yaml")
     assert "samples/s" in output_of(*run, "-n", "2", EXAMPLE / "train.py", "--stop-at=11", cwd=tmp_path)
     output = output_of(*run, "-n", "1", EXAMPLE / "train.py", cwd=tmp_path)

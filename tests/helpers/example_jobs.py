@@ -89,7 +89,8 @@ def each_of(*examples):
 def plain_weights():
     """The 20 steps of examples/ddp/train.py on whole batches, with no framework."""
     rows = [[math.sin(row * column) for column in (1, 2, 3)] for row in range(24)]
-    weights, truth = [0.0] * 3, [0.5, -0.25, 0.125]
+    weights = [0.0] * 3
+    truth = [0.5, -0.25, 0.125]
     for _ in range(20):
         errors = [sum(x * (w - t) for x, w, t in zip(row, weights, truth, strict=True)) for row in rows]
         slopes = [2 * sum(error * row[n] for error, row in zip(errors, rows, strict=True)) / 24 for n in range(3)]

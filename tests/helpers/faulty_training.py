@@ -34,7 +34,8 @@ def make_engine():
 
 
 def strike(fault, victim):
-    is_victim, marker = strategy.environment.global_rank == victim, Path(f"struck-{engine.steps + 1}")
+    is_victim = strategy.environment.global_rank == victim
+    marker = Path(f"struck-{engine.steps + 1}")
     if strategy.broadcast(marker.exists()):
         return
     if fault == "signal":  # which the test sends, to every process
@@ -68,7 +69,8 @@ def strike(fault, victim):
 
 
 with distcore.get_strategy() as strategy:
-    engine, other_group = make_engine(), dist.new_group()
+    engine = make_engine()
+    other_group = dist.new_group()
     engine.load("checkpoint", missing_ok=True)
     report = print if strategy.is_main else lambda text: None
     report(f"starting at step {engine.steps} on {strategy.plan.world_size} ranks")
@@ -86,6 +88,7 @@ with distcore.get_strategy() as strategy:
         uninterrupted = make_engine()
         for batch in uninterrupted.batches(DATASET, epochs=3):
             uninterrupted.step(*batch)
-        ours, theirs = engine.full_state(), uninterrupted.full_state()
+        ours = engine.full_state()
+        theirs = uninterrupted.full_state()
         if strategy.is_main:
             report(f"difference {max(float((ours[name] - theirs[name]).abs().max()) for name in theirs)}")

@@ -13,7 +13,10 @@ from torch.nn import functional
 
 from distcore.testing import weight_difference
 
-VOCABULARY, WIDTH, HEAD_SIZE, STEPS = 14, 8, 3, 5
+VOCABULARY = 14
+WIDTH = 8
+HEAD_SIZE = 3
+STEPS = 5
 HABITS = {
     "tied": "The embedding and the output layer share a weight.",
     "unused": "A layer is never called.",
@@ -106,7 +109,8 @@ class Block(nn.Module):
     def __init__(self, habits):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * HEAD_SIZE), nn.Linear(4 * HEAD_SIZE, WIDTH)
+        self.up = nn.Linear(WIDTH, 4 * HEAD_SIZE)
+        self.down = nn.Linear(4 * HEAD_SIZE, WIDTH)
         self.gain = nn.Parameter(torch.ones(HEAD_SIZE)) if "head_gain" in habits else None
 
     def forward(self, x):
@@ -121,7 +125,8 @@ class Model(nn.Module):
 
     def __init__(self, habits):
         super().__init__()
-        self.embed, self.blocks = Embed(habits), nn.ModuleList(Block(habits) for _ in range(3))
+        self.embed = Embed(habits)
+        self.blocks = nn.ModuleList(Block(habits) for _ in range(3))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if "tied" in habits:
             self.head.weight = self.embed.table.weight
@@ -199,7 +204,8 @@ def before_step(script, step, model, optimizer, batch):
 
 def plain(script):
     """One process, without distcore. Returns the first state, the last state, and the applied steps' losses."""
-    model, losses = make_model(script).float(), []
+    model = make_model(script).float()
+    losses = []
     initial = {name: value.clone() for name, value in model.state_dict().items()}
     optimizer, scheduler = make_optimizer(script, model)
     for step in range(STEPS):
@@ -224,13 +230,16 @@ def make_engine(script, strategy):
         optimizer, scheduler = make_optimizer(script, model)
         return (optimizer, scheduler) if scheduler else optimizer
 
-    model, recompute = build if "factory" in script.habits else build(), "recompute" in script.habits
+    model = build if "factory" in script.habits else build()
+    recompute = "recompute" in script.habits
     return strategy.engine(model, optimizer_of, partial(loss_fn, script), recompute=recompute, **KEYWORDS)
 
 
 def through_engine(script, strategy, folder):
     """The last state, which only the main rank gets, and the finite losses. ``folder`` is for a checkpoint."""
-    engine, losses, ranks = make_engine(script, strategy), [], strategy.plan.layout.size("data")
+    engine = make_engine(script, strategy)
+    losses = []
+    ranks = strategy.plan.layout.size("data")
     for step in range(STEPS):
         if step == 3 and "resume" in script.habits:
             engine.save(folder)

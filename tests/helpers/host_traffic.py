@@ -17,7 +17,9 @@ class HostTraffic(TorchFunctionMode):
 
     def __init__(self, engine):
         super().__init__()
-        self.events, self._kinds, self._optimizer = [], WeakIdKeyDictionary(), engine.optimizer
+        self.events = []
+        self._kinds = WeakIdKeyDictionary()
+        self._optimizer = engine.optimizer
 
     def __enter__(self):
         self._hook = self._optimizer.register_step_post_hook(lambda *_: self.events.append("update"))
@@ -28,7 +30,8 @@ class HostTraffic(TorchFunctionMode):
         return super().__exit__(*error)
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
-        keywords, name = keywords or {}, getattr(function, "__name__", "")
+        keywords = keywords or {}
+        name = getattr(function, "__name__", "")
         result = function(*arguments, **keywords)
         if function is torch.tensor and keywords.get("device") == "cpu":
             self._kinds[result] = "host"

@@ -59,7 +59,8 @@ def run_on_two_hosts(hosts, folder, cwd=None):
     names = "".join(f"10.0.0.{n} {name}\n" for n, (name, _, _) in enumerate(hosts, 1))
     (folder / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
     (folder / "environment").touch()
-    processes, logs = [], [folder / f"host{n}.log" for n in range(2)]
+    processes = []
+    logs = [folder / f"host{n}.log" for n in range(2)]
     with ExitStack() as stack:
         spaces = stack.enter_context(two_namespaces("eth0", ["10.0.0.1", "10.0.0.2"]))
         for space, log, (name, command, variables) in zip(spaces, logs, hosts, strict=True):

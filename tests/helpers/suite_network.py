@@ -7,7 +7,8 @@ NAMES = {"w1": "0.weight", "b1": "0.bias", "w2": "2.weight", "b2": "2.bias"}
 
 
 def make_model(weights):
-    (hidden, inputs), outputs = torch.tensor(weights["w1"]).shape, len(weights["b2"])
+    (hidden, inputs) = torch.tensor(weights["w1"]).shape
+    outputs = len(weights["b2"])
     model = nn.Sequential(nn.Linear(inputs, hidden), nn.Tanh(), nn.Linear(hidden, outputs))
     model.load_state_dict({own: torch.tensor(weights[name]) for name, own in NAMES.items()})
     return model

@@ -20,7 +20,8 @@ class Venv:
     """A virtualenv outside the checkout, whose commands run outside it too."""
 
     def __init__(self, folder):
-        self.folder, self.python = folder, folder / "venv/bin/python"
+        self.folder = folder
+        self.python = folder / "venv/bin/python"
         call(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
         self.site = next(folder.glob("venv/lib/*/site-packages"))
         self.env = os.environ | {"PATH": path_with(self.python), "TMPDIR": str(folder)}

@@ -16,7 +16,8 @@ MAIN_JOB = ("distcore-torch", "distcore-lightning")
 
 @pytest.mark.parametrize("name", ["distcore", *(f"distcore-{plugin}" for plugin in first_party())])
 def test_wheel_and_sdist_are_whole(name, clone, dist, wheel):
-    package, project = name.replace("-", "_"), clone if name == "distcore" else clone / "plugins" / name
+    package = name.replace("-", "_")
+    project = clone if name == "distcore" else clone / "plugins" / name
     files = {str(path.relative_to(project)) for path in (project / package).rglob("*") if path.is_file()}
     assert f"{package}/py.typed" in files
     with zipfile.ZipFile(wheel(name)) as archive:

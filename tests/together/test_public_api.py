@@ -81,9 +81,11 @@ def test_plugins_use_only_public_names():
         declared = (ROOT / "plugins" / project / "pyproject.toml").read_text()
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
-                module, names = node.module or "", [alias.name for alias in node.names]
+                module = node.module or ""
+                names = [alias.name for alias in node.names]
             elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                module, names = node.value.id, [node.attr]
+                module = node.value.id
+                names = [node.attr]
             else:
                 continue
             package = module.partition(".")[0]

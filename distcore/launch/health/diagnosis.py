@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from distcore.launch.health.probe import RankReport
 
-_MAX_GROUPS, _MAX_RANGES, _MAX_HOSTS = 3, 8, 3
+_MAX_GROUPS = 3
+_MAX_RANGES = 8
+_MAX_HOSTS = 3
 _STATES = {
     "blocked": "stuck in native code that holds the GIL",
     "stopped": "stopped by a signal such as SIGSTOP",

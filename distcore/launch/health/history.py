@@ -52,7 +52,8 @@ class History:
 
     def reason_to_give_up(self, step: int) -> str | None:
         """Call it once for each failed attempt, with the furthest step that any rank reported in it."""
-        previous_step, self._last_step = self._last_step, step
+        previous_step = self._last_step
+        self._last_step = step
         if len(self._outcomes) < 2 or self._may_have_progressed(step, previous_step):
             self._failures_without_progress = 0
             return None
@@ -86,7 +87,8 @@ class History:
         restarts = len(self._outcomes) - 1
         if restarts < 1 and not any(each.has_hung or each.seconds_stalled for each in self._outcomes):
             return None
-        total, spent = time.monotonic() - self._started_at, self._seconds_by_use()
+        total = time.monotonic() - self._started_at
+        spent = self._seconds_by_use()
         spent["starting and ending processes"] = total - sum(spent.values())
         rows = [(use, seconds) for use, seconds in spent.items() if seconds >= 0.05]
         lines = [f"  {_duration(seconds):>12}  {seconds / total:4.0%}  {use}" for use, seconds in rows]
@@ -94,7 +96,8 @@ class History:
 
     def _seconds_by_use(self) -> dict[str, float]:
         spent: defaultdict[str, float] = defaultdict(float, training=0)
-        lost_steps, lost_seconds = 0, 0.0
+        lost_steps = 0
+        lost_seconds = 0.0
         for index, outcome in enumerate(self._outcomes):
             progress = outcome.progress
             last_active_at = progress.updated_at if progress and outcome.has_hung else outcome.ended_at
@@ -111,7 +114,8 @@ class History:
             repeated = max(progress.step - resumed.first_step + 1, 0) if resumed and progress.step > 0 else 0
             wasted = training * min(repeated / max(progress.step - progress.first_step, 1), 1)
             spent["training"] += training - wasted
-            lost_steps, lost_seconds = lost_steps + repeated, lost_seconds + wasted
+            lost_steps = lost_steps + repeated
+            lost_seconds = lost_seconds + wasted
         spent[f"{lost_steps} step(s) that were not saved, and were done again"] = lost_seconds
         return spent
 

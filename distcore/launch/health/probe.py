@@ -18,7 +18,9 @@ from distcore.launch.process import tree
 from distcore.launch.process.children import Child, Children
 from distcore.supervision.progress import DUMP_SIGNAL, REQUEST_STACK, Phase, is_collective, read_record
 
-_ANSWER_TIMEOUT, _DUMP_TIMEOUT, _POLL_INTERVAL = 1.0, 0.4, 0.02
+_ANSWER_TIMEOUT = 1.0
+_DUMP_TIMEOUT = 0.4
+_POLL_INTERVAL = 0.02
 _INNERMOST_FRAMES = _USER_FRAMES = 4
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY_PATH = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|^<frozen |/distcore(_\w+)?/")
@@ -65,7 +67,9 @@ class RankReport(NamedTuple):
 
 
 def read_statuses(children: Children) -> list[RankStatus]:
-    statuses, running, now = [], set(children.running), time.monotonic()
+    statuses = []
+    running = set(children.running)
+    now = time.monotonic()
     for child in children.workers:
         if record := read_record(child.files.progress):
             progress, samples = record
@@ -98,13 +102,16 @@ class StackProbe:
     def __init__(
         self, loop: Loop, children: Children, may_wake: bool, on_done: Callable[[list[RankReport]], None]
     ) -> None:
-        self._loop, self._may_wake, self._on_done = loop, may_wake, on_done
+        self._loop = loop
+        self._may_wake = may_wake
+        self._on_done = on_done
         self._reports: dict[Child, RankReport] = {}
         #: The ranks whose answer is awaited, with the ids of the process and of its monitor thread.
         self._awaited: dict[Child, tuple[int, int]] = {}
         self._deadline = time.monotonic() + _ANSWER_TIMEOUT
         statuses = {status.name: status for status in read_statuses(children)}
-        running, own_processes = set(children.running), set(tree.descendants())
+        running = set(children.running)
+        own_processes = set(tree.descendants())
         for child in children.workers:
             report = RankReport(child.name, socket.gethostname(), "unknown" if child in running else "exited")
             if status := statuses.get(child.name):

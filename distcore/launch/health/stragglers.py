@@ -43,7 +43,8 @@ class Stragglers:
             return []
         self._window_start = {each.name: each for each in statuses}
         shares = [_waiting_share(start[each.name], each) for each in statuses]
-        typical, messages = statistics.median(shares), []
+        typical = statistics.median(shares)
+        messages = []
         for index, status in enumerate(statuses):
             others = shares[1 - index] if len(shares) == 2 else typical
             lag = others - shares[index]

@@ -40,8 +40,12 @@ class Watchdog:
         say: Callable[[str], None],
         fail: Callable[[Failure], None],
     ) -> None:
-        self._loop, self._peers, self._children, self._settings = loop, peers, children, settings
-        self._say, self._fail = say, fail
+        self._loop = loop
+        self._peers = peers
+        self._children = children
+        self._settings = settings
+        self._say = say
+        self._fail = fail
         self._interval = _TICK if peers.is_main else max(_TICK, num_nodes / _STATUS_RATE)
         self._started_at = self._last_tick = time.monotonic()
         #: For each other node, its latest statuses and when they arrived.
@@ -53,7 +57,10 @@ class Watchdog:
         #: The longest pause that has ended, in training (False) and in slow work (True).
         self._longest_pause = {False: 0.0, True: 0.0}
         # The present pause: its length, its kind, whether it was diagnosed, and when to ask for stacks again.
-        self._idle, self._is_slow_work, self._was_diagnosed, self._next_probe_at = 0.0, False, False, 0.0
+        self._idle = 0.0
+        self._is_slow_work = False
+        self._was_diagnosed = False
+        self._next_probe_at = 0.0
         self._recovered_stall_seconds = 0.0
         self._last_positions: object = None
         loop.after(self, self._interval, self._tick)
@@ -111,7 +118,8 @@ class Watchdog:
         if idle < self._idle:
             self._end_pause()
         slow_work = _slow_work(statuses)
-        self._idle, self._is_slow_work = idle, slow_work is not None
+        self._idle = idle
+        self._is_slow_work = slow_work is not None
         if self._was_diagnosed:
             return
         limit = self._limit(statuses)
@@ -132,11 +140,13 @@ class Watchdog:
         if self._was_diagnosed:
             self._recovered_stall_seconds += self._idle
             self._say(f"the job is making progress again, after {self._idle:.0f} s")
-        self._was_diagnosed, self._next_probe_at = False, 0.0
+        self._was_diagnosed = False
+        self._next_probe_at = 0.0
 
     def _limit(self, statuses: Sequence[RankStatus]) -> float | None:
         """The seconds without progress after which the present pause is a stall, or None if that is unknown."""
-        settings, longest = self._settings, self._longest_pause[self._is_slow_work]
+        settings = self._settings
+        longest = self._longest_pause[self._is_slow_work]
         # Ranks that are late for setup() are named by --join-timeout.
         joining = settings.join_timeout + 10 if any(each.phase == Phase.JOINING for each in statuses) else 0
         if settings.hang_timeout:
@@ -151,7 +161,8 @@ class Watchdog:
         return joining + limit
 
     def _diagnose(self, reports: list[RankReport], limit: float, slow_work: str | None) -> None:
-        idle, timeout = min(each.idle for each in reports), self._settings.hang_timeout
+        idle = min(each.idle for each in reports)
+        timeout = self._settings.hang_timeout
         if idle < limit - 0.1:  # another node had made progress since its last statuses
             return
         if any(each.state == "traced" for each in reports):
@@ -160,7 +171,8 @@ class Watchdog:
         if not timeout and idle < _MIN_STALL_IN_SLOW_WORK and any(each.is_running for each in reports):
             self._next_probe_at = idle + limit  # probably work of the script's own, such as an evaluation
             return
-        culprits, step = diagnosis.find_culprits(reports), max(each.step for each in reports)
+        culprits = diagnosis.find_culprits(reports)
+        step = max(each.step for each in reports)
         when = (f" after step {step}" if step >= 0 else "") + (f", {slow_work}" if slow_work else "")
         text = f"no progress for {idle:.0f} s{when}: {diagnosis.describe(reports, culprits)}"
         if not any(each.reports for each in reports):
@@ -176,7 +188,8 @@ class Watchdog:
     def _end_if_deadlocked(self, reports: list[RankReport]) -> None:
         """Ranks pass through collectives at slightly different times, so two probes in a row must agree."""
         positions = {each.name: (each.collective, each.stack, each.reports) for each in reports}
-        previous_positions, self._last_positions = self._last_positions, positions
+        previous_positions = self._last_positions
+        self._last_positions = positions
         if positions == previous_positions and (rank := diagnosis.find_deadlocked_handler(reports)):
             reason = "raised, and then entered a collective that the other ranks are not in"
             self._fail(
@@ -220,7 +233,8 @@ class _StackRequest:
     """The reports that have arrived so far in answer to one request."""
 
     def __init__(self, connections: Sequence[Connection], on_done: Callable[[list[RankReport]], None]) -> None:
-        self.id, self.on_done = time.monotonic_ns(), on_done
+        self.id = time.monotonic_ns()
+        self.on_done = on_done
         self.awaited: dict[int, Connection | None] = {0: None} | {each.node: each for each in connections}
         self.reports: list[RankReport] = []
 

@@ -19,7 +19,8 @@ _LEAVE_TIMEOUT = 1.0
 
 class Peers:
     def __init__(self, loop: Loop, connections: Sequence[Connection]) -> None:
-        self._loop, self.connections = loop, list(connections)
+        self._loop = loop
+        self.connections = list(connections)
         self.is_main = all(connection.node != 0 for connection in connections)
         #: The name and host of the first node that was lost or has left.
         self.departed: str | None = None
@@ -34,7 +35,9 @@ class Peers:
         self._on_message: Handler = lambda message, source: None
 
     def start_attempt(self, on_failure: Callable[[Failure, Connection], None], on_message: Handler) -> None:
-        self._on_failure, self._on_message, self._is_paused = on_failure, on_message, False
+        self._on_failure = on_failure
+        self._on_message = on_message
+        self._is_paused = False
         self._unfinished = {None, *self.connections}
         for connection in list(self.connections):
             self._loop.watch(connection.socket.fileno(), functools.partial(self._read, connection))
@@ -103,7 +106,8 @@ class Peers:
 
     def _lose(self, connection: Connection, reason: str) -> None:
         self._close(connection)
-        name, is_first = f"node {connection.node}", self.departed is None
+        name = f"node {connection.node}"
+        is_first = self.departed is None
         self.departed = self.departed or f"{name} on {connection.host}"
         if is_first and not self.all_done:
             self._on_failure(

@@ -51,11 +51,14 @@ def find_placement(flags: PlacementFlags, config: Config, environment: ClusterEn
     nodes, node_rank = _node_count_and_rank(flags, config.resources.nodes, environment)
     job_id = flags.job_id or environment.job_id
     if nodes == 1:
-        address, port, node_rank = flags.main_address or LOOPBACK, flags.main_port, node_rank or 0
+        address = flags.main_address or LOOPBACK
+        port = flags.main_port
+        node_rank = node_rank or 0
     else:
         names_main_node = environment.num_nodes != 1 or "main_address" in environment.sources
         known = environment.main_address if names_main_node else None
-        address, port = flags.main_address or known or "", flags.main_port or environment.main_port or DEFAULT_PORT
+        address = flags.main_address or known or ""
+        port = flags.main_port or environment.main_port or DEFAULT_PORT
     if node_rank is None or not address:
         message = f"the job has {nodes} nodes, and nothing here says which of them this is"
         raise LaunchError(f"{message}; pass --node-rank and --main-address")
@@ -106,7 +109,8 @@ def _node_count_and_rank(
 
 def count_workers(config: Config, nodes: int, wanted: str | int | None, environment: ClusterEnvironment) -> int:
     """This node's workers: ``wanted`` devices, else what the config implies, else what the pod or host expects."""
-    accelerator, environ = config.resources.accelerator, {**os.environ, **config.env}
+    accelerator = config.resources.accelerator
+    environ = {**os.environ, **config.env}
     workers = config.resources.procs_per_node
     if workers is None and wanted is None:
         try:

@@ -65,7 +65,8 @@ class JoinRequest:
 
 
 def read_roster(message: Message, main_address: str, connections: Sequence[Connection]) -> Roster:
-    nodes, first = [], 0
+    nodes = []
+    first = 0
     for address, workers, ports in message["nodes"]:
         nodes.append(Node(address=str(address), ranks=range(first, first + workers), ports=tuple(map(int, ports))))
         first += workers
@@ -76,8 +77,10 @@ def read_roster(message: Message, main_address: str, connections: Sequence[Conne
 
 def join_main_node(request: JoinRequest, early_stop: EarlyStop) -> Roster:
     """Keep trying: the main node may be late, and on some clusters its name resolves only once it is up."""
-    timeout, address = request.settings.join_timeout, request.placement.main_address
-    deadline, cause = time.monotonic() + timeout, "no answer"
+    timeout = request.settings.join_timeout
+    address = request.placement.main_address
+    deadline = time.monotonic() + timeout
+    cause = "no answer"
     while (seconds_left := deadline - time.monotonic()) > 0:
         early_stop.raise_if_overdue()
         try:

@@ -34,7 +34,8 @@ class _Member:
 
 class RendezvousServer:
     def __init__(self, request: JoinRequest) -> None:
-        self._request, self._num_nodes = request, request.placement.num_nodes
+        self._request = request
+        self._num_nodes = request.placement.num_nodes
         self._loop = Loop()
         self._unidentified: list[Connection] = []
         self._members: dict[int, _Member] = {}
@@ -71,7 +72,8 @@ class RendezvousServer:
         )
 
     def _send_roster(self) -> Roster:
-        request, members = self._request, [self._members[node] for node in sorted(self._members)]
+        request = self._request
+        members = [self._members[node] for node in sorted(self._members)]
         connections = [member.connection for member in members]
         own_addresses = [_ip_address(connection.socket.getsockname()[0]) for connection in connections]
         main = next((address for address in own_addresses if not is_loopback(address)), own_addresses[0])
@@ -113,14 +115,16 @@ class RendezvousServer:
     def _read(self, connection: Connection, address: str) -> None:
         if not connection.receive():
             return self._drop(connection)
-        messages, connection.inbox = connection.inbox, []
+        messages = connection.inbox
+        connection.inbox = []
         if messages and connection in self._unidentified:
             self._admit(connection, messages[0], address)
         elif messages and (replacement := self._replacements.get(connection.node)):
             self._abort_for_node_rank(replacement.connection)  # the earlier node has answered the ping
 
     def _admit(self, connection: Connection, hello: Message, address: str) -> None:
-        ours, protocol = self._request.hello, hello.get("protocol")
+        ours = self._request.hello
+        protocol = hello.get("protocol")
         if protocol != PROTOCOL and str(protocol).startswith("distcore/"):
             connection.send({"protocol": protocol, "error": "node 0 has another version of distcore; install the same"})
         if not _is_hello(hello):
@@ -130,7 +134,8 @@ class RendezvousServer:
             connection.send({"protocol": PROTOCOL, "error": error})
             return self._drop(connection)
         node = connection.node = hello["node"]
-        connection.host, theirs = hello["host"][:255], hello["config"]
+        connection.host = hello["host"][:255]
+        theirs = hello["config"]
         if differing := sorted(key for key in {*theirs, *ours["config"]} if theirs.get(key) != ours["config"].get(key)):
             problem = (
                 f"node {node} ({connection.host}) and node 0 have different configs, in {', '.join(differing):.200}"

@@ -14,7 +14,9 @@ from distcore.launch.nodes.peers import Peers
 
 class Restarts:
     def __init__(self, loop: Loop, peers: Peers, job: NodeJob) -> None:
-        self._loop, self._peers, self._job = loop, peers, job
+        self._loop = loop
+        self._peers = peers
+        self._job = job
         self._reservations: list[int] = []
         #: For each node that is ready, its new spare ports and the furthest step of its ranks.
         self._ready: dict[int, tuple[list[int], int]] = {}
@@ -29,7 +31,8 @@ class Restarts:
         is_cancelled: Callable[[], bool],
     ) -> Attempt | str:
         """Return the next attempt, or why there is none. ``reason_to_give_up`` is given the job's furthest step."""
-        peers, settings = self._peers, self._job.settings
+        peers = self._peers
+        settings = self._job.settings
         main_port, *spare_ports = self._reserve_ports(1 + len(failed.spare_ports[self._job.node_rank]))
         if peers.is_main:
             self._ready[0] = (spare_ports, step)
@@ -41,8 +44,10 @@ class Restarts:
             return has_answer or peers.departed is not None or is_cancelled()
 
         self._loop.run_until(is_settled, settings.grace + max(settings.join_timeout, 30))
-        decision, self._decision = self._decision, None
-        ready, self._ready = self._ready, {}
+        decision = self._decision
+        self._decision = None
+        ready = self._ready
+        self._ready = {}
         if decision is not None and not is_cancelled():
             return decision
         if is_cancelled():

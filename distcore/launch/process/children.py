@@ -64,7 +64,10 @@ class Child:
 
 class Children:
     def __init__(self, loop: Loop, output: Output, settings: Settings, directory: str) -> None:
-        self._loop, self._output, self._settings, self._directory = loop, output, settings, directory
+        self._loop = loop
+        self._output = output
+        self._settings = settings
+        self._directory = directory
         self._by_name: dict[str, Child] = {}
         self._running: dict[int, Child] = {}
         self.were_killed = self.are_suspended = False
@@ -153,7 +156,8 @@ class Children:
             tree.send(child.pid, signal.SIGKILL)
 
     def set_suspended(self, are_suspended: bool) -> None:
-        self.are_suspended, self.resumed_at = are_suspended, time.monotonic()
+        self.are_suspended = are_suspended
+        self.resumed_at = time.monotonic()
         for pid in self._running:
             tree.send(-pid, signal.SIGSTOP if are_suspended else signal.SIGCONT)
 

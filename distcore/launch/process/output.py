@@ -29,10 +29,14 @@ class Stream:
         is_only_process: bool,
         shows_prompts: bool,
     ) -> None:
-        self._loop, self._sink, self._prefix, self._log = loop, sink, prefix.encode(), log
+        self._loop = loop
+        self._sink = sink
+        self._prefix = prefix.encode()
+        self._log = log
         terminal = sink.fd if sink and sink.is_terminal else None
         # Show an unfinished line on a terminal, or if no other process's output can split it.
-        self._shows_unfinished_lines, self._shows_prompts = is_only_process or terminal is not None, shows_prompts
+        self._shows_unfinished_lines = is_only_process or terminal is not None
+        self._shows_prompts = shows_prompts
         self.fd, self.child_end = os.pipe() if terminal is None else _open_terminal(terminal, len(prefix))
         os.set_blocking(self.fd, False)
         self._held = bytearray()
@@ -82,10 +86,12 @@ class Stream:
     def _write_held(self) -> None:
         """Write what is held back. If it lacks a newline, it is a progress bar, a prompt or the end of the stream."""
         self._loop.cancel(self)
-        data, self._held = bytes(self._held), bytearray()
+        data = bytes(self._held)
+        self._held = bytearray()
         if not data or self._sink is None:
             return
-        last, self._last_byte = self._last_byte if self._sink.open_line_writer is self else b"\n", data[-1:]
+        last = self._last_byte if self._sink.open_line_writer is self else b"\n"
+        self._last_byte = data[-1:]
         if self._prefix:
             data = _LINE_START.sub(rb"\g<0>" + self._prefix, last + data)[1:]
         self._sink.write(self, data)

@@ -23,7 +23,10 @@ class Sink:
     """
 
     def __init__(self, loop: Loop, fd: int, name: str, warn: Callable[[str], None]) -> None:
-        self.fd, self._loop, self._name, self._warn = fd, loop, name, warn
+        self.fd = fd
+        self._loop = loop
+        self._name = name
+        self._warn = warn
         self.is_terminal = os.isatty(fd)
         self._held = bytearray()
         #: Who wrote the last line, if it has no newline yet.
@@ -62,7 +65,8 @@ class Sink:
             self._flush()
 
     def _flush(self) -> None:
-        previous_error, self._error = self._error, None
+        previous_error = self._error
+        self._error = None
         try:
             # O_NONBLOCK would change the stream for all who share it. A write this small cannot block once it is ready.
             while self._held and self._writable.poll(0):
@@ -88,7 +92,8 @@ class Sink:
                 f"cannot write to {self._name}: {self._error.strerror}; its output is held until writing works again"
             )
         elif previous_error and self._error is None and self._dropped_bytes:
-            dropped, self._dropped_bytes = self._dropped_bytes, 0
+            dropped = self._dropped_bytes
+            self._dropped_bytes = 0
             self.write_unchanged(f"\ndistcore: {dropped} bytes of output were lost here\n".encode())
             self._warn(f"{self._name} can be written again; {dropped} bytes of its output were lost")
 
@@ -103,7 +108,8 @@ class Sink:
 
 class Output:
     def __init__(self, loop: Loop, log_dir: str | None) -> None:
-        self._loop, self._log_dir = loop, log_dir
+        self._loop = loop
+        self._log_dir = log_dir
         self._logs: dict[str, Sink] = {}
         self.stdout = Sink(loop, 1, "stdout", self._warn)
         # Where both streams are one file they share a Sink, so that their lines are never mixed.

@@ -40,7 +40,8 @@ def parse(text: str) -> Document:
 
 def _index(text: str) -> Document:
     """Record lines and repeated keys, and limit the depth. The standard parser does none of these."""
-    document, line = Document(None), 1
+    document = Document(None)
+    line = 1
     open_keys: list[list[str]] = []
     seen: list[set[str]] = []
     for token in _TOKEN.finditer(text):

@@ -15,7 +15,8 @@ else:
 
 
 def parse(text: str) -> Document:
-    lines, table = {}, ""
+    lines = {}
+    table = ""
     for number, line in enumerate(text.split("\n"), 1):
         if match := re.match(r"""(\[*)([\w."' -]+)[\]=]""", line.lstrip()):
             key = re.sub(r"""["' ]""", "", match[2])

@@ -21,7 +21,8 @@ def parse(text: str) -> Document:
         return _Builder(YAML(typ="safe", pure=True).parse(text), lines_with_odd_spaces(text)).document()
     except (YAMLError, AssertionError, OverflowError, UnicodeError) as error:
         # The parser's own message quotes the line, which may hold a password.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it cannot be read"
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or "it cannot be read"
         problem = re.sub(r" '!.*", "", problem)  # the message for a bad tag quotes a value that starts with !
         hint = "indent with spaces, close each quote and bracket, and quote values that hold ': ' or '#'"
         raise refusal("syntax", f"not valid YAML: {problem}", hint, mark and mark.line + 1) from None

@@ -25,7 +25,8 @@ def checksum(file: Path) -> str:
 
 
 def _crc_of_block(file: Path, start: int) -> int:
-    crc, buffer = 0, memoryview(bytearray(_READ_BYTES))
+    crc = 0
+    buffer = memoryview(bytearray(_READ_BYTES))
     with open(file, "rb") as stream:
         stream.seek(start)
         for _ in range(_BLOCK_BYTES // _READ_BYTES):

@@ -16,7 +16,8 @@ Merge = Callable[[list[Any]], Any]
 
 def find(engine: AnyEngine, path: Path, missing_ok: bool, damaged: set[Path]) -> Save | None:
     """The newest save that is whole, which every rank must see. Those that are not whole are added to ``damaged``."""
-    strategy, action = engine.strategy, f"load {path}"
+    strategy = engine.strategy
+    action = f"load {path}"
     with engine.together(action):
         is_one_save = (path / MANIFEST).exists() and not (path / INDEX).exists()
         index = None if is_one_save else folder.read_index(path)
@@ -57,7 +58,8 @@ def _verify(engine: AnyEngine, path: Path, index: Mapping[str, Any] | None) -> t
     except DamagedSave as error:
         return None, str(error)
     _require_backend(save.manifest, engine.strategy.name)
-    stored, environment = save.manifest.get("files", {}), engine.strategy.environment
+    stored = save.manifest.get("files", {})
+    environment = engine.strategy.environment
     sizes = {name: int(checksum.partition(" ")[0]) for name, checksum in stored.items()}
     own = checksums.divide_files(sizes, environment.global_rank or 0, environment.world_size)
     return save, checksums.first_damage(path, {name: stored[name] for name in own})
@@ -81,8 +83,10 @@ def require_same_classes(save: Save, class_names: Mapping[str, str | None]) -> N
 
 
 def warn_of_another_batch_size(engine: AnyEngine, save: Save) -> None:
-    plan, saved = engine.strategy.plan, save.manifest.get("global_size")
-    saved_ranks, ranks = save.manifest["parallel"]["data_parallel"], plan.layout.size("data")
+    plan = engine.strategy.plan
+    saved = save.manifest.get("global_size")
+    saved_ranks = save.manifest["parallel"]["data_parallel"]
+    ranks = plan.layout.size("data")
     if saved and plan.batch.global_size and saved != plan.batch.global_size:
         engine.warn_once(
             f"the checkpoint was trained with a global batch of {saved}, and this job's is {plan.batch.global_size}; "
@@ -97,7 +101,9 @@ def warn_of_another_batch_size(engine: AnyEngine, save: Save) -> None:
 
 def read_record(engine: AnyEngine, save: Save, merge: Merge | None) -> dict[str, Any]:
     """What this rank saved; under another layout, one record that is made from those of all ranks."""
-    strategy, layout, manifest = engine.strategy, engine.strategy.plan.layout, save.manifest
+    strategy = engine.strategy
+    layout = engine.strategy.plan.layout
+    manifest = save.manifest
 
     def read(rank: int | None) -> dict[str, Any]:
         with open(save.folder / f"rank-{rank}.pt", "rb") as file:

@@ -59,7 +59,8 @@ class Saver:
         wait: bool,
     ) -> None:
         self.wait()
-        strategy, plan = self._strategy, self._strategy.plan
+        strategy = self._strategy
+        plan = self._strategy.plan
         summary = {
             "backend": strategy.name,
             "world_size": plan.world_size,
@@ -99,7 +100,9 @@ class Saver:
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()  # its collectives have the group's time limit
-        error, self._thread, self._error = self._error, None, None
+        error = self._error
+        self._thread = None
+        self._error = None
         if error is not None:
             raise error
 

@@ -23,7 +23,9 @@ class Permutation:
     """
 
     def __init__(self, size: int, seed: str) -> None:
-        self._size, self._side = size, math.isqrt(max(size, 64) - 1) + 1  # a tiny grid mixes badly
+        # a tiny grid mixes badly
+        self._size = size
+        self._side = math.isqrt(max(size, 64) - 1) + 1
         self._keys = struct.unpack_from(f"<{_ROUNDS}Q", hashlib.sha512(seed.encode()).digest())
 
     def __getitem__(self, index: int) -> int:

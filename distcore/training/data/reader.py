@@ -30,7 +30,8 @@ class DataReader:
     """A position moves only when the weights are updated, so a batch that was read and not trained on comes again."""
 
     def __init__(self, engine: AnyEngine, timer: StepTimer) -> None:
-        self._engine, self._timer = engine, timer
+        self._engine = engine
+        self._timer = timer
         #: The position in each dataset, under a description of the dataset and its order.
         self._positions: dict[str, Position] = {}
         #: The epochs that finished calls of ``batches`` have covered. The next call's epochs follow those.
@@ -41,7 +42,8 @@ class DataReader:
         self._unclaimed: set[str] = set()
         #: The number of data ranks that saved the positions, where this job has another.
         self._other_world: int | None = None
-        self._loads, self._is_evaluating = 0, False
+        self._loads = 0
+        self._is_evaluating = False
         _READERS.add(self)
 
     def current_items(self) -> list[Item]:
@@ -84,10 +86,13 @@ class DataReader:
             self._is_evaluating = False
 
     def batches(self, dataset: Any, epochs: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Iterator[Any]:
-        engine, strategy = self._engine, self._engine.strategy
-        global_size, data_ranks = strategy.plan.batch.global_size, strategy.plan.layout.size("data")
+        engine = self._engine
+        strategy = self._engine.strategy
+        global_size = strategy.plan.batch.global_size
+        data_ranks = strategy.plan.layout.size("data")
         is_stream = engine.is_stream(dataset)
-        drop_last, is_split = bool(options.pop("drop_last", False)), bool(options.pop("split_stream", False))
+        drop_last = bool(options.pop("drop_last", False))
+        is_split = bool(options.pop("split_stream", False))
         is_batched = is_stream and options.get("batch_size", 0) is None
         for option in sorted(options.keys() & {"sampler", "batch_sampler", *([] if is_batched else ["batch_size"])}):
             _refuse(option, "batches() chooses the samples of each batch", "remove it, and set batch.global_size")
@@ -130,11 +135,13 @@ class DataReader:
             yield from (item.batch for item in read(Position(), epochs))
             return
         name = self._unused_name(name)
-        end_epoch, iteration = self._epochs_covered.get(name, 0) + epochs, object()
+        end_epoch = self._epochs_covered.get(name, 0) + epochs
+        iteration = object()
         loads = None
         try:
             while loads != self._loads:  # a load() inside the script's loop goes back to the checkpoint's position
-                loads, start = self._loads, self._start_of(name, end_epoch)
+                loads = self._loads
+                start = self._start_of(name, end_epoch)
                 asked = time.perf_counter()
                 for item in read(start, end_epoch):
                     self._timer.waited_since(asked)
@@ -158,7 +165,8 @@ class DataReader:
         return next(name for name in names if name not in in_use)
 
     def _start_of(self, name: str, end_epoch: int) -> Position:
-        start, data_ranks = self._positions.get(name, Position()), self._engine.strategy.plan.layout.size("data")
+        start = self._positions.get(name, Position())
+        data_ranks = self._engine.strategy.plan.layout.size("data")
         is_under_way = start.epoch < end_epoch and (start.offset or start.is_exhausted)
         if name.startswith(_OWN_STREAM) and is_under_way and self._other_world:
             raise DistcoreError(

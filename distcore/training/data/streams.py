@@ -34,7 +34,8 @@ class Stream:
 
     def _read_epoch(self, position: Position) -> Iterator[Item]:
         """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
-        engine, own_batches = self.engine, self._own_batches(position)
+        engine = self.engine
+        own_batches = self._own_batches(position)
         empty = None
         for number in itertools.count():
             batch, position = next(own_batches, (None, position._replace(is_exhausted=True)))
@@ -59,7 +60,8 @@ class Stream:
     def _own_batches(self, start: Position) -> Iterator[tuple[Any, Position]]:
         if start.is_exhausted:
             return
-        engine, data_rank = self.engine, self.engine.strategy.data_rank or 0
+        engine = self.engine
+        data_rank = self.engine.strategy.data_rank or 0
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(start.epoch)
         seed = random.Random(f"{self.seed}/{start.epoch}/{0 if self.is_split else data_rank}").getrandbits(32)

@@ -47,7 +47,8 @@ def ours(config, world):
 def test_batch_arithmetic_agrees(terms, degree, copies):
     world = copies * (2 if degree else 1)
     config = {key: value for key, value in zip(TERMS, terms, strict=True) if value} | degree
-    expected, strategy = accepts(config, world), ours(config, world)
+    expected = accepts(config, world)
+    strategy = ours(config, world)
     assert (strategy is None) == (expected is None)
     if strategy:
         emitted = theirs(strategy.native, world)
@@ -65,7 +66,8 @@ def test_batch_arithmetic_agrees(terms, degree, copies):
 def test_every_dict_means_to_deepspeed_what_the_plan_says(preset, precision, clipping, batch, world):
     config = {"strategy": preset, "precision": precision, "gradient_clipping": clipping, "batch": batch}
     strategy = ours({"backend": "deepspeed", **config}, world)
-    plan, read = strategy.plan, theirs(strategy.native, world)
+    plan = strategy.plan
+    read = theirs(strategy.native, world)
     assert (read.zero_optimization_stage, read.gradient_clipping) == (plan.parallel.zero_stage, clipping or 0)
     assert (read.bfloat16_config.enabled, read.float16_config.enabled) == (precision == "bf16", precision == "fp16")
     assert getattr(read.zero_config.offload_optimizer, "device", "none") == plan.parallel.offload

@@ -159,7 +159,8 @@ def test_credentials_reach_deepspeed_and_are_never_printed(cli, tmp_path):
 @pytest.mark.parametrize("key", ["hunter2", "${env:COMET_KEY}"])
 def test_only_a_reference_to_a_credential_is_submitted(cli, tmp_path, key):
     pytest.importorskip("distcore_slurm")
-    file, script = tmp_path / "ds.json", tmp_path / "train.py"
+    file = tmp_path / "ds.json"
+    script = tmp_path / "train.py"
     file.write_text(json.dumps({"train_batch_size": 8, "comet": {"api_key": key}}))
     script.touch()
     done = cli("submit", "--to", "slurm", "--dry-run", "-c", file, script, code=None)

@@ -18,7 +18,8 @@ def model(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("model")
     whole = AutoModelForCausalLM.from_pretrained(MODEL, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
-    whole.transformer.h, whole.config.n_layer = whole.transformer.h[:1], 1
+    whole.transformer.h = whole.transformer.h[:1]
+    whole.config.n_layer = 1
     whole.save_pretrained(folder)
     AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     return folder

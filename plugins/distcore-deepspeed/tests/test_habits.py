@@ -47,7 +47,8 @@ NAMES = list(LAYOUTS)
 def following(index):
     """Each layout resumes in the one before it. A third of them clip, which would hide a wrong scale in the rest."""
     clipping = {"gradient_clipping": 0.3 if index % 3 == 2 else None}
-    first, second = LAYOUTS[NAMES[index]] | clipping, LAYOUTS[NAMES[index - 1]] | clipping
+    first = LAYOUTS[NAMES[index]] | clipping
+    second = LAYOUTS[NAMES[index - 1]] | clipping
     return {"config": first, "resumed_config": second, "optimizer": OPTIMIZERS[index % len(OPTIMIZERS)]}
 
 

@@ -16,7 +16,8 @@ IN_BF16 = {"mixed precision": {"model": "granite", "config": ZERO3 | {"precision
 
 @pytest.fixture(scope="module")
 def tuned(cli, tmp_path_factory):
-    folder, preload = tmp_path_factory.mktemp("results"), "deepspeed,transformers.models.llama.modeling_llama"
+    folder = tmp_path_factory.mktemp("results")
+    preload = "deepspeed,transformers.models.llama.modeling_llama"
     cli("run", "-n", 2, "--preload", preload, SCRIPT, folder, json.dumps(IN_FP32 | IN_BF16), "deepspeed", timeout=900)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 

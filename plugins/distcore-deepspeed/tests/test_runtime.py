@@ -16,7 +16,8 @@ pytestmark = pytest.mark.framework
 @pytest.fixture(scope="module")
 def alone(scripts, require_programs, tmp_path_factory):
     require_programs("c++")
-    cache, swap = tmp_path_factory.mktemp("cache"), tmp_path_factory.mktemp("swap")
+    cache = tmp_path_factory.mktemp("cache")
+    swap = tmp_path_factory.mktemp("swap")
     variables = os.environ | {"TORCH_EXTENSIONS_DIR": str(cache), "PATH": os.defpath}  # no virtualenv is activated
     with open(swap / "distcore-0.lock", "w") as other_job:
         fcntl.flock(other_job, fcntl.LOCK_EX)

@@ -41,7 +41,8 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
         yield Finding.error("invalid-value", "kubeflow.image", "not an image's name", "write REGISTRY/NAME:TAG")
     unused = "run_policy" if kind is TRAIN_JOB else "runtime"
     if getattr(options, unused):
-        message, hint = f"a {kind.name} has no {unused}", "remove it, or change kubeflow.kind"
+        message = f"a {kind.name} has no {unused}"
+        hint = "remove it, or change kubeflow.kind"
         yield Finding.error("unsupported-setting", f"kubeflow.{unused}", message, hint)
     for name, choices in _RUN_POLICY_CHOICES.items():
         if (options.run_policy or {}).get(name) not in (None, *choices):
@@ -89,7 +90,8 @@ def _check_labels(labels: Mapping[str, object], key: str) -> Iterator[Finding]:
 
 
 def _check_devices(devices: Mapping[str, object], plan: distcore.Plan) -> Iterator[Finding]:
-    accelerator, procs = plan.resources.accelerator, plan.resources.procs_per_node or 1
+    accelerator = plan.resources.accelerator
+    procs = plan.resources.procs_per_node or 1
     if accelerator in ("npu", "xpu") and not devices:
         hint = "add your device plugin's resource to the container's resources.limits"
         yield Finding.warning("too-few-devices", KEY, f"the pods ask for no {accelerator}", hint)

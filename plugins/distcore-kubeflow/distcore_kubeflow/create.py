@@ -19,7 +19,8 @@ _taken: set[tuple[str, ...]] = set()
 def create(text: str) -> tuple[str, dict[str, str]]:
     """Return the new job's id, and the details that find it again."""
     job_text, _, config_map = text.partition(DOCUMENT_SEPARATOR)
-    manifest, cluster = from_yaml(job_text), current_cluster()
+    manifest = from_yaml(job_text)
+    cluster = current_cluster()
     metadata = _create_job(manifest, job_text + "\n" * bool(config_map), cluster)
     job_id = f"{manifest['kind'].lower()}/{metadata['name']}"
     details = cluster | {name: metadata[name] for name in ("namespace", "uid") if name in metadata}

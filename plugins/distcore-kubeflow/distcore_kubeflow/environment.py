@@ -126,16 +126,19 @@ def _read_main_endpoint(variables: distcore.Variables, hostname: str) -> dict[st
         source = variables.sources["main_port"] = variables.sources["main_address"]
         if not (parts := _ENDPOINT.fullmatch(endpoint)):
             raise _malformed(source, endpoint, "HOST:PORT")
-        address, port = parts["ipv6"] or parts["host"], int(parts["port"]) if parts["port"] else None
+        address = parts["ipv6"] or parts["host"]
+        port = int(parts["port"]) if parts["port"] else None
     else:
         address = variables.text("main_address", "MASTER_ADDR", "PET_MASTER_ADDR")
         port = variables.integer("main_port", "MASTER_PORT", "PET_MASTER_PORT", minimum=1)
     # The first PyTorch operator tells the master "localhost", where no other pod would find it.
     if address == "localhost" and hostname.endswith("-master-0"):
-        address, variables.sources["main_address"] = hostname, "HOSTNAME"
+        address = hostname
+        variables.sources["main_address"] = "HOSTNAME"
     job_id = variables.text("job_id", "PET_RDZV_ID", "PADDLE_JOB_ID")
     if job_id is None and (first_pod := _FIRST_POD.fullmatch(address or "")):
-        job_id, variables.sources["job_id"] = first_pod[1], variables.sources["main_address"]
+        job_id = first_pod[1]
+        variables.sources["job_id"] = variables.sources["main_address"]
     return {"main_address": address, "main_port": port, "job_id": job_id}
 
 

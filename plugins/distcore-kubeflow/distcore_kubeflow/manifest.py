@@ -21,7 +21,9 @@ _STOPPED_CODE = 128 + 15
 #: Trainer's webhook requires the form DOMAIN/PATH.
 _PATCH_MANAGER = "distcore.dev/submit"
 _SHARED_MEMORY = "distcore-shared-memory"
-_ARCHIVE_FOLDER, _ARCHIVE_NAME, _CODE_FOLDER = "/distcore/archive", "snapshot.tar.gz", "/distcore/code"
+_ARCHIVE_FOLDER = "/distcore/archive"
+_ARCHIVE_NAME = "snapshot.tar.gz"
+_CODE_FOLDER = "/distcore/code"
 _LARGEST_CONFIG_MAP = 2**20
 _DEFAULT_TERMINATION_SECONDS = 30
 
@@ -98,7 +100,8 @@ def _add_snapshot(
     template: Resource, container: Resource, snapshot: distcore.Snapshot, options: KubeflowOptions
 ) -> Resource:
     """Have the container unpack the snapshot before it starts the launcher. Return the ConfigMap that carries it."""
-    archive, name = snapshot.archive(), f"distcore-snapshot-{snapshot.id}"
+    archive = snapshot.archive()
+    name = f"distcore-snapshot-{snapshot.id}"
     if len(archive) > _LARGEST_CONFIG_MAP:
         raise distcore.ConfigError(snapshot.too_large(len(archive), _LARGEST_CONFIG_MAP))
     _mount(template, container, _ARCHIVE_FOLDER, {"name": "distcore-archive", "configMap": {"name": name}})

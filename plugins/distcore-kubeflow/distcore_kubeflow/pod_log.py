@@ -19,10 +19,14 @@ _TIMESTAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d+)?(Z|[+-]\d\d
 
 class PodLog:
     def __init__(self, kubectl: Kubectl, pod: str, container: str) -> None:
-        self._kubectl, self._pod, self._container = kubectl, pod, container
+        self._kubectl = kubectl
+        self._pod = pod
+        self._container = container
         self._stream: _Stream | None = None
         # --since-time counts whole seconds, so the position is a second and the lines already read from it on.
-        self._second, self._lines_read, self._lines_to_skip = "", 0, 0
+        self._second = ""
+        self._lines_read = 0
+        self._lines_to_skip = 0
 
     def follow(self, seconds: float, *, reconnect: bool = True) -> Iterator[str]:
         """Yield new lines for that long, or until the stream ends."""
@@ -58,7 +62,8 @@ class PodLog:
         command = self._kubectl.command(
             "logs", *flags, self._pod, f"--container={self._container}", "--timestamps", *since
         )
-        self._stream, self._lines_to_skip = _Stream(command, self._kubectl.environ), self._lines_read
+        self._stream = _Stream(command, self._kubectl.environ)
+        self._lines_to_skip = self._lines_read
         return self._stream
 
     def _unless_seen(self, line: bytes) -> Iterator[str]:
@@ -70,7 +75,8 @@ class PodLog:
             self._lines_to_skip -= is_counted
             return
         if second > self._second:
-            self._second, self._lines_read = second, 0
+            self._second = second
+            self._lines_read = 0
         self._lines_read += is_counted
         yield line[stamp.end() if stamp else 0 :].decode(errors="replace")
 

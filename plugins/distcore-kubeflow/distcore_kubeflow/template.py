@@ -92,7 +92,8 @@ def check_template(template: Resource, kind: Kind, image: str | None) -> Iterato
     for name in (name for name in template if name not in _SHAPE):
         message = "a pod template has only metadata and spec"
         yield Finding.error("unknown-key", f"{KEY}.{name}", message, f"a pod's fields go under {KEY}.spec")
-    spec, main = template.get("spec", {}), training_container(template, kind)
+    spec = template.get("spec", {})
+    main = training_container(template, kind)
     if kind is TRAIN_JOB:
         yield from _check_patchable(spec, _TRAIN_JOB_POD, f"{KEY}.spec")
     elif spec.get("restartPolicy", "Never") not in _RESTART_POLICIES:
@@ -101,7 +102,8 @@ def check_template(template: Resource, kind: Kind, image: str | None) -> Iterato
     names: set[str] = set()
     for group in ("containers", "initContainers"):
         for index, container in enumerate(spec.get(group, [])):
-            key, name = f"{KEY}.spec.{group}.{index}", container.get("name", kind.container)
+            key = f"{KEY}.spec.{group}.{index}"
+            name = container.get("name", kind.container)
             if name in names or not DNS_LABEL.fullmatch(name):
                 message = f"the container's name {name!r} is taken, or is not a DNS label"
                 yield Finding.error("invalid-name", f"{key}.name", message, "give each a lower-case name of its own")
@@ -127,7 +129,8 @@ def reserved_variable(key: str, name: str) -> Finding:
 def _check_training_container(container: Resource, key: str, kind: Kind, image: str | None) -> Iterator[Finding]:
     for name in ("command", "args"):
         if name in container:
-            message, hint = f"`distcore submit` sets the {name} of {kind.container!r}", "remove it"
+            message = f"`distcore submit` sets the {name} of {kind.container!r}"
+            hint = "remove it"
             yield Finding.error("conflicting-keys", f"{key}.{name}", message, hint)
     if image and container.get("image", image) != image:
         yield Finding.error("conflicting-keys", f"{key}.image", "kubeflow.image names another image", "remove one")

@@ -21,7 +21,9 @@ _LOG_SECONDS = 15
 
 class Watch:
     def __init__(self, job: distcore.JobReference) -> None:
-        self._id, self._uid, self._kubectl = job.id, job.details.get("uid"), Kubectl(job.details)
+        self._id = job.id
+        self._uid = job.details.get("uid")
+        self._kubectl = Kubectl(job.details)
         self._kind, self._name = parse_job_id(job.id)
         self._last_status = distcore.JobStatus(state="pending")
 
@@ -56,7 +58,8 @@ class Watch:
         status = self._ask_for_status()
         if status.state == "unknown":
             raise distcore.SubmitError(f"{self._id} was deleted, so there is no log")
-        self._last_status, pod = status, self._first_pod()
+        self._last_status = status
+        pod = self._first_pod()
         if status.has_ended and pod is None:
             raise distcore.SubmitError(f"the pods of {self._id} are gone or never started, so there is no log")
         if follow and not status.has_ended:
@@ -71,7 +74,8 @@ class Watch:
 
     def _follow(self) -> Iterator[str]:
         """Yield the first pod's log until the job ends, and also that of each container that replaces it."""
-        log, instance = None, None
+        log = None
+        instance = None
         try:
             while True:
                 pod = self._poll()
@@ -80,7 +84,8 @@ class Watch:
                     if log is not None:
                         yield from log.follow(_LOG_SECONDS, reconnect=False)
                         log.close()
-                    log, instance = PodLog(self._kubectl, pod["metadata"]["name"], self._kind.container), current
+                    log = PodLog(self._kubectl, pod["metadata"]["name"], self._kind.container)
+                    instance = current
                 if self._last_status.has_ended or self._last_status.state == "unknown":
                     break
                 next_poll = time.monotonic() + _POLL_SECONDS

@@ -26,8 +26,12 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 
 def to_yaml(manifest: Resource) -> str:
-    yaml, stream = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.Representer, yaml.default_flow_style, yaml.width, yaml.allow_unicode = _Representer, False, 2**30, False
+    yaml = YAML(typ="safe", pure=True)
+    stream = io.StringIO()
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.width = 2**30
+    yaml.allow_unicode = False
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(json.loads(json.dumps(manifest)), stream)  # the copy shares no parts, which YAML would write as aliases
     return stream.getvalue()

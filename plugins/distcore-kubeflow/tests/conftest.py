@@ -26,7 +26,8 @@ def expand(text, variables):
 
 def pods_of(manifest, first_address="10.0.0.1"):
     """Each pod's host name, command and variables, as the operators of v1.9 and v2.3 and the kubelet make them."""
-    name, spec = manifest["metadata"]["name"], manifest["spec"]
+    name = manifest["metadata"]["name"]
+    spec = manifest["spec"]
     if manifest["kind"] == "TrainJob":
         members = [(f"{name}-node-0-{n}.{name}", n, spec["trainer"]) for n in range(spec["trainer"]["numNodes"])]
     else:
@@ -36,7 +37,9 @@ def pods_of(manifest, first_address="10.0.0.1"):
             for role in sorted(replicas)
             for n in range(replicas[role]["replicas"])
         ]
-    first, count, pods = members[0][0], len(members), []
+    first = members[0][0]
+    count = len(members)
+    pods = []
     for position, (host, index, container) in enumerate(members):
         procs = spec.get("nprocPerNode") or container.get("numProcPerNode", "auto")
         injected = {"PET_NNODES": count, "PET_NPROC_PER_NODE": procs}
@@ -120,7 +123,8 @@ class Cluster:
 def cluster(require_programs, test_data, tmp_path_factory):
     """etcd and kube-apiserver with Kubeflow's CRDs, in a network namespace that has only loopback."""
     require_programs("etcd", "kube-apiserver", "kubectl", "openssl", "ip", root=True)
-    folder, token = tmp_path_factory.mktemp("cluster"), os.urandom(16).hex()
+    folder = tmp_path_factory.mktemp("cluster")
+    token = os.urandom(16).hex()
     subprocess.run(["openssl", "genrsa", "-out", folder / "key", "2048"], check=True, capture_output=True, timeout=60)
     (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
     server = {"server": "https://127.0.0.1:6443", "certificate-authority": str(folder / "apiserver.crt")}

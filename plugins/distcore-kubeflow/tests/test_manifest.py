@@ -102,7 +102,8 @@ def pod_template_of(manifest):
 @pytest.mark.parametrize("kind", KINDS)
 def test_pods_get_shared_memory_and_no_istio_unless_the_template_says_otherwise(kind, load):
     pod = pod_template_of(load(render(kind=kind)))
-    ((mount,), (volume,)) = pod["spec"]["containers"][0]["volumeMounts"], pod["spec"]["volumes"]
+    (mount,) = pod["spec"]["containers"][0]["volumeMounts"]
+    (volume,) = pod["spec"]["volumes"]
     assert (mount["mountPath"], volume) == ("/dev/shm", {"name": mount["name"], "emptyDir": {"medium": "Memory"}})
     assert pod["metadata"] == {"annotations": {"sidecar.istio.io/inject": "false"}}
 

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import distcore
 
-_OLDEST, _NEXT_MAJOR = (2, 4), (3, 0)
+_OLDEST = (2, 4)
+_NEXT_MAJOR = (3, 0)
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -80,9 +81,12 @@ class Connected(Mixin):
         """
         kept = ("_accelerator", "_precision_plugin", "_precision", "_checkpoint_io", "_layer_sync")
         state = vars(other) | {name: value for name, value in vars(self).items() if name in kept}
-        devices, nodes = self.parallel_devices, self.requested_nodes
-        self.__class__, self.__dict__ = type(other), state
-        self.parallel_devices, self.num_nodes = devices, nodes
+        devices = self.parallel_devices
+        nodes = self.requested_nodes
+        self.__class__ = type(other)
+        self.__dict__ = state
+        self.parallel_devices = devices
+        self.num_nodes = nodes
         self._configure_launcher()
 
     def finish_fabric_config(self) -> None:
@@ -90,14 +94,16 @@ class Connected(Mixin):
         self._config_initialized = True
 
     def set_mesh_shape(self, data: int, tensor: int) -> None:
-        self._data_parallel_size, self._tensor_parallel_size = data, tensor
+        self._data_parallel_size = data
+        self._tensor_parallel_size = tensor
 
 
 class _LaunchAfterStart:
     """A launcher's ``launch`` method that first calls ``start``. Unlike a closure, it can be pickled."""
 
     def __init__(self, launcher: _SubprocessScriptLauncher, start: Callable[[], list[Popen[bytes]]]) -> None:
-        self._launcher, self._start = launcher, start
+        self._launcher = launcher
+        self._start = start
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self._launcher.procs = self._start()
@@ -149,7 +155,8 @@ class SavedProgress:
 
     def __init__(self, checkpoint: Mapping[str, Any]) -> None:
         loop = checkpoint["loops"]["fit_loop"]
-        epochs, self._batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+        epochs = loop["epoch_progress"]["current"]
+        self._batches = loop["epoch_loop.batch_progress"]
         is_epoch_open = epochs["started"] > epochs["processed"]
         self._is_mid_epoch = is_epoch_open and not self._batches["is_last_batch"]
         #: The epoch whose data is read next.

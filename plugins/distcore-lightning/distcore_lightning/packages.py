@@ -18,7 +18,8 @@ def choose(packages: Sequence[str], named: str | None = None) -> str:
     """Return ``named``; else the only imported package; else the one that the caller uses; else any installed."""
     if named is not None:
         if named not in packages:
-            message, hint = f"there is no package {named!r}", distcore.did_you_mean(named, packages)
+            message = f"there is no package {named!r}"
+            hint = distcore.did_you_mean(named, packages)
             raise distcore.ConfigError(distcore.Finding.error("invalid-value", "package", message, hint))
         return named
     standalone, unified = packages

@@ -94,7 +94,8 @@ class LightningStrategy(EngineStrategy):
         return super().group_timeout or _DEFAULT_TIMEOUT
 
     def describe(self) -> Mapping[str, Any]:
-        plan, family = self.plan, presets.family_of(self.plan)
+        plan = self.plan
+        family = presets.family_of(self.plan)
         description = {"strategy": presets.name_of(plan), **self._placement(), **settings.loop_keywords(plan)}
         description["collective_timeout"] = self.group_timeout.total_seconds()
         if options := settings.torch_options(plan):

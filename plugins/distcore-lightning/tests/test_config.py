@@ -132,7 +132,8 @@ def test_a_deepspeed_credential_is_not_described():
 
 
 def test_a_json_for_hugging_faces_trainer_works_unless_its_optimizer_is_left_open(tmp_path):
-    path, automatic = tmp_path / "team.json", dict.fromkeys(("train_batch_size", "gradient_clipping"), "auto")
+    path = tmp_path / "team.json"
+    automatic = dict.fromkeys(("train_batch_size", "gradient_clipping"), "auto")
     team = {**automatic, "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}
     path.write_text(json.dumps(team))
     assert findings(path) == []

@@ -29,7 +29,8 @@ class TestContract(EnvironmentSuite):
 
 @given(st.integers(1, 12), st.integers(1, 12), st.data())
 def test_without_the_size_of_a_node_the_rank_is_right_or_unknown(nodes, procs, data):
-    node, local = data.draw(st.integers(0, nodes - 1)), data.draw(st.integers(0, procs - 1))
+    node = data.draw(st.integers(0, nodes - 1))
+    local = data.draw(st.integers(0, procs - 1))
     name, rank, world = read(child(node, local, nodes * procs))
     assert (name, world) == ("lightning", nodes * procs)
     assert rank == node * procs + local or (rank is None and node > 0)

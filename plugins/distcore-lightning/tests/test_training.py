@@ -7,7 +7,9 @@ import pytest
 pytestmark = pytest.mark.framework
 
 EXACT = 1e-6
-DDP, DEEPSPEED, PARALLEL = "DDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"
+DDP = "DDPStrategy"
+DEEPSPEED = "DeepSpeedStrategy"
+PARALLEL = "ModelParallelStrategy"
 FAMILIES = {"ddp": DDP, "deepspeed_stage_2": DEEPSPEED, "deepspeed_stage_3": DEEPSPEED, "fsdp2": PARALLEL}
 
 

@@ -27,7 +27,8 @@ def context_keywords(plan: distcore.Plan[MindSporeOptions], rank: int | None) ->
     """The keywords as JSON data."""
     from distcore_mindspore.options import ContextOptions  # here, since it loads pydantic
 
-    parallel, mode = plan.parallel, parallel_mode(plan)
+    parallel = plan.parallel
+    mode = parallel_mode(plan)
     given = plan.options.model_dump(mode="json", include=set(ContextOptions.model_fields), exclude_none=True)
     keywords = {
         "parallel_mode": mode,

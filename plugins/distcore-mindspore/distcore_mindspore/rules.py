@@ -86,7 +86,9 @@ def runtime_limits(plan: Plan, target: str | None, mode: str | None) -> Iterator
 
 
 def _check_degrees(plan: Plan) -> Iterator[distcore.Finding]:
-    parallel, options, repeats = plan.parallel, plan.options, plan.layout.size("repeat")
+    parallel = plan.parallel
+    options = plan.options
+    repeats = plan.layout.size("repeat")
     if options.manual_parallel and plan.strategy != "stand_alone":
         message = f"with manual_parallel the model splits itself, but under {plan.strategy} MindSpore splits it"
         hint = "remove it, or use the strategy stand_alone"
@@ -108,7 +110,8 @@ def _check_degrees(plan: Plan) -> Iterator[distcore.Finding]:
 
 
 def _check_inputs(plan: Plan) -> Iterator[distcore.Finding]:
-    options, key = plan.options, "mindspore.dataset_strategy"
+    options = plan.options
+    key = "mindspore.dataset_strategy"
     split = options.dataset_strategy
     if parallel_mode(plan) not in SHARDED:
         for name in ("full_batch", "dataset_strategy"):
@@ -130,7 +133,8 @@ def _check_schedule(plan: Plan) -> Iterator[distcore.Finding]:
     if (schedule := plan.options.pipeline_config) is None:
         return
     key = "mindspore.pipeline_config.pipeline_scheduler"
-    name, stages = schedule.pipeline_scheduler, plan.parallel.pipeline_stage
+    name = schedule.pipeline_scheduler
+    stages = plan.parallel.pipeline_stage
     if name != "1f1b" and not schedule.pipeline_interleave:
         message = f"the scheduler {name} needs an interleaved pipeline"
         yield distcore.Finding.error("conflicting-keys", key, message, "set pipeline_interleave to true, or use 1f1b")

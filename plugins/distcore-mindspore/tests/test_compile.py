@@ -56,7 +56,9 @@ def compiled(scripts, require_programs, tmp_path_factory):
 class Compiled:
     def __init__(self, name, rank, result):
         assert "error" not in result, result["error"]
-        self.rank, self.slices, self.dtypes = rank, result["slices"], result["dtypes"]
+        self.rank = rank
+        self.slices = result["slices"]
+        self.dtypes = result["dtypes"]
         self.collectives = result["collectives"]
         environment = distcore.get_environment(environ={"RANK": str(rank), "WORLD_SIZE": "8"})
         self.layout = distcore.get_strategy("mindspore", CASES[name]["config"], environment=environment).plan.layout

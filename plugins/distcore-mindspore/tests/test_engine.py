@@ -60,7 +60,8 @@ def test_graph_mode_compiles_the_model_and_sees_a_change_of_mode(ms, make_engine
             return self.matmul(inputs, self.weight) * 0 + is_compiled + self.training * 10
 
     engine = make_engine(Reporter(2, 1), loss_fn=lambda model, inputs: model(inputs).mean(), **{"mindspore.mode": mode})
-    inputs, mode_before = ms.ops.ones((4, 2)), ms.get_context("mode")
+    inputs = ms.ops.ones((4, 2))
+    mode_before = ms.get_context("mode")
     losses = [engine.step(inputs), engine.evaluate([inputs]), engine.step(inputs)]
     assert losses == [10 + expected, expected, 10 + expected]
     assert ms.get_context("mode") == mode_before
@@ -102,7 +103,8 @@ def test_an_export_loads_in_plain_mindspore(ms, make_engine, samples, tmp_path, 
     engine.export(tmp_path / name)
     before = engine.full_state()
     train(engine, samples)
-    file, plain = engine.export(tmp_path / name), ms.nn.Dense(2, 1)
+    file = engine.export(tmp_path / name)
+    plain = ms.nn.Dense(2, 1)
     ms.load_checkpoint(str(file), plain, format=file.suffix[1:])
     assert weight_difference(plain.state_dict(), engine.full_state(), before) == 0
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [file]
@@ -111,7 +113,8 @@ def test_an_export_loads_in_plain_mindspore(ms, make_engine, samples, tmp_path, 
 
 
 def test_an_engine_for_inference_loads_a_training_checkpoint(ms, make_engine, samples, tmp_path):
-    engine, served = make_engine(), make_engine(make_optimizer=None, loss_fn=None)
+    engine = make_engine()
+    served = make_engine(make_optimizer=None, loss_fn=None)
     train(engine, samples)
     engine.save(tmp_path)
     served.load(tmp_path)
@@ -123,7 +126,8 @@ def test_an_engine_for_inference_loads_a_training_checkpoint(ms, make_engine, sa
 
 def test_a_save_holds_buffers_random_state_and_parameters_outside_the_model(ms, make_engine, samples, tmp_path):
     def build():
-        model, factor = ms.nn.Dense(2, 1, "ones", "zeros"), ms.Parameter(ms.Tensor(1.0), "factor")
+        model = ms.nn.Dense(2, 1, "ones", "zeros")
+        factor = ms.Parameter(ms.Tensor(1.0), "factor")
         model.register_buffer("count", ms.Tensor([0]))
         engine = make_engine(
             model,
@@ -132,7 +136,8 @@ def test_a_save_holds_buffers_random_state_and_parameters_outside_the_model(ms, 
         )
         return engine, factor
 
-    (first, trained), (second, fresh) = build(), build()
+    (first, trained) = build()
+    (second, fresh) = build()
     train(first, samples)
     first.model.count.assign_value(ms.Tensor([7]))
     ms.manual_seed(3)
@@ -210,7 +215,8 @@ def test_a_stream_resumes_through_its_own_state(make_engine, samples, tmp_path):
         def load_state_dict(self, state):
             self.position = state["position"]
 
-    first, second = make_engine(), make_engine()
+    first = make_engine()
+    second = make_engine()
     for batch in first.batches(Stream()):
         first.step(*batch)
         first.save(tmp_path)
@@ -220,7 +226,8 @@ def test_a_stream_resumes_through_its_own_state(make_engine, samples, tmp_path):
 
 
 def test_backward_is_refused_and_leaves_nothing_behind(ms, make_engine, samples):
-    engine, plain = make_engine(), make_engine()
+    engine = make_engine()
+    plain = make_engine()
     with pytest.raises(distcore.DistcoreError, match=r"use step\(\)"):
         engine.backward(ms.Tensor(5.0))
     train(engine, samples), train(plain, samples)
@@ -241,7 +248,9 @@ def test_fp16_scales_the_loss_and_skips_an_overflow(ms, make_engine, monkeypatch
             model = ms.nn.Dense(2, 1, "ones", has_bias=False)
             return make_engine(model, loss_fn=loss_fn, precision="fp16", **{"mindspore.mode": mode})
 
-    engine, inputs, norms = build(), ms.ops.ones((4, 2)), []
+    engine = build()
+    inputs = ms.ops.ones((4, 2))
+    norms = []
     for _ in range(2):
         engine.step(inputs)
         norms.append(engine.grad_norm)

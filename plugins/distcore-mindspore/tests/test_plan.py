@@ -241,7 +241,8 @@ def processes_on(node_rank, config):
 
 
 def test_the_first_node_has_the_scheduler_and_every_process_its_address():
-    first, second = processes_on(0, job(3)), processes_on(1, job(3))
+    first = processes_on(0, job(3))
+    second = processes_on(1, job(3))
     assert [(each.role, each.rank) for each in first] == [("scheduler", 0), ("worker", 0), ("worker", 1)]
     readings = [distcore.get_environment(environ=each.env) for each in (*first, *second)]
     assert {(each.main_address, each.main_port, each.world_size) for each in readings} == {("192.0.2.1", 20001, 3)}

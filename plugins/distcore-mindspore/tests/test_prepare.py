@@ -18,7 +18,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_until_it_keeps_happening(mode)
         network = nn.Dense(4, 1, "ones", has_bias=False)
         optimizer = nn.Momentum(network.trainable_params(), 1.0, 0.5)
         step, _ = strategy.prepare(nn.WithLossCell(network, nn.MSELoss()), optimizer)
-        inputs, targets = ops.ones((4, 4)), ops.zeros((4, 1))
+        inputs = ops.ones((4, 4))
+        targets = ops.zeros((4, 1))
         step(inputs, targets)
         with pytest.warns(distcore.DistcoreWarning, match="step 2 was skipped"):
             step(inputs * math.nan, targets)
@@ -40,7 +41,8 @@ def test_without_clipping_one_element_that_is_not_finite_is_enough_to_skip_a_ste
 
         def __init__(self):
             super().__init__()
-            self.matrix, self.number = Parameter(ops.zeros((1, 2)), "matrix"), Parameter(Tensor(0.0), "number")
+            self.matrix = Parameter(ops.zeros((1, 2)), "matrix")
+            self.number = Parameter(Tensor(0.0), "number")
 
         def construct(self, row):
             return (self.matrix * row[:, :2]).sum() + self.number * row[0, 2]

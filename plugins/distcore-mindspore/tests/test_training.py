@@ -136,7 +136,8 @@ def start_ranks(scripts):
             "MASTER_ADDR": "localhost",
             "MASTER_PORT": str(port),
         }
-        command, ranks = [sys.executable, scripts / "linger.py", *arguments], []
+        command = [sys.executable, scripts / "linger.py", *arguments]
+        ranks = []
         for rank in "01":
             environ = {**os.environ, **QUIET, **shared, "RANK": rank, "LOCAL_RANK": rank}
             process = subprocess.Popen(command, env=environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -56,7 +56,8 @@ class MPIEnvironment(distcore.ClusterEnvironment):
         local_world_size = variables.integer("local_world_size", *launcher.local_size, minimum=1)
         is_one_node = world_size in (1, local_world_size)
         if is_one_node:
-            node_rank, num_nodes = None, None
+            node_rank = None
+            num_nodes = None
         elif launcher is OPEN_MPI:
             node_rank, num_nodes = openmpi.read_node(environ, variables, world_size)
         elif launcher is HYDRA:

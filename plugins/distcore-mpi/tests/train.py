@@ -9,7 +9,8 @@ import distcore
 torch.manual_seed(0)
 batches = [(torch.randn(8, 4), torch.randn(8, 1)) for _ in range(5)]
 model = torch.nn.Linear(4, 1)
-plain, start = copy.deepcopy(model), model.weight.detach().clone()
+plain = copy.deepcopy(model)
+start = model.weight.detach().clone()
 
 
 def loss_of(model, inputs, targets):

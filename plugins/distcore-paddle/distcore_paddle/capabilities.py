@@ -70,7 +70,8 @@ def missing_for_servers(mode: str) -> Iterator[distcore.Finding]:
     from paddle.base import core
 
     # is_compiled_with_brpc() is true on builds that have no server at all.
-    operators, build = set(core.get_all_op_names()), f"this build of Paddle {paddle.__version__}"
+    operators = set(core.get_all_op_names())
+    build = f"this build of Paddle {paddle.__version__}"
     if mode == "gpubox":
         if not has_gpubox():
             hint = "use a GPU build of Paddle compiled with -DWITH_PSCORE=ON -DWITH_HETERPS=ON, or the strategy async"

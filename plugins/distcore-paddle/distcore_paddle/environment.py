@@ -81,7 +81,8 @@ def _trainer_ranks(variables: distcore.Variables, hosts: list[str]) -> dict[str,
         "local_world_size": variables.integer("local_world_size", "PADDLE_LOCAL_SIZE", minimum=1),
     }
     if rank < len(hosts):
-        nodes, own = list(dict.fromkeys(hosts)), hosts[rank]
+        nodes = list(dict.fromkeys(hosts))
+        own = hosts[rank]
         implied = {"local_rank": hosts[:rank].count(own), "local_world_size": hosts.count(own)}
         # With several launchers on one host, the hosts contradict the variables and are ignored.
         if all(values[name] in (None, value) for name, value in implied.items()):

@@ -58,7 +58,8 @@ class PaddleRec(distcore.Format):
                 findings.append(distcore.Finding.error("invalid-value", key, str(error), "write True or False"))
                 continue
             if is_used or (key in flat and kind == "gpu"):
-                values["resources.accelerator"], origins["resources.accelerator"] = kind if is_used else "cpu", key
+                values["resources.accelerator"] = kind if is_used else "cpu"
+                origins["resources.accelerator"] = key
         if "runner.thread_num" in flat and values["strategy"] != "collective":
             try:
                 values["env.CPU_NUM"] = _as_threads(flat["runner.thread_num"])
@@ -98,7 +99,8 @@ def _warn_of_ignored_keys(flat: Mapping[str, Any]) -> Iterator[distcore.Finding]
 
     absent = {key.rpartition(".")[2]: key for key in _RENAMED if key not in flat}
     for key, value in flat.items():
-        section, name = key.partition(".")[0], key.rpartition(".")[2].lower()
+        section = key.partition(".")[0]
+        name = key.rpartition(".")[2].lower()
         if key in _LEFT_TO_THE_SCRIPT:
             if str(value).lower() not in ("false", "no", "off", "0", ""):
                 message = "distcore leaves this setting to the script"

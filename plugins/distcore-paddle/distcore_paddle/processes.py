@@ -52,7 +52,8 @@ class _Ports:
 
 
 def collective_processes(plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
-    nodes, ranks = environment.nodes, environment.nodes[environment.node_rank or 0].ranks
+    nodes = environment.nodes
+    ranks = environment.nodes[environment.node_rank or 0].ranks
     trainers = _Ports(nodes).take_for_trainers()
     store = (trainers[0][0], environment.main_port or trainers[0][1])
     kind = _likely_device(plan)
@@ -65,14 +66,18 @@ def collective_processes(plan: PaddlePlan, environment: distcore.ClusterEnvironm
 
 def server_mode_processes(plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
     """Servers go round-robin to the nodes that have no workers, or else to all nodes. Heter workers go to the rest."""
-    nodes, here, options = environment.nodes, environment.node_rank or 0, plan.options
+    nodes = environment.nodes
+    here = environment.node_rank or 0
+    options = plan.options
     with_workers = [index for index, node in enumerate(nodes) if node.ranks]
     for_servers = [index for index, node in enumerate(nodes) if not node.ranks] or with_workers
     server_nodes = [for_servers[number % len(for_servers)] for number in range(options.servers or len(for_servers))]
     heter_count = (options.heter_workers or len(with_workers)) if plan.strategy == "heter" else 0
     heter_nodes = [with_workers[number % len(with_workers)] for number in range(heter_count)]
     ports = _Ports(nodes)
-    trainers, servers, heter_workers = ports.take_for_trainers(), ports.take(server_nodes), ports.take(heter_nodes)
+    trainers = ports.take_for_trainers()
+    servers = ports.take(server_nodes)
+    heter_workers = ports.take(heter_nodes)
     shared = {
         SERVERS: endpoint_list(servers),
         TRAINERS: endpoint_list(trainers),

@@ -78,7 +78,8 @@ def exchange_endpoints(main: Endpoint, rank: int, world_size: int, own: Endpoint
 
 
 def _collect_endpoints(main: Endpoint, world_size: int, own: Endpoint, seconds: float) -> list[Endpoint]:
-    deadline, found = time.monotonic() + seconds, {0: own}
+    deadline = time.monotonic() + seconds
+    found = {0: own}
     try:
         listener = socket.create_server(listening_address(main), backlog=socket.SOMAXCONN)
     except OSError as error:

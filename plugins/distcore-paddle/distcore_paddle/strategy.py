@@ -136,7 +136,8 @@ class PaddleStrategy(distcore.Strategy):
     @functools.cached_property
     def device(self) -> str:
         """Paddle's name for this process's device, such as ``cpu`` or ``gpu:1``."""
-        environment, accelerator = self.environment, self.plan.resources.accelerator
+        environment = self.environment
+        accelerator = self.plan.resources.accelerator
         if environment.role == "server" or (self.plan.strategy == "heter" and self.is_worker):
             return "cpu"
         index = environment.device_index if self.is_worker else 0
@@ -169,7 +170,8 @@ class PaddleStrategy(distcore.Strategy):
         group.join(self.environment, self.native, self.device, self.join_timeout)
 
     def _require_servers(self) -> None:
-        mode, options = self.plan.strategy or "", self.plan.options
+        mode = self.plan.strategy or ""
+        options = self.plan.options
         if not (self.is_distributed or options.servers or options.heter_workers or mode == "gpubox"):
             return  # a single process trains locally, on any build
         if missing := list(capabilities.missing_for_servers(mode)):
@@ -189,7 +191,9 @@ class PaddleStrategy(distcore.Strategy):
         return f"distcore run --backend paddle --strategy {self.plan.strategy} {flags}-n {workers} {script}"
 
     def teardown(self) -> None:
-        job, self._job, self._prepared = self._job, None, {}
+        job = self._job
+        self._job = None
+        self._prepared = {}
         if job is not None:
             job.leave(self.is_failing)
         elif self.is_distributed:

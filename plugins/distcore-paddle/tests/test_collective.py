@@ -42,7 +42,8 @@ def jobs(launch, scripts, tmp_path_factory):
 
     def job(world):
         if world not in done:
-            done[world], folder = None, tmp_path_factory.mktemp("layouts")
+            done[world] = None
+            folder = tmp_path_factory.mktemp("layouts")
             launch(world, {}, scripts / "layouts.py", folder, json.dumps(LAYOUTS[world]))
             done[world] = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]
         return done[world]
@@ -192,7 +193,8 @@ def test_a_server_job_on_a_build_without_servers_ends_at_once(launch, examples):
 def test_misuse_is_named():
     import paddle
 
-    strategy, model = distcore.get_strategy("paddle", {"batch.accumulation": 2, **CLIPPED}), paddle.nn.Linear(1, 1)
+    strategy = distcore.get_strategy("paddle", {"batch.accumulation": 2, **CLIPPED})
+    model = paddle.nn.Linear(1, 1)
 
     def sgd(**options):
         return paddle.optimizer.SGD(**{"parameters": model.parameters(), **options})

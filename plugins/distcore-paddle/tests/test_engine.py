@@ -26,7 +26,8 @@ def ranks(launch, scripts, tmp_path_factory):
 
     def run(world):
         if world not in done:
-            done[world], folder = None, tmp_path_factory.mktemp("engine")
+            done[world] = None
+            folder = tmp_path_factory.mktemp("engine")
             arguments = (scripts / "engine_cases.py", folder, json.dumps(layouts_for(world)), SEEDS)
             launch(world, {}, *arguments, timeout=500 + 5 * int(SEEDS.partition(":")[2]))
             done[world] = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(world)]

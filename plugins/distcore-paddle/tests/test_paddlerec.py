@@ -82,7 +82,8 @@ def test_the_corpus_resolves_as_paddlerec_reads_it(test_data):
     files = sorted((test_data / "configs" / "paddlerec").glob("*.yaml"))
     assert files
     for file in files:
-        runner, plan = loader.load(file)["runner"], strategy_of(file).plan
+        runner = loader.load(file)["runner"]
+        plan = strategy_of(file).plan
         assert plan.strategy == runner.get("sync_mode", "collective"), file
         assert plan.batch.micro_size == runner.get("train_batch_size"), file
         assert not [each for each in plan.warnings if "does not read" in each.message], file

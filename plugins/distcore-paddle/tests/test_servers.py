@@ -35,7 +35,8 @@ def distance(ours, theirs):
 @pytest.fixture
 def train(launch, scripts, tmp_path):
     def run(mode, options, *flags, trainers=2, servers=2, code=0):
-        config, output = {"strategy": mode, "paddle": {"servers": servers, **options}}, tmp_path / "state.npz"
+        config = {"strategy": mode, "paddle": {"servers": servers, **options}}
+        output = tmp_path / "state.npz"
         output.unlink(missing_ok=True)
         done = launch(trainers, config, scripts / "clicks.py", output, *flags, code=code, cwd=tmp_path)
         return done.stderr if code else read(output)

@@ -48,7 +48,8 @@ class Client:
 
     def upload(self, content: bytes, uri: str, kms_key: str | None) -> None:
         """Put an object in S3, unless it is there already. Its name must be a digest of its content."""
-        s3, (bucket, _, key) = self._connect("s3"), uri.removeprefix("s3://").partition("/")
+        s3 = self._connect("s3")
+        (bucket, _, key) = uri.removeprefix("s3://").partition("/")
         try:
             s3.head_object(Bucket=bucket, Key=key)
         except self._errors:
@@ -146,7 +147,8 @@ def _boto3_client(
 
 
 def _status_of(job: Mapping[str, str]) -> distcore.JobStatus:
-    state, stage = job["TrainingJobStatus"], job.get("SecondaryStatus", "")
+    state = job["TrainingJobStatus"]
+    stage = job.get("SecondaryStatus", "")
     if state == "Completed":
         return distcore.JobStatus(state="succeeded", exit_code=0)
     if state in ("InProgress", "Stopping"):

@@ -89,7 +89,8 @@ def _names(variable: str, value: object) -> list[str]:
 
 def _distribution_hosts(environ: Mapping[str, str], all_hosts: list[str]) -> list[str]:
     """The hosts of the groups that train, in SageMaker's order; empty where the job names no such groups."""
-    named, groups = _json(environ, _GROUPS), _json(environ, _HOSTS_OF_GROUPS)
+    named = _json(environ, _GROUPS)
+    groups = _json(environ, _HOSTS_OF_GROUPS)
     chosen = [] if named is None else _names(_GROUPS, named)
     # A job without instance groups still names the group homogeneousCluster, and older toolkits do not list its hosts.
     if not chosen or (not groups and chosen == ["homogeneousCluster"]):

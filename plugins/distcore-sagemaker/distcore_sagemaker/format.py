@@ -31,5 +31,6 @@ class DistributionFormat(distcore.Format):
         values: dict[str, object] = {"sagemaker.distribution": distribution}
         origins = {"sagemaker.distribution": ""}
         if is_enabled(distribution, "mpi") and (count := distribution["mpi"].get("processes_per_host")):
-            values["resources.procs_per_node"], origins["resources.procs_per_node"] = count, "mpi.processes_per_host"
+            values["resources.procs_per_node"] = count
+            origins["resources.procs_per_node"] = "mpi.processes_per_host"
         return distcore.Translation(values=values, origins=origins)

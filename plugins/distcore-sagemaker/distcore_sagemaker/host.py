@@ -34,7 +34,8 @@ def read_config(base: Path, name: str) -> dict[str, Any]:
 
 def host_variables(base: Path, hyperparameters: Mapping[str, str]) -> dict[str, str]:
     """The toolkit's variables that describe the hosts and the job's folders, in the toolkit's own format."""
-    resources, channels = read_config(base, "resourceconfig"), sorted(read_config(base, "inputdataconfig"))
+    resources = read_config(base, "resourceconfig")
+    channels = sorted(read_config(base, "inputdataconfig"))
     groups = {group["instance_group_name"]: group for group in resources.get("instance_groups", [])}
     training_groups = json.loads(hyperparameters.get("sagemaker_distribution_instance_groups", "null"))
     values = {

@@ -66,7 +66,8 @@ def _conflicts(values: Mapping[str, object]) -> Iterator[Finding]:
             yield Finding.error("missing-key", needed, f"{name} needs {needed}", f"set {needed}")
     if values.get("auto_partition") is False and "default_partition" not in values:
         yield Finding.error("missing-key", "default_partition", "auto_partition is false", "set default_partition")
-    default, count = values.get("default_partition"), values.get("partitions")
+    default = values.get("default_partition")
+    count = values.get("partitions")
     if isinstance(default, int | float) and isinstance(count, int) and default >= count:
         message = f"default_partition ({default}) is not below partitions ({count})"
         yield Finding.error("invalid-value", "default_partition", message, "partitions count from 0")

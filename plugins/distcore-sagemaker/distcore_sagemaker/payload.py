@@ -15,7 +15,8 @@ LONGEST_VALUE = 2500
 #: The input channel that carries a snapshot, and the one file in it.
 SNAPSHOT_CHANNEL, SNAPSHOT_ARCHIVE = "distcore_snapshot", "snapshot.tar.gz"
 # Only a job with a snapshot needs version 2, so that other jobs still run on images with an older release.
-_VERSION, _VERSION_WITH_SNAPSHOT = "1", "2"
+_VERSION = "1"
+_VERSION_WITH_SNAPSHOT = "2"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,8 @@ class SageMakerTarget(distcore.Target):
         from distcore_sagemaker.service_model import violations
 
         request = build(job, self.options)
-        text, warnings = json.dumps(request, indent=2) + "\n", list(warnings_for(job))
+        text = json.dumps(request, indent=2) + "\n"
+        warnings = list(warnings_for(job))
         if find_spec("botocore") is None:
             message = "without botocore, the request is not checked against all of SageMaker's limits"
             warnings.append(distcore.Finding.warning("unchecked-request", "sagemaker", message, INSTALL))
@@ -49,7 +50,8 @@ class SageMakerTarget(distcore.Target):
     def submit(self, rendered: distcore.Rendered) -> str:
         from distcore_sagemaker.request import snapshot_uri
 
-        request, client = json.loads(rendered.text), self._client()
+        request = json.loads(rendered.text)
+        client = self._client()
         if (snapshot := rendered.snapshot) is not None:
             kms_key = request["OutputDataConfig"].get("KmsKeyId")
             client.upload(snapshot.archive(), snapshot_uri(snapshot, self.options), kms_key)

@@ -45,10 +45,13 @@ def provision(tmp_path):
     """Write each host's /opt/ml for a CreateTrainingJob request, with the example as the image's code."""
 
     def write(request):
-        resources, groups, hosts = request["ResourceConfig"], [], []
+        resources = request["ResourceConfig"]
+        groups = []
+        hosts = []
         for group in resources.get("InstanceGroups") or [{"InstanceGroupName": "homogeneousCluster", **resources}]:
             own = [f"algo-{len(hosts) + n + 1}" for n in range(group["InstanceCount"])]
-            name, kind = group["InstanceGroupName"], group["InstanceType"]
+            name = group["InstanceGroupName"]
+            kind = group["InstanceType"]
             groups.append({"instance_group_name": name, "instance_type": kind, "hosts": own})
             hosts += own
         for host, group in {host: each for each in groups for host in each["hosts"]}.items():

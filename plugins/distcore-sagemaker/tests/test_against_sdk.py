@@ -12,7 +12,8 @@ from distcore_sagemaker import distribution_hyperparameters
 pytestmark = pytest.mark.cluster
 
 ABSENT = object()
-ON, OFF = {"enabled": True}, {"enabled": False}
+ON = {"enabled": True}
+OFF = {"enabled": False}
 OPTIONS = {"custom_mpi_options": "-x A=b"}
 CHOICES = {
     "mpi": [ABSENT, {}, OFF | {"processes_per_host": 0}, ON, ON | OPTIONS | {"processes_per_host": 2}],
@@ -39,8 +40,10 @@ def sdk():
 
     def configure(distribution, instance_type=None, instance_groups=None, image_uri=None):
         estimator = TensorFlow.__new__(TensorFlow)  # its constructor would want an AWS session
-        estimator.instance_type, estimator.instance_groups = instance_type, instance_groups
-        estimator.image_uri, estimator.framework_version = image_uri, "2.11"
+        estimator.instance_type = instance_type
+        estimator.instance_groups = instance_groups
+        estimator.image_uri = image_uri
+        estimator.framework_version = "2.11"
         try:
             return estimator._distribution_configuration(distribution)
         except (ValueError, KeyError, TypeError):
@@ -72,7 +75,8 @@ def test_every_combination_agrees(sdk):
     from sagemaker.instance_group import InstanceGroup
     from sagemaker.workflow.parameters import ParameterString
 
-    small, large = InstanceGroup("data", "ml.c5.xlarge", 1), InstanceGroup("train", "ml.p5.48xlarge", 2)
+    small = InstanceGroup("data", "ml.c5.xlarge", 1)
+    large = InstanceGroup("train", "ml.p5.48xlarge", 2)
     machines = [
         {"instance_type": "ml.p4d.24xlarge", "image_uri": "pytorch-training:2.0.1-gpu-py310-cu118"},
         {"instance_type": "ml.p4d.24xlarge", "image_uri": "pytorch-training:2.0.1-gpu-py310-cu121"},
@@ -86,7 +90,8 @@ def test_every_combination_agrees(sdk):
         distribution = {key: value for key, value in zip(CHOICES, values, strict=True) if value is not ABSENT}
         result = ours(distribution, **hardware)
         assert result == expected(sdk, distribution, **hardware), (distribution, hardware)
-        cases, refusals = cases + 1, refusals + (result is None)
+        cases = cases + 1
+        refusals = refusals + (result is None)
     assert cases / 4 < refusals < cases * 3 / 4
 
 

@@ -39,7 +39,8 @@ class TestContract(EnvironmentSuite):
 
 def assert_reads_as_named(name, environ):
     context, host, rank = re.fullmatch(r"(.*)-algo-(\d)-r(\w+)", name).groups()
-    reading, nodes = read(environ), 1 if context.startswith(("v3", "generic")) else 2
+    reading = read(environ)
+    nodes = 1 if context.startswith(("v3", "generic")) else 2
     assert (reading.main_address, reading.network_interface) == ("algo-1", "lo")
     assert reading.main_port == int(environ.get("MASTER_PORT", 7777))
     if rank == "none":

@@ -25,7 +25,8 @@ def aws(monkeypatch):
     import moto
     from moto.sagemaker.responses import SageMakerResponse
 
-    sent, create = [], SageMakerResponse.create_training_job
+    sent = []
+    create = SageMakerResponse.create_training_job
     monkeypatch.setattr(SageMakerResponse, "create_training_job", lambda self: sent.append(self.body) or create(self))
     monkeypatch.setattr(client, "_POLL_SECONDS", 0)
     with moto.mock_aws():
@@ -132,10 +133,8 @@ def test_a_job_is_found_again_in_its_own_region(submit, monkeypatch):
     monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
     assert submit("--set=sagemaker.region=null").exit_code == 0
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-    logs, stream = (
-        boto3.client("logs", "eu-west-1"),
-        {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"},
-    )
+    logs = boto3.client("logs", "eu-west-1")
+    stream = {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"}
     logs.create_log_group(logGroupName=client.LOG_GROUP)
     logs.create_log_stream(**stream)
     logs.put_log_events(**stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": "step 1"}])
@@ -187,10 +186,8 @@ def test_wait_prints_each_line_once_and_gives_the_jobs_code(end, code, submit, m
     import boto3
     from moto.sagemaker.responses import SageMakerResponse
 
-    logs, stream = (
-        boto3.client("logs", "us-east-1"),
-        {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"},
-    )
+    logs = boto3.client("logs", "us-east-1")
+    stream = {"logGroupName": client.LOG_GROUP, "logStreamName": "job/algo-1-9"}
     states = [{"TrainingJobStatus": "InProgress"}] * 3 + [end]
 
     def between_polls(seconds):

@@ -48,7 +48,8 @@ def test_every_backend_trains(example, cli, provision, run_hosts, python_with, t
     section["role"] = "arn:aws:iam::123456789012:role/Training"
     flags = ["-c", example.config, "--nodes", 2, "-n", 1, f"--set=sagemaker={json.dumps(section)}"]
     request = json.loads(cli("submit", "--to=sagemaker", "--dry-run", *flags, *example.command(tmp_path)).stdout)
-    python, entry = python_with(example.virtualenv), request["AlgorithmSpecification"]["ContainerEntrypoint"]
+    python = python_with(example.virtualenv)
+    entry = request["AlgorithmSpecification"]["ContainerEntrypoint"]
     example.assert_trained([run_hosts(provision(request), entry, {"PATH": path_with(python)})], python, tmp_path)
 
 
@@ -94,5 +95,6 @@ def test_the_entry_points_variables_are_the_toolkits(provision):
     code = "import json, sagemaker_training.environment as e; print(json.dumps(e.Environment().to_env_vars()))"
     environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}
     done = subprocess.run([sys.executable, "-c", code], env=environ, capture_output=True, check=True, timeout=120)
-    ours, theirs = host_variables(base, hyperparameters), json.loads(done.stdout.splitlines()[-1])
+    ours = host_variables(base, hyperparameters)
+    theirs = json.loads(done.stdout.splitlines()[-1])
     assert ours == {name: theirs[name] for name in ours}

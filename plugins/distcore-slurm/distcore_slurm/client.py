@@ -131,10 +131,14 @@ def log_paths(job: distcore.JobReference, statuses: Sequence[Status]) -> list[st
 
 def follow(job: distcore.JobReference) -> Iterator[bytes | Status]:
     """Yield the job's output as it grows, through any requeue, and its status after each poll, until it has ended."""
-    reader, pause, last_answer, last_state = LogReader(), 0.25, time.monotonic(), ""
+    reader = LogReader()
+    pause = 0.25
+    last_answer = time.monotonic()
+    last_state = ""
     while True:
         try:
-            statuses, last_answer = task_statuses(job), time.monotonic()
+            statuses = task_statuses(job)
+            last_answer = time.monotonic()
         except NoAnswer as error:
             if time.monotonic() - last_answer > _OUTAGE_SECONDS:
                 raise distcore.SubmitError(f"lost track of job {job.id}, which may still run: {error}") from None
@@ -150,14 +154,16 @@ def follow(job: distcore.JobReference) -> Iterator[bytes | Status]:
             return
         # The controller is shared, so it is asked less and less often. The logs are still read four times a second.
         pause = min(pause * 1.2, _LONGEST_POLL_SECONDS) if status.state == last_state else 0.25
-        deadline, last_state = time.monotonic() + pause, status.state
+        deadline = time.monotonic() + pause
+        last_state = status.state
         while time.monotonic() < deadline:
             time.sleep(0.25)
             yield from reader.read_new()
 
 
 def wait(job: distcore.JobReference) -> int:
-    status, reported = None, ""
+    status = None
+    reported = ""
     for item in follow(job):
         if isinstance(item, bytes):
             sys.stdout.buffer.write(item)

@@ -43,7 +43,8 @@ class SlurmEnvironment(distcore.ClusterEnvironment):
         if step is not None and variables.complete("SLURM_PROCID", size, _step_variable(environ)):
             values = _read_step(environ, variables)
         else:
-            step, values = None, _read_allocation(variables)
+            step = None
+            values = _read_allocation(variables)
         values["main_address"] = variables.text("main_address", "MASTER_ADDR") or values["main_address"]
         if (port := variables.integer("main_port", "MASTER_PORT", minimum=1)) is None:
             port = _PORTS[(job * _PORTS_PER_JOB + (0 if step is None else step + 1)) % len(_PORTS)]
@@ -148,7 +149,9 @@ def _read_devices(environ: Mapping[str, str], variables: distcore.Variables) -> 
     values = {}
     # A task that was given devices of its own sees only those, counted from 0.
     if visible == 1 or (visible and str(visible) == environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]):
-        values["device_index"], variables.sources["device_index"] = 0, name
+        values["device_index"] = 0
+        variables.sources["device_index"] = name
     if visible and "SLURM_GPUS_ON_NODE" in variables:
-        values["procs_per_node"], variables.sources["procs_per_node"] = visible, name
+        values["procs_per_node"] = visible
+        variables.sources["procs_per_node"] = name
     return values

@@ -73,7 +73,8 @@ def uses_container(options: SlurmOptions) -> bool:
 def check_options(options: SlurmOptions) -> Iterator[Finding]:
     seen: set[str] = set()
     for written, value in options.options.items():
-        name, key = _long_name(written), f"slurm.options.{written}"
+        name = _long_name(written)
+        key = f"slurm.options.{written}"
         finding = _check_name(written, "slurm.options", _RESERVED, _KNOWN, seen)
         if finding := finding or _check_sbatch_value(name, value, key, options):
             yield finding
@@ -89,7 +90,8 @@ def check_options(options: SlurmOptions) -> Iterator[Finding]:
 def _check_name(
     written: str, section: str, reserved: Mapping[str, str], known: set[str], seen: set[str]
 ) -> Finding | None:
-    name, key = _long_name(written), f"{section}.{written}"
+    name = _long_name(written)
+    key = f"{section}.{written}"
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         message = f"{written[:60]!r} is not the long name of an option"
         return Finding.error(

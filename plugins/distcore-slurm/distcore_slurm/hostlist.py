@@ -26,7 +26,8 @@ def expand_hostlist(hostlist: str) -> list[str]:
 
 def hosts_in(hostlist: str, source: str = "the hostlist") -> Iterator[str]:
     """Validate the whole list now, and produce its names lazily."""
-    patterns, count = [], 0
+    patterns = []
+    count = 0
     try:
         for match in re.finditer(r"(?:[^,\s\[]+|\[[^\[\]]*\]?)+", hostlist):
             patterns.append(parts := _parse(match[0]))

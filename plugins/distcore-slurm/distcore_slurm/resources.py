@@ -41,7 +41,8 @@ def gpu_request(options: SlurmOptions, nodes: int) -> GpuRequest | None:
 
 
 def resource_directives(job: distcore.Job, options: SlurmOptions) -> dict[str, int | str | None]:
-    own, request = sbatch_options(options), gpu_request(options, job.nodes)
+    own = sbatch_options(options)
+    request = gpu_request(options, job.nodes)
     gpus = options.gpus_per_node
     if request is None and job.plan.resources.accelerator == "gpu":
         gpus = job.procs_per_node
@@ -56,14 +57,16 @@ def resource_directives(job: distcore.Job, options: SlurmOptions) -> dict[str, i
 
 def prefers_site_cpus(job: distcore.Job, options: SlurmOptions) -> bool:
     """Whether the job's CPUs are only our minimum, which the site's default for each GPU should replace."""
-    request, accelerator = gpu_request(options, job.nodes), job.plan.resources.accelerator
+    request = gpu_request(options, job.nodes)
+    accelerator = job.plan.resources.accelerator
     has_gpus = accelerator == "gpu" if request is None else request.per_node != 0
     return options.cpus_per_task is None and has_gpus and accelerator != "cpu"
 
 
 def check_resources(options: SlurmOptions, plan: distcore.Plan) -> Iterator[Finding]:
     is_left_to_nodes = plan.world_source == "smallest"
-    workers, accelerator = plan.resources.procs_per_node or 1, plan.resources.accelerator
+    workers = plan.resources.procs_per_node or 1
+    accelerator = plan.resources.accelerator
     request = gpu_request(options, plan.resources.nodes or 1)
     if request is not None and (gpus := request.per_node) is not None:
         needs_gpus = accelerator == "gpu" or (accelerator == "auto" and gpus > 0)

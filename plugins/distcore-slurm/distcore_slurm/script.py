@@ -57,7 +57,8 @@ fi
 def write_script(job: distcore.Job, options: SlurmOptions, directives: Flags, snapshot_folder: str | None) -> str:
     python = options.python or ("python" if uses_container(options) else sys.executable)
     import_folders = [f"{snapshot_folder}/{each}" for each in job.snapshot.python_path] if job.snapshot else []
-    header, cpus = [], []
+    header = []
+    cpus = []
     for name, value in directives.items():
         if name == "cpus-per-task":  # from Slurm 22.05 on, srun does not inherit it
             cpus = [f"--cpus-per-task={value}"]
@@ -95,7 +96,8 @@ def without_minimum_cpus(script: str) -> str:
 
 def _srun_flags(options: SlurmOptions, snapshot_folder: str | None) -> list[str]:
     flags = _SRUN_DEFAULTS | srun_options(options)
-    words, mounts = [], []
+    words = []
+    mounts = []
     if options.container is not None:
         words = [f"--container-image={_quote(options.container.image)}"]
         words += [] if "container-workdir" in flags else ['--container-workdir="$PWD"']

@@ -75,7 +75,8 @@ class SlurmTarget(distcore.Target):
 
         if rendered.snapshot is not None:
             self._write_snapshot(rendered.snapshot)
-        script, shorter = rendered.text, without_minimum_cpus(rendered.text)
+        script = rendered.text
+        shorter = without_minimum_cpus(rendered.text)
         values = {name[2:]: value for name, _, value in (word.partition("=") for word in read_directives(script))}
         partitions = values.get("partition") or os.environ.get("SBATCH_PARTITION")
         if shorter != script and has_default_cpus_per_gpu(partitions, values.get("clusters")):
@@ -159,7 +160,8 @@ def _log_so_far(job: distcore.JobReference) -> Iterator[bytes]:
         statuses = client.task_statuses(job)
     except distcore.SubmitError:  # the files can be read without the controller
         statuses = []
-    paths, reader = client.log_paths(job, statuses), LogReader()
+    paths = client.log_paths(job, statuses)
+    reader = LogReader()
     is_active = statuses and not client.overall(statuses).to_job_status().has_ended
     if not (is_active or any(map(os.path.isfile, paths))):
         where = paths[0] if paths else f"in {job.details.get('directory', 'its folder')}"

@@ -16,7 +16,9 @@ class Login:
     """A user's shell on the rig's login host."""
 
     def __init__(self, rig, folder):
-        self.folder, self._prefix, self._started = folder, ["bash", HERE / "rig.sh", rig, "on", "ctl"], []
+        self.folder = folder
+        self._prefix = ["bash", HERE / "rig.sh", rig, "on", "ctl"]
+        self._started = []
 
     def start(self, *command, env=None, cwd=None):
         process = subprocess.Popen(

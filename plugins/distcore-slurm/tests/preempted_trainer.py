@@ -10,7 +10,8 @@ import torch
 
 import distcore
 
-EPOCHS, GLOBAL_BATCH = 2, 8
+EPOCHS = 2
+GLOBAL_BATCH = 8
 #: The steps that last until the test's signal has come, one in each epoch.
 HELD_STEPS = (4, 13)
 DATA = torch.randn(80, 4, generator=torch.Generator().manual_seed(0))
@@ -49,7 +50,8 @@ class Module(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)
 
 
-module, plain = Module(), Module()
+module = Module()
+plain = Module()
 trainer = pl.Trainer(
     **distcore.get_strategy("lightning").trainer_kwargs(),
     max_epochs=EPOCHS,

@@ -29,7 +29,8 @@ def assert_true_to_the_hosts(output, name, hosts):
     hosts = [f"node0{number}" for number in hosts]
     assert [(rank["global_rank"], rank["host"]) for rank in ranks] == list(enumerate(hosts)), output
     for number, rank in enumerate(ranks):
-        host, nodes = rank["host"], sorted(set(hosts))
+        host = rank["host"]
+        nodes = sorted(set(hosts))
         assert (rank["name"], rank["world_size"]) == (name, len(hosts))
         assert (rank["local_rank"], rank["local_world_size"]) == (hosts[:number].count(host), hosts.count(host))
         assert (rank["node_rank"], rank["num_nodes"]) == (nodes.index(host), len(nodes))
@@ -115,7 +116,8 @@ def test_run_takes_only_a_lone_task_for_a_node(login):
 
 
 def test_submit_applies_its_options_and_carries_text_as_typed(login):
-    name, note = "a \"b\" 'c' #d \\ $(touch x)", "it's $(touch x)\n#SBATCH --nodes=1"
+    name = "a \"b\" 'c' #d \\ $(touch x)"
+    note = "it's $(touch x)\n#SBATCH --nodes=1"
     arguments = ["a b", "", ":", note, "`touch x`", "\udcff"]
     slurm = {"partition": "long", "time": "12:00:00", "cpus_per_task": 3, "gpus_per_node": 2, "setup": ["echo set up"]}
     slurm["options"] = {"comment": name, "output": "my log.%j", "export": "ALL"}

@@ -28,7 +28,8 @@ runpy.run_path({example!r}, run_name="__main__")
 
 @each_of(*COLLECTIVE, SERVERS)
 def test_every_backend_trains_through_submit(example, login, python_with):
-    python, command = python_with(example.virtualenv), example.command(login.folder)
+    python = python_with(example.virtualenv)
+    command = example.command(login.folder)
     job, process = login.submit("--nodes", 2, "-n", 1, "-c", example.config, *command, python=python)
     processes = [process]
     # Under plain srun these two make their frameworks' own variables, and MindSpore starts its scheduler. Both jobs
@@ -43,7 +44,8 @@ def test_every_backend_trains_through_submit(example, login, python_with):
 
 
 def test_a_signalled_job_is_requeued_and_ends_with_the_uninterrupted_weights(login, python_with):
-    python, folder = python_with("torch"), login.folder
+    python = python_with("torch")
+    folder = login.folder
     path = {"PATH": path_with(python)}
     login.sbatch("examples/slurm/by_hand.sbatch", folder / "whole", "--steps=60", cwd=EXAMPLES.parent, env=path)
 

@@ -16,7 +16,8 @@ class TorchParallelConfig(distcore.ParallelConfig):
 
     def check(self, world_size: int) -> Iterator[Finding]:
         if self.offload == "nvme":
-            message, hint = "torch cannot offload to NVMe", "set offload to cpu, or use the backend deepspeed"
+            message = "torch cannot offload to NVMe"
+            hint = "set offload to cpu, or use the backend deepspeed"
             yield Finding.error("unsupported-setting", "parallel.offload", message, hint)
         elif self.offload == "cpu" and self.zero_stage < 2:
             message = f"torch offloads only what FSDP2 shards, and zero_stage is {self.zero_stage}"

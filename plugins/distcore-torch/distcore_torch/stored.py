@@ -112,7 +112,8 @@ class DeferredReads(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
         if not self._unread or name in _NEED_NO_VALUES:
             return func(*args, **kwargs)
         if name in _CONVERSIONS and (stored := self._whole(args[0])) and not _is_recorded(args[0]):

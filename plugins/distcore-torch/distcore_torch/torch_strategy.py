@@ -34,7 +34,8 @@ class TorchStrategy(EngineStrategy):
     def check(cls, plan: distcore.Plan[TorchOptions]) -> Iterator[Finding]:
         if "torch" not in plan.config.sections:  # reading the options imports pydantic, which slows every launch
             return
-        parallel, options = plan.parallel, plan.options
+        parallel = plan.parallel
+        options = plan.options
         if options.cast_parameters and not options.casts_parameters(plan):
             message = f"it has no effect at zero_stage {parallel.zero_stage} in {plan.precision}"
             hint = "use zero_stage 2 or 3 with bf16 or fp16, or remove it"
@@ -47,7 +48,8 @@ class TorchStrategy(EngineStrategy):
         return rehearse(cls, run_script, previous)
 
     def describe(self) -> Mapping[str, Any]:
-        plan, parallel = self.plan, self.plan.parallel
+        plan = self.plan
+        parallel = self.plan.parallel
         return {
             "mesh": dict(zip(plan.layout.axes, plan.layout.shape, strict=True)),
             "expert_parallel": parallel.expert_parallel,

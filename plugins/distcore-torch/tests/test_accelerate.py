@@ -78,7 +78,8 @@ LAYOUTS = [
 @pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
 @pytest.mark.parametrize(("data", "expected"), LAYOUTS)
 def test_resolves_to_a_layout(data, expected):
-    world, parallel = plan(data).world_size, plan(data).parallel
+    world = plan(data).world_size
+    parallel = plan(data).parallel
     assert (world, parallel.data_parallel, parallel.zero_stage, parallel.shard_size, parallel.offload) == expected
 
 
@@ -114,7 +115,8 @@ def test_agrees_with_accelerates_own_launcher(data, tmp_path):
         variables = environments.prepare_deepspeed_cmd_env(arguments)[1]
     else:
         variables = environments.prepare_multi_gpu_env(arguments)
-    ours, theirs = plan(data), as_accelerate_reads(variables)
+    ours = plan(data)
+    theirs = as_accelerate_reads(variables)
     assert as_accelerate_reads(ours.env) == theirs
     assert ours.resources.procs_per_node == int(arguments.nproc_per_node)
     if fsdp := theirs["fsdp"]:

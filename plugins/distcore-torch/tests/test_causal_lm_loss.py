@@ -66,7 +66,8 @@ def test_lora_on_the_head(batch):
 def test_without_labels_the_mask_decides(batch):
     from distcore_torch.huggingface import causal_lm_loss
 
-    model, unlabelled = make("llama"), {key: batch[key] for key in ("input_ids", "attention_mask")}
+    model = make("llama")
+    unlabelled = {key: batch[key] for key in ("input_ids", "attention_mask")}
     assert causal_lm_loss(model, unlabelled) == causal_lm_loss(model, batch)
     assert causal_lm_loss(model, {key: rows.flip(1) for key, rows in unlabelled.items()})[1] == 66
 
@@ -78,7 +79,8 @@ def test_it_never_holds_all_of_the_logits(kind):
 
     from distcore_torch.huggingface import causal_lm_loss
 
-    model, tokens = make(kind, vocab_size=4000), torch.randint(3, 500, (64, 32))
+    model = make(kind, vocab_size=4000)
+    tokens = torch.randint(3, 500, (64, 32))
     with profile(profile_memory=True) as recording:
         causal_lm_loss(model, {"input_ids": tokens})[0].backward()
     events = [each for each in recording.profiler.kineto_results.events() if each.name() == "[memory]"]
@@ -109,7 +111,8 @@ def test_what_a_factory_keeps_of_unread_weights_has_their_values(tmp_path):
     reads = DeferredReads()
     with reads.watching():
         model = pretrained(tmp_path, rms_norm_eps=0.5, attn_implementation="eager")().half().float()
-        kept, total = model.lm_head.weight.detach(), model.model.embed_tokens.weight.sum()
+        kept = model.lm_head.weight.detach()
+        total = model.model.embed_tokens.weight.sum()
     unread = reads.references(model)
     reads.read_remaining()
     rounded = {name: each.half().float() for name, each in expected.state_dict().items()}

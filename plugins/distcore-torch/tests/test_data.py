@@ -4,7 +4,8 @@ import pytest
 
 pytestmark = pytest.mark.framework
 
-EXACT, SIZE = 1e-6, 37
+EXACT = 1e-6
+SIZE = 37
 
 
 @pytest.fixture(scope="module")

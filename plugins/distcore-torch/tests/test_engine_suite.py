@@ -26,7 +26,8 @@ class Careless(EngineSuite):
 
 @pytest.mark.framework
 def test_the_suite_fails_a_backend_that_describes_settings_and_drops_them(tmp_path):
-    suite, results = Careless(), Careless.run_jobs(tmp_path)
+    suite = Careless()
+    results = Careless.run_jobs(tmp_path)
     suite.test_accumulates_and_averages_like_one_process(results)
     for check in (
         suite.test_clips_like_one_process,

@@ -53,7 +53,8 @@ def two_nodes(folder, faults):
 
 def test_a_run_of_faults_ends_with_the_uninterrupted_weights(tmp_path, until, monkeypatch):
     monkeypatch.setenv("DISTCORE_STOPPED_CODE", "75")
-    generator, log = random.Random(14), tmp_path / "node0.log"
+    generator = random.Random(14)
+    log = tmp_path / "node0.log"
     steps = [4 * block + generator.randrange(3) for block in range(1, len(EXPECTED) + 1)]
     kinds = generator.sample(list(EXPECTED), len(EXPECTED))
     faults = {step: (kind, generator.randrange(3)) for step, kind in zip(steps, kinds, strict=True)}

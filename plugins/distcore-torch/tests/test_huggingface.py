@@ -7,7 +7,9 @@ import pytest
 
 pytestmark = pytest.mark.framework
 
-FSDP, TENSOR, PIPELINE = {"zero_stage": 3}, {"model_parallel": 2}, {"pipeline_stage": 2}
+FSDP = {"zero_stage": 3}
+TENSOR = {"model_parallel": 2}
+PIPELINE = {"pipeline_stage": 2}
 SPLITS = {"fsdp": FSDP, "tensor": TENSOR, "pipeline": PIPELINE}
 PRELOAD = "torch.distributed.fsdp,torch.distributed.pipelining,transformers.models.llama.modeling_llama,peft"
 

@@ -6,7 +6,8 @@ import pytest
 
 pytestmark = [pytest.mark.framework, pytest.mark.same_answer]
 
-TENSOR, PIPELINE = {"model_parallel": 2}, {"pipeline_stage": 2}
+TENSOR = {"model_parallel": 2}
+PIPELINE = {"pipeline_stage": 2}
 #: For each layout: its ranks, the case, the part of a split weight that rank 0 holds, and each rank's part of the
 #: optimizer's state, where that is even.
 LAYOUTS = {
@@ -67,7 +68,8 @@ def test_trains_as_plain_torch_does(trained, name):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_is_really_split(trained, name):
-    ranks, (_, case, weight, moments) = trained(name), LAYOUTS[name]
+    ranks = trained(name)
+    (_, case, weight, moments) = LAYOUTS[name]
     if weight:
         assert ranks[0]["up"] == 96 * weight
     if moments:

@@ -115,7 +115,8 @@ def test_a_peft_model_exports_an_adapter_that_loads(tmp_path):
 def test_a_compiled_model_stays_compiled_and_its_copy_has_its_own_weights():
     import torch
 
-    graphs, x = [], torch.ones(1, 2)
+    graphs = []
+    x = torch.ones(1, 2)
     wrapper = torch.compile(torch.nn.Linear(2, 1), backend=lambda graph, _: graphs.append(graph) or graph)
     with job() as strategy:
         model = strategy.engine(wrapper).model
@@ -185,7 +186,8 @@ def test_a_skipped_step_leaves_the_weights_the_optimizer_and_the_scheduler(is_fu
         engine.step(torch.ones(4, 2))
         before = engine.full_state()
         with pytest.warns(distcore.DistcoreWarning, match="step 2 was skipped"):
-            _, norm = engine.step(torch.full((4, 2), torch.inf)), engine.grad_norm
+            _ = engine.step(torch.full((4, 2), torch.inf))
+            norm = engine.grad_norm
         assert not math.isfinite(norm)
         assert weight_difference(engine.full_state(), before) == 0
     assert [state["step"] for state in engine.optimizer.state.values()] == [1, 1]

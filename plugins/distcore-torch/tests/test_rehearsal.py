@@ -90,7 +90,8 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
 def test_a_mistake_is_reported_with_its_line(rehearse, mistake, code, words):
     split = 2 if mistake == "plan" else 1
     report = rehearse("-n", 2, SCRIPT, mistake, code=1, batch__global_size=4, parallel__model_parallel=split)
-    (finding,), lines = report["findings"], SCRIPT.read_text().splitlines()
+    (finding,) = report["findings"]
+    lines = SCRIPT.read_text().splitlines()
     assert (finding["code"], finding["file"], report["peak_bytes"]) == (code, str(SCRIPT), None)
     assert words in finding["message"]
     assert lines[finding["line"] - 1].endswith(f"# line: {mistake}")

@@ -29,7 +29,8 @@ with distcore.get_strategy("torch") as strategy:
 
 def test_a_slow_rank_of_the_engine_is_named(tmp_path, until):
     (tmp_path / "train.py").write_text(SCRIPT)
-    log, command = tmp_path / "log", [sys.executable, "-m", "distcore", "run", "-n2", "--preload=torch._dynamo"]
+    log = tmp_path / "log"
+    command = [sys.executable, "-m", "distcore", "run", "-n2", "--preload=torch._dynamo"]
     with log.open("w") as stderr, subprocess.Popen([*command, tmp_path / "train.py"], stderr=stderr) as job:
         try:
             until(lambda: "distcore: " in log.read_text(), 200)

@@ -21,7 +21,8 @@ class Module(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.block = nn.Sequential()
-        self.block.up, self.block.down = nn.Linear(4, 8), nn.Linear(8, 4)
+        self.block.up = nn.Linear(4, 8)
+        self.block.down = nn.Linear(8, 4)
 
     def training_step(self, batch):
         if self.global_step == self.warned_at:
@@ -42,7 +43,9 @@ strategy = distcore.get_strategy()
 assert run("backends/lightning.md", 1)["trainer"].world_size == 2
 
 model = nn.Linear(4, 4)
-before, optimizer, loader = model.weight.clone(), torch.optim.SGD(model.parameters(), lr=0.1), DataLoader(dataset, 2)
+before = model.weight.clone()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = DataLoader(dataset, 2)
 run("backends/lightning.md", 3)
 assert not torch.equal(model.weight, before)
 
@@ -51,11 +54,13 @@ class Split(run("backends/lightning.md", 4)["Model"], Module):
     pass
 
 
-split, keywords = Split(), distcore.get_strategy("lightning", {"parallel": {"model_parallel": 2}}).trainer_kwargs()
+split = Split()
+keywords = distcore.get_strategy("lightning", {"parallel": {"model_parallel": 2}}).trainer_kwargs()
 pl.Trainer(**keywords, max_steps=1, enable_checkpointing=False).fit(split)
 assert split.block.up.weight.to_local().shape == (4, 4)
 
-model, strategy = Module(), distcore.get_strategy("lightning", {})
+model = Module()
+strategy = distcore.get_strategy("lightning", {})
 model.warned_at = 3
 assert run("backends/lightning.md", 2)["trainer"].global_step == 4
 assert os.path.exists("last.ckpt")

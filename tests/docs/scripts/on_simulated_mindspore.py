@@ -9,7 +9,8 @@ import distcore  # noqa: F401
 class Layer(nn.Cell):
     def __init__(self):
         super().__init__()
-        self.weight, self.matmul = mindspore.Parameter(np.ones((32, 32), np.float32)), ops.MatMul()
+        self.weight = mindspore.Parameter(np.ones((32, 32), np.float32))
+        self.matmul = ops.MatMul()
 
     def construct(self, x):
         return self.matmul(x, self.weight)
@@ -19,7 +20,8 @@ class Network(nn.Cell):
     @mindspore.lazy_inline
     def __init__(self):
         super().__init__()
-        self.first, self.second = Layer(), Layer()
+        self.first = Layer()
+        self.second = Layer()
 
     def construct(self, x):
         return self.second(self.first(x)).mean()

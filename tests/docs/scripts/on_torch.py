@@ -17,7 +17,8 @@ TOKENS = torch.arange(24).view(4, 6) % 8
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.head = nn.Embedding(8, 4), nn.Linear(4, 8)
+        self.embed = nn.Embedding(8, 4)
+        self.head = nn.Linear(4, 8)
         self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
 
     def forward(self, tokens):
@@ -52,13 +53,15 @@ class Rows:
 
 padded_loss = run("training-loop.md", 1)["loss_fn"]
 
-model, total = Network(), 5
+model = Network()
+total = 5
 assert run("clusters/slurm.md", 0)["engine"].steps == 3
 assert run("clusters/slurm.md", 0)["engine"].steps == 5
 
 
 os.environ["DISTCORE_CONFIG"] = json.dumps({"backend": "torch", "batch": {"global_size": 4}})
-make_model, dataset = Network, Rows()
+make_model = Network
+dataset = Rows()
 assert run("training-loop.md", 0)["engine"].steps == 3
 assert run("training-loop.md", 0)["engine"].steps == 6
 
@@ -68,7 +71,8 @@ def my_loss(model, batch):
 
 
 with distcore.get_strategy() as strategy:
-    engine, micro_batches = strategy.engine(model, make_optimizer), [batch_for(0)] * 2
+    engine = strategy.engine(model, make_optimizer)
+    micro_batches = [batch_for(0)] * 2
     assert run("training-loop.md", 2)["global_loss"] > run("training-loop.md", 2)["global_loss"]
     test_set = torch.utils.data.TensorDataset(TOKENS[:3], TOKENS[:3])
     expected = (model(TOKENS[:3]).argmax(-1) == TOKENS[:3]).sum().item() / 18
@@ -92,7 +96,8 @@ def critic_loss(model, real, fake):
 
 make_model = make_linear
 make_teacher = make_critic = make_generator = functools.partial(make_linear, 1)
-dataset, pairs = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8), [(torch.ones(1, 2), torch.zeros(1, 2))] * 2
+dataset = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8)
+pairs = [(torch.ones(1, 2), torch.zeros(1, 2))] * 2
 with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size": 2}}) as strategy:
     names = run("training-loop.md", 5)
     first, averaged, trained = (
@@ -102,7 +107,8 @@ with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size"
     assert 0 < (averaged - first).norm() < (trained - first).norm() / 10
     assert run("training-loop.md", 6)["generator"].steps == 2
 
-model, count = Network(), torch.ones(1)
+model = Network()
+count = torch.ones(1)
 run("backends/torch.md", 0)
 assert count == 2
 assert hasattr(model.head.weight, "placements")

@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, default_data_collato
 
 import distcore
 
-name, collator = "base", default_data_collator
+name = "base"
+collator = default_data_collator
 dataset = [{"input_ids": [row, 3, 5, 7]} for row in range(8)]
 sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 

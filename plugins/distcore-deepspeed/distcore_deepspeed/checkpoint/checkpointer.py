@@ -36,7 +36,9 @@ class Checkpointer:
     aliases: dict[str, str]
 
     def save(self, folder: Path) -> None:
-        engine, strategy, action = self.engine, self.engine.strategy, f"save {folder.parent.parent}"
+        engine = self.engine
+        strategy = self.engine.strategy
+        action = f"save {folder.parent.parent}"
         summary = {"version": VERSION, "shapes": self._shapes(), "aliases": self.aliases, "members": [], "groups": []}
         with engine.together(action):
             (folder / TAG).mkdir(parents=True, exist_ok=True)
@@ -75,7 +77,8 @@ class Checkpointer:
 
     def read(self, folder: Path, manifest: Mapping[str, Any]) -> SavedState:
         """Open a save, and refuse on every rank one that does not fit. Nothing is changed yet."""
-        parallel, before = self.engine.strategy.plan.parallel, manifest["parallel"]
+        parallel = self.engine.strategy.plan.parallel
+        before = manifest["parallel"]
         trainable = {plain_name(name) for name, each in self.engine.model.named_parameters() if each.requires_grad}
         with self.engine.together(f"load {folder.parent.parent}"):
             was_on_nvme = before.get("offload") == "nvme" and manifest.get("optimizer")
@@ -87,7 +90,8 @@ class Checkpointer:
             if "files" not in manifest and stages not in (1, parallel.pipeline_stage):
                 problem = f"it is in the first format, and was saved with parallel.pipeline_stage {stages}"
                 _refuse(problem, f"resume with {stages} stages and save again")
-            saved, shapes = SavedState(folder, manifest, self.aliases, trainable), self._shapes()
+            saved = SavedState(folder, manifest, self.aliases, trainable)
+            shapes = self._shapes()
             for name in shapes | saved.shapes:
                 if (old := saved.shapes.get(name, "absent")) != (new := shapes.get(name, "absent")):
                     _refuse(f"the parameter {name} is {old} there, and {new} in this model", "build the same model")
@@ -117,7 +121,8 @@ class Checkpointer:
 
     def restore(self, saved: SavedState) -> list[int]:
         """Copy the save into the engine, and return the index of the saved group for each of the optimizer's."""
-        model, local = self.engine.model, set(self.native.module.parameters())
+        model = self.engine.model
+        local = set(self.native.module.parameters())
         states = {each: saved.parameters[plain_name(name)] for name, each in model.named_parameters() if each in local}
         if self.shards:
             self.shards.release()

@@ -44,8 +44,10 @@ class SavedState:
         self, folder: Path, manifest: Mapping[str, Any], aliases: Mapping[str, str], trainable: Collection[str]
     ) -> None:
         parallel = manifest["parallel"]
-        self._folder, self._trainable = folder, trainable
-        self._zero_stage, self._stages = parallel.get("zero_stage", 0), parallel.get("pipeline_stage", 1)
+        self._folder = folder
+        self._trainable = trainable
+        self._zero_stage = parallel.get("zero_stage", 0)
+        self._stages = parallel.get("pipeline_stage", 1)
         self._ranks = manifest["world_size"] // self._stages
         summaries = [_read(folder / f"summary-{stage}.pt") for stage in range(self._stages)]
         self.version: int = summaries[0]["version"]
@@ -79,7 +81,8 @@ class SavedState:
             self.settings = [next(kept) if names else {} for names in members]
 
     def _read_stage(self, stage: int, summary: Record) -> None:
-        files, ranks = self._folder / TAG, range(self._ranks)
+        files = self._folder / TAG
+        ranks = range(self._ranks)
         prefixes = [f"zero_pp_rank_{rank}_" for rank in ranks] if self._zero_stage == 3 else [""]
         models = [_read(files / f"{prefix}mp_rank_{stage:02d}_model_states.pt") for prefix in prefixes]
         if self._stages > 1:

@@ -48,7 +48,8 @@ def check_config(plan: distcore.Plan) -> list[Finding]:
 
 def _layout(plan: distcore.Plan) -> Iterator[Finding]:
     parallel = plan.parallel
-    stage, offload = parallel.zero_stage, parallel.offload
+    stage = parallel.zero_stage
+    offload = parallel.offload
     if parallel.pipeline_stage > 1 and stage > 1:
         message = f"DeepSpeed cannot combine {parallel.pipeline_stage} pipeline stages with ZeRO stage {stage}"
         hint = "use ZeRO stage 1 (zero_stage: 1), or remove the pipeline"
@@ -109,7 +110,8 @@ def _ignored_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[
 
 def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
     for key, is_requested, stages in _NEEDS_STAGE:
-        value, stage = look_up(config, key), look_up(config, f"{ZERO}.stage")
+        value = look_up(config, key)
+        stage = look_up(config, f"{ZERO}.stage")
         if value not in (None, AUTO) and is_requested(value) and stage not in (*stages, AUTO):
             message = f"DeepSpeed refuses {key} = {str(value).lower()} at ZeRO stage {stage}"
             yield Finding.error("conflicting-keys", key, message, f"remove it, or use stage {stages[-1]}")

@@ -67,7 +67,8 @@ class _Translator:
         self.findings: list[Finding] = []
 
     def _set(self, ours: str, value: Any, theirs: str) -> None:
-        self.values[ours], self.origins[ours] = value, theirs
+        self.values[ours] = value
+        self.origins[ours] = theirs
 
     def _pop(self, key: str) -> Any:
         """The value, unless it is "auto", which stays where it is."""
@@ -91,7 +92,8 @@ class _Translator:
         for name, key in BATCH_KEYS.items():
             if (value := self._pop(key)) is not None:
                 self._set(f"batch.{name}", value, key)
-        total, copies = self.values.get("batch.global_size"), self.values.get("parallel.model_parallel", 1)
+        total = self.values.get("batch.global_size")
+        copies = self.values.get("parallel.model_parallel", 1)
         if total and total % copies:
             message = (
                 f"DeepSpeed counts each of {copies} tensor-parallel ranks, but {total} is not a multiple of {copies}"

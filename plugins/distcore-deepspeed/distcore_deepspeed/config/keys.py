@@ -82,9 +82,12 @@ def _each(reader: Reader, names: str) -> dict[str, Any]:
     return dict.fromkeys(names.split(), reader)
 
 
-_FLAG, _ANY = distcore.as_boolean, copy.deepcopy
-_SIZE, _POSITIVE = _within(_integer, 0), _within(_integer, 1)
-_AMOUNT, _SHARE = _within(distcore.as_number, 0), _within(distcore.as_number, 0, 1)
+_FLAG = distcore.as_boolean
+_ANY = copy.deepcopy
+_SIZE = _within(_integer, 0)
+_POSITIVE = _within(_integer, 1)
+_AMOUNT = _within(distcore.as_number, 0)
+_SHARE = _within(distcore.as_number, 0, 1)
 _OFFLOAD = {"device": _one_of("none", "cpu", "nvme"), "nvme_path": _text, "buffer_count": _SIZE, "pin_memory": _FLAG}
 _STAGE_3 = {
     **_each(_SIZE, "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
@@ -189,7 +192,8 @@ def read_keys(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[Finding]]
 def _read_block(block: Any, table: Mapping[str, Any], prefix: str, findings: list[Finding]) -> dict[str, Any]:
     result = {}
     for name, value in _block(block).items():
-        key, reader = prefix + name, table.get(name)
+        key = prefix + name
+        reader = table.get(name)
         try:
             if reader is None:
                 findings.append(_unknown_key(key, name, table))

@@ -38,7 +38,8 @@ class PipelineEngine(DeepSpeedEngine):
     _inputs: tuple[object, ...] | None = None
 
     def _place(self) -> _Module:
-        strategy, model = self.strategy, self.model
+        strategy = self.strategy
+        model = self.model
         count = strategy.plan.parallel.pipeline_stage
         self._stages = self.parts.split(model, count)
         self._stage = strategy.plan.layout.coordinates(strategy.environment.global_rank or 0)["pipeline"]
@@ -153,7 +154,8 @@ class PipelineEngine(DeepSpeedEngine):
         return self._to_main(super()._whole_buffer(buffer), max(owners, default=0))
 
     def _to_main(self, value: torch.Tensor | None, stage: int) -> torch.Tensor | None:
-        sender, rank = self.strategy.plan.layout.groups("pipeline")[0][stage], self.strategy.environment.global_rank
+        sender = self.strategy.plan.layout.groups("pipeline")[0][stage]
+        rank = self.strategy.environment.global_rank
         carried = [value]
         if sender and rank == sender:
             dist.send_object_list(carried, dst=0)
@@ -176,7 +178,8 @@ class _Module(PipelineModule):
 class _Layer(nn.Module):
     def __init__(self, stage: nn.Module, run: Callable[[nn.Module, Activations], object]) -> None:
         super().__init__()
-        self.stage, self._run = stage, run
+        self.stage = stage
+        self._run = run
 
     def forward(self, received: Activations) -> object:
         return self._run(self.stage, received)

@@ -46,7 +46,8 @@ def make_model(
         model, values = engine.build_on_meta_device(source, defers_reads=has_plain_shards)
     for name, parameter in model.named_parameters():
         if isinstance(value := values.pop(name, None), distcore_torch.StoredTensor):
-            unread[parameter], value = value, None
+            unread[parameter] = value
+            value = None
         if parameter.is_meta:
             engine.replace_data(parameter, torch.empty_like(parameter, device="cpu") if value is None else value)
         parameter.data = parameter.data.contiguous()  # DeepSpeed cannot send another format, such as channels_last

@@ -101,7 +101,8 @@ class DeepSpeedEngine(distcore_torch.Engine):
             self._guard = ZeroGuard(self.native, self.strategy, names=self._groups.trained)
         for name in ("destroy", "save_checkpoint"):  # a script may call these itself
             setattr(self.native, name, self._groups.as_given()(getattr(self.native, name)))
-        self._shards, self._scale_loss = self._guard.shards, driving.loss_scaling(self.native)
+        self._shards = self._guard.shards
+        self._scale_loss = driving.loss_scaling(self.native)
         if not self._zero_rescales:
             self._guard.state.before_update = self._scale_and_clip
         return self._guard
@@ -121,7 +122,8 @@ class DeepSpeedEngine(distcore_torch.Engine):
         self._guard.keep_edits()
         with self._groups.as_given():
             progress = driving.progress(self.native)
-        states, group_settings = self._guard.state.own_states(), self._groups.settings()
+        states = self._guard.state.own_states()
+        group_settings = self._groups.settings()
         self._guard.state.remove_hooks()
         if self._shards:
             self._shards.hide()
@@ -205,7 +207,9 @@ class DeepSpeedEngine(distcore_torch.Engine):
     def apply_gradients(self, scale: float) -> float:
         assert self._groups
         self._has_gradients = False
-        self._scale, self._norm = scale, math.inf  # the norm stays infinite where DeepSpeed skips the step
+        # the norm stays infinite where DeepSpeed skips the step
+        self._scale = scale
+        self._norm = math.inf
         rescaling = driving.gradients_scaled(self.native, scale) if self._zero_rescales else nullcontext()
         with self._groups.as_given(), rescaling:
             self._step()
@@ -218,7 +222,8 @@ class DeepSpeedEngine(distcore_torch.Engine):
         self._norm = self._scale * (
             driving.measured_norm(self.native) if masters[0].is_flat else self._norm_of(masters)
         )
-        limit, is_finite = self.strategy.plan.gradient_clipping, math.isfinite(self._norm)
+        limit = self.strategy.plan.gradient_clipping
+        is_finite = math.isfinite(self._norm)
         factor = self._scale * (min(limit / (self._norm + 1e-6), 1.0) if limit else 1.0)
         driving.mark_skipped(self.native, not is_finite)
         for master in masters:

@@ -52,7 +52,8 @@ class Edits:
 
 def _fingerprint(weights: torch.Tensor) -> torch.Tensor:
     """The bits in rows, summed by column in one pass. Only changes that are whole rows apart could cancel out."""
-    halves, row = weights.view(torch.int16), 4 * _ROW
+    halves = weights.view(torch.int16)
+    row = 4 * _ROW
     start = -halves.storage_offset() % 4  # a partition need not begin at a word of its buffer
     end = start + max(len(halves) - start, 0) // row * row
     sums = [_column_sums(halves[start:end].view(torch.int64).view(-1, _ROW)).view(torch.int16)] if end > start else []

@@ -15,7 +15,8 @@ from distcore_deepspeed.internals.slices import shape_of
 
 class Groups:
     def __init__(self, optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> None:
-        self._optimizer, self._names = optimizer, names
+        self._optimizer = optimizer
+        self._names = names
         #: The parameters that the script has put in each group, on whichever stage of a pipeline and frozen or not.
         self.members: list[list[nn.Parameter]] = []
         #: Those that DeepSpeed has master weights for. One that is frozen later stays here, and keeps its state.

@@ -45,7 +45,9 @@ class ZeroGuard:
         names: Mapping[nn.Parameter, str] | None = None,
     ) -> None:
         internals.require_version()
-        self._engine, self._strategy, self._is_on_nvme = engine, strategy, is_on_nvme(engine)
+        self._engine = engine
+        self._strategy = strategy
+        self._is_on_nvme = is_on_nvme(engine)
         self.masters = find_masters(engine)
         if self.masters[0].is_flat and (kind := type(engine.basic_optimizer).__name__) in _NEED_SHAPES:
             message = (

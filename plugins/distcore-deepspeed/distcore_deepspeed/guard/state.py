@@ -49,7 +49,8 @@ class ParameterState:
         """Fill a contiguous tensor with the elements from ``start`` on."""
         flat = target.data.view(-1)
         for first, piece in self.pieces.items():
-            low, high = max(first, start), min(first + len(piece[WEIGHTS]), start + len(flat))
+            low = max(first, start)
+            high = min(first + len(piece[WEIGHTS]), start + len(flat))
             if low < high and key in piece:
                 flat[low - start : high - start].copy_(piece[key][low - first : high - first])
         return target
@@ -120,7 +121,8 @@ class OptimizerState:
                         target.copy_(value)
                 for key, value in self._scalars[master][parameter].items():  # DeepSpeed's tools expect a step count
                     optimizer.state[master.tensor].setdefault(key, copy.deepcopy(value))
-        self._replaced, self._views = [], []
+        self._replaced = []
+        self._views = []
 
     def _states_in(self, master: Master) -> dict[nn.Parameter, ParameterState]:
         states = {parameter: ParameterState() for parameter in master.slices}

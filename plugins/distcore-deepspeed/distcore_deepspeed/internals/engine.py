@@ -60,7 +60,8 @@ def backward(engine: deepspeed.DeepSpeedEngine, loss: torch.Tensor) -> None:
 @contextmanager
 def last_backward_pass(engine: deepspeed.DeepSpeedEngine) -> Iterator[None]:
     """Tell stage 2 that the step comes next. It would otherwise fetch offloaded gradients back to the device there."""
-    optimizer, finalizer = engine.optimizer, "_finalize_cpu_offload_gradient_accumulation"
+    optimizer = engine.optimizer
+    finalizer = "_finalize_cpu_offload_gradient_accumulation"
     if not optimizer.cpu_offload:
         yield
         return
@@ -95,7 +96,8 @@ def gradients_scaled(engine: deepspeed.DeepSpeedEngine, scale: float) -> Iterato
 
 def has_loss_scale(config: Mapping[str, Any]) -> bool:
     """Whether DeepSpeed will choose one of the ZeRO optimizers, which ``gradients_scaled`` needs."""
-    zero, accumulator = config["zero_optimization"], config.get("data_types", {}).get("grad_accum_dtype") or ""
+    zero = config["zero_optimization"]
+    accumulator = config.get("data_types", {}).get("grad_accum_dtype") or ""
     accumulates_in_fp32 = "32" in accumulator or accumulator == "float"
     is_bf16 = any(config.get(name, {}).get("enabled") for name in ("bf16", "bfloat16"))
     is_offloaded = zero.get("cpu_offload") or zero.get("offload_optimizer", {}).get("device", "none") != "none"
@@ -125,7 +127,8 @@ def mark_skipped(engine: deepspeed.DeepSpeedEngine, is_skipped: bool) -> None:
 def skip_non_finite_steps(engine: deepspeed.DeepSpeedEngine) -> None:
     """In bf16, stages 1 and 2 heed a norm that is not finite only if they also scan every gradient, which is slow."""
     if getattr(engine.optimizer, "check_grad_overflow", True) is False and engine.optimizer.compute_grad_norm:
-        engine.optimizer.check_grad_overflow, engine.optimizer.check_overflow = True, _do_nothing
+        engine.optimizer.check_grad_overflow = True
+        engine.optimizer.check_overflow = _do_nothing
         engine.optimizer.update_offload_overflow_tracker = _do_nothing  # the same scan, for offloaded gradients
 
 
@@ -183,7 +186,8 @@ def write_checkpoint(engine: deepspeed.DeepSpeedEngine, folder: Path, tag: str) 
 def run_pipeline(engine: PipelineEngine, count: int, is_training: bool) -> None:
     """Send ``count`` micro-batches through. Their gradients wait for ``step_pipeline``."""
     kind = _WithoutStep if is_training else schedule.InferenceSchedule
-    engine._compute_loss, engine.total_loss = True, None
+    engine._compute_loss = True
+    engine.total_loss = None
     engine._exec_schedule(kind(micro_batches=count, stages=engine.num_stages, stage_id=engine.stage_id))
 
 

@@ -40,8 +40,11 @@ class Reduction:
     def __init__(
         self, engine: deepspeed.DeepSpeedEngine, strategy: ProcessGroupStrategy, parameters: Sequence[nn.Parameter]
     ) -> None:
-        self._engine, self._strategy, self._parameters = engine, strategy, list(parameters)
-        self._group, self._ranks = _host_group(strategy), dist.get_world_size()
+        self._engine = engine
+        self._strategy = strategy
+        self._parameters = list(parameters)
+        self._group = _host_group(strategy)
+        self._ranks = dist.get_world_size()
         self._local = set(engine.module.parameters())
         #: The parameters for which some rank has had a gradient in this step.
         self.used: set[nn.Parameter] = set()
@@ -49,7 +52,8 @@ class Reduction:
         self._attach()
 
     def _attach(self) -> None:
-        engine, reduce = self._engine, self._engine.allreduce_gradients
+        engine = self._engine
+        reduce = self._engine.allreduce_gradients
         if engine.zero_optimization():
             engine.optimizer.overlap_comm = False  # at stage 1, it would reduce each gradient as it arrives
 
@@ -66,7 +70,8 @@ class Reduction:
 
         It returns the sums of ``numbers`` over all ranks, which travel in the same collective.
         """
-        wrapper, self._is_complete = self._engine.optimizer, True
+        wrapper = self._engine.optimizer
+        self._is_complete = True
         if isinstance(wrapper, BF16_Optimizer):
             return self._complete_accumulators(wrapper, numbers)
         name = "grad_accum" if getattr(wrapper, "use_grad_accum_attribute", False) else "grad"
@@ -80,7 +85,8 @@ class Reduction:
         return sums
 
     def end_step(self) -> None:
-        self.used, self._is_complete = set(), False
+        self.used = set()
+        self._is_complete = False
 
     def _complete_accumulators(self, wrapper: BF16_Optimizer, numbers: Sequence[float]) -> Sequence[float]:
         """This wrapper has a buffer for every gradient, and a flag that says whether the norm includes it."""
@@ -121,8 +127,10 @@ class BackwardReduction(Reduction):
         self._held: set[nn.Parameter] = set()
         #: The gradients of this backward pass. Under reentrant checkpointing, a shared layer's arrives twice.
         self._arrived: set[nn.Parameter] = set()
-        self._has_repeats, self._is_first_step = False, True
-        self._elements, self._limit = 0, wrapper.reduce_bucket_size * _SHARE_OF_A_BUCKET
+        self._has_repeats = False
+        self._is_first_step = True
+        self._elements = 0
+        self._limit = wrapper.reduce_bucket_size * _SHARE_OF_A_BUCKET
         self._flush = wrapper.overlapping_partition_gradients_reduce_epilogue
         wrapper.overlapping_partition_gradients_reduce_epilogue = self._end_backward
         self._intercept_gradients()
@@ -165,7 +173,9 @@ class BackwardReduction(Reduction):
 
     def _exchange(self, has_more: bool) -> bool:
         """Reduce every gradient that some rank holds, and tell whether any rank is still in its backward pass."""
-        held, self._held, self._elements = self._held, set(), 0
+        held = self._held
+        self._held = set()
+        self._elements = 0
         flags = [parameter in held for parameter in self._parameters]
         sums = self._compare([*flags, has_more, self._has_repeats or self._is_first_step])
         # A rank that holds every gradient need not wait to learn which ones to reduce.
@@ -233,7 +243,8 @@ class ShardedReduction(BackwardReduction):
         self._fetch(module, forward=forward)
 
     def _compare(self, flags: Sequence[int]) -> PendingSums:
-        calls, self._calls = self._calls, []
+        calls = self._calls
+        self._calls = []
         checksum = zlib.crc32(repr(calls).encode())
         *counts, total = self._sum([*flags, checksum])
         if total != checksum * self._ranks:
@@ -272,7 +283,8 @@ def _describe_difference(calls: Sequence[Sequence[str]]) -> str:
 
 def _set_zero_gradient(parameter: nn.Parameter, device: torch.device) -> None:
     """torch insists that a gradient has its parameter's shape, which at stage 3 is only a shard's."""
-    data, zeros = parameter.data, torch.zeros(shape_of(parameter), dtype=parameter.dtype, device=device)
+    data = parameter.data
+    zeros = torch.zeros(shape_of(parameter), dtype=parameter.dtype, device=device)
     parameter.data = zeros
     parameter.grad = zeros.detach()
     parameter.data = data

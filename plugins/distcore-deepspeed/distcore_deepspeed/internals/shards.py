@@ -56,7 +56,8 @@ class Shards:
         """Make every parameter empty, as DeepSpeed expects when it starts and when it saves."""
         self.release()
         for parameter in self._names:
-            parameter.distcore_shows_shard, parameter.data = False, parameter.data.new_empty(0)
+            parameter.distcore_shows_shard = False
+            parameter.data = parameter.data.new_empty(0)
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

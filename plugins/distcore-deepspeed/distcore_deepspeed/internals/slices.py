@@ -56,7 +56,8 @@ def group_slices(sizes: Sequence[int], paddings: Sequence[int] | None, first: in
     """Below stage 3, a group's parameters are laid end to end, and a rank holds ``length`` elements from ``first``."""
     position = 0
     for size, padding in zip(sizes, paddings or itertools.repeat(0), strict=False):
-        low, high = max(position, first), min(position + size, first + length)
+        low = max(position, first)
+        high = min(position + size, first + length)
         yield Slice(low - position, low - first, high - low) if low < high else Slice(0, 0, 0)
         position += size + padding
 
@@ -81,14 +82,20 @@ def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
         return [_whole_master(parameter, copy, wrapper.optimizer) for parameter, copy in pairs]
     rank = dist.get_rank(engine.seq_data_parallel_group)
     if isinstance(wrapper, DeepSpeedZeroOptimizer):
-        groups, paddings = wrapper.round_robin_bit16_groups, wrapper.round_robin_bit16_padding
+        groups = wrapper.round_robin_bit16_groups
+        paddings = wrapper.round_robin_bit16_padding
         tensors = wrapper.single_partition_of_fp32_groups
         weights = [partitions[rank] for partitions in wrapper.parallel_partitioned_bit16_groups]
     elif isinstance(wrapper, BF16_Optimizer):
-        groups, paddings, tensors = wrapper.bf16_groups, None, wrapper.fp32_groups_flat_partition
+        groups = wrapper.bf16_groups
+        paddings = None
+        tensors = wrapper.fp32_groups_flat_partition
         weights = [partitions[rank] for partitions in wrapper.bf16_partitioned_groups]
     elif isinstance(wrapper, FP16_Optimizer):
-        groups, paddings, tensors, rank = wrapper.fp16_groups, None, wrapper.fp32_groups_flat, 0
+        groups = wrapper.fp16_groups
+        paddings = None
+        tensors = wrapper.fp32_groups_flat
+        rank = 0
         weights = wrapper.fp16_groups_flat
     else:
         return [_whole_master(each, each, wrapper) for group in wrapper.param_groups for each in group["params"]]
@@ -115,7 +122,8 @@ def _whole_master(parameter: nn.Parameter, tensor: torch.Tensor, optimizer: torc
 
 
 def _stage_3_masters(wrapper: DeepSpeedZeroOptimizer_Stage3) -> Iterator[Master]:
-    rank, ranks = dist.get_rank(wrapper.dp_process_group), dist.get_world_size(wrapper.dp_process_group)
+    rank = dist.get_rank(wrapper.dp_process_group)
+    ranks = dist.get_world_size(wrapper.dp_process_group)
     for index, group in enumerate(wrapper.fp16_groups):
         slices = shard_slices([parameter.ds_numel for parameter in group], rank, ranks)
         yield Master(

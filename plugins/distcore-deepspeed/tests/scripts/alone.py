@@ -9,7 +9,8 @@ import torch
 
 import distcore
 
-cache, swap = Path(os.environ["TORCH_EXTENSIONS_DIR"]), sys.argv[1]
+cache = Path(os.environ["TORCH_EXTENSIONS_DIR"])
+swap = sys.argv[1]
 results = {"losses": []}
 for stage in (2, 3):
     with distcore.get_strategy("deepspeed", {"parallel": {"zero_stage": stage}}) as strategy:

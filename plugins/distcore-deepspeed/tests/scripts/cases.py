@@ -35,7 +35,8 @@ def prepared(parallel=(), factory=False, hidden=11, optimizer="adam", seed=0, re
     with distcore.get_strategy("deepspeed", {"parallel": dict(parallel), **defaults, **config}) as strategy:
         build = partial(toy.seeded, seed + dist.get_rank(), hidden)  # only rank 0 draws the reference's weights
         build = partial(after_a_trial_pass, build) if tried else build
-        model, keywords = build if factory else build(), {"stages": toy.Model.layers, "recompute": recompute}
+        model = build if factory else build()
+        keywords = {"stages": toy.Model.layers, "recompute": recompute}
         engine = strategy.prepare(model, getattr(toy, optimizer), toy.loss_fn, **keywords)
         yield engine
         engine.native.destroy()
@@ -47,7 +48,8 @@ def share(engine, batch):
 
 
 def distance(engine, reference):
-    state, expected = engine.full_state(), reference.state_dict()
+    state = engine.full_state()
+    expected = reference.state_dict()
     if not engine.strategy.is_main:
         return len(state)
     assert list(state) == list(expected)
@@ -74,7 +76,9 @@ def train(is_own_loop=False, **keywords):
     tests = [toy.global_batch(10 + number, rows=3 + number) for number in range(3)]
     sums = torch.tensor([[each.item() for each in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
     with prepared(**keywords) as engine:
-        strategy, native, log = engine.strategy, engine.native, []
+        strategy = engine.strategy
+        native = engine.native
+        log = []
         for number, batch in enumerate(toy.BATCHES):
             log += [(partial(own_loop, engine) if is_own_loop else engine.step)(share(engine, batch)), engine.grad_norm]
             if number == 0:
@@ -152,7 +156,8 @@ def from_json(config):
     """Train from a file of DeepSpeed's own. Gives the learning rates, and the warnings of prepare()."""
     with warnings.catch_warnings(record=True) as caught, distcore.get_strategy(config=config) as strategy:
         caught.clear()
-        engine, rates = strategy.prepare(toy.Model, toy.sgd, toy.loss_fn), []
+        engine = strategy.prepare(toy.Model, toy.sgd, toy.loss_fn)
+        rates = []
         for batch in toy.BATCHES[:3]:
             engine.step(share(engine, batch))
             rates.append(engine.optimizer.param_groups[0]["lr"])

@@ -4,7 +4,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-WORDS, WIDTH, ROWS, CLIP = 21, 8, 16, 0.5
+WORDS = 21
+WIDTH = 8
+ROWS = 16
+CLIP = 0.5
 
 
 class Embed(nn.Embedding):
@@ -17,7 +20,9 @@ class Block(nn.Module):
 
     def __init__(self, hidden):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, hidden)
+        self.down = nn.Linear(hidden, WIDTH)
         self.register_buffer("shift", torch.rand(WIDTH) / 10)
         self.calls = 0
 
@@ -86,13 +91,15 @@ def adafactor(model):
 
 
 def loss_fn(model, batch):
-    logits, labels = model(batch["tokens"]).float(), batch["labels"]
+    logits = model(batch["tokens"]).float()
+    labels = batch["labels"]
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), (labels >= 0).sum()
 
 
 def global_batch(step, rows=ROWS):
     """Its sequences have different numbers of tokens, and its padded length changes between steps."""
-    generator, length = torch.Generator().manual_seed(step), 4 + step % 3
+    generator = torch.Generator().manual_seed(step)
+    length = 4 + step % 3
     tokens, labels = torch.randint(WORDS, (2, rows, length), generator=generator)
     counts = torch.randint(1, length + 1, (rows, 1), generator=generator)
     return {"tokens": tokens, "labels": labels.masked_fill(torch.arange(length) >= counts, -100)}
@@ -104,7 +111,8 @@ BATCHES = [*map(global_batch, range(3)), global_batch(3, rows=7)]
 
 def plain(make_optimizer=adam, hidden=11, clips=(CLIP,) * 4):
     """One process, with no distcore and no DeepSpeed. Gives the model, and each step's loss and gradient norm."""
-    model, log = seeded(hidden=hidden), []
+    model = seeded(hidden=hidden)
+    log = []
     optimizer, scheduler = make_optimizer(model)
     for batch, clip in zip(BATCHES, clips, strict=True):
         loss = functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten())

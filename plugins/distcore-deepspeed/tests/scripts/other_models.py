@@ -24,7 +24,8 @@ def adversaries(config):
     def critic_loss(critic, real, fake):
         return critic(fake).mean() - critic(real).mean()
 
-    generator, critic = small_model(0, 4, 2), small_model(1, 2, 1)
+    generator = small_model(0, 4, 2)
+    critic = small_model(1, 2, 1)
     with distcore.get_strategy("deepspeed", config) as strategy:
         critics = strategy.engine(small_model(1, 2, 1), sgd, critic_loss)
         generators = strategy.engine(small_model(0, 4, 2), sgd, lambda model, z: -critics.model(model(z)).mean())
@@ -55,7 +56,9 @@ def teacher_and_average(config, path):
         for mean, parameter in zip(average.parameters(), student.parameters(), strict=True):
             mean.lerp_(parameter, 0.3)
 
-    teacher, student, average = small_model(1, 4, 2), small_model(0, 4, 2), small_model(0, 4, 2)
+    teacher = small_model(1, 4, 2)
+    student = small_model(0, 4, 2)
+    average = small_model(0, 4, 2)
     with distcore.get_strategy("deepspeed", config) as strategy:
         teachers = strategy.engine(lambda: small_model(1, 4, 2).requires_grad_(False))
         students = strategy.engine(lambda: small_model(0, 4, 2), sgd, distil(teachers.model))
@@ -88,10 +91,13 @@ def batch_norm(config):
         return (model(x).float() - 1).square().mean()
 
     with distcore.get_strategy("deepspeed", {"batch": {"accumulation": 2}, **config}) as strategy:
-        engine, x = strategy.engine(make, sgd, loss), batch(0)[0].view(2, 4, 4)
+        engine = strategy.engine(make, sgd, loss)
+        x = batch(0)[0].view(2, 4, 4)
         engine.step(x + 5 * strategy.data_rank)
         engine.step(x[:1] - strategy.data_rank)  # one real micro-batch, and a filler
-        live, state, exported = engine.evaluate([x]), engine.full_state(), make().eval()
+        live = engine.evaluate([x])
+        state = engine.full_state()
+        exported = make().eval()
     if not state:
         return None
     exported.load_state_dict(state)
@@ -104,8 +110,11 @@ class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.shared, self.last = nn.Linear(4, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
-        self.gain, self.empty = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.zeros(0))
+        self.first = nn.Linear(4, WIDTH)
+        self.shared = nn.Linear(WIDTH, WIDTH)
+        self.last = nn.Linear(WIDTH, 2)
+        self.gain = nn.Parameter(torch.tensor(1.5))
+        self.empty = nn.Parameter(torch.zeros(0))
 
     def forward(self, x):
         x = self.first(x)
@@ -140,7 +149,8 @@ def edits_of_a_large_layer(config):
     edits |= {f"row {row}": lambda weight, row=row: weight[row, 7].add_(1) for row in range(5, 1501, 100)}
     with distcore.get_strategy("deepspeed", config) as strategy:
         model = nn.Sequential(nn.Linear(4, 1501), nn.Linear(1501, 1501), nn.Linear(1501, 2))
-        engine, undone = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters(), lr=0.0), loss_fn), []
+        engine = strategy.engine(model, lambda model: torch.optim.SGD(model.parameters(), lr=0.0), loss_fn)
+        undone = []
         for name, edit in edits.items():
             edit(model[1].weight.data)
             expected = model[1].weight.detach().clone()

@@ -15,7 +15,8 @@ import distcore
 import distcore_deepspeed
 from distcore.testing.weights import weight_difference
 
-ROWS, WIDTH = 8, 9
+ROWS = 8
+WIDTH = 9
 OPTIMIZERS = {
     "sgd": lambda groups: torch.optim.SGD(groups, lr=0.05),
     "momentum": lambda groups: torch.optim.SGD(groups, lr=0.03, momentum=0.9, dampening=0.2, weight_decay=0.05),
@@ -74,14 +75,17 @@ def loss_fn(model, x, y):
 def batch(number, signs=None):
     """``signs`` chooses each row's expert; by default every micro-batch has both."""
     generator = torch.Generator().manual_seed(number)
-    x, y = torch.randn(ROWS, 4, generator=generator), torch.randn(ROWS, 2, generator=generator)
+    x = torch.randn(ROWS, 4, generator=generator)
+    y = torch.randn(ROWS, 2, generator=generator)
     x[:, 0] = x[:, 0].abs() * torch.tensor(signs or [-1, 1] * (ROWS // 2))
     return x, y
 
 
 class Plain:
     def __init__(self, optimizer, clipping, as_modules=False):
-        self.model, self.clipping, self.steps = make_model(as_modules=as_modules), clipping, 0
+        self.model = make_model(as_modules=as_modules)
+        self.clipping = clipping
+        self.steps = 0
         self.optimizer, self.scheduler = make_optimizer(optimizer)(self.model)
 
     def step(self, x, y):
@@ -208,7 +212,8 @@ def distance(engine, expected):
 
 def follow(config, optimizer, path, resumed_config):
     """Gives the distance from plain PyTorch after each habit, and after resuming with the groups reversed."""
-    plain, distances = Plain(optimizer, config.get("gradient_clipping")), {}
+    plain = Plain(optimizer, config.get("gradient_clipping"))
+    distances = {}
     initial = copy.deepcopy(plain.model.state_dict())
     with engine_for(config, optimizer) as engine:
         for habit in HABITS:

@@ -7,7 +7,8 @@ globals().update(runpy.run_path(str(Path(__file__).parents[4] / "tests/helpers/s
 
 
 def check_layout(engine):
-    plan, first = engine.strategy.plan, engine.model[0].weight
+    plan = engine.strategy.plan
+    first = engine.model[0].weight
     assert engine.native.zero_optimization_stage() == plan.parallel.zero_stage
     if plan.parallel.zero_stage == 3:
         assert first.ds_tensor.numel() * plan.world_size == first.ds_numel

@@ -8,7 +8,8 @@ import model as toy
 
 import distcore
 
-folder, layouts = Path(sys.argv[1]), json.loads(sys.argv[2])
+folder = Path(sys.argv[1])
+layouts = json.loads(sys.argv[2])
 with distcore.get_strategy("deepspeed", {}):
     for name, layout in layouts.items():
         config = {"gradient_clipping": toy.CLIP, "batch": {"global_size": toy.ROWS, "accumulation": 2}, **layout}

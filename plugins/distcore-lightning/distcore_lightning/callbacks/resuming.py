@@ -28,7 +28,8 @@ class _SkippingSampler:
     """A loader's sampler without its first ``count`` batches, whose samples are therefore never loaded."""
 
     def __init__(self, sampler: BatchSampler, count: int) -> None:
-        self.original, self.count = sampler, count
+        self.original = sampler
+        self.count = count
 
     def __iter__(self) -> Iterator[object]:
         return itertools.islice(self.original, self.count, None)
@@ -52,7 +53,8 @@ class Resuming(internals.Mixin):
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
-        self._saved, progress = run_record.read(checkpoint), internals.SavedProgress(checkpoint)
+        self._saved = run_record.read(checkpoint)
+        progress = internals.SavedProgress(checkpoint)
         if progress.has_loader_state:
             accumulation = self._saved["accumulation"] if self._saved else trainer.accumulate_grad_batches
             if lost := progress.batches % accumulation:
@@ -87,7 +89,8 @@ class Resuming(internals.Mixin):
         saved = self._saved
         self._finish()
         if saved is not None:
-            strategy, current = _strategy_of(trainer), _record_of(trainer)
+            strategy = _strategy_of(trainer)
+            current = _record_of(trainer)
             run_record.require_all_groups(saved, current)
             if trainer.lr_scheduler_configs or not strategy.restores_state_by_name:
                 run_record.require_same_parameter_order(saved, current, strategy.restores_state_by_name)
@@ -103,7 +106,9 @@ class Resuming(internals.Mixin):
         for loader, attribute, skipping in self._skipping:
             vars(loader)[attribute] = skipping.original
             skipping.count = 0  # persistent workers' iterator keeps using it in later epochs
-        self._saved, self._position, self._skipping = None, None, []
+        self._saved = None
+        self._position = None
+        self._skipping = []
 
 
 def _strategy_of(trainer: Trainer) -> TrainerLoop:

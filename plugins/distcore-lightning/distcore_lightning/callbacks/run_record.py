@@ -70,7 +70,9 @@ def warn_of_another_global_batch(saved: RunRecord, current: RunRecord, is_main: 
     before, now = (record["accumulation"] * record["data_ranks"] for record in (saved, current))
     unit = "micro-batches"
     if saved["micro_size"] and current["micro_size"]:
-        before, now, unit = before * saved["micro_size"], now * current["micro_size"], "samples"
+        before = before * saved["micro_size"]
+        now = now * current["micro_size"]
+        unit = "samples"
     if before != now and is_main:
         message = f"the checkpoint was trained with global batches of {before} {unit}, and this job's have {now}"
         hint = "set batch.global_size to keep the size on any number of ranks"

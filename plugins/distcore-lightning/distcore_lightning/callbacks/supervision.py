@@ -26,7 +26,8 @@ class Supervision(internals.Mixin):
     package: str
 
     def __init__(self, strategy: LightningStrategy, handles_signals: bool) -> None:
-        self._strategy, self._handles_signals = strategy, handles_signals
+        self._strategy = strategy
+        self._handles_signals = handles_signals
         self._activity = ExitStack()
         self._is_polling = False
         self._script_polls_before_fit = self._steps_before_batch = 0
@@ -44,7 +45,8 @@ class Supervision(internals.Mixin):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._handles_signals:
-            self._is_polling, self._script_polls_before_fit = True, self._strategy._script_polls
+            self._is_polling = True
+            self._script_polls_before_fit = self._strategy._script_polls
             self._strategy._poll_stop_signals()  # installs the handlers; a pending signal stops the first step
 
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
@@ -111,7 +113,8 @@ class Supervision(internals.Mixin):
             trainer.save_checkpoint(path)
             return path
         # A sharded checkpoint is a folder. Overwriting it in place would ruin it if the grace period ran out.
-        new, old = f"{path}.new", f"{path}.old"
+        new = f"{path}.new"
+        old = f"{path}.old"
         if trainer.is_global_zero:
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -128,10 +131,8 @@ class Supervision(internals.Mixin):
         """Where ``ckpt_path="last"`` looks. As in ModelCheckpoint, another run's file is not replaced."""
         callback = trainer.checkpoint_callback
         folder = str(getattr(callback, "dirpath", None) or trainer.default_root_dir)
-        name, extension = (
-            getattr(callback, "CHECKPOINT_NAME_LAST", "last"),
-            getattr(callback, "FILE_EXTENSION", ".ckpt"),
-        )
+        name = getattr(callback, "CHECKPOINT_NAME_LAST", "last")
+        extension = getattr(callback, "FILE_EXTENSION", ".ckpt")
         own = {
             os.path.abspath(each) for each in (getattr(callback, "last_model_path", None), trainer.ckpt_path) if each
         }

@@ -14,12 +14,15 @@ NO_FP16_ON_CPU = Finding.error(
 
 
 def check(plan: distcore.Plan) -> Iterator[Finding]:
-    family, name, accelerator = presets.family_of(plan), presets.name_of(plan), plan.resources.accelerator
+    family = presets.family_of(plan)
+    name = presets.name_of(plan)
+    accelerator = plan.resources.accelerator
     if accelerator in ("npu", "xpu"):
         message = f"Lightning has no {accelerator} accelerator"
         yield Finding.error("unsupported-setting", "resources.accelerator", message, "use cpu, gpu or another backend")
     if plan.parallel.model_parallel > 1 and family != "fsdp2":
-        key, message = "parallel.model_parallel", f"the preset {name!r} does not split layers"
+        key = "parallel.model_parallel"
+        message = f"the preset {name!r} does not split layers"
         yield Finding.error("preset-conflict", key, message, f"use the preset fsdp2, or remove {key}")
     elif family == "deepspeed":
         yield from _check_deepspeed(plan)
@@ -65,7 +68,8 @@ def _automatic_keys(value: object, key: str) -> Iterator[str]:
 
 
 def _check_fsdp2(plan: distcore.Plan) -> Iterator[Finding]:
-    parallel, stage = plan.parallel, "parallel.zero_stage"
+    parallel = plan.parallel
+    stage = "parallel.zero_stage"
     if plan.precision == "fp16":
         message = "Lightning's ModelParallelStrategy has no mixed fp16"
         yield Finding.error("unsupported-setting", "precision", message, "set it to bf16")

@@ -63,13 +63,15 @@ def processes() -> list[Process]:
 
 def first_rank(plan: distcore.Plan, environment: distcore.ClusterEnvironment, procs: int, nodes: int) -> LightningRank:
     """The rank that this process will be once it has started the other ranks of its node."""
-    node_rank, address = 0, _LOOPBACK
+    node_rank = 0
+    address = _LOOPBACK
     port = environment.main_port if environment.sources.get("main_port") == "MASTER_PORT" else None
     arguments = f"-n {procs} {shlex.join(sys.argv)}"
     if nodes > 1:
         if refusal := environment.launch_refusal():
             raise distcore.LaunchError(refusal)
-        is_allocated, number = environment.num_nodes == nodes, settings.node_rank(environment, nodes)
+        is_allocated = environment.num_nodes == nodes
+        number = settings.node_rank(environment, nodes)
         if (
             number is None
             or not environment.main_address
@@ -79,7 +81,9 @@ def first_rank(plan: distcore.Plan, environment: distcore.ClusterEnvironment, pr
                 f"the job has {nodes} nodes, and nothing says which of them this is; on each node, set NODE_RANK "
                 f"and MASTER_ADDR, or use: distcore run --nodes {nodes} {arguments}"
             )
-        node_rank, address, port = number, environment.main_address, environment.main_port or _DEFAULT_PORT
+        node_rank = number
+        address = environment.main_address
+        port = environment.main_port or _DEFAULT_PORT
     elif procs > 1 and (environment.num_nodes or 1) > 1 and not plan.is_set("resources.nodes"):
         raise distcore.LaunchError(
             f"{environment.name} gives this job {environment.num_nodes} nodes, but each would train alone; set "

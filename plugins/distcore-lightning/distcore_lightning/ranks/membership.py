@@ -22,7 +22,8 @@ class Membership:
     """
 
     def __init__(self, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> None:
-        self.plan, self.environment = plan, environment
+        self.plan = plan
+        self.environment = environment
         #: In a process that was not launched, the rank that it will be once it has started the others.
         self.future_rank: LightningRank | None = None
 
@@ -44,7 +45,8 @@ class Membership:
 
     def refresh(self) -> None:
         """Update the plan and the environment, if ranks were started after the Strategy was made."""
-        environment, procs = self.environment, self.plan.resources.procs_per_node
+        environment = self.environment
+        procs = self.plan.resources.procs_per_node
         if not self.is_rank and (rank := children.own_rank()):
             self._become(rank)
         elif isinstance(environment, LightningRank) and environment.global_rank is None:
@@ -76,7 +78,8 @@ class Membership:
             self._become(children.forked_rank(self.future_rank))
 
     def _become(self, rank: LightningRank) -> None:
-        self.plan, self.environment = self._plan_for(rank), rank
+        self.plan = self._plan_for(rank)
+        self.environment = rank
 
     def _plan_for(self, rank: LightningRank) -> distcore.Plan:
         with warnings.catch_warnings():

@@ -63,7 +63,8 @@ def build_strategy(
 ) -> placement.Configured:
     """A new Lightning strategy from ``package``, of the ``family`` that the plan calls for unless one is given."""
     internals.require_known_version(package)
-    plan, membership = owner.plan, owner._membership
+    plan = owner.plan
+    membership = owner._membership
     family = family or presets.family_of(plan)
     if family == "single_device":
         make_ddp = functools.partial(build_strategy, owner, package, family="ddp")

@@ -28,7 +28,8 @@ class _Reduction:
     """Watches the backward passes through one DDP wrapper, and averages the gradients that its reducer misses."""
 
     def __init__(self, wrapper: DistributedDataParallel, strategy: LightningStrategy) -> None:
-        self.wrapper, self._strategy = wrapper, strategy
+        self.wrapper = wrapper
+        self._strategy = strategy
         #: Whether the reducer has been prepared for the next backward pass.
         self.is_prepared = False
         named = [each for each in wrapper.module.named_parameters() if each[0] not in wrapper.parameters_to_ignore]

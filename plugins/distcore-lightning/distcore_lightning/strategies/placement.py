@@ -52,7 +52,8 @@ class Configured(internals.Connected):
 
     def on_connected(self) -> None:
         self.membership.refresh()
-        device, wanted = self.parallel_devices[0].type, self.plan.resources.accelerator
+        device = self.parallel_devices[0].type
+        wanted = self.plan.resources.accelerator
         if wanted != "auto" and (wanted == "cpu") != (device == "cpu"):
             raise settings.conflict("resources.accelerator", wanted, "accelerator", device)
         self._apply_precision(device)
@@ -61,7 +62,8 @@ class Configured(internals.Connected):
         """Called when this process has joined the job, at the start of each run of a Trainer or of Fabric."""
 
     def _apply_precision(self, device: str) -> None:
-        wanted, given = settings.precision(self.plan), self.precision_name
+        wanted = settings.precision(self.plan)
+        given = self.precision_name
         if wanted is None or wanted == given:
             return
         plugin = self.mixed_precision(wanted, device) if wanted != "32-true" else None
@@ -77,7 +79,9 @@ class Configured(internals.Connected):
 
     def resolve_devices_and_nodes(self) -> tuple[int, int]:
         """The ranks on this node, and the nodes. The config overrides Lightning's defaults; other values must agree."""
-        plan, devices, nodes = self.plan, len(self.parallel_devices), self.requested_nodes
+        plan = self.plan
+        devices = len(self.parallel_devices)
+        nodes = self.requested_nodes
         is_default = devices == self.accelerator.auto_device_count()
         # A global batch size has been divided by the plan's world size, and the script may have used the result.
         is_script_free = plan.world_source == "smallest" and not plan.is_set("batch.global_size")
@@ -103,7 +107,9 @@ class OneDevice(Configured):
         super().__init__()
         self._make_ddp = make_ddp
         # Lightning passes on the script's devices, nodes and sync_batchnorm only where these attributes exist.
-        self.parallel_devices, self.num_nodes, self._layer_sync = [], 1, None
+        self.parallel_devices = []
+        self.num_nodes = 1
+        self._layer_sync = None
 
     def on_connected(self) -> None:
         super().on_connected()

@@ -41,7 +41,8 @@ _WRAPPERS = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.")
 
 def shard_remaining_parameters(model: nn.Module, mesh: DeviceMesh) -> None:
     """Shard each repeated block separately, so that only one block is gathered at a time, and then the rest."""
-    data, tensor = mesh["data_parallel"], mesh["tensor_parallel"]
+    data = mesh["data_parallel"]
+    tensor = mesh["tensor_parallel"]
     if tensor.size() > 1 and not any(map(sharding_checks.is_tensor_parallel, model.parameters())):
         message = f"it is {tensor.size()}, but no layer is split over the mesh's 'tensor_parallel' axis"
         hint = "call parallelize_module() in configure_model(), or under Fabric in fabric_kwargs(parallelize_fn=...)"

@@ -74,7 +74,8 @@ class UnitUsage:
             self._require_same_units()
         self._units_run.clear()
         self._passes += 1
-        unwatched, self._unwatched = self._unwatched, []
+        unwatched = self._unwatched
+        self._unwatched = []
         for parameter in unwatched:
             if (gathered := parameter.gathered) is not None and gathered.requires_grad:
                 self._gathered[parameter.sharded] = gathered
@@ -113,7 +114,8 @@ class UnitUsage:
     def remove_hooks(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self._unwatched, self._gathered = [], {}
+        self._unwatched = []
+        self._gathered = {}
         self._used.clear()
 
 
@@ -124,7 +126,8 @@ def require_whole_gradients(
     name_of: Callable[[torch.Tensor], str],
 ) -> None:
     """Refuse a parameter that is not split, if the tensor-parallel ranks disagree on its gradient."""
-    group, differences = mesh.get_group("tensor_parallel"), [(0.0, 0)]
+    group = mesh.get_group("tensor_parallel")
+    differences = [(0.0, 0)]
     for index, parameter in enumerate(parameters):
         if parameter.grad is not None and not is_tensor_parallel(parameter):
             own = local_part(parameter.grad).to_dense().float()

@@ -53,7 +53,8 @@ class TrainerLoop(Training):
     def _apply_accumulation_and_clipping(self, trainer: Trainer) -> None:
         plan = self.plan
         if plan.is_set("batch.accumulation") or plan.is_set("batch.global_size"):
-            wanted, given = plan.batch.accumulation or 1, trainer.accumulate_grad_batches
+            wanted = plan.batch.accumulation or 1
+            given = trainer.accumulate_grad_batches
             if given not in (1, wanted):
                 raise settings.conflict("batch.accumulation", wanted, "accumulate_grad_batches", given)
             trainer.accumulate_grad_batches = wanted

@@ -87,7 +87,8 @@ class Training(Configured):
             warnings.warn(f"{message}; {hint}", distcore.DistcoreWarning, stacklevel=2)
         # Frozen weights are converted too, since they may be thawed, and without autocast the types must match.
         for tensor in (*half, *(buffer for buffer in model.buffers() if buffer.dtype in _HALF_TYPES)):
-            tensor.grad, tensor.data = None, tensor.data.float()
+            tensor.grad = None
+            tensor.data = tensor.data.float()
 
     def apply_torch_options(self, model: nn.Module) -> None:
         """Compile the model's repeated blocks, or its children if it has none, when the config sets ``compile``."""

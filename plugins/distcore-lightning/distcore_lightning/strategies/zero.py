@@ -179,7 +179,8 @@ class Zero(Training, Distributed):
         yield
         for engine in self.engines.values():
             if optimizer in (engine.native, engine.native.optimizer):
-                engine.has_gradients, self.was_update_skipped = False, not engine.native.was_step_applied()
+                engine.has_gradients = False
+                self.was_update_skipped = not engine.native.was_step_applied()
                 if not engine.native.fp16_enabled():  # in fp16, an overflow is routine
                     self.updates.add(step, float("nan") if self.was_update_skipped else 0.0)
 

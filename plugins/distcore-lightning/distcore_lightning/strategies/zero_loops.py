@@ -73,7 +73,8 @@ class TrainerZero(Zero, TrainerLoop):
         return super().training_step(*arguments, **keywords)
 
     def backward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        engine, is_manual = self.engines[self.model.optimizer], not self.lightning_module.automatic_optimization
+        engine = self.engines[self.model.optimizer]
+        is_manual = not self.lightning_module.automatic_optimization
         if engine.has_gradients and is_manual and self.config.get(MANAGED_ACCUMULATION, True):
             self.refuse_accumulation()
         engine.has_gradients = True

@@ -84,7 +84,8 @@ def unhandled_names():
 
 def fp16_overflow():
     """The scaler's first scale is too large. A CPU has fp16 only through a plugin that the script makes."""
-    strategy, updates = cases.strategy_for(), []
+    strategy = cases.strategy_for()
+    updates = []
     model = cases.model_for(strategy)
     optimizer = toy.optimizer_for(model.parameters())
     optimizer.register_step_post_hook(lambda *_: updates.append(None))
@@ -97,7 +98,8 @@ def fp16_overflow():
 
 def careless_loop():
     strategy = cases.strategy_for(**cases.ACCUMULATED)
-    fabric, model = lightning_fabric.Fabric(**strategy.fabric_kwargs(package="lightning_fabric")), toy.network()
+    fabric = lightning_fabric.Fabric(**strategy.fabric_kwargs(package="lightning_fabric"))
+    model = toy.network()
     model, optimizer = fabric.setup(model.eval(), toy.optimizer_for(model.parameters()))
     fabric.backward(toy.loss_of(model, toy.samples()))
     with warnings.catch_warnings(record=True) as caught:

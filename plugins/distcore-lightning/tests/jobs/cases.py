@@ -33,9 +33,12 @@ def lightning_class(native):
 
 
 def fit(preset=None, package="pytorch_lightning", width=16, script=None, only_native=False, **config):
-    pl, strategy = importlib.import_module(package), strategy_for(preset, **config)
+    pl = importlib.import_module(package)
+    strategy = strategy_for(preset, **config)
     keywords = {"strategy": strategy.native} if only_native else strategy.trainer_kwargs()
-    model, trainer, seen = model_for(strategy, pl, width=width), toy.trainer_for(pl, **keywords | (script or {})), {}
+    model = model_for(strategy, pl, width=width)
+    trainer = toy.trainer_for(pl, **keywords | (script or {}))
+    seen = {}
 
     def look_at_the_wrapper():
         wrapper = trainer.strategy.model
@@ -55,19 +58,23 @@ def fit_with_short_last_window(preset=None, **config):
     strategy = distcore.get_strategy(
         "lightning", {"strategy": preset, "batch": {"micro_size": 2, "accumulation": 5}, **config}
     )
-    model, trainer = model_for(strategy), toy.trainer_for(pytorch_lightning, **strategy.trainer_kwargs(), max_epochs=2)
+    model = model_for(strategy)
+    trainer = toy.trainer_for(pytorch_lightning, **strategy.trainer_kwargs(), max_epochs=2)
     trainer.fit(model)
     return toy.compare(model, epochs=2, global_size=20) | {"steps": trainer.global_step}
 
 
 def resume(preset, **config):
     """Also the second Trainer from one Strategy, and a validation on its own."""
-    strategy, pl, path = strategy_for(preset, **config), pytorch_lightning, toy.OUT / f"{preset}.ckpt"
+    strategy = strategy_for(preset, **config)
+    pl = pytorch_lightning
+    path = toy.OUT / f"{preset}.ckpt"
     trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
     trainer.fit(model_for(strategy))
     trainer.save_checkpoint(path)
     strategy.barrier()
-    model, trainer = model_for(strategy), toy.trainer_for(pl, **strategy.trainer_kwargs(), max_epochs=2)
+    model = model_for(strategy)
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs(), max_epochs=2)
     trainer.fit(model, ckpt_path=path)
     result = toy.compare(model, epochs=2)
     trainer.limit_val_batches = 1.0
@@ -78,7 +85,8 @@ def resume(preset, **config):
 
 
 def fabric_fit(preset=None, package="lightning_fabric", **config):
-    lightning_fabric, strategy = importlib.import_module(package), strategy_for(preset, **config)
+    lightning_fabric = importlib.import_module(package)
+    strategy = strategy_for(preset, **config)
     split = toy.split_layers if strategy.plan.parallel.model_parallel > 1 else None
     fabric = lightning_fabric.Fabric(**strategy.fabric_kwargs(parallelize_fn=split))
     return fabric.launch(fabric_loop, strategy)
@@ -97,7 +105,8 @@ def fabric_loop(fabric, strategy):
 def stop(name, **config):
     """The last rank alone is signalled, in its third step."""
     strategy = strategy_for(**config)
-    model, trainer = model_for(strategy), toy.trainer_for(pytorch_lightning, **strategy.trainer_kwargs())
+    model = model_for(strategy)
+    trainer = toy.trainer_for(pytorch_lightning, **strategy.trainer_kwargs())
 
     def poll(*_):
         if trainer.global_step == 3 and trainer.global_rank == trainer.world_size - 1:

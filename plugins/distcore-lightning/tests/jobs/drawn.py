@@ -40,7 +40,9 @@ WITHOUT = {
 class Module(pl.LightningModule):
     def __init__(self, script, path, first_step=0):
         super().__init__()
-        self.script, self.path, self.first_step = script, path, first_step
+        self.script = script
+        self.path = path
+        self.first_step = first_step
         self.automatic_optimization = "own_loop" not in script.habits
         network = habits.make_model(script)
         for block in network.blocks if "recompute" in script.habits else ():
@@ -48,7 +50,8 @@ class Module(pl.LightningModule):
         self.network = torch.compile(network, backend="eager") if "compiled" in script.habits else network
 
     def train_dataloader(self):
-        count, rank = self.script.accumulation, self.global_rank
+        count = self.script.accumulation
+        rank = self.global_rank
         batches = [habits.global_batch(self.script, step) for step in range(habits.STEPS)]
         micro_batches = [
             {key: value[rank::2].chunk(count)[index] for key, value in batch.items()}

@@ -34,7 +34,8 @@ def fabric_resume(preset, habit=Scheduled, batch=BATCH):
 @with_warnings
 def resume_inside_a_window(preset, habit=Scheduled, batch=BATCH, **loader_options):
     """The checkpoint is from the first half of the second epoch's third step."""
-    module, path = Module(Scheduled()), toy.OUT / f"window-{preset}.ckpt"
+    module = Module(Scheduled())
+    path = toy.OUT / f"window-{preset}.ckpt"
 
     def save(outputs, batch, index):
         if (module.current_epoch, index) == (1, 4):
@@ -58,7 +59,8 @@ def resume_without_an_added_group():
 
 def preempted(preset, name):
     """The script knows nothing of signals. One rank gets one before the first step, and again in the second epoch."""
-    folder, stops = toy.OUT / f"preempted-{preset}-{name}", []
+    folder = toy.OUT / f"preempted-{preset}-{name}"
+    stops = []
 
     def send_signal(*_):
         is_due = (len(stops), module.global_step) in ((0, 0), (1, 8))
@@ -80,7 +82,8 @@ def preempted(preset, name):
 
 def reports():
     """What a Trainer tells the launcher."""
-    strategy, events = cases.strategy_for("ddp", batch=BATCH), []
+    strategy = cases.strategy_for("ddp", batch=BATCH)
+    events = []
     activity = strategy.activity
     strategy.heartbeat = lambda step=None: events.append(step)
     strategy.activity = lambda name: events.append(name) or activity(name)

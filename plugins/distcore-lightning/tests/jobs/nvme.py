@@ -3,7 +3,8 @@
 import cases
 import toy
 
-PRESET, SWAP = "deepspeed_stage_3_offload_nvme", toy.OUT / "swap"
+PRESET = "deepspeed_stage_3_offload_nvme"
+SWAP = toy.OUT / "swap"
 CONFIG = {"deepspeed": {"nvme_path": "${env:SWAP_FOLDER}"}, "env": {"SWAP_FOLDER": str(SWAP)}}
 
 

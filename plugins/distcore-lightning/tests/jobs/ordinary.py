@@ -38,7 +38,8 @@ def under_trainer(preset, habit):
 
 @with_warnings
 def under_fabric(preset, habit):
-    (strategy, fabric), habit = fabric_for(preset), habit()
+    (strategy, fabric) = fabric_for(preset)
+    habit = habit()
     network = habit.model()
     scheduler = habit.scheduler(optimizer := habit.optimizer(network))
     model, optimizer = fabric.setup(network, optimizer)
@@ -114,8 +115,11 @@ def direct_backward():
 
 def batch_norm(preset):
     """How far this rank's validation is from that of a plain model with rank 0's weights and statistics."""
-    habit, strategy, outputs = Habit(), cases.strategy_for(preset, batch=scripts.BATCH), []
-    module, inputs = Module(habit), toy.samples()[0]
+    habit = Habit()
+    strategy = cases.strategy_for(preset, batch=scripts.BATCH)
+    outputs = []
+    module = Module(habit)
+    inputs = toy.samples()[0]
     module.network.body[1] = nn.BatchNorm1d(8)
     plain = copy.deepcopy(module.network).eval()
     module.validation_step = lambda batch: outputs.append(module.network(inputs, ("left", "right")))
@@ -126,7 +130,8 @@ def batch_norm(preset):
 
 
 def discarded_gradients(preset):
-    (_, fabric), habit = fabric_for(preset, batch={}), Habit()
+    (_, fabric) = fabric_for(preset, batch={})
+    habit = Habit()
     model, optimizer = fabric.setup(network := habit.model(), habit.optimizer(network))
     for batch in shuffled_loader(fabric.global_rank, micro_size=4):
         fabric.backward(model(batch[0], ("left", "right")).sum())
@@ -137,7 +142,8 @@ def discarded_gradients(preset):
 
 
 def two_backward_passes_for_one_forward():
-    (_, fabric), habit = fabric_for("ddp", batch={}), Habit()
+    (_, fabric) = fabric_for("ddp", batch={})
+    habit = Habit()
     model, optimizer = fabric.setup(network := habit.model(), habit.optimizer(network))
     for batch in shuffled_loader(fabric.global_rank, micro_size=4):
         loss = habit.loss(model, batch, 0, 0)
@@ -207,7 +213,8 @@ def norm_between_split_layers():
 
 def compiled(preset):
     """The compiler is dynamo with a backend that counts graphs, since inductor would take a minute."""
-    graphs, compile_ = [], torch.compile
+    graphs = []
+    compile_ = torch.compile
 
     def backend(graph, _):
         graphs.append(graph)

@@ -17,7 +17,8 @@ import distcore
 strategies = [distcore.get_strategy("lightning", {"strategy": preset}) for preset in (None, "deepspeed_stage_3")]
 results = {"fits": []}
 for strategy in strategies:
-    model, trainer = toy.module_class(pl)(4), toy.trainer_for(pl, strategy=strategy.native, devices=2)
+    model = toy.module_class(pl)(4)
+    trainer = toy.trainer_for(pl, strategy=strategy.native, devices=2)
     trainer.fit(model)
     seen = {"class": cases.lightning_class(trainer.strategy), "world": strategy.plan.world_size}
     seen["ranks"] = strategy.all_gather(distcore.get_environment().global_rank)
@@ -26,6 +27,7 @@ results |= {"launched": train.run(), "stop": cases.stop("SIGTERM"), "pid": os.ge
 toy.report(results)
 
 strategy = cases.strategy_for()
-model, trainer = cases.model_for(strategy), toy.trainer_for(pl, **strategy.trainer_kwargs())
+model = cases.model_for(strategy)
+trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
 model.on_train_start = lambda: strategy.is_main and sys.exit(3)
 trainer.fit(model)

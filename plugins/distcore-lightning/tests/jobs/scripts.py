@@ -23,7 +23,8 @@ class Network(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.body = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
-        self.left, self.right = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.left = nn.Linear(4, 4)
+        self.right = nn.Linear(4, 4)
 
     def forward(self, inputs, heads):
         hidden = self.body(inputs)
@@ -146,7 +147,8 @@ def shuffled_loader(rank, epoch=0, ranks=2, micro_size=2, **keywords):
 
 
 def plain(habit, epochs=1, clipping=None):
-    model, step = habit.model().float(), 0
+    model = habit.model().float()
+    step = 0
     optimizer = habit.optimizer(model)
     scheduler = habit.scheduler(optimizer)
     for epoch in range(epochs):
@@ -183,7 +185,9 @@ def with_warnings(case):
 class Module(pl.LightningModule):
     def __init__(self, habit, **loader_options):
         super().__init__()
-        self.habit, self.network, self.loader_options = habit, habit.model(), loader_options
+        self.habit = habit
+        self.network = habit.model()
+        self.loader_options = loader_options
 
     def on_train_batch_start(self, batch, index):
         if index % 2 == 0:

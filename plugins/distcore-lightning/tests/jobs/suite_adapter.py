@@ -15,7 +15,8 @@ KEYWORDS = {"tensor_plan": {"up": "colwise", "down": "rowwise"}}
 class Network(pl.LightningModule):
     def __init__(self, inputs, hidden, outputs):
         super().__init__()
-        self.up, self.down = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+        self.up = nn.Linear(inputs, hidden)
+        self.down = nn.Linear(hidden, outputs)
 
     def forward(self, inputs):
         return self.down(self.up(inputs).tanh())
@@ -34,7 +35,8 @@ def read_weights(state):
 
 
 def check_layout(engine):
-    plan, weight = engine.strategy.plan, engine.model.up.weight
+    plan = engine.strategy.plan
+    weight = engine.model.up.weight
     assert engine.model.fabric == engine.fabric
     assert engine.fabric.global_rank == engine.strategy.environment.global_rank
     assert engine.fabric.world_size == plan.world_size

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from distcore.testing import weight_difference
 
-GLOBAL_SIZE, STEPS = 8, 6
+GLOBAL_SIZE = 8
+STEPS = 6
 OUT = Path(sys.argv[1])
 
 
@@ -73,7 +74,8 @@ def local_size(parameter):
 
 def compare(model, **keywords):
     """The largest difference from the reference, and the share of the first layer that this rank holds."""
-    weights, expected = [whole(each) for each in model.parameters()], reference(**keywords)
+    weights = [whole(each) for each in model.parameters()]
+    expected = reference(**keywords)
     initial = network(keywords.get("width", 16)).parameters()
     difference = weight_difference(*(dict(enumerate(each)) for each in (weights, expected, initial)))
     return {"difference": difference, "share": local_size(next(model.parameters())) / expected[0].numel()}
@@ -90,7 +92,9 @@ def module_class(pl):
     class Regression(pl.LightningModule):
         def __init__(self, micro_size, width=16):
             super().__init__()
-            self.layers, self.micro_size, self.dtypes = network(width), micro_size, set()
+            self.layers = network(width)
+            self.micro_size = micro_size
+            self.dtypes = set()
 
         def forward(self, inputs):
             outputs = self.layers(inputs)

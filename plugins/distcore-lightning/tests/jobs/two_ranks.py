@@ -33,7 +33,8 @@ def from_deepspeed_json():
     batch = {"train_batch_size": 8, "gradient_accumulation_steps": 2}
     path.write_text(json.dumps({**batch, "gradient_clipping": 0.5, "zero_optimization": zero}))
     strategy = distcore.get_strategy("lightning", str(path))
-    model, trainer = cases.model_for(strategy), toy.trainer_for(pl, **strategy.trainer_kwargs())
+    model = cases.model_for(strategy)
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
     trainer.fit(model)
     return toy.compare(model, clipping=0.5) | {"bucket": trainer.strategy.model.zero_reduce_bucket_size()}
 

@@ -25,7 +25,8 @@ _watch: scheduler.SchedulerWatch | None = None
 
 def processes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
     """This node's share of the job under ``distcore run``."""
-    main, node = environment.nodes[0], environment.nodes[environment.node_rank or 0]
+    main = environment.nodes[0]
+    node = environment.nodes[environment.node_rank or 0]
     given = {**os.environ, **plan.env, **timeout_variables(plan.collective_timeout)}
     shared = _cluster_variables(plan.world_size, main.address, _chosen_port(given) or main.ports[0])
     if not environment.node_rank:
@@ -93,7 +94,8 @@ def _connect_to_scheduler(environment: distcore.ClusterEnvironment, timeout: flo
     launcher = Msrun.detect(os.environ) if environment.name == "distcore" else environment
     msrun = launcher if isinstance(launcher, Msrun) else None
     if msrun and msrun.main_address and msrun.main_port:
-        host, port = msrun.main_address, msrun.main_port
+        host = msrun.main_address
+        port = msrun.main_port
     else:
         host, port = _choose_address(environment)
         os.environ.update(_worker_variables(environment.global_rank or 0, environment.device_index or 0))

@@ -95,7 +95,8 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         if is_training:
-            self._gradients, self.losses.scale = [], self._loss_scale.value
+            self._gradients = []
+            self.losses.scale = self._loss_scale.value
             for message in self._surprises.in_model(self.model):
                 self.warn_once(message)
         with self._execution.running(), self._memory.restored():
@@ -130,7 +131,8 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
 
     def apply_gradients(self, scale: float) -> float:
         assert self.optimizer is not None
-        gradients, self._gradients = self._gradients, []
+        gradients = self._gradients
+        self._gradients = []
         with self._execution.eager(), self._memory.restored():
             averaged = self._average(gradients or [ops.zeros_like(each) for each in self._trained_parameters()])
             scale /= self.losses.scale
@@ -143,7 +145,8 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         if not collectives.has_peers(self.strategy):
             return tuple(gradients)
         if self._reducer is None or len(self._reducer.allreduce_filter) != len(gradients):
-            ranks, group = self.strategy.plan.world_size, collectives.world_group()
+            ranks = self.strategy.plan.world_size
+            group = collectives.world_group()
             self._reducer = nn.DistributedGradReducer(self._trained_parameters(), mean=True, degree=ranks, group=group)
         return tuple(self._reducer(tuple(gradients)))
 

@@ -37,8 +37,10 @@ class Execution:
             with self.eager():
                 yield
             return
-        own_construct, phase = attributes.get("construct"), model.phase
-        attributes["construct"], model.phase = self._compiled, f"{phase}.{self._fingerprint()}"
+        own_construct = attributes.get("construct")
+        phase = model.phase
+        attributes["construct"] = self._compiled
+        model.phase = f"{phase}.{self._fingerprint()}"
         try:
             with self.eager():
                 yield

@@ -21,7 +21,8 @@ from distcore_mindspore.runtime import device, internals
 
 def build_step(strategy: distcore.Strategy, model: nn.Cell, optimizer: nn.Cell) -> nn.TrainOneStepCell:
     plan = strategy.plan
-    passes, is_sharded = passes_per_step(plan), parallel_mode(plan) in SHARDED
+    passes = passes_per_step(plan)
+    is_sharded = parallel_mode(plan) in SHARDED
     precision.require_master_weights(optimizer.parameters, plan.precision)
     if plan.parallel.pipeline_stage > 1:
         model = nn.PipelineCell(model, passes)
@@ -46,13 +47,15 @@ class ReplicatedStep(nn.TrainOneStepCell):
 
     def __init__(self, strategy: distcore.Strategy, network: nn.Cell, optimizer: nn.Cell) -> None:
         super().__init__(network, optimizer)
-        self.passes, self.max_norm = passes_per_step(strategy.plan), strategy.plan.gradient_clipping
+        self.passes = passes_per_step(strategy.plan)
+        self.max_norm = strategy.plan.gradient_clipping
         self.differentiate = mindspore.value_and_grad(network, None, self.weights)
         self.map_pairs = ops.HyperMap()
         self.gradient_size = Parameter(Tensor(0.0, mindspore.float32), "distcore_gradient_size", requires_grad=False)
         #: Whether ``construct`` is running as ordinary Python, which can measure the gradients faster.
         self.is_eager = False
-        self._updates, self._steps = distcore.UpdateLog(strategy), 0
+        self._updates = distcore.UpdateLog(strategy)
+        self._steps = 0
 
     def __call__(self, *inputs: object, **keywords: object) -> object:
         """Report a skipped update, which compiled code cannot do."""
@@ -87,7 +90,8 @@ class ReplicatedStep(nn.TrainOneStepCell):
         loss, gradients = self.differentiate(*[each[:size] for each in inputs])
         for index in range(1, self.passes):
             part, more = self.differentiate(*[each[index * size : (index + 1) * size] for each in inputs])
-            loss, gradients = loss + part, self.map_pairs(ops.add, gradients, more)
+            loss = loss + part
+            gradients = self.map_pairs(ops.add, gradients, more)
         return loss / self.passes, gradients
 
 

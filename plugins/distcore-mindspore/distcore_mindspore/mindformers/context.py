@@ -79,8 +79,10 @@ def translate(file: File, job: Job) -> list[str]:
 
 
 def _set_inputs(file: File, job: Job) -> None:
-    key, split_key = "parallel.full_batch", "parallel.dataset_strategy"
-    is_full, split = file.flag(key, default=True), file.raw(split_key)
+    key = "parallel.full_batch"
+    split_key = "parallel.dataset_strategy"
+    is_full = file.flag(key, default=True)
+    split = file.raw(split_key)
     if not job.is_sharded:
         file.warn_if_overridden(key, is_full, False, "only the semi-auto and auto modes read whole batches")
     else:
@@ -97,7 +99,8 @@ def _set_inputs(file: File, job: Job) -> None:
 
 
 def _set_optimizer_sharding(file: File, job: Job) -> None:
-    key, old_key = "parallel.enable_parallel_optimizer", "parallel_config.optimizer_shard"
+    key = "parallel.enable_parallel_optimizer"
+    old_key = "parallel_config.optimizer_shard"
     file.section(_SHARDING, _SHARDING_KEYS)
     is_on = file.flag(key)
     if job.mode in ("stand_alone", "hybrid_parallel"):
@@ -107,7 +110,8 @@ def _set_optimizer_sharding(file: File, job: Job) -> None:
     stage = _zero_stage(file)
     file.set("parallel.zero_stage", (stage if job.is_sharded else 1) if is_on else 0, key)
 
-    threshold_key, size_key = f"{_SHARDING}.parallel_optimizer_threshold", f"{_SHARDING}.optimizer_weight_shard_size"
+    threshold_key = f"{_SHARDING}.parallel_optimizer_threshold"
+    size_key = f"{_SHARDING}.optimizer_weight_shard_size"
     file.set(f"mindspore{threshold_key.removeprefix('parallel')}", file.raw(threshold_key), threshold_key)
     size = file.get(size_key, lambda value: None if distcore.as_integer(value) == -1 else positive(value), None)
     if size and is_on and job.is_sharded and job.degree("data_parallel") % size == 0:
@@ -117,7 +121,8 @@ def _set_optimizer_sharding(file: File, job: Job) -> None:
 
 
 def _zero_stage(file: File) -> int:
-    key, shard_key = f"{_SHARDING}.optimizer_level", f"{_SHARDING}.gradient_accumulation_shard"
+    key = f"{_SHARDING}.optimizer_level"
+    shard_key = f"{_SHARDING}.gradient_accumulation_shard"
     level = file.get(key, one_of({"level1": 1, "level2": 2, "level3": 3}), None)
     if level in (1, 3) and file.raw(shard_key) is not None:
         message = f"MindSpore refuses gradient_accumulation_shard beside optimizer_level level{level}"

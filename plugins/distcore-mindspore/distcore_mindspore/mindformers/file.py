@@ -83,7 +83,8 @@ class File:
     def set(self, key: str, value: Any, origin: str) -> None:
         """Give distcore's ``key`` a value that came from the file's key ``origin``."""
         if value is not None:
-            self._values[key], self._origins[key] = value, origin
+            self._values[key] = value
+            self._origins[key] = origin
 
     def error(self, code: str, key: str, message: str, hint: str) -> None:
         self._findings.append(distcore.Finding.error(code, key, message, hint))

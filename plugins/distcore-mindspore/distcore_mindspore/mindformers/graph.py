@@ -69,10 +69,12 @@ def _resolve(file: File) -> Job:
     degrees: dict[str, int | None] = dict(given)
     reason = f"{mode} mode does not split the model"
     if not is_parallel:
-        mode, degrees = "stand_alone", dict.fromkeys(DEGREES, 1)
+        mode = "stand_alone"
+        degrees = dict.fromkeys(DEGREES, 1)
         reason = "use_parallel is not true, unless its command line says so"
     elif mode == "stand_alone" and run_mode == "predict":
-        degrees["context_parallel"], reason = 1, "its inference layers do not split sequences"
+        degrees["context_parallel"] = 1
+        reason = "its inference layers do not split sequences"
     elif mode == "stand_alone":  # the degrees must match the device count, and each device then trains a whole copy
         copies = math.prod(given[name] for name in ("data_parallel", "model_parallel", "pipeline_stage"))
         degrees = {**dict.fromkeys(DEGREES, 1), "data_parallel": copies}
@@ -89,7 +91,8 @@ def _resolve(file: File) -> Job:
 
 def _parallel_mode(file: File) -> str:
     key = "parallel.parallel_mode"
-    mode, written = file.get(key, one_of(_MODE_NAMES), "semi_auto_parallel"), file.raw(key)
+    mode = file.get(key, one_of(_MODE_NAMES), "semi_auto_parallel")
+    written = file.raw(key)
     if isinstance(written, str) and file.is_readable(key) and written.strip() not in _MODE_NAMES:
         message = "MindFormers itself reads a mode's name only in capitals"
         file.warn("invalid-value", key, message, f"write {written.strip().upper()}")
@@ -98,8 +101,10 @@ def _parallel_mode(file: File) -> str:
 
 def _set_batch(file: File, job: Job) -> None:
     """The global batch is batch_size x interleave x (micro-batches in a pipeline, else accumulation) x data."""
-    size_key, steps_key = "runner_config.batch_size", "runner_config.gradient_accumulation_steps"
-    micro_key, interleave_key = "parallel_config.micro_batch_num", "micro_batch_interleave_num"
+    size_key = "runner_config.batch_size"
+    steps_key = "runner_config.gradient_accumulation_steps"
+    micro_key = "parallel_config.micro_batch_num"
+    interleave_key = "micro_batch_interleave_num"
     size, steps, micro, interleave = map(file.count, (size_key, steps_key, micro_key, interleave_key))
     if job.stages == 1:
         file.warn_if_overridden(micro_key, micro, 1, "there is no pipeline")

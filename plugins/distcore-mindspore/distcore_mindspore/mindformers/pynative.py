@@ -71,8 +71,10 @@ def _set_training(file: File) -> list[str]:
     file.section("training")
     if (norm := file.get("training.max_norm", distcore.as_number, 1.0)) > 0:
         file.set("gradient_clipping", norm, "training.max_norm")
-    local_key, global_key = "training.local_batch_size", "training.global_batch_size"
-    local, total = file.count(local_key), file.get(global_key, positive, None)
+    local_key = "training.local_batch_size"
+    global_key = "training.global_batch_size"
+    local = file.count(local_key)
+    total = file.get(global_key, positive, None)
     file.set("batch.micro_size", local, local_key)
     # MindFormers' pipeline takes any number of micro-batches, but a plan needs a multiple of the number of stages.
     stages = file.count("parallelism.pipeline_parallel")

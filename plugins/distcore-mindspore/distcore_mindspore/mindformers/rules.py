@@ -78,14 +78,16 @@ def _check_sequences(file: File, job: Job) -> None:
 
 
 def _check_context_parallel(file: File, job: Job) -> None:
-    key, degree = "parallel_config.context_parallel", job.degree("context_parallel")
+    key = "parallel_config.context_parallel"
+    degree = job.degree("context_parallel")
     if degree == 1:
         return
     # A model that is not a legacy one may have the setting in its own config.json.
     if not file.flag(f"{MODEL}.use_flash_attention", default=not file.flag("use_legacy", default=True)):
         message = f"context_parallel is {degree}, which MindFormers runs only with flash attention"
         file.error("conflicting-keys", key, message, f"set {MODEL}.use_flash_attention to true")
-    algorithm, ways = context_parallel_algo(file), degree * job.degree("model_parallel")
+    algorithm = context_parallel_algo(file)
+    ways = degree * job.degree("model_parallel")
     if algorithm == "ulysses_cp":
         names = ("n_kv_heads", "multi_query_group_num", "num_heads", "num_attention_heads")
         heads = next(filter(None, (file.get(f"{MODEL}.{name}", positive, None) for name in names)), ways)

@@ -35,7 +35,8 @@ def limits(plan: distcore.Plan[MindSporeOptions]) -> Iterator[distcore.Finding]:
 
 def select(plan: distcore.Plan[MindSporeOptions], environment: distcore.ClusterEnvironment) -> None:
     """Choose the device. MindSpore reads DEVICE_ID at import, which may be before the variable is set."""
-    target, index = _target(plan), environment.device_index
+    target = _target(plan)
+    index = environment.device_index
     if target == "CPU" or not environment.creates_processes_externally:
         index = None
     if target == mindspore.get_context("device_target") and index in (None, mindspore.get_context("device_id")):

@@ -20,7 +20,9 @@ class Block(nn.Cell):
         super().__init__()
         self.up = mindspore.Parameter(np.ones((32, 64), np.float32))
         self.down = mindspore.Parameter(np.ones((64, 32), np.float32))
-        self.widen, self.activate, self.narrow = ops.MatMul(), ops.ReLU(), ops.MatMul()
+        self.widen = ops.MatMul()
+        self.activate = ops.ReLU()
+        self.narrow = ops.MatMul()
         if annotate != "none":
             self.widen.shard((layout("data", "None"), layout("None", "model")))
         if annotate == "all":
@@ -35,7 +37,8 @@ class Network(nn.Cell):
     @mindspore.lazy_inline
     def __init__(self, layout, annotate):
         super().__init__()
-        self.first, self.second = Block(layout, annotate), Block(layout, annotate)
+        self.first = Block(layout, annotate)
+        self.second = Block(layout, annotate)
 
     def construct(self, x, y):
         return ((self.second(self.first(x)) - y) ** 2).mean()
@@ -54,7 +57,8 @@ def compile_step(folder, config, annotate="all", new_api=False):
     with distcore.get_strategy("mindspore", config) as strategy:
         network = Network(strategy.layout, annotate)
         if strategy.plan.parallel.pipeline_stage > 1:
-            network.first.pipeline_stage, network.second.pipeline_stage = 0, 1
+            network.first.pipeline_stage = 0
+            network.second.pipeline_stage = 1
         step, _ = strategy.prepare(network, nn.Adam(network.trainable_params()))
         if new_api:
             step = strategy.auto_parallel(step)
@@ -69,7 +73,8 @@ def compile_step(folder, config, annotate="all", new_api=False):
     }
 
 
-cases, out = json.loads(sys.argv[1]), Path(sys.argv[2])
+cases = json.loads(sys.argv[1])
+out = Path(sys.argv[2])
 results = {}
 for name, case in cases.items():
     try:

@@ -25,7 +25,9 @@ class Network(nn.Cell):
             values = [Tensor(generator.integers(-40, 40, shape) / 64, mindspore.float32) for shape in shapes]
             return nn.Dense(inputs, outputs, *values)
 
-        self.body, self.head, self.rare = dense(4, 6), dense(6, 2), dense(4, 2)
+        self.body = dense(4, 6)
+        self.head = dense(6, 2)
+        self.rare = dense(4, 2)
 
     def construct(self, inputs):
         return self.head(ops.tanh(self.body(inputs)))
@@ -49,7 +51,8 @@ def masked_loss(model, inputs, targets):
 
 def branching_loss(model, inputs, targets):
     """Few micro-batches have such a sample, so most passes leave ``rare`` unused."""
-    outputs, is_rare = model(inputs), (inputs[:, :1] > 1).float()
+    outputs = model(inputs)
+    is_rare = (inputs[:, :1] > 1).float()
     if is_rare.asnumpy().any():
         outputs = outputs + is_rare * model.rare(inputs)
     return nn.MSELoss()(outputs, targets)
@@ -172,7 +175,8 @@ def train(case, checkpoint):
             model = case.make_model(strategy.data_rank + 5 * is_resumed)
             return strategy.engine(model, lambda model: case.make_optimizer(model, is_resumed), case.loss_fn)
 
-        engine, losses = make_engine(False), []
+        engine = make_engine(False)
+        losses = []
         for step in range(len(SIZES)):
             if step == RESUMED_AT:
                 engine.save(checkpoint)

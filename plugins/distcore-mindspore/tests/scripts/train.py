@@ -11,7 +11,10 @@ import mindspore
 import numpy as np
 from mindspore import nn
 
-BATCH, STEPS, RATE, NORM = 16, 12, 0.05, 0.5
+BATCH = 16
+STEPS = 12
+RATE = 0.05
+NORM = 0.5
 CASES = {"simple": (1, None), "clipped": (1, NORM), "accumulated": (2, None)}
 HABITS = habits.cases(*map(int, os.environ["SEEDS"].split(":")))
 out = Path(sys.argv[1])
@@ -85,13 +88,15 @@ def try_collectives():
 
 
 if sys.argv[2:] == ["plain"]:
-    name, results = "plain", {case: train_plainly(norm) for case, (_, norm) in CASES.items()}
+    name = "plain"
+    results = {case: train_plainly(norm) for case, (_, norm) in CASES.items()}
     results["untrained"] = {"weights": weights(build(0)[0])}
     results["habits"] = {name: habits.train_plainly(case) for name, case in HABITS.items()}
 else:
     import distcore
 
-    name, results = distcore.get_environment().global_rank, {"collectives": try_collectives()}
+    name = distcore.get_environment().global_rank
+    results = {"collectives": try_collectives()}
     results |= {f"{mode} {case}": train(mode, *CASES[case]) for mode in ("graph", "pynative") for case in CASES}
     results["habits"] = {name: habits.train(case, out / name) for name, case in HABITS.items()}
     results["batch norm"] = habits.train_with_batch_norm(out)

@@ -34,7 +34,8 @@ State = Mapping[str, Mapping[str, Tensor]]
 
 def write(engine: distcore.Engine[Any, Any, Any], folder: Path, state: State, trained: list[str]) -> list[Path]:
     """Write this rank's part. ``trained`` names its parameters that have had a gradient."""
-    strategy, file = engine.strategy, folder / f"rank-{engine.strategy.environment.global_rank}.pdstate"
+    strategy = engine.strategy
+    file = folder / f"rank-{engine.strategy.environment.global_rank}.pdstate"
     entries = {
         name: {slot: {"file": file.name, "shape": list(tensor.shape)} for slot, tensor in slots.items()}
         for name, slots in state.items()

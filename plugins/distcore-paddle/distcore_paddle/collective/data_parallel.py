@@ -22,7 +22,8 @@ class DataParallelGroups:
     """fleet's two data axes: the sharding group splits the optimizer's state, and the replicas repeat that group."""
 
     def __init__(self, plan: PaddlePlan) -> None:
-        self.size, self.shard_size = plan.layout.size("data"), plan.layout.size("shard")
+        self.size = plan.layout.size("data")
+        self.shard_size = plan.layout.size("shard")
         self._shards: Group | None = None
         self._replicas: Group | None = None
         if self.shard_size > 1:

@@ -33,7 +33,8 @@ _CHECKED_STEPS = 3
 class Engine(EngineBase):
     """What ``strategy.engine()`` returns in a collective job. In a pipeline, ``model`` is this rank's stage."""
 
-    _steps_to_check, _has_seen_padding = _CHECKED_STEPS, False
+    _steps_to_check = _CHECKED_STEPS
+    _has_seen_padding = False
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
     _layer_names: dict[str, str]
 
@@ -56,7 +57,8 @@ class Engine(EngineBase):
             self._build_optimizer(make_optimizer(self.model))
 
     def _set_model(self, model: nn.Layer) -> None:
-        self.model, self._groups = model, DataParallelGroups(self.strategy.plan)
+        self.model = model
+        self._groups = DataParallelGroups(self.strategy.plan)
         self._runs_fillers = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.sublayers())
         self._layer_names = {}
         self._loss_scale = LossScale() if self.strategy.plan.precision == "fp16" else None
@@ -182,7 +184,8 @@ class Engine(EngineBase):
         return written
 
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        weights, action = self._weights(), f"load {folder.parent.parent}"
+        weights = self._weights()
+        action = f"load {folder.parent.parent}"
         names = {name for each in self.strategy.all_gather(list(weights)) for name in each}
         with self.together(action):  # before any rank changes anything
             saved = checkpoint.SavedState(folder)
@@ -216,7 +219,8 @@ class Engine(EngineBase):
                 self._restore_settings(self.optimizer, paddle.load(str(folder / _SETTINGS), return_numpy=True))
 
     def _restore_settings(self, optimizer: Optimizer, settings: Mapping[str, Any]) -> None:
-        rate, scheduler = settings["learning_rate"], optimizers.scheduler_of(optimizer)
+        rate = settings["learning_rate"]
+        scheduler = optimizers.scheduler_of(optimizer)
         if isinstance(rate, dict) != (scheduler is not None):
             self.warn_once(
                 "only one of the checkpoint and this job has a learning rate schedule; this job's rate is used"

@@ -38,7 +38,8 @@ def require_pipeline_layer(model: nn.Layer, plan: PaddlePlan) -> None:
 
 def as_pipeline(model: nn.Layer, plan: PaddlePlan) -> tuple[PipelineLayer, dict[str, str]]:
     """Return this rank's stage and, for a Sequential, the original name of the layer at each position."""
-    groups, names = fleet.get_hybrid_communicate_group(), {}
+    groups = fleet.get_hybrid_communicate_group()
+    names = {}
     is_sequential = isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
     if is_sequential:
         layers = list(model.named_sublayers(remove_duplicate=False))

@@ -61,7 +61,8 @@ def prepare(plan: PaddlePlan, model: nn.Layer, optimizer: Any, scaler: paddle.am
         return model, optimizer
     if plan.parallel.pipeline_stage == 1 and isinstance(model, PipelineLayer):
         model = nn.Sequential(model)  # or fleet would not average its gradients
-    model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+    model = fleet.distributed_model(model)
+    optimizer = fleet.distributed_optimizer(optimizer)
     if plan.layout.size("shard") > 1:
         wrappers.guard_sharded_state(optimizer, groups.get_sharding_parallel_rank())
     if plan.parallel.pipeline_stage > 1:
@@ -94,7 +95,9 @@ class PreparedEngine(Engine):
     def __init__(
         self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
     ) -> None:
-        self._wrapped_model, self._wrapped_optimizer, self._scaler = model, optimizer, scaler
+        self._wrapped_model = model
+        self._wrapped_optimizer = optimizer
+        self._scaler = scaler
         self._share_loss = 0.0
         super().__init__(strategy, model)
 
@@ -136,7 +139,8 @@ class PreparedEngine(Engine):
     def global_sums(self) -> tuple[float, float, float]:
         """Also find this data rank's own mean loss, which in a pipeline only the last stage has."""
         total, weight, samples = self.losses.take()
-        own, shares = 2 * (self.strategy.data_rank or 0), [0.0] * 2 * self._groups.size
+        own = 2 * (self.strategy.data_rank or 0)
+        shares = [0.0] * 2 * self._groups.size
         shares[own : own + 2] = total, weight
         total, weight, samples, *shares = self.sum_over_ranks([total, weight, samples, *shares])
         self._share_loss = shares[own] / shares[own + 1]
@@ -149,8 +153,10 @@ class FleetSteppedEngine(PreparedEngine):
     def build(self, model: object, make_optimizer: object) -> None:
         self._pipeline = self._wrapped_model if isinstance(self._wrapped_model, PipelineParallel) else None
         self.model = wrappers.inner_model(self._pipeline) if self._pipeline else self._wrapped_model
-        self.optimizer, self._groups = self._wrapped_optimizer, DataParallelGroups(self.strategy.plan)
-        self._runs_fillers, self._steps_to_check = True, 0
+        self.optimizer = self._wrapped_optimizer
+        self._groups = DataParallelGroups(self.strategy.plan)
+        self._runs_fillers = True
+        self._steps_to_check = 0
 
     def _begin_step(self) -> None:
         pass

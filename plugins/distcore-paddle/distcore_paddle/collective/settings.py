@@ -14,7 +14,9 @@ def passes_per_step(plan: PaddlePlan) -> int:
 
 
 def collective_settings(plan: PaddlePlan) -> dict[str, Any]:
-    parallel, layout, passes = plan.parallel, plan.layout, passes_per_step(plan)
+    parallel = plan.parallel
+    layout = plan.layout
+    passes = passes_per_step(plan)
     settings: dict[str, Any] = {
         "hybrid_configs": {
             "dp_degree": layout.size("replicate"),

@@ -35,7 +35,9 @@ class Updater:
         counted_elsewhere: Iterable[Tensor] = (),
     ) -> None:
         """``shards`` is fleet's assignment of parameters to sharding ranks, if it has made one."""
-        self._optimizer, self._groups, self._max_norm = optimizer, groups, max_norm
+        self._optimizer = optimizer
+        self._groups = groups
+        self._max_norm = max_norm
         self._fleet_parameters = [each for share in shards.values() for each in share] if shards else None
         self._counted_elsewhere = {id(parameter) for parameter in counted_elsewhere}
         self._owners = {id(each): rank for rank, share in (shards or {}).items() for each in share}
@@ -132,11 +134,13 @@ class LossScale:
     _GROWTH_INTERVAL = 2000
 
     def __init__(self, value: float = 2.0**16, good_steps: int = 0) -> None:
-        self.value, self.good_steps = value, good_steps
+        self.value = value
+        self.good_steps = good_steps
 
     def update(self, is_finite: bool) -> None:
         self.good_steps = self.good_steps + 1 if is_finite else 0
         if not is_finite:
             self.value = max(self.value / 2, 1.0)
         elif self.good_steps == self._GROWTH_INTERVAL:
-            self.value, self.good_steps = self.value * 2, 0
+            self.value = self.value * 2
+            self.good_steps = 0

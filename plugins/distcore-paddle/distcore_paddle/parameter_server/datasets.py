@@ -55,7 +55,8 @@ def _write(path: str, batches: Iterable[Batch], inputs: Sequence[Variable], size
 def _rows(batch: Batch, variable: Variable, size: int) -> list[list[float]]:
     if variable.name not in batch:
         raise ValueError(f"a batch has {', '.join(batch)}, but not the input {variable.name}")
-    array, shape = np.asarray(batch[variable.name]), (size, *variable.shape[1:])
+    array = np.asarray(batch[variable.name])
+    shape = (size, *variable.shape[1:])
     if array.shape != shape:
         raise ValueError(f"the input {variable.name} must have the shape {shape}, not {array.shape}")
     rows: list[list[float]] = array.reshape(size, -1).tolist()

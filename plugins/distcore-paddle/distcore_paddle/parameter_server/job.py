@@ -39,7 +39,9 @@ class ServerJob:
     """Paddle's servers take only its older static programs, so those are switched on until ``leave``."""
 
     def __init__(self, strategy: PaddleStrategy, native: fleet.DistributedStrategy, has_servers: bool) -> None:
-        self._strategy, self._native, self._has_servers = strategy, native, has_servers
+        self._strategy = strategy
+        self._native = native
+        self._has_servers = has_servers
         self._mode_name = strategy.plan.strategy or ""
         self._mode: Mode | None = None
         if has_servers and self._mode_name in ("sync", "heter"):

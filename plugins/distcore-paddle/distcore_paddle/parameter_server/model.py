@@ -39,7 +39,8 @@ class Model:
         }
         for key, names in named.items():
             for name in (name for name in names if name not in self.tables):
-                message, hint = f"the model has no sparse embedding {name!r}", distcore.did_you_mean(name, self.tables)
+                message = f"the model has no sparse embedding {name!r}"
+                hint = distcore.did_you_mean(name, self.tables)
                 yield distcore.Finding.error("unknown-table", f"paddle.{key}", message, hint)
         if options.local_sparse or options.remote_sparse:
             yield from self._check_split(mode, options.local_sparse, options.remote_sparse)

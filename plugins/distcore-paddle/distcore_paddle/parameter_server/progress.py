@@ -19,13 +19,15 @@ class Progress:
     """Counts one worker's steps, tells the launcher of them, and prints a line now and then."""
 
     def __init__(self, heartbeat: Callable[[int], None], is_printing: bool) -> None:
-        self._heartbeat, self._is_printing = heartbeat, is_printing
+        self._heartbeat = heartbeat
+        self._is_printing = is_printing
         self.steps = 0
         self.begin(None)
 
     def begin(self, print_every: int | None) -> None:
         self._print_every = print_every
-        self._loss_sum, self._first_step = 0.0, self.steps
+        self._loss_sum = 0.0
+        self._first_step = self.steps
         self._last_line = (self.steps, 0.0, time.monotonic())
 
     @property
@@ -39,7 +41,8 @@ class Progress:
         self._heartbeat(self.steps)
         step, earlier_sum, then = self._last_line
         if self._is_printing and self._print_every and self.steps - step >= self._print_every:
-            count, now = self.steps - step, time.monotonic()
+            count = self.steps - step
+            now = time.monotonic()
             loss = (self._loss_sum - earlier_sum) / count
             print(f"step {self.steps}: loss {loss:.4f}, {(now - then) / count:.3g} s/step", flush=True)
             self._last_line = (self.steps, self._loss_sum, now)
@@ -51,14 +54,18 @@ class Progress:
         loss_sum, count = (paddle.static.global_scope().var(name).get_tensor() for name in _TOTALS)
         for tensor in (loss_sum, count):
             tensor.set(np.zeros(1, "float64"), paddle.CPUPlace())
-        seen_sum, seen_count, ended = 0.0, 0, threading.Event()
+        seen_sum = 0.0
+        seen_count = 0
+        ended = threading.Event()
 
         def read() -> None:
             nonlocal seen_sum, seen_count
-            total, steps = np.array(loss_sum).item(), round(np.array(count).item())
+            total = np.array(loss_sum).item()
+            steps = round(np.array(count).item())
             if steps > seen_count:
                 self.add(total - seen_sum, steps - seen_count)
-                seen_sum, seen_count = total, steps
+                seen_sum = total
+                seen_count = steps
 
         def poll() -> None:
             while not ended.wait(_POLL_SECONDS):

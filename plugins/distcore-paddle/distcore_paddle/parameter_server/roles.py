@@ -35,7 +35,9 @@ _DEFAULT_COLLECTIVE_TIMEOUT = 9_999_999  # Paddle's own: a trainer waits for the
 class _Store(TCPServer):
     """Where gloo's ranks put their addresses, each under its rank. A rank deletes its key when it is connected."""
 
-    allow_reuse_address, request_queue_size, timeout = True, 1024, 1
+    allow_reuse_address = True
+    request_queue_size = 1024
+    timeout = 1
 
     def __init__(self, endpoint: Endpoint, trainers: int) -> None:
         super().__init__(rendezvous.listening_address(endpoint), _Request)
@@ -92,7 +94,8 @@ def _serve_store(endpoint: Endpoint, trainers: int, seconds: float) -> None:
 
 def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> None:
     """gloo itself would poll for ever. The port may still be held by the store of an earlier ``fleet.init()``."""
-    deadline, absent = time.monotonic() + seconds, None
+    deadline = time.monotonic() + seconds
+    absent = None
     while absent != []:
         if time.monotonic() > deadline:
             raise distcore.LaunchError(
@@ -132,7 +135,8 @@ class Roles(fleet.PaddleCloudRoleMaker):
         group.set_http_store(*store, "worker")
         group.init()
         group.barrier()  # so that nobody goes on while the store is still needed
-        self._gloo._worker_comm, self._gloo._is_initialized = group, True
+        self._gloo._worker_comm = group
+        self._gloo._is_initialized = True
 
     def all_gather(self, value: T) -> list[T]:
         """This gloo can gather only single numbers, so each trainer fills its own slice of an array that is summed."""

@@ -54,7 +54,9 @@ def forward_only(program: Program) -> Program:
 @contextlib.contextmanager
 def fresh_statistics(program: Program, parameter_names: Collection[str], place: object) -> Iterator[None]:
     """Run with the totals of metrics such as AUC at zero, and then put back the totals that training has gathered."""
-    block, scope, totals = program.global_block(), paddle.static.global_scope(), []
+    block = program.global_block()
+    scope = paddle.static.global_scope()
+    totals = []
     for name in {name for op in block.ops for name in op.output_arg_names}.difference(parameter_names):
         if block.has_var(name) and block.var(name).persistable and (variable := scope.find_var(name)) is not None:
             tensor = variable.get_tensor()
@@ -80,7 +82,9 @@ def keep_tables_local(model: Model) -> None:
 
 
 def make_dense(variable: Variable) -> None:
-    shape, dtype = variable.shape, variable.dtype  # each variable type stores these in a different field
+    # each variable type stores these in a different field
+    shape = variable.shape
+    dtype = variable.dtype
     variable.desc.set_type(core.VarDesc.VarType.DENSE_TENSOR)
     variable.desc.set_shape(shape)
     variable.desc.set_dtype(dtype)

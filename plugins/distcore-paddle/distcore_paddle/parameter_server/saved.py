@@ -14,7 +14,8 @@ import distcore
 from distcore_paddle.parameter_server.trainer import REMOTE
 
 _FILE = "parameters.npz"
-_VERSION_KEY, _VERSION = "distcore_format", 1
+_VERSION_KEY = "distcore_format"
+_VERSION = 1
 
 
 def require_local(folder: str) -> None:

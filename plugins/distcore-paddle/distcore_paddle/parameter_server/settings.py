@@ -51,7 +51,8 @@ def check_no_server_options(plan: PaddlePlan) -> Iterator[distcore.Finding]:
 
 
 def check_server_mode(plan: PaddlePlan) -> Iterator[distcore.Finding]:
-    mode, options = plan.strategy, plan.options
+    mode = plan.strategy
+    options = plan.options
     yield from _refuse_collective_keys(plan)
     if mode == "geo" and options.geo_step is None:
         message = "geo needs geo_step, the number of local steps between exchanges"

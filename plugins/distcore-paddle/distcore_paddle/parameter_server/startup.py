@@ -28,7 +28,8 @@ from distcore_paddle.workarounds import replace
 
 def repair(strategy: distcore.Strategy, servers: Sequence[Endpoint], has_trainer: Callable[[], bool]) -> None:
     """Call it in every role, before the program is split. ``has_trainer`` tells whether ``minimize`` is in use."""
-    mode, init_worker = strategy.plan.strategy, inspect.unwrap(TheOnePSRuntime._init_worker)
+    mode = strategy.plan.strategy
+    init_worker = inspect.unwrap(TheOnePSRuntime._init_worker)
 
     @functools.wraps(init_worker)
     def wait_and_init_worker(self: TheOnePSRuntime, *arguments: object, **keywords: object) -> None:
@@ -47,7 +48,8 @@ def repair(strategy: distcore.Strategy, servers: Sequence[Endpoint], has_trainer
 
 def _pull_after_each_run(loss: Any) -> None:
     programs = [each.block.program for each in (loss if isinstance(loss, list) else [loss])]
-    run, client = paddle.static.Executor.run, runtime.Client()
+    run = paddle.static.Executor.run
+    client = runtime.Client()
 
     @functools.wraps(run)
     def run_and_pull(self: paddle.static.Executor, program: Any = None, *arguments: Any, **keywords: Any) -> object:
@@ -61,7 +63,8 @@ def _pull_after_each_run(loss: Any) -> None:
 
 
 def _start_geo_in_turns(is_first: bool) -> None:
-    describe, exchange = inspect.unwrap(BarrierTable._set), inspect.unwrap(Communicator.init_params)
+    describe = inspect.unwrap(BarrierTable._set)
+    exchange = inspect.unwrap(Communicator.init_params)
 
     @functools.wraps(describe)
     def describe_for_one_trainer(table: BarrierTable, description: Any) -> None:

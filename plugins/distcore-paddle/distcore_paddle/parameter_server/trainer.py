@@ -30,7 +30,8 @@ class Trainer:
     """A worker's handle on the job, which ``strategy.minimize()`` returns. It is the same in every mode."""
 
     def __init__(self, engine: Mode, role: str) -> None:
-        self._mode, self._role = engine, role
+        self._mode = engine
+        self._role = role
 
     @property
     def steps(self) -> int:

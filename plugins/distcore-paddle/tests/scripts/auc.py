@@ -18,7 +18,8 @@ def make_batch():
 
 
 with distcore.get_strategy() as strategy:
-    ids, clicked = static.data("ids", [-1, 1], "int64"), static.data("clicked", [-1, 1], "int64")
+    ids = static.data("ids", [-1, 1], "int64")
+    clicked = static.data("clicked", [-1, 1], "int64")
     logits = static.nn.fc(paddle.reshape(static.nn.embedding(ids, [20, 4], is_sparse=True), [-1, 4]), 2) * 20
     chances = paddle.nn.functional.softmax(logits)
     auc, _, (_, _, positives, negatives) = static.auc(chances, clicked, num_thresholds=THRESHOLDS)
@@ -32,7 +33,8 @@ with distcore.get_strategy() as strategy:
             if np.array_equal(scores, trainer.evaluate(batch, chances)):
                 break
         # Paddle counts two scores between the same thresholds as a tie.
-        buckets, labels = np.floor(scores[:, 1] * THRESHOLDS), batch["clicked"][:, 0]
+        buckets = np.floor(scores[:, 1] * THRESHOLDS)
+        labels = batch["clicked"][:, 0]
         pairs = np.sign(buckets[labels == 1][:, None] - buckets[labels == 0]).mean() / 2 + 0.5
         totals = [np.array(static.global_scope().find_var(each.name).get_tensor()) for each in (positives, negatives)]
         result = {"values": values, "by_counting_pairs": float(pairs), "samples_in_totals": int(np.sum(totals))}

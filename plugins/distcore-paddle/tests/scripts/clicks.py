@@ -8,7 +8,8 @@ from paddle import static
 
 import distcore
 
-IDS, WIDTH = 40, 4
+IDS = 40
+WIDTH = 4
 parser = argparse.ArgumentParser()
 parser.add_argument("output")
 parser.add_argument("--steps", type=int, default=0)
@@ -66,7 +67,8 @@ def state(evaluate, loss, watched, when):
 def plain():
     with paddle.pir_utils.OldIrGuard():
         _, loss, optimizer, watched = build()
-        forward, executor = static.default_main_program().clone(for_test=True), static.Executor("cpu")
+        forward = static.default_main_program().clone(for_test=True)
+        executor = static.Executor("cpu")
         optimizer.minimize(loss)
         executor.run(static.default_startup_program())
         for batch in shares(0, 1):
@@ -93,7 +95,8 @@ def main():
         trainer = strategy.minimize(loss, optimizer, resume_from=arguments.resume)
         if not strategy.is_worker:
             return strategy.serve()
-        rank, trainers = strategy.data_rank, strategy.plan.world_size
+        rank = strategy.data_rank
+        trainers = strategy.plan.world_size
         assert strategy.all_gather({"rank": "x" * rank}) == [{"rank": "x" * each} for each in range(trainers)]
         assert (strategy.broadcast(rank + 7), strategy.all_reduce(1.5)) == (7, 1.5 * trainers)
         before = state(trainer.evaluate, loss, watched, "before")

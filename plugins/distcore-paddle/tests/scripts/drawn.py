@@ -135,7 +135,8 @@ def through_engine(script, habits, strategy, folder):
             model(share[0]).sum().backward()
         script.before_step(step, model, engine.optimizer)
         if "own_loop" in habits:
-            loss, rows = script.loss_fn(model, *share), len(share[0])
+            loss = script.loss_fn(model, *share)
+            rows = len(share[0])
             engine.backward(loss if "weighted" in habits else (loss * rows, rows))
             engine.update()
         else:

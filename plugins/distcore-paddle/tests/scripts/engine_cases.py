@@ -21,7 +21,8 @@ from distcore.testing import weight_difference
 from distcore_paddle.collective.prepared import FleetSteppedEngine
 from distcore_paddle.collective.update import LossScale
 
-FOLDER, LAYOUTS = Path(sys.argv[1]), json.loads(sys.argv[2])
+FOLDER = Path(sys.argv[1])
+LAYOUTS = json.loads(sys.argv[2])
 
 
 def frozen_at_first():
@@ -56,7 +57,8 @@ class Wide(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.first, self.last = nn.Linear(4, 512), nn.Linear(600, 2)
+        self.first = nn.Linear(4, 512)
+        self.last = nn.Linear(600, 2)
         self.matrix = self.create_parameter([600, 512])
 
     def forward(self, inputs):
@@ -179,13 +181,15 @@ def dropout_and_a_changed_rate_resume(strategy):
     second, model = script.start(strategy, seed=9)
     second.load(FOLDER / "random")
     script.train(second, model)
-    expected, state = first.full_state(), second.full_state()
+    expected = first.full_state()
+    state = second.full_state()
     assert not strategy.is_main or weight_difference(state, expected) == 0
 
 
 class Counter(paddle.io.IterableDataset):
     def __init__(self, stop):
-        self.stop, self.next = stop, 0
+        self.stop = stop
+        self.next = 0
 
     def __iter__(self):
         while self.next < self.stop:

@@ -57,7 +57,8 @@ class Script:
     def plain(self, clipping=None):
         model = self.seeded_model(0)
         model.to(dtype="float32")
-        first, made = arrays(model.state_dict()), self.make_optimizer(model)
+        first = arrays(model.state_dict())
+        made = self.make_optimizer(model)
         optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
         for step, batch in enumerate(self.batches):
             self.before_step(step, model, optimizer)
@@ -85,7 +86,8 @@ class Script:
 
     def difference(self, engine):
         """How far the Engine's weights are from the plain process's. Only the main rank has them."""
-        state, strategy = engine.full_state(), engine.strategy
+        state = engine.full_state()
+        strategy = engine.strategy
         return weight_difference(state, *self.plain(strategy.plan.gradient_clipping)) if strategy.is_main else 0.0
 
     def compare(self, engine):
@@ -118,7 +120,8 @@ class Branches(nn.Layer):
 
     def __init__(self, outputs=2):
         super().__init__()
-        self.branches, self.spare = nn.LayerList([nn.Linear(4, outputs) for _ in range(6)]), nn.Linear(4, outputs)
+        self.branches = nn.LayerList([nn.Linear(4, outputs) for _ in range(6)])
+        self.spare = nn.Linear(4, outputs)
 
     def forward(self, inputs):
         return paddle.stack([self.branches[int(abs(float(row[0])) * 2.5) % 6](row) for row in inputs])

@@ -10,7 +10,8 @@ import distcore
 with distcore.get_strategy() as strategy:
     rank = strategy.environment.global_rank or 0
     paddle.seed(rank)
-    ids, tables = static.data("ids", [-1, 1], "int64"), ["a", "b", "c"]
+    ids = static.data("ids", [-1, 1], "int64")
+    tables = ["a", "b", "c"]
     rows = sum(static.nn.embedding(ids, [4, 2], is_sparse=True, param_attr=name) for name in tables)
     trainer = strategy.minimize(static.nn.fc(rows, 1, weight_attr="dense").mean(), paddle.optimizer.SGD(0.1))
     if strategy.is_worker:

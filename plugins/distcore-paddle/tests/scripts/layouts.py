@@ -46,7 +46,8 @@ def distance(ours, theirs):
 
 def train(name, config):
     with distcore.get_strategy("paddle", config) as strategy:
-        plan, layers = strategy.plan, make_layers()
+        plan = strategy.plan
+        layers = make_layers()
         first = [parameter.numpy().copy() for parameter in weights(layers)]
         nn.Sequential(*layers)(split(BATCHES[0])[0]).sum().backward()  # a trial pass must leave no trace
         if "pipeline" in name:

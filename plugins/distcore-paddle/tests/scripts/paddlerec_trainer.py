@@ -14,7 +14,8 @@ paddle.enable_static()
 paddle.seed(0)
 config = {"runner.sync_mode": sys.argv[1], "runner.geo_step": 4, "runner.use_gpu": 0, "yaml_path": "config.yaml"}
 fleet.init()
-ids, clicked = static.data("ids", [-1, 1], "int64"), static.data("clicked", [-1, 1], "float32")
+ids = static.data("ids", [-1, 1], "int64")
+clicked = static.data("clicked", [-1, 1], "float32")
 rows = paddle.reshape(static.nn.embedding(ids, [20, 4], is_sparse=True), [-1, 4])
 loss = paddle.nn.functional.binary_cross_entropy_with_logits(static.nn.fc(rows, 1, weight_attr="dense"), clicked)
 strategy = distcore.get_strategy(backend="paddle", config=config).native
@@ -25,13 +26,15 @@ if fleet.is_server():
     fleet.init_server()
     fleet.run_server()
 else:
-    executor, program = static.Executor(paddle.CPUPlace()), static.default_main_program()
+    executor = static.Executor(paddle.CPUPlace())
+    program = static.default_main_program()
     executor.run(static.default_startup_program())
     fleet.init_worker()
     samples = np.random.default_rng(fleet.worker_index()).integers(1, 20, (600, 32, 1))
     batches = [{"ids": each, "clicked": (each % 2).astype("float32")} for each in samples]
     dense = static.global_scope().find_var("dense").get_tensor()
-    initial, (first,) = np.array(dense), executor.run(program, batches[0], [loss])
+    initial = np.array(dense)
+    (first,) = executor.run(program, batches[0], [loss])
     if sys.argv[2] == "dataset":
         with open(path := f"part-{fleet.worker_index()}", "w") as file:
             file.writelines(f"1 {each} 1 {each % 2}\n" for each in samples.ravel())

@@ -17,7 +17,8 @@ def as_batch(rows):
 
 with distcore.get_strategy() as strategy:
     paddle.seed(0)
-    ids, count = static.data("ids", [-1, 1], "int64", lod_level=1), static.data("count", [-1, 1], "float32")
+    ids = static.data("ids", [-1, 1], "int64", lod_level=1)
+    count = static.data("count", [-1, 1], "float32")
     pooled = static.nn.sequence_pool(static.nn.sparse_embedding(ids, [10**9, 4], padding_idx=0), "sum")
     loss = (static.nn.fc(pooled, 1, weight_attr="dense") - count).square().mean()
     trainer = strategy.minimize(loss, paddle.optimizer.SGD(0.05))

@@ -205,7 +205,8 @@ class File:
             self.findings.append(Finding.error("invalid-value", section, "expected a mapping of keys", hint))
             return
         for written, value in (values or {}).items():
-            name, key = written.removeprefix(prefix), f"{section}.{written}"
+            name = written.removeprefix(prefix)
+            key = f"{section}.{written}"
             if (adds_prefix or written.startswith(prefix)) and (name in readers or section in _UNCHECKED_SECTIONS):
                 self._written[section, name] = key
                 self._read(self.sections[section], name, key, readers.get(name, _text), value)

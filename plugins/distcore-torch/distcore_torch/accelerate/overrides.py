@@ -47,7 +47,8 @@ def _leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 def _changed_keys(plan: distcore.Plan) -> list[str]:
     """The settings that the script does not already get from an Accelerate file."""
-    now, from_file = training_settings(plan.config.to_dict()), json.loads(plan.env.get(FILE_SETTINGS, "{}"))
+    now = training_settings(plan.config.to_dict())
+    from_file = json.loads(plan.env.get(FILE_SETTINGS, "{}"))
     if from_file.pop("parallel.optimizer_shard", False):  # a Config stores it under its main name
         from_file["parallel.zero_stage"] = 1
     return sorted(key for key in now.keys() | from_file.keys() if now.get(key) != from_file.get(key))
@@ -67,7 +68,8 @@ def _names_deepspeed_file(plan: distcore.Plan) -> bool:
 
 def rank_variables(strategy: distcore.Strategy) -> dict[str, str]:
     """What ``distcore run`` exports for such a script, over the variables of an Accelerate file."""
-    plan, variables = strategy.plan, {}
+    plan = strategy.plan
+    variables = {}
     changed = [key for key in _changed_keys(plan) if _is_passed_on(plan, key)]
     if "precision" in changed:
         variables["ACCELERATE_MIXED_PRECISION"] = "no" if plan.precision == "fp32" else plan.precision
@@ -88,7 +90,8 @@ def rank_variables(strategy: distcore.Strategy) -> dict[str, str]:
 
 def _deepspeed_config(strategy: distcore.Strategy) -> dict[str, Any]:
     """The backend's own config, with the batch sizes that the plan lacks left for the script to fill in."""
-    plan, config = strategy.plan, dict(distcore.expand(strategy.describe()))
+    plan = strategy.plan
+    config = dict(distcore.expand(strategy.describe()))
     if plan.batch.global_size is None:
         config |= {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
         if not plan.is_set("batch.accumulation"):

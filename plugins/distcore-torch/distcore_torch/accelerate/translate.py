@@ -29,7 +29,8 @@ _MEGATRON = {
 class Translator:
     def __init__(self, data: Mapping[str, Any]) -> None:
         self._file = file = File(data)
-        self._top, self._findings = file.top, file.findings
+        self._top = file.top
+        self._findings = file.findings
         self._kind = file.top.get("distributed_type", "")
         self._values: dict[str, Any] = {"backend": "deepspeed" if self._kind == "DEEPSPEED" else "torch"}
         self._origins = {"backend": "distributed_type"}
@@ -56,7 +57,8 @@ class Translator:
         return distcore.Translation(values=self._values, findings=self._findings, origins=self._origins)
 
     def _set(self, key: str, value: Any, origin: str) -> None:
-        self._values[key], self._origins[key] = value, origin
+        self._values[key] = value
+        self._origins[key] = origin
 
     def _error(self, code: str, key: str, message: str, hint: str) -> None:
         self._findings.append(Finding.error(code, key, message, hint))
@@ -69,7 +71,8 @@ class Translator:
             self._findings.append(Finding.warning("untranslated-keys", keys[0], f"{message}: {', '.join(keys)}", hint))
 
     def _translate_processes(self) -> None:
-        processes, machines = self._top.get("num_processes"), self._top.get("num_machines", 1)
+        processes = self._top.get("num_processes")
+        machines = self._top.get("num_machines", 1)
         is_sagemaker = self._top.get("compute_environment") == "AMAZON_SAGEMAKER"
         if self._top.get("machine_rank", 0) >= machines:
             message = f"machine_rank is {self._top['machine_rank']}, but num_machines is {machines}"
@@ -95,7 +98,8 @@ class Translator:
             self._set("resources.procs_per_node", processes // machines, "num_processes")
 
     def _translate_devices(self) -> None:
-        kind, wants_cpu = self._kind, self._top.get("use_cpu")
+        kind = self._kind
+        wants_cpu = self._top.get("use_cpu")
         if kind in ("XLA", "MODEL_PARALLEL"):
             hint = "keep this job on accelerate launch"
             self._error("unsupported-setting", "distributed_type", f"no backend runs {kind}", hint)
@@ -107,7 +111,8 @@ class Translator:
             )
         if kind in DEVICES and DEVICES[kind][0]:
             self._set("resources.accelerator", DEVICES[kind][0], "distributed_type")
-        ids, wanted = self._top.get("gpu_ids", "all"), self._values.get("resources.procs_per_node", 1)
+        ids = self._top.get("gpu_ids", "all")
+        wanted = self._values.get("resources.procs_per_node", 1)
         if ids.lower() != "all" and kind != "MULTI_CPU" and (count := len(ids.split(","))) < wanted:
             message = f"{count} device(s) are too few for {wanted} processes on each machine"
             self._error("conflicting-keys", "gpu_ids", message, f"list {wanted} devices, or write all")
@@ -133,7 +138,8 @@ class Translator:
             return self._file.key("fsdp_config", name)
 
         is_fsdp2 = fsdp.get("version") == 2
-        reshard, sharding = fsdp.get("reshard_after_forward", True), fsdp.get("sharding_strategy", "FULL_SHARD")
+        reshard = fsdp.get("reshard_after_forward", True)
+        sharding = fsdp.get("sharding_strategy", "FULL_SHARD")
         if is_fsdp2 and not isinstance(reshard, bool):
             self._error("invalid-value", key("reshard_after_forward"), "FSDP 2 takes no strategy's name", "write true")
         stage = (3 if reshard else 2) if is_fsdp2 else _STAGES[sharding]
@@ -189,7 +195,8 @@ class Translator:
         if (steps := given.get("gradient_accumulation_steps", "auto")) != "auto":
             self._set("batch.accumulation", steps, key("gradient_accumulation_steps"))
         if (norm := given.get("gradient_clipping", "auto")) == "auto":
-            norm, message = 1.0, "it is not set, so Accelerate clips at 1.0, where distcore's own default is none"
+            norm = 1.0
+            message = "it is not set, so Accelerate clips at 1.0, where distcore's own default is none"
             hint = "write gradient_clipping: 1.0 to keep that, or 0 for no clipping"
             self._findings.append(Finding.warning("default-clipping", key("gradient_clipping"), message, hint))
         self._set("gradient_clipping", norm or None, key("gradient_clipping"))
@@ -219,15 +226,18 @@ class Translator:
         )
 
     def _translate_parallelism(self) -> None:
-        given, section = self._file.sections["parallelism_config"], "parallelism_config"
+        given = self._file.sections["parallelism_config"]
+        section = "parallelism_config"
         size = {axis: given.get(f"{axis}_size", 1) for axis in ("dp_replicate", "dp_shard", "tp", "cp", "sp")}
         key = {axis: self._file.key(section, f"{axis}_size") for axis in size}
         is_fsdp2 = self._kind == "FSDP" and self._file.sections["fsdp_config"].get("version") == 2
-        total, processes = math.prod(size.values()), self._top.get("num_processes")
+        total = math.prod(size.values())
+        processes = self._top.get("num_processes")
         if total == 1 or any(finding.key.startswith(section) for finding in self._errors()):
             return
         if self._kind in ("NO", "MULTI_CPU", "MEGATRON_LM") or (self._kind == "FSDP" and not is_fsdp2):
-            message, hint = "this needs FSDP 2, DeepSpeed or several GPUs", "use FSDP with fsdp_version: 2"
+            message = "this needs FSDP 2, DeepSpeed or several GPUs"
+            hint = "use FSDP with fsdp_version: 2"
             self._error("conflicting-keys", section, message, hint)
         elif size["sp"] > 1 and (size["cp"] > 1 or self._kind != "DEEPSPEED"):
             self._error("conflicting-keys", key["sp"], "it needs DEEPSPEED, and a cp_size of 1", "use cp_size alone")
@@ -255,7 +265,8 @@ class Translator:
         return [finding for finding in self._findings if finding.severity == "error"]
 
     def _report_other_keys(self) -> None:
-        top, sections = self._top, self._file.sections
+        top = self._top
+        sections = self._file.sections
         for section, kind in _TYPE_OF_SECTION.items():
             if sections[section] and kind != self._kind:
                 self._warn_ignored(section, f"section where distributed_type is {self._kind}", f"set it to {kind}")

@@ -23,7 +23,8 @@ _RENAMED = {
 
 
 def variables(file: File, kind: str, precision: str) -> dict[str, Any]:
-    top, sections = file.top, file.sections
+    top = file.top
+    sections = file.sections
     found: dict[str, Any] = {"ACCELERATE_MIXED_PRECISION": precision}
     if top.get("debug"):
         found["ACCELERATE_DEBUG_MODE"] = True

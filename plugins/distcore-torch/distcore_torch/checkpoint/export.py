@@ -72,7 +72,8 @@ def write_safetensors(state: Mapping[str, torch.Tensor], path: Path) -> None:
         raise distcore.DistcoreError(f"{error.name} is not installed; run: pip install {error.name}") from error
     if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
         raise distcore.DistcoreError(f"safetensors cannot hold {others[0]}; use torch.save(engine.full_state(), path)")
-    tensors, metadata = {}, {"format": "pt"}
+    tensors = {}
+    metadata = {"format": "pt"}
     first_names: dict[object, str] = {}
     for name, tensor in state.items():
         view = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name

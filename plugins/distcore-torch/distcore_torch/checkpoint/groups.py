@@ -28,7 +28,8 @@ def members(strategy: distcore.Strategy, optimizer: torch.optim.Optimizer, names
 
 def match_by_members(current: Sequence[set[str]], saved: Sequence[set[str]]) -> list[int]:
     """For each of this optimizer's groups, return the index of the saved group that has its parameters."""
-    unmatched, order = list(range(len(saved))), []
+    unmatched = list(range(len(saved)))
+    order = []
     for names in current:
         sharing = [index for index in unmatched if saved[index] & names]
         others = set().union(*current) - names
@@ -49,7 +50,8 @@ def match_by_settings(current: Sequence[Mapping[str, object]], saved: Sequence[M
     def initial(groups: Sequence[Mapping[str, object]]) -> list[str]:
         return [repr((group.get("initial_lr", group.get("lr")), group.get("weight_decay"))) for group in groups]
 
-    here, there = initial(current), initial(saved)
+    here = initial(current)
+    there = initial(saved)
     if sorted(here) != sorted(there):
         return list(range(len(current)))
     unmatched = list(range(len(there)))

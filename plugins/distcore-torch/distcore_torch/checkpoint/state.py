@@ -45,7 +45,8 @@ def load(
 
     Return the model's entries that are not tensors, ``loop``, and the saved index of each parameter group.
     """
-    optimizer, action = engine.optimizer, f"load {folder}"
+    optimizer = engine.optimizer
+    action = f"load {folder}"
     own = {names[each]: each for group in (optimizer.param_groups if optimizer else ()) for each in group["params"]}
     members = groups.members(engine.strategy, optimizer, names) if optimizer else []
     with engine.together(action):

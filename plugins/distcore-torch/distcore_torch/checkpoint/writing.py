@@ -60,10 +60,12 @@ class BackgroundWriter:
     def start(self, folder: Path, state: dict[str, object]) -> distcore.BackgroundWrite:
         outline = {key: (value.shape, value.dtype) if torch.is_tensor(value) else None for key, value in state.items()}
         if self._is_cuda and outline != self._outline:  # pinning takes far longer than copying, so the memory is reused
-            self._pinned, self._outline = BlockingAsyncStager(cache_staged_state_dict=True), outline
+            self._pinned = BlockingAsyncStager(cache_staged_state_dict=True)
+            self._outline = outline
         future = dcp.async_save(state, storage_writer=_Writer(folder, self._pinned), process_group=self._group)
         assert isinstance(future, Future)
-        self._folder, self._future = folder, future
+        self._folder = folder
+        self._future = future
         return self
 
     def wait(self) -> list[Path]:

@@ -22,7 +22,10 @@ class ResumableLoader:
 
     def __init__(self, stream: Any, batch_size: int | None, options: dict[str, Any]) -> None:
         collate = options.pop("collate_fn", None) or (default_collate if batch_size else default_convert)
-        self._stream, self._batch_size, self._collate, self._options = stream, batch_size, collate, options
+        self._stream = stream
+        self._batch_size = batch_size
+        self._collate = collate
+        self._options = options
         self._states: dict[int, bytes] = {}
         self._next_worker = 0
 
@@ -30,7 +33,8 @@ class ResumableLoader:
         return {"states": dict(self._states), "next_worker": self._next_worker}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._states, self._next_worker = dict(state["states"]), state["next_worker"]
+        self._states = dict(state["states"])
+        self._next_worker = state["next_worker"]
 
     def __iter__(self) -> Iterator[Any]:
         batches = _WorkerBatches(self._stream, self._batch_size, self._collate, dict(self._states), self._next_worker)
@@ -65,7 +69,8 @@ class _WorkerBatches(IterableDataset[Any]):
             self._stream.load_state_dict(pickle.loads(self._states[worker]))
         if worker < self._first:
             yield None  # the DataLoader always starts with worker 0, so the workers before the next one skip a turn
-        samples, size = iter(self._stream), self._size or 1
+        samples = iter(self._stream)
+        size = self._size or 1
         while taken := list(itertools.islice(samples, size)):
             state = pickle.dumps(self._stream.state_dict()) if len(taken) == size else _ENDED
             yield self._collate(taken if self._size else taken[0]), worker, state

@@ -58,7 +58,8 @@ class Engine(ReleasedHooks):
         self.parts = parts
         self._widens_inputs = False
         super().__init__(strategy, model, make_optimizer, loss_fn)
-        self._fillers, self._padding = Fillers(strategy, self.tensors_in), PaddingCheck(strategy)
+        self._fillers = Fillers(strategy, self.tensors_in)
+        self._padding = PaddingCheck(strategy)
         _MODELS[strategy.broadcast(next(_SERIAL_NUMBERS))] = self.model
         if self.communicates_in_forward or any(isinstance(each, nn.SyncBatchNorm) for each in self.model.modules()):
             _COMMUNICATING[:] = [*(each for each in _COMMUNICATING if each.is_set_up), strategy]
@@ -242,7 +243,8 @@ class Engine(ReleasedHooks):
 
     def write_export(self, path: Path) -> Path:
         """Write one file if ``path`` ends in .safetensors, or else a folder in the model's own format."""
-        state, written = self.full_state(), path
+        state = self.full_state()
+        written = path
         with self.together(f"export {path}"):
             if self.strategy.is_main:
                 written = export.write(self.model, state, path)

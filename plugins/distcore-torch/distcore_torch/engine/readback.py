@@ -15,7 +15,8 @@ class Readback:
     """Starts the copy of a vector. ``item()`` and ``tolist()`` would wait until the device had nothing left to do."""
 
     def __init__(self, vector: torch.Tensor) -> None:
-        self._host, self._copied = vector.to("cpu", non_blocking=True), None
+        self._host = vector.to("cpu", non_blocking=True)
+        self._copied = None
         if vector.device.type != "cpu":
             self._copied = torch.get_device_module(vector.device).Event()
             self._copied.record()
@@ -30,8 +31,11 @@ class LossSums:
     """Takes this rank's losses and their weights, which are known once the last forward pass has run."""
 
     def __init__(self, engine: Engine) -> None:
-        terms, device, weights = engine.losses.take_terms(), engine.strategy.device, []
-        self._factors, self._samples = [term.factor for term in terms], sum(term.rows for term in terms)
+        terms = engine.losses.take_terms()
+        device = engine.strategy.device
+        weights = []
+        self._factors = [term.factor for term in terms]
+        self._samples = sum(term.rows for term in terms)
         self._host_weight = 0.0
         for term in terms:
             if isinstance(term.weight, torch.Tensor) and term.weight.device == device:

@@ -48,9 +48,12 @@ class TorchEngine(Engine):
                 f"a pipeline needs torch 2.10 or newer, and this is {torch.__version__}; run: pip install -U torch"
             )
         placement = self._placement = Placement(self.strategy, model, self.parts)
-        self.model, self._log, self._updater = placement.model, GradientLog(), Updater(placement)
+        self.model = placement.model
+        self._log = GradientLog()
+        self._updater = Updater(placement)
         self._is_fp16 = plan.precision == "fp16"
-        self.losses.scale, self._good_steps = 2.0**16 if self._is_fp16 else 1.0, 0
+        self.losses.scale = 2.0**16 if self._is_fp16 else 1.0
+        self._good_steps = 0
         if (optimizer := self.create_optimizer(self.model)) is not None:
             self._updater.follow(optimizer)
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
@@ -139,7 +142,8 @@ class TorchEngine(Engine):
         return reached
 
     def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
-        sums, self._sums = self._sums or LossSums(self), None
+        sums = self._sums or LossSums(self)
+        self._sums = None
         if self.strategy.plan.world_size == 1:
             norm = self._update_with(self._agree_on_step([])[1], sums.divide_by_weight(self.losses.expected))
             return *sums.wait(), norm
@@ -193,14 +197,17 @@ class TorchEngine(Engine):
 
     def _reduce(self, used: set[int]) -> None:
         """Reduce the gradients that torch has not reduced. A parameter that no rank has used gets no gradient."""
-        placement, device = self._placement, self.strategy.device
-        parameters, group = placement.parameters, placement.mesh.get_group("data")
+        placement = self._placement
+        device = self.strategy.device
+        parameters = placement.parameters
+        group = placement.mesh.get_group("data")
         for index in placement.held:
             if index not in used:
                 parameters[index].grad = None
         if self._unsplit:
             gradients.finish_pending_sums(parameters)
-        left, self._averaged_by_ddp = (used & placement.unsharded) - self._averaged_by_ddp, set()
+        left = (used & placement.unsharded) - self._averaged_by_ddp
+        self._averaged_by_ddp = set()
         gradients.all_reduce([parameters[index] for index in sorted(left)], group, device, group.size())
         if self._unsplit:
             self._unsplit.complete_gradients(used)
@@ -268,7 +275,8 @@ class TorchEngine(Engine):
     def write_export(self, path: Path) -> Path:
         """A Transformers or PEFT model is written tensor by tensor, so that no rank holds all of it."""
         self._follow_script()
-        (whole, own), written = self._placement.state(), path
+        (whole, own) = self._placement.state()
+        written = path
         is_pretrained = find_transformer(self.model) is not None and all(map(torch.is_tensor, whole.values()))
         if path.suffix == ".safetensors" or not is_pretrained:
             return super().write_export(path)

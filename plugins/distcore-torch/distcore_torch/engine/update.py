@@ -36,7 +36,8 @@ class PendingNorm:
     def step_scheduler(self, scheduler: LRScheduler, step: Callable[[], None]) -> None:
         """Call ``step``, and record how to undo it in case the update was skipped."""
         groups = list(scheduler.optimizer.param_groups)
-        state, before = scheduler.state_dict(), [settings(group) for group in groups]
+        state = scheduler.state_dict()
+        before = [settings(group) for group in groups]
         step()
         after = [settings(group) for group in groups]
 
@@ -48,7 +49,9 @@ class PendingNorm:
         self._undo = undo
 
     def __float__(self) -> float:
-        (norm,), undo, self._undo = self._readback.wait(), self._undo, None
+        (norm,) = self._readback.wait()
+        undo = self._undo
+        self._undo = None
         if undo and not math.isfinite(norm):
             undo()
         return norm
@@ -58,7 +61,8 @@ class Updater:
     """Follows what the script does to the optimizer, and leaves in it only the parameters that this rank updates."""
 
     def __init__(self, placement: Placement) -> None:
-        self._placement, self._strategy = placement, placement.strategy
+        self._placement = placement
+        self._strategy = placement.strategy
         self._has_dtensors = placement.is_fsdp or self._strategy.plan.parallel.model_parallel > 1
         is_zero1 = self._strategy.plan.parallel.zero_stage == 1
         self._owners = Owners(placement.mesh.get_group("shard")) if is_zero1 else None
@@ -71,7 +75,8 @@ class Updater:
         """Register any parameters that are new in the optimizer, as after ``add_param_group``."""
         if optimizer is self._optimizer and _group_sizes(optimizer) == self._group_sizes:
             return
-        placement, plan = self._placement, self._strategy.plan
+        placement = self._placement
+        plan = self._strategy.plan
         given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if given - set(placement.parameters):
             hint = "take the parameters from make_optimizer's argument or engine.model, and put any others in the model"
@@ -87,7 +92,8 @@ class Updater:
         if self._owners:
             self._owners.assign(self._copies)
         _keep_only(optimizer, filter(self._owners.is_own, self._copies) if self._owners else self._copies)
-        self._optimizer, self._group_sizes = optimizer, _group_sizes(optimizer)
+        self._optimizer = optimizer
+        self._group_sizes = _group_sizes(optimizer)
 
     def widen_thawed(self) -> None:
         """A frozen matrix was left in half precision, in which most of its updates would be rounded away."""
@@ -99,16 +105,20 @@ class Updater:
                         f"{name} was sharded in {parameter.dtype} since it was frozen, "
                         "and cannot be trained in that type; convert it with float() before you make the engine"
                     )
-                gradient, parameter.grad, parameter.data = parameter.grad, None, parameter.data.float()
+                gradient = parameter.grad
+                parameter.grad = None
+                parameter.data = parameter.data.float()
                 parameter.grad = None if gradient is None else gradient.float()
 
     def apply(self, scale: float | torch.Tensor, scheduler: object) -> float | PendingNorm:
         """Multiply the gradients by ``scale``, clip and apply them, and return their norm before clipping."""
-        optimizer, limit = self._optimizer, self._strategy.plan.gradient_clipping
+        optimizer = self._optimizer
+        limit = self._strategy.plan.gradient_clipping
         assert optimizer is not None
         for group in optimizer.param_groups if self._has_dtensors and isinstance(optimizer, torch.optim.SGD) else ():
             group["fused"] = None  # torch has no fused SGD for DTensors, and its default gives the same update
-        updated, by_copies = [], defaultdict(list)
+        updated = []
+        by_copies = defaultdict(list)
         for parameter, copies in self._copies.items():
             if parameter.grad is not None:
                 updated.append(parameter)
@@ -146,7 +156,8 @@ class Updater:
     def _skips_on_device(
         self, optimizer: torch.optim.Optimizer, updated: list[nn.Parameter], scheduler: object
     ) -> bool:
-        plan, groups = self._strategy.plan, optimizer.param_groups
+        plan = self._strategy.plan
+        groups = optimizer.param_groups
         if plan.precision == "fp16" or plan.parallel.offload == "cpu":  # the host needs the norm at once
             return False
         if not all(group.get("fused") for group in groups):

@@ -60,7 +60,8 @@ class CallOrder:
             yield
             self._compare(None)
         except BaseException:
-            self._usual, self._compares_each_call = [], True
+            self._usual = []
+            self._compares_each_call = True
             raise
         finally:
             _RUNNING.pop()
@@ -89,7 +90,8 @@ def _gather_in_turn(units: Sequence[Unit]) -> None:
     """Make the all-gathers that calling ``units`` would make, and leave each unit as it was."""
     kept = []
     for unit in units:
-        sharded, before = cast("FSDPModule", unit.module), set(unit.module.parameters())
+        sharded = cast("FSDPModule", unit.module)
+        before = set(unit.module.parameters())
         sharded.unshard()
         if set(unit.module.parameters()) == before:  # it was gathered already
             continue

@@ -38,7 +38,8 @@ class Replicated:
     """Unlike DDP's ``find_unused_parameters``, which searches every graph, this costs only when one is unused."""
 
     def __init__(self, model: nn.Module, parameters: Sequence[nn.Parameter], log: GradientLog) -> None:
-        self._parameters, self._log = parameters, log
+        self._parameters = parameters
+        self._log = log
         #: The parameters that DDP averages: those that were trainable when it was made.
         self.averaged = {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
         self._sparse = {each.weight for each in model.modules() if getattr(each, "sparse", None) is True}

@@ -49,7 +49,8 @@ class Fillers:
     """Pairs each rank that has a filler with a rank that has a real micro-batch, and runs both sides."""
 
     def __init__(self, strategy: ProcessGroupStrategy, tensors_in: TensorsIn) -> None:
-        self._strategy, self._tensors_in = strategy, tensors_in
+        self._strategy = strategy
+        self._tensors_in = tensors_in
         own_rank = strategy.environment.global_rank or 0
         self._data_group = next(ranks for ranks in strategy.plan.layout.groups("data") if own_rank in ranks)
         #: By micro-batch key: a filler's leader, or a real micro-batch's followers.
@@ -57,12 +58,14 @@ class Fillers:
 
     def arrange(self, micro_batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """Return the micro-batches, without those that are fillers on every rank. It is a collective."""
-        counts, own_count = [0.0] * len(self._data_group), sum(not micro.is_filler for micro in micro_batches)
+        counts = [0.0] * len(self._data_group)
+        own_count = sum(not micro.is_filler for micro in micro_batches)
         counts[self._strategy.data_rank or 0] = own_count
         copies = self._strategy.plan.world_size // len(counts)
         counts = [count / copies for count in self._strategy._sum(counts)]
         leader = self._data_group[counts.index(max(counts))]
-        self._partners, arranged = {}, list(micro_batches[: int(max(counts))])
+        self._partners = {}
+        arranged = list(micro_batches[: int(max(counts))])
         for index in range(int(min(counts)), len(arranged)):  # fillers come after the real micro-batches
             if arranged[index].is_filler:
                 arranged[index] = dataclasses.replace(arranged[index], key=object())
@@ -89,7 +92,9 @@ class Fillers:
 
     def follow(self, micro: MicroBatch, models: Models) -> torch.Tensor:
         """Repeat the leader's calls, and return a zero loss whose backward pass reaches what the leader's does."""
-        (leader,), modules, device = self._partners.pop(micro.key), _modules_of(models), self._strategy.device
+        (leader,) = self._partners.pop(micro.key)
+        modules = _modules_of(models)
+        device = self._strategy.device
         outputs: list[torch.Tensor] = []
         with preserved_buffers(set(modules.values())):
             while (message := self._receive(leader))[0] != "end":
@@ -97,7 +102,8 @@ class Fillers:
                     dist.all_reduce(message[1])
                     continue
                 _, address, arguments, keywords, is_grad_enabled, is_training = message
-                module, was_training = modules[address], modules[address].training
+                module = modules[address]
+                was_training = modules[address].training
                 with torch.set_grad_enabled(is_grad_enabled):
                     # What was received is a leaf, which a layer may not change in place.
                     arguments = [each.clone() if torch.is_tensor(each) else each for each in arguments]
@@ -106,7 +112,8 @@ class Fillers:
                     outputs += self._tensors_in(module(*arguments, **keywords))
                     if is_training != was_training:
                         module.train(was_training)
-        used, parameters = [outputs[index] for index in message[1]], _parameters_of(models)
+        used = [outputs[index] for index in message[1]]
+        parameters = _parameters_of(models)
         _, leaves = _reachable_from(used)
         # The function may also use a parameter directly, as a learned temperature or a penalty does.
         return zero_loss(used + [parameters[each] for each in message[2] if id(parameters[each]) not in leaves], device)
@@ -132,7 +139,8 @@ class _CallWatcher:
 
     def __init__(self, modules: Mapping[_Address, nn.Module], send: Callable[..., None], tensors_in: TensorsIn) -> None:
         self._addresses = {module: address for address, module in modules.items()}
-        self.send, self._tensors_in = send, tensors_in
+        self.send = send
+        self._tensors_in = tensors_in
         self._hooks: list[RemovableHandle] = []
         self.is_inside_call = False
         self.outputs: list[_Edge] = []
@@ -147,14 +155,16 @@ class _CallWatcher:
 
     def _await_call(self) -> None:
         self._remove_hooks()
-        begin, self.is_inside_call = torch.compiler.disable(self._begin), False
+        begin = torch.compiler.disable(self._begin)
+        self.is_inside_call = False
         self._hooks = [
             each.register_forward_pre_hook(begin, prepend=True, with_kwargs=True) for each in self._addresses
         ]
 
     def _begin(self, module: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
         self._remove_hooks()
-        self._hooks, self.is_inside_call = [module.register_forward_hook(torch.compiler.disable(self._end))], True
+        self._hooks = [module.register_forward_hook(torch.compiler.disable(self._end))]
+        self.is_inside_call = True
         self.send("call", self._addresses[module], arguments, keywords, torch.is_grad_enabled(), module.training)
 
     def _end(self, module: nn.Module, arguments: object, output: object) -> None:

@@ -35,11 +35,17 @@ class FullySharded:
         autocast: Callable[[], AbstractContextManager[object]],
         tensors_in: Callable[[object], list[torch.Tensor]],
     ) -> None:
-        self._placement, self._log, self._autocast, self._tensors_in = placement, log, autocast, tensors_in
-        self._strategy, root, parallel = placement.strategy, placement.root, placement.strategy.plan.parallel
+        self._placement = placement
+        self._log = log
+        self._autocast = autocast
+        self._tensors_in = tensors_in
+        self._strategy = placement.strategy
+        root = placement.root
+        parallel = placement.strategy.plan.parallel
         self._is_pipeline = parallel.pipeline_stage > 1
         self._root = cast("FSDPModule", root)
-        names, is_stage_3 = {module: name for name, module in placement.model.named_modules()}, parallel.zero_stage == 3
+        names = {module: name for name, module in placement.model.named_modules()}
+        is_stage_3 = parallel.zero_stage == 3
         self._units = [
             call_order.Unit(module, names.get(module) or "the model", is_stage_3 and module is not root)
             for module in root.modules()
@@ -60,7 +66,8 @@ class FullySharded:
         self._watched_units: set[int] = set()
         self._contexts: list[ExitStack] = []
         for index, unit in enumerate(self._units):
-            before, after = partial(self._before_gather, index), partial(self._after_gather, index)
+            before = partial(self._before_gather, index)
+            after = partial(self._after_gather, index)
             unit.module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
             unit.module.register_forward_pre_hook(torch.compiler.disable(after))
         root.register_forward_hook(torch.compiler.disable(self._after_model), always_call=True)
@@ -100,7 +107,8 @@ class FullySharded:
         try:
             yield
         except Exception:
-            self._called, self._checksum = set(), 0
+            self._called = set()
+            self._checksum = 0
             if hasattr(self._root, "reset_iter_state") and self._watched_units:  # older versions lack the method
                 self._root.reset_iter_state()
             raise
@@ -132,13 +140,16 @@ class FullySharded:
 
     def checksums(self) -> list[float]:
         """Numbers to add up over all ranks, and to pass to ``require_same_path``: two for each pipeline stage."""
-        numbers, stage = [0.0] * 2 * self._strategy.plan.parallel.pipeline_stage, self._placement.stage
+        numbers = [0.0] * 2 * self._strategy.plan.parallel.pipeline_stage
+        stage = self._placement.stage
         numbers[2 * stage : 2 * stage + 2] = self._checksum, self._checksum**2
         return numbers
 
     def require_same_path(self, sums: Sequence[float], reached: Collection[int] = ()) -> None:
         """Raise on every rank if the ranks of any one stage have different checksums."""
-        called, self._called, self._checksum = self._called, set(), 0
+        called = self._called
+        self._called = set()
+        self._checksum = 0
         ranks = self._strategy.plan.world_size // self._strategy.plan.parallel.pipeline_stage
         if all(call_order.are_all_equal(sums[index], sums[index + 1], ranks) for index in range(0, len(sums), 2)):
             return

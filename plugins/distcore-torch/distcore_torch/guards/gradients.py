@@ -43,7 +43,8 @@ def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         is_unlike = bucket and (tensor.dtype, tensor.device) != (bucket[0].dtype, bucket[0].device)
         if bucket and (is_unlike or size + tensor.nbytes > _BUCKET_BYTES):
             yield bucket
-            bucket, size = [], 0
+            bucket = []
+            size = 0
         bucket.append(tensor)
         size += tensor.nbytes
     if bucket:

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 class UnsplitParameters:
     def __init__(self, placement: Placement) -> None:
-        self._placement, self._strategy = placement, placement.strategy
+        self._placement = placement
+        self._strategy = placement.strategy
         self._group = placement.mesh.get_group("model")
         self._partial: set[int] = set()
         self._unchecked = {
@@ -45,7 +46,8 @@ class UnsplitParameters:
         if not all(map(math.isfinite, sums)):  # the step will be skipped
             return
         # Kernels that add in any order leave the ranks' gradients slightly different.
-        tolerance, noise = 1e-4 if self._strategy.plan.precision == "fp32" else 2e-2, 1e-12 * max(sums[::2])
+        tolerance = 1e-4 if self._strategy.plan.precision == "fp32" else 2e-2
+        noise = 1e-12 * max(sums[::2])
         for index, size, deviation in zip(due, sums[::2], sums[1::2], strict=True):
             if deviation > max(tolerance**2 * size, noise):
                 self._require_vector(index)

@@ -39,7 +39,8 @@ class GradientLog:
     def take(self) -> set[int]:
         """Return the parameters that any pass has reached since the last call."""
         self.end_pass()
-        reached, self._in_earlier_passes = self._in_earlier_passes, set()
+        reached = self._in_earlier_passes
+        self._in_earlier_passes = set()
         return reached
 
 

@@ -15,7 +15,8 @@ import distcore
 from distcore_torch.dtensors import Region
 from distcore_torch.huggingface.internals import NeedsWholeModel, Piece
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 #: A file's pages count as the process's memory until it is closed, so it is opened anew for each block of this size.
 _BLOCK_ELEMENTS = 4 << 20
 SHARD_BYTES = 5 * 10**9
@@ -45,7 +46,8 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118  # it is not a mapping
-                        self._paths[key], self.shapes[key] = path, file.get_slice(key).get_shape()
+                        self._paths[key] = path
+                        self.shapes[key] = file.get_slice(key).get_shape()
                         type_names.append(file.get_slice(key).get_dtype())
             except (OSError, SafetensorError) as error:
                 raise distcore.DistcoreError(f"cannot read {path}: {error}; copy or download it again") from error
@@ -73,7 +75,8 @@ class Checkpoint:
 def _split(region: Sequence[slice], axis: int, rows: int) -> list[Region]:
     if not region:
         return [()]
-    starts, end = range(region[axis].start, region[axis].stop, rows), region[axis].stop
+    starts = range(region[axis].start, region[axis].stop, rows)
+    end = region[axis].stop
     return [(*region[:axis], slice(start, min(start + rows, end)), *region[axis + 1 :]) for start in starts]
 
 
@@ -101,7 +104,8 @@ def write(folder: Path, outline: Mapping[str, torch.Tensor], tensors: Iterable[t
         if shards[-1] and sum(each.nbytes for each in shards[-1].values()) + tensor.nbytes > SHARD_BYTES:
             shards.append({})
         shards[-1][key] = tensor
-    values, weight_map = iter(tensors), {}
+    values = iter(tensors)
+    weight_map = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else _SINGLE
         _write_shard(folder / name, shard, values)
@@ -115,7 +119,8 @@ def _write_shard(path: Path, outline: Mapping[str, torch.Tensor], values: Iterat
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, tensor in sorted(outline.items(), key=lambda item: -item[1].itemsize):  # which keeps each one aligned
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         entries[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)

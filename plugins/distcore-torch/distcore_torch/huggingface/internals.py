@@ -76,12 +76,14 @@ def find_pieces(
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    prefix, entries = model.base_model_prefix, dict(state)
+    prefix = model.base_model_prefix
+    entries = dict(state)
     keys: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in sorted(shapes, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, entries)
         if name not in state and key in state:
-            name, pattern = key, None
+            name = key
+            pattern = None
         if name in state:
             keys[name][pattern].append(key)
     pieces = {}
@@ -104,7 +106,9 @@ def _join(
     is_stacked = kinds[0] == "MergeModulelist" and operations[0].dim == 0
     if kinds[is_stacked:] != ["Concatenate"] and (kinds[is_stacked:] or len(lists) > 1):
         raise NeedsWholeModel(f"{name} is converted by {' and '.join(kinds)}")
-    pieces, offset, axis = [], 0, operations[-1].dim
+    pieces = []
+    offset = 0
+    axis = operations[-1].dim
     for keys in lists if is_stacked else [[key] for each in lists for key in each]:
         for number, key in enumerate(keys):
             region = [slice(number, number + 1)] * is_stacked + [slice(0, size) for size in shapes[key]]

@@ -74,7 +74,8 @@ def _read_config(name: str, keywords: Mapping[str, Any]) -> tuple[PreTrainedConf
     given = keywords.get("config")
     rest = {key: value for key, value in keywords.items() if key not in ("config", "dtype", "torch_dtype")}
     if isinstance(given, PreTrainedConfig):
-        config, unused = copy.deepcopy(given), rest
+        config = copy.deepcopy(given)
+        unused = rest
     else:
         config, unused = transformers.AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **rest)
     config.name_or_path = name

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _IGNORED = -100
-_FEWEST_CHUNKS, _EFFICIENT_TOKENS = 4, 128
+_FEWEST_CHUNKS = 4
+_EFFICIENT_TOKENS = 128
 
 
 def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,7 +50,8 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[torch.Te
         total, output = _ChunkedHead(transformer, targets).run(model, inputs)
     else:
         output = model(**inputs)
-        logits, size = output.logits.flatten(0, 1), _chunk_size(targets.numel(), 0)
+        logits = output.logits.flatten(0, 1)
+        size = _chunk_size(targets.numel(), 0)
         chunks = zip(logits.split(size), _aligned(targets, output.logits).split(size), strict=True)
         total = torch.stack(
             [checkpoint(_summed_loss, transformer, *each, use_reentrant=False) for each in chunks]
@@ -68,7 +70,8 @@ def _targets(batch: Mapping[str, Any]) -> torch.Tensor:
     if shifted is not None:
         return shifted
     if (labels := batch.get("labels")) is None:
-        labels, mask = batch["input_ids"], batch.get("attention_mask")
+        labels = batch["input_ids"]
+        mask = batch.get("attention_mask")
         if mask is not None:  # padding is not predicted, and on the left it predicts nothing
             labels = labels.masked_fill((mask == 0) | (mask.roll(1, -1) == 0), _IGNORED)
     return functional.pad(labels[:, 1:], (0, 1), value=_IGNORED).long()
@@ -111,7 +114,8 @@ class _ChunkedHead:
     """One call of the model, during which the loss is computed from the decoder's output."""
 
     def __init__(self, transformer: PreTrainedModel, targets: torch.Tensor) -> None:
-        self._transformer, self._targets = transformer, targets
+        self._transformer = transformer
+        self._targets = targets
         self._decoded: tuple[nn.Module, Any] | None = None
         self._total: torch.Tensor | None = None
 
@@ -124,7 +128,8 @@ class _ChunkedHead:
             hooks.enter_context(head.register_forward_hook(self._after_head, prepend=True))
             hooks.enter_context(head.register_forward_hook(lambda *call: call[-1].clone()))  # FSDP2 warns of a view
             output = model(**{**inputs, "logits_to_keep": 1})
-        (total, self._total), self._decoded = (self._total, None), None
+        (total, self._total) = (self._total, None)
+        self._decoded = None
         if total is None:
             raise distcore.DistcoreError(
                 f"causal_lm_loss did not see {type(transformer).__name__} call its decoder and then its head; "
@@ -140,14 +145,17 @@ class _ChunkedHead:
         if self._decoded is None:
             return
         decoder, output = self._decoded
-        states, parameters = output[0], list(head.parameters())
+        states = output[0]
+        parameters = list(head.parameters())
         wanted = [each.requires_grad and torch.is_grad_enabled() for each in (states, *parameters)]
         copies = [each.detach().requires_grad_(wants) for each, wants in zip(parameters, wanted[1:], strict=True)]
         sums = {each: torch.zeros_like(each, dtype=_at_least_fp32(each)) for each in copies if each.requires_grad}
         names = {module: name for name, module in self._transformer.named_modules() if module in (decoder, head)}
         stand_ins: dict[str, Callable[..., object]] = {names[head]: partial(_project, copies)}
         stand_ins[names[decoder]] = partial(_decoded, type(output))
-        rows, losses, of_rows = states.detach().flatten(0, 1), [], []
+        rows = states.detach().flatten(0, 1)
+        losses = []
+        of_rows = []
         size = _chunk_size(*rows.shape)
         with replaced(self._transformer, stand_ins):
             for chunk, targets in zip(rows.split(size), _aligned(self._targets, states).split(size), strict=True):

@@ -76,7 +76,8 @@ class ModelStage(nn.Module):
         self.held = nn.ModuleList(map(transformer.get_submodule, own))
         self._models = model, transformer  # in a tuple, since they are no submodules of the stage
         indices = [index for index, name in enumerate(layers) if name in own]
-        self._first, self._next = layers[indices[0]], layers[indices[-1] + 1 :][:1]
+        self._first = layers[indices[0]]
+        self._next = layers[indices[-1] + 1 :][:1]
         earlier = [*before, *layers[: indices[0]]] if indices[0] else []
         self._earlier = [name for name in earlier if _has_parameters(transformer.get_submodule(name))]
         #: Whether the model is being called as this stage.
@@ -110,7 +111,8 @@ class ModelStage(nn.Module):
         }
         calls[self._first] = partial(self._enter, transformer.get_submodule(self._first), received)
         calls.update(dict.fromkeys(self._next, _leave))
-        self.is_running, self._has_entered = True, False
+        self.is_running = True
+        self._has_entered = False
         try:
             with replaced(transformer, calls):
                 return calling_model()
@@ -123,7 +125,8 @@ class ModelStage(nn.Module):
         """Return a tensor like the output of an earlier stage's module. Its values must not be used."""
         if first.is_floating_point():
             return first
-        weight, is_training = next(module.parameters()), torch.is_grad_enabled()
+        weight = next(module.parameters())
+        is_training = torch.is_grad_enabled()
         width = getattr(module, "embedding_dim", None) or self._models[1].config.get_text_config().hidden_size
         dtype = next((each.dtype for each in self.parameters() if each.ndim > 1), weight.dtype)
         unknown = torch.full((), torch.nan, dtype=dtype, device=first.device, requires_grad=is_training)

@@ -62,7 +62,8 @@ def _refuse(transformer: PreTrainedModel, problem: str) -> NoReturn:
 
 
 def _styles_by_module(transformer: PreTrainedModel) -> dict[str, str]:
-    plan, styles = getattr(transformer, "tp_plan", None) or {}, {}
+    plan = getattr(transformer, "tp_plan", None) or {}
+    styles = {}
     for name, part in (*transformer.named_modules(), *transformer.named_parameters()):
         if style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)):
             if not isinstance(part, nn.Module) or style not in (*_STYLES, _SUMMED):

@@ -96,7 +96,8 @@ class Stage(nn.Module):
     def __init__(self, layers: Sequence[Callable[..., object]], is_first: bool = False) -> None:
         super().__init__()
         self.held = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
-        self._layers, self._is_first = tuple(layers), is_first
+        self._layers = tuple(layers)
+        self._is_first = is_first
         first_layer = layers[0]
         while isinstance(first_layer, nn.Sequential) and len(first_layer):
             first_layer = first_layer[0]
@@ -130,7 +131,8 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
 
     for cls in wanted:
         if key and not any(matches(module, cls) for module in model.modules()):
-            name, present = getattr(cls, "__name__", str(cls)), {type(module).__name__ for module in model.modules()}
+            name = getattr(cls, "__name__", str(cls))
+            present = {type(module).__name__ for module in model.modules()}
             refuse(key, f"the model has no module of the class {name}", distcore.did_you_mean(name, present))
     found = [module for module in model.modules() if module is not model and any(matches(module, c) for c in wanted)]
     return found[::-1]
@@ -138,7 +140,8 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
 
 def balance(sizes: Sequence[int], count: int) -> list[int]:
     """Return the indices at which to cut ``sizes`` into ``count`` parts that are nearly equal, and not empty."""
-    totals, edges = [0, *itertools.accumulate(sizes)], [0]
+    totals = [0, *itertools.accumulate(sizes)]
+    edges = [0]
     for stage in range(1, count):
         places = range(edges[-1] + 1, len(sizes) - (count - stage) + 1)
         edges.append(min((abs(totals[place] * count - totals[-1] * stage), -place, place) for place in places)[2])

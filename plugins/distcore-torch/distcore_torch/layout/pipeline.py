@@ -35,13 +35,19 @@ class Pipeline:
     """
 
     def __init__(self, engine: Engine, placement: Placement) -> None:
-        self._engine, self._placement, self._strategy, self._stage = engine, placement, engine.strategy, placement.root
+        self._engine = engine
+        self._placement = placement
+        self._strategy = engine.strategy
+        self._stage = placement.root
         self._group = placement.mesh.get_group("pipeline")
-        self._is_first, self._is_last = placement.stage == 0, placement.stage == self._group.size() - 1
+        self._is_first = placement.stage == 0
+        self._is_last = placement.stage == self._group.size() - 1
         self._schedules: dict[tuple[bool, int, float], Schedule] = {}
         self._queue: list[_Work] = []
-        self._is_probing, self._after_probe = False, ExitStack()
-        self._layers, self._stage.forward = self._stage.forward, self._forward
+        self._is_probing = False
+        self._after_probe = ExitStack()
+        self._layers = self._stage.forward
+        self._stage.forward = self._forward
 
     def forget_schedules(self) -> None:
         """A schedule also fixes which activations get a gradient, which depends on what is frozen."""
@@ -81,7 +87,8 @@ class Pipeline:
 
     def _add_fillers(self, work: list[_Work], table: list[list[float]], filler: MicroBatch) -> None:
         """Pad ``work`` and ``table``. A data rank repeats its first inputs, or another rank's if it has none."""
-        engine, count = self._engine, max(map(len, table))
+        engine = self._engine
+        count = max(map(len, table))
         lender = next(rank for rank, row in enumerate(table) if row)
         inputs = work[0][1] if work else ()
         if not all(table):
@@ -94,17 +101,20 @@ class Pipeline:
             row += [(row or table[lender])[0]] * (count - len(row))
 
     def _run_schedule(self, work: list[_Work], shape: float, is_training: bool) -> None:
-        key, earlier_gradients = (is_training, len(work), shape), []
+        key = (is_training, len(work), shape)
+        earlier_gradients = []
         schedule = self._schedules.pop(key, None)
         if self._placement.is_fsdp and not self._strategy.all_reduce(float(schedule is not None), "min"):
             schedule = None  # a new schedule runs one more pass, which every data rank must then run
         if schedule is None:
-            schedule, self._is_probing = self._make_schedule(len(work)), True
+            schedule = self._make_schedule(len(work))
+            self._is_probing = True
             for parameter in self._stage.parameters():  # the probe clears sharded gradients
                 earlier_gradients += [] if parameter.grad is None else [(parameter, parameter.grad)]
                 parameter.grad = None
         self._schedules = dict([*self._schedules.items(), (key, schedule)][-_KEPT_SCHEDULES:])
-        self._queue, placeholder = list(work), torch.zeros(len(work), device=self._strategy.device)
+        self._queue = list(work)
+        placeholder = torch.zeros(len(work), device=self._strategy.device)
         run = schedule.step if is_training else schedule.eval
         run(*[placeholder] * self._is_first, target=placeholder if self._is_last else None, return_outputs=False)
         for parameter, gradient in earlier_gradients:
@@ -121,9 +131,11 @@ class Pipeline:
         self._after_probe.close()
         if self._is_probing:
             # A new schedule first learns its shapes from a pass over uninitialised memory, which must change nothing.
-            self._is_probing, (micro, inputs) = False, self._queue[0]
+            self._is_probing = False
+            (micro, inputs) = self._queue[0]
             self._after_probe.enter_context(preserved_buffers(self._stage.modules()))
-            micro, received = micro.filler(), tuple(each.clone().zero_() for each in received)
+            micro = micro.filler()
+            received = tuple(each.clone().zero_() for each in received)
         else:
             micro, inputs = self._queue.pop(0)
         with engine.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):

@@ -36,12 +36,16 @@ class Placement:
     """A parameter is identified by its index in ``parameters``, which is the same on every rank."""
 
     def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts) -> None:
-        plan, parallel, device = strategy.plan, strategy.plan.parallel, strategy.device
+        plan = strategy.plan
+        parallel = strategy.plan.parallel
+        device = strategy.device
         self.strategy = strategy
         if isinstance(plan.options, TorchOptions):
-            self.options, self.mesh = plan.options, strategy.native
+            self.options = plan.options
+            self.mesh = strategy.native
         else:  # another backend runs this Engine, and has a `native` of its own
-            self.options, self.mesh = plan.sections.get("torch") or TorchOptions(), Mesh.shared(device.type, plan)
+            self.options = plan.sections.get("torch") or TorchOptions()
+            self.mesh = Mesh.shared(device.type, plan)
         self.is_fsdp = parallel.zero_stage > 1
         #: Whether any rank lacks a part of the model.
         self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
@@ -62,7 +66,8 @@ class Placement:
             _move(module, device)
         for module in self.model.modules() if isinstance(self.root, model_stages.ModelStage) else ():
             _move_buffers(module, device)  # such a stage also runs the code around its layers
-        self.names, self.parameters = list(by_name), list(by_name.values())
+        self.names = list(by_name)
+        self.parameters = list(by_name.values())
         self.name_of = dict(zip(self.parameters, self.names, strict=True))
         #: The parameters of this rank's stage.
         self.held = [index for index, name in enumerate(self.names) if name in holdings[self.stage]]
@@ -97,7 +102,9 @@ class Placement:
         return model, values
 
     def _split(self, parts: Parts, held: set[str]) -> None:
-        strategy, plan, options = self.strategy, self.strategy.plan, self.options
+        strategy = self.strategy
+        plan = self.strategy.plan
+        options = self.options
         units = options.units if parts.units is None and options.units else parts.units
         parts = dataclasses.replace(parts, units=units, recompute=parts.recompute or options.recompute)
         if options.compile and isinstance(self.root, Stage) and not parts.find_units(self.model):
@@ -127,7 +134,8 @@ class Placement:
         return tensor_plan.derive(self.model, transformer, ranks)
 
     def _find_ties(self, holdings: Sequence[set[str]]) -> list[tuple[dist.ProcessGroup, list[int]]]:
-        shared, ties = defaultdict(list), []
+        shared = defaultdict(list)
+        ties = []
         for index, name in enumerate(self.names):
             if self.stage_counts[index] > 1:
                 shared[tuple(stage for stage, names in enumerate(holdings) if name in names)].append(index)
@@ -146,7 +154,8 @@ class Placement:
 
     def state(self) -> tuple[State, State]:
         """Return the model's state, and this stage's part of it. Buffers are copied from data rank 0, as under DDP."""
-        whole, modules = self.model.state_dict(keep_vars=True), dict(self.model.named_modules(remove_duplicate=False))
+        whole = self.model.state_dict(keep_vars=True)
+        modules = dict(self.model.named_modules(remove_duplicate=False))
         own = {
             name: value
             for name, value in whole.items()
@@ -168,7 +177,8 @@ class Placement:
 
     def gather_state(self) -> State:
         """Return the whole state on the main rank's CPU, and an empty one on the other ranks."""
-        strategy, (whole, own) = self.strategy, self.state()
+        strategy = self.strategy
+        (whole, own) = self.state()
         is_collector = strategy.data_rank == 0 and self.mesh.get_local_rank("model") == 0
         gathered: dict[int, torch.Tensor | None] = {}
         for value in own.values():

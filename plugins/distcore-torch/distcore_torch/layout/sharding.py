@@ -62,7 +62,8 @@ def split_tensors(
         hint = 'pass, for example, tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}'
         refuse("tensor_plan", f"parallel.model_parallel is {mesh.size()}, but no layer is split", hint)
     named = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
-    modules, own_modules = dict(model.named_modules()), set(model.modules())
+    modules = dict(model.named_modules())
+    own_modules = set(model.modules())
     for pattern, style in plan.items():
         if not isinstance(style, ParallelStyle) and str(style) not in named:
             refuse("tensor_plan", f"{pattern} has the style {style!r}", "use colwise, rowwise or a ParallelStyle")
@@ -84,7 +85,8 @@ def split_tensors(
 
 
 def _matches(name: str, pattern: str) -> bool:
-    parts, wanted = name.split("."), internals.without_wrapper_names(pattern).split(".")
+    parts = name.split(".")
+    wanted = internals.without_wrapper_names(pattern).split(".")
     return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
@@ -111,7 +113,8 @@ def shard(
         settings["mp_policy"] = MixedPrecisionPolicy(
             param_dtype=precision.HALF_TYPES[plan.precision], reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-    inside, reshards = set(root.modules()), plan.parallel.zero_stage == 3
+    inside = set(root.modules())
+    reshards = plan.parallel.zero_stage == 3
     ties = [{module for module, _ in places} & inside for places in slots.places.values() if len(places) > 1]
     for unit in units:
         own = set(unit.modules())

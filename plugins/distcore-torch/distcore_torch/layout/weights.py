@@ -46,7 +46,8 @@ def build_on_meta_device(
     strategy: ProcessGroupStrategy, factory: Callable[[], nn.Module], defers_reads: bool = True
 ) -> tuple[nn.Module, Values]:
     """Return the factory's model with its parameters on the meta device, and their values."""
-    before, reads = randomness.capture(strategy.device), DeferredReads(is_split=True)
+    before = randomness.capture(strategy.device)
+    reads = DeferredReads(is_split=True)
     if defers_reads:
         factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
@@ -150,7 +151,8 @@ def _read_share(
     share = stored.read(region_of(parameter))
     if not is_dtensor(parameter):
         return share.to(device)
-    mesh, placements = parameter.device_mesh, parameter.placements
+    mesh = parameter.device_mesh
+    placements = parameter.placements
     sharded = type(parameter).from_local(share, mesh, placements, shape=parameter.shape, stride=parameter.stride())
     return sharded.to(shard_device)
 

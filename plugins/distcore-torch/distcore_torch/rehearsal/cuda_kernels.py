@@ -30,7 +30,8 @@ def install() -> None:
         packet, _, overload = name.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         library.impl(name, _in_fp32(operator, name in _RESULT_IN_FP32), "AutocastCPU")
-    plain_attention, plain_dropout = functional.scaled_dot_product_attention, functional.dropout
+    plain_attention = functional.scaled_dot_product_attention
+    plain_dropout = functional.dropout
 
     def attention(query: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
         return (plain_attention if is_dtensor(query) else _attention)(query, *arguments, **keywords)
@@ -74,7 +75,9 @@ def _attention(
     """CUDA fuses attention, also with dropout; but with grouped queries only in half precision."""
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
     if torch.is_autocast_enabled("cpu"):
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query = query.to(dtype)
+        key = key.to(dtype)
+        value = value.to(dtype)
     with internals.outside_autocast():
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.empty_like(attn_mask, dtype=dtype)

@@ -39,7 +39,8 @@ class FakeDevice(internals.TorchDispatchMode):
     @contextmanager
     def allocating(self, part: str | None) -> Iterator[None]:
         """Count every new tensor under ``part``. With None, only the results of tensors on the device count."""
-        outer, self._part = self._part, part
+        outer = self._part
+        self._part = part
         try:
             yield
         finally:
@@ -109,7 +110,8 @@ class FakeDevice(internals.TorchDispatchMode):
             raise distcore.ConfigError(distcore.Finding.error("needs-real-values", "", message, hint)) from None
 
     def _count(self, func: internals.Operator, inputs: Sequence[torch.Tensor], result: object) -> None:
-        ledger, sources = self.ledger, list(storages(inputs))
+        ledger = self.ledger
+        sources = list(storages(inputs))
         if self._part is None and not any(storage in ledger for storage in sources):
             return
         for storage in storages(_tensors((result,))):
@@ -138,7 +140,8 @@ def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 def _makes_large_floats(func: internals.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     shape = next((each for each in args if isinstance(each, list | tuple)), None)
-    dtype, device = kwargs.get("dtype") or torch.get_default_dtype(), kwargs.get("device")
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    device = kwargs.get("device")
     if shape is None or not dtype.is_floating_point or "randint" in func.__name__ or (device and device.type != "cpu"):
         return False
     limit = _UNINITIALISED_FAKE_FROM_BYTES if func.__name__.startswith("empty") else _FAKE_FROM_BYTES

@@ -66,7 +66,8 @@ def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) ->
     It makes its buckets as it starts, which it does inside ``counting()``.
     """
     cls = torch.nn.parallel.DistributedDataParallel
-    initialise, register = cls.__init__, cls.register_comm_hook
+    initialise = cls.__init__
+    register = cls.register_comm_hook
 
     def keep(state: None, bucket: Any) -> torch.futures.Future[torch.Tensor]:
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
@@ -79,7 +80,8 @@ def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) ->
         register(ddp, None, keep)
 
     keep.__annotations__.clear()  # DDP checks them, and cannot read them as text
-    cls.__init__, cls.register_comm_hook = initialise_and_register, lambda *_, **__: None
+    cls.__init__ = initialise_and_register
+    cls.register_comm_hook = lambda *_, **__: None
 
 
 def on_first_use_of_cuda(callback: Callable[[], None]) -> None:
@@ -124,10 +126,13 @@ class _Chunks:
     """Only the chunks that are asked for. FSDP2 makes one for every rank, and uses two."""
 
     def __init__(self, tensor: torch.Tensor, count: int, dim: int) -> None:
-        self._tensor, self._size, self._dim = tensor, -(-tensor.size(dim) // count), dim
+        self._tensor = tensor
+        self._size = -(-tensor.size(dim) // count)
+        self._dim = dim
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        start, whole = index * self._size, self._tensor.size(self._dim)
+        start = index * self._size
+        whole = self._tensor.size(self._dim)
         if start >= whole:
             return self._tensor.new_empty(0)
         return self._tensor.narrow(self._dim, start, min(self._size, whole - start))
@@ -171,4 +176,5 @@ class NeighbouringStages:
                 return self._received.pop(0)
             return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
 
-        module.PipelineStage._send_meta, module.PipelineStage._recv_meta = send, receive
+        module.PipelineStage._send_meta = send
+        module.PipelineStage._recv_meta = receive

@@ -59,10 +59,13 @@ class Ledger:
 
     def parts_at_peak(self) -> dict[str, int]:
         parts = dict.fromkeys(PARTS, 0)
-        at_peak, total, peak = dict(parts), 0, 0
+        at_peak = dict(parts)
+        total = 0
+        peak = 0
         for allocation, change in list(self._changes):
             parts[allocation.part] += change
             total += change
             if total > peak:
-                at_peak, peak = dict(parts), total
+                at_peak = dict(parts)
+                peak = total
         return at_peak

@@ -89,7 +89,8 @@ class _RehearsedEngine(TorchEngine):
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         """Run two passes at most, since every later pass allocates the same as the second."""
-        count, self.has_run = self.strategy.plan.parallel.micro_batch_num, True
+        count = self.strategy.plan.parallel.micro_batch_num
+        self.has_run = True
         with self.fake_device.allocating("activations"):
             super().run_micro_batches(micro_batches[: 2 * count], is_training)
 
@@ -132,9 +133,11 @@ def rehearse(
     backend: type[EngineStrategy], run_script: Callable[[], None], previous: distcore.Rehearsal | None
 ) -> distcore.Rehearsal:
     """Rehearse this rank. It patches torch permanently, so it needs a process of its own."""
-    device, environment = FakeDevice(), distcore.get_environment()
+    device = FakeDevice()
+    environment = distcore.get_environment()
     engines: list[_RehearsedEngine] = []
-    _RehearsedEngine.fake_device, _RehearsedEngine.instances = device, engines
+    _RehearsedEngine.fake_device = device
+    _RehearsedEngine.instances = engines
     neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
     internals.join_fake_group(environment.global_rank or 0, environment.world_size)
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))

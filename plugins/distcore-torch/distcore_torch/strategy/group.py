@@ -76,7 +76,8 @@ class ProcessGroupStrategy(distcore.Strategy):
         return torch.device(kind, index)
 
     def variables(self) -> Mapping[str, str]:
-        environment, variables = self.environment, dict(super().variables())
+        environment = self.environment
+        variables = dict(super().variables())
         if (
             environment.world_size > 1
             and environment.main_address
@@ -98,7 +99,8 @@ class ProcessGroupStrategy(distcore.Strategy):
         from distcore_torch.strategy.internals import FlightRecorder
         from distcore_torch.strategy.store import wait_for_all_ranks
 
-        environment, device = self.environment, self.device
+        environment = self.environment
+        device = self.device
         if environment.world_size > 1:
             atexit.unregister(_let_gloo_finish)
             atexit.register(_let_gloo_finish)
@@ -138,7 +140,9 @@ class ProcessGroupStrategy(distcore.Strategy):
         if self._owns_group and dist.is_initialized() and not (has_failed and dist.get_world_size() > 1):
             dist.destroy_process_group()
             shared_groups.clear()
-        self._owns_group, self._cpu_group, self._flight_recorder = False, None, None
+        self._owns_group = False
+        self._cpu_group = None
+        self._flight_recorder = None
 
     def pending_collective(self) -> str | None:
         recorder = self._flight_recorder
@@ -153,12 +157,14 @@ class ProcessGroupStrategy(distcore.Strategy):
         """
         from torch.utils.data import DistributedSampler
 
-        ranks, rank = self.plan.layout.size("data"), self.data_rank or 0
+        ranks = self.plan.layout.size("data")
+        rank = self.data_rank or 0
         sampler: DistributedSampler[int] = DistributedSampler(
             cast("Dataset[object]", dataset), ranks, rank, shuffle=shuffle, seed=seed, drop_last=drop_last
         )
         if not (pad or drop_last):
-            sampler.total_size, sampler.num_samples = len(dataset), len(range(rank, len(dataset), ranks))
+            sampler.total_size = len(dataset)
+            sampler.num_samples = len(range(rank, len(dataset), ranks))
         return sampler
 
     def _group(self) -> ProcessGroup | None:

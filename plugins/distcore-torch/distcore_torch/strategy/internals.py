@@ -43,7 +43,8 @@ class FlightRecorder:
     def pending_collective(self) -> str | None:
         counted = _pending_by_counters()
         if counted != self._counted:
-            self._counted, self._counted_since = counted, time.monotonic()
+            self._counted = counted
+            self._counted_since = time.monotonic()
         if counted and time.monotonic() - self._counted_since > _SECONDS_BEFORE_READING_ENTRIES:
             return _pending_by_entries()
         return counted
@@ -52,7 +53,8 @@ class FlightRecorder:
 def _pending_by_counters() -> str | None:
     for dump in _RECORDERS:
         for group, status in json.loads(dump(includeCollectives=False)).get("pg_status", {}).items():
-            begun, finished = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
+            begun = int(status["last_enqueued_collective"])
+            finished = int(status["last_completed_collective"])
             if begun > finished:
                 return f"collective {begun} of group {group}"
     return None

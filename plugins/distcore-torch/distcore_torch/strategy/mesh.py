@@ -21,7 +21,8 @@ class Mesh(DeviceMesh):
     """
 
     def __init__(self, device_type: str, plan: distcore.Plan) -> None:
-        layout, experts = plan.layout, plan.parallel.expert_parallel
+        layout = plan.layout
+        experts = plan.parallel.expert_parallel
         timeout = None if plan.collective_timeout is None else timedelta(seconds=plan.collective_timeout)
         ranks = torch.arange(plan.world_size, device="cpu")
         super().__init__(device_type, ranks.view(layout.shape), mesh_dim_names=layout.axes)
@@ -33,7 +34,8 @@ class Mesh(DeviceMesh):
             data_group, _ = dist.new_subgroups_by_enumeration(layout.groups("data"), timeout=timeout)
         self._derived = {"data": DeviceMesh.from_group(data_group, device_type, mesh_dim_names=("data",))}
         if experts > 1:
-            grid, names = ranks.view(layout.size("pipeline"), -1, experts), ("pipeline", "expert_data", "expert")
+            grid = ranks.view(layout.size("pipeline"), -1, experts)
+            names = ("pipeline", "expert_data", "expert")
             self._derived |= dict.fromkeys(names[1:], DeviceMesh(device_type, grid, mesh_dim_names=names))
         if timeout is not None:  # a DeviceMesh's groups have torch's default timeout, not the default group's
             for mesh in (self, *self._derived.values()):

@@ -18,7 +18,9 @@ _setup_count = itertools.count()
 
 def wait_for_all_ranks(environment: distcore.ClusterEnvironment, seconds: float) -> dist.Store:
     """Return a store once every rank has reached it. torch's own wait lasts half an hour and names no missing rank."""
-    host, port, rank = environment.main_address, environment.main_port, environment.global_rank
+    host = environment.main_address
+    port = environment.main_port
+    rank = environment.global_rank
     if not host or not port:
         raise distcore.LaunchError(f"{environment.name} does not say where rank 0 is; set MASTER_ADDR and MASTER_PORT")
     is_server = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"

@@ -10,7 +10,8 @@ from torch import nn
 
 import distcore
 
-USUAL, OTHER = [0, 1, 2], [0, 2, 2, 1, 3]
+USUAL = [0, 1, 2]
+OTHER = [0, 2, 2, 1, 3]
 #: What rank 1 calls where rank 0 calls USUAL.
 DIFFERENCES = {"skips": [0, 2], "stops early": [0, 1], "calls one more": [0, 1, 2, 3], "calls another": [3, 1, 2]}
 
@@ -22,7 +23,8 @@ class Routed(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.units = nn.ModuleList(nn.Sequential(nn.Linear(4, n), nn.Tanh(), nn.Linear(n, 4)) for n in (4, 6, 8, 10))
-        self.head, self.route = nn.Linear(4, 4), USUAL
+        self.head = nn.Linear(4, 4)
+        self.route = USUAL
 
     def forward(self, x):
         for index in self.route:
@@ -32,12 +34,14 @@ class Routed(nn.Module):
 
 def train(stage, steps, evaluations=0):
     """Each step is a pair of routes, one for each rank. One plain process skips the steps whose routes differ."""
-    expected, messages = Routed(), []
+    expected = Routed()
+    messages = []
     config = {"parallel": {"zero_stage": stage}, "batch": {"global_size": 8, "micro_size": 2}}
     with distcore.get_strategy("torch", config) as strategy:
         engine = strategy.engine(Routed, sgd, energy, units=nn.Sequential)
         for number, routes in enumerate(steps):
-            engine.model.route, expected.route = routes[strategy.data_rank], routes[0]
+            engine.model.route = routes[strategy.data_rank]
+            expected.route = routes[0]
             batch = share(strategy, rows(number))
             action = partial(engine.evaluate, [batch]) if number < evaluations else partial(engine.step, batch)
             messages += filter(None, [toy.refusal(action)])

@@ -11,7 +11,8 @@ careful_engine = TorchStrategy.engine
 
 
 def careless_engine(strategy, *arguments, **keywords):
-    plan, careless = strategy.plan, object.__new__(TorchStrategy)
+    plan = strategy.plan
+    careless = object.__new__(TorchStrategy)
     config = plan.config.replace(gradient_clipping=None, precision="fp32")
     batch = plan.batch.replace(accumulation=1, micro_size=None)
     vars(careless).update(vars(strategy), plan=dataclasses.replace(plan, config=config, batch=batch))

@@ -8,7 +8,8 @@ import transformers
 
 import distcore
 
-config, length = transformers.AutoConfig.for_model(**json.loads(sys.argv[1]), use_cache=False), int(sys.argv[2])
+config = transformers.AutoConfig.for_model(**json.loads(sys.argv[1]), use_cache=False)
+length = int(sys.argv[2])
 with distcore.get_strategy() as strategy:
     engine = strategy.engine(
         lambda: transformers.AutoModelForCausalLM.from_config(config).train(),

@@ -18,7 +18,8 @@ import version_1 as job
 import distcore
 from distcore.testing import weight_difference
 
-ROOT, RELEASED = Path(sys.argv[2]), Path(__file__).parents[1] / "released"
+ROOT = Path(sys.argv[2])
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 def strategy_for(zero_stage=3, **config):
@@ -37,7 +38,8 @@ def difference_from_plain(engine):
         job.loss_fn(model, job.global_batch(step)).backward()
         optimizer.step()
         scheduler.step()
-    state, initial = engine.full_state(), job.make_model(0).state_dict()
+    state = engine.full_state()
+    initial = job.make_model(0).state_dict()
     return engine.strategy.broadcast(state and weight_difference(state, model.state_dict(), initial))
 
 
@@ -107,7 +109,8 @@ def regrouped():
 
 def every_file_damaged():
     with strategy_for() as strategy:
-        path, refusals = ROOT / "damaged", {}
+        path = ROOT / "damaged"
+        refusals = {}
         engine = save_steps(strategy, path, 1)
         for file in sorted(file for file in path.glob("*/**/*") if file.is_file()):
             on_main(strategy, partial(flip_a_bit, file))
@@ -120,7 +123,8 @@ def falling_back():
     with strategy_for() as strategy:
         path = ROOT / "kept"
         save_steps(strategy, path, 5, keep=3)
-        kept, engine = saved_steps(path), new_engine(strategy)
+        kept = saved_steps(path)
+        engine = new_engine(strategy)
         on_main(strategy, lambda: flip_a_bit(next(path.glob("save-5-*/state/__1_*"))))
         warning = with_warnings(lambda: engine.load(path))
         resumed_at = engine.steps
@@ -133,7 +137,8 @@ def falling_back():
 
 def without_the_index():
     with strategy_for() as strategy:
-        path, old = ROOT / "no index", ROOT / "no index, version 1"
+        path = ROOT / "no index"
+        old = ROOT / "no index, version 1"
         save_steps(strategy, path, 2, keep=2)
         on_main(strategy, lambda: shutil.copytree(RELEASED / "fsdp", old))
         on_main(strategy, lambda: [os.remove(folder / "checkpoint.json") for folder in (path, old)])
@@ -157,14 +162,16 @@ def beside_the_users_folders():
 
 def in_the_background(zero_stage):
     """The writing is held back until training has changed the weights again."""
-    path, has_trained_on = ROOT / f"background-{zero_stage}", threading.Event()
+    path = ROOT / f"background-{zero_stage}"
+    has_trained_on = threading.Event()
 
     def hold_back(event, arguments):
         if event == "open" and str(path) in str(arguments[0]) and ".distcp" in str(arguments[0]):
             assert has_trained_on.wait(120)
 
     with strategy_for(zero_stage) as strategy:
-        engine, extra = new_engine(strategy, seed=0), [1]
+        engine = new_engine(strategy, seed=0)
+        extra = [1]
         job.train(engine, 2)
         sys.addaudithook(hold_back)
         engine.save(path, extra, wait=False)
@@ -182,7 +189,8 @@ def in_the_background(zero_stage):
 
 def failing_in_the_background():
     """The kernel refuses rank 1's state file, and leaving the strategy raises that on both ranks."""
-    path, limits = ROOT / "failing", resource.getrlimit(resource.RLIMIT_FSIZE)
+    path = ROOT / "failing"
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 
     def limit_files(event, arguments):

@@ -14,7 +14,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 import distcore
 from distcore.testing import weight_difference
 
-ROOT, PHASE, SIZE, GLOBAL_SIZE = Path(sys.argv[2]), sys.argv[3], 37, 12
+ROOT = Path(sys.argv[2])
+PHASE = sys.argv[3]
+SIZE = 37
+GLOBAL_SIZE = 12
 
 
 def sample(number):
@@ -23,7 +26,8 @@ def sample(number):
 
 class Samples:
     def __init__(self, size=SIZE):
-        self.size, self.loaded = size, []
+        self.size = size
+        self.loaded = []
 
     def __len__(self):
         return self.size
@@ -37,7 +41,9 @@ class Stream(IterableDataset):
     """Each worker has its own part, and the stream starts again once it has run out."""
 
     def __init__(self, numbers):
-        self.numbers, self.done, self.loaded = numbers, 0, []
+        self.numbers = numbers
+        self.done = 0
+        self.loaded = []
 
     def __iter__(self):
         worker = get_worker_info()
@@ -108,7 +114,8 @@ def interrupted(name, make_dataset, stop, zero_stage=3, **options):
         if PHASE == "first":
             engine = new_engine(strategy)
             engine.save(ROOT / name, train(engine, engine.batches(make_dataset(strategy), epochs=2, **options), stop))
-        engine, dataset = new_engine(strategy), make_dataset(strategy)
+        engine = new_engine(strategy)
+        dataset = make_dataset(strategy)
         seen = engine.load(ROOT / name)
         seen += train(engine, engine.batches(dataset, epochs=2, **options))
         loaded = [number for share in strategy.all_gather(dataset.loaded) for number in share]
@@ -128,7 +135,9 @@ def uninterrupted():
 def an_epoch_a_call():
     """With a look at other data, and an evaluation of the same data, in the middle of each epoch."""
     with strategy_for() as strategy:
-        engine, seen, counts = new_engine(strategy), [], []
+        engine = new_engine(strategy)
+        seen = []
+        counts = []
         for stop in (6, None):
             engine = new_engine(strategy)
             engine.load(ROOT / "calls", missing_ok=True)
@@ -160,7 +169,8 @@ def rows_of_two_views():
 def streams_side_by_side():
     """Two streams are read together, and a third one is read whole after each step. The job resumes after step 1."""
     with strategy_for(0) as strategy:
-        seen, first = [], 100 * strategy.data_rank
+        seen = []
+        first = 100 * strategy.data_rank
         for stop in (1, None):
             engine = new_engine(strategy)
             engine.load(ROOT / "side by side", missing_ok=True)
@@ -178,20 +188,26 @@ def streams_side_by_side():
 
 def rolled_back():
     with strategy_for() as strategy:
-        engine, seen, has_gone_back = new_engine(strategy), [], False
+        engine = new_engine(strategy)
+        seen = []
+        has_gone_back = False
         for batch in engine.batches(Samples(), epochs=2):
             seen += train(engine, [batch])
             if engine.steps == 2:
                 engine.save(ROOT / "rollback", list(seen))
             if engine.steps == 5 and not has_gone_back:
-                seen, has_gone_back = engine.load(ROOT / "rollback"), True
+                seen = engine.load(ROOT / "rollback")
+                has_gone_back = True
         return summary(engine, seen)
 
 
 def by_hand(zero_stage):
     """A second Engine is fed by the first one's batches, and runs its passes itself."""
     with strategy_for(zero_stage) as strategy:
-        first, second, third, seen = new_engine(strategy), new_engine(strategy), new_engine(strategy), []
+        first = new_engine(strategy)
+        second = new_engine(strategy)
+        third = new_engine(strategy)
+        seen = []
         for size in (SIZE, 15):
             for rows, numbers in first.batches(Samples(size)):
                 seen += train(third, [(rows, numbers)])

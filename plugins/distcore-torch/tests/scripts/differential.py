@@ -20,7 +20,8 @@ import distcore
 from distcore.training.losses import Losses
 from distcore_torch.checkpoint import state
 
-TENSOR, PIPELINE = {"model_parallel": 2}, {"pipeline_stage": 2}
+TENSOR = {"model_parallel": 2}
+PIPELINE = {"pipeline_stage": 2}
 STAGES = [{"zero_stage": stage} for stage in range(4)]
 LAYOUTS = {
     1: [STAGES[0], STAGES[3]],

@@ -21,7 +21,8 @@ def train(parallel, factory=False, foreach=False, recompute=False, saves=False, 
     expected, expected_log = toy.plain(batches)
     sums = torch.tensor([[each.item() for each in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
     with toy.strategy_for(parallel, **config) as strategy:
-        layout, rank = strategy.plan.layout, strategy.environment.global_rank
+        layout = strategy.plan.layout
+        rank = strategy.environment.global_rank
         build = partial(toy.seeded, seed=rank)  # only rank 0 draws the reference's weights
         optimizer = partial(toy.make_optimizer, foreach=foreach)
         model = build if factory else build()

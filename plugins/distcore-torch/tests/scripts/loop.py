@@ -14,7 +14,9 @@ from torch import nn
 from torch.nn import functional
 
 Pair = namedtuple("Pair", "x y")
-FSDP, TENSOR, PIPELINE = {"zero_stage": 3}, {"model_parallel": 2}, {"pipeline_stage": 2}
+FSDP = {"zero_stage": 3}
+TENSOR = {"model_parallel": 2}
+PIPELINE = {"pipeline_stage": 2}
 
 
 def sgd(model):
@@ -48,7 +50,8 @@ def against(engine, expected):
 def own_loop(parallel):
     expected, log = toy.plain(map(toy.global_batch, range(3)))
     with toy.strategy_for(parallel) as strategy:
-        engine, losses = strategy.prepare(toy.seeded(), toy.make_optimizer, **toy.KEYWORDS), []
+        engine = strategy.prepare(toy.seeded(), toy.make_optimizer, **toy.KEYWORDS)
+        losses = []
         for step in range(3):
             batch = toy.share(strategy, toy.global_batch(step))
             for rows in (slice(0, 3), slice(3, None)):
@@ -61,10 +64,12 @@ def own_loop(parallel):
 
 def means(parallel):
     """Means of unequal shares of a nested batch, with no clipping, in a Sequential."""
-    (x, y), expected = data(7), mlp()
+    (x, y) = data(7)
+    expected = mlp()
     descend(expected, mse(expected, x, y))
     with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
-        own, seen = slice(strategy.data_rank, None, strategy.plan.parallel.data_parallel), []
+        own = slice(strategy.data_rank, None, strategy.plan.parallel.data_parallel)
+        seen = []
 
         def loss_fn(model, pair, notes):
             seen.append(len(pair.x) == len(notes["names"]) and notes["constant"] == 3)
@@ -79,7 +84,9 @@ def means(parallel):
 
 def tried_before(parallel):
     """A module, and a factory's, that comes with the gradients and the graph of a trial pass."""
-    (x, y), expected, distances = data(), mlp(), []
+    (x, y) = data()
+    expected = mlp()
+    distances = []
     descend(expected, mse(expected, x, y))
 
     def tried():
@@ -107,7 +114,8 @@ def precision(name, parallel, **options):
         return total * (1e6 if name == "fp16" and not norms else 1), weight
 
     with toy.strategy_for(parallel, precision=name, torch=options) as strategy:
-        engine, norms = strategy.prepare(toy.seeded(), toy.make_optimizer, loss_fn, **toy.KEYWORDS), []
+        engine = strategy.prepare(toy.seeded(), toy.make_optimizer, loss_fn, **toy.KEYWORDS)
+        norms = []
         engine.model.blocks[2].up.register_forward_pre_hook(lambda module, _: types.add(f"in {module.weight.dtype}"))
         for _ in range(3 if name == "fp16" else 2):
             engine.step(toy.share(strategy, toy.global_batch(0)))
@@ -155,7 +163,8 @@ def dropout_in_a_tensor_group():
 
 
 def batch_norm_in_a_pipeline():
-    (x, y), expected = data(), mlp(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    (x, y) = data()
+    expected = mlp(nn.Linear(4, 4), nn.BatchNorm1d(4))
     model = copy.deepcopy(expected)
     descend(expected, sum(mse(expected, *part) for part in zip(x.chunk(2), y.chunk(2), strict=True)) / 2)
     with toy.strategy_for(PIPELINE, gradient_clipping=None, batch={}) as strategy:
@@ -166,7 +175,8 @@ def batch_norm_in_a_pipeline():
 
 def awkward_stages():
     """A frozen first stage, given by names; then a second stage that begins with an operation in place."""
-    (x, y), expected = data(), mlp(nn.ReLU(inplace=True))
+    (x, y) = data()
+    expected = mlp(nn.ReLU(inplace=True))
     expected[0].requires_grad_(False)
     distances = []
     for _ in range(2):
@@ -195,7 +205,10 @@ def split_vocabulary():
 class Uneven(nn.Module):
     def __init__(self):
         super().__init__()
-        self.used, self.late, self.unused, self.gain = mlp()[0], mlp()[2], mlp()[0], nn.Parameter(torch.tensor(2.0))
+        self.used = mlp()[0]
+        self.late = mlp()[2]
+        self.unused = mlp()[0]
+        self.gain = nn.Parameter(torch.tensor(2.0))
         self.late.requires_grad_(False)
         self.used.weight.data = self.used.weight.data.t().contiguous().t()
 
@@ -205,7 +218,8 @@ class Uneven(nn.Module):
 
 def odd_parameters(parallel):
     """One is a scalar, one is never used, one is not contiguous, and one is thawed after the first step."""
-    (x, y), expected = data(), Uneven()
+    (x, y) = data()
+    expected = Uneven()
     with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
         engine = strategy.prepare(Uneven(), sgd, mse)
         for _ in range(2):

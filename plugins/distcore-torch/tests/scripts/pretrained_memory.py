@@ -27,7 +27,8 @@ def resident():
 def with_growth(action):
     """The action's result, and the most that it added. Some kernels keep no high-water mark, so a thread watches."""
     gc.collect()
-    sizes, is_done = [resident()], threading.Event()
+    sizes = [resident()]
+    is_done = threading.Event()
 
     def watch():
         while not is_done.wait(0.002):

@@ -45,7 +45,8 @@ MODELS = {
 
 @functools.cache
 def saved(name):
-    folder, (kind, changes) = FOLDER / name, MODELS[name]
+    folder = FOLDER / name
+    (kind, changes) = MODELS[name]
     if OUTER.is_main:
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(
@@ -59,7 +60,8 @@ def saved(name):
 
 def global_batch(number):
     """Rows of uneven lengths, padded on either side. The last batch has one row, which leaves some ranks none."""
-    rows, generator = (1 if number == 2 else 8), torch.Generator().manual_seed(number)
+    rows = 1 if number == 2 else 8
+    generator = torch.Generator().manual_seed(number)
     length = 9 + number % 2
     tokens = torch.randint(3, 62, (rows, length), generator=generator)
     mask = (torch.arange(length) < torch.randint(5, length + 1, (rows, 1), generator=generator)).long()
@@ -99,7 +101,9 @@ def load(folder):
 @functools.cache
 def plain(name, change):
     model = changed(load(saved(name)), change).float().train()
-    initial, optimizer, losses = {key: each.clone() for key, each in model.state_dict().items()}, sgd(model), []
+    initial = {key: each.clone() for key, each in model.state_dict().items()}
+    optimizer = sgd(model)
+    losses = []
     for number in range(3):
         loss = model(**global_batch(number)).loss
         loss.backward()
@@ -138,8 +142,12 @@ def strategy_for(config):
 
 
 def tune(label, model, config, change=None, keywords=(), compiler="inductor"):
-    folder, output, job = saved(model), FOLDER / "tuned" / label, strategy_for(json.dumps(config))
-    make_model, counts, loaded = pretrained(folder, **dict(keywords)), [], None
+    folder = saved(model)
+    output = FOLDER / "tuned" / label
+    job = strategy_for(json.dumps(config))
+    make_model = pretrained(folder, **dict(keywords))
+    counts = []
+    loaded = None
     count_reads(counts)
     if is_compiled := "compile" in config.get("torch", ()):
         start_compiling_afresh()
@@ -178,7 +186,9 @@ def tune(label, model, config, change=None, keywords=(), compiler="inductor"):
     }
 
 
-BACKEND, READ, files.SHARD_BYTES = sys.argv[3], files.Checkpoint.read, 40_000
+BACKEND = sys.argv[3]
+READ = files.Checkpoint.read
+files.SHARD_BYTES = 40_000
 transformers.logging.disable_progress_bar()
 results = {}
 with distcore.get_strategy(BACKEND, {}) as OUTER, ExitStack() as STRATEGIES:

@@ -24,7 +24,9 @@ from distcore.testing import weight_difference
 
 def counted_samples(layout):
     """The last batch has one sample, so a rank is empty; and at first a rank has nothing to evaluate."""
-    seen, x, expected = [], rows(0, 9), mlp()
+    seen = []
+    x = rows(0, 9)
+    expected = mlp()
 
     def loss_fn(model, x, numbers):
         loss = energy(model, x) + 0.1 * model[2].bias.sum()
@@ -32,9 +34,11 @@ def counted_samples(layout):
         return loss
 
     with strategy_in(layout, batch={"global_size": 8, "micro_size": 2}) as strategy:
-        engine, dataset = strategy.engine(mlp, sgd, loss_fn), TensorDataset(x, torch.arange(9))
+        engine = strategy.engine(mlp, sgd, loss_fn)
+        dataset = TensorDataset(x, torch.arange(9))
         engine.evaluate([dataset[:]] * (strategy.data_rank == strategy.plan.layout.size("data") - 1))
-        evaluated, seen[:] = sorted(itertools.chain(*strategy.all_gather(seen))), []
+        evaluated = sorted(itertools.chain(*strategy.all_gather(seen)))
+        seen[:] = []
         for batch in engine.batches(dataset, shuffle=False):
             engine.step(*batch)
         trained = sorted(itertools.chain(*strategy.all_gather(seen)))
@@ -50,7 +54,8 @@ def with_batch_norm():
 
 def batch_norm(layout, recompute=False):
     """Rank 0 has one micro-batch, and rank 1 has three."""
-    x, expected = rows(dist.get_rank(), 1 + 2 * dist.get_rank()), with_batch_norm()
+    x = rows(dist.get_rank(), 1 + 2 * dist.get_rank())
+    expected = with_batch_norm()
     expected(rows(0, 1))
     with strategy_in(layout, batch={"global_size": 8, "micro_size": 1}) as strategy:
         engine = strategy.engine(with_batch_norm, sgd, energy, units=nn.Sequential, recompute=recompute)
@@ -81,14 +86,16 @@ def gan(layout):
     def critic_loss(critic, real, fake):
         return is_real(critic(real), 1.0) + is_real(critic(fake), 0.0)
 
-    plain_generator, plain_critic = mlp(0), mlp(1, outputs=1)
+    plain_generator = mlp(0)
+    plain_critic = mlp(1, outputs=1)
     with strategy_in(layout, batch={"global_size": 8, "micro_size": 2}) as strategy:
         critic = strategy.engine(mlp(1, outputs=1), sgd, critic_loss, tensor_plan=PLAN)
         generator = strategy.engine(
             mlp(0), sgd, lambda model, z: is_real(critic.model(model(z)), 1.0), tensor_plan=PLAN
         )
         for step, count in enumerate([8, 8, 3]):
-            real, noise = rows(step, count) + 3, rows(10 + step, count)
+            real = rows(step, count) + 3
+            noise = rows(10 + step, count)
             with torch.no_grad():
                 fake = generator.model(share(strategy, noise))
             critic.step(share(strategy, real), fake)
@@ -104,7 +111,9 @@ def teacher_and_average(layout):
             for kept, new in zip(average.parameters(), model.parameters(), strict=True):
                 kept.lerp_(new, 0.3)
 
-    plain_student, plain_average, plain_teacher = mlp(), mlp(), mlp(1)
+    plain_student = mlp()
+    plain_average = mlp()
+    plain_teacher = mlp(1)
     with strategy_in(layout) as strategy:
         teacher, average = (strategy.engine(partial(mlp, seed), tensor_plan=PLAN) for seed in (1, 0))
         student = strategy.engine(mlp, sgd, lambda model, x, y: functional.mse_loss(model(x), y), tensor_plan=PLAN)
@@ -127,7 +136,9 @@ def teacher_and_average(layout):
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.gate, self.down = nn.Linear(4, 8), nn.Linear(4, 1), nn.Linear(8, 4)
+        self.up = nn.Linear(4, 8)
+        self.gate = nn.Linear(4, 1)
+        self.down = nn.Linear(8, 4)
 
     def forward(self, x):
         return self.down(self.up(x) * self.gate(x))
@@ -137,14 +148,16 @@ def unsplit_matrix():
     """Return the message, and how far the refused step has moved the weights."""
     with strategy_in("tensor") as strategy:
         engine = strategy.engine(Gated, sgd, energy, tensor_plan={"up": "colwise", "down": "rowwise"})
-        before, message = engine.full_state(), toy.refusal(lambda: engine.step(rows(0)))
+        before = engine.full_state()
+        message = toy.refusal(lambda: engine.step(rows(0)))
         after = engine.full_state()
         return [message, weight_difference(after, before) if strategy.is_main else 0]
 
 
 def after_a_failed_step(layout):
     """A script that catches an error in its second micro-batch, as after running out of memory, and goes on."""
-    calls, expected = [], mlp()
+    calls = []
+    expected = mlp()
 
     def fail_once(*_):
         calls.append(None)
@@ -186,7 +199,8 @@ def gathered_in_bf16():
         return model
 
     with strategy_in("fsdp", precision="bf16") as strategy:
-        engine, seen = strategy.engine(make, sgd, energy, units=nn.Linear), {}
+        engine = strategy.engine(make, sgd, energy, units=nn.Linear)
+        seen = {}
         engine.model[0].register_forward_pre_hook(lambda _, inputs: seen.update(input=str(inputs[0].dtype)))
         engine.model[3].register_forward_pre_hook(lambda module, _: seen.update(weight=str(module.weight.dtype)))
         engine.step(rows(dist.get_rank()))
@@ -194,7 +208,8 @@ def gathered_in_bf16():
         engine.step(rows(dist.get_rank()))
         with torch.no_grad():
             engine.model(rows(0))
-        state, norms = engine.full_state(), strategy.all_gather(engine.model[2].weight.tolist())
+        state = engine.full_state()
+        norms = strategy.all_gather(engine.model[2].weight.tolist())
         unmoved = [name for name, value in state.items() if torch.equal(value, make().state_dict()[name])]
         return {
             **seen,
@@ -211,7 +226,8 @@ def compiled(layout):
         return lambda *inputs: runs.append(1) or graph(*inputs)
 
     expected, _ = toy.plain([toy.global_batch(0), toy.global_batch(1)])
-    options, folder = {"compile": True, "recompute": layout == "fsdp"}, Path(sys.argv[1], f"compiled-{layout}")
+    options = {"compile": True, "recompute": layout == "fsdp"}
+    folder = Path(sys.argv[1], f"compiled-{layout}")
     torch.compiler.reset()
     with toy.strategy_for(LAYOUTS[layout], torch=options) as strategy, mock.patch.object(toy.Block, "forward", block):
         with mock.patch("torch.compile", partial(torch.compile, backend=counting)):

@@ -46,7 +46,8 @@ class ReleasedEngine(distcore_torch.Engine):
 
 
 def released_backend():
-    expected, folder = mlp(), Path(sys.argv[1], "released")
+    expected = mlp()
+    folder = Path(sys.argv[1], "released")
     with strategy_in("ddp", batch={"global_size": 8, "micro_size": 2}) as strategy:
         strategy.engine_class = lambda: ReleasedEngine
         for step, count in enumerate([8, 3]):

@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 import toy
 
-ROOT, STOP, END = Path(sys.argv[2]), 2, 4
+ROOT = Path(sys.argv[2])
+STOP = 2
+END = 4
 
 
 def prepared(strategy, seed=0, model=toy.seeded, optimizer=toy.make_optimizer):
@@ -54,7 +56,8 @@ def draws():
 
 def own_state():
     with toy.strategy_for(precision="fp16") as strategy:
-        engine, rank = prepared(strategy), dist.get_rank()
+        engine = prepared(strategy)
+        rank = dist.get_rank()
         train(engine, 4)
         torch.manual_seed(rank)
         engine.save(ROOT / "own", extra={"rank": rank})
@@ -62,7 +65,8 @@ def own_state():
         train(engine, 6)
     with toy.strategy_for({"zero_stage": 1}, precision="fp16") as strategy:
         again = prepared(strategy, seed=1)
-        extra, after = again.load(ROOT / "own"), draws()
+        extra = again.load(ROOT / "own")
+        after = draws()
         train(again, 6)
         return {"extra": extra, "draws": [before, after], "norms": [engine.grad_norm, again.grad_norm]}
 
@@ -96,7 +100,8 @@ def refusals():
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
 
     with toy.strategy_for({"zero_stage": 3}) as strategy:
-        engine, rank = prepared(strategy), dist.get_rank()
+        engine = prepared(strategy)
+        rank = dist.get_rank()
         unsaveable = threading.Lock() if rank == 1 else None
         return {
             "on rank 1: TypeError: cannot pickle": toy.refusal(lambda: engine.save(ROOT / "fsdp", extra=unsaveable)),
@@ -117,7 +122,8 @@ def refusals():
 def die_while_saving(folder, wait):
     """Each attempt resumes, trains a step, and is killed at a later one of the save's writes."""
     with toy.strategy_for({"zero_stage": 3}) as strategy:
-        engine, attempt = prepared(strategy), strategy.environment.restart_count
+        engine = prepared(strategy)
+        attempt = strategy.environment.restart_count
         extra = engine.load(ROOT / folder, missing_ok=True)
         assert engine.steps == (extra["position"][0] if extra else 0)
         if not extra:

@@ -8,7 +8,8 @@ KEYWORDS = {"tensor_plan": {"0": "colwise", "2": "rowwise"}}
 
 
 def check_layout(engine):
-    parallel, first = engine.strategy.plan.parallel, engine.model[0].weight
+    parallel = engine.strategy.plan.parallel
+    first = engine.model[0].weight
     if engine.strategy.plan.world_size > 1 and (parallel.zero_stage > 1 or parallel.model_parallel > 1):
         assert first.to_local().numel() * 2 == first.numel()
     if parallel.zero_stage == 1 and engine.strategy.plan.world_size > 1:

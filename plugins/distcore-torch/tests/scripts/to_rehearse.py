@@ -7,7 +7,9 @@ from torch import nn
 
 import distcore
 
-WIDTH, DEPTH, LENGTH = 4096, 4, 512
+WIDTH = 4096
+DEPTH = 4
+LENGTH = 512
 MISTAKE = sys.argv[1] if sys.argv[1:] else None
 losses = []
 
@@ -15,7 +17,8 @@ losses = []
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        self.up = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+        self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
 
     def forward(self, x):
         if MISTAKE == "branch" and x.mean().item() > 0:  # line: branch

@@ -12,13 +12,18 @@ from torch.nn import functional
 import distcore
 from distcore.testing import weight_difference
 
-VOCABULARY, WIDTH, ROWS, CLIP = 22, 8, 16, 0.5
+VOCABULARY = 22
+WIDTH = 8
+ROWS = 16
+CLIP = 0.5
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 12), nn.Linear(12, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 12)
+        self.down = nn.Linear(12, WIDTH)
         self.calls = 0
 
     def forward(self, x):
@@ -64,13 +69,15 @@ def make_optimizer(model, **options):
 
 
 def loss_fn(model, batch):
-    logits, labels = model(batch["tokens"]), batch["labels"]
+    logits = model(batch["tokens"])
+    labels = batch["labels"]
     return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), (labels >= 0).sum()
 
 
 def global_batch(step, rows=ROWS):
     """Its sequences have different numbers of tokens, and its padded length changes from step to step."""
-    generator, length = torch.Generator().manual_seed(step), 5 + step // 2
+    generator = torch.Generator().manual_seed(step)
+    length = 5 + step // 2
     tokens, labels = torch.randint(VOCABULARY, (2, rows, length), generator=generator)
     counts = torch.randint(1, length + 1, (rows, 1), generator=generator)
     return {"tokens": tokens, "labels": labels.masked_fill(torch.arange(length) >= counts, -100)}
@@ -87,7 +94,8 @@ def seeded(seed=0):
 
 def plain(batches):
     """One process, no distcore. Gives the model, and each step's loss and gradient norm."""
-    model, log = seeded(), []
+    model = seeded()
+    log = []
     optimizer, scheduler = make_optimizer(model)
     for batch in batches:
         loss = functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten())

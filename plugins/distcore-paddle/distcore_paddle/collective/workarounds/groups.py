@@ -85,11 +85,10 @@ def send_store_requests_at_once(port: int) -> None:
 
 def wait_for_slow_ranks() -> None:
     """Wait at the store, for PADDLE_PG_TIMEOUT. Paddle's gloo gives up after 30 seconds, whatever that is set to."""
-    store, seconds = (
-        paddle.base.core.create_or_get_global_tcp_store(),
-        paddle.distributed.ParallelEnv().pg_timeout / 1000,
-    )
-    wanted, started = next(_barrier_numbers) * paddle.distributed.get_world_size(), time.monotonic()
+    store = paddle.base.core.create_or_get_global_tcp_store()
+    seconds = paddle.distributed.ParallelEnv().pg_timeout / 1000
+    wanted = next(_barrier_numbers) * paddle.distributed.get_world_size()
+    started = time.monotonic()
     arrivals = store.add(_ARRIVALS, 1)
     while arrivals < wanted:
         if (waited := time.monotonic() - started) > seconds:

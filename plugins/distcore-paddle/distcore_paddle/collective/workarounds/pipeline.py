@@ -65,7 +65,8 @@ def run(
     scaler: paddle.amp.GradScaler | None,
 ) -> None:
     """Run a micro-batch for each of ``sizes``. The first stage calls ``inputs_of``, and the last ``loss_of``."""
-    model, count = pipeline._layers, len(sizes)
+    model = pipeline._layers
+    count = len(sizes)
     is_interleaved = type(pipeline) is not PipelineParallel
     has_dynamic_shapes = hasattr(pipeline, "_dynamic_shape") and not is_interleaved
     if (len(set(sizes)) > 1 and not has_dynamic_shapes) or (is_interleaved and count != pipeline.accumulate_steps):

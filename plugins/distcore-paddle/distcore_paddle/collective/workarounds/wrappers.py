@@ -33,7 +33,9 @@ def shards_of(optimizer: Optimizer) -> dict[int, list[Tensor]] | None:
 
 def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
     """Given another rank's state, fleet's sharded optimizer silently discards it and starts afresh."""
-    shards, get_state, set_state = shards_of(optimizer) or {}, optimizer.state_dict, optimizer.set_state_dict
+    shards = shards_of(optimizer) or {}
+    get_state = optimizer.state_dict
+    set_state = optimizer.set_state_dict
 
     def has_state(state: Mapping[str, object], parameters: Iterable[Tensor]) -> bool:
         prefixes = tuple(f"{parameter.name}_" for parameter in parameters)
@@ -56,7 +58,8 @@ def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
             )
         set_state(state_dict)
 
-    optimizer.state_dict, optimizer.set_state_dict = state_dict, set_state_dict
+    optimizer.state_dict = state_dict
+    optimizer.set_state_dict = set_state_dict
 
 
 def guard_stage_state(model: Any) -> None:

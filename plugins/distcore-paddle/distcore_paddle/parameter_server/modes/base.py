@@ -47,7 +47,9 @@ class Mode:
     """Every process makes a Mode, and that splits the program. Only workers then call ``start``."""
 
     def __init__(self, context: Context) -> None:
-        self.context, self.model, self.executor = context, context.model, context.executor
+        self.context = context
+        self.model = context.model
+        self.executor = context.executor
         self.is_running = False
         parameter_names = {parameter.name for parameter in self.model.program.all_parameters()}
         self.program = self._minimize()
@@ -107,7 +109,8 @@ class Mode:
 
     def _local_tensors(self) -> dict[str, Any]:
         """The tensors that this process holds: its parameters, and the optimizer's state."""
-        scope, kind = paddle.static.global_scope(), paddle.base.core.VarDesc.VarType.DENSE_TENSOR
+        scope = paddle.static.global_scope()
+        kind = paddle.base.core.VarDesc.VarType.DENSE_TENSOR
         made = {
             name for op in self._startup.global_block().ops if op.type != "fake_init" for name in op.output_arg_names
         }

@@ -16,7 +16,8 @@ from distcore_paddle.parameter_server.modes.base import AsyncMode
 class GeoMode(AsyncMode):
     """Each trainer optimizes a copy of the model, and a thread of Paddle's exchanges the changes."""
 
-    _QUIET_SECONDS, _MOST_POLLS = 0.3, 30
+    _QUIET_SECONDS = 0.3
+    _MOST_POLLS = 30
 
     def _minimize(self) -> Program:
         """In this mode Paddle gives the tables that only servers hold a learning rate of 0."""

@@ -40,12 +40,12 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
     from paddle.distributed.passes import ps_trainer_pass as passes
 
     programs: dict[str, Any] = {}
-    for_trainer, for_worker = passes.SplitTrainerOpsPass, passes.SplitHeterWorkerOpsPass
-    make_trainer, make_worker = for_trainer._create_trainer_program, for_worker._create_heter_program
-    find_lookups, add_pushes = (
-        passes.DistributedOpsPass._get_pull_sparse_ops,
-        passes.DistributedOpsPass._push_sparse_fuse,
-    )
+    for_trainer = passes.SplitTrainerOpsPass
+    for_worker = passes.SplitHeterWorkerOpsPass
+    make_trainer = for_trainer._create_trainer_program
+    make_worker = for_worker._create_heter_program
+    find_lookups = passes.DistributedOpsPass._get_pull_sparse_ops
+    add_pushes = passes.DistributedOpsPass._push_sparse_fuse
     pair_stages = passes.union_forward_gradient_op
 
     def keep_trainer(self: Any, section: Any, whole: Any, *rest: Any) -> None:
@@ -62,14 +62,16 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
     def push_and_remove_sums(self: Any, program: Any, pushes: Any, *rest: Any) -> None:
         add_pushes(self, program, pushes, *rest)
         # The sum of a shared table's gradients is left behind, and the split would ask the next stage for its terms.
-        block, gradients = program.global_block(), [[f"{table}@GRAD"] for table in pushes]
+        block = program.global_block()
+        gradients = [[f"{table}@GRAD"] for table in pushes]
         for index in reversed(range(len(block.ops))):
             if block.ops[index].type == "sum" and block.ops[index].output_arg_names in gradients:
                 block._remove_op(index)
 
     def pair_by_role(stages: list[list[Any]]) -> Any:
         """Paddle tells the last stage's passes apart by the operators' names, but scale and sum serve in both."""
-        paired, last = pair_stages(stages), stages[len(stages) // 2]
+        paired = pair_stages(stages)
+        last = stages[len(stages) // 2]
         paired[-1] = {
             "forward": [op for op in last if not op._is_backward_op()],
             "backward": [op for op in last if op._is_backward_op()],

@@ -34,7 +34,9 @@ class _Table:
     """One embedding on the servers, and a program that pushes any rows' gradients to it."""
 
     def __init__(self, push: Operator, lookups: list[Operator]) -> None:
-        self.name, self.width, self._padding = lookups[0].input("W")[0], push.attr("size"), push.attr("padding_idx")
+        self.name = lookups[0].input("W")[0]
+        self.width = push.attr("size")
+        self._padding = push.attr("padding_idx")
         self.gradients = list(zip(push.input("Ids"), push.output("Outputs"), strict=True))
         self.values = [pair for op in lookups for pair in zip(op.input("Ids"), op.output("Outputs"), strict=True)]
         self.program = paddle.static.Program()
@@ -63,7 +65,8 @@ class SyncMode(AsyncMode):
     def _minimize(self) -> Program:
         if findings := list(self._refusals()):
             raise distcore.ConfigError(findings)
-        optimizer, tables = self.context.optimizer, self.context.tables
+        optimizer = self.context.optimizer
+        tables = self.context.tables
         self._initial_values: dict[str, Array] = {}
         #: The tables that are given plain SGD. Paddle would give them Adam, and first values that no seed fixes.
         self._sgd_tables = [
@@ -93,7 +96,8 @@ class SyncMode(AsyncMode):
 
     def _draw_initial_values(self) -> dict[str, Array]:
         """The values that the model's own initializers produce in one process of plain Paddle."""
-        startup, scope = self.model.startup.clone(), paddle.static.Scope()
+        startup = self.model.startup.clone()
+        scope = paddle.static.Scope()
         for op in startup.global_block().ops:
             if self.model.tables.get(name := op.output_arg_names[0]):
                 make_dense(startup.global_block().var(name))
@@ -121,8 +125,10 @@ class SyncMode(AsyncMode):
     def _make_communicator(self) -> None:
         from paddle.distributed.communicator import Communicator
 
-        runtime, environment = self.client.runtime, self.context.environment
-        trainer, builder = runtime.context["trainer"], runtime.ps_desc_builder
+        runtime = self.client.runtime
+        environment = self.context.environment
+        trainer = runtime.context["trainer"]
+        builder = runtime.ps_desc_builder
         arguments = {
             "need_global_step": "0",
             "trainer_id": environment.global_rank,
@@ -190,14 +196,16 @@ class SyncMode(AsyncMode):
         return {name: ids[~rows.any(axis=1)] for name, (ids, rows) in found.items()}
 
     def _step(self, batch: Batch, size: int, total: int) -> None:
-        rank, trainers = self.context.environment.global_rank, self.context.environment.world_size
+        rank = self.context.environment.global_rank
+        trainers = self.context.environment.world_size
         if batch:
             names = [self.model.loss.name, *self._dense]
             names += [name for table in self._tables for pair in table.gradients for name in pair]
             fetched = self._fetch(self._compute, batch, names)
             sparse = [table.rows(table.gradients, fetched) for table in self._tables]
         else:
-            fetched, sparse = {name: np.zeros(shape, "float32") for name, shape in self._dense.items()}, []
+            fetched = {name: np.zeros(shape, "float32") for name, shape in self._dense.items()}
+            sparse = []
         # The exchange is also the barrier that keeps a quick trainer's push from a slow trainer's pull.
         everyone = self.context.all_gather([(ids, rows * (size / total)) for ids, rows in sparse])
         for table, shares in zip(self._tables, zip(*filter(None, everyone), strict=True), strict=True):
