@@ -25,6 +25,18 @@ class ConfigError(DistcoreError, ValueError):
         self.findings: list[Finding] = [findings] if isinstance(findings, Finding) else list(findings)
         super().__init__("\n".join(map(str, errors_in(self.findings) or self.findings)))
 
+    @classmethod
+    def of(cls, key: str, message: str, hint: str, *, code: str = "invalid-value") -> ConfigError:
+        """An error with one finding.
+
+        Args:
+            key: The config key or the argument that is wrong.
+            message: What is wrong with it.
+            hint: The fix.
+            code: The kind of finding.
+        """
+        return cls(Finding.error(code, key, message, hint))
+
     def __reduce__(self) -> tuple[type[ConfigError], tuple[list[Finding]]]:
         return type(self), (self.findings,)
 
