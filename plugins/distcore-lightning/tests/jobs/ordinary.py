@@ -9,6 +9,7 @@ import drawn
 import interrupted
 import pytorch_lightning as pl
 import scripts
+import stored
 import torch
 import toy
 import train
@@ -235,7 +236,7 @@ def timeouts(**config):
 
 
 def all_cases():
-    result = {"launched": train.run, **interrupted.all_cases(), **drawn.all_cases()}
+    result = {"launched": train.run, **interrupted.all_cases(), **stored.all_cases(), **drawn.all_cases()}
     for preset in cases.FAMILIES:
         for name in HABITS:
             result[f"trainer {name} {preset}"] = partial(under_trainer, preset, getattr(scripts, name))
