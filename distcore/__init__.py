@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from distcore import _interrupt  # noqa: F401  (first, so that a Ctrl-C during these imports prints no traceback)
-from distcore._moved import add_released_names as _add_released_names
+from distcore._pickled_names import add_pickled_names as _add_pickled_names
 from distcore.api import check, get_environment
 from distcore.cluster.environment import (
     PRIORITY_LAUNCHER,
@@ -138,5 +138,5 @@ __all__ = [
     "submit",
 ]
 
-_add_released_names()
+_add_pickled_names()
 _print_stack_on_request()

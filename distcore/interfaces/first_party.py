@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import json
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distcore.findings import did_you_mean
-
-if TYPE_CHECKING:
-    from distcore.interfaces.hookspecs import Kind, Plugins
+from distcore.interfaces.plugins import Kind, Plugins
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING
 
 import pluggy
 
@@ -73,25 +73,3 @@ def distcore_before_fork() -> list[Finding]:
 @hookspec
 def distcore_after_fork() -> None:
     """In each preloaded rank, once its variables are set: refresh what a framework read when it was imported."""
-
-
-Kind = Literal["strategies", "parallel_configs", "environments", "formats", "targets"]
-
-
-class Plugins(Protocol):
-    """The registry, as the layers below it see it."""
-
-    def classes(self, kind: Kind) -> list[Any]:
-        """Every class of that kind from the plugins that work."""
-
-    def find(self, kind: Kind, name: str) -> Any | None:
-        """The class with that name. Raises PluginError if two plugins provide it, or its plugin is broken."""
-
-    def call(self, hook: str, **arguments: object) -> list[Finding]:
-        """Run a hook that returns findings. An exception in it becomes an error finding."""
-
-    def is_installed(self, plugin: str) -> bool:
-        """Whether that plugin is installed and not disabled, working or not."""
-
-    def failures(self) -> dict[str, str]:
-        """The error of each broken plugin."""

@@ -8,18 +8,15 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
 
 from distcore.errors import PluginError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces import core_plugin, hookspecs
-from distcore.interfaces.entry_points import EntryPoint, entry_points
-from distcore.interfaces.hookspecs import Kind
-
-if TYPE_CHECKING:
-    from importlib import metadata
+from distcore.interfaces.plugins import Kind
 
 VERSION = "0.1.0"
 DISABLE = "DISTCORE_DISABLE_PLUGINS"
@@ -35,6 +32,8 @@ KINDS: dict[Kind, tuple[str, str, str]] = {
 
 @dataclass(eq=False)
 class Plugin:
+    """One installed plugin: what it provides, or the error that disabled it."""
+
     name: str
     distribution: str
     version: str
@@ -46,7 +45,7 @@ class Plugin:
 class Registry:
     """The installed plugins. A hook runs when its classes are first needed, so a plugin may import them there."""
 
-    def __init__(self, points: Iterable[EntryPoint | metadata.EntryPoint]) -> None:
+    def __init__(self, points: Iterable[EntryPoint]) -> None:
         self._manager = pluggy.PluginManager("distcore")
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(core_plugin)
@@ -54,14 +53,17 @@ class Registry:
         for point in points:
             self._load(point)
 
-    def _load(self, point: EntryPoint | metadata.EntryPoint) -> None:
-        text = (point.dist and (point.dist.read_text("METADATA") or point.dist.read_text("PKG-INFO"))) or ""
-        header = text.partition("\n\n")[0]
-        fields = dict(re.findall(r"^(Name|Version): (.*)$", header, re.MULTILINE))
-        plugin = Plugin(point.name, fields.get("Name", point.module), fields.get("Version", "unknown"))
+    def _load(self, point: EntryPoint) -> None:
+        plugin = Plugin(point.name, distribution=point.module, version="unknown")
+        requirements: list[str] = []
+        metadata = point.dist and point.dist.metadata
+        if metadata:
+            plugin.distribution = metadata["Name"]
+            plugin.version = metadata["Version"]
+            requirements = metadata.get_all("Requires-Dist", [])
         self.plugins.append(plugin)
         try:
-            _require_this_core(header)
+            _require_this_core(requirements)
             plugin.module = point.load()
             self._require_known_hooks(plugin.module)
             self._manager.register(plugin.module, f"{plugin.distribution}:{plugin.name}")
@@ -75,7 +77,9 @@ class Registry:
             if options is None:
                 if name.startswith("distcore_") and callable(getattr(module, name)):
                     raise PluginError(f"{name} is not marked; put @distcore.hookimpl above it")
-            elif (hook := options.get("specname") or name) not in known and not options.get("optionalhook"):
+                continue
+            hook = options.get("specname") or name
+            if hook not in known and not options.get("optionalhook"):
                 raise PluginError(f"there is no hook {hook}; {did_you_mean(hook, known)}")
 
     def _disable(self, plugin: Plugin, what: str, error: BaseException) -> None:
@@ -86,11 +90,12 @@ class Registry:
 
     def _call_one(self, plugin: Plugin, hook: str, **arguments: object) -> list[Any]:
         """Call one plugin's hook rather than all of them, so that a failure can name its plugin."""
-        implementations = [
-            each for each in getattr(self._manager.hook, hook).get_hookimpls() if each.plugin is plugin.module
-        ]
-        results = (each.function(*(arguments[name] for name in each.argnames)) for each in implementations)
-        return [item for result in results for item in result or ()]
+        results: list[Any] = []
+        for implementation in getattr(self._manager.hook, hook).get_hookimpls():
+            if implementation.plugin is plugin.module:
+                wanted = [arguments[name] for name in implementation.argnames]
+                results.extend(implementation.function(*wanted) or ())
+        return results
 
     def provided(self, plugin: Plugin, kind: Kind) -> list[Any]:
         if plugin.error is None and kind not in plugin.provides:
@@ -130,7 +135,7 @@ class Registry:
         return findings
 
     def is_installed(self, plugin: str) -> bool:
-        return any(each.name == plugin for each in self.plugins)
+        return any(installed.name == plugin for installed in self.plugins)
 
     def failures(self) -> dict[str, str]:
         return {plugin.name: plugin.error for plugin in self.plugins if plugin.error}
@@ -149,13 +154,13 @@ def _require_subclass(cls: object, kind: Kind) -> type:
     return cls
 
 
-def _require_this_core(header: str) -> None:
+def _require_this_core(requirements: Iterable[str]) -> None:
     """Refuse a plugin that needs a newer core than this one. pip only warns about that."""
 
     def release(version: str) -> list[int]:
         return [*map(int, version.split(".")), 0, 0][:3]
 
-    for bounds in re.findall(r"^Requires-Dist: distcore(?![\w.-])([^;\n]*)$", header, re.MULTILINE):
+    for bounds in re.findall(r"^distcore(?![\w.-])([^;\n]*)$", "\n".join(requirements), re.MULTILINE):
         for lowest in re.findall(r"(?:>=?|==|~=)\s*([0-9]+(?:\.[0-9]+)*)", bounds):
             if release(lowest) > release(VERSION):
                 raise PluginError(f"it needs distcore{bounds.strip()}, and this is {VERSION}; upgrade distcore")

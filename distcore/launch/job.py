@@ -14,7 +14,7 @@ from distcore.cluster.environment import ClusterEnvironment, Node
 from distcore.cluster.network import free_port, port_is_free, route_to
 from distcore.config.job import Config
 from distcore.errors import LaunchError
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 from distcore.interfaces.strategy import Strategy
 from distcore.launch.early_stop import EarlyStop, StoppedBeforeStart
 from distcore.launch.model import Attempt, Command, NodeJob, Script, Settings, new_job_id, signal_name

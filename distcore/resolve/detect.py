@@ -11,7 +11,7 @@ from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_VARIABLES, 
 from distcore.cluster.network import LOOPBACK
 from distcore.errors import DetectionError, DistcoreError, PluginError
 from distcore.interfaces.first_party import not_found_hint
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 from distcore.resolve import unread_ranks
 
 FORCE = "DISTCORE_ENVIRONMENT"

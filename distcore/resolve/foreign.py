@@ -9,7 +9,7 @@ from distcore.errors import ConfigError, DistcoreError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.first_party import first_party, install_hint, missing_plugins
 from distcore.interfaces.format import Format, Translation
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 from distcore.redact import hide_passwords
 
 

@@ -15,7 +15,7 @@ from distcore.config.parallel import ParallelConfig
 from distcore.errors import ConfigError, DistcoreError, PluginError
 from distcore.findings import Finding, errors_in
 from distcore.interfaces.first_party import not_found_hint
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
 from distcore.plan.sizing import find_world, fit_degrees, slow_layouts

@@ -12,8 +12,8 @@ from distcore.config.values import kind_of, shown
 from distcore.errors import ConfigError, PluginError
 from distcore.findings import Finding, did_you_mean
 from distcore.interfaces.first_party import first_party, install_hint
-from distcore.interfaces.hookspecs import Plugins
 from distcore.interfaces.lazy import LazyOptions
+from distcore.interfaces.plugins import Plugins
 from distcore.interfaces.strategy import Strategy
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from distcore.config.mappings import Unquoted, is_null, leaves, merge, nest, pla
 from distcore.config.parallel import ParallelConfig
 from distcore.errors import ConfigError, PluginError
 from distcore.findings import Finding
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 from distcore.resolve.foreign import find_format, translate
 from distcore.resolve.syntax import parse_file, parse_text, parse_value
 from distcore.resolve.syntax.document import Document

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from distcore.config.values import shown
 from distcore.interfaces.first_party import first_party, install_hint
-from distcore.interfaces.hookspecs import Plugins
+from distcore.interfaces.plugins import Plugins
 
 
 def for_missing_plugins(plugins: Plugins, environ: Mapping[str, str]) -> Iterator[str]:

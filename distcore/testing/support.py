@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from distcore.interfaces.hookspecs import Kind
+from distcore.interfaces.plugins import Kind
 from distcore.interfaces.registry import get_registry
 
 

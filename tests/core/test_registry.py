@@ -1,14 +1,8 @@
 import json
-import shutil
-import sys
-import sysconfig
-from importlib import metadata
-from pathlib import Path
 
 import pytest
 
 import distcore
-from distcore.interfaces.entry_points import entry_points
 
 pytestmark = pytest.mark.usefixtures("toy")
 BROKEN = {
@@ -109,27 +103,3 @@ def test_a_plain_pydantic_model_drops_no_key(install):
         ("unknown-key", "lax.quue"),
         ("missing-key", "lax.queue"),
     ]
-
-
-@pytest.mark.parametrize("is_zipped", [False, True], ids=["folders", "zip"])
-def test_entry_points_are_those_that_the_standard_library_finds(monkeypatch, is_zipped):
-    files = {
-        "first/my_plugin-2.0.dist-info": "[other]\na = os\n\n[distcore]\n# b = os\nc=json\nd e = os : path.join [extra]\n",
-        "first/emptied-2.0.dist-info": "",
-        "second/My.Plugin-1.0.dist-info": "[distcore]\nhidden = os\n",
-        "second/emptied-1.0.dist-info": "[distcore]\nremoved = os\n",
-        "second/legacy.egg-info": "[distcore]\r\n  f = os.path\r\n[distcore.more]\r\ng = os\r\n",
-    }
-    for folder, text in files.items():
-        Path(folder).mkdir(parents=True)
-        Path(folder, "entry_points.txt").write_text(text)
-        Path(folder, "METADATA").write_text(f"Name: {Path(folder).stem.partition('-')[0]}\n")
-    second = shutil.make_archive("second", "zip", "second") if is_zipped else str(Path("second").resolve())
-    standard_library = [sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")]
-    monkeypatch.setattr(sys, "path", [str(Path("first").resolve()), "absent", second, *standard_library])
-
-    def described(points):
-        return {point.name: (point.module, point.load()) for point in points}
-
-    assert described(entry_points("distcore")) == described(metadata.entry_points(group="distcore"))
-    assert described(entry_points("distcore")).keys() == {"c", "d e", "f"}

@@ -1,8 +1,6 @@
 """What programs and pickles of a release refer to is still there, wherever it has moved."""
 
 import pickle
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +20,3 @@ def test_a_plan_that_b3b8c6c_pickled_is_whole():
     assert plan.options.recompute is True
     assert parallel == distcore.ParallelConfig(zero_stage=2)
     assert secret.is_reference
-
-
-def test_a_moved_module_can_be_the_first_import():
-    code = "from distcore.strategy import Strategy; import distcore.parallel; distcore.parallel.ParallelConfig()"
-    subprocess.run([sys.executable, "-c", code], check=True)
