@@ -74,15 +74,17 @@ MOVED = {
     "with other settings": ("stage 1", layout(2, "cpu", gradient_clipping=None)),
 }
 #: The checkpoints that scripts/write_version_1.py wrote with the first release, without DeepSpeed's recovery scripts.
-VERSION_1 = {"stage-0": layout(0), "stage-2": layout(2), "stage-3": layout(3), "pipeline": layout(1, pipeline=2)}
+#: scripts/write_version_2.py wrote the same ones with the second release.
+STORED = {"stage-0": layout(0), "stage-2": layout(2), "stage-3": layout(3), "pipeline": layout(1, pipeline=2)}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """DeepSpeed would read this name as a pattern."""
     folder = tmp_path_factory.mktemp("checkpoints") / "run [1]+"
-    with tarfile.open(Path(__file__).with_name("version_1.tar.xz")) as archive:
-        archive.extractall(folder / "version 1")
+    for version in (1, 2):
+        with tarfile.open(Path(__file__).with_name(f"version_{version}.tar.xz")) as archive:
+            archive.extractall(folder / f"version {version}")
     return folder
 
 
@@ -98,8 +100,9 @@ def two(launch, folder):
         cases[f"resume {name}"] = ["resume", keywords | at(name) | {"is_used": True}]
     for name, (saved, keywords) in MOVED.items():
         cases[f"resume {name}"] = ["resume", keywords | at(saved)]
-    for name, keywords in VERSION_1.items():
+    for name, keywords in STORED.items():
         cases[f"version 1, {name}"] = ["resume", keywords | at(f"version 1/{name}")]
+        cases[f"version 2, {name}"] = ["finish_the_epoch", keywords | at(f"version 2/{name}")]
     cases["another model"] = ["refusal", {"action": "resume"} | layout(3, hidden=12) | at("stage 3")]
     for rank, stage in enumerate((2, 3)):
         cases[f"full disk {rank}"] = ["fail_to_write", layout(stage, rank=rank) | at(f"full {rank}")]
@@ -118,8 +121,9 @@ def two(launch, folder):
 def four(launch, folder, two):
     cases = {name: ["train", keywords] for name, keywords in ON_FOUR.items()}
     cases |= {f"resume {name}": ["resume", ON_TWO[name] | {"path": str(folder / name)}] for name in SAVED}
-    for name, keywords in VERSION_1.items():
+    for name, keywords in STORED.items():
         cases[f"version 1, {name}"] = ["resume", keywords | {"path": str(folder / "version 1" / name)}]
+        cases[f"version 2, {name}"] = ["finish_the_epoch", keywords | {"path": str(folder / "version 2" / name)}]
     cases["resume sgd"] = ["resume", {"path": str(folder / "sgd")} | SGD]
     killed = layout(3, path=str(folder / "killed"))
     launch(2, {"killed": ["die_while_saving", killed]}, code=128 + signal.SIGKILL)
@@ -185,10 +189,16 @@ def test_two_ranks_resume_on_four(four, name):
     assert four[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
 
-@pytest.mark.parametrize("name", VERSION_1)
+@pytest.mark.parametrize("name", STORED)
 def test_the_first_releases_checkpoints_train_on_exactly(two, four, name):
     for results in (two, four):
         assert results[f"version 1, {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_the_second_releases_checkpoints_finish_their_epoch_exactly(two, four, name):
+    for results in (two, four):
+        assert results[f"version 2, {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4, "saved on": 2}
 
 
 def test_another_model_is_refused_on_every_rank(two):

@@ -152,6 +152,18 @@ def resume(path, is_used=False, **keywords):
         return {"distance": distance(engine, expected), "steps": engine.steps}
 
 
+def finish_the_epoch(path, **keywords):
+    """Resume a checkpoint of write_version_2.py."""
+    order = json.loads(Path(path).with_name("order.json").read_text())
+    batches = [torch.utils.data.default_collate([toy.DATASET[index] for index in step]) for step in order]
+    expected, _ = toy.plain(batches=batches)
+    with prepared(seed=100, **keywords) as engine:
+        saved_plan = engine.load(path)["plan"]
+        for batch in engine.batches(toy.DATASET, seed=5):
+            engine.step(batch)
+        return {"distance": distance(engine, expected), "steps": engine.steps, "saved on": saved_plan.world_size}
+
+
 def from_json(config):
     """Train from a file of DeepSpeed's own. Gives the learning rates, and the warnings of prepare()."""
     with warnings.catch_warnings(record=True) as caught, distcore.get_strategy(config=config) as strategy:

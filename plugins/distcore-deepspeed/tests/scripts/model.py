@@ -107,14 +107,17 @@ def global_batch(step, rows=ROWS):
 
 #: The last is short, so that some micro-batches are smaller than others, and some are missing.
 BATCHES = [*map(global_batch, range(3)), global_batch(3, rows=7)]
+_SAMPLES = global_batch(20, rows=4 * ROWS) | {"index": torch.arange(4 * ROWS)}
+#: One epoch of four steps.
+DATASET = [{key: column[row] for key, column in _SAMPLES.items()} for row in range(4 * ROWS)]
 
 
-def plain(make_optimizer=adam, hidden=11, clips=(CLIP,) * 4):
+def plain(make_optimizer=adam, hidden=11, clips=(CLIP,) * 4, batches=BATCHES):
     """One process, with no distcore and no DeepSpeed. Gives the model, and each step's loss and gradient norm."""
     model = seeded(hidden=hidden)
     log = []
     optimizer, scheduler = make_optimizer(model)
-    for batch, clip in zip(BATCHES, clips, strict=True):
+    for batch, clip in zip(batches, clips, strict=True):
         loss = functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten())
         loss.backward()
         log += [loss.item(), nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf")).item()]
