@@ -46,8 +46,8 @@ if TYPE_CHECKING:
     from distcore._backend_types import get_strategy
     from distcore.config.options import Options
     from distcore.interfaces.rehearsal import Rehearsal
+    from distcore.interfaces.snapshot import Snapshot
     from distcore.jobs.handle import SubmittedJob, find_job
-    from distcore.jobs.snapshot import Snapshot
     from distcore.jobs.submission import submit
     from distcore.training.checkpoint.saving import BackgroundWrite
     from distcore.training.engine import Engine
@@ -61,7 +61,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         Options="config.options",
-        Snapshot="jobs.snapshot",
+        Snapshot="interfaces.snapshot",
         SubmittedJob="jobs.handle",
         find_job="jobs.handle",
         submit="jobs.submission",

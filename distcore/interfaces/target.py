@@ -15,7 +15,7 @@ from distcore.plan.resolved import Plan
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from distcore.jobs.snapshot import Snapshot
+    from distcore.interfaces.snapshot import Snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +143,8 @@ class Target(ABC):
             raise SubmitError(f"cannot tell how job {job_id} ended: {status.reason}")
         if status.state != "succeeded":
             print(f"distcore: job {job_id} {status.state}: {status.reason or 'no reason given'}", file=sys.stderr)
-        return status.exit_code or int(status.state != "succeeded")
+            return status.exit_code or 1
+        return status.exit_code or 0
 
     def commands(self, job_id: str) -> Mapping[str, str]:
         """The cluster's own commands for ``status``, ``logs`` and ``cancel``."""

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from distcore.errors import ConfigError, SubmitError
 from distcore.findings import Finding
+from distcore.interfaces.snapshot import METADATA_FILE, Snapshot, SnapshotFile, too_large
 from distcore.jobs.credentials import is_credential_content, is_credential_path
 from distcore.jobs.project import project_files, repository_of
-from distcore.jobs.snapshot import METADATA_FILE, Snapshot, SnapshotFile, too_large
 
 _SKIPPED_FOLDERS = re.compile(r"(^|/)(\.distcore|__pycache__)/")
 #: ``python -m`` would look in the working directory first, where the code is not frozen.
