@@ -17,7 +17,7 @@ from distcore.errors import ConfigError, PluginError
 from distcore.findings import Finding
 from distcore.interfaces.plugins import Plugins
 from distcore.resolve.foreign import find_format, translate
-from distcore.resolve.syntax import parse_file, parse_text, parse_value
+from distcore.resolve.syntax import NAMING_RULE, parse_file, parse_text, parse_value
 from distcore.resolve.syntax.document import Document
 
 JOB_CONFIG = "DISTCORE_CONFIG"
@@ -39,7 +39,8 @@ class _Layer:
     def locate(self, finding: Finding) -> Finding:
         key = finding.key
         message = finding.message
-        if (ours := next((part for part in _with_parents(key) if part in self.origins), None)) is not None:
+        ours = next((part for part in _with_parents(key) if part in self.origins), None)
+        if ours is not None:
             key = (self.origins[ours] + key.removeprefix(ours)).lstrip(".")
             if key and key.rpartition(".")[2] not in message:
                 message += f" (written as {key})"
@@ -84,7 +85,7 @@ def job_config() -> list[ConfigLike | Document]:
             raise ConfigError(replace(Finding.error("unreadable-file", "", message, hint), file=JOB_CONFIG))
         return [value] if value else []
     try:
-        return [parse_text(value)]
+        return [parse_text(value, "json")]
     except ConfigError as error:
         raise ConfigError(replace(finding, file=JOB_CONFIG) for finding in error.findings) from None
 
@@ -94,10 +95,11 @@ def parse_settings(settings: Iterable[str]) -> dict[str, object]:
     values: dict[str, object] = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
-        if not equals or not all((key := key.strip()).split(".")):
+        key = key.strip()
+        if not equals or not all(key.split(".")):
             start = re.sub(r"(?s)[^\w.-].*", "...", key)[:60]  # the rest may be a password
             hint = "write, for example, --set parallel.zero_stage=2"
-            raise ConfigError(Finding.error("invalid-flag", "", f"--set needs KEY=VALUE, got {start!r}", hint))
+            raise ConfigError.of("", f"--set needs KEY=VALUE, got {start!r}", hint, code="invalid-flag")
         try:
             value = text if key.startswith("env.") and text != "null" else parse_value(text)
         except ConfigError as error:
@@ -154,7 +156,8 @@ def _fill_layer(layer: _Layer, document: Document, plugins: Plugins) -> list[Fin
         return [layer.locate(Finding.warning("empty-file", "", "the file is empty, so it sets nothing", hint))]
     if not isinstance(data, dict):
         message = f"a config is a mapping of keys to values, not {'a list' if isinstance(data, list) else 'one value'}"
-        raise ConfigError(Finding.error("unrecognised-format", "", message, "write lines such as 'backend: NAME'"))
+        hint = "write lines such as 'backend: NAME'" + (f" ({NAMING_RULE})" if layer.file else "")
+        raise ConfigError.of("", message, hint, code="unrecognised-format")
     format_ = find_format(data, plugins, is_file=layer.file is not None)
     severity = Finding.warning if format_ and format_.allows_repeated_keys else Finding.error
     findings = [
@@ -185,8 +188,10 @@ def _keep_valid_values(layer: _Layer, written: Mapping[str, object]) -> list[Fin
     """Store the layer's valid values with aliases resolved, so that a later layer overrides a key by either name."""
     # A section whose keys are all commented out changes nothing. Only a null that is spelt out resets one.
     written = nest({name: {} if value == _BLANK and _is_section(name) else value for name, value in written.items()})
-    if isinstance(variables := written.get("env"), Mapping):
-        written["env"] = variables = {name: _variable(value) for name, value in variables.items()}
+    variables = written.get("env")
+    if isinstance(variables, Mapping):
+        variables = {name: _variable(value) for name, value in variables.items()}
+        written["env"] = variables
     config, findings = Config._parse(written)
     layer.values = config.to_dict()
     # Nulls must last until the layers are merged, and the plugins' values until their types are known.
@@ -210,12 +215,17 @@ def _variable(value: object) -> object:
     """The text that was typed. A blank could mean empty or unset, so it becomes a list, which validation refuses."""
     if not isinstance(value, Unquoted):
         return value
-    return [] if value == _BLANK else None if value.value is None else value.text
+    if value == _BLANK:
+        return []
+    return None if value.value is None else value.text
 
 
 def _conform_section(plugins: Plugins, name: str, values: object) -> object:
+    if not values:
+        return values
     with contextlib.suppress(PluginError):  # validate_sections reports it
-        if values and (owner := plugins.find("strategies", name) or plugins.find("targets", name)):
+        owner = plugins.find("strategies", name) or plugins.find("targets", name)
+        if owner:
             from distcore.resolve.as_typed import conform
 
             return conform(values, owner.Options)

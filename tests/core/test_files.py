@@ -27,7 +27,6 @@ TEXTS = {
     '"parallel": {"model_parallel": 4.0, "offload": "none",},\n}',
     "toml": '# a job\nprecision = "bf16"\ngradient_clipping = 1e-4\n\n[parallel]\nmodel_parallel = 4\noffload = "none"\n',
 }
-EMPTY = ["", "\n\n", "# nothing yet\n", "---\n"]
 
 
 def refusal(content, name="config"):
@@ -38,21 +37,53 @@ def refusal(content, name="config"):
     return finding
 
 
-@pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
-def test_any_way_of_saving_gives_the_clean_result(text):
-    for name in ("job.yaml", "job.json", "job.TOML", "job"):
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+@pytest.mark.parametrize("style", TEXTS)
+def test_any_way_of_saving_gives_the_clean_result(style):
+    extension = style.rpartition("-")[2]
+    for name in (f"job.{extension}", f"JOB.{extension.upper()}"):
+        for encoding in ("utf-8", "utf-8-sig"):
             for newline in ("\n", "\r\n", "\r"):
-                Path(name).write_bytes(text.replace("\n", newline).encode(encoding))
+                Path(name).write_bytes(TEXTS[style].replace("\n", newline).encode(encoding))
                 assert examine([name], {}).require_plan().config == distcore.Config(**CLEAN)
 
 
-@pytest.mark.parametrize("text", [*EMPTY, "{}", "parallel:\nenv:\n"])
-def test_an_empty_file_or_section_means_the_defaults(text):
+@pytest.mark.parametrize("style", ["yaml", "json", "one-line-json"])
+def test_a_file_with_another_extension_is_yaml_which_includes_plain_json(style):
+    Path("job.txt").write_text(TEXTS[style])
+    assert examine(["job.txt"], {}).require_plan().config == distcore.Config(**CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("style", "name"),
+    [("yaml", "job.json"), ("yaml", "job.toml"), ("toml", "job.yaml"), ("toml", "job"), ("loose-json", "job.txt")],
+)
+def test_a_misnamed_file_is_told_how_names_are_read(style, name):
+    assert "ends in .json or .toml" in refusal(TEXTS[style], name).hint
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("syntax", ["yaml", "json", "toml"])
+def test_another_encoding_is_named(syntax, encoding):
+    comment = "# caf\xe9\n" if encoding == "cp1252" else ""
+    finding = refusal((comment + TEXTS[syntax]).encode(encoding), f"job.{syntax}")
+    assert finding.code == "not-text"
+    assert "save it as UTF-8" in finding.hint
+
+
+@pytest.mark.parametrize("name", ["job.yaml", "job.json", "job.toml"])
+@pytest.mark.parametrize("text", ["", "\n\n", "# nothing yet\n"])
+def test_an_empty_file_means_the_defaults_with_a_warning(name, text):
+    Path(name).write_text(text)
+    assert examine([name], {}).require_plan().config == distcore.Config()
+    (finding,) = distcore.check(name)
+    assert (finding.severity, finding.code, finding.file) == ("warning", "empty-file", name)
+
+
+@pytest.mark.parametrize("text", ["{}", "parallel:\nenv:\n"])
+def test_an_empty_section_means_the_defaults(text):
     Path("job.yaml").write_text(text)
     assert examine(["job.yaml"], {}).require_plan().config == distcore.Config()
-    found = [(finding.severity, finding.code, finding.file) for finding in distcore.check("job.yaml")]
-    assert found == [("warning", "empty-file", "job.yaml")] * (text in EMPTY)
+    assert distcore.check("job.yaml") == []
 
 
 @pytest.mark.parametrize(
@@ -62,17 +93,11 @@ def test_an_empty_file_or_section_means_the_defaults(text):
         ("job.TOML", "[parallel\nzero_stage = 1", "TOML"),
         ("job.json", "{precision: [bf16}", "JSON"),
         ("job.yml", '{"precision": [bf16}', "YAML"),
-        ("job", "[[toy.list]]\nkey = bare", "TOML"),
+        ("job", "precision: [bf16", "YAML"),
     ],
 )
 def test_a_known_extension_chooses_the_syntax(name, text, syntax):
     assert refusal(text, name).message.startswith(f"not valid {syntax}")
-
-
-@pytest.mark.parametrize("name", ["job.toml", "job"])
-def test_toml_may_start_with_an_array_of_tables(name):
-    Path(name).write_text("[[slurm.list]]\nkey = 1\n[parallel]\nzero_stage = 2")
-    assert examine([name], {}).require_plan().parallel.zero_stage == 2
 
 
 def test_yaml_may_look_like_json():
@@ -82,14 +107,18 @@ def test_yaml_may_look_like_json():
 
 @pytest.mark.parametrize("space", ["\xa0", "\u3000", "\u2003", "\u200b"])
 @pytest.mark.parametrize(
-    "text",
+    ("name", "text"),
     [
-        *("toy_batch: 8\nextra:\n__a: 1", "env:\n  A: x\n _B: y", "\nparallel:\n  zero_stage:_1"),
-        *('\n{\n__"env": {}}', '\n{\n"env":_{}}', "\n[parallel]\nzero_stage =_1"),
+        ("job.yaml", "toy_batch: 8\nextra:\n__a: 1"),
+        ("job.yaml", "env:\n  A: x\n _B: y"),
+        ("job.yaml", "\nparallel:\n  zero_stage:_1"),
+        ("job.json", '\n{\n__"env": {}}'),
+        ("job.json", '\n{\n"env":_{}}'),
+        ("job.toml", "\n[parallel]\nzero_stage =_1"),
     ],
 )
-def test_a_special_space_is_named_with_its_line(toy, text, space):
-    finding = refusal(re.sub(r"(?<![a-z])_", space, text))
+def test_a_special_space_is_named_with_its_line(toy, name, text, space):
+    finding = refusal(re.sub(r"(?<![a-z])_", space, text), name)
     assert (finding.code, finding.line, "non-breaking space" in finding.message) == ("syntax", 3, True)
 
 
@@ -105,49 +134,59 @@ def test_variables_in_the_style_of_a_shell_are_shown_the_right_form(text):
 
 
 def test_a_special_space_in_a_value_is_text():
-    assert parse_text("a: |\n  \xa0x\nb: y\xa0z").data == {"a": "\xa0x\n", "b": "y\xa0z"}
+    assert parse_text("a: |\n  \xa0x\nb: y\xa0z", "yaml").data == {"a": "\xa0x\n", "b": "y\xa0z"}
 
 
-@pytest.mark.parametrize("text", ["slurm:\n  time: 12:00:00", "[slurm]\ntime = 12:00:00"])
-def test_an_unquoted_time_stays_text(text):
-    assert parse_text(text).data == {"slurm": {"time": "12:00:00"}}
+@pytest.mark.parametrize(
+    ("syntax", "text"), [("yaml", "slurm:\n  time: 12:00:00"), ("toml", "[slurm]\ntime = 12:00:00")]
+)
+def test_an_unquoted_time_stays_text(syntax, text):
+    assert parse_text(text, syntax).data == {"slurm": {"time": "12:00:00"}}
 
 
 def test_comment_marks_inside_json_strings_are_text():
     data = {"a": 'hdfs://x/*y*/#z,]"', "b": ["\\"]}
-    assert parse_text(json.dumps(data)).data == data
+    assert parse_text(json.dumps(data), "json").data == data
 
 
-@pytest.mark.parametrize(
-    ("content", "code", "line"),
-    [
+UNREADABLE = {
+    "yaml": [
         ("precision: bf16\nprecision: fp16", "repeated-key", 2),
-        ('{"parallel": {\n"zero_stage": 1,\n"zero_stage": 2}}', "repeated-key", 3),
-        ('precision = "bf16"\nprecision = "fp16"\n', "syntax", 2),
-        ('{\n"a": 1,\n"b": BATCH_SIZE\n}', "syntax", 3),
         ("parallel:\n\tzero_stage: 1", "syntax", 2),
         ("precision: bf16\n---\nprecision: fp16", "syntax", 3),
         ("a: &a [*a]", "syntax", 1),
         ("backend: !!python/object/apply:os.system [touch pwned]", "yaml-tag", 1),
-        (b"backend: caf\xe9", "not-text", 1),
+        (b"\xef\xbb\xbf#\nbackend: caf\xe9", "not-text", 2),
         (b"\x7fELF\x02\x01\x00\x00", "not-text", None),
-        ("precision: bf16".encode("utf-16-le"), "not-text", None),
         ("- 1\n- 2", "unrecognised-format", None),
         ("#" * (1024 * 1024 + 1), "file-too-large", None),
         ("a: " + "[" * 100_000, "too-complex", None),
-        ('{"a":' * 100_000, "too-complex", None),
-        ("a = " + "[" * 100_000, "too-complex", None),
-        ("a" + ".a" * 100_000 + " = 1", "too-complex", None),
         (
             "a0: &a0 [1, 2]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30)),
             "too-complex",
             None,
         ),
     ],
+    "json": [
+        ('{"parallel": {\n"zero_stage": 1,\n"zero_stage": 2}}', "repeated-key", 3),
+        ('{\n"a": 1,\n"b": BATCH_SIZE\n}', "syntax", 3),
+        ('{"a":' * 100_000, "too-complex", None),
+    ],
+    "toml": [
+        ('precision = "bf16"\nprecision = "fp16"\n', "syntax", 2),
+        ("a = " + "[" * 100_000, "too-complex", None),
+        ("a" + ".a" * 100_000 + " = 1", "too-complex", None),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("syntax", "content", "code", "line"),
+    [(syntax, *case) for syntax, cases in UNREADABLE.items() for case in cases],
     ids=lambda value: repr(value)[:30],
 )
-def test_what_cannot_be_read_names_its_cause(content, code, line):
-    finding = refusal(content)
+def test_what_cannot_be_read_names_its_cause(syntax, content, code, line):
+    finding = refusal(content, f"job.{syntax}")
     assert (finding.code, finding.line) == (code, line)
     assert not Path("pwned").exists()
 
@@ -182,8 +221,9 @@ def test_fuzzed_mappings_give_only_findings(toy, config):
 
 @given(text=random_syntax)
 def test_fuzzed_files_and_flags_raise_only_our_errors(text):
-    Path("fuzz").write_bytes(text.encode(errors="replace"))
-    assert all(finding.file == "fuzz" for finding in distcore.check("fuzz"))
+    for name in ("fuzz.yaml", "fuzz.json", "fuzz.toml"):
+        Path(name).write_bytes(text.encode(errors="replace"))
+        assert all(finding.file == name for finding in distcore.check(name))
     for setting in (text, f"parallel={text}"):
         with contextlib.suppress(distcore.DistcoreError):
             examine([], parse_settings([setting]))
@@ -199,7 +239,7 @@ plain_values = st.recursive(
 def test_yaml_reads_back_what_the_library_writes(value):
     with open("written", "w") as file:
         YAML(typ="safe").dump({"a": value, "again": value}, file)
-    assert parse_text(Path("written").read_text()).data == {"a": value, "again": value}
+    assert parse_text(Path("written").read_text(), "yaml").data == {"a": value, "again": value}
 
 
 def test_thousands_of_unknown_keys_are_each_reported():

@@ -68,9 +68,12 @@ def test_submit_refuses_a_urls_password(cli):
     ],
 )
 def test_a_malformed_line_is_reported_without_its_password(text):
-    Path("job").write_text(text)
-    findings = distcore.check("job")
-    assert [finding.severity for finding in findings] == ["error"]
+    own_name = {"{": "job.json", "[": "job.toml"}.get(text[0], "job.yaml")
+    findings = {}
+    for name in ("job.yaml", "job.json", "job.toml"):
+        Path(name).write_text(text)
+        findings[name] = distcore.check(name)
+    assert [finding.severity for finding in findings[own_name]] == ["error"]
     assert "hunter2" not in repr(findings).lower()
 
 

@@ -57,9 +57,15 @@ def test_a_text_option_is_as_typed_here_and_on_the_ranks(text):
         assert (options.text, options.names, options.inner[0].name, str(options.folder)) == (text, (text,), text, text)
 
 
-@pytest.mark.parametrize("file", ['{"env": {"A": 1.10}, "typed": {"text": 1.10}}', "env.A = 1.10\ntyped.text = 1.10"])
-def test_json_and_toml_keep_a_trailing_zero(file):
-    assert (plan(file).env["A"], plan(file).options.text) == ("1.10", "1.10")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("job.json", '{"env": {"A": 1.10}, "typed": {"text": 1.10}}'), ("job.toml", "env.A = 1.10\ntyped.text = 1.10")],
+)
+def test_json_and_toml_keep_a_trailing_zero(name, text):
+    Path(name).write_text(text)
+    resolved = examine([name], {}).require_plan()
+    assert resolved.env["A"] == "1.10"
+    assert resolved.options.text == "1.10"
 
 
 def test_an_option_that_takes_a_number_or_a_boolean_gets_a_plain_one():
@@ -129,8 +135,8 @@ def test_a_blank_variable_is_refused_and_a_quoted_null_is_text():
 )
 def test_a_key_that_is_both_dotted_and_nested(config):
     Path("job.json").write_text(json.dumps(config))
-    assert [(each.severity, each.code, each.line) for each in distcore.check("job.json")] == [
+    assert [(finding.severity, finding.code, finding.line) for finding in distcore.check("job.json")] == [
         ("error", "repeated-key", 1)
     ]
-    assert [(each.severity, each.code) for each in distcore.check(config)] == [("warning", "repeated-key")]
+    assert [(finding.severity, finding.code) for finding in distcore.check(config)] == [("warning", "repeated-key")]
     assert distcore.check({"batch.global_size": 8, "batch": {"micro_size": 8}}) == []

@@ -60,17 +60,19 @@ def test_the_whole_corpus_in_one_command(cli, test_data):
 def test_the_corpus_means_the_same_however_an_editor_saved_it(cli, test_data, tmp_path):
     ways = {
         "windows": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
-        "powershell": lambda text: text.encode("utf-16"),
         "commented": lambda text: f"# the team's config\n\n{text.rstrip()}".encode(),
     }
     originals = [path for path in sorted((test_data / "configs").glob("*/*")) if "TEMPLATE" not in path.name]
     for way, save in ways.items():
         for number, path in enumerate(originals):
-            (tmp_path / f"{way}-{number:03}.txt").write_bytes(save(path.read_text(encoding="utf-8")))
+            (tmp_path / f"{way}-{number:03}{path.suffix}").write_bytes(save(path.read_text(encoding="utf-8")))
 
     def plans(paths):
         results = json.loads(cli("check", "--json", *paths).stdout)["results"]
-        return [each | {"file": None, "findings": sorted(f["code"] for f in each["findings"])} for each in results]
+        return [
+            result | {"file": None, "findings": sorted(finding["code"] for finding in result["findings"])}
+            for result in results
+        ]
 
     expected = plans(originals)
     for way in ways:

@@ -19,6 +19,8 @@ _TOKEN = re.compile(rf"({_STRING})(?=(\s*:)?)|[\[\]{{}}\n]")
 def parse(text: str) -> Document:
     for pattern in (_COMMENT, _TRAILING_COMMA):
         text = pattern.sub(lambda match: match[1] or re.sub(r".", " ", match[0]), text)
+    if not text.strip():
+        return Document(None)
     document = _index(text)
     try:
         document.written = json.loads(

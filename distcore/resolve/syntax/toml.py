@@ -18,14 +18,19 @@ def parse(text: str) -> Document:
     lines = {}
     table = ""
     for number, line in enumerate(text.split("\n"), 1):
-        if match := re.match(r"""(\[*)([\w."' -]+)[\]=]""", line.lstrip()):
+        match = re.match(r"""(\[*)([\w."' -]+)[\]=]""", line.lstrip())
+        if match:
             key = re.sub(r"""["' ]""", "", match[2])
             if key.count(".") > MAX_DEPTH:
                 raise too_complex(f"nests deeper than {MAX_DEPTH} levels")
-            lines[key if match[1] else table + key] = number
-            table = f"{key[:200]}." if match[1] else table
+            is_table_header = bool(match[1])
+            if is_table_header:
+                lines[key] = number
+                table = f"{key[:200]}."
+            else:
+                lines[table + key] = number
     try:
-        return Document(tomllib.loads(text, parse_float=unquoted_float), lines)
+        return Document(tomllib.loads(text, parse_float=unquoted_float) or None, lines)
     except RecursionError:
         raise too_complex(f"nests deeper than {MAX_DEPTH} levels") from None
     except ValueError as error:

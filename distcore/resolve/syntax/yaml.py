@@ -29,6 +29,8 @@ def parse(text: str) -> Document:
 
 
 class _Builder:
+    """Builds a Document from the parser's events."""
+
     def __init__(self, stream: Iterator[Any], odd_space_lines: set[int]) -> None:
         self._odd_space_lines = odd_space_lines
         self._events = stream
@@ -38,7 +40,10 @@ class _Builder:
 
     def document(self) -> Document:
         for event in self._events:
-            if isinstance(event, events.NodeEvent) and not is_null(value := self._value(event, ())):
+            if not isinstance(event, events.NodeEvent):
+                continue
+            value = self._value(event, ())
+            if not is_null(value):
                 if self._document.written is not None:
                     raise refusal("syntax", "the file holds several YAML documents", "keep one", _line(event))
                 self._document.written = value
@@ -66,7 +71,7 @@ class _Builder:
         elif isinstance(event, events.SequenceStartEvent):
             items = enumerate(self._until(events.SequenceEndEvent))
             value = [self._value(item, (*path, str(index))) for index, item in items]
-        elif event.tag.endswith("str") if event.tag else event.style:
+        elif _is_marked_as_text(event):
             value = event.value
         else:
             self._require_ordinary_spaces(event)
@@ -91,7 +96,8 @@ class _Builder:
                 message = f"not valid YAML: the entry at column {key.start_mark.column + 1} has no value"
                 raise refusal("syntax", message, "write it as key: value, with a space after the colon", _line(key))
             if key.value == "<<" and not key.style:
-                for parent in value if isinstance(value, list) else [value]:
+                parents = value if isinstance(value, list) else [value]
+                for parent in parents:
                     if not isinstance(parent, dict):
                         raise refusal("syntax", "<< merges only mappings", "give it a mapping's alias", _line(key))
                     self._merged += len(parent) + len(inherited)
@@ -108,6 +114,13 @@ class _Builder:
         """YAML takes a non-breaking space for a letter, so a key that is indented with one leaves its section."""
         if _line(event) in self._odd_space_lines:
             raise odd_space_error(_line(event))
+
+
+def _is_marked_as_text(event: events.ScalarEvent) -> bool:
+    """Whether a scalar has the tag ``!!str``, or no tag and is quoted or a block."""
+    if event.tag:
+        return bool(event.tag.endswith("str"))
+    return bool(event.style)
 
 
 def _line(event: events.Event) -> int:
