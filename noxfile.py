@@ -208,9 +208,10 @@ def docs(session: nox.Session) -> None:
 
 @task(default=False)
 def reference(session: nox.Session) -> None:
-    """Rewrite the parts of the docs that are generated from the code."""
+    """Rewrite the parts of the docs that are generated from the code, and the pinned public names."""
     install(session, "pytest")
     session.run("python", "docs/generate.py")
+    session.run("python", "tests/helpers/public_api.py")
 
 
 @task(default=False)

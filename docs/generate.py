@@ -28,6 +28,18 @@ from distcore.interfaces.registry import get_registry
 END = "<!-- end of generated text -->"
 #: Classes that are not exported, but that users get from one that is.
 REACHABLE = {"distcore": ["distcore.training.losses.Losses"]}
+#: What users call, in the order in which they meet it. The core's other exports are for plugin authors.
+FOR_USERS = (
+    *("get_strategy", "Strategy", "Engine", "Step", "BackgroundWrite", "Metrics", "Losses"),
+    *("Plan", "Layout", "check", "Finding", "Config", "ParallelConfig", "BatchConfig", "Resources"),
+    *("submit", "find_job", "SubmittedJob", "JobStatus", "get_environment", "ClusterEnvironment"),
+    *("DistcoreError", "ConfigError", "DetectionError", "LaunchError", "PluginError", "SubmitError", "DistcoreWarning"),
+)
+#: What plugins subclass comes before the helpers, which follow in alphabetical order.
+FOR_PLUGINS_FIRST = (
+    *("Backend", "MicroBatch", "Options", "Process", "Rehearsal", "Variables", "Node"),
+    *("Target", "Job", "Rendered", "JobReference", "Snapshot", "Format", "Translation"),
+)
 JSON_TYPES = {"string": "text", "boolean": "true or false", "object": "mapping", "array": "list"}
 
 
@@ -64,18 +76,19 @@ def option_rows(prefix: str, model: dict[str, Any], models: dict[str, Any]) -> I
     for name, field in model["properties"].items():
         default = field.get("default", [] if field.get("type") == "array" else {})
         shown = "required" if name in model.get("required", ()) else f"`{json.dumps(default)}`"
-        inner = [models[each] for each in re.findall(r'#/\$defs/(\w+)"', json.dumps(field))]
+        inner = [models[reference] for reference in re.findall(r'#/\$defs/(\w+)"', json.dumps(field))]
         yield [f"`{prefix}.{name}`", type_in_words(field), shown, field.get("description", "")]
         if inner and "properties" in inner[0]:
-            is_list = type_in_words(field).startswith("list")
-            yield from option_rows(f"{prefix}.{name}{'[]' * is_list}", inner[0], models)
+            brackets = "[]" if type_in_words(field).startswith("list") else ""
+            yield from option_rows(f"{prefix}.{name}{brackets}", inner[0], models)
 
 
 def type_in_words(schema: dict[str, Any]) -> str:
     if isinstance(schema.get("type"), list):
-        schema = {"anyOf": [{"type": each} for each in schema["type"]]}
+        schema = {"anyOf": [{"type": kind} for kind in schema["type"]]}
     if "anyOf" in schema:
-        return " or ".join(dict.fromkeys(type_in_words(each) for each in schema["anyOf"] if each != {"type": "null"}))
+        choices = [type_in_words(choice) for choice in schema["anyOf"] if choice != {"type": "null"}]
+        return " or ".join(dict.fromkeys(choices))
     if "enum" in schema or "const" in schema:
         return " or ".join(f"`{value}`" for value in schema.get("enum") or [schema["const"]])
     if schema.get("format") == "password":
@@ -108,9 +121,27 @@ def signature(name: str, function: ast.FunctionDef) -> str:
     return f"{name}({arguments}){returns}"
 
 
+def split_sections(docstring: str) -> tuple[str, list[str]]:
+    """A docstring's prose, and a list item for each entry of its ``Args:``, ``Returns:`` and such sections."""
+    section = re.compile(r"^(Args|Returns|Yields|Raises):\n((?:(?: +.*)?(?:\n|\Z))+)", re.MULTILINE)
+    entries = []
+    for title, body in section.findall(docstring):
+        if title in ("Returns", "Yields"):
+            entries.append(f"- {title}: {one_line(body)}")
+            continue
+        lead = "Raises " if title == "Raises" else ""
+        for entry in re.split(r"\n(?=\S)", textwrap.dedent(body).strip()):
+            name, _, meaning = entry.partition(":")
+            entries.append(f"- {lead}`{name}`: {one_line(meaning)}")
+    return section.sub("", docstring).strip(), entries
+
+
 def item(declaration: str, marks: Iterable[str], meaning: str) -> str:
     text = f"- `{declaration}`" + (f" (*{', '.join(marks)}*)" if marks else "")
-    return text + (f": {one_line(meaning)}" if meaning else "")
+    prose, entries = split_sections(meaning)
+    if prose:
+        text += f": {one_line(prose)}"
+    return "\n    ".join([text, *entries])
 
 
 def comment_above(node: ast.stmt, lines: list[str]) -> str:
@@ -119,7 +150,7 @@ def comment_above(node: ast.stmt, lines: list[str]) -> str:
 
 
 def method_item(cls: type, node: ast.FunctionDef) -> str:
-    decorators = {ast.unparse(each).rpartition(".")[2] for each in node.decorator_list}
+    decorators = {ast.unparse(decorator).rpartition(".")[2] for decorator in node.decorator_list}
     words = {"classmethod": "class method", "staticmethod": "static method", "abstractmethod": "abstract"}
     marks = [word for decorator, word in words.items() if decorator in decorators]
     meaning = inspect.getdoc(getattr(cls, node.name)) or ""
@@ -129,18 +160,24 @@ def method_item(cls: type, node: ast.FunctionDef) -> str:
 
 
 def attribute_item(cls: type, name: str, node: ast.Assign | ast.AnnAssign, lines: list[str]) -> str:
-    if isinstance(key := vars(cls).get(name), Key):
+    key = vars(cls).get(name)
+    if isinstance(key, Key):
         return item(name, [key.kind.expected], key.doc)
     annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
     declaration = name + re.sub(r"^: ClassVar\[(.*)\]$", r": \1", f": {annotation}" if annotation else "")
     if node.value and not isinstance(node.value, ast.Call | ast.Name):
         declaration += f" = {ast.unparse(node.value)}"
-    return item(declaration, ["class attribute"] * annotation.startswith("ClassVar"), comment_above(node, lines))
+    marks = ["class attribute"] if annotation.startswith("ClassVar") else []
+    return item(declaration, marks, comment_above(node, lines))
 
 
 def instance_attribute_item(name: str, node: Any, init: ast.FunctionDef, lines: list[str]) -> str:
     """Its type is its annotation, or that of the parameter or the constant that it is set to."""
-    parameters = {each.arg: ast.unparse(each.annotation) for each in init.args.args if each.annotation}
+    parameters = {
+        argument.arg: ast.unparse(argument.annotation)
+        for argument in init.args.args + init.args.kwonlyargs
+        if argument.annotation
+    }
     if isinstance(node, ast.AnnAssign):
         kind = ast.unparse(node.annotation)
     elif isinstance(node.value, ast.Constant):
@@ -157,7 +194,8 @@ def members(cls: type) -> dict[str, str]:
     for node in definition.body:
         if isinstance(node, ast.FunctionDef) and node.name == "__init__":
             for statement in node.body:
-                if found := re.match(r"self\.(\w+)(:| =)", ast.unparse(statement)):
+                found = re.match(r"self\.(\w+)(:| =)", ast.unparse(statement))
+                if found:
                     items.setdefault(found[1], instance_attribute_item(found[1], statement, node, lines))
         elif isinstance(node, ast.FunctionDef) and ".setter" not in "".join(map(ast.unparse, node.decorator_list)):
             items[node.name] = method_item(cls, node)
@@ -169,12 +207,18 @@ def members(cls: type) -> dict[str, str]:
 
 def describe(name: str, value: Any, exported: list[Any]) -> Iterator[str]:
     yield f"### {name}"
+    prose, entries = split_sections(inspect.getdoc(value))
     if inspect.isfunction(value):
         yield f"`{signature(name, parse(value)[0])}`"
     else:
         constructors = [node for node in parse(value)[0].body if getattr(node, "name", "") == "__init__"]
-        yield from (f"`{signature(name, node)}`" for node in constructors)
-    yield inspect.getdoc(value).replace("``", "`")
+        for constructor in constructors:
+            yield f"`{signature(name, constructor)}`"
+            entries += split_sections(ast.get_docstring(constructor) or "")[1]
+    yield prose.replace("``", "`")
+    yield "\n".join(entries)
+    if entries and inspect.isclass(value):
+        yield "Its members:"
     seen: set[str] = set()
     for cls in getattr(value, "__mro__", ()):
         if cls.__module__.startswith("distcore") and (cls is value or cls not in exported):
@@ -191,15 +235,22 @@ def api(package: str) -> str:
     for path in REACHABLE.get(package, ()):
         parent, _, name = path.rpartition(".")
         values[name] = getattr(importlib.import_module(parent), name)
-    functions = sorted(name for name, value in values.items() if inspect.isfunction(value))
-    classes = sorted(name for name, value in values.items() if inspect.isclass(value))
-    parts = (part for name in functions + classes for part in describe(name, values[name], list(values.values())))
-    return "\n\n".join(filter(None, parts))
+    names = [name for name, value in values.items() if inspect.isfunction(value) or inspect.isclass(value)]
+
+    def described(chosen: Iterable[str]) -> list[str]:
+        return [part for name in chosen for part in describe(name, values[name], list(values.values())) if part]
+
+    if package != "distcore":
+        return "\n\n".join(described(names))
+    for_users = [name for name in FOR_USERS if name in names]
+    for_plugins = [name for name in FOR_PLUGINS_FIRST if name in names]
+    for_plugins += sorted(set(names) - {*for_users, *for_plugins}, key=str.lower)
+    return "\n\n".join([*described(for_users), "## For plugin authors", *described(for_plugins)])
 
 
 def hooks() -> str:
     found = {name: function for name, function in vars(hookspecs).items() if name.startswith("distcore_")}
-    return "\n".join(item(signature(name, parse(each)[0]), [], each.__doc__) for name, each in found.items())
+    return "\n".join(item(signature(name, parse(hook)[0]), [], inspect.getdoc(hook)) for name, hook in found.items())
 
 
 GENERATORS: dict[str, Callable[[str], str]] = {
