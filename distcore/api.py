@@ -19,7 +19,12 @@ from distcore.resolve.syntax.document import Document
 
 
 def get_environment(name: str | None = None, environ: Mapping[str, str] | None = None) -> ClusterEnvironment:
-    """Where this process runs, as read from ``environ`` (default: ``os.environ``). ``name`` forces an environment."""
+    """Find out where this process runs: its launcher or cluster, its rank and the job's size.
+
+    Args:
+        name: The environment to use, such as ``slurm``. By default it is detected.
+        environ: The variables to read, in place of ``os.environ``.
+    """
     detection = detect(get_registry(), os.environ if environ is None else environ, name)
     for message in detection.warnings:
         warnings.warn(message, DistcoreWarning, stacklevel=2)
@@ -34,9 +39,14 @@ def get_strategy(
 ) -> Strategy:
     """Check ``config`` against the launched job, and return its backend's Strategy. No framework is imported yet.
 
-    ``backend`` is a backend's name or its class. Type checkers know the result's class if you pass the class, or the
-    name of one of distcore's own backends. ``config`` is a Config, a mapping or a path; None means the job's config,
-    from ``DISTCORE_CONFIG``. Raises ConfigError with every finding, and issues the warnings on the main rank.
+    Args:
+        backend: A backend's name or its class; by default, the config's. Type checkers know the result's class if you
+            pass the class, or the name of one of distcore's own backends.
+        config: A Config, a mapping or a path; by default, the job's config from ``DISTCORE_CONFIG``.
+        environment: Where this process runs; by default, what ``get_environment`` finds.
+
+    Raises:
+        ConfigError: With every finding, if one is an error. Warnings are issued on the main rank.
     """
     if isinstance(backend, type):
         backend = _registered_name(backend)
@@ -49,7 +59,7 @@ def get_strategy(
     if result.backend is None:
         installed = ", ".join(sorted(cls.name for cls in get_registry().classes("strategies"))) or "none"
         hint = f"pass backend=, or set backend in the config (installed: {installed})"
-        raise ConfigError(Finding.error("no-backend", "backend", "no backend is named", hint))
+        raise ConfigError.of("backend", "no backend is named", hint, code="no-backend")
     launcher_has_warned = environment.name == "distcore" and config is None and backend is None
     if environment.global_rank == 0 and not launcher_has_warned:
         for finding in plan.warnings:
@@ -65,7 +75,12 @@ def _registered_name(backend: type[Strategy]) -> str:
 
 
 def check(config: ConfigLike | None, backend: str | None = None) -> list[Finding]:
-    """Every finding about the job that ``config`` describes. It looks at neither this machine nor its variables."""
+    """Return every finding about the job that ``config`` describes. It looks at neither this machine nor its variables.
+
+    Args:
+        config: A Config, a mapping or a path. None stands for the defaults.
+        backend: A backend's name, which overrides the config's.
+    """
     return examine([] if config is None else [config], {"backend": backend} if backend else {}).findings
 
 

@@ -31,6 +31,8 @@ from distcore.resolve.presets import BACKEND_SETTINGS
 
 @dataclass
 class _Result:
+    """The outcome of checking one config."""
+
     file: str | None
     backend: str | None
     plan: Plan | None
@@ -92,7 +94,7 @@ def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: 
 
 def _report(results: list[_Result]) -> None:
     if len(results) > 1:
-        print_table(("ok" if each.ok else "FAILED", each.file, _headline(each.plan)) for each in results)
+        print_table(("ok" if result.ok else "FAILED", result.file, _headline(result.plan)) for result in results)
         echo("")
     elif plan := results[0].plan:
         print_table(_summary_rows(plan))

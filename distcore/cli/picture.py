@@ -18,10 +18,12 @@ def picture(plan: Plan) -> Iterator[str]:
     axes = [axis for axis in layout.axes if layout.size(axis) > 1]
     if not {"replicate", "shard"} <= set(axes):
         axes = ["data" if axis in ("replicate", "shard") else axis for axis in axes]
+    if not axes:
+        return
     nodes = plan.world_size // procs
     width = max(len(str(plan.world_size - 1)), 3)
     margin = len(f"node {nodes - 1}")
-    for node in _abbreviated_range(nodes, 2, 1) if axes else ():
+    for node in _abbreviated_range(nodes, 2, 1):
         if node is None:
             yield f"... {nodes - 3:,} more nodes"
             continue

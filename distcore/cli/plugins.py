@@ -43,7 +43,8 @@ def command(as_json: bool) -> None:
     for entry in entries:
         if entry["error"]:
             echo(f"{click.style('error:', fg='red', bold=True)} {entry['error']}")
-    if missing := list(missing_plugins(registry, "")):
+    missing = list(missing_plugins(registry, ""))
+    if missing:
         echo(f"\nnot installed: {', '.join(missing)}\n  for example, {install_hint(missing[0])}")
 
 

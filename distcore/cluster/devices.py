@@ -17,7 +17,7 @@ VISIBLE_DEVICE_VARIABLES = {
 
 def count_listed(devices: str) -> int:
     """The number of devices in the value of one of those variables."""
-    return sum(each.strip() not in ("", "-1", "NoDevFiles") for each in devices.split(","))
+    return len([device for device in devices.split(",") if device.strip() not in ("", "-1", "NoDevFiles")])
 
 
 def _count_files(folder: str, pattern: str) -> int:
@@ -33,10 +33,13 @@ def count_amd_gpus(root: str | os.PathLike[str]) -> int:
     """The GPUs in the compute driver's topology whose device file exists. /dev/dri also has other vendors' cards."""
     count = 0
     topology = os.path.join(root, "sys/class/kfd/kfd/topology/nodes")
-    for node in os.listdir(topology) if os.path.isdir(topology) else ():
+    if not os.path.isdir(topology):
+        return 0
+    for node in os.listdir(topology):
         with contextlib.suppress(OSError):  # a cgroup denies access to other jobs' devices
             minor = re.search(r"^drm_render_minor (\d+)$", _read(f"{topology}/{node}/properties"), re.MULTILINE)
-            count += bool(minor and os.path.exists(os.path.join(root, f"dev/dri/renderD{minor[1]}")))
+            if minor and os.path.exists(os.path.join(root, f"dev/dri/renderD{minor[1]}")):
+                count += 1
     return count
 
 

@@ -196,10 +196,12 @@ class Variables:
 
     def integer(self, attribute: str, *names: str, minimum: int = 0) -> int | None:
         """Like ``text``; anything but an integer of at least ``minimum`` is a DetectionError."""
-        if (text := self.text(attribute, *names)) is None:
+        text = self.text(attribute, *names)
+        if text is None:
             return None
         try:
-            if (number := as_integer(text)) >= minimum:
+            number = as_integer(text)
+            if number >= minimum:
                 return number
         except ValueError:
             pass

@@ -67,7 +67,8 @@ def _interfaces() -> Iterator[tuple[str, str]]:
             with contextlib.suppress(OSError):
                 yield socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]), name
     for row in _read_table("/proc/net/if_inet6"):
-        if not (address := ipaddress.IPv6Address(int(row[0], 16))).is_link_local:
+        address = ipaddress.IPv6Address(int(row[0], 16))
+        if not address.is_link_local:
             yield str(address), row[-1]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from distcore.config.secret import Secret
 from distcore.config.section import Section
 from distcore.errors import ConfigError
-from distcore.findings import Finding
 
 MAX_DEPTH = 64
 MAX_VALUES = 500_000
@@ -58,7 +57,7 @@ def plain(value: object) -> Any:
 
 def too_complex(problem: str) -> ConfigError:
     hint = f"a config has at most {MAX_DEPTH} levels and {MAX_VALUES:,} values, aliases expanded"
-    return ConfigError(Finding.error("too-complex", "", f"the config {problem}", hint))
+    return ConfigError.of("", f"the config {problem}", hint, code="too-complex")
 
 
 def is_null(value: object) -> bool:

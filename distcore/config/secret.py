@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from distcore.errors import ConfigError
-from distcore.findings import Finding
 from distcore.redact import MASK, hide_url_passwords
 
 if TYPE_CHECKING:
@@ -83,7 +82,8 @@ def expand(value: T) -> T:
     elif isinstance(value, list | tuple):
         result = type(value)(expand(item) for item in value)
     elif hasattr(value, "model_copy"):
-        result = result.model_copy(update={key: new for key, old in result if (new := expand(old)) != old})
+        expanded = {key: expand(old) for key, old in result}
+        result = result.model_copy(update={key: expanded[key] for key, old in result if expanded[key] != old})
     return cast(T, result)
 
 
@@ -91,7 +91,7 @@ def _look_up(reference: re.Match[str]) -> str:
     name = reference[1]
     if name not in os.environ:
         message = f"an option refers to {reference[0]}, but {name} is not set"
-        raise ConfigError(Finding.error("missing-variable", "", message, f"export {name} where the ranks run"))
+        raise ConfigError.of("", message, f"export {name} where the ranks run", code="missing-variable")
     return os.environ[name]
 
 
@@ -101,9 +101,11 @@ def masked(value: object) -> Any:
         return {key: masked(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
-    if isinstance(value, str) and (hidden := _MaskedUrl(hide_url_passwords(value))) != value:
-        hidden.original = value
-        return hidden
+    if isinstance(value, str):
+        hidden = _MaskedUrl(hide_url_passwords(value))
+        if hidden != value:
+            hidden.original = value
+            return hidden
     return str(value) if isinstance(value, Secret) else value
 
 
@@ -114,5 +116,6 @@ def secrets_in(key: str, value: Any) -> Iterator[tuple[str, Secret]]:
     elif isinstance(value, str) and hide_url_passwords(value) != value:
         yield key, Secret(value)
     elif isinstance(value, Mapping | list | tuple) or hasattr(value, "model_dump"):
-        for name, item in enumerate(value) if isinstance(value, list | tuple) else dict(value).items():
+        items = enumerate(value) if isinstance(value, list | tuple) else dict(value).items()
+        for name, item in items:
             yield from secrets_in(f"{key}.{name}", item)

@@ -35,7 +35,8 @@ class Key(Generic[T]):
     def __get__(self, section: Section | None, owner: type) -> T:
         if section is None:
             return self.default
-        if (value := section._given.get(self.name)) is None:
+        value = section._given.get(self.name)
+        if value is None:
             value = section._default(self)
         return cast(T, MappingProxyType(value) if isinstance(value, dict) else value)
 
@@ -52,7 +53,8 @@ class Section:
 
     def __init__(self, /, **values: object) -> None:
         section, findings = self._parse(values)
-        if findings := findings or section._conflicts():
+        findings = findings or section._conflicts()
+        if findings:
             raise ConfigError(findings)
         object.__setattr__(self, "_given", section._given)
 
@@ -75,7 +77,8 @@ class Section:
             value = None if value is None else key.kind.read(value)
         except ValueError as error:
             return [Finding.error("invalid-value", dotted, str(error), f"set {name} to {key.kind.expected}")]
-        if (earlier := self._given.setdefault(key.name, value)) != value:
+        earlier = self._given.setdefault(key.name, value)
+        if earlier != value:
             message = f"{key.name} and {key.alias} are one setting, given as {shown(earlier)} and {shown(value)}"
             return [Finding.error("conflicting-keys", dotted, message, "remove one of them")]
         return []

@@ -38,15 +38,18 @@ def kind_of(value: object) -> str:
 
 def as_boolean(value: object) -> bool:
     """Read a boolean, or ``true``, ``yes``, ``on``, ``false``, ``no`` or ``off`` in any case."""
-    if isinstance(value, bool | str) and (word := str(value).strip().lower()) in _BOOLEANS:
-        return _BOOLEANS[word]
+    if isinstance(value, bool | str):
+        word = str(value).strip().lower()
+        if word in _BOOLEANS:
+            return _BOOLEANS[word]
     raise ValueError(f"expected true or false, got {shown(value)}")
 
 
 def as_number(value: object) -> float:
     """Read a finite number, or text that spells one. A boolean is not a number."""
     try:
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):  # type: ignore[arg-type]
+        number = float(value)  # type: ignore[arg-type]
+        if math.isfinite(number) and not isinstance(value, bool):
             return number
     except (TypeError, ValueError, OverflowError):
         pass
@@ -115,7 +118,8 @@ def _read_name(value: object) -> str:
 
 
 def _read_positive(value: object) -> float:
-    if (number := as_number(value)) <= 0:
+    number = as_number(value)
+    if number <= 0:
         raise ValueError(f"expected a positive number, got {shown(value)}")
     return number
 

@@ -20,7 +20,7 @@ _DEGREES = ("data_parallel", "model_parallel", "pipeline_stage", "context_parall
 
 
 def _refuse(code: str, key: str, message: str, hint: str) -> NoReturn:
-    raise ConfigError(Finding.error(code, key, message, hint))
+    raise ConfigError.of(key, message, hint, code=code)
 
 
 def _ranks_per_model(parallel: ParallelConfig) -> int:
@@ -60,7 +60,8 @@ def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[in
         return resources.procs_per_node * (resources.nodes or 1), "resources"
     if parallel.data_parallel != "auto":
         return parallel.data_parallel * per_model, "degrees"
-    if degree := implied_data_parallel(config.batch, parallel.micro_batch_num):
+    degree = implied_data_parallel(config.batch, parallel.micro_batch_num)
+    if degree:
         return degree * per_model, "batch"
     # Every world that fits is a multiple of this one, so sizes that fail here would fail in any world.
     shard = 1 if parallel.shard_size == "auto" else parallel.shard_size
@@ -96,7 +97,8 @@ def fit_degrees(
     data = max(world // per_model, 1) if given.data_parallel == "auto" else given.data_parallel
     if world % (data * per_model) or (world != data * per_model and "repeat" not in cls.axis_order):
         _refuse_degrees(given, world, source)
-    shard = (data if given.zero_stage else 1) if given.shard_size == "auto" else given.shard_size
+    automatic_shard = data if given.zero_stage else 1
+    shard = automatic_shard if given.shard_size == "auto" else given.shard_size
     findings = []
     if shard > 1 and not given.zero_stage:
         message = f"shard_size is {shard}, but zero_stage 0 shards nothing"
@@ -143,9 +145,10 @@ def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
 
 
 def _nearest_divisors(whole: int, near: int) -> str:
-    divisors = {each for low in range(1, math.isqrt(whole) + 1) if whole % low == 0 for each in (low, whole // low)}
-    below = max(each for each in divisors if each < near)
-    above = [each for each in divisors if each > near]
+    small = [divisor for divisor in range(1, math.isqrt(whole) + 1) if whole % divisor == 0]
+    divisors = small + [whole // divisor for divisor in small]
+    below = max(divisor for divisor in divisors if divisor < near)
+    above = [divisor for divisor in divisors if divisor > near]
     return f"{below} or {min(above)}" if above else str(below)
 
 

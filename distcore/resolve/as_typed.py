@@ -28,8 +28,8 @@ def conform(value: object, annotation: object) -> object:
         return [conform(item, _type_of_item(allowed, index)) for index, item in enumerate(value)]
     if isinstance(value, Unquoted) and not is_null(value):
         is_boolean = isinstance(value.value, bool)
-        classes = [each for each in map(_outer_type, allowed) if isinstance(each, type)]
-        takes_text = any(issubclass(each, str | Secret | os.PathLike) for each in classes)
+        classes = [alternative for alternative in map(_outer_type, allowed) if isinstance(alternative, type)]
+        takes_text = any(issubclass(alternative, str | Secret | os.PathLike) for alternative in classes)
         if takes_text and not {Any, *((bool,) if is_boolean else (int, float))} & set(classes):
             return value.text
     return value
@@ -42,7 +42,7 @@ def _alternatives(annotation: object) -> list[Any]:
     if origin is Annotated:
         return _alternatives(arguments[0])
     if origin in (Union, types.UnionType):
-        return [each for argument in arguments for each in _alternatives(argument)]
+        return [alternative for argument in arguments for alternative in _alternatives(argument)]
     return [type(argument) for argument in arguments] if origin is Literal else [annotation]
 
 
@@ -51,17 +51,18 @@ def _outer_type(annotation: object) -> object:
 
 
 def _type_of_key(allowed: Iterable[Any], name: str) -> object:
-    for each in allowed:
-        for field_name, field in getattr(each, "model_fields", {}).items():
+    for alternative in allowed:
+        for field_name, field in getattr(alternative, "model_fields", {}).items():
             if name in (field_name, field.alias):
                 return field.annotation
-        if get_origin(each) in (dict, Mapping) and get_args(each):
-            return get_args(each)[1]
+        if get_origin(alternative) in (dict, Mapping) and get_args(alternative):
+            return get_args(alternative)[1]
     return Any
 
 
 def _type_of_item(allowed: Iterable[object], index: int) -> object:
-    for each in allowed:
-        if (arguments := get_args(each)) and get_origin(each) not in (dict, Mapping):
+    for alternative in allowed:
+        arguments = get_args(alternative)
+        if arguments and get_origin(alternative) not in (dict, Mapping):
             return arguments[0] if arguments[-1] is Ellipsis else arguments[min(index, len(arguments) - 1)]
     return Any

@@ -21,6 +21,8 @@ _INHERITED = ("main_address", "main_port", "job_id", "restart_count", "network_i
 
 @dataclass
 class Detection:
+    """The environment that this process runs in, and what the user should know about that choice."""
+
     environment: ClusterEnvironment
     warnings: list[str]
     #: For each other environment, why it was not chosen.
@@ -116,8 +118,8 @@ def _contradictions(chosen: ClusterEnvironment, attempts: list[_Attempt]) -> lis
     return [
         f"RANK={other.global_rank} and WORLD_SIZE={other.world_size} are ignored, since {chosen.name} makes this "
         f"process rank {chosen.global_rank} of {chosen.world_size}; unset them, or set {FORCE}=variables to use them"
-        for attempt in attempts
-        if (other := attempt.found) and _is_under_task(other, chosen) and other.world_size != chosen.world_size
+        for other in (attempt.found for attempt in attempts)
+        if other and _is_under_task(other, chosen) and other.world_size != chosen.world_size
     ]
 
 
@@ -128,8 +130,10 @@ def _check_for_unread_ranks(plugins: Plugins, environ: Mapping[str, str], chosen
     if not is_alone and chosen.priority > PRIORITY_VARIABLES:
         return []
     problems = list(unread_ranks.for_missing_plugins(plugins, environ))
-    if is_alone and (problem := next(iter(problems or unread_ranks.for_other_launchers(environ)), None)):
-        raise DetectionError(f"{problem}; or set {FORCE}=local to train alone")
+    if is_alone:
+        problem = next(iter(problems or unread_ranks.for_other_launchers(environ)), None)
+        if problem:
+            raise DetectionError(f"{problem}; or set {FORCE}=local to train alone")
     failures = [f"using the environment {chosen.name!r}, while {failure}" for failure in plugins.failures().values()]
     return failures + problems
 
@@ -137,7 +141,8 @@ def _check_for_unread_ranks(plugins: Plugins, environ: Mapping[str, str], chosen
 def _inherit(environment: ClusterEnvironment, outer: list[ClusterEnvironment]) -> ClusterEnvironment:
     for other in outer:
         for attribute in _INHERITED:
-            if not getattr(environment, attribute) and (value := getattr(other, attribute)):
+            value = getattr(other, attribute)
+            if value and not getattr(environment, attribute):
                 sources = {**environment.sources, attribute: other.sources.get(attribute, other.name)}
                 environment = replace(environment, sources=sources, **{attribute: value})
     if environment.main_address is None and environment.num_nodes == 1:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from distcore.config.job import Config
 from distcore.errors import ConfigError, DistcoreError
-from distcore.findings import Finding, did_you_mean
+from distcore.findings import did_you_mean
 from distcore.interfaces.first_party import first_party, install_hint, missing_plugins
 from distcore.interfaces.format import Format, Translation
 from distcore.interfaces.plugins import Plugins
@@ -22,7 +22,7 @@ def find_format(data: Mapping[str, object], plugins: Plugins, is_file: bool) -> 
     matches = [format_ for format_ in formats if _recognises(format_, data)]
     if len(matches) > 1:
         message = f"this config matches several formats: {', '.join(format_.name for format_ in matches)}"
-        raise ConfigError(Finding.error("ambiguous-format", "", message, "keep each tool's keys in a file of its own"))
+        raise ConfigError.of("", message, "keep each tool's keys in a file of its own", code="ambiguous-format")
     if matches:
         return matches[0]
     hints = [install_hint(name) for name, keys in missing_plugins(plugins, "file_keys").items() if names & set(keys)]
@@ -31,7 +31,7 @@ def find_format(data: Mapping[str, object], plugins: Plugins, is_file: bool) -> 
     if hints:
         examples = ", ".join(map(hide_passwords, list(data)[:4]))[:200]
         message = f"no installed plugin recognises this config, whose keys include {examples}"
-        raise ConfigError(Finding.error("unrecognised-format", "", message, "; ".join(hints)))
+        raise ConfigError.of("", message, "; ".join(hints), code="unrecognised-format")
     return None
 
 
@@ -42,7 +42,7 @@ def translate(format_: Format, data: Mapping[str, object]) -> Translation:
         raise
     except Exception as error:
         message = f"the format {format_.name!r} failed: {type(error).__name__}: {error}"
-        raise ConfigError(Finding.error("plugin-failed", "", message, "report this to the plugin's author")) from error
+        raise ConfigError.of("", message, "report this to the plugin's author", code="plugin-failed") from error
     return result if isinstance(result, Translation) else Translation(values=result[0], findings=result[1])
 
 

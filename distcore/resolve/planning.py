@@ -114,7 +114,10 @@ def resolve(plugins: Plugins, prepared: Resolution, launched: ClusterEnvironment
             plan = result.plan = replace(plan, strategy=plan.strategy or backend.choose_preset(plan))
             result.findings += _check_backend(backend, plan)
     for name in result.sections:
-        if name != config.backend and (target := plugins.find("targets", name)):
+        if name == config.backend:
+            continue
+        target = plugins.find("targets", name)
+        if target:
             with result.guarding(f"the target {name!r}"):
                 result.findings += target(result.sections[name]).check(plan) or ()
     result.findings += plugins.call("distcore_check", plan=plan)

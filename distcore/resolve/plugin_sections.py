@@ -161,7 +161,8 @@ def _findings_from(name: str, model: type[BaseModel], values: Any, error: Valida
 
 def _unknown_key(name: str, model: type[BaseModel], location: tuple[str | int, ...]) -> Finding:
     for part in location[:-1]:
-        if field := _fields(model).get(str(part)):
+        field = _fields(model).get(str(part))
+        if field:
             model = next(_models_in(field.annotation), model)
     key = ".".join(map(str, (name, *location)))
     return Finding.error("unknown-key", key, "unknown key", did_you_mean(str(location[-1]), _fields(model)))

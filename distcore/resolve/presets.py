@@ -29,7 +29,8 @@ def apply_preset(backend: type[Strategy], config: Config, name: str) -> tuple[Co
     ]
     given = config.to_dict()
     for key, value in leaves(implied.to_dict()):
-        if (explicit := look_up(given, key)) not in (None, "auto", value):
+        explicit = look_up(given, key)
+        if explicit not in (None, "auto", value):
             message = f"{key} is {explicit}, but the preset {name!r} means {value}"
             findings.append(Finding.error("preset-conflict", key, message, f"remove {key}, or choose another preset"))
     return Config._parse(merge(given, implied.to_dict()))[0], findings
@@ -44,7 +45,8 @@ def unsupported_settings(backend: type[Strategy], config: Config, given: Config)
         for name, key in section._keys.items():
             is_setting = name in BACKEND_SETTINGS if section is config else name != "data_parallel"
             neutral = (section._default(key), 1) if name in ("accumulation", "shard_size") else (section._default(key),)
-            if is_setting and (value := getattr(section, name)) not in neutral:
+            value = getattr(section, name)
+            if is_setting and value not in neutral:
                 dotted = section._prefix + name
                 is_implied = look_up(given.to_dict(), dotted) is None
                 yield from refuse_unless_supported(backend, dotted, value, config.strategy if is_implied else None)

@@ -117,7 +117,8 @@ class StrategySuite:
     def test_applies_or_refuses(self, key: str) -> None:
         world = {"resources.procs_per_node": 4}
         setting = world | {key: _SETTINGS[key]}
-        if refusals := errors_in(distcore.check(self._config(setting))):
+        refusals = errors_in(distcore.check(self._config(setting)))
+        if refusals:
             assert all(refusal.key and refusal.hint for refusal in refusals), "a refusal names its key and a fix"
         elif key not in self.applied_elsewhere:
             assert self._strategy(setting).describe() != self._strategy(world).describe(), (
@@ -144,7 +145,7 @@ class StrategySuite:
         for preset in cls.presets:
             config, findings = apply_preset(cls, empty.replace(strategy=preset), preset)
             findings += unsupported_settings(cls, config, empty)
-            findings += [each for each in distcore.check(config, self.name) if each.code == "unknown-key"]
+            findings += [finding for finding in distcore.check(config, self.name) if finding.code == "unknown-key"]
             assert not findings, f"the preset {preset!r} is wrong: {findings[0]}"
 
     def test_refuses_an_unknown_option(self) -> None:
@@ -186,7 +187,8 @@ class StrategySuite:
         }
         if not layouts:
             return  # there is only data parallelism, and so only one order
-        if (framework_group := type(self).framework_group) is StrategySuite.framework_group:
+        framework_group = type(self).framework_group
+        if framework_group is StrategySuite.framework_group:
             advice = "define framework_group in this suite, so that the order can be checked"
             assert get_registry().find("parallel_configs", self.name), (
                 f"this backend splits the model, so give its rank order in a ParallelConfig's axis_order, or {advice}"

@@ -32,7 +32,7 @@ class EnvironmentSuite:
 
     def test_is_found_through_its_entry_point(self) -> None:
         cls = installed("environments", self.name)
-        assert {type(each) for each in self._environments([*self.ranks, *self.nodes])} == {cls}
+        assert {type(environment) for environment in self._environments([*self.ranks, *self.nodes])} == {cls}
 
     def test_is_absent_from_empty_variables(self) -> None:
         assert installed("environments", self.name).detect({}) is None
@@ -46,13 +46,13 @@ class EnvironmentSuite:
     def test_positions_cover_the_job_once(self) -> None:
         ranks = self._environments(self.ranks)
         nodes = self._environments(self.nodes)
-        assert [(each.global_rank, each.world_size) for each in ranks] == [(n, len(ranks)) for n in range(len(ranks))]
-        assert all(each.creates_processes_externally for each in ranks)
-        assert [(each.node_rank, each.num_nodes) for each in nodes] == [(n, len(nodes)) for n in range(len(nodes))]
+        assert [(rank.global_rank, rank.world_size) for rank in ranks] == [(n, len(ranks)) for n in range(len(ranks))]
+        assert all(rank.creates_processes_externally for rank in ranks)
+        assert [(node.node_rank, node.num_nodes) for node in nodes] == [(n, len(nodes)) for n in range(len(nodes))]
 
     def test_all_agree_on_the_address(self) -> None:
         for job in filter(None, (self.ranks, self.nodes)):
-            endpoints = {(each.main_address, each.main_port) for each in self._environments(job)}
+            endpoints = {(environment.main_address, environment.main_port) for environment in self._environments(job)}
             assert len(endpoints) == 1
             assert all(endpoints.pop()), "the address or the port is unknown"
 

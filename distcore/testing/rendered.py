@@ -18,9 +18,10 @@ _JSON_LIST = re.compile(rf"\[\s*{_JSON_STRING}(?:\s*,\s*{_JSON_STRING})*\s*\]")
 def strings_in(text: str, depth: int = 5) -> Iterator[str]:
     """Every string that comes out of ``text`` when it is read as JSON, YAML or shell, or as one inside another."""
     for string in {*_data_strings(text), *_shell_words(text)} - {text}:
-        for each in {string, string.replace("$$", "$")}:  # Kubernetes reads $$ as $
-            yield each
-            yield from strings_in(each, depth - 1) if depth else ()
+        for spelling in {string, string.replace("$$", "$")}:  # Kubernetes reads $$ as $
+            yield spelling
+            if depth > 0:
+                yield from strings_in(spelling, depth - 1)
 
 
 def _data_strings(text: str) -> Iterator[str]:
@@ -35,7 +36,8 @@ def _leaves(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _leaves(item)
 
 

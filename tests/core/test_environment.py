@@ -24,7 +24,7 @@ TASK = BATCH_SCRIPT | {"TOY_TASK": "1", "TOY_TASKS": "8"}
 
 def read(environ, *names, name=None):
     environment = distcore.get_environment(name, environ)
-    return tuple(getattr(environment, each) for each in names)
+    return tuple(getattr(environment, attribute) for attribute in names)
 
 
 def test_a_lone_process():
@@ -106,7 +106,8 @@ def test_one_process_on_each_node_may_start_that_nodes_workers():
 def test_only_the_compute_drivers_devices_count_as_amd_gpus(tmp_path):
     # A CPU, a GPU of ours, and one that the container was not given. renderD128 is another vendor's display adapter.
     for number, minor in enumerate((0, 129, 130)):
-        (node := tmp_path / f"sys/class/kfd/kfd/topology/nodes/{number}").mkdir(parents=True)
+        node = tmp_path / f"sys/class/kfd/kfd/topology/nodes/{number}"
+        node.mkdir(parents=True)
         (node / "properties").write_text(f"simd_count {minor}\ndrm_render_minor {minor}\nhive_id 0\n")
     (tmp_path / "dev/dri").mkdir(parents=True)
     for minor in (128, 129):

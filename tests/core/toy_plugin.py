@@ -130,7 +130,9 @@ class ToyFormat(distcore.Format):
 
     def read(self, data):
         values = {"backend": "toy", "batch.global_size": data["toy_batch"]}
-        findings = [distcore.Finding.warning("toy-ignored", "extra", "ignored", "remove it")] * ("extra" in data)
+        findings = []
+        if "extra" in data:
+            findings.append(distcore.Finding.warning("toy-ignored", "extra", "ignored", "remove it"))
         return distcore.Translation(values=values, findings=findings, origins={"batch.global_size": "toy_batch"})
 
 

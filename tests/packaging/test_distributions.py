@@ -21,21 +21,21 @@ def test_wheel_and_sdist_are_whole(name, clone, dist, wheel):
     files = {str(path.relative_to(project)) for path in (project / package).rglob("*") if path.is_file()}
     assert f"{package}/py.typed" in files
     with zipfile.ZipFile(wheel(name)) as archive:
-        assert {each for each in archive.namelist() if ".dist-info/" not in each} == files
+        assert {member for member in archive.namelist() if ".dist-info/" not in member} == files
         metadata = email.message_from_bytes(
-            archive.read(next(each for each in archive.namelist() if "METADATA" in each))
+            archive.read(next(member for member in archive.namelist() if "METADATA" in member))
         )
     for field in ("Summary", "Author", "License-Expression", "License-File", "Requires-Python", "Classifier"):
         assert metadata[field], field
     assert metadata.get_payload().startswith(f"# {name}\n")
     with tarfile.open(next(dist.glob(f"{package}-*.tar.gz"))) as archive:
-        assert {each.partition("/")[2] for each in archive.getnames()} >= {*files, "README.md", "LICENSE"}
+        assert {member.partition("/")[2] for member in archive.getnames()} >= {*files, "README.md", "LICENSE"}
 
 
 def test_any_one_plugin_installs_with_only_what_it_declares(venv, wheel):
     venv.pip("install", wheel("distcore"))
     for plugin, facts in first_party().items():
-        names = [f"distcore-{each}" for each in (*facts.get("needs", ()), plugin)]
+        names = [f"distcore-{needed}" for needed in (*facts.get("needs", ()), plugin)]
         venv.uv("install", "--no-index", *map(wheel, names))
         entries = json.loads(venv("distcore", "plugins", "--json"))["plugins"]
         assert {entry["distribution"]: entry["error"] for entry in entries} == dict.fromkeys(names)

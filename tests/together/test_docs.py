@@ -74,7 +74,7 @@ def test_no_install_command_asks_an_index_for_one_of_our_names():
         for command in re.findall(r"pip install ([^`#\n]*plugins/[^`#\n]*)", page.read_text()):
             if not command.startswith('"git+'):
                 named = re.findall(r"\./plugins/distcore-(\w+)", command)
-                needed = {each for name in named for each in first_party()[name].get("needs", ())}
+                needed = {plugin for name in named for plugin in first_party()[name].get("needs", ())}
                 assert (command.split()[0], needed - set(named)) == (".", set()), f"{page}: {command}"
 
 
