@@ -104,18 +104,17 @@ def _report(results: list[_Result]) -> None:
     findings = [finding for result in results for finding in result.findings]
     print_findings(findings, err=False)
     errors = len(errors_in(findings))
-    failed = sum(not result.ok for result in results)
+    failed = len([result for result in results if not result.ok])
     files = f"{len(results) - failed} of {len(results)} files passed, " if len(results) > 1 else ""
     word = click.style("failed" if failed else "ok", fg="red" if failed else "green", bold=True)
     echo(f"{word}: {files}{errors} error(s), {len(findings) - errors} warning(s)")
 
 
 def _headline(plan: Plan | None) -> str:
-    return (
-        f"{' '.join(filter(None, (plan.backend, plan.strategy))) or 'no backend'}, {plan.world_size} rank(s)"
-        if plan
-        else ""
-    )
+    if plan is None:
+        return ""
+    backend = " ".join(filter(None, (plan.backend, plan.strategy))) or "no backend"
+    return f"{backend}, {plan.world_size} rank(s)"
 
 
 def _summary_rows(plan: Plan) -> Iterator[tuple[str, str]]:

@@ -55,7 +55,11 @@ class Layout:
         return position | {"data": position["replicate"] * self.size("shard") + position["shard"]}
 
     def groups(self, axis: str) -> list[list[int]]:
-        """The sets of ranks that differ only on ``axis``, each in the order of its coordinate."""
+        """The sets of ranks that differ only on ``axis``, each in the order of its coordinate.
+
+        Args:
+            axis: One of ``axes``, or ``data``.
+        """
         inside = self._offsets(_parts(axis))
         starts = self._offsets([other for other in self.axes if other not in _parts(axis)])
         return [[start + offset for offset in inside] for start in starts]

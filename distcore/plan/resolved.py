@@ -85,5 +85,9 @@ class Plan(Generic[OptionsT]):
         return cast(OptionsT, self.sections.get(self.backend or ""))
 
     def is_set(self, key: str) -> bool:
-        """Whether the config or its preset sets the dotted ``key``, rather than leaving it to the default."""
+        """Whether the config or its preset sets a key, rather than leaving it to the default.
+
+        Args:
+            key: A dotted key, such as ``batch.micro_size``.
+        """
         return look_up(self.config.to_dict(), key) not in (None, "auto")

@@ -29,6 +29,7 @@ def _ranks_per_model(parallel: ParallelConfig) -> int:
 
 
 def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource, Resources]:
+    """The world's size, what it was taken from, and the resources with their counts filled in."""
     world, source = _world_size(config, launched)
     resources = config.resources
     if world > MAX_WORLD:
@@ -37,10 +38,7 @@ def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int
         _refuse("world-too-large", key, message, "check the degrees, nodes and procs_per_node for a typo")
     if launched is not None:
         _require_same_resources(resources, launched)
-        nodes = launched.num_nodes or resources.nodes
-        procs = launched.local_world_size or resources.procs_per_node or (world // nodes if nodes else None)
-        nodes = nodes or (world // procs if procs and world % procs == 0 else None)
-        procs = procs if procs and nodes and procs * nodes == world else None
+        nodes, procs = _launched_shape(resources, launched)
     else:
         nodes = resources.nodes or 1
         if world % nodes:
@@ -48,6 +46,20 @@ def find_world(config: Config, launched: ClusterEnvironment | None) -> tuple[int
             _refuse("world-mismatch", "resources.nodes", message, f"set nodes to a divisor of {world}")
         procs = world // nodes
     return world, source, resources.replace(nodes=nodes, procs_per_node=procs)
+
+
+def _launched_shape(resources: Resources, launched: ClusterEnvironment) -> tuple[int | None, int | None]:
+    """The nodes and the workers on each. A count is None if it is unknown, or differs between nodes."""
+    world = launched.world_size
+    nodes = launched.num_nodes or resources.nodes
+    procs = launched.local_world_size or resources.procs_per_node
+    if nodes and not procs:
+        procs = world // nodes
+    elif procs and not nodes and world % procs == 0:
+        nodes = world // procs
+    if nodes and procs and nodes * procs == world:
+        return nodes, procs
+    return nodes, None
 
 
 def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[int, WorldSource]:
@@ -65,9 +77,8 @@ def _world_size(config: Config, launched: ClusterEnvironment | None) -> tuple[in
         return degree * per_model, "batch"
     # Every world that fits is a multiple of this one, so sizes that fail here would fail in any world.
     shard = 1 if parallel.shard_size == "auto" else parallel.shard_size
-    return math.lcm(
-        per_model * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1
-    ), "smallest"
+    smallest = math.lcm(per_model * shard, parallel.expert_parallel * parallel.pipeline_stage, resources.nodes or 1)
+    return smallest, "smallest"
 
 
 def _require_same_resources(resources: Resources, launched: ClusterEnvironment) -> None:
@@ -82,9 +93,11 @@ def _require_same_resources(resources: Resources, launched: ClusterEnvironment) 
     )
     if nodes_differ or procs_differ:
         asked = " and ".join(f"{key}={value}" for key, value in (("nodes", nodes), ("procs_per_node", procs)) if value)
-        asked += f", a world of {nodes * procs}" if nodes and procs else ""
+        if nodes and procs:
+            asked += f", a world of {nodes * procs}"
         message = f"{launched.name} launched {world} ranks on {launched.num_nodes or 'some'} node(s)"
-        message += f" ({launched.sources['world_size']})" if "world_size" in launched.sources else ""
+        if "world_size" in launched.sources:
+            message += f" ({launched.sources['world_size']})"
         key = "resources.nodes" if nodes_differ else "resources.procs_per_node"
         _refuse("world-mismatch", key, f"{message}, but the config asks for {asked}", f"launch that, or remove {key}")
 
@@ -140,7 +153,8 @@ def _refuse_degrees(given: ParallelConfig, world: int, source: str) -> NoReturn:
         product = given.data_parallel * per_model
         message = f"{message} = {product}"
         hint = f"use {product} ranks"
-        hint += "" if world % per_model else f", or set data_parallel to {world // per_model}"
+        if world % per_model == 0:
+            hint += f", or set data_parallel to {world // per_model}"
     _refuse("world-mismatch", f"parallel.{key}", message, hint)
 
 

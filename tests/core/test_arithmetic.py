@@ -156,7 +156,8 @@ def test_with_several_terms_missing_accumulation_is_one(batch, solved):
     ],
 )
 def test_where_the_world_comes_from(config, world, source):
-    assert (plan(config).world_size, plan(config).world_source) == (world, source)
+    assert plan(config).world_size == world
+    assert plan(config).world_source == source
 
 
 @pytest.mark.parametrize(
@@ -169,7 +170,9 @@ def test_where_the_world_comes_from(config, world, source):
 )
 def test_groups_must_divide(parallel, key, hint):
     finding = only_finding({"parallel": parallel, "resources": {"procs_per_node": 6}})
-    assert (finding.severity, finding.key, finding.hint) == ("error", f"parallel.{key}", hint)
+    assert finding.severity == "error"
+    assert finding.key == f"parallel.{key}"
+    assert finding.hint == hint
 
 
 def test_sharding_takes_all_of_data_parallel_by_default():
@@ -179,7 +182,8 @@ def test_sharding_takes_all_of_data_parallel_by_default():
 
 def test_slow_layouts_are_warnings():
     across = {"parallel": {"model_parallel": 8}, "resources": {"nodes": 2, "procs_per_node": 4}}
-    assert (only_finding(across).severity, only_finding(across).code) == ("warning", "tensor-parallel-across-nodes")
+    assert only_finding(across).severity == "warning"
+    assert only_finding(across).code == "tensor-parallel-across-nodes"
     assert distcore.check(across | {"parallel": {"model_parallel": 4}}) == []
     assert only_finding({"parallel": {"pipeline_stage": 8}}).code == "pipeline-bubble"
     assert distcore.check({"parallel": {"pipeline_stage": 8, "micro_batch_num": 14}}) == []

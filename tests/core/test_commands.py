@@ -22,13 +22,15 @@ def test_check_as_json(cli):
     report = json.loads(cli("check", "--json", "--set", "parallel.tensor_parallel=2", "good.yaml").stdout)
     head = [report[key] for key in ("ok", "backend", "world_size", "world_source", "precision", "findings")]
     assert head == [True, "toy", 4, "resources", "bf16", []]
-    assert (report["parallel"]["data_parallel"], report["native"]["degrees"]) == (2, [0, 2])
+    assert report["parallel"]["data_parallel"] == 2
+    assert report["native"]["degrees"] == [0, 2]
     assert report["batch"] == {"global_size": 8, "micro_size": 4, "accumulation": 1}
 
 
 def test_several_files_give_one_summary(cli):
     report = json.loads(cli("check", "--json", "good.yaml", "bad.yaml", "absent", code=1).stdout)
-    assert (report["ok"], [result["ok"] for result in report["results"]]) == (False, [True, False, False])
+    assert report["ok"] is False
+    assert [result["ok"] for result in report["results"]] == [True, False, False]
     assert set(report["results"][1]["findings"][0]) == {"severity", "code", "key", "message", "hint", "file", "line"}
     text = cli("check", "good.yaml", "bad.yaml", "warns.yaml", code=1).stdout
     assert "bad.yaml:2: error: precision:" in text
@@ -46,7 +48,8 @@ def test_the_picture_shows_nodes_and_axes_and_stays_short(cli):
     rows = [" ".join(line.split()) for line in text.splitlines()]
     assert rows[rows.index("node 1 rank 4 5 6 7") :][1:3] == ["data 2 2 3 3", "model 0 1 0 1"]
     large = cli("check", "--nodes", "1000", "-n", "100").stdout
-    assert ("99999" in large, len(large) < 2000) == (True, True)
+    assert "99999" in large
+    assert len(large) < 2000
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,9 @@ def test_no_mistake_prints_a_traceback(cli, arguments, code):
 def test_env_says_where_values_came_from_and_why_others_were_not_chosen(cli):
     variables = {"TOY_JOB": "9", "TOY_NODES": "2", "RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}
     report = json.loads(cli("env", "--json", env=variables).stdout)
-    assert (report["name"], report["global_rank"], report["sources"]["job_id"]) == ("torchrun", 1, "TOY_JOB")
+    assert report["name"] == "torchrun"
+    assert report["global_rank"] == 1
+    assert report["sources"]["job_id"] == "TOY_JOB"
     assert report["others"]["toycluster"] == "torchrun is the inner launcher"
     assert "from TOY_JOB" in cli("env", env=variables).stdout
     assert "RANK" in json.loads(cli("env", "--json", env={"RANK": "x"}, code=1).stdout)["error"]
@@ -117,7 +122,9 @@ def test_submit_sends_what_the_dry_run_prints(cli):
     ]
     assert Path("sent").read_text() == printed
     job = json.loads(printed)
-    assert (job["name"], job["nodes"], job["procs_per_node"]) == ("my-train", 2, 4)
+    assert job["name"] == "my-train"
+    assert job["nodes"] == 2
+    assert job["procs_per_node"] == 4
     assert job["arguments"] == ["-m", "distcore", "run", "--grace=3.0", "--module", "My.Train", "--lr", "$(x) y"]
     assert json.loads(job["config"])["resources"] == {"nodes": 2, "procs_per_node": 4}
 
@@ -133,13 +140,15 @@ def test_a_submitted_job_runs_as_rendered(cli, script):
 @pytest.mark.parametrize("setting", ["precision=fp8", "toy.password=hunter2"])
 def test_submit_sends_nothing_on_an_error_or_a_literal_secret(cli, setting):
     done = cli("submit", "--to", "toyqueue", "-c", "good.yaml", "--set", setting, "x.py", code=1)
-    assert (Path("sent").exists(), "hunter2" in done.stdout + done.stderr) == (False, False)
+    assert Path("sent").exists() is False
+    assert "hunter2" not in done.stdout + done.stderr
 
 
 def test_submit_keeps_a_reference(cli):
     arguments = ["--dry-run", "--to", "toyqueue", "-c", "good.yaml", "--set", "toy.password=${env:PW}", "x.py"]
     printed = cli("submit", *arguments, env={"PW": "hunter2"}).stdout
-    assert ("${env:PW}" in printed, "hunter2" in printed) == (True, False)
+    assert "${env:PW}" in printed
+    assert "hunter2" not in printed
 
 
 def test_importing_the_core_is_light():

@@ -43,17 +43,22 @@ def test_later_files_win_and_flags_win_over_them():
     Path("b.toml").write_text("precision = 'fp16'\n[parallel]\nmodel_parallel = 4")
     flags = parse_settings(["parallel.zero_stage=3", "gradient_clipping=null", "env.V=1.10"])
     plan = examine(["a.yaml", Path("b.toml")], flags).require_plan()
-    assert (plan.parallel.model_parallel, plan.parallel.zero_stage, plan.precision) == (4, 3, "fp16")
-    assert (plan.gradient_clipping, plan.env) == (None, {"V": "1.10"})
+    assert plan.parallel.model_parallel == 4
+    assert plan.parallel.zero_stage == 3
+    assert plan.precision == "fp16"
+    assert plan.gradient_clipping is None
+    assert plan.env == {"V": "1.10"}
 
 
 def test_a_finding_points_at_the_layer_and_spelling_that_set_its_key():
     Path("a.yaml").write_text("precision: bf16\nparallel:\n  tensor_parallel: 3")
     Path("b.yaml").write_text("resources: {procs_per_node: 4}\nparallel: {zero_stage: 1}")
     (finding,) = examine(["a.yaml", "b.yaml"], {}).findings
-    assert (finding.file, finding.line) == ("a.yaml", 3)
+    assert finding.file == "a.yaml"
+    assert finding.line == 3
     (finding,) = examine(["a.yaml", "b.yaml"], {"parallel.model_parallel": 3}).findings
-    assert (finding.file, finding.line) == (None, None)
+    assert finding.file is None
+    assert finding.line is None
 
 
 def test_a_setting_is_applied_or_refused():
@@ -88,7 +93,8 @@ def test_sections_that_are_not_in_use_are_warnings(install):
     )
     assert summarise({"other": {"servers": 1}}, "toy") == [("warning", "unused-section", "other")]
     (finding,) = distcore.check({"slurm": {"partition": "gpu"}})
-    assert (finding.severity, "distcore-slurm" in finding.hint) == ("warning", True)
+    assert finding.severity == "warning"
+    assert "distcore-slurm" in finding.hint
 
 
 def test_one_backends_section_implies_it():
@@ -123,7 +129,9 @@ def test_a_foreign_file_is_recognised_by_content_and_keeps_its_lines():
 def test_a_file_that_nothing_recognises(text, hint):
     Path("file").write_text(text)
     (finding,) = distcore.check("file")
-    assert (finding.code, finding.file, hint in finding.hint) == ("unrecognised-format", "file", True)
+    assert finding.code == "unrecognised-format"
+    assert finding.file == "file"
+    assert hint in finding.hint
 
 
 def test_secrets_and_references(monkeypatch, cli):
@@ -141,7 +149,8 @@ def test_secrets_and_references(monkeypatch, cli):
     with pytest.raises(distcore.ConfigError, match="SCRATCH is not set"):
         strategy.native  # noqa: B018
     monkeypatch.setenv("SCRATCH", "/fast")
-    assert (strategy.native.path, strategy.native.password.reveal()) == ("/fast/x", "hunter2")
+    assert strategy.native.path == "/fast/x"
+    assert strategy.native.password.reveal() == "hunter2"
 
 
 @pytest.mark.parametrize("env", [{"RANK": "0"}, {"A B": "1"}, {"A": ["x"]}, {"A": "\0"}])
@@ -177,7 +186,9 @@ def test_check_ignores_this_machine(monkeypatch):
 def test_a_preset_is_checked_like_a_config(monkeypatch, implied, code, key):
     monkeypatch.setitem(type(distcore.get_strategy("toy")).presets, "faulty", implied)
     (finding,) = distcore.check({"strategy": "faulty", "parallel": {"model_parallel": 2}}, "toy")
-    assert (finding.severity, finding.code, finding.key) == ("error", code, key)
+    assert finding.severity == "error"
+    assert finding.code == code
+    assert finding.key == key
     assert "the preset 'faulty'" in finding.message
 
 

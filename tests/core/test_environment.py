@@ -34,7 +34,9 @@ def test_a_lone_process():
 
 def test_torchrun_with_the_source_of_each_value():
     environment = distcore.get_environment(environ=TORCHRUN)
-    assert (environment.name, environment.node_rank, environment.job_id) == ("torchrun", 1, None)
+    assert environment.name == "torchrun"
+    assert environment.node_rank == 1
+    assert environment.job_id is None
     assert environment.sources["node_rank"] == "GROUP_RANK"
     assert environment.variables() == {key: value for key, value in TORCHRUN.items() if "ELASTIC" not in key}
 

@@ -32,7 +32,8 @@ TEXTS = {
 def refusal(content, name="config"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     (finding,) = distcore.check(name)
-    assert (finding.severity, finding.file) == ("error", name)
+    assert finding.severity == "error"
+    assert finding.file == name
     assert finding.hint
     return finding
 
@@ -76,7 +77,9 @@ def test_an_empty_file_means_the_defaults_with_a_warning(name, text):
     Path(name).write_text(text)
     assert examine([name], {}).require_plan().config == distcore.Config()
     (finding,) = distcore.check(name)
-    assert (finding.severity, finding.code, finding.file) == ("warning", "empty-file", name)
+    assert finding.severity == "warning"
+    assert finding.code == "empty-file"
+    assert finding.file == name
 
 
 @pytest.mark.parametrize("text", ["{}", "parallel:\nenv:\n"])
@@ -119,13 +122,16 @@ def test_yaml_may_look_like_json():
 )
 def test_a_special_space_is_named_with_its_line(toy, name, text, space):
     finding = refusal(re.sub(r"(?<![a-z])_", space, text), name)
-    assert (finding.code, finding.line, "non-breaking space" in finding.message) == ("syntax", 3, True)
+    assert finding.code == "syntax"
+    assert finding.line == 3
+    assert "non-breaking space" in finding.message
 
 
 @pytest.mark.parametrize("syntax", ["yaml", "json", "toml"])
 def test_a_pasted_code_fence_is_named(syntax):
     finding = refusal(f"\n```{syntax}\n{TEXTS[syntax]}\n```\n", f"job.{syntax}")
-    assert (finding.line, "```" in finding.hint) == (2, True)
+    assert finding.line == 2
+    assert "```" in finding.hint
 
 
 @pytest.mark.parametrize("text", ["env:\n  - A=b", "env:\n  A=b\n  C=d"])
@@ -187,7 +193,8 @@ UNREADABLE = {
 )
 def test_what_cannot_be_read_names_its_cause(syntax, content, code, line):
     finding = refusal(content, f"job.{syntax}")
-    assert (finding.code, finding.line) == (code, line)
+    assert finding.code == code
+    assert finding.line == line
     assert not Path("pwned").exists()
 
 

@@ -37,8 +37,10 @@ def test_a_failure_rolls_back_every_hook(install, cli):
     )
     assert distcore.check({}, "toy") == []
     entries = {entry["name"]: entry for entry in json.loads(cli("plugins", "--json").stdout)["plugins"]}
-    assert (entries["bad"]["provides"], "ZeroDivisionError" in entries["bad"]["error"]) == ({}, True)
-    assert (entries["toy"]["error"], entries["toy"]["framework_installed"]) == (None, False)
+    assert entries["bad"]["provides"] == {}
+    assert "ZeroDivisionError" in entries["bad"]["error"]
+    assert entries["toy"]["error"] is None
+    assert entries["toy"]["framework_installed"] is False
 
 
 def test_a_name_that_is_claimed_twice_fails_only_when_used(install, monkeypatch):
@@ -66,8 +68,11 @@ def test_a_sites_own_rules(install):
             return [distcore.Finding.error("site-rule", "precision", "bf16 only")] if 1 / (plan.world_size - 2) > 0 else []
         """,
     )
-    codes = [[finding.code for finding in distcore.check({"parallel": {"data_parallel": n}})] for n in (1, 2, 3)]
-    assert codes == [[], ["plugin-failed"], ["site-rule"]]
+    codes = {
+        world: [finding.code for finding in distcore.check({"parallel": {"data_parallel": world}})]
+        for world in (1, 2, 3)
+    }
+    assert codes == {1: [], 2: ["plugin-failed"], 3: ["site-rule"]}
 
 
 def test_an_environment_that_crashes_is_skipped_with_a_warning(install):

@@ -46,7 +46,8 @@ def test_a_urls_password_reaches_the_framework_and_nothing_else(cli):
 def test_submit_refuses_a_urls_password(cli):
     Path("train.py").touch()
     done = cli("submit", "--dry-run", "--to", "toyqueue", "--set", f"toy.path={URL}", "train.py", code=1)
-    assert ("literal-secret" in done.stderr, "hunter2" in (done.stdout + done.stderr)) == (True, False)
+    assert "literal-secret" in done.stderr
+    assert "hunter2" not in (done.stdout + done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -89,4 +90,5 @@ def test_a_config_in_place_of_its_path_is_not_printed(text, monkeypatch):
 @pytest.mark.parametrize("setting", ["toy.password:hunter2", "toy.password hunter2", "toy.password:hunter2=="])
 def test_a_malformed_flag_is_reported_without_its_password(cli, setting):
     output = cli("check", "--set", setting, code=1).stdout
-    assert ("toy.password" in output, "hunter2" in output) == (True, False)
+    assert "toy.password" in output
+    assert "hunter2" not in output

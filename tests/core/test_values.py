@@ -54,7 +54,10 @@ def test_a_text_option_is_as_typed_here_and_on_the_ranks(text):
     )
     on_a_rank = distcore.get_strategy(config=json.loads(resolved.config.to_json())).plan
     for options in (resolved.options, on_a_rank.options):
-        assert (options.text, options.names, options.inner[0].name, str(options.folder)) == (text, (text,), text, text)
+        assert options.text == text
+        assert options.names == (text,)
+        assert options.inner[0].name == text
+        assert str(options.folder) == text
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,8 @@ def test_null_resets_a_key_or_a_section(key, read, expected):
 
 def test_flags_apply_in_their_order():
     parallel = plan(BASE, settings=["parallel=null", "parallel.zero_stage=1"]).parallel
-    assert (parallel.zero_stage, parallel.model_parallel) == (1, 1)
+    assert parallel.zero_stage == 1
+    assert parallel.model_parallel == 1
     assert plan(BASE, settings=["parallel.zero_stage=1", "parallel=null"]).parallel.zero_stage == 0
 
 

@@ -18,7 +18,9 @@ def test_a_new_plugin_installs_is_found_and_passes_its_suite_untouched(with_core
     assert '"distcore>=0.1,<0.2"' in (with_core.folder / "distcore-my-own/pyproject.toml").read_text()
     with_core(*INSTALL, "./distcore-my-own")
     (entry,) = json.loads(with_core("distcore", "plugins", "--json"))["plugins"]
-    assert (entry["name"], entry["error"], list(entry["provides"].values())) == ("my-own", None, [["my-own"]])
+    assert entry["name"] == "my-own"
+    assert entry["error"] is None
+    assert list(entry["provides"].values()) == [["my-own"]]
     assert re.search(r"=+ \d+ passed in", with_core("pytest", "-W", "error", "distcore-my-own"))
     if kind == "target":
         script = "import os, sys\nopen('rank' + os.environ['RANK'], 'w').write(sys.argv[1])\n"
@@ -60,7 +62,8 @@ def test_mistakes_are_shown_and_harm_no_other_plugin(with_core):
     errors = {
         entry["name"]: entry["error"] for entry in json.loads(with_core("distcore", "plugins", "--json"))["plugins"]
     }
-    assert (set(errors), errors["correct"]) == (set(mistakes), None)
+    assert set(errors) == set(mistakes)
+    assert errors["correct"] is None
     with_core("distcore", "check", "--backend", "correct")
     for name in mistakes.keys() - {"correct"}:
         assert re.search(mistakes[name][2], errors[name])

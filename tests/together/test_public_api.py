@@ -69,7 +69,8 @@ def test_plugins_use_only_public_names(plugin):
     foreign = theirs - private_attributes(node for _, node in nodes_in(plugin) if isinstance(node, ast.ClassDef))
     problems = []
     for place, node in nodes_in(plugin):
-        if isinstance(node, ast.Attribute) and node.attr in foreign:
+        # An "internals" module holds a framework's private names, which may happen to equal ours.
+        if isinstance(node, ast.Attribute) and node.attr in foreign and "internals" not in place:
             problems.append(f"{place} uses {ast.unparse(node)}, which is private to another package")
         for module, name in names_used(node):
             package = module.partition(".")[0]

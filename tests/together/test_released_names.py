@@ -13,7 +13,8 @@ def test_a_plan_that_b3b8c6c_pickled_is_whole():
     config = {"parallel": {"model_parallel": 2, "zero_stage": 3}, "batch": {"global_size": 8}}
     config |= {"resources": {"procs_per_node": 4}, "torch": {"recompute": True}}
     today = distcore.get_strategy("torch", config)
-    assert (replace(plan, sections={}), environment) == (replace(today.plan, sections={}), today.environment)
+    assert replace(plan, sections={}) == replace(today.plan, sections={})
+    assert environment == today.environment
     # It keeps the default of its day, and gets today's for the options that it lacks.
     assert plan.options.model_dump() == today.plan.options.model_dump() | {"cast_parameters": False}
     assert plan.layout.groups("model") == [[0, 1], [2, 3]]
