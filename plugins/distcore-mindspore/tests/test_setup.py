@@ -172,3 +172,12 @@ def test_the_wait_for_the_scheduler_has_a_limit(ms, monkeypatch):
 def test_ranks_without_an_address_are_told_what_to_export(ms):
     with pytest.raises(distcore.LaunchError, match="export MASTER_ADDR and MASTER_PORT"):
         strategy_for({}, 2).setup()
+
+
+def test_a_forked_rank_that_cannot_be_given_its_device_fails(monkeypatch):
+    from distcore_mindspore.runtime import device
+
+    monkeypatch.setenv("DEVICE_ID", "1")
+    monkeypatch.delattr("mindspore._c_expression.MSContext")
+    with pytest.raises(distcore.PluginError, match="without --preload"):
+        device.reset_after_fork()

@@ -1,6 +1,7 @@
 """Every use of MindSpore's private API, each for something that 2.10 has no public call for.
 
-On a version that lacks the private name, each function falls back to what the public API allows.
+On a version that lacks the private name, what only reads or tidies falls back to what the public API allows. What
+changes a setting raises.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import mindspore
+
+import distcore
 
 VERSION = tuple(int(part) for part in mindspore.__version__.split(".")[:2])
 _ABSENT = (ImportError, AttributeError)
@@ -21,13 +24,19 @@ def parallel_optimizer_config() -> dict[str, Any]:
         from mindspore.parallel._auto_parallel_context import auto_parallel_context
 
         context = auto_parallel_context()
-        level = 3 if context._context_handle.get_zero3() else 2 if context.get_grad_accumulation_shard() else 1
+        if context._context_handle.get_zero3():
+            level = 3
+        elif context.get_grad_accumulation_shard():
+            level = 2
+        else:
+            level = 1
         threshold = context.get_parallel_optimizer_threshold()
     except _ABSENT:
         return {}
-    return {"optimizer_level": f"level{level}"} | (
-        {"parallel_optimizer_threshold": threshold} if threshold >= 0 else {}
-    )
+    config: dict[str, Any] = {"optimizer_level": f"level{level}"}
+    if threshold >= 0:
+        config["parallel_optimizer_threshold"] = threshold
+    return config
 
 
 def has_started_runtime() -> bool:
@@ -60,7 +69,12 @@ def pynative_mode() -> Iterator[None]:
 
 def set_default_device(index: int) -> None:
     """Do what DEVICE_ID does at import. Unlike ``set_device``, it leaves the script free to choose another."""
-    with contextlib.suppress(*_ABSENT):
+    try:
         from mindspore._c_expression import MSContext, ms_ctx_param
 
         MSContext.get_instance().set_param(ms_ctx_param.device_id, index)
+    except _ABSENT as error:
+        raise distcore.PluginError(
+            f"distcore cannot give a forked rank its device in MindSpore {mindspore.__version__} ({error}); "
+            "run without --preload"
+        ) from error
