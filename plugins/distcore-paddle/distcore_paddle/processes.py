@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import distcore
 from distcore_paddle.environment import HETER_WORKERS, SERVERS, TRAINERS, Endpoint
+from distcore_paddle.parameter_server.settings import shared_variables
 
 if TYPE_CHECKING:
     from distcore_paddle.options import PaddleOptions, PaddlePlan
@@ -87,12 +88,15 @@ def server_mode_processes(plan: PaddlePlan, environment: distcore.ClusterEnviron
         "PADDLE_GLOO_RENDEZVOUS": "3",
         "PADDLE_GLOO_HTTP_ENDPOINT": endpoint_list(ports.take(server_nodes[:1])),
         "FLAGS_enable_pir_api": "0",
+        **shared_variables(options),
     }
     if "GLOG_minloglevel" not in {*os.environ, *plan.env}:
         shared["GLOG_minloglevel"] = "1"  # or sync and heter log several lines at every step
     if heter_workers:
         stages = {"STAGE_NUM": "2", "PADDLE_STAGE_TRAINERS_NUM": f"{len(trainers)},{heter_count}"}
         shared |= {HETER_WORKERS: endpoint_list(heter_workers), **stages}
+
+    kind = _likely_device(plan)
 
     def variables(role: str, endpoint: Endpoint) -> dict[str, str]:
         return shared | {"TRAINING_ROLE": role, "POD_IP": endpoint[0], "PADDLE_PORT": str(endpoint[1])}
@@ -101,7 +105,6 @@ def server_mode_processes(plan: PaddlePlan, environment: distcore.ClusterEnviron
         if node_rank == here:
             yield distcore.Process(role="server", rank=number, env=variables("PSERVER", servers[number]))
     for index, number in enumerate(number for number, node_rank in enumerate(heter_nodes) if node_rank == here):
-        kind = _likely_device(plan)
         own = {
             "STAGE_ID": "2",
             "PADDLE_PREVIOUS_HETER_TRAINER_IP_PORT_LIST": endpoint_list(trainers),
@@ -116,7 +119,7 @@ def server_mode_processes(plan: PaddlePlan, environment: distcore.ClusterEnviron
         own = {"PADDLE_TRAINER_ID": str(rank)}
         if heter_workers:
             own |= {"STAGE_ID": "1", "PADDLE_NEXT_HETER_TRAINER_IP_PORT_LIST": endpoint_list(heter_workers)}
-        elif len(nodes[here].ranks) > 1 and (kind := _likely_device(plan)) != "cpu":
+        elif len(nodes[here].ranks) > 1 and kind != "cpu":
             own |= _unless_configured(plan, {f"FLAGS_selected_{kind}s": str(index)})
         yield distcore.Process(rank=rank, env=variables("TRAINER", trainers[rank]) | own)
 

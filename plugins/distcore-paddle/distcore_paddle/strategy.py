@@ -63,6 +63,8 @@ class PaddleStrategy(distcore.Strategy):
     native: DistributedStrategy
 
     def __init__(self, plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> None:
+        if _uses_servers(plan) and environment.creates_processes_externally:
+            plan = settings.with_jobs_options(plan, os.environ)
         super().__init__(plan, environment)
         self._job: ServerJob | None = None
         #: The Engine behind ``train_step``, by the ids of its model and optimizer.
@@ -79,7 +81,10 @@ class PaddleStrategy(distcore.Strategy):
     @classmethod
     def check(cls, plan: PaddlePlan) -> Iterator[distcore.Finding]:
         yield from read_tables(plan.options.table_parameters)[1]
-        yield from (settings.check_server_mode if _uses_servers(plan) else settings.check_no_server_options)(plan)
+        if _uses_servers(plan):
+            yield from settings.check_server_mode(plan)
+        else:
+            yield from settings.check_no_server_options(plan)
 
     @classmethod
     def spare_ports(cls, options: PaddleOptions | None, workers: int) -> int:
@@ -91,7 +96,9 @@ class PaddleStrategy(distcore.Strategy):
         return list(arrange(plan, environment))
 
     def _settings(self) -> dict[str, Any]:
-        return (settings.server_settings if _uses_servers(self.plan) else collective_settings)(self.plan)
+        if _uses_servers(self.plan):
+            return settings.server_settings(self.plan)
+        return collective_settings(self.plan)
 
     def describe(self) -> Mapping[str, Any]:
         return self._settings()
@@ -104,7 +111,10 @@ class PaddleStrategy(distcore.Strategy):
     def build_native(self) -> DistributedStrategy:
         from paddle.distributed import fleet
 
+        from distcore_paddle.workarounds import password
+
         capabilities.require_working_protobuf()
+        password.hide_when_printed()
         if self._has_servers:
             self._require_servers()
             from distcore_paddle.parameter_server import startup
@@ -152,19 +162,20 @@ class PaddleStrategy(distcore.Strategy):
             native = self.native
             from distcore_paddle.parameter_server.job import ServerJob
 
-            self._job = ServerJob(self, native, has_servers=self._has_servers)
+            self._job = ServerJob(self, native, lambda: self.device, has_servers=self._has_servers)
             return
         if not self.is_worker:
             raise distcore.LaunchError(
                 f"this process was started as a {self.environment.role}, but the strategy is collective; "
                 f"choose one of {', '.join(settings.SERVER_MODES)}"
             )
-        if self.device == "cpu" and (missing := list(capabilities.missing_on_cpu(self.plan))):
+        missing = list(capabilities.missing_on_cpu(self.plan)) if self.device == "cpu" else []
+        if missing:
             raise distcore.ConfigError(missing)
         if self.plan.collective_timeout is not None and self.device.startswith(("xpu", "npu")):
             message = f"Paddle's groups on {self.device} take no timeout"
             hint = "remove collective_timeout, and use distcore run --hang-timeout"
-            raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "collective_timeout", message, hint))
+            raise distcore.ConfigError.of("collective_timeout", message, hint, code="unsupported-build")
         from distcore_paddle.collective import group
 
         group.join(self.environment, self.native, self.device, self.join_timeout)
@@ -174,7 +185,8 @@ class PaddleStrategy(distcore.Strategy):
         options = self.plan.options
         if not (self.is_distributed or options.servers or options.heter_workers or mode == "gpubox"):
             return  # a single process trains locally, on any build
-        if missing := list(capabilities.missing_for_servers(mode)):
+        missing = list(capabilities.missing_for_servers(mode))
+        if missing:
             raise distcore.ConfigError(missing)
         if not self._has_servers or (mode == "heter") != bool(os.environ.get(HETER_WORKERS)):
             roles = "servers and heter workers" if mode == "heter" else "servers (and no heter worker)"
@@ -225,20 +237,22 @@ class PaddleStrategy(distcore.Strategy):
     ) -> distcore.Engine[Layer, Optimizer, Tensor]:
         """The training loop of a collective job. With no optimizer, the model is for inference only.
 
-        ``make_optimizer(model)`` returns an optimizer or ``(optimizer, scheduler)``, and ``loss_fn(model, *batch)`` a
-        mean or ``(sum, weight)``. A pipeline's model is an ``nn.Sequential`` or a ``PipelineLayer``.
+        Args:
+            model: A Layer, or a function that makes one. A pipeline's is an ``nn.Sequential`` or a ``PipelineLayer``.
+            make_optimizer: Takes the model, and returns an optimizer or ``(optimizer, scheduler)``.
+            loss_fn: Takes the model and a batch's parts, and returns a mean or ``(sum, weight)``.
         """
         if _uses_servers(self.plan):
             message = f"the parameter-server mode {self.plan.strategy} has no Engine"
             hint = "use strategy.minimize(), or the strategy collective"
-            raise distcore.ConfigError(distcore.Finding.error("no-engine", "strategy", message, hint))
+            raise distcore.ConfigError.of("strategy", message, hint, code="no-engine")
         for key in keys_beyond_the_engine(self.plan):
             message = "Paddle's Engine has data parallelism, zero_stage 1 and pipelines, and not this layout"
             hint = "use one of those, or strategy.prepare() and strategy.train_step()"
-            raise distcore.ConfigError(distcore.Finding.error("no-engine", key, message, hint))
+            raise distcore.ConfigError.of(key, message, hint, code="no-engine")
         for keyword in keywords:
             message = "the paddle backend's engine() takes no such argument"
-            raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", keyword, message, "remove it"))
+            raise distcore.ConfigError.of(keyword, message, "remove it", code="unsupported-setting")
         self._require_setup("engine()")
         from distcore_paddle.collective.engine import Engine
 
@@ -258,6 +272,10 @@ class PaddleStrategy(distcore.Strategy):
         """fleet's wrapped model and optimizer, with the plan's precision and clipping.
 
         In the async, geo and gpubox modes only the optimizer is wrapped, for a script that drives fleet by itself.
+
+        Args:
+            model: The whole model. A pipeline's is a ``PipelineLayer``.
+            optimizer: One of ``paddle.optimizer``'s classes, over the model's parameters.
         """
         self._require_setup("prepare()")
         if self._job is not None:
@@ -276,15 +294,23 @@ class PaddleStrategy(distcore.Strategy):
     ) -> float:
         """One step of the optimizer on this rank's share of a global batch, in the plan's micro-batches.
 
-        ``inputs`` and ``labels`` are tensors or tuples of them. ``loss_fn(outputs, labels)`` returns a mean; a
-        pipeline uses its PipelineLayer's own. The result is the share's mean loss.
+        Args:
+            model: The model that ``prepare`` returned.
+            optimizer: The optimizer that ``prepare`` returned.
+            inputs: The model's argument, or a tuple of them.
+            labels: A tensor or a tuple of them, for ``loss_fn``.
+            loss_fn: Takes the outputs and the labels, and returns a mean. A pipeline uses its PipelineLayer's own.
+
+        Returns:
+            The share's mean loss.
         """
         self._require_setup("train_step()")
         if self._job is not None:
             raise distcore.LaunchError(f"train_step() is for collective jobs; {self.plan.strategy} uses minimize()")
         from distcore_paddle.collective import prepared
 
-        if (key := (id(model), id(optimizer))) not in self._prepared:
+        key = (id(model), id(optimizer))
+        if key not in self._prepared:
             self._prepared[key] = prepared.engine_for(self, model, optimizer, self.scaler)
         return self._prepared[key].train_step(inputs, labels, loss_fn)
 
@@ -293,7 +319,10 @@ class PaddleStrategy(distcore.Strategy):
     ) -> Trainer:
         """Split the static program of ``loss`` between the roles. Every process calls it, with the same model.
 
-        ``resume_from`` is a folder that ``Trainer.save`` wrote.
+        Args:
+            loss: The variable to minimize.
+            optimizer: SGD or Adam, which the servers apply; in geo, any optimizer.
+            resume_from: A folder that ``Trainer.save`` wrote.
         """
         return self._server_job("minimize()").minimize(loss, optimizer, resume_from)
 

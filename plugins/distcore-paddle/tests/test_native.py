@@ -1,5 +1,6 @@
 """The real DistributedStrategy, on each tested release."""
 
+import copy
 import warnings
 
 import pytest
@@ -46,6 +47,10 @@ def test_the_server_settings_arrive_with_references_expanded(monkeypatch):
     got = strategy.fs_client_param
     assert (got.uri, got.user, got.passwd, got.hadoop_bin) == ("hdfs://namenode", "me", "hunter2", "hadoop")
     assert strategy.adam_d2sum is False
+    for printed in (str(strategy), repr(strategy), repr(copy.deepcopy(strategy))):
+        assert "hunter2" not in printed
+        assert "hdfs://namenode" in printed
+    assert strategy.fs_client_param.passwd == "hunter2"
 
 
 def fields(message, prefix=""):

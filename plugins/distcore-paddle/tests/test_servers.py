@@ -113,6 +113,23 @@ def test_sync_is_exact_with_padding_huge_ids_and_rows_of_varying_length(launch, 
     assert final < first / 2
 
 
+@pytest.mark.parametrize("mode", ["async", "heter"])
+def test_sgd_moves_each_row_by_the_rate_times_its_gradient(launch, scripts, mode):
+    """The script also has initializers that stock Paddle's servers crash on."""
+    import numpy as np
+
+    output = launch(1, {"strategy": mode}, scripts / "table_rule.py").stdout
+    result = json.loads(re.search(r"result (.*)", output)[1])
+    rate = 4.0
+    share_of_batch = np.array([[0.75], [0.75], [0.75], [0.25]]).repeat(4, axis=1)
+    if mode == "async":  # a heter worker holds its dense gradients back until it has more than a dozen
+        assert result["moved"]["dense"] == pytest.approx(rate, rel=1e-4)
+    assert np.array(result["moved"]["bounded"]) == pytest.approx(rate * share_of_batch, rel=1e-4)
+    assert np.array(result["moved"]["unbounded"]) == pytest.approx(rate * share_of_batch, rel=1e-4)
+    assert np.array(result["moved"]["shared"]) == pytest.approx(rate, rel=1e-4)
+    assert 0 < result["drawn"] <= 0.01
+
+
 def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):
     dumps = {"dump_fields_path": str(tmp_path / "dump"), "dump_param": ["second"]}
     train("async", dumps, "--steps", 3, "--dataset", trainers=1, servers=1)
@@ -203,9 +220,16 @@ def test_a_script_may_drive_fleet_by_itself(launch, tmp_path):
 
 @pytest.mark.parametrize(("mode", "reader"), [("async", "dataset"), ("async", "batches"), ("geo", "dataset")])
 def test_a_paddlerec_trainer_needs_only_its_get_strategy_replaced(cli, scripts, tmp_path, mode, reader):
-    (tmp_path / "config.yaml").write_text(f"runner: {{sync_mode: {mode}, thread_num: 1, use_gpu: 0, geo_step: 4}}")
+    runner = {"sync_mode": mode, "thread_num": 1, "use_gpu": 0, "geo_step": 4}
+    config = {"runner": runner, "table_parameters": {"people": {"shard_num": 3}}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
     flags = ("-c", "config.yaml", "-n", 2, "--preload", "paddle")
-    output = cli("run", *flags, scripts / "paddlerec_trainer.py", mode, reader, cwd=tmp_path).stdout
+    done = cli("run", *flags, scripts / "paddlerec_trainer.py", mode, reader, cwd=tmp_path)
+    output = done.stdout + done.stderr
+    assert "FatalError" not in output
+    assert "C++ Traceback" not in output
+    if mode == "async":
+        assert len(os.listdir(tmp_path / "model/000")) == 3
     results = re.findall(r"loss (\S+) to (\S+), dense weights moved (\S+);", output)
     assert len(results) == 2
     for first, final, moved in results:

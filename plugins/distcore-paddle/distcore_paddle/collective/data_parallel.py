@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
@@ -11,7 +11,7 @@ from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
-from distcore_paddle.collective.workarounds.tensors import gradient_of, make_gradient_contiguous
+from distcore_paddle.collective.workarounds.tensors import gradient_of, has_values, make_gradient_contiguous
 from distcore_paddle.options import PaddlePlan
 
 #: A gradient of this many elements is summed in place. Copying it into a bucket would cost more than a collective.
@@ -34,9 +34,12 @@ class DataParallelGroups:
         self.is_first_replica: bool = self._replicas is None or self._replicas.rank == 0
         self._groups = [group for group in (self._shards, self._replicas) if group]
 
-    def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Copy the first data rank's values to the other data ranks."""
-        for tensor in tensors:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        """Copy the first data rank's values to the other data ranks, but for buffers that some rank has not filled."""
+        unfilled = self.on_any_rank([not has_values(tensor) for tensor in tensors])
+        for tensor, is_unfilled in zip(tensors, unfilled, strict=True):
+            if is_unfilled:
+                continue
             for group in self._groups:
                 paddle.distributed.broadcast(tensor.detach(), group.ranks[0], group)
 
@@ -50,7 +53,9 @@ class DataParallelGroups:
 
     def sum_gradients(self, owned: Sequence[tuple[Tensor, int]]) -> None:
         """Add up each parameter's gradient on the sharding rank that owns it, and free it on the others."""
-        for parameter, _ in owned if self._groups else ():
+        if not self._groups:
+            return
+        for parameter, _ in owned:
             make_gradient_contiguous(parameter)
         if self._shards:
             for parameter, owner in owned:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import paddle
@@ -12,10 +12,13 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 import distcore
+from distcore_paddle.collective import group
 from distcore_paddle.collective.workarounds import pipeline
+from distcore_paddle.collective.workarounds.tensors import has_values
 from distcore_paddle.options import PaddlePlan
 
 _TOPOLOGY = "PipelineLayer(layers, topology=fleet.get_hybrid_communicate_group().topology())"
+_STATISTICS = ("_mean", "_variance")
 
 
 def tensors_of(model: nn.Layer) -> list[Tensor]:
@@ -24,7 +27,7 @@ def tensors_of(model: nn.Layer) -> list[Tensor]:
 
 def running_statistics(model: nn.Layer) -> list[Tensor]:
     """The tensors that a forward pass changes. Paddle's batch normalisation keeps its statistics as parameters."""
-    parameters = [each for name, each in model.named_parameters() if name.rpartition(".")[2] in ("_mean", "_variance")]
+    parameters = [tensor for name, tensor in model.named_parameters() if name.rpartition(".")[2] in _STATISTICS]
     saved = {id(tensor) for tensor in model.state_dict().values()}
     return [*parameters, *(buffer for buffer in model.buffers() if id(buffer) in saved)]
 
@@ -56,22 +59,30 @@ def as_pipeline(model: nn.Layer, plan: PaddlePlan) -> tuple[PipelineLayer, dict[
         _refuse("an engine cannot interleave stages", "remove num_virtual_pipeline_stages, or use strategy.prepare()")
     built = pipeline.built_layers(model)
     _refuse_weights_on_two_stages(built)
-    for _, layer in built:
-        for tensor in tensors_of(layer):
-            paddle.distributed.broadcast(tensor.detach(), 0)
+    _copy_from_rank_0([tensor for _, layer in built for tensor in tensors_of(layer)])
     if is_sequential:
         pipeline.release_other_stages(model, groups.get_stage_id())
     return model, names
+
+
+def _copy_from_rank_0(tensors: Sequence[Tensor]) -> None:
+    if not tensors:
+        return
+    ranks_without = group.sum_over_ranks([0 if has_values(tensor) else 1 for tensor in tensors])
+    for tensor, count in zip(tensors, ranks_without, strict=True):
+        if count == 0:
+            paddle.distributed.broadcast(tensor.detach(), 0)
 
 
 def _refuse_weights_on_two_stages(layers: Iterable[tuple[int, nn.Layer]]) -> None:
     stages: dict[int, int] = {}
     for stage, layer in layers:
         for name, parameter in layer.named_parameters():
-            if (first := stages.setdefault(id(parameter), stage)) != stage and not parameter.stop_gradient:
+            first = stages.setdefault(id(parameter), stage)
+            if first != stage and not parameter.stop_gradient:
                 message = f"stages {first} and {stage} would each train their own copy of {type(layer).__name__}.{name}"
                 _refuse(message, f"tie them with SharedLayerDesc, in a {_TOPOLOGY}")
 
 
 def _refuse(message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "parallel.pipeline_stage", message, hint))
+    raise distcore.ConfigError.of("parallel.pipeline_stage", message, hint, code="unsupported-model")

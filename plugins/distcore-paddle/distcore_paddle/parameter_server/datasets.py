@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from paddle.distributed.fleet.dataset import DatasetBase
 from paddle.static import Variable
 
-from distcore_paddle.parameter_server.trainer import Batch
-
+#: An array for each of the model's inputs, by name.
+Batch = Mapping[str, Any]
 _BATCHES_IN_A_FILE = 1000
 
 
@@ -28,13 +28,16 @@ def as_datasets(
     batches: Iterable[Batch], inputs: Sequence[Variable], dataset_class: type[DatasetBase]
 ) -> Iterator[tuple[DatasetBase, int]]:
     """A Dataset and its number of batches, for each run of batches of one size. Each is valid until the next."""
-    if ragged := [variable.name for variable in inputs if variable.lod_level]:
+    ragged = [variable.name for variable in inputs if variable.lod_level]
+    if ragged:
         raise TypeError(f"the input {ragged[0]} has rows of varying length; in this mode, pass a QueueDataset")
     variables: list[Any] = list(inputs)  # Paddle annotates these as Tensors
     with tempfile.TemporaryDirectory(prefix="distcore-") as folder:
         path = os.path.join(folder, "samples")
         for size, run in itertools.groupby(batches, size_of):
-            while size and (count := _write(path, itertools.islice(run, _BATCHES_IN_A_FILE), inputs, size)):
+            if size == 0:
+                continue
+            while count := _write(path, itertools.islice(run, _BATCHES_IN_A_FILE), inputs, size):
                 dataset = dataset_class()
                 dataset.init(batch_size=size, thread_num=1, use_var=variables, pipe_command="cat")
                 dataset.set_filelist([path])

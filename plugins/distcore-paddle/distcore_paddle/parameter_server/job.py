@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import paddle
 from paddle.distributed import fleet
@@ -16,6 +17,7 @@ import distcore
 from distcore_paddle import capabilities, rendezvous
 from distcore_paddle.environment import HETER_WORKERS, SERVERS, endpoints
 from distcore_paddle.parameter_server import roles, runtime
+from distcore_paddle.parameter_server.folders import Folder, folder_name
 from distcore_paddle.parameter_server.model import Model
 from distcore_paddle.parameter_server.modes.base import AsyncMode, Context, LocalMode, Mode
 from distcore_paddle.parameter_server.modes.geo import GeoMode
@@ -24,11 +26,8 @@ from distcore_paddle.parameter_server.modes.heter import HeterMode
 from distcore_paddle.parameter_server.modes.sync import SyncMode
 from distcore_paddle.parameter_server.progress import Progress
 from distcore_paddle.parameter_server.tables import read_tables
-from distcore_paddle.parameter_server.trainer import Folder, Trainer, folder_name
+from distcore_paddle.parameter_server.trainer import Trainer
 from distcore_paddle.workarounds import require_known_release, sparse
-
-if TYPE_CHECKING:
-    from distcore_paddle.strategy import PaddleStrategy
 
 T = TypeVar("T")
 _MEMBERS = {"server": SERVERS, "heter_worker": HETER_WORKERS}
@@ -36,9 +35,18 @@ _MODES = {"sync": SyncMode, "async": AsyncMode, "geo": GeoMode, "heter": HeterMo
 
 
 class ServerJob:
-    """Paddle's servers take only its older static programs, so those are switched on until ``leave``."""
+    """One process's membership of a parameter-server job.
 
-    def __init__(self, strategy: PaddleStrategy, native: fleet.DistributedStrategy, has_servers: bool) -> None:
+    Paddle's servers take only its older static programs, so those are switched on until ``leave``.
+    """
+
+    def __init__(
+        self,
+        strategy: distcore.Strategy,
+        native: fleet.DistributedStrategy,
+        device: Callable[[], str],
+        has_servers: bool,
+    ) -> None:
         self._strategy = strategy
         self._native = native
         self._has_servers = has_servers
@@ -48,7 +56,7 @@ class ServerJob:
             require_known_release(self._mode_name)
         if self._mode_name == "gpubox":  # a trainer that is alone on its node drives every GPU
             os.environ.setdefault("FLAGS_selected_gpus", ",".join(map(str, range(capabilities.count_devices("gpu")))))
-        self._device = strategy.device
+        self._device = device()  # which reads the variable above
         with contextlib.ExitStack() as stack:
             stack.enter_context(runtime.static_programs())
             if has_servers:
@@ -81,8 +89,10 @@ class ServerJob:
             raise distcore.LaunchError("minimize() was called twice; a job's servers hold one model")
         model = Model(loss)
         options = self._strategy.plan.options
-        if self._has_servers and (findings := list(model.check(self._mode_name, options, optimizer))):
-            raise distcore.ConfigError(findings)
+        if self._has_servers:
+            findings = list(model.check(self._mode_name, options, optimizer))
+            if findings:
+                raise distcore.ConfigError(findings)
         self._densify_gradients(optimizer)
         context = Context(
             model=model,
@@ -98,7 +108,8 @@ class ServerJob:
             activity=self._strategy.activity,
             is_on_cpu=self._device == "cpu",
         )
-        self._mode = (_MODES[self._mode_name] if self._has_servers else LocalMode)(context)
+        mode_class = _MODES[self._mode_name] if self._has_servers else LocalMode
+        self._mode = mode_class(context)
         if self._strategy.is_worker:
             self._mode.start(None if resume_from is None else folder_name(resume_from))
         return Trainer(self._mode, self._strategy.environment.role)

@@ -15,6 +15,8 @@ LOOKUPS = ("lookup_table", "lookup_table_v2")
 
 
 class Model:
+    """The program of a loss, with its inputs and the embeddings that servers will hold."""
+
     def __init__(self, loss: Variable) -> None:
         if not isinstance(loss, Variable) or not hasattr(loss.block, "program"):
             raise TypeError("minimize() takes the loss of a static program; build the model inside `with strategy:`")
@@ -38,7 +40,9 @@ class Model:
             "remote_sparse": options.remote_sparse,
         }
         for key, names in named.items():
-            for name in (name for name in names if name not in self.tables):
+            for name in names:
+                if name in self.tables:
+                    continue
                 message = f"the model has no sparse embedding {name!r}"
                 hint = distcore.did_you_mean(name, self.tables)
                 yield distcore.Finding.error("unknown-table", f"paddle.{key}", message, hint)

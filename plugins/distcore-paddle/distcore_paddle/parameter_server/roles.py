@@ -25,6 +25,7 @@ import distcore
 from distcore_paddle import rendezvous
 from distcore_paddle.environment import Endpoint, endpoints
 from distcore_paddle.parameter_server.runtime import has_model
+from distcore_paddle.workarounds import replace, require
 
 T = TypeVar("T")
 _RENDEZVOUS = "PADDLE_GLOO_HTTP_ENDPOINT"
@@ -135,8 +136,8 @@ class Roles(fleet.PaddleCloudRoleMaker):
         group.set_http_store(*store, "worker")
         group.init()
         group.barrier()  # so that nobody goes on while the store is still needed
-        self._gloo._worker_comm = group
-        self._gloo._is_initialized = True
+        replace(self._gloo, "_worker_comm", group)
+        replace(self._gloo, "_is_initialized", True)
 
     def all_gather(self, value: T) -> list[T]:
         """This gloo can gather only single numbers, so each trainer fills its own slice of an array that is summed."""
@@ -159,6 +160,7 @@ def join(environment: distcore.ClusterEnvironment, seconds: float, collective_ti
         raise distcore.LaunchError(
             f"the trainers have no rendezvous address; set {_RENDEZVOUS} to a free port of server 0"
         )
+    require(fleet.PaddleCloudRoleMaker, "_gloo_init")  # which Roles overrides
     roles = Roles(is_collective=False)
     fleet.init(roles)
     if stores and environment.role == "server" and environment.role_rank == 0:

@@ -18,6 +18,7 @@ from paddle.distributed import fleet
 from paddle.static import Executor, Program, Variable
 
 from distcore_paddle.parameter_server.model import Model
+from distcore_paddle.workarounds import replace
 
 PUSHES = ("send", "send_barrier", "distributed_push_sparse")
 
@@ -45,7 +46,7 @@ def with_operators(program: Program, is_kept: Callable[[int, Operator], bool]) -
 
 def forward_only(program: Program) -> Program:
     forward: Program = with_operators(program, lambda _, op: op.type not in PUSHES).clone(for_test=True)
-    forward._heter_pipeline_opt = None
+    replace(forward, "_heter_pipeline_opt", None)
     for op in forward.global_block().ops:
         op._set_attr("op_device", "")
     return forward
@@ -58,7 +59,8 @@ def fresh_statistics(program: Program, parameter_names: Collection[str], place: 
     scope = paddle.static.global_scope()
     totals = []
     for name in {name for op in block.ops for name in op.output_arg_names}.difference(parameter_names):
-        if block.has_var(name) and block.var(name).persistable and (variable := scope.find_var(name)) is not None:
+        variable = scope.find_var(name)
+        if variable is not None and block.has_var(name) and block.var(name).persistable:
             tensor = variable.get_tensor()
             if tensor._is_initialized():
                 totals.append((tensor, np.array(tensor)))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import distcore
-from distcore_paddle.parameter_server.trainer import REMOTE
+from distcore_paddle.parameter_server.folders import REMOTE
 
 _FILE = "parameters.npz"
 _VERSION_KEY = "distcore_format"
@@ -37,7 +37,8 @@ def write_arrays(folder: str, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 def read_arrays(folder: str, like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
     """Read the saved array for each name in ``like``. The shapes must match."""
-    if not os.path.isfile(path := os.path.join(folder, _FILE)):
+    path = os.path.join(folder, _FILE)
+    if not os.path.isfile(path):
         raise distcore.DistcoreError(f"{folder} has no {_FILE}; give a folder that was saved in this mode")
     with np.load(path) as file:
         arrays = dict(file)
@@ -58,9 +59,14 @@ def require_plain_name(folder: str) -> None:
 
 
 def require_tables(folder: str, files: Mapping[int, int | None]) -> None:
-    """``files`` has each table's number of files, where that is fixed. A server skips a table that differs."""
+    """Raise unless the folder has every table, since a server silently skips one that is missing or differs.
+
+    ``files`` has each table's number of files, where that is fixed.
+    """
     require_plain_name(folder)
-    for table, wanted in () if folder.startswith(REMOTE) else files.items():
+    if folder.startswith(REMOTE):
+        return
+    for table, wanted in files.items():
         path = os.path.join(folder, f"{table:03}")
         found = len(os.listdir(path)) if os.path.isdir(path) else 0
         if not found:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from distcore_paddle.options import PaddleOptions, PaddlePlan
 
 SERVER_MODES = ("sync", "async", "geo", "heter", "gpubox")
+_JOB_OPTIONS = "DISTCORE_PADDLE_JOB_OPTIONS"
 _NAME_LISTS = ("dump_fields", "dump_param", "stat_var_names", "local_sparse", "remote_sparse")
 
 
@@ -32,9 +35,31 @@ def server_settings(plan: PaddlePlan) -> dict[str, Any]:
         "adam_d2sum": options.adam_d2sum,
         "sparse_table_configs": table_configs(read_tables(options.table_parameters)[0]),
     }
-    if (client := options.fs_client) and client.uri:
+    client = options.fs_client
+    if client and client.uri:
         settings["fs_client_param"] = dict(client) | {"passwd": client.passwd or ""}
     return settings
+
+
+def shared_variables(options: PaddleOptions) -> dict[str, str]:
+    """The variable through which ``with_jobs_options`` learns what the job's own config has."""
+    shared = {"table_parameters": read_tables(options.table_parameters)[0], "stat_var_names": options.stat_var_names}
+    given = {name: value for name, value in shared.items() if value}
+    return {_JOB_OPTIONS: json.dumps(given)} if given else {}
+
+
+def with_jobs_options(plan: PaddlePlan, environ: Mapping[str, str]) -> PaddlePlan:
+    """The plan, with the job's table settings and statistics where the script's config does not have those keys.
+
+    PaddleRec's loader drops both from the file, so the dict that its scripts pass never has them.
+    """
+    shared = json.loads(environ.get(_JOB_OPTIONS, "{}"))
+    missing = shared.keys() - plan.options.model_fields_set
+    if not missing:
+        return plan
+    jobs_options = type(plan.options).model_validate(shared)
+    options = plan.options.model_copy(update={name: getattr(jobs_options, name) for name in missing})
+    return dataclasses.replace(plan, sections={**plan.sections, "paddle": options})
 
 
 def check_no_server_options(plan: PaddlePlan) -> Iterator[distcore.Finding]:

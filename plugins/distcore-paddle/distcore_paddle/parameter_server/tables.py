@@ -11,13 +11,16 @@ import distcore
 Reader = Callable[[Any], Any]
 #: The keys under here hold one value for each of ``num`` entries.
 SAVE = "accessor.table_accessor_save_param"
+#: The ``weight_bounds`` of a rule that clamps no weight.
+NO_BOUNDS = [-1e30, 1e30]
 # A table has the name of its embedding, which is like "embedding_0.w_0" where the model gives none.
 _TABLE_AND_KEY = re.compile(r"([^.]+(?:\.w_\d+)?)\.(.+)", re.DOTALL)
 
 
 def _count(minimum: int) -> Reader:
     def read(value: object) -> int:
-        if not minimum <= (number := distcore.as_integer(value)) < 2**31:
+        number = distcore.as_integer(value)
+        if not minimum <= number < 2**31:
             raise ValueError(f"expected a whole number from {minimum} to {2**31 - 1}, got {number}")
         return number
 
@@ -32,7 +35,8 @@ def _text(value: object) -> str:
 
 def _one_of(*names: str) -> Reader:
     def read(value: object) -> str:
-        if (name := _text(value)) not in names:
+        name = _text(value)
+        if name not in names:
             raise ValueError(f"Paddle has no class {name[:60]!r}; it has {', '.join(names)}")
         return name
 
@@ -41,9 +45,11 @@ def _one_of(*names: str) -> Reader:
 
 def _list_of(read: Reader, allows_one: bool = False) -> Reader:
     def read_all(value: object) -> list[Any]:
-        if not isinstance(value, list) and not allows_one:
+        if isinstance(value, list):
+            return [read(item) for item in value]
+        if not allows_one:
             raise ValueError("expected a list")
-        return [read(item) for item in (value if isinstance(value, list) else [value])]
+        return [read(value)]
 
     return read_all
 
@@ -124,7 +130,8 @@ def read_tables(section: Mapping[str, Any] | None) -> tuple[dict[str, dict[str, 
     findings = []
     for path, value in flatten(section or {}):
         where = f"paddle.table_parameters.{path}"
-        if not (match := _TABLE_AND_KEY.fullmatch(path)):
+        match = _TABLE_AND_KEY.fullmatch(path)
+        if not match:
             hint = "write table_parameters: {EMBEDDING_NAME: {shard_num: 10}}"
             findings.append(distcore.Finding.error("invalid-value", where, "expected a table's settings", hint))
         elif match[2] not in KEYS:
@@ -153,7 +160,7 @@ def _hint_for_unknown_key(key: str) -> str:
     """A hint for the first part of ``key`` that is wrong."""
     known = ""
     for part in key.split("."):
-        names = {each.removeprefix(known).partition(".")[0] for each in KEYS if each.startswith(known)}
+        names = {path.removeprefix(known).partition(".")[0] for path in KEYS if path.startswith(known)}
         if not names:
             return f"{known[:-1]} takes one value, not a mapping"
         if part not in names:

@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import distcore
+from distcore_paddle.parameter_server.folders import Folder, folder_name
 
 if TYPE_CHECKING:
     from paddle.distributed.fleet.dataset import DatasetBase
     from paddle.static import Variable
 
+    from distcore_paddle.parameter_server.datasets import Batch
     from distcore_paddle.parameter_server.modes.base import Mode
-
-Folder = str | os.PathLike[str]
-#: An array for each of the model's inputs, by name.
-Batch = Mapping[str, Any]
-REMOTE = ("hdfs:", "afs:")
-
-
-def folder_name(folder: Folder) -> str:
-    """An absolute path, since the servers may have another working folder."""
-    name = os.fspath(folder)
-    return name if name.startswith(REMOTE) else os.path.abspath(name)
 
 
 class Trainer:
     """A worker's handle on the job, which ``strategy.minimize()`` returns. It is the same in every mode."""
 
-    def __init__(self, engine: Mode, role: str) -> None:
-        self._mode = engine
+    def __init__(self, mode: Mode, role: str) -> None:
+        self._mode = mode
         self._role = role
 
     @property
@@ -41,9 +31,12 @@ class Trainer:
     def train(self, data: Iterable[Batch] | DatasetBase, *, print_every: int | None = 100) -> float | None:
         """Take a step for each of this worker's batches. Every worker calls it; their numbers of batches may differ.
 
-        ``data`` is an iterable of batches, or one of Paddle's own ``QueueDataset`` and ``InMemoryDataset``.
-        Worker 0 prints its step, loss and speed after about every ``print_every`` steps. The result is the mean loss
-        of this worker's steps; it is None if there were none, or in a mode where Paddle does not report the loss.
+        Args:
+            data: Batches, each with an array for every input's name; or a ``QueueDataset`` or ``InMemoryDataset``.
+            print_every: Worker 0 prints its step, loss and speed after about this many steps. None prints nothing.
+
+        Returns:
+            The mean loss of this worker's steps; None if there were none, or where Paddle does not report the loss.
         """
         mode = self._running_mode()
         mode.context.progress.begin(print_every)
@@ -59,13 +52,21 @@ class Trainer:
         """The batch's loss under the latest weights, as a float; or the array of another variable or parameter.
 
         A metric such as AUC is that of this batch alone, and the totals that training keeps for it do not change.
+
+        Args:
+            batch: An array for each of the model's inputs, by name.
+            variable: What to compute in place of the loss, or its name.
         """
         mode = self._running_mode()
         value = mode.evaluate(batch, mode.model.loss if variable is None else variable)
         return value.item() if variable is None else value
 
     def save(self, folder: Folder) -> None:
-        """Write the dense weights and the tables into a folder that every node sees. Every worker calls it."""
+        """Write the dense weights and the tables into a folder. Every worker calls it.
+
+        Args:
+            folder: A path that every node sees, or an ``hdfs:`` or ``afs:`` one.
+        """
         self._running_mode().save(folder_name(folder))
 
     def _running_mode(self) -> Mode:

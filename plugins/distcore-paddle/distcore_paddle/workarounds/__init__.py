@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
+from typing import Any
+
 import distcore
 
 _SERVER_RELEASES = ("3.0.",)
@@ -14,16 +18,28 @@ def require_known_release(mode: str) -> None:
     if not paddle.__version__.startswith(_SERVER_RELEASES):
         message = f"{mode} crashes in Paddle as shipped, and distcore repairs it for 3.0, not {paddle.__version__}"
         hint = "install paddlepaddle 3.0.0 with protobuf<7, or use the strategy async or geo"
-        raise distcore.ConfigError(distcore.Finding.error("unsupported-build", "strategy", message, hint))
+        raise distcore.ConfigError.of("strategy", message, hint, code="unsupported-build")
+
+
+def require(owner: object, name: str) -> None:
+    """Raise unless this release of Paddle has an attribute that a workaround depends on."""
+    import paddle
+
+    if not hasattr(owner, name):
+        raise distcore.PluginError(f"Paddle {paddle.__version__} has no {name}, which distcore needs; use 3.0 to 3.3")
 
 
 def replace(owner: object, name: str, value: object) -> None:
     """Set an existing private attribute. A release that lacks it fails here, rather than ignoring it."""
-    import paddle
-
-    if not hasattr(owner, name):
-        raise distcore.PluginError(f"Paddle {paddle.__version__} has no {name}, which distcore sets; use 3.0 to 3.3")
+    require(owner, name)
     setattr(owner, name, value)
+
+
+def original(owner: object, name: str) -> Callable[..., Any]:
+    """Paddle's own function, also where an earlier job of this process has wrapped it."""
+    require(owner, name)
+    function: Callable[..., Any] = inspect.unwrap(getattr(owner, name))
+    return function
 
 
 def has_gpubox() -> bool:

@@ -8,6 +8,7 @@ import os
 import paddle
 
 import distcore
+from distcore_paddle.workarounds import replace
 
 
 def refusals() -> list[distcore.Finding]:
@@ -25,7 +26,8 @@ def reset_after_fork() -> None:
     # Paddle's own seed has 53 random bits. A small one was chosen by a preloaded module, as it would be in each rank.
     if generator.initial_seed() >= 2**32:
         generator.manual_seed(int.from_bytes(os.urandom(8), "big") >> 11)
-    paddle.distributed.parallel._global_parallel_env = None  # get_rank() keeps its first reading of the variables
+    # get_rank() keeps its first reading of the variables.
+    replace(paddle.distributed.parallel, "_global_parallel_env", None)
     if hasattr(paddle.base.core, "DistFleetWrapper"):
         _skip_inherited_destructors()
 

@@ -1,6 +1,7 @@
 """What scripts do with an Engine. argv has a folder, the layouts as JSON, and FIRST:COUNT for drawn.py's seeds."""
 
 import dataclasses
+import itertools
 import json
 import sys
 import warnings
@@ -23,6 +24,7 @@ from distcore_paddle.collective.update import LossScale
 
 FOLDER = Path(sys.argv[1])
 LAYOUTS = json.loads(sys.argv[2])
+FOLDER_NUMBERS = itertools.count()
 
 
 def frozen_at_first():
@@ -50,6 +52,35 @@ class Lookup(nn.Layer):
 def a_sparse_embedding(strategy):
     if strategy.plan.parallel.pipeline_stage == 1:
         Script(Lookup)(strategy)
+
+
+class Recurrent(nn.Layer):
+    """Paddle's recurrent layers declare a buffer for their dropout's state, and leave it without values."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.cells = kind(2, 2, num_layers=2)
+
+    def forward(self, inputs):
+        outputs, _ = self.cells(inputs.reshape([-1, 2, 2]))
+        return outputs.sum(axis=1)
+
+
+def recurrent_layers(strategy):
+    for kind in (nn.LSTM, nn.GRU, nn.SimpleRNN):
+        script = Script(lambda kind=kind: nn.Sequential(nn.Linear(4, 4), Recurrent(kind)), momentum)
+        folder = FOLDER / f"recurrent-{next(FOLDER_NUMBERS)}"
+        engine, model = script.start(strategy)
+        script.train(engine, model, until=3)
+        engine.evaluate([pair(share_of(strategy, BATCHES[0]))])
+        engine.save(folder)
+        engine, model = script.start(strategy, seed=9)
+        engine.load(folder)
+        script.train(engine, model)
+        script.compare(engine)
+        engine.export(folder / "model.pdparams")
+        if strategy.is_main:
+            assert weight_difference(paddle.load(str(folder / "model.pdparams")), *script.plain()) < 1e-6
 
 
 class Wide(nn.Layer):
@@ -294,6 +325,7 @@ def what_accelerators_use(strategy):
 
 CASES = (
     a_sparse_embedding,
+    recurrent_layers,
     a_large_gradient,
     the_optimizers_own_clipping,
     tied_stages,

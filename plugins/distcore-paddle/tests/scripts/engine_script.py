@@ -56,7 +56,8 @@ class Script:
 
     def plain(self, clipping=None):
         model = self.seeded_model(0)
-        model.to(dtype="float32")
+        if any(parameter.dtype != paddle.float32 for parameter in model.parameters()):
+            model.to(dtype="float32")
         first = arrays(model.state_dict())
         made = self.make_optimizer(model)
         optimizer, scheduler = made if isinstance(made, tuple) else (made, None)

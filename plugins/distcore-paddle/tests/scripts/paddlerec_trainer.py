@@ -16,8 +16,9 @@ config = {"runner.sync_mode": sys.argv[1], "runner.geo_step": 4, "runner.use_gpu
 fleet.init()
 ids = static.data("ids", [-1, 1], "int64")
 clicked = static.data("clicked", [-1, 1], "float32")
-rows = paddle.reshape(static.nn.embedding(ids, [20, 4], is_sparse=True), [-1, 4])
-loss = paddle.nn.functional.binary_cross_entropy_with_logits(static.nn.fc(rows, 1, weight_attr="dense"), clicked)
+rows = paddle.reshape(static.nn.embedding(ids, [20, 4], is_sparse=True, param_attr="people"), [-1, 4])
+weight = paddle.ParamAttr("dense", paddle.nn.initializer.TruncatedNormal(std=0.5))  # as in deepfm
+loss = paddle.nn.functional.binary_cross_entropy_with_logits(static.nn.fc(rows, 1, weight_attr=weight), clicked)
 strategy = distcore.get_strategy(backend="paddle", config=config).native
 fleet.distributed_optimizer(paddle.optimizer.Adam(0.01, lazy_mode=True), strategy).minimize(loss)
 
@@ -31,13 +32,14 @@ else:
     executor.run(static.default_startup_program())
     fleet.init_worker()
     samples = np.random.default_rng(fleet.worker_index()).integers(1, 20, (600, 32, 1))
-    batches = [{"ids": each, "clicked": (each % 2).astype("float32")} for each in samples]
+    batches = [{"ids": batch, "clicked": (batch % 2).astype("float32")} for batch in samples]
     dense = static.global_scope().find_var("dense").get_tensor()
     initial = np.array(dense)
     (first,) = executor.run(program, batches[0], [loss])
     if sys.argv[2] == "dataset":
-        with open(path := f"part-{fleet.worker_index()}", "w") as file:
-            file.writelines(f"1 {each} 1 {each % 2}\n" for each in samples.ravel())
+        path = f"part-{fleet.worker_index()}"
+        with open(path, "w") as file:
+            file.writelines(f"1 {sample} 1 {sample % 2}\n" for sample in samples.ravel())
         dataset = paddle.distributed.QueueDataset()
         dataset.init(batch_size=32, thread_num=1, use_var=[ids, clicked], pipe_command="cat")
         dataset.set_filelist([path])
@@ -47,4 +49,6 @@ else:
             executor.run(program=program, feed=batch, fetch_list=[loss])
     (final,) = static.Executor(paddle.CPUPlace()).run(program, batches[0], [loss])
     print(f"loss {first} to {final}, dense weights moved {abs(np.array(dense) - initial).max()};", flush=True)
+    if sys.argv[1] == "async":
+        fleet.save_persistables(executor, "model")
     fleet.stop_worker()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 import itertools
 import os
 import socket
@@ -19,7 +18,7 @@ from paddle.distributed.fleet.base import topology
 
 import distcore
 from distcore_paddle import rendezvous
-from distcore_paddle.workarounds import replace
+from distcore_paddle.workarounds import original, replace
 
 _ARRIVALS = "distcore/arrivals"
 _barrier_numbers = itertools.count(1)
@@ -39,7 +38,7 @@ def init(native: fleet.DistributedStrategy, is_on_cpu: bool) -> None:
 
 def reread_variables() -> None:
     """New groups take their timeout from a cached ParallelEnv, which may have been read before it was exported."""
-    paddle.distributed.parallel._global_parallel_env = None
+    replace(paddle.distributed.parallel, "_global_parallel_env", None)
 
 
 def separate_gloo_stores(address: str, seconds: float) -> None:
@@ -49,7 +48,7 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
     then reads an earlier group's address, and its connection is refused.
     """
     collective = paddle.distributed.collective
-    create = inspect.unwrap(collective._new_process_group_impl)
+    create = original(collective, "_new_process_group_impl")
 
     @functools.wraps(create)
     def create_with_own_store(
@@ -91,7 +90,8 @@ def wait_for_slow_ranks() -> None:
     started = time.monotonic()
     arrivals = store.add(_ARRIVALS, 1)
     while arrivals < wanted:
-        if (waited := time.monotonic() - started) > seconds:
+        waited = time.monotonic() - started
+        if waited > seconds:
             message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
             raise distcore.LaunchError(f"{message}; see their output, or raise collective_timeout")
         time.sleep(min(waited / 30, 0.1))

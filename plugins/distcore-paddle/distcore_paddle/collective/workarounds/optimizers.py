@@ -22,7 +22,10 @@ from distcore_paddle.workarounds import replace
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Every parameter, including those of groups that were added later."""
     entries: list[Any] = optimizer._param_groups or []
-    return [each for entry in entries for each in (entry["params"] if isinstance(entry, dict) else [entry])]
+    parameters = []
+    for entry in entries:
+        parameters += entry["params"] if isinstance(entry, dict) else [entry]
+    return parameters
 
 
 def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
@@ -80,7 +83,7 @@ def set_clipping(optimizer: Optimizer, norm: float) -> None:
     if len(_groups(optimizer)) > 1:
         message = "Paddle clips each group of parameters by itself, so there is no global norm"
         hint = "use strategy.engine(), or give the optimizer one list of parameters"
-        raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "gradient_clipping", message, hint))
+        raise distcore.ConfigError.of("gradient_clipping", message, hint, code="unsupported-model")
     _set_clip(optimizer, paddle.nn.ClipGradByGlobalNorm(norm))
 
 
@@ -109,7 +112,7 @@ def take_over_clipping(optimizer: Optimizer, norm: float | None, is_split: bool)
         if len(_groups(optimizer)) > 1:
             message = "ClipGradByGlobalNorm clips each group of parameters by itself, and the ranks split those groups"
             hint = "remove grad_clip, and set gradient_clipping in the config"
-            raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "make_optimizer", message, hint))
+            raise distcore.ConfigError.of("make_optimizer", message, hint, code="unsupported-model")
         norm = clips[0].clip_norm
     _set_clip(optimizer, None)
     return norm
@@ -117,7 +120,8 @@ def take_over_clipping(optimizer: Optimizer, norm: float | None, is_split: bool)
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     """The parameter's accumulators by their kind, such as ``moment1``."""
-    return {kind: each[parameter.name] for kind, each in optimizer._accumulators.items() if parameter.name in each}
+    accumulators = optimizer._accumulators.items()
+    return {kind: by_name[parameter.name] for kind, by_name in accumulators if parameter.name in by_name}
 
 
 def set_state(optimizer: Optimizer, parameter: Tensor, state: Mapping[str, Tensor]) -> None:

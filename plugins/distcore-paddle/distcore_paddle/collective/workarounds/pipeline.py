@@ -17,7 +17,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParall
 from paddle.distributed.fleet.meta_parallel.pp_utils.p2p_communication import P2pHelper
 
 import distcore
-from distcore_paddle.workarounds import replace
+from distcore_paddle.workarounds import replace, require
 
 
 def pipelines_of(model: nn.Layer) -> list[list[int]] | None:
@@ -38,11 +38,15 @@ def release_other_stages(model: PipelineLayer, stage: int) -> None:
 
 def copies_of_shared_weights(model: nn.Layer) -> list[Tensor]:
     """The parameters of a SharedLayerDesc that an earlier stage holds as well."""
+    if not isinstance(model, PipelineLayer):
+        return []
     copies = []
-    for shared in model.shared_comm.values() if isinstance(model, PipelineLayer) else ():
+    for shared in model.shared_comm.values():
         if paddle.distributed.get_rank() != min(shared["ranks"]):
             names = shared["weight_attr"]
-            copies += [getattr(shared["layer"], name) for name in ([names] if isinstance(names, str) else names)]
+            if isinstance(names, str):
+                names = [names]
+            copies += [getattr(shared["layer"], name) for name in names]
     return copies
 
 
@@ -87,7 +91,8 @@ def run(
     with contextlib.ExitStack() as stack:
 
         def override(owner: object, name: str, value: object) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name, None))
+            require(owner, name)
+            stack.callback(setattr, owner, name, getattr(owner, name))
             replace(owner, name, value)
 
         override(model, "_loss_fn", [loss])

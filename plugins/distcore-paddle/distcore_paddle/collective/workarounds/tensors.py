@@ -10,6 +10,11 @@ from distcore_paddle.workarounds import replace
 HALF_PRECISION = (paddle.float16, paddle.bfloat16)
 
 
+def has_values(tensor: Tensor) -> bool:
+    """False for a buffer that a layer has only declared, such as the dropout state of an LSTM."""
+    return bool(tensor._is_initialized())
+
+
 def cast_to_fp32(parameter: Tensor) -> None:
     """``Layer.to`` would also cast the frozen parameters, and float64 ones."""
     cast = parameter.detach().astype("float32")  # named, since get_tensor() does not keep it alive

@@ -12,6 +12,7 @@ from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParall
 from paddle.optimizer import Optimizer
 
 import distcore
+from distcore_paddle.workarounds import require
 
 _FIX = "save and load one file for each rank, or use strategy.engine(), whose save() loads in any layout"
 
@@ -33,6 +34,8 @@ def shards_of(optimizer: Optimizer) -> dict[int, list[Tensor]] | None:
 
 def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
     """Given another rank's state, fleet's sharded optimizer silently discards it and starts afresh."""
+    require(optimizer, "_rank2params")
+    require(optimizer, "_inner_opt")
     shards = shards_of(optimizer) or {}
     get_state = optimizer.state_dict
     set_state = optimizer.set_state_dict

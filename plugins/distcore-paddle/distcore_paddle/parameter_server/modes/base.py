@@ -19,14 +19,16 @@ from paddle.static import Executor, Program, Variable
 import distcore
 from distcore_paddle.environment import Endpoint
 from distcore_paddle.parameter_server import runtime, saved
+from distcore_paddle.parameter_server.datasets import Batch
 from distcore_paddle.parameter_server.model import Model
 from distcore_paddle.parameter_server.progress import Progress
 from distcore_paddle.parameter_server.tables import table_configs
-from distcore_paddle.parameter_server.trainer import Batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
+    """What a Mode needs to know of the job."""
+
     model: Model
     optimizer: Optimizer
     native: fleet.DistributedStrategy
@@ -44,7 +46,7 @@ class Context:
 
 
 class Mode:
-    """Every process makes a Mode, and that splits the program. Only workers then call ``start``."""
+    """A way to train a static program. Making one splits it, in every role; only workers then call ``start``."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -114,7 +116,7 @@ class Mode:
         made = {
             name for op in self._startup.global_block().ops if op.type != "fake_init" for name in op.output_arg_names
         }
-        names = [each.name for each in self._startup.list_vars() if each.name in made and each.type == kind]
+        names = [var.name for var in self._startup.list_vars() if var.name in made and var.type == kind]
         return {name: scope.find_var(name).get_tensor() for name in names if not name.startswith("learning_rate")}
 
     def _arrays(self) -> dict[str, NDArray[Any]]:

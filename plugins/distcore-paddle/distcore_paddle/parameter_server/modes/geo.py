@@ -22,7 +22,8 @@ class GeoMode(AsyncMode):
     def _minimize(self) -> Program:
         """In this mode Paddle gives the tables that only servers hold a learning rate of 0."""
         configs: Mapping[str, Any] = self.context.native.trainer_desc_configs
-        if remote := configs["remote_sparse"]:
+        remote = configs["remote_sparse"]
+        if remote:
             rules = [f"{part}_sgd_param.{rule}" for part in ("embed", "embedx") for rule in ("adam", "naive")]
             rates = {f"accessor.{rule}.learning_rate": self.context.optimizer.get_lr() for rule in rules}
             self._configure_tables({name: rates | self.context.tables.get(name, {}) for name in remote})

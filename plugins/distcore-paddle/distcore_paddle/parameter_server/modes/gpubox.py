@@ -14,8 +14,8 @@ from paddle.distributed.fleet.dataset import DatasetBase
 
 import distcore
 from distcore_paddle.parameter_server import datasets, runtime
+from distcore_paddle.parameter_server.datasets import Batch
 from distcore_paddle.parameter_server.modes.base import AsyncMode
-from distcore_paddle.parameter_server.trainer import Batch
 
 
 class GpuboxMode(AsyncMode):

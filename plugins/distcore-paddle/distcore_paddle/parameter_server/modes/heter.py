@@ -25,8 +25,9 @@ import distcore
 from distcore_paddle import rendezvous
 from distcore_paddle.environment import HETER_WORKERS, endpoints
 from distcore_paddle.parameter_server import datasets, runtime, saved
+from distcore_paddle.parameter_server.datasets import Batch
 from distcore_paddle.parameter_server.modes.base import AsyncMode
-from distcore_paddle.parameter_server.trainer import Batch
+from distcore_paddle.workarounds import require
 
 _REFRESH_SECONDS = 0.01
 _REPORTED_BATCHES = 10
@@ -90,6 +91,8 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
 
 
 class HeterMode(AsyncMode):
+    """A pipeline from the trainers, which look up the embeddings, to the heter workers."""
+
     _are_workers_ready = False
 
     def _minimize(self) -> Program:
@@ -103,6 +106,7 @@ class HeterMode(AsyncMode):
             if op.type == "distributed_push_sparse":  # copying an operator loses this attribute
                 op._set_attr("slots", [0] * len(op.input("Ids")))
         self._whole = programs["whole"]
+        require(program, "_heter_pipeline_opt")
         program._heter_pipeline_opt = {
             "trainer": "HeterPipelineTrainer",
             "device_worker": "HeterSection",
@@ -139,7 +143,7 @@ class HeterMode(AsyncMode):
         if stages is not None and (len(found) != stages or found[0] != "cpu"):
             message = f"the job has {stages} stages, the first on the CPU, but the model has {', '.join(found)}"
             hint = 'put the embeddings first, under device_guard("cpu"), and the rest under device_guard("gpu")'
-            raise distcore.ConfigError(distcore.Finding.error("unsupported-model", "strategy", message, hint))
+            raise distcore.ConfigError.of("strategy", message, hint, code="unsupported-model")
 
     def start(self, resume_from: str | None) -> None:
         self._initialise(resume_from)
@@ -177,7 +181,8 @@ class HeterMode(AsyncMode):
         for dataset, count in datasets.as_datasets(noted(), self.model.inputs, paddle.distributed.QueueDataset):
             self.train_on_dataset(dataset)
             trained = [batch for batch in pending if datasets.size_of(batch)]
-            trained, pending[:] = trained[:count], trained[count:]
+            pending[:] = trained[count:]
+            trained = trained[:count]
             losses = [self.evaluate(batch, self.model.loss).mean() for batch in trained[-_REPORTED_BATCHES:]]
             self.context.progress.add(float(sum(losses)) / len(losses) * count, count)
 

@@ -19,15 +19,14 @@ from paddle.distributed import fleet
 from paddle.static import Executor, Program
 
 import distcore
-from distcore_paddle.parameter_server.datasets import size_of
+from distcore_paddle.parameter_server.datasets import Batch, size_of
 from distcore_paddle.parameter_server.modes.base import AsyncMode
 from distcore_paddle.parameter_server.runtime import PUSHES, make_dense, with_operators
-from distcore_paddle.parameter_server.trainer import Batch
+from distcore_paddle.parameter_server.tables import NO_BOUNDS
 
 Array = NDArray[Any]
 #: An embedding with unbounded ids takes its first values from this many rows, by id modulo that number.
 _INITIAL_ROWS = 65_521
-_UNBOUNDED = [-1e30, 1e30]
 
 
 class _Table:
@@ -62,8 +61,11 @@ class _Table:
 
 
 class SyncMode(AsyncMode):
+    """Trainers take each step together, and the servers apply the mean of their gradients."""
+
     def _minimize(self) -> Program:
-        if findings := list(self._refusals()):
+        findings = list(self._refusals())
+        if findings:
             raise distcore.ConfigError(findings)
         optimizer = self.context.optimizer
         tables = self.context.tables
@@ -91,15 +93,18 @@ class SyncMode(AsyncMode):
             "ShowClickEntry": any(op.has_attr("entry") and "show_click" in op.attr("entry") for op in ops),
             "continuous_value_model": any(op.type == "cvm" for op in ops),
         }
-        for what in (what for what, is_present in problems.items() if is_present):
-            yield distcore.Finding.error("unsupported-model", "strategy", f"sync cannot train with {what}", "use async")
+        for what, is_present in problems.items():
+            if is_present:
+                message = f"sync cannot train with {what}"
+                yield distcore.Finding.error("unsupported-model", "strategy", message, "use async")
 
     def _draw_initial_values(self) -> dict[str, Array]:
         """The values that the model's own initializers produce in one process of plain Paddle."""
         startup = self.model.startup.clone()
         scope = paddle.static.Scope()
         for op in startup.global_block().ops:
-            if self.model.tables.get(name := op.output_arg_names[0]):
+            name = op.output_arg_names[0]
+            if self.model.tables.get(name):
                 make_dense(startup.global_block().var(name))
                 if op.type != "assign_value":
                     op._set_attr("shape", [min(op.attr("shape")[0], _INITIAL_ROWS), *op.attr("shape")[1:]])
@@ -149,7 +154,7 @@ class SyncMode(AsyncMode):
             if push.type == "distributed_push_sparse"
         ]
         self._growing = [
-            each for each in self._tables if each.name in self._sgd_tables and self.model.tables[each.name]
+            table for table in self._tables if table.name in self._sgd_tables and self.model.tables[table.name]
         ]
         self._dense = {name: block.var(name).shape for op in block.ops if op.type == "send" for name in op.input("X")}
         self._look_up = with_operators(self.program, lambda index, _: index <= max(lookups, default=-1))
@@ -158,7 +163,9 @@ class SyncMode(AsyncMode):
 
     def _create_rows(self, new: dict[_Table, Array]) -> None:
         """A row's first push only creates it. With plain SGD, a second one can then set it to any value."""
-        for factor in (0.0, -1 / self._rate) if new and self._rate else ():
+        if not new or self._rate == 0:
+            return
+        for factor in (0.0, -1 / self._rate):
             for table, ids in new.items():
                 values = self._initial_values[table.name]
                 table.push(self.executor, ids, factor * values[ids % len(values)].astype("float64"))
@@ -175,7 +182,7 @@ class SyncMode(AsyncMode):
             sizes, unseen = zip(*self.context.all_gather((size, self._unseen_ids(batch))), strict=True)
             if not any(sizes):
                 return
-            new = {table: np.unique(np.concatenate([each[table.name] for each in unseen])) for table in self._growing}
+            new = {table: np.unique(np.concatenate([ids[table.name] for ids in unseen])) for table in self._growing}
             if any(map(len, new.values())):
                 if self.context.environment.global_rank == 0:
                     self._create_rows(new)
@@ -231,6 +238,6 @@ def _plain_sgd(rate: float) -> dict[str, Any]:
         "name": "SparseNaiveSGDRule",
         "naive.learning_rate": rate,
         "naive.initial_range": 0.0,
-        "naive.weight_bounds": _UNBOUNDED,
+        "naive.weight_bounds": NO_BOUNDS,
     }
     return {f"accessor.{part}_sgd_param.{key}": value for part in ("embed", "embedx") for key, value in rule.items()}
