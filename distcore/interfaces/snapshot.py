@@ -24,6 +24,8 @@ METADATA_FILE = ".distcore-snapshot.json"
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotFile:
+    """One file or symbolic link of a snapshot."""
+
     path: str
     content: bytes = field(default=b"", repr=False)
     is_executable: bool = False
@@ -79,20 +81,20 @@ class Snapshot:
         try:
             if not root.is_dir():
                 with _creating(root) as draft, tarfile.open(archive) as tar:
-                    tar.extraction_filter = lambda member, _: (
-                        member
-                    )  # the archive is trusted, and its links may be absolute
+                    # The archive is trusted, and its links may be absolute.
+                    tar.extraction_filter = lambda member, _: member
                     tar.extractall(draft)
             metadata = json.loads((root / METADATA_FILE).read_bytes())
             if metadata["version"] != FORMAT_VERSION:
                 raise LaunchError("the job's snapshot is from a newer distcore; upgrade distcore in the image")
             if change_directory:
-                (directory := root / metadata["working_directory"]).mkdir(parents=True, exist_ok=True)
+                directory = root / metadata["working_directory"]
+                directory.mkdir(parents=True, exist_ok=True)
                 _link_missing_entries(Path.cwd(), directory)
                 os.chdir(directory)
         except (OSError, tarfile.TarError) as error:
             raise LaunchError(f"cannot unpack the job's snapshot {os.fspath(archive)} as {root}: {error}") from None
-        folders = [*(str(root / each) for each in metadata["python_path"]), os.environ.get("PYTHONPATH", "")]
+        folders = [*(str(root / name) for name in metadata["python_path"]), os.environ.get("PYTHONPATH", "")]
         if any(folders):
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
@@ -123,7 +125,8 @@ def _with_metadata(snapshot: Snapshot) -> list[SnapshotFile]:
 
 def _write_missing_files(snapshot: Snapshot, folder: Path) -> None:
     for file in _with_metadata(snapshot):
-        (path := folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+        path = folder / file.path
+        path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             if file.link_target is not None:
                 path.symlink_to(file.link_target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -73,7 +73,7 @@ class JobStatus:
 
     #: ``unknown`` means that the cluster has forgotten the job, or cannot say.
     state: Literal["pending", "running", "succeeded", "failed", "cancelled", "unknown"]
-    #: Set once the job has ended. It is 0 only for a job that succeeded.
+    #: Set once the job has ended, unless it never ran. It is 0 only for a job that succeeded.
     exit_code: int | None = None
     #: The cluster's own words, such as why the job is waiting or why it failed.
     reason: str = ""
@@ -103,6 +103,8 @@ class Target(ABC):
     output_files: ClassVar[tuple[str, ...]] = ()
     #: Whether logs outlive their job. If not, distcore keeps a copy when it cancels the job or sees it end.
     keeps_logs: ClassVar[bool] = True
+    #: How a job gets a secret on this cluster without holding it, for the error that refuses one.
+    secret_hint: ClassVar[str] = "have the cluster set a variable where the ranks run, and read it in the script"
 
     def __init__(self, options: Any = None) -> None:
         #: The target's section, as an instance of ``Options``.
@@ -158,9 +160,18 @@ class Target(ABC):
         """The job's state now. Raise SubmitError if the cluster cannot be reached. It may be called from a thread."""
         return JobStatus(state="unknown", reason=self._not_implemented("status", job))
 
+    @classmethod
+    def statuses(cls, jobs: Sequence[JobReference]) -> Sequence[JobStatus | None]:
+        """The states of many jobs, for a cluster that can tell them in a few requests. None leaves one to ``status``."""
+        return [None] * len(jobs)
+
     def logs(self, job: JobReference, follow: bool = False) -> Iterable[str]:
         """The job's output from its start, in pieces. With ``follow``, go on until the job has ended."""
         raise SubmitError(self._not_implemented("logs", job))
+
+    def logs_of_node(self, job: JobReference, node: int, follow: bool = False) -> Iterable[str]:
+        """Like ``logs``, but it includes that node's output. Override it if ``logs`` has only some nodes' output."""
+        return self.logs(job, follow)
 
     def cancel(self, job: JobReference) -> None:
         """Ask the cluster to end the job."""

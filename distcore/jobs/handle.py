@@ -153,7 +153,7 @@ class SubmittedJob:
 
 def find_job(job_id: str) -> SubmittedJob:
     """The handle of a job that this user submitted earlier, from any process. Raises SubmitError for an unknown id."""
-    return SubmittedJob(*records.find(str(job_id)))
+    return SubmittedJob(*records.find(str(job_id))[-1])
 
 
 def find_target(name: str) -> type[Target]:

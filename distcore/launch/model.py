@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from distcore.launch.nodes.connection import Connection
+    from distcore.launch.connection import Connection
 
 #: The exit code of a job that ``--hang-timeout`` ended. The ``timeout`` program uses the same.
 HANG_EXIT_CODE = 124

@@ -16,9 +16,9 @@ import threading
 import time
 from typing import NoReturn
 
+from distcore.launch.connection import HEARTBEAT_INTERVAL
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.model import NodeJob, signal_name
-from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL
 from distcore.launch.process import tree
 from distcore.launch.process.spawn import RELAYED_SIGNALS, BecomeRank, run_preloaded
 from distcore.launch.runner import Runner

@@ -20,8 +20,7 @@ from distcore.launch.process import tree
 from distcore.launch.process.sinks import Output
 from distcore.launch.process.spawn import RELAYED_SIGNALS, allow_open_files, preload
 from distcore.launch.supervisor import Supervisor
-from distcore.supervision.progress import EVENTS_FILE, STOP_FILE
-from distcore.supervision.stop_signals import STOP_SIGNALS
+from distcore.supervision.progress import EVENTS_FILE, STOP_FILE, STOP_SIGNALS
 
 #: Each process needs two streams and a log file. One more leaves room for files that are opened briefly.
 _FILES_PER_PROCESS = 4

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from distcore.launch.connection import Connection, Message
 from distcore.launch.failures import FailureLog
 from distcore.launch.health.history import Outcome
 from distcore.launch.loop import Loop
 from distcore.launch.model import HANG_EXIT_CODE, Command, Failure, NodeJob, signal_name
-from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.peers import Peers
 from distcore.launch.process.children import Child, Children
 from distcore.launch.process.sinks import Output

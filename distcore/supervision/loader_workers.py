@@ -16,7 +16,8 @@ import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
-from distcore.supervision.stop_signals import STOP_SIGNALS
+from distcore.errors import LaunchError
+from distcore.supervision.progress import STOP_SIGNALS
 
 #: The name of the function that a loader's worker runs contains one of these, in every framework that we know.
 _WORKER_FUNCTION_NAMES = ("worker_loop", "data_worker")
@@ -24,14 +25,17 @@ _WORKER_FUNCTION_NAMES = ("worker_loop", "data_worker")
 
 @functools.cache
 def protect_loader_workers() -> None:
+    """Patch ``multiprocessing``, once for the life of the process."""
     if not hasattr(signal, "sigtimedwait"):  # macOS cannot tell who sent a signal
         return
+    _require_known_multiprocessing()
     start = BaseProcess.start
 
     @functools.wraps(start)
     def start_protected(process: BaseProcess) -> None:
+        # A subclass of BaseProcess itself, as in loky, may name no method.
         method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-        target = getattr(process, "_target", None)
+        target = vars(process).get("_target")
         name = getattr(getattr(target, "func", target), "__qualname__", "")
         if target and any(part in name for part in _WORKER_FUNCTION_NAMES):
             vars(process)["_target"] = functools.partial(_run_worker, os.getpid(), target)
@@ -51,6 +55,16 @@ def protect_loader_workers() -> None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     BaseProcess.start = start_protected  # type: ignore[method-assign,assignment]
+
+
+def _require_known_multiprocessing() -> None:
+    """The patch would otherwise do nothing, and a preemption would kill the loader before the save."""
+    probe = multiprocessing.Process(target=print)
+    if vars(probe).get("_target") is not print or not hasattr(probe, "_start_method"):
+        raise LaunchError(
+            "this Python's multiprocessing.Process has no _target or no _start_method, which distcore needs to keep "
+            "a data loader's workers alive when the job is told to stop; upgrade distcore, or use an older Python"
+        )
 
 
 def _run_worker(parent: int, target: Callable[..., object], /, *arguments: object, **keywords: object) -> None:

@@ -18,14 +18,11 @@ import time
 import traceback
 from collections.abc import Collection, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 from distcore.supervision import progress
-from distcore.supervision.progress import PROGRESS, SAMPLES, RankFiles
+from distcore.supervision.progress import PROGRESS, SAMPLES, Event, RankFiles
 from distcore.supervision.stop_signals import only_distcore_handles
-
-if TYPE_CHECKING:
-    from distcore.supervision.rank import Event
 
 _SAMPLE_INTERVAL = 0.1
 #: The largest share of a core, and so of the GIL, that sampling may use.
@@ -38,11 +35,13 @@ _AMBIGUOUS_COLLECTIVES = ("send", "recv", "reduce", "gather", "scatter")
 
 
 class Notify(Protocol):
+    """Sends an event to the launcher."""
+
     def __call__(self, event: Event, detail: str = "") -> None: ...
 
 
 class Backend(Protocol):
-    """What the monitor needs of a Strategy."""
+    """What the monitor needs of a Strategy or a ScriptWatcher."""
 
     frameworks: ClassVar[Sequence[str]]
     compiler_modules: ClassVar[Collection[str]]
@@ -51,15 +50,20 @@ class Backend(Protocol):
 
 
 class Monitor:
+    """The thread that samples a rank, and the rank's account of the exception that it is handling."""
+
     def __init__(self, files: RankFiles, record: int, notify: Notify) -> None:
         self._files = files
         self._record = record
         self._notify = notify
         self._backend: Backend | None = None
         self._training_thread = threading.get_ident()
-        self._taken = self._waiting = 0
-        self._debugging_at = self._compiling_at = 0.0
+        self._taken = 0
+        self._waiting = 0
+        self._debugging_at = 0.0
+        self._compiling_at = 0.0
         self._has_seen_pending_collective = False
+        #: Where the latest samples since the rank's last progress found it.
         self._recent_lines: collections.deque[tuple[int, int]] = collections.deque(maxlen=50)
         self._is_handling_exception = False
         self._announced_at: float | None = None
@@ -77,9 +81,9 @@ class Monitor:
         atexit.register(setattr, self, "_backend", None)  # a framework must not be called while Python shuts down
         self._write()
 
-    def watch_this_thread(self, backend: Backend) -> None:
+    def watch(self, backend: Backend, thread: int) -> None:
         self._backend = backend
-        self._training_thread = threading.get_ident()
+        self._training_thread = thread
         self._exit_code = 0
 
     def stop_watching(self, error: BaseException | None) -> None:
@@ -89,6 +93,7 @@ class Monitor:
 
     def made_progress(self, being_handled: BaseException | None) -> None:
         """A rank that makes progress has recovered from its exception, even if it is still in the ``except`` block."""
+        self._recent_lines.clear()
         self._survived_exception_id = id(being_handled)
         if self._announced_at is not None:
             self._announced_at = None
@@ -108,7 +113,8 @@ class Monitor:
         if self._announced_at is None or time.monotonic() - self._announced_at > 1:
             self._announced_at = time.monotonic()
             self._notify("failing")
-        if is_outermost := not self._is_handling_exception:
+        is_outermost = not self._is_handling_exception
+        if is_outermost:
             self._is_handling_exception = True
             _replace_file(self._files.exception, "".join(traceback.format_exception(error)))
             self._write()
@@ -136,10 +142,10 @@ class Monitor:
             interval = min(max(_SAMPLE_INTERVAL, (time.thread_time() - cpu_before) / _SAMPLING_BUDGET), 1)
 
     def _sample(self) -> None:
-        frames = _frames_of(self._training_thread)
+        frames = frames_of(self._training_thread)
         compilers = self._backend.compiler_modules if self._backend else ()
         for frame in frames:
-            module = _module(frame)
+            module = module_of(frame)
             debugger = _DEBUGGER_PROMPTS.get(frame.f_code.co_name)
             if debugger and debugger in module.partition(".")[0]:
                 self._debugging_at = time.monotonic()
@@ -153,45 +159,52 @@ class Monitor:
         elif frames:
             self._recent_lines.append((id(frames[0].f_code), frames[0].f_lasti))
             # A backend with no record of its collectives may be waiting whenever the rank is inside the framework.
-            self._waiting += not self._has_seen_pending_collective and self._is_in_framework(frames)
+            if not self._has_seen_pending_collective and self._is_in_framework(frames):
+                self._waiting += 1
         self._write()
 
     def _collective(self, frames: Sequence[FrameType]) -> str | None:
-        if self._backend and (pending := self._backend.pending_collective()):
+        pending = self._backend.pending_collective() if self._backend else None
+        if pending:
             self._has_seen_pending_collective = True
             return pending
         for frame in frames:
             name = frame.f_code.co_name
-            if progress.is_collective(name) or (name in _AMBIGUOUS_COLLECTIVES and "distributed" in _module(frame)):
+            if progress.is_collective(name) or (name in _AMBIGUOUS_COLLECTIVES and "distributed" in module_of(frame)):
                 return name
         return None
 
     def _is_in_framework(self, frames: Sequence[FrameType]) -> bool:
         frameworks = self._backend.frameworks if self._backend else ()
-        return bool(frames) and _module(frames[0]).partition(".")[0] in frameworks
+        return bool(frames) and module_of(frames[0]).partition(".")[0] in frameworks
 
     def _answer(self, requests: bytes) -> None:
         if progress.REQUEST_EXIT in requests and only_distcore_handles(signal.SIGTERM):
             os.kill(os.getpid(), signal.SIGKILL)  # what TERM would have done, had it not been trapped for should_stop()
         if progress.REQUEST_STACK in requests:
-            frames = _frames_of(self._training_thread)
-            lines = list(self._recent_lines)
-            moves = sum(before != after for before, after in itertools.pairwise(lines))
+            frames = frames_of(self._training_thread)
             answer = {
                 "frames": [(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames[::-1]],
                 "collective": self._collective(frames),
                 "is_in_framework": self._is_in_framework(frames),
-                "is_running": moves > len(lines) / 5,
+                "is_running": self._is_running(),
             }
             _replace_file(self._files.stack, json.dumps(answer))
+
+    def _is_running(self) -> bool:
+        """Whether the rank still moves. The earlier samples may show only how it got to where it is stuck."""
+        lines = list(self._recent_lines)
+        later = lines[len(lines) // 2 :]
+        moves = [before for before, after in itertools.pairwise(later) if before != after]
+        return len(moves) > max(len(later) / 5, 1)
 
     def _check_for_blocked_exit(self) -> None:
         """After a failure, Python waits for every thread that is not a daemon, and the other ranks would wait too."""
         error = getattr(sys, "last_value", None)
         if error is None and not self._exit_code:
             return
-        frames = _frames_of(threading.main_thread().ident)
-        if not frames or (_module(frames[-1]), frames[-1].f_code.co_name) != ("threading", "_shutdown"):
+        frames = frames_of(threading.main_thread().ident)
+        if not frames or (module_of(frames[-1]), frames[-1].f_code.co_name) != ("threading", "_shutdown"):
             return
         self._exiting_since = self._exiting_since or time.monotonic()
         if time.monotonic() - self._exiting_since > _BLOCKED_EXIT_TIMEOUT:
@@ -206,7 +219,7 @@ class Monitor:
             os.pwrite(self._record, data, PROGRESS.size)
 
 
-def _frames_of(thread: int | None) -> list[FrameType]:
+def frames_of(thread: int | None) -> list[FrameType]:
     """A thread's stack, from the innermost frame outwards."""
     frames = []
     frame = sys._current_frames().get(thread or 0)
@@ -216,7 +229,7 @@ def _frames_of(thread: int | None) -> list[FrameType]:
     return frames
 
 
-def _module(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 

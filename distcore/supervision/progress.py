@@ -13,16 +13,24 @@ import os
 import re
 import signal
 import struct
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 #: The named pipe on which the launcher receives events from all of its processes.
 EVENTS_FILE = "events"
 #: Exists once the launcher has been sent TERM or USR1.
 STOP_FILE = "stop"
 #: What the launcher can ask of a rank's monitor thread.
-REQUEST_STACK, REQUEST_EXIT = b"s", b"x"
+REQUEST_STACK = b"s"
+REQUEST_EXIT = b"x"
 #: Makes a rank that cannot run Python write its stack. A process that has no handler for it ignores it.
 DUMP_SIGNAL = signal.SIGURG
+#: The signals with which a scheduler asks a job to stop.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+#: What a rank can tell its launcher through the named pipe.
+Event = Literal[
+    "joining", "joined", "reporting", "stopping", "failing", "recovered", "exiting", "cannot exit", "spent", "invalid"
+]
 
 
 class RankFiles(NamedTuple):
@@ -40,6 +48,8 @@ class RankFiles(NamedTuple):
 
 
 class Phase(enum.IntEnum):
+    """Where a rank is in its life."""
+
     JOINING = 0
     TRAINING = 1
     #: In an activity that every rank enters, such as the Engine's saving.
@@ -61,8 +71,11 @@ class Progress(NamedTuple):
     phase: int
     #: When the first step ended, or 0.
     first_step_at: float
+    #: The number of that step, or 0 if steps were counted from the start of this process.
     first_step: int
     activity: bytes
+    #: Whether a ``ScriptWatcher`` writes the record, since the script reports nothing itself.
+    is_inferred: bool = False
 
 
 class Samples(NamedTuple):
@@ -78,7 +91,7 @@ class Samples(NamedTuple):
     is_handling_exception: bool
 
 
-PROGRESS = struct.Struct("=dqqqdq40s")
+PROGRESS = struct.Struct("=dqqqdq40s?")
 SAMPLES = struct.Struct("=qqqqdd?")
 
 

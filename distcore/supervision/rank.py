@@ -10,10 +10,13 @@ import functools
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
+
+from distcore.supervision.progress import Event
 
 if TYPE_CHECKING:
     from distcore.supervision.monitor import Backend
@@ -25,9 +28,10 @@ PROCESS = "DISTCORE_PROCESS"
 JOIN_TIMEOUT = "DISTCORE_JOIN_TIMEOUT"
 DEFAULT_JOIN_TIMEOUT = 600.0
 
-Event = Literal["joining", "joined", "reporting", "stopping", "failing", "recovered", "exiting", "cannot exit", "spent"]
-
 _reporter: Reporter | None = None
+#: A watcher's thread may start the reporter while the script's own does.
+_reporter_lock = threading.Lock()
+_script_reports = False
 _is_forked_helper = False
 
 
@@ -50,14 +54,33 @@ def launcher_directory() -> str | None:
 def reporter() -> Reporter | None:
     """This process's reporter, which is started on first use."""
     global _reporter
-    if _reporter is None and not _is_forked_helper and PROCESS in os.environ and (directory := launcher_directory()):
-        from distcore.supervision.reporter import Reporter
+    if _reporter is not None or _is_forked_helper or PROCESS not in os.environ:
+        return _reporter
+    directory = launcher_directory()
+    if directory is None:
+        return None
+    from distcore.supervision.reporter import Reporter
 
-        with contextlib.suppress(OSError):
+    with _reporter_lock, contextlib.suppress(OSError):
+        if _reporter is None:
             _reporter = Reporter(directory, os.environ[PROCESS], notify)
             os.register_at_fork(after_in_child=_stop_reporting)
             sys.excepthook = functools.partial(_report_uncaught, sys.excepthook)
     return _reporter
+
+
+def script_reports() -> bool:
+    """Whether the script has called ``setup()`` or reported progress, and so needs no ``ScriptWatcher``."""
+    return _script_reports
+
+
+def _reporter_for_script() -> Reporter | None:
+    global _script_reports
+    _script_reports = True
+    current = reporter()
+    if current and current.is_inferred:
+        current.stop_inferring()
+    return current
 
 
 def _report_uncaught(
@@ -77,7 +100,7 @@ def _stop_reporting() -> None:
 
 
 def report_joining(backend: Backend) -> None:
-    if current := reporter():
+    if current := _reporter_for_script():
         current.begin(backend)
     notify("joining")
 
@@ -96,7 +119,7 @@ def report_left(error: BaseException | None) -> None:
 
 def report_progress(step: int | None = None) -> None:
     """Note that this rank has moved on; ``step`` is the number of updates so far, where the caller knows it."""
-    if current := _reporter or reporter():
+    if current := _reporter_for_script():
         current.progress(step)
 
 

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from distcore.supervision.progress import PROGRESS, Phase, RankFiles
 
 
 class Reporter:
+    """The writer of one rank's progress record."""
+
     def __init__(self, directory: str, name: str, notify: Notify) -> None:
         files = RankFiles.of(directory, name)
         self._notify = notify
@@ -28,11 +31,13 @@ class Reporter:
         # A report without a step number may come before the first step, so only the second shows that a step ended.
         self._reports_until_first_step = 2
         self._activities: list[tuple[str, Phase]] = []
+        self.is_inferred = False
         self._write()
         notify("reporting")
 
-    def begin(self, backend: Backend) -> None:
-        self._monitor.watch_this_thread(backend)
+    def begin(self, backend: Backend, thread: int | None = None) -> None:
+        """The rank is joining the job. ``thread`` is the one that will train, by default the calling one."""
+        self._monitor.watch(backend, thread or threading.get_ident())
         self._phase = Phase.JOINING
         self._first_step_at = 0.0
         self._reports_until_first_step = 2
@@ -52,6 +57,21 @@ class Reporter:
         if self._monitor.announce_exception(error):
             self._monitor.stop_handling_exception()
         atexit.register(self._notify, "exiting")  # the last to be registered runs first
+
+    def stop_inferring(self) -> None:
+        """Forget the steps that a watcher counted, now that the script reports its own."""
+        self.is_inferred = False
+        self._phase = Phase.TRAINING
+        self._step = -1
+        self._first_step = -1
+
+    def count_steps_from_here(self) -> None:
+        """Note that the steps to come are not numbered from the start of the whole run."""
+        self._first_step = 0
+
+    def still_alive(self) -> None:
+        """Note work that is not a step, and so only shows that the rank has not hung."""
+        self._write()
 
     def progress(self, step: int | None) -> None:
         self._reports += 1
@@ -93,6 +113,6 @@ class Reporter:
         name, phase = self._activities[0] if self._activities else ("", self._phase)
         values = (self._reports, self._step, phase, self._first_step_at, self._first_step, name.encode())
         try:  # noqa: SIM105  # contextlib.suppress would double the cost of a report
-            os.pwrite(self._record, PROGRESS.pack(time.monotonic(), *values), 0)
+            os.pwrite(self._record, PROGRESS.pack(time.monotonic(), *values, self.is_inferred), 0)
         except OSError:
             pass

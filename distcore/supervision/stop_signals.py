@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+from distcore.supervision.progress import STOP_SIGNALS
+
 #: How long TERM waits for the first ``should_stop()``. A script that never polls must still be ended by it.
 _SECONDS_UNTIL_FIRST_POLL = 30.0
 
@@ -21,7 +22,7 @@ _polled_traps: weakref.WeakSet[StopTrap] = weakref.WeakSet()
 
 
 class _Handler:
-    """Calls back, and then calls the handler that the script had installed."""
+    """A signal handler that calls back, and then calls the handler that the script had installed."""
 
     def __init__(self, number: int, on_signal: Callable[[int], None]) -> None:
         self.number = number
@@ -43,8 +44,12 @@ class _Handler:
 
 
 class StopTrap:
+    """One strategy's handlers for the stop signals, and whether one has come."""
+
     def __init__(self) -> None:
-        self._was_signalled = self._has_postponed_term = self._is_kept = False
+        self._was_signalled = False
+        self._has_postponed_term = False
+        self._is_kept = False
         self._handlers: list[_Handler] = []
         self._poll_deadline: threading.Timer | None = None
 
@@ -52,9 +57,13 @@ class StopTrap:
         """Trap the signals, again if the script has replaced the handlers. Only the main thread can do so."""
         if threading.current_thread() is not threading.main_thread():
             return
+        from distcore.supervision.loader_workers import protect_loader_workers  # multiprocessing is slow to import
+
+        protect_loader_workers()
         _untrap_term_in_forks()
         for number in STOP_SIGNALS:
-            if (handler := signal.getsignal(number)) in self._handlers:
+            handler = signal.getsignal(number)
+            if handler in self._handlers:
                 signal.signal(number, handler)  # Python cannot see whether native code has replaced it
             else:
                 self._handlers.append(_Handler(number, self._on_signal))

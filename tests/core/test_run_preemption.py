@@ -10,6 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+import distcore
+from distcore.supervision.loader_workers import protect_loader_workers
+
 pytestmark = pytest.mark.usefixtures("toy")
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["TERM", "USR1"])
 STOPPED = {"DISTCORE_STOPPED_CODE": "75"}
@@ -172,3 +175,13 @@ def test_ctrl_c_while_the_program_is_importing_prints_no_traceback(program, tmp_
     as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     done = subprocess.run(command, capture_output=True, timeout=60, preexec_fn=as_in_a_terminal)
     assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
+
+
+def test_the_patch_of_multiprocessing_raises_if_its_target_has_moved(monkeypatch):
+    class Renamed:
+        def __init__(self, target):
+            self._function = target
+
+    monkeypatch.setattr("multiprocessing.Process", Renamed)
+    with pytest.raises(distcore.LaunchError, match="has no _target"):
+        protect_loader_workers.__wrapped__()

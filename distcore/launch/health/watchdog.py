@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
+from distcore.launch.connection import Connection, Message
 from distcore.launch.health import diagnosis
 from distcore.launch.health.probe import RankReport, RankStatus, StackProbe, read_statuses
 from distcore.launch.health.stragglers import Stragglers
 from distcore.launch.loop import Loop
 from distcore.launch.model import HANG_EXIT_CODE, Failure, Settings
-from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.peers import Peers
 from distcore.launch.process.children import Children
 from distcore.supervision.progress import Phase

@@ -6,9 +6,9 @@ import functools
 import socket
 from collections.abc import Callable, Sequence
 
+from distcore.launch.connection import HEARTBEAT_INTERVAL, Connection, Message, encode
 from distcore.launch.loop import Loop
 from distcore.launch.model import Failure
-from distcore.launch.nodes.connection import HEARTBEAT_INTERVAL, Connection, Message, encode
 
 Handler = Callable[[Message, Connection], None]
 

@@ -12,7 +12,7 @@ from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, Clus
 from distcore.cluster.network import LOOPBACK, route_to
 from distcore.config.job import Config
 from distcore.errors import ConfigError, LaunchError
-from distcore.launch.nodes.connection import Connection
+from distcore.launch.connection import Connection
 from distcore.plan.sizing import find_world
 
 DEFAULT_PORT = 29500

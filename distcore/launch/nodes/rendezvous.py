@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from distcore.cluster.environment import Node
 from distcore.config.job import Config
 from distcore.errors import LaunchError
+from distcore.launch.connection import Connection, Message
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.model import Settings
-from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.placement import DEFAULT_PORT, Placement, Roster
 
 PROTOCOL = "distcore/2"

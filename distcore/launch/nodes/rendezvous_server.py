@@ -11,10 +11,10 @@ from typing import NoReturn
 
 from distcore.cluster.network import is_loopback, route_to
 from distcore.errors import LaunchError
+from distcore.launch.connection import Connection, Message, encode
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.loop import Loop
 from distcore.launch.model import new_job_id
-from distcore.launch.nodes.connection import Connection, Message, encode
 from distcore.launch.nodes.placement import Roster
 from distcore.launch.nodes.rendezvous import POLL_INTERVAL, PROTOCOL, JoinRequest, read_roster
 from distcore.launch.process.spawn import allow_open_files

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 
 from distcore.cluster.network import reserve_port
+from distcore.launch.connection import Connection, Message
 from distcore.launch.loop import Loop
 from distcore.launch.model import Attempt, NodeJob
-from distcore.launch.nodes.connection import Connection, Message
 from distcore.launch.nodes.peers import Peers
 
 
