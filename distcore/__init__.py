@@ -49,12 +49,16 @@ if TYPE_CHECKING:
     from distcore.interfaces.snapshot import Snapshot
     from distcore.jobs.handle import SubmittedJob, find_job
     from distcore.jobs.submission import submit
-    from distcore.training.checkpoint.saving import BackgroundWrite
+    from distcore.training.backend import Backend, BackgroundWrite
     from distcore.training.engine import Engine
+    from distcore.training.loss_scale import LossScale
+    from distcore.training.losses import Mean
     from distcore.training.metrics import Metrics
     from distcore.training.micro_batches import MicroBatch
     from distcore.training.randomness import RandomGenerator
+    from distcore.training.sums import sum_groups
     from distcore.training.updates import UpdateLog
+    from distcore.training.workers import Workers
 else:
     from distcore.api import get_strategy
 
@@ -65,7 +69,12 @@ else:
         SubmittedJob="jobs.handle",
         find_job="jobs.handle",
         submit="jobs.submission",
-        BackgroundWrite="training.checkpoint.saving",
+        Backend="training.backend",
+        BackgroundWrite="training.backend",
+        LossScale="training.loss_scale",
+        sum_groups="training.sums",
+        Workers="training.workers",
+        Mean="training.losses",
         Engine="training.engine",
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
@@ -82,6 +91,7 @@ __all__ = [
     "PRIORITY_PLATFORM",
     "PRIORITY_SCHEDULER",
     "PRIORITY_VARIABLES",
+    "Backend",
     "BackgroundWrite",
     "BatchConfig",
     "ClusterEnvironment",
@@ -98,6 +108,8 @@ __all__ = [
     "JobStatus",
     "LaunchError",
     "Layout",
+    "LossScale",
+    "Mean",
     "Metrics",
     "MicroBatch",
     "Node",
@@ -120,6 +132,7 @@ __all__ = [
     "Translation",
     "UpdateLog",
     "Variables",
+    "Workers",
     "__version__",
     "as_boolean",
     "as_integer",
@@ -136,6 +149,7 @@ __all__ = [
     "lazy_options",
     "route_to",
     "submit",
+    "sum_groups",
 ]
 
 _add_pickled_names()

@@ -22,6 +22,7 @@ from distcore.plan.resolved import Plan
 from distcore.supervision import rank
 from distcore.supervision.progress import STOP_FILE
 from distcore.supervision.stop_signals import StopTrap
+from distcore.supervision.stop_vote import StopVote
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -94,6 +95,7 @@ class Strategy(ABC):
         self.is_failing = False
         self._environ_before_setup: dict[str, str] | None = None
         self._trap = StopTrap()
+        self._stop_vote = StopVote()
         self._is_stopping = False
         self._exit_error: BaseException | None = None
         #: What must finish while the ranks can still reach each other, such as a save in the background.
@@ -160,7 +162,7 @@ class Strategy(ABC):
     ) -> Engine[Any, Any, Any]:
         """Distribute a model over the ranks, and return its Engine. With no optimizer, it is for inference only."""
         message = f"the backend {self.name} has no Engine"
-        raise ConfigError(Finding.error("no-engine", "backend", message, "write the loop on strategy.native"))
+        raise ConfigError.of("backend", message, "write the loop on strategy.native", code="no-engine")
 
     @functools.cached_property
     def native(self) -> Any:
@@ -217,6 +219,11 @@ class Strategy(ABC):
         except ValueError as error:
             raise LaunchError(f"{rank.JOIN_TIMEOUT}: {error}; set it to a number of seconds") from None
 
+    def require_setup(self, what: str) -> None:
+        """Raise a LaunchError outside the job, which says that ``what`` needs the other ranks."""
+        if not self.is_set_up:
+            raise LaunchError(f"{what} needs the other ranks; use it inside `with strategy:`, or after setup()")
+
     def barrier(self) -> None:
         """Wait until every worker has called it."""
         self.all_gather(None)
@@ -229,9 +236,13 @@ class Strategy(ABC):
         """The ``sum``, ``mean``, ``min`` or ``max`` of every worker's number."""
         if op not in _REDUCTIONS:
             message = f"all_reduce has no operation {op!r}"
-            raise ConfigError(Finding.error("invalid-value", "op", message, did_you_mean(op, _REDUCTIONS)))
+            raise ConfigError.of("op", message, did_you_mean(op, _REDUCTIONS) or "pass sum, mean, min or max")
         result: float = _REDUCTIONS[op](self.all_gather(value))
         return result
+
+    def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
+        """Each of the numbers added up over every worker, in one exchange."""
+        return [sum(column) for column in zip(*self.all_gather(list(values)), strict=True)]
 
     def heartbeat(self, step: int | None = None) -> None:
         """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves.
@@ -254,11 +265,16 @@ class Strategy(ABC):
     def should_stop(self) -> bool:
         """Whether any worker has been sent TERM or USR1. It is a collective, so it turns true on every rank at once.
 
-        A launched job traps the signals from ``setup()`` on, and a lone process from the first call.
+        A launched job traps the signals from ``setup()`` on, and a lone process from the first call. After an Engine's
+        step it costs no exchange, since it answers for the moment at which that step made its own.
         """
         directory = rank.launcher_directory()
-        was_signalled = self._trap.poll(directory and os.path.join(directory, STOP_FILE))
-        if is_stopping := bool(self.all_reduce(float(was_signalled), "max")):
+        was_signalled = functools.partial(self._trap.poll, directory and os.path.join(directory, STOP_FILE))
+        is_stopping = self._stop_vote.take()
+        if is_stopping is None or self.plan.world_size == 1:
+            is_stopping = bool(self.all_reduce(float(was_signalled()), "max"))
+        self._stop_vote.open(was_signalled)
+        if is_stopping:
             self._is_stopping = True
             rank.notify("stopping")
             if directory:  # the launcher's copy of the signal may come after the scheduler's, and after the save
@@ -272,6 +288,7 @@ class Strategy(ABC):
         It does nothing once ``should_stop()`` has been true, since the script then needs the time to save.
         """
         if not self._is_stopping:
+            self._stop_vote.close()
             self._trap.end_polling(keep_trapping=self.is_set_up and self._traps_from_setup)
 
     @property
@@ -330,6 +347,7 @@ class Strategy(ABC):
             self._restore_process_state()
 
     def _restore_process_state(self) -> None:
+        self._stop_vote.close()
         self._trap.remove()
         if self._environ_before_setup is not None:
             rank.report_left(self._exit_error)

@@ -84,6 +84,11 @@ class Plan(Generic[OptionsT]):
         """The backend's own section, as an instance of its ``Options``."""
         return cast(OptionsT, self.sections.get(self.backend or ""))
 
+    @property
+    def micro_batches_per_step(self) -> int:
+        """The micro-batches of one data rank in a step: ``accumulation`` times ``micro_batch_num``."""
+        return (self.batch.accumulation or 1) * self.parallel.micro_batch_num
+
     def is_set(self, key: str) -> bool:
         """Whether the config or its preset sets a key, rather than leaving it to the default.
 

@@ -1,4 +1,4 @@
-"""The part of an Engine that a backend implements, and the helpers that it may call."""
+"""What a plugin implements to give its framework an Engine."""
 
 from __future__ import annotations
 
@@ -8,19 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Generic, SupportsFloat, TypeVar
+from typing import Any, BinaryIO, ClassVar, Generic, Literal, Protocol, SupportsFloat, TypeVar
 
-from distcore.errors import DistcoreError, DistcoreWarning
+from distcore.errors import DistcoreWarning
 from distcore.training import micro_batches
-from distcore.training.losses import Losses
+from distcore.training.losses import Losses, Mean
 from distcore.training.metrics import peak_resident_bytes
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.randomness import RandomGenerator
 from distcore.training.together import together
-
-if TYPE_CHECKING:
-    from distcore.interfaces.strategy import Strategy
-    from distcore.training.checkpoint.saving import BackgroundWrite
+from distcore.training.workers import Workers
 
 Model = TypeVar("Model")
 Optimizer = TypeVar("Optimizer")
@@ -28,21 +25,42 @@ Tensor = TypeVar("Tensor")
 T = TypeVar("T")
 
 
-class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
-    """The methods through which ``Engine`` drives a framework. Scripts have no need of them."""
+class BackgroundWrite(Protocol):
+    """State that a backend is writing while training goes on. Both methods are called from another thread."""
 
+    def wait(self) -> Iterable[Path] | None:
+        """Wait for the writing, and return what ``write_state`` would, or raise its error."""
+
+    def all_gather(self, value: T) -> list[T]:
+        """Like the Strategy's, over a group that training does not use."""
+
+
+class Backend(ABC, Generic[Model, Optimizer, Tensor]):
+    """The methods through which an ``Engine`` drives a framework. Scripts have no need of them.
+
+    A step calls ``begin_step``, ``run_micro_batches``, ``sum_step``, ``apply_gradients`` and ``step_scheduler``, in
+    that order. In a loop that a script drives by hand, ``add_gradients`` takes the place of ``run_micro_batches``.
+    """
+
+    #: The model's method that ends eval mode, for a message.
+    train_mode_method: ClassVar[str] = "train"
+    #: Whether a step refuses more samples than the config gives a data rank.
+    limits_share: ClassVar[bool] = True
     #: The user's model, under its own names.
     model: Model
     #: What ``make_optimizer`` returned; None in an Engine that is for inference only.
     optimizer: Optimizer | None = None
     #: The learning rate scheduler, if there is one.
     scheduler: Any = None
+    #: The framework's own training object, where it has one.
+    native: Any = None
 
-    def __init__(self, strategy: Strategy, loss_fn: Callable[..., object] | None) -> None:
-        #: The Strategy that made this Engine.
+    def __init__(self, strategy: Workers, loss_fn: Callable[..., object] | None) -> None:
+        strategy.require_setup("an engine")
+        #: The Strategy that made it. A subclass declares which class of Strategy that is.
         self.strategy = strategy
         #: Calls the loss function, and weighs its results.
-        self.losses = Losses(self, loss_fn)
+        self.losses: Losses[Tensor] = Losses(self, strategy.plan, loss_fn)
         self._warnings_given: set[str] = set()
 
     # Tensors
@@ -67,6 +85,25 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
         """A copy in host memory, which can be pickled and sent to another rank."""
         return tensor
 
+    def start_reading(self, scalars: Sequence[SupportsFloat]) -> Callable[[], Sequence[float]]:
+        """Begin to copy numbers and one-number tensors to the host. Return a function that waits for them."""
+        return lambda: [float(scalar) for scalar in scalars]
+
+    # Losses
+
+    def inspect_mean(self, loss: Tensor, batch: object) -> Mean:
+        """What is known of a mean that the loss function has returned for ``batch``, without waiting for the device."""
+        return Mean()
+
+    def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None:
+        """How a loss was reduced to one number, where the framework's graph shows it."""
+        return None
+
+    @property
+    def ranks_per_loss(self) -> int:
+        """The number of ranks that compute the same loss for a micro-batch."""
+        return self.strategy.plan.parallel.model_parallel
+
     # Training
 
     @abstractmethod
@@ -77,6 +114,13 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
     def needs_fillers(self) -> bool:
         """Whether every rank must run the same number of passes, because each pass holds collectives."""
         return True
+
+    def is_in_eval_mode(self) -> bool:
+        """Whether the whole model is in eval mode. It is asked at every step."""
+        return False
+
+    def begin_step(self) -> None:
+        """Drop any gradients that other backward passes have left, and catch up with what the script has changed."""
 
     def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         """Run every micro-batch of a step; or, forward only, up to ``micro_batch_num`` of an evaluation."""
@@ -94,21 +138,21 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
     def add_gradients(self, loss: Tensor) -> None:
         """Add to the gradients, which must be averaged over the data ranks by the time that they are applied."""
 
+    def sum_step(self, values: Sequence[float]) -> Sequence[float]:
+        """``sum_over_ranks``, once in each step, after its passes. The backend can add numbers with ``sum_groups``.
+
+        ``values`` begins with this rank's summed loss, its weight and its samples.
+        """
+        return self.sum_over_ranks(values)
+
     @abstractmethod
-    def apply_gradients(self, scale: float) -> float:
+    def apply_gradients(self, scale: float) -> SupportsFloat:
         """Multiply the gradients by ``scale``, clip, apply and clear them, and return their norm before clipping.
 
-        Where the norm is not finite, every rank must leave the weights and the optimizer as they were.
+        Where the norm is not finite, every rank must leave the weights and the optimizer as they were. A norm that is
+        not a float lets the host go on without the device. It is converted only when it is needed, by which time the
+        scheduler has stepped: the conversion must undo that if the update was skipped.
         """
-
-    def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
-        """Apply the gradients. Return the global batch's summed loss, weight and samples, and the gradient's norm.
-
-        Override it to keep the host from waiting for the device. A norm that is not a float is converted only when it
-        is needed, by which time the scheduler has stepped: the conversion must undo that if the update was skipped.
-        """
-        total, weight, samples = self.global_sums()
-        return total, weight, samples, self.apply_gradients(self.losses.expected / weight if weight else 0.0)
 
     def step_scheduler(self) -> None:
         """Advance ``scheduler``, which is not None, after an update."""
@@ -124,7 +168,13 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
 
     def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
         """Each number added up over every rank. It runs at every step, so a backend may have a faster way."""
-        return [sum(column) for column in zip(*self.strategy.all_gather(list(values)), strict=True)]
+        return self.strategy.sum_over_ranks(values)
+
+    def from_last_stage(self, value: T) -> T:
+        """In a pipeline, the value that the last stage of this rank's own pipeline has passed."""
+        own_rank = self.strategy.environment.global_rank
+        stages = next(ranks for ranks in self.strategy.plan.layout.groups("pipeline") if own_rank in ranks)
+        return self.strategy.all_gather(value)[stages[-1]]
 
     def peak_memory(self) -> int:
         """The most bytes that this rank has held on its device."""
@@ -203,12 +253,6 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
         """The tensors in such a nest, in order."""
         return micro_batches.tensors_in(value, self.is_tensor)
 
-    def global_sums(self) -> tuple[float, float, float]:
-        """The summed loss, the weight and the samples of all ranks since the last call. It is a collective."""
-        total, weight, samples = self.sum_over_ranks(self.losses.take())
-        copies = self.strategy.plan.parallel.model_parallel
-        return total / copies, weight / copies, samples / copies
-
     def together(self, action: str) -> AbstractContextManager[None]:
         """A block that ends in a barrier, where any rank's failure is raised on all as "cannot ``action``"."""
         return together(self.strategy, action)
@@ -219,6 +263,5 @@ class EngineHooks(ABC, Generic[Model, Optimizer, Tensor]):
             self._warnings_given.add(message)
             warnings.warn(message, DistcoreWarning, stacklevel=3)
 
-    def _require_optimizer(self, method: str) -> None:
-        if self.optimizer is None:
-            raise DistcoreError(f"{method} needs an optimizer, and this engine is for inference; pass make_optimizer")
+
+AnyBackend = Backend[Any, Any, Any]

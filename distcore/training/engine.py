@@ -1,36 +1,32 @@
-"""The training loop that every backend shares."""
+"""What a training script calls."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from typing import Any, Generic, SupportsFloat, TypeVar, overload
 
 from distcore.config.values import as_integer
-from distcore.errors import ConfigError, DistcoreError, LaunchError
-from distcore.findings import Finding
+from distcore.errors import ConfigError, DistcoreError
 from distcore.supervision import rank
-from distcore.training import randomness
-from distcore.training.backend import EngineHooks, Model, Optimizer, Tensor
+from distcore.training import evaluation, randomness
+from distcore.training.backend import Backend, Model, Optimizer, Tensor
 from distcore.training.checkpoint import loading
 from distcore.training.checkpoint.saving import Saver
 from distcore.training.data.reader import DataReader
-from distcore.training.lockstep import borrow, in_lockstep
+from distcore.training.lockstep import borrow
 from distcore.training.metrics import Metrics, StepTimer
 from distcore.training.micro_batches import MicroBatch, count_rows, split
+from distcore.training.sums import LoggedValues, LossSums, sum_groups
 from distcore.training.updates import UpdateLog
-
-if TYPE_CHECKING:
-    from distcore.interfaces.strategy import Strategy
 
 T = TypeVar("T")
 
 
-class Engine(EngineHooks[Model, Optimizer, Tensor]):
+class Engine(Generic[Model, Optimizer, Tensor]):
     """A model and its optimizer, laid out over the ranks. ``strategy.engine()`` makes one.
 
     Its type parameters are the framework's model, optimizer and tensor. Call its methods on every rank.
@@ -38,44 +34,69 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
 
     def __init__(
         self,
-        strategy: Strategy,
+        backend: Backend[Model, Optimizer, Tensor],
         model: Model | Callable[[], Model],
         make_optimizer: Callable[[Model], Any] | None = None,
-        loss_fn: Callable[..., object] | None = None,
     ) -> None:
-        if not strategy.is_set_up:
-            raise LaunchError("an engine needs the other ranks; make it inside `with strategy:`")
         if not callable(model):
-            hint = "pass a model, or a function that makes one"
-            raise ConfigError(Finding.error("invalid-value", "model", f"got {type(model).__name__}", hint))
+            raise ConfigError.of("model", f"got {type(model).__name__}", "pass a model, or a function that makes one")
         if make_optimizer is not None and not callable(make_optimizer):
             message = "expected a function, since sharding replaces the parameters"
-            hint = "pass a function that takes the model and makes its optimizer"
-            raise ConfigError(Finding.error("invalid-value", "make_optimizer", message, hint))
-        super().__init__(strategy, loss_fn)
+            raise ConfigError.of(
+                "make_optimizer", message, "pass a function that takes the model and makes its optimizer"
+            )
+        #: The Strategy that made this Engine.
+        self.strategy = backend.strategy
         #: The number of steps so far, including skipped ones and those before a checkpoint.
         self.steps = 0
+        self._backend = backend
         self._timer = StepTimer()
-        self._updates = UpdateLog(strategy)
-        self._saver = Saver(strategy)
-        self._data = DataReader(self, self._timer)
+        self._updates = UpdateLog(self.strategy)
+        self._logged = LoggedValues()
+        self._saver = Saver(self.strategy)
+        self._data = DataReader(backend, self._timer)
+        self._is_in_step = False
         self._step_argument_count: int | None = None
         with rank.activity("building the model"):
-            self.build(model, make_optimizer)
+            backend.build(model, make_optimizer)
+
+    @property
+    def model(self) -> Model:
+        """The script's own model, under its own names."""
+        return self._backend.model
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """What ``make_optimizer`` returned; None in an Engine that is for inference only."""
+        return self._backend.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self._backend.optimizer = optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """The learning rate scheduler, if there is one."""
+        return self._backend.scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: object) -> None:
+        self._backend.scheduler = scheduler
+
+    @property
+    def native(self) -> Any:
+        """The framework's own training object where it has one, such as DeepSpeed's engine; otherwise None."""
+        return self._backend.native
 
     @property
     def grad_norm(self) -> float | None:
         """The global norm of the last step's gradient, before clipping. If it is not finite, that step was skipped."""
         return self._updates.last_norm()
 
-    @grad_norm.setter
-    def grad_norm(self, norm: float | None) -> None:
-        self._updates.restart(norm)
-
     @property
     def metrics(self) -> Metrics:
         """The speed of the recent steps, and the peak memory. Reading it is no collective."""
-        return self._timer.metrics(self.peak_memory())
+        return self._timer.metrics(self._backend.peak_memory())
 
     def batches(
         self, dataset: object, *, epochs: int = 1, shuffle: bool = True, seed: int = 0, **loader_options: Any
@@ -83,75 +104,156 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         """This data rank's share of each global batch, from the position that training has reached."""
         return self._data.batches(dataset, _at_least(0, "epochs", epochs), shuffle, seed, loader_options)
 
+    def log(self, **values: SupportsFloat) -> None:
+        """Report numbers, which ``train`` passes to its ``log`` function.
+
+        Args:
+            **values: Numbers, or tensors of one number. Inside ``loss_fn``, each is averaged over the samples of the
+                step on all ranks. Elsewhere, the main rank's value is reported as it is.
+        """
+        scalars = {name: self._as_number(name, value) for name, value in values.items()}
+        if self._backend.losses.running is None:
+            self._logged.values |= {name: float(value) for name, value in scalars.items()}
+        else:
+            self._backend.losses.log(scalars)
+
+    def _as_number(self, name: str, value: Any) -> SupportsFloat:
+        backend: Backend[Any, Any, Any] = self._backend
+        if math.prod(getattr(value, "shape", ())) != 1 or not isinstance(value, SupportsFloat):
+            raise ConfigError.of(name, f"log() got {type(value).__name__}, which is not one number", "log its mean")
+        number: SupportsFloat = backend.as_scalar(backend.detach(value)) if backend.is_tensor(value) else float(value)
+        return number
+
+    # A step
+
     def step(self, *batch: object) -> float:
-        """Train on this data rank's share of a global batch, and return the global loss."""
+        """Train on this data rank's share of a global batch, and return the global loss.
+
+        Args:
+            *batch: The arguments that follow the model in a call of ``loss_fn``.
+        """
         self._require_optimizer("step()")
         self._timer.begin_step()
+        backend = self._backend
         plan = self.strategy.plan
-        whole = MicroBatch(batch, count_rows(batch, self.is_tensor))
-        count = (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num
-        if plan.batch.micro_size and whole.rows > plan.batch.micro_size * count:
+        count = plan.micro_batches_per_step
+        whole = MicroBatch(batch, count_rows(batch, backend.is_tensor))
+        if plan.batch.micro_size and whole.rows > plan.batch.micro_size * count and backend.limits_share:
             raise DistcoreError(
                 f"step() got {whole.rows} samples, but a data rank's share of batch.global_size "
                 f"({plan.batch.global_size}) is {plan.batch.micro_size * count}; pass that many, or change the config"
             )
         self._step_argument_count = len(batch)
-        parts = split(whole, count, self.is_tensor)
+        parts = split(whole, count, backend.is_tensor)
         last = parts[-1] if parts else None
         if any(item.has_empty_shares for item in self._data.current_items()):
-            last = borrow(self, last, lender=self.strategy.all_gather(bool(parts)).index(True))
+            last = borrow(backend, last, lender=self.strategy.all_gather(bool(parts)).index(True))
         if last is None:
             raise DistcoreError("this rank's batch is empty; give each rank a sample, or use engine.batches()")
-        fillers = count - len(parts) if self.needs_fillers else int(not parts)
-        self.run_micro_batches([*parts, *[last.filler()] * fillers], is_training=True)
-        return self._update_weights()
+        # A rank with no samples still runs one pass, to join the gradients' reduction.
+        passes = count if backend.needs_fillers else max(len(parts), 1)
+        fillers = [last.filler()] * (passes - len(parts))
+        return self._train_on(parts + fillers)
+
+    def _train_on(self, micro_batches: Sequence[MicroBatch]) -> float:
+        with self._in_step():
+            self._backend.run_micro_batches(micro_batches, is_training=True)
+        return self._finish_step()
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """Begin a step unless one has begun, and abandon it on a failure, after which a script may go on."""
+        try:
+            if not self._is_in_step:
+                self._begin_step()
+            yield
+        except BaseException:
+            self._backend.losses.discard()
+            self._is_in_step = False
+            raise
+
+    def _begin_step(self) -> None:
+        self._is_in_step = True
+        if self._backend.is_in_eval_mode():
+            self._backend.warn_once(
+                "the model is being trained in eval mode, so dropout is off and batch normalisation's statistics are "
+                f"fixed; call engine.model.{self._backend.train_mode_method}() unless you intend that"
+            )
+        self._backend.begin_step()
+
+    def _finish_step(self) -> float:
+        backend = self._backend
+        losses = backend.losses
+        self._is_in_step = False
+        self._updates.last_norm()  # a skipped update must take back its scheduler step before the next is made
+
+        # The step's one exchange carries everything on which the ranks must agree.
+        own_sums = LossSums()
+        own_logged = losses.take(into=own_sums)
+        loss_numbers, stop_votes, logged_numbers = sum_groups(
+            backend.sum_step,
+            own_sums.numbers(),
+            [self.strategy._stop_vote.cast()],
+            self._logged.numbers(own_logged),
+        )
+        sums = LossSums(*(number / backend.ranks_per_loss for number in loss_numbers))
+        sums.require_exact()
+        self.strategy._stop_vote.record(stop_votes[0])
+        self._logged.add_means(self.strategy, own_logged, logged_numbers)
+
+        # The losses were divided by the weight that was expected, and the real one is known only now.
+        correction = losses.expected / sums.weight if sums.weight else 0.0
+        norm = backend.apply_gradients(correction / losses.scale.value)
+        if losses.scale.is_dynamic:
+            losses.scale.update(is_finite=math.isfinite(norm))
+        if 0 < sums.weight < math.inf:
+            losses.expected = sums.weight
+
+        self.steps += 1
+        self._data.mark_trained()
+        self._timer.end_step(sums.samples, sums.weight)
+        rank.report_progress(self.steps)
+        was_applied = self._updates.add(self.steps, norm)
+        if was_applied and backend.scheduler is not None:
+            backend.step_scheduler()
+        return sums.loss(of_no_weight=0.0)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The context for a forward pass of the script's own, in the config's precision."""
+        return self._backend.autocast()
 
     def backward(self, loss: Tensor | tuple[Tensor, Tensor | float]) -> None:
-        """Add the gradient of a mean, or of ``(sum, weight)``. The next update averages over calls and ranks."""
+        """Add a loss's gradient. The next ``update`` averages over the calls and the ranks.
+
+        Args:
+            loss: A mean, or ``(sum, weight)``.
+        """
         self._require_optimizer("backward()")
         if self.strategy.plan.parallel.pipeline_stage > 1:
             raise DistcoreError("with parallel.pipeline_stage, the schedule runs backward; use step()")
         self._timer.begin_step()
-        if len(items := self._data.current_items()) == 1 and not isinstance(loss, tuple | list):
-            # The ranks' shares of an epoch's last batch may differ, and the mean of an empty share is NaN.
-            rows = items[0].rows
-            mean = cast(Any, loss)
-            if not rows:
-                self.add_gradients(self.losses.count(loss, MicroBatch((), 0, is_filler=True)))
-                self.losses.count((self.as_scalar(0.0), 0))
-                return
-            loss = (cast(Any, self.as_scalar(mean)) * rows, rows) if self.is_tensor(mean) and not mean.ndim else loss
-        self.add_gradients(self.losses.count(loss))
+        # The ranks' shares of an epoch's last batch may differ, and may be empty.
+        items = self._data.current_items()
+        share = items[0].rows if len(items) == 1 else 1
+        with self._in_step():
+            self._backend.add_gradients(self._backend.losses.count(loss, share=share))
 
     def update(self) -> float:
         """Clip and apply the gradients that ``backward`` has added, step the scheduler, and return the global loss."""
-        if not self.losses and self.strategy.plan.parallel.pipeline_stage == 1:
+        if not self._is_in_step:
             raise DistcoreError("update() has no gradient to apply; call backward(loss) first")
-        return self._update_weights()
+        return self._finish_step()
 
-    def _update_weights(self) -> float:
-        self._updates.last_norm()  # a skipped update must take back its scheduler step before the next is made
-        total, weight, samples, norm = self.finish_step()
-        self.losses.expected = weight if 0 < weight < math.inf else self.losses.expected
-        self.steps += 1
-        self._data.mark_trained()
-        self._timer.end_step(samples, weight)
-        rank.report_progress(self.steps)
-        if self._updates.add(self.steps, norm) and self.scheduler is not None:
-            self.step_scheduler()
-        return total / weight if weight else 0.0
+    # Evaluating
 
     def evaluate(self, batches: Iterable[object]) -> float:
-        """The global loss over every data rank's batches, of which each may have any number; NaN where none has."""
-        sums = [0.0, 0.0]
-        with self._between_steps("evaluate()", "evaluating"), self._data.from_the_start(), self.evaluating():
-            micro_batches = itertools.chain.from_iterable(map(self._split_for_evaluation, batches))
-            for one_pass in in_lockstep(self, micro_batches):
-                self.run_micro_batches(one_pass, is_training=False)
-                sums = [old + new for old, new in zip(sums, self.losses.take(), strict=False)]
-                rank.report_progress()
-            total, weight = self.sum_over_ranks(sums)
-        return total / weight if weight else math.nan
+        """The global loss in eval mode; NaN where no rank has a batch.
+
+        Args:
+            batches: This data rank's batches. Each rank may have any number.
+        """
+        with self._between_steps("evaluate()", "evaluating"), self._data.from_the_start():
+            return evaluation.evaluate(self._backend, batches, prefer_unpacking=self._step_argument_count != 1)
 
     @overload
     def predict(self, batches: Iterable[object], function: None = None) -> list[Any]: ...
@@ -160,46 +262,16 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
     def predict(self, batches: Iterable[object], function: Callable[..., T]) -> list[T]: ...
 
     def predict(self, batches: Iterable[object], function: Callable[..., object] | None = None) -> list[Any]:
-        """In eval mode, ``function(model, *batch)`` for each of this data rank's batches; by default, the output."""
-        results: list[object] = []
-        with (
-            self._between_steps("predict()", "evaluating"),
-            self._data.from_the_start(),
-            self.evaluating(),
-            self.losses._predicting(function or _model_output) as by_key,
-        ):
-            wholes = (self._as_arguments(batch, prefer_unpacking=True) for batch in batches)
-            for one_pass in in_lockstep(self, (whole for whole in wholes if whole.rows)):
-                self.run_micro_batches(one_pass, is_training=False)
-                results += self._from_last_stage([by_key[micro.key] for micro in one_pass if _has(by_key, micro)])
-                by_key.clear()
-                rank.report_progress()
-        return results
+        """A result for each batch, in eval mode.
 
-    def _from_last_stage(self, results: list[object]) -> list[object]:
-        """In a pipeline only the last stage has the results, so it sends them to the other stages."""
-        layout = self.strategy.plan.layout
-        own_rank = self.strategy.environment.global_rank
-        if layout.size("pipeline") == 1:
-            return results
-        sender = next(ranks[-1] for ranks in layout.groups("pipeline") if own_rank in ranks)
-        return self.map_tensors(
-            self.to_device, self.strategy.all_gather(self.map_tensors(self.to_host, results))[sender]
-        )
+        Args:
+            batches: This data rank's batches. Each rank may have any number.
+            function: Takes ``(model, *batch)``. By default the result is the model's output.
+        """
+        with self._between_steps("predict()", "evaluating"), self._data.from_the_start():
+            return evaluation.predict(self._backend, batches, function)
 
-    def _as_arguments(self, batch: Any, prefer_unpacking: bool) -> MicroBatch:
-        """A tuple or a list is several arguments if the user's function takes that many."""
-        is_unpacked = isinstance(batch, tuple | list) and self.losses._takes(len(batch))
-        if is_unpacked and self.losses._takes(1):
-            is_unpacked = prefer_unpacking or len(batch) == 1
-        return MicroBatch(tuple(batch) if is_unpacked else (batch,), count_rows(batch, self.is_tensor))
-
-    def _split_for_evaluation(self, batch: object) -> list[MicroBatch]:
-        plan = self.strategy.plan
-        whole = self._as_arguments(batch, prefer_unpacking=self._step_argument_count != 1)
-        if plan.batch.micro_size:
-            return split(whole, math.ceil(whole.rows / plan.batch.micro_size), self.is_tensor)
-        return split(whole, (plan.batch.accumulation or 1) * plan.parallel.micro_batch_num, self.is_tensor)
+    # Checkpoints
 
     def save(self, path: str | os.PathLike[str], extra: object = None, *, keep: int = 1, wait: bool = True) -> None:
         """Add a save to the folder ``path``, and keep the newest ``keep``. A kill leaves the earlier ones whole.
@@ -212,12 +284,16 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
             record = {
                 "grad_norm": self.grad_norm,  # first, since learning of a skipped update changes the scheduler
                 "extra": extra,
-                "scheduler": None if self.scheduler is None else self.scheduler_state(),
-                "weight": self.losses.expected,
-                "random": {name: generator.get_state() for name, generator in self.random_generators().items()},
+                "scheduler": None if self.scheduler is None else self._backend.scheduler_state(),
+                "weight": self._backend.losses.expected,
+                "random": {
+                    name: generator.get_state() for name, generator in self._backend.random_generators().items()
+                },
                 "data": {self.strategy.data_rank: self._data.state()},
             }
-            self._saver.save(self, Path(path), {"steps": self.steps, **self._class_names()}, record, keep, wait)
+            self._saver.save(
+                self._backend, Path(path), {"steps": self.steps, **self._class_names()}, record, keep, wait
+            )
 
     def load(
         self, path: str | os.PathLike[str], missing_ok: bool = False, *, merge: Callable[[list[Any]], Any] | None = None
@@ -228,28 +304,36 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
         """
         with rank.activity("loading"), self._timer.paused():
             self._saver.wait()
-            if (save := loading.find(self, Path(path), missing_ok, self._saver.damaged)) is None:
+            if (save := loading.find(self._backend, Path(path), missing_ok, self._saver.damaged)) is None:
                 return None
             if self.optimizer is not None:
                 loading.require_same_classes(save, self._class_names())
-                loading.warn_of_another_batch_size(self, save)
-            record = loading.read_record(self, save, merge)
+                loading.warn_of_another_batch_size(self._backend, save)
+            record = loading.read_record(self._backend, save, merge)
             self._updates.last_norm()
-            self.read_state(save.folder / "state", save.manifest)
+            self._backend.read_state(save.folder / "state", save.manifest)
             if self.scheduler is not None:
-                self.restore_scheduler(record["scheduler"])
+                self._backend.restore_scheduler(record["scheduler"])
         self.steps = save.manifest["steps"]
-        self.grad_norm = record["grad_norm"]
-        self.losses.expected = record["weight"]
+        self._updates.restart(record["grad_norm"])
+        self._backend.losses.expected = record["weight"]
         self._data.restore(record.get("data", {}), save.manifest["parallel"]["data_parallel"])
         seed = f"{self.steps}/{self.strategy.data_rank}"
-        randomness.restore(self.random_generators(), record["random"], record.get("unshared", ()), seed)
+        randomness.restore(self._backend.random_generators(), record["random"], record.get("unshared", ()), seed)
         return record["extra"]
+
+    def full_state(self) -> dict[str, Any]:
+        """The whole model's state on the CPU under its own names, on the main rank; empty on the others."""
+        return self._backend.full_state()
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write the weights to ``path`` in the framework's usual format, and return what was written."""
         with rank.activity("exporting"), self._timer.paused():
-            return self.write_export(Path(path))
+            return self._backend.write_export(Path(path))
+
+    def _require_optimizer(self, method: str) -> None:
+        if self.optimizer is None:
+            raise DistcoreError(f"{method} needs an optimizer, and this engine is for inference; pass make_optimizer")
 
     def _class_names(self) -> dict[str, str | None]:
         parts = {"optimizer": self.optimizer, "scheduler": self.scheduler}
@@ -257,18 +341,10 @@ class Engine(EngineHooks[Model, Optimizer, Tensor]):
 
     @contextmanager
     def _between_steps(self, method: str, activity: str) -> Iterator[None]:
-        if self.losses:
+        if self._is_in_step:
             raise DistcoreError(f"{method} was called between backward() and update(); update first")
         with rank.activity(activity), self._timer.paused():
             yield
-
-
-def _has(results: Mapping[object, object], micro: MicroBatch) -> bool:
-    return not micro.is_filler and micro.key in results
-
-
-def _model_output(model: Callable[..., object], *batch: object) -> object:
-    return model(**batch[0]) if len(batch) == 1 and isinstance(batch[0], Mapping) else model(*batch)
 
 
 def _at_least(minimum: int, name: str, value: object) -> int:
@@ -277,4 +353,4 @@ def _at_least(minimum: int, name: str, value: object) -> int:
             return number
     except ValueError:
         pass
-    raise ConfigError(Finding.error("invalid-value", name, f"got {value!r}", f"pass a whole number, {minimum} or more"))
+    raise ConfigError.of(name, f"got {value!r}", f"pass a whole number, {minimum} or more")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from distcore.training.backend import EngineHooks
+from distcore.training.backend import AnyBackend
 from distcore.training.micro_batches import MicroBatch
 
 T = TypeVar("T")
-AnyEngine = EngineHooks[Any, Any, Any]
+AnyEngine = AnyBackend
 
 
 def borrow(engine: AnyEngine, own: T | None, lender: int) -> T:

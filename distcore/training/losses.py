@@ -1,144 +1,216 @@
-"""The user's loss function, and the sums that turn its values into the loss of a global batch."""
+"""The user's loss function, and the weights that turn its values into the loss of a global batch."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+import numbers
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, SupportsFloat, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, SupportsFloat, TypeVar
 
 from distcore.errors import DistcoreError
+from distcore.plan.resolved import Plan
+from distcore.training import pipeline_calls
+from distcore.training.loss_scale import LossScale
 from distcore.training.micro_batches import MicroBatch
-
-if TYPE_CHECKING:
-    from distcore.training.backend import EngineHooks
+from distcore.training.sums import LoggedSum, LossSums
 
 Tensor = TypeVar("Tensor")
-_ONCE = "in a pipeline, the loss function must call the model exactly once"
+_REPORT_METRICS = "report any other value with engine.log(name=value)"
 
 
-@dataclass(frozen=True)
-class Term:
-    """One micro-batch's part of the loss. Its numbers may still be on the device."""
+class Mean(NamedTuple):
+    """What a backend can tell of a mean that a loss function has returned. Its numbers may be on the device."""
 
-    #: The loss function's mean or sum, detached.
+    #: What the loss was divided by, such as the number of labels that count. With None, it is weighed by its samples.
+    divisor: Any = None
+    #: A second count on which the loss depends, such as its padding. Unless it is in the same proportion to the weight
+    #: in every micro-batch, no weights give the whole batch's gradient, and the step is refused.
+    other_count: SupportsFloat = 0
+
+
+class LossBackend(Protocol[Tensor]):
+    """The methods of a ``Backend`` that losses need."""
+
+    def is_tensor(self, value: object) -> bool: ...
+
+    def as_scalar(self, value: Tensor | float) -> Tensor: ...
+
+    def detach(self, tensor: Tensor) -> Tensor: ...
+
+    def start_reading(self, scalars: Sequence[SupportsFloat]) -> Callable[[], Sequence[float]]: ...
+
+    def call_function(self, function: Callable[..., object], model: object, micro: MicroBatch) -> object: ...
+
+    def inspect_mean(self, loss: Tensor, batch: object) -> Mean: ...
+
+    def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None: ...
+
+
+class _Term(NamedTuple):
+    """One micro-batch's part of the loss. Its first three numbers may still be on the device."""
+
     value: SupportsFloat
-    #: What turns ``value`` into a sum: the number of samples for a mean, and 1 for a sum.
-    factor: int
     weight: SupportsFloat
-    rows: int
+    other_count: SupportsFloat
+    kind: Literal["sum", "mean over samples", "mean over labels"]
+    #: What a plain mean would be weighed by.
+    share: int
+    samples: int
+
+
+@dataclass
+class _Reading:
+    """Terms and logged values on their way to the host."""
+
+    terms: list[_Term]
+    logged: list[tuple[str, int]]
+    wait: Callable[[], Sequence[float]]
 
 
 class Losses(Generic[Tensor]):
-    """Calls the loss function for an Engine, and weighs what it returns.
+    """Calls the loss function for a backend, and weighs what it returns.
 
     The weight of a step is known only after its last forward pass. So each sum is divided by the weight that is
     ``expected``, which keeps gradients in their usual range, and the update makes up the difference.
     """
 
-    def __init__(self, engine: EngineHooks[Any, Any, Tensor], function: Callable[..., object] | None) -> None:
-        self._engine = engine
-        self._data_ranks = engine.strategy.plan.layout.size("data")
+    #: Whether the function's results are kept as they are, as during ``predict``.
+    are_predictions = False
+
+    def __init__(self, backend: LossBackend[Tensor], plan: Plan, function: Callable[..., object] | None) -> None:
+        self._backend: LossBackend[Any] = backend
+        self._data_ranks = plan.layout.size("data")
         #: The user's loss function; during ``predict``, the function that was passed to it.
         self.function = function
         #: The total weight of the last step, which is the best guess for the next.
-        self.expected: float = engine.strategy.plan.batch.global_size or self._data_ranks
-        #: A further factor for every loss, which keeps fp16 gradients from vanishing.
-        self.scale = 1.0
-        self._terms: dict[object, Term] = {}
-        self._predictions: dict[object, object] | None = None
-
-    def __len__(self) -> int:
-        return len(self._terms)
+        self.expected: float = plan.batch.global_size or self._data_ranks
+        #: A further factor for every loss. A backend that leaves fp16's scaling to the Engine makes it dynamic.
+        self.scale = LossScale()
+        #: The micro-batch on which the function is running.
+        self.running: MicroBatch | None = None
+        self._terms: dict[object, _Term] = {}
+        self._logged: dict[tuple[object, str], tuple[SupportsFloat, int]] = {}
+        self._readings: list[_Reading] = []
+        #: Whether the function's pairs have shown themselves to be ``(sum, weight)``.
+        self._pairs_are_weighted_sums = False
 
     @property
     def multiplier(self) -> float:
         """What a micro-batch's summed loss is multiplied by. It undoes the frameworks' average over data ranks."""
-        return self._data_ranks * self.scale / self.expected
+        return self._data_ranks * self.scale.value / self.expected
 
     def of(self, model: object, micro: MicroBatch) -> Tensor:
         """The tensor to call backward on. A micro-batch counts once, however often it is run."""
         return self.count(self._call(model, micro), micro)
 
-    def count(self, result: Any, micro: MicroBatch | None = None) -> Tensor:
-        """Record a mean or ``(sum, weight)``, and return the tensor to call backward on."""
-        engine: EngineHooks[Any, Any, Any] = self._engine
-        if self._predictions is not None:
-            if micro and not micro.is_filler:
-                self._predictions[micro.key] = result
-            return self._engine.as_scalar(0.0)
-        is_pair = isinstance(result, tuple | list) and len(result) == 2
-        value, weight = result if is_pair else (result, micro.rows if micro else 1)
-        if not engine.is_tensor(value) or any(size != 1 for size in value.shape):
-            got = f"the shape {tuple(value.shape)}" if engine.is_tensor(value) else type(value).__name__
-            raise DistcoreError(f"a loss is a tensor with one number, or (sum, weight); got {got}")
-        value = engine.as_scalar(value)
-        factor = 1 if is_pair else weight
-        if micro and micro.is_filler:
-            factor = 0
-        else:
-            weight = engine.detach(weight) if engine.is_tensor(weight) else weight
-            term = Term(engine.detach(value), factor, weight, micro.rows if micro else 0)
-            self._terms[micro.key if micro else object()] = term
-        scaled: Tensor = value * (factor * self.multiplier)
-        return scaled
-
-    def take_terms(self) -> list[Term]:
-        """What has been recorded since the last call, without waiting for the device."""
-        terms = list(self._terms.values())
-        self._terms = {}
-        return terms
-
-    def take(self) -> tuple[float, float, float]:
-        """This rank's summed loss, weight and samples since the last call."""
-        terms = self.take_terms()
-        total = sum(float(term.value) * term.factor for term in terms)
-        return total, sum(float(term.weight) for term in terms), sum(term.rows for term in terms)
-
     def inputs_for(self, model: Any, micro: MicroBatch) -> tuple[Any, ...]:
         """For a pipeline's first stage: the arguments with which the loss function calls the model."""
-
-        def stop(*arguments: object, **keywords: object) -> None:
-            bound = inspect.signature(model.forward).bind(*arguments, **keywords) if keywords else None
-            if bound and bound.kwargs:
-                name = next(iter(bound.kwargs))
-                raise DistcoreError(f"a pipeline passes the model's arguments by position, but got {name}=")
-            raise _ModelCalled(*(bound.args if bound else arguments))
-
-        try:
-            self._call(_ModelProxy(model, stop), micro)
-        except _ModelCalled as call:
-            return call.args
-        raise DistcoreError(_ONCE)
+        return pipeline_calls.inputs_of(model, lambda proxy: self._call(proxy, micro))
 
     def of_output(self, model: object, output: object, micro: MicroBatch) -> Tensor:
         """For a pipeline's last stage: like ``of``, where calling the model returns ``output``."""
-        outputs = [output]
+        return self.of(pipeline_calls.returning(model, output), micro)
 
-        def return_output(*arguments: object, **keywords: object) -> object:
-            if not outputs:
-                raise DistcoreError(_ONCE)
-            return outputs.pop()
+    def count(self, result: Any, micro: MicroBatch | None = None, *, share: int = 1) -> Tensor:
+        """Record a mean or ``(sum, weight)``, and return the tensor to call backward on.
 
-        return self.of(_ModelProxy(model, return_output), micro)
+        Args:
+            result: What the loss function returned.
+            micro: The micro-batch that it was given, if the Engine called it.
+            share: Otherwise, the number of samples that a mean stands for.
+        """
+        backend = self._backend
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        value = result[0] if is_pair else result
+        if not self._is_one_number(value):
+            raise DistcoreError(
+                f"a loss is a tensor with one number, or (sum, weight); got {self._describe(value)}; {_REPORT_METRICS}"
+            )
+        key: object = object()
+        samples = 0
+        if micro is not None:
+            key = micro.key
+            samples = micro.rows
+            share = 0 if micro.is_filler else micro.rows
+        scaled: Tensor
+        if not share:
+            scaled = backend.as_scalar(value) * 0.0
+            return scaled
 
-    @contextmanager
-    def _predicting(self, function: Callable[..., object]) -> Iterator[dict[object, object]]:
-        """Call ``function`` in place of the loss function, and keep its results under their micro-batches' keys."""
-        loss_function = self.function
-        self.function = function
-        self._predictions = {}
-        try:
-            yield self._predictions
-        finally:
-            self.function = loss_function
-            self._predictions = None
+        number = backend.as_scalar(value)
+        if is_pair:
+            weight = self._weight_of_pair(value, result[1])
+            self._terms[key] = _Term(backend.detach(number), weight, 0, "sum", share, samples)
+            scaled = number * self.multiplier
+            return scaled
+        divisor, other_count = backend.inspect_mean(value, micro.values if micro else ())
+        if divisor is None:
+            self._terms[key] = _Term(backend.detach(number), share, other_count, "mean over samples", share, samples)
+            scaled = number * (share * self.multiplier)
+        else:
+            self._terms[key] = _Term(backend.detach(number), divisor, other_count, "mean over labels", share, samples)
+            scaled = number * (divisor * self.multiplier)
+        return scaled
 
-    def _takes(self, count: int) -> bool:
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Keep numbers that the running function has logged, to be read with its loss."""
+        micro = self.running
+        assert micro is not None
+        if not micro.is_filler:
+            for name, value in values.items():
+                self._logged[micro.key, name] = value, micro.rows
+
+    def start_reading(self) -> None:
+        """Begin to copy the numbers so far to the host.
+
+        Call it before a step's last backward pass, and ``take`` waits only until the forward pass has ended.
+        """
+        if not (self._terms or self._logged):
+            return
+        terms = list(self._terms.values())
+        scalars = [number for term in terms for number in (term.value, term.weight, term.other_count)]
+        scalars += [value for value, _ in self._logged.values()]
+        logged = [(name, rows) for (_, name), (_, rows) in self._logged.items()]
+        self._readings.append(_Reading(terms, logged, self._backend.start_reading(scalars)))
+        self._terms = {}
+        self._logged = {}
+
+    def take(self, into: LossSums) -> Mapping[str, LoggedSum]:
+        """Add this rank's losses since the last call ``into`` the sums, and return what the function has logged."""
+        self.start_reading()
+        readings = self._readings
+        self._readings = []
+        logged: dict[str, LoggedSum] = defaultdict(LoggedSum)
+        weights_of_pairs = []
+        for reading in readings:
+            values = iter(reading.wait())
+            for term in reading.terms:
+                value = next(values)
+                weight = next(values)
+                _add(into, term, value, weight, other_count=next(values))
+                if term.kind == "sum":
+                    weights_of_pairs.append(weight)
+            for (name, rows), value in zip(reading.logged, values, strict=True):
+                logged[name].total += value * rows
+                logged[name].samples += rows
+        self._refuse_fractions(weights_of_pairs)
+        return logged
+
+    def discard(self) -> None:
+        """Forget what has been recorded, as after a pass that has failed."""
+        self._terms = {}
+        self._logged = {}
+        self._readings = []
+
+    def takes(self, count: int) -> bool:
         """Whether the function can be called with a model and ``count`` more arguments."""
+        if self.function is None:
+            return True
         try:
-            inspect.signature(self.function or print).bind(*[None] * (count + 1))
+            inspect.signature(self.function).bind(*[None] * (count + 1))
         except TypeError:
             return False
         except ValueError:  # it has no signature
@@ -148,25 +220,81 @@ class Losses(Generic[Tensor]):
     def _call(self, model: object, micro: MicroBatch) -> object:
         if self.function is None:
             raise DistcoreError("step() and evaluate() need a loss function; pass loss_fn when you make the engine")
-        return self._engine.call_function(self.function, model, micro)
+        outer = self.running
+        self.running = micro
+        try:
+            return self._backend.call_function(self.function, model, micro)
+        finally:
+            self.running = outer
+
+    def _weight_of_pair(self, total: Tensor, weight: Any) -> SupportsFloat:
+        """Refuse a pair whose second value is a metric, where that can be told without reading it."""
+        is_number = isinstance(weight, numbers.Real)
+        if not (is_number or self._is_one_number(weight) or getattr(weight, "shape", None) == ()):
+            raise DistcoreError(
+                f"a pair from loss_fn is (sum, weight), but its second value is {self._describe(weight)}; "
+                f"return the loss alone, and {_REPORT_METRICS}"
+            )
+        if not self._pairs_are_weighted_sums:
+            reduction = self._backend.reduction_of(total)
+            if reduction == "mean" and not (is_number and weight == 1):
+                raise DistcoreError(
+                    "a pair from loss_fn is (sum, weight), but its first value is a mean; return the mean alone, "
+                    f"and {_REPORT_METRICS}"
+                )
+            self._pairs_are_weighted_sums = reduction == "sum"
+        detached: SupportsFloat = self._backend.detach(weight) if self._backend.is_tensor(weight) else weight
+        return detached
+
+    def _refuse_fractions(self, weights: Sequence[float]) -> None:
+        """A count is whole, and a sum of weights soon exceeds 1. An accuracy does neither."""
+        if any(weight > 1 for weight in weights):
+            self._pairs_are_weighted_sums = True
+        fractions = [weight for weight in weights if 0 < weight < 1]
+        if fractions and not self._pairs_are_weighted_sums:
+            raise DistcoreError(
+                f"a pair from loss_fn is (sum, weight), but its second value is {fractions[0]:.3g}, which looks like a "
+                f"metric; return the loss alone, and {_REPORT_METRICS}. If it is a weight, multiply both values by 100"
+            )
+
+    def _is_one_number(self, value: Any) -> bool:
+        return self._backend.is_tensor(value) and math.prod(value.shape) == 1
+
+    def _describe(self, value: Any) -> str:
+        return f"the shape {tuple(value.shape)}" if self._backend.is_tensor(value) else type(value).__name__
 
 
-class _ModelCalled(BaseException):
-    """Ends the loss function at its call of the model, past any ``except Exception`` in it."""
+class Predictions(Losses[Tensor]):
+    """Stands in for a backend's losses during ``predict``, and keeps the function's results."""
+
+    are_predictions = True
+
+    def __init__(self, backend: LossBackend[Tensor], plan: Plan, function: Callable[..., object]) -> None:
+        super().__init__(backend, plan, function)
+        #: Each real micro-batch's result, under its key.
+        self.results: dict[object, object] = {}
+
+    def count(self, result: Any, micro: MicroBatch | None = None, *, share: int = 1) -> Tensor:
+        if micro is not None and not micro.is_filler:
+            self.results[micro.key] = result
+        zero: Tensor = self._backend.as_scalar(0.0)
+        return zero
+
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """Only a step's values are reported."""
 
 
-class _ModelProxy:
-    """The model's attributes, with another call."""
-
-    def __init__(self, model: Any, call: Callable[..., object]) -> None:
-        self._model = model
-        self.forward = call
-
-    def __call__(self, *arguments: object, **keywords: object) -> object:
-        return self.forward(*arguments, **keywords)
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._model, name)
-
-    def __getitem__(self, index: object) -> object:
-        return self._model[index]
+def _add(sums: LossSums, term: _Term, value: float, weight: float, other_count: float) -> None:
+    sums.samples += term.samples
+    sums.weight += weight
+    if term.kind == "sum":
+        sums.total += value
+        return
+    if term.kind == "mean over samples":
+        sums.weight_in_samples += weight
+    else:
+        sums.weight_beyond_samples += abs(weight - term.share)
+    if weight:  # the mean over no labels is NaN
+        sums.total += value * weight
+        sums.other_counts += other_count
+        sums.other_squares += other_count**2 / weight

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 import warnings
 from collections import deque
-from typing import TYPE_CHECKING, SupportsFloat
+from typing import SupportsFloat
 
 from distcore.errors import DistcoreError, DistcoreWarning
-
-if TYPE_CHECKING:
-    from distcore.interfaces.strategy import Strategy
+from distcore.training.workers import Workers
 
 _RECENT_STEPS = 100
 
@@ -18,7 +16,7 @@ _RECENT_STEPS = 100
 class UpdateLog:
     """Holds the last gradient norm, which may still be on the device, and raises when too many updates are skipped."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Workers) -> None:
         self._is_main = strategy.is_main
         self._is_fp16 = strategy.plan.precision == "fp16"
         # In fp16 an overflow is routine, and a new job needs a run of them to find its loss scale.

@@ -11,38 +11,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any
 
 from distcore.errors import DistcoreError, DistcoreWarning
 from distcore.supervision import rank
+from distcore.training.backend import AnyBackend, BackgroundWrite
 from distcore.training.checkpoint import checksums
 from distcore.training.checkpoint.folder import WRITING, NewSave
 from distcore.training.together import Ranks, together
+from distcore.training.workers import Workers
 
-if TYPE_CHECKING:
-    from distcore.interfaces.strategy import Strategy
-    from distcore.training.lockstep import AnyEngine
-
-T = TypeVar("T")
 #: How long a failing rank waits for a background save, whose other ranks may be gone.
 _SECONDS_WHEN_FAILING = 60
 _NEARLY_FULL_BYTES = 2**20
 
 
-class BackgroundWrite(Protocol):
-    """State that a backend is writing while training goes on. Both methods are called from another thread."""
-
-    def wait(self) -> Iterable[Path] | None:
-        """Wait for the writing, and return what ``write_state`` would, or raise its error."""
-
-    def all_gather(self, value: T) -> list[T]:
-        """Like the Strategy's, over a group that training does not use."""
-
-
 class Saver:
     """An Engine's saves, of which one at a time may be in the background."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Workers) -> None:
         self._strategy = strategy
         #: Saves that failed to load, which must not take the place of a good one among those that are kept.
         self.damaged: set[Path] = set()
@@ -51,7 +38,7 @@ class Saver:
 
     def save(
         self,
-        engine: AnyEngine,
+        engine: AnyBackend,
         path: Path,
         summary: Mapping[str, Any],
         record: Mapping[str, Any],

@@ -7,7 +7,7 @@ import distcore
 
 __all__ = [
     "PRESETS",
-    "DeepSpeedEngine",
+    "DeepSpeedBackend",
     "DeepSpeedStrategy",
     "ZeroGuard",
     "build_config",
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from distcore_deepspeed.config.build import PRESETS, build_config
     from distcore_deepspeed.config.checks import check_config
     from distcore_deepspeed.config.secrets import hide_secrets
-    from distcore_deepspeed.engine.zero import DeepSpeedEngine
+    from distcore_deepspeed.engine.zero import DeepSpeedBackend
     from distcore_deepspeed.guard.guard import ZeroGuard
     from distcore_deepspeed.runtime import forget_groups, prepare_runtime, refuse_unsafe_resume
     from distcore_deepspeed.strategy import DeepSpeedStrategy
@@ -30,7 +30,7 @@ else:
     __getattr__ = distcore.lazy_exports(
         __name__,
         PRESETS="config.build",
-        DeepSpeedEngine="engine.zero",
+        DeepSpeedBackend="engine.zero",
         DeepSpeedStrategy="strategy",
         ZeroGuard="guard.guard",
         build_config="config.build",

@@ -16,7 +16,7 @@ from distcore_torch import EngineStrategy
 
 if TYPE_CHECKING:
     from distcore_deepspeed.options import DeepSpeedOptions
-    from distcore_torch import Engine
+    from distcore_torch import Backend
 
 #: The names that all backends share for a layout.
 _COMMON_PRESETS = {"ddp": 0, "zero1": 1, "fsdp": 3, "fsdp2": 3}
@@ -95,11 +95,11 @@ class DeepSpeedStrategy(EngineStrategy):
         if not dist.is_initialized():
             runtime.forget_groups()
 
-    def engine_class(self) -> type[Engine]:
-        from distcore_deepspeed.engine.pipeline import PipelineEngine
-        from distcore_deepspeed.engine.zero import DeepSpeedEngine
+    def backend_class(self) -> type[Backend]:
+        from distcore_deepspeed.engine.pipeline import PipelineBackend
+        from distcore_deepspeed.engine.zero import DeepSpeedBackend
 
-        return PipelineEngine if self.plan.parallel.pipeline_stage > 1 else DeepSpeedEngine
+        return PipelineBackend if self.plan.parallel.pipeline_stage > 1 else DeepSpeedBackend
 
 
 def _is_on(value: object) -> bool:

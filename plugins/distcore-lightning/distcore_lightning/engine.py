@@ -11,10 +11,12 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
+import distcore
 from distcore_lightning import internals, packages
-from distcore_torch import Engine, TorchEngine
+from distcore_torch import Backend, TorchBackend
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -22,8 +24,8 @@ if TYPE_CHECKING:
     from distcore_lightning.strategy import LightningStrategy
 
 
-class FabricEngine(Engine):
-    """An Engine on a launched Fabric. A model that is a LightningModule is attached to that Fabric."""
+class FabricBackend(Backend):
+    """A Backend on a launched Fabric. A model that is a LightningModule is attached to that Fabric."""
 
     strategy: LightningStrategy
     fabric: Fabric
@@ -38,16 +40,30 @@ class FabricEngine(Engine):
         internals.attach_to_fabric(self.model, self.fabric, package)
 
 
-class TorchFabricEngine(FabricEngine, TorchEngine):
+class FabricEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]):
+    """An Engine that also shows its Fabric."""
+
+    def __init__(
+        self,
+        backend: FabricBackend,
+        model: nn.Module | Callable[[], nn.Module],
+        make_optimizer: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(backend, model, make_optimizer)
+        #: The launched Fabric.
+        self.fabric = backend.fabric
+
+
+class TorchFabricBackend(FabricBackend, TorchBackend):
     """For one device, DDP, FSDP2 and tensor parallelism."""
 
 
 @functools.cache
-def deepspeed_engine_class() -> type[Engine]:
+def deepspeed_backend_class() -> type[Backend]:
     """The class is made on first use, since distcore-deepspeed is optional."""
-    from distcore_deepspeed import DeepSpeedEngine
+    from distcore_deepspeed import DeepSpeedBackend
 
-    class DeepSpeedFabricEngine(FabricEngine, DeepSpeedEngine):
+    class DeepSpeedFabricBackend(FabricBackend, DeepSpeedBackend):
         """For the DeepSpeed presets."""
 
-    return DeepSpeedFabricEngine
+    return DeepSpeedFabricBackend

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from lightning_fabric import Fabric
     from torch.distributed.device_mesh import DeviceMesh
 
+    from distcore_lightning.engine import FabricEngine
     from distcore_lightning.strategies.placement import Configured
-    from distcore_torch import Engine
+    from distcore_torch import Backend
 
 T = TypeVar("T")
 #: Lightning's timeout for a collective. torch's own is 10 minutes on NCCL.
@@ -112,16 +113,21 @@ class LightningStrategy(EngineStrategy):
     def build_native(self) -> Any:
         return self._build(packages.choose(packages.TRAINER))
 
-    def engine_class(self) -> type[Engine]:
+    def engine_class(self) -> type[FabricEngine]:
+        from distcore_lightning.engine import FabricEngine
+
+        return FabricEngine
+
+    def backend_class(self) -> type[Backend]:
         if self._membership.forks_ranks and self.plan.world_size > 1:
             message = "an Engine cannot run on ranks that are forked for each call"
             hint = "put the code in a script, and use the preset ddp"
             raise distcore.ConfigError(distcore.Finding.error("unsupported-preset", "strategy", message, hint))
         from distcore_lightning import engine
 
-        return (
-            engine.deepspeed_engine_class() if presets.family_of(self.plan) == "deepspeed" else engine.TorchFabricEngine
-        )
+        if presets.family_of(self.plan) == "deepspeed":
+            return engine.deepspeed_backend_class()
+        return engine.TorchFabricBackend
 
     def trainer_kwargs(self, *, package: str | None = None) -> dict[str, Any]:
         """The keywords for one ``Trainer``: ``native`` for the first, and a new strategy for each later one.

@@ -111,7 +111,7 @@ class MindSporeStrategy(distcore.Strategy):
     def all_gather(self, value: T) -> list[T]:
         if self.plan.world_size == 1:
             return [value]
-        self._require_setup("a collective")
+        self.require_setup("a collective")
         if os.environ.get(SIMULATION):  # the other ranks of a dry run do not exist
             return [value] * self.plan.world_size
         from distcore_mindspore.cluster import collectives
@@ -143,17 +143,17 @@ class MindSporeStrategy(distcore.Strategy):
             for name in keywords
         ]
         self._report([*rules.engine_limits(self.plan), *unknown])
-        self._require_setup("engine()")
-        from distcore_mindspore.engine.base import MindSporeEngine
+        self.require_setup("engine()")
+        from distcore_mindspore.engine.base import MindSporeBackend
 
-        return MindSporeEngine(self, model, make_optimizer, loss_fn)
+        return distcore.Engine(MindSporeBackend(self, loss_fn), model, make_optimizer)
 
     def prepare(self, model: nn.Cell, optimizer: nn.Cell) -> tuple[nn.TrainOneStepCell, nn.Cell]:
         """A ``TrainOneStepCell`` for ``model``, a cell that returns the mean loss of its inputs; and the optimizer.
 
         One call of the cell is one update, with the plan's micro-batches, precision and clipping.
         """
-        self._require_setup("prepare()")
+        self.require_setup("prepare()")
         self._report(list(rules.prepare_limits(self.plan)))
         from distcore_mindspore.cluster import collectives
         from distcore_mindspore.engine.step_cell import build_step
@@ -165,16 +165,10 @@ class MindSporeStrategy(distcore.Strategy):
 
     def auto_parallel(self, cell: nn.Cell) -> AutoParallel:
         """``cell`` inside a ``mindspore.parallel.AutoParallel`` that has the settings of ``native``."""
-        self._require_setup("auto_parallel()")
+        self.require_setup("auto_parallel()")
         from distcore_mindspore.runtime.auto_parallel import wrap
 
         return wrap(cell, self.native)
-
-    def _require_setup(self, what: str) -> None:
-        if not self.is_set_up:
-            raise distcore.LaunchError(
-                f"{what} needs the other ranks; call it inside 'with strategy:', or after setup()"
-            )
 
     def _report(self, findings: list[distcore.Finding]) -> None:
         for finding in findings:

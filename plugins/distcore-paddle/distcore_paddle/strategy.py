@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from paddle.optimizer import Optimizer
     from paddle.static import Variable
 
-    from distcore_paddle.collective.prepared import PreparedEngine, Tensors
+    from distcore_paddle.collective.prepared import PreparedSteps, Tensors
     from distcore_paddle.options import PaddleOptions, PaddlePlan
     from distcore_paddle.parameter_server.job import ServerJob
     from distcore_paddle.parameter_server.trainer import Trainer
@@ -68,7 +68,7 @@ class PaddleStrategy(distcore.Strategy):
         super().__init__(plan, environment)
         self._job: ServerJob | None = None
         #: The Engine behind ``train_step``, by the ids of its model and optimizer.
-        self._prepared: dict[tuple[int, int], PreparedEngine] = {}
+        self._prepared: dict[tuple[int, int], PreparedSteps] = {}
 
     @classmethod
     def choose_preset(cls, plan: PaddlePlan) -> str:
@@ -221,7 +221,7 @@ class PaddleStrategy(distcore.Strategy):
             )
         if self.environment.world_size == 1:
             return [value]
-        self._require_setup("a collective")
+        self.require_setup("a collective")
         if self._job is not None:
             return self._job.all_gather(value)
         from distcore_paddle.collective import group
@@ -253,17 +253,17 @@ class PaddleStrategy(distcore.Strategy):
         for keyword in keywords:
             message = "the paddle backend's engine() takes no such argument"
             raise distcore.ConfigError.of(keyword, message, "remove it", code="unsupported-setting")
-        self._require_setup("engine()")
-        from distcore_paddle.collective.engine import Engine
+        self.require_setup("engine()")
+        from distcore_paddle.collective.engine import PaddleBackend
 
-        return Engine(self, model, make_optimizer, loss_fn)
+        return distcore.Engine(PaddleBackend(self, loss_fn), model, make_optimizer)
 
     @functools.cached_property
     def scaler(self) -> GradScaler | None:
         """The ``paddle.amp.GradScaler`` that fp16 needs, for a loop of your own; None at other precisions."""
         if self.plan.precision != "fp16":
             return None
-        self._require_setup("scaler")
+        self.require_setup("scaler")
         from distcore_paddle.collective import prepared
 
         return prepared.make_scaler()
@@ -277,7 +277,7 @@ class PaddleStrategy(distcore.Strategy):
             model: The whole model. A pipeline's is a ``PipelineLayer``.
             optimizer: One of ``paddle.optimizer``'s classes, over the model's parameters.
         """
-        self._require_setup("prepare()")
+        self.require_setup("prepare()")
         if self._job is not None:
             return model, self._job.wrap(optimizer)
         from distcore_paddle.collective import prepared
@@ -304,14 +304,14 @@ class PaddleStrategy(distcore.Strategy):
         Returns:
             The share's mean loss.
         """
-        self._require_setup("train_step()")
+        self.require_setup("train_step()")
         if self._job is not None:
             raise distcore.LaunchError(f"train_step() is for collective jobs; {self.plan.strategy} uses minimize()")
         from distcore_paddle.collective import prepared
 
         key = (id(model), id(optimizer))
         if key not in self._prepared:
-            self._prepared[key] = prepared.engine_for(self, model, optimizer, self.scaler)
+            self._prepared[key] = prepared.steps_for(self, model, optimizer, self.scaler)
         return self._prepared[key].train_step(inputs, labels, loss_fn)
 
     def minimize(
@@ -333,17 +333,13 @@ class PaddleStrategy(distcore.Strategy):
         self._server_job("serve()").serve()
 
     def _server_job(self, what: str) -> ServerJob:
-        self._require_setup(what)
+        self.require_setup(what)
         if self._job is None:
             modes = ", ".join(settings.SERVER_MODES)
             raise distcore.LaunchError(
                 f"{what} is for the strategies {modes}; a collective job uses prepare() or engine()"
             )
         return self._job
-
-    def _require_setup(self, what: str) -> None:
-        if not self.is_set_up:
-            raise distcore.LaunchError(f"{what} was used outside the job; use it inside `with strategy:`")
 
 
 def _uses_servers(plan: PaddlePlan) -> bool:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import distcore
 
 __all__ = [
-    "Engine",
+    "Backend",
     "EngineStrategy",
     "ModelSource",
     "Parts",
     "ProcessGroupStrategy",
     "StoredTensor",
-    "TorchEngine",
+    "TorchBackend",
     "TorchStrategy",
     "compile_unit",
     "match_by_members",
@@ -22,24 +22,24 @@ __all__ = [
 
 if TYPE_CHECKING:
     from distcore_torch.checkpoint.groups import match_by_members, reorder_scheduler_state
-    from distcore_torch.engine.base import Engine, ModelSource
-    from distcore_torch.engine.torch_engine import TorchEngine
+    from distcore_torch.engine.base import Backend
+    from distcore_torch.engine.torch_backend import TorchBackend
     from distcore_torch.engine_strategy import EngineStrategy
     from distcore_torch.layout.compiling import compile_unit
-    from distcore_torch.layout.parts import Parts
+    from distcore_torch.layout.parts import ModelSource, Parts
     from distcore_torch.stored import StoredTensor
     from distcore_torch.strategy.group import ProcessGroupStrategy
     from distcore_torch.torch_strategy import TorchStrategy
 else:
     __getattr__ = distcore.lazy_exports(
         __name__,
-        Engine="engine.base",
+        Backend="engine.base",
         EngineStrategy="engine_strategy",
-        ModelSource="engine.base",
+        ModelSource="layout.parts",
         Parts="layout.parts",
         ProcessGroupStrategy="strategy.group",
         StoredTensor="stored",
-        TorchEngine="engine.torch_engine",
+        TorchBackend="engine.torch_backend",
         TorchStrategy="torch_strategy",
         compile_unit="layout.compiling",
         match_by_members="checkpoint.groups",

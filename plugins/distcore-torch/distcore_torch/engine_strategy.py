@@ -11,10 +11,13 @@ import distcore
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed.tensor.parallel import ParallelStyle
 
-    from distcore_torch.engine.base import Engine, MakeOptimizer, ModelSource
-    from distcore_torch.layout.parts import Classes, Layers
+    from distcore_torch.engine.base import Backend, MakeOptimizer
+    from distcore_torch.layout.parts import Classes, Layers, ModelSource
+
+    Engine = distcore.Engine[torch.nn.Module, torch.optim.Optimizer, torch.Tensor]
 
 
 class EngineStrategy(ProcessGroupStrategy):
@@ -28,8 +31,12 @@ class EngineStrategy(ProcessGroupStrategy):
         return [replace(each, env={**variables, **each.env}) for each in super().processes(plan, environment)]
 
     @abstractmethod
+    def backend_class(self) -> type[Backend]:
+        """Import the class through which an Engine drives the framework."""
+
     def engine_class(self) -> type[Engine]:
-        """Import the backend's Engine."""
+        """The class of what ``engine()`` returns."""
+        return distcore.Engine
 
     def engine(  # type: ignore[override]  # it names the keywords that it takes
         self,
@@ -56,8 +63,7 @@ class EngineStrategy(ProcessGroupStrategy):
             stages: For a pipeline, the layers or their names in order, or a function that returns them for a
                 model; by default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
-        if not self.is_set_up:
-            raise distcore.LaunchError("an engine needs the other ranks; make it inside `with strategy:`")
+        self.require_setup("an engine")
         refusals = [
             distcore.Finding.error(
                 "unsupported-setting",
@@ -74,6 +80,7 @@ class EngineStrategy(ProcessGroupStrategy):
 
         with self.importing_framework():
             parts = Parts(units=units, recompute=recompute, tensor_plan=tensor_plan, stages=stages)
-            return self.engine_class()(self, model, make_optimizer, loss_fn, parts)
+            backend = self.backend_class()(self, loss_fn, parts)
+            return self.engine_class()(backend, model, make_optimizer)
 
     prepare = engine

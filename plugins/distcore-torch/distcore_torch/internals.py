@@ -36,12 +36,6 @@ def refresh_gradient_types(sharded_modules: Iterable[nn.Module]) -> None:
             getattr(group, "_init_mp_dtypes", lambda: None)()
 
 
-def ignored_label(loss: torch.Tensor) -> int:
-    """The ``ignore_index`` of the cross entropy that computed ``loss``; where that is unknown, torch's default."""
-    index: int = getattr(loss.grad_fn, "_saved_ignore_index", -100)
-    return index - 2**64 if index >= 2**63 else index  # autograd stores it unsigned
-
-
 def after_collective(value: object) -> object:
     """Turn the pending output of a tensor-parallel layer into a plain tensor, and leave any other value as it is.
 

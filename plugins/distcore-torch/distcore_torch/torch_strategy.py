@@ -10,7 +10,7 @@ from distcore import Finding
 from distcore_torch.engine_strategy import EngineStrategy
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.base import Engine
+    from distcore_torch.engine.base import Backend
     from distcore_torch.options import TorchOptions
     from distcore_torch.strategy.mesh import Mesh
 
@@ -68,16 +68,15 @@ class TorchStrategy(EngineStrategy):
         }
 
     def build_native(self) -> Mesh:
-        if not self.is_set_up:
-            raise distcore.LaunchError("a DeviceMesh needs the other ranks; use `native` inside `with strategy:`")
+        self.require_setup("native, which is a DeviceMesh,")
         from distcore_torch.strategy.mesh import Mesh
 
         return Mesh.shared(self.device.type, self.plan)
 
-    def engine_class(self) -> type[Engine]:
-        from distcore_torch.engine.torch_engine import TorchEngine
+    def backend_class(self) -> type[Backend]:
+        from distcore_torch.engine.torch_backend import TorchBackend
 
-        return TorchEngine
+        return TorchBackend
 
     def teardown(self) -> None:
         vars(self).pop("native", None)  # its groups end with the default group

@@ -94,7 +94,7 @@ def test_a_sharded_transformers_model_can_be_called_between_steps():
     tokens = torch.arange(8)[None]
     with job(strategy="fsdp") as strategy:
         engine = strategy.engine(llama)
-        output = engine.map_tensors(engine.to_host, engine.model(tokens, use_cache=False))
+        output = engine._backend.map_tensors(engine._backend.to_host, engine.model(tokens, use_cache=False))
         assert hasattr(engine.model.lm_head.weight, "placements")
     assert torch.equal(output.logits, llama()(tokens).logits)
 
@@ -139,6 +139,11 @@ def test_the_thread_of_a_background_save_leaves_the_gpu_alone(tmp_path, monkeypa
         monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
         engine.save(tmp_path, "saved", wait=False)
         assert engine.load(tmp_path) == "saved"
+
+
+def norm_of_step(engine, *batch):
+    engine.step(*batch)
+    return engine.grad_norm
 
 
 def regression(strategy, is_fused):
@@ -186,8 +191,7 @@ def test_a_skipped_step_leaves_the_weights_the_optimizer_and_the_scheduler(is_fu
         engine.step(torch.ones(4, 2))
         before = engine.full_state()
         with pytest.warns(distcore.DistcoreWarning, match="step 2 was skipped"):
-            _ = engine.step(torch.full((4, 2), torch.inf))
-            norm = engine.grad_norm
+            norm = norm_of_step(engine, torch.full((4, 2), torch.inf))
         assert not math.isfinite(norm)
         assert weight_difference(engine.full_state(), before) == 0
     assert [state["step"] for state in engine.optimizer.state.values()] == [1, 1]

@@ -111,9 +111,3 @@ def test_a_likely_mistake_is_warned_of_once(cases, case, words):
     (message,) = (message for rank in cases[f"warnings, {case}"] for message in rank)
     assert words in message
     assert cases["warnings, none"] == [[], []]
-
-
-def test_a_backend_on_the_first_releases_hooks_trains_and_resumes(cases):
-    distance, steps, was_run = cases["released_backend"][0]
-    assert distance < 1e-6
-    assert (steps, was_run) == (2, True)

@@ -27,7 +27,7 @@ from distcore_deepspeed.internals.slices import shape_of
 class Checkpointer:
     """An Engine's parts. With no optimizer it has no ``guard`` and no ``groups``."""
 
-    engine: distcore_torch.Engine
+    engine: distcore_torch.Backend
     native: deepspeed.DeepSpeedEngine
     guard: ZeroGuard | None
     groups: Groups | None

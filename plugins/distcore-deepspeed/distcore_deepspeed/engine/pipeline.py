@@ -18,7 +18,7 @@ from torch import nn
 
 import distcore
 from distcore_deepspeed.engine import placing
-from distcore_deepspeed.engine.zero import DeepSpeedEngine
+from distcore_deepspeed.engine.zero import DeepSpeedBackend
 from distcore_deepspeed.internals import engine as driving
 from distcore_deepspeed.internals.slices import Master
 
@@ -28,7 +28,7 @@ Tie = tuple[nn.Parameter, dist.ProcessGroup]
 _PLACEHOLDER_SIZE = 2**14  # enough for a share on every data rank
 
 
-class PipelineEngine(DeepSpeedEngine):
+class PipelineBackend(DeepSpeedBackend):
     """Each rank keeps one stage of ``model``. The other stages' parameters are on the meta device there."""
 
     native: NativePipeline

@@ -27,7 +27,7 @@ def weights_dtype(config: Mapping[str, Any]) -> torch.dtype:
 
 
 def make_model(
-    engine: distcore_torch.Engine, source: distcore_torch.ModelSource, config: Mapping[str, Any]
+    engine: distcore_torch.Backend, source: distcore_torch.ModelSource, config: Mapping[str, Any]
 ) -> tuple[nn.Module, Unread]:
     """The module, or what the factory makes. Only rank 0's values count, apart from those that are left unread.
 

@@ -26,8 +26,8 @@ from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors,
 from distcore_deepspeed.internals.slices import Master, is_on_nvme
 
 
-class DeepSpeedEngine(distcore_torch.Engine):
-    """An Engine on DeepSpeed's. It needs a strategy that has called ``prepare_runtime``."""
+class DeepSpeedBackend(distcore_torch.Backend):
+    """A Backend on DeepSpeed's engine. It needs a strategy that has called ``prepare_runtime``."""
 
     #: What ``deepspeed.initialize`` returned. It is replaced when parameters are thawed or added to the optimizer.
     native: deepspeed.DeepSpeedEngine
@@ -199,10 +199,9 @@ class DeepSpeedEngine(distcore_torch.Engine):
         with explaining_shape_errors() if self._shards else nullcontext():
             driving.backward(self.native, self._scale_loss(loss))
 
-    def global_sums(self) -> tuple[float, float, float]:
+    def sum_step(self, values: Sequence[float]) -> Sequence[float]:
         assert self._guard
-        total, weight, samples = self._guard.reduction.complete(self.losses.take())
-        return total, weight, samples
+        return self._guard.reduction.complete(values)
 
     def apply_gradients(self, scale: float) -> float:
         assert self._groups

@@ -65,7 +65,7 @@ def drop_unused_gradients(parameters: list[nn.Parameter], unused: set[int], stra
     Momentum and weight decay move a parameter whose gradient is zero, but not a parameter without a gradient.
     """
     is_unused = torch.tensor([index in unused for index in range(len(parameters))], dtype=torch.uint8, device="cpu")
-    request = dist.all_reduce(is_unused, dist.ReduceOp.MIN, strategy._group(), async_op=True)
+    request = dist.all_reduce(is_unused, dist.ReduceOp.MIN, strategy.host_group(), async_op=True)
     if unused:  # any other rank knows the answer already
         request.wait()
         for parameter in itertools.compress(parameters, is_unused.tolist()):

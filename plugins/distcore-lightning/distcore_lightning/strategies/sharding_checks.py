@@ -86,7 +86,7 @@ class UnitUsage:
     def _require_same_units(self) -> None:
         checksum = zlib.crc32(repr(self._units_run).encode())
         extremes = torch.tensor([checksum, -checksum], device="cpu")
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._strategy._group())
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, self._strategy.host_group())
         if not extremes.sum():
             return
         orders = self._strategy.all_gather(self._units_run)

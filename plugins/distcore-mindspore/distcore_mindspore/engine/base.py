@@ -1,15 +1,14 @@
-"""The Engine for one process and for data parallel."""
+"""The Backend for one process and for data parallel."""
 
 # MindSpore builds its lists of exports at run time, so mypy cannot see its operators.
 # mypy: disable-error-code="attr-defined"
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import mindspore
 import numpy
@@ -19,25 +18,29 @@ import distcore
 from distcore_mindspore.cluster import collectives
 from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers, update
 from distcore_mindspore.engine.execution import Execution
-from distcore_mindspore.engine.surprises import Surprises, is_batch_norm
-from distcore_mindspore.keywords import passes_per_step
+from distcore_mindspore.engine.surprises import batch_norm_warning, is_batch_norm
 from distcore_mindspore.runtime.tensors import StableMemory
 
 #: From the model to an optimizer, or to ``(optimizer, scheduler)``.
 MakeOptimizer = Callable[[nn.Cell], object]
+#: The default ``ignore_index`` of MindSpore's cross entropy.
+_IGNORED_LABEL = -100
 
 
-class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
+class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
     """Every rank holds the whole model. The gradients are averaged once a step, after its last micro-batch."""
+
+    strategy: distcore.Strategy
+    train_mode_method = "set_train"
 
     def build(self, model: nn.Cell | Callable[[], nn.Cell], make_optimizer: MakeOptimizer | None) -> None:
         self.model = model if isinstance(model, nn.Cell) else model()
         if not isinstance(self.model, nn.Cell):
-            _refuse("model", f"it returned {type(self.model).__name__}", "return an nn.Cell")
+            raise distcore.ConfigError.of("model", f"it returned {type(self.model).__name__}", "return an nn.Cell")
         for name, parameter in self.model.parameters_and_names():
             if parameter.layerwise_parallel:
                 message = f"{name} is layerwise_parallel, and the Engine keeps the same weights on every rank"
-                _refuse("model", message, "use prepare(), or remove that mark")
+                raise distcore.ConfigError.of("model", message, "use prepare(), or remove that mark")
         self.model.init_parameters_data()
         precision.keep_master_weights(self.model, self.strategy.plan.precision)
         if make_optimizer is not None:
@@ -51,8 +54,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         self._execution = Execution(precision.in_precision(self.model, self.strategy.plan.precision))
         state = checkpoint.tensors_by_part(self.model, self.optimizer)
         self._memory = StableMemory(tensor for part in state.values() for tensor in part.values())
-        self._loss_scale = precision.LossScale(self.strategy.plan.precision)
-        self._surprises = Surprises(self.strategy.plan.layout.size("data") * passes_per_step(self.strategy.plan))
+        self.losses.scale = distcore.LossScale(is_dynamic=self.strategy.plan.precision == "fp16")
         self._gradients: list[Tensor] = []
         self._reducer: nn.DistributedGradReducer | None = None
 
@@ -61,10 +63,12 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(optimizer, nn.Cell) or not hasattr(optimizer, "parameters"):
             hint = "return an optimizer, or (optimizer, scheduler)"
-            _refuse("make_optimizer", f"it returned {type(made).__name__}", hint)
+            raise distcore.ConfigError.of("make_optimizer", f"it returned {type(made).__name__}", hint)
         if self.scheduler is not None and not hasattr(self.scheduler, "step"):
             hint = "pass a LearningRateSchedule to the optimizer as its learning_rate, and return only the optimizer"
-            _refuse("make_optimizer", f"its scheduler, a {type(self.scheduler).__name__}, has no step()", hint)
+            raise distcore.ConfigError.of(
+                "make_optimizer", f"its scheduler, a {type(self.scheduler).__name__}, has no step()", hint
+            )
         self.optimizer = optimizer
 
     def _trained_parameters(self) -> tuple[Parameter, ...]:
@@ -93,12 +97,17 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
     def needs_fillers(self) -> bool:
         return False
 
+    def is_in_eval_mode(self) -> bool:
+        return not any(cell.training for _, cell in self.model.cells_and_names())
+
+    def begin_step(self) -> None:
+        self._gradients = []
+        plan = self.strategy.plan
+        warning = batch_norm_warning(self.model, plan.layout.size("data") * plan.micro_batches_per_step)
+        if warning:
+            self.warn_once(warning)
+
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        if is_training:
-            self._gradients = []
-            self.losses.scale = self._loss_scale.value
-            for message in self._surprises.in_model(self.model):
-                self.warn_once(message)
         with self._execution.running(), self._memory.restored():
             # A rank with no samples still takes part in the average, for which it needs no pass.
             for micro in micro_batches:
@@ -115,15 +124,11 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
             gradients = [total + more for total, more in zip(self._gradients, gradients, strict=True)]
         self._gradients = list(gradients)
 
-    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
-        result = super().call_function(function, model, micro)
-        if self.model.training:
-            for message in self._surprises.in_loss(result, self.tensors_in(micro.values)):
-                self.warn_once(message)
-        return result
+    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
+        labels = [tensor for tensor in self.tensors_in(batch) if tensor.dtype in (mindspore.int32, mindspore.int64)]
+        return distcore.Mean(other_count=sum(int((tensor.asnumpy() == _IGNORED_LABEL).sum()) for tensor in labels))
 
     def add_gradients(self, loss: Tensor) -> None:
-        self.losses.take_terms()
         raise distcore.DistcoreError(
             "MindSpore differentiates a function, not a loss that has been computed already; "
             "pass loss_fn when you make the engine, and use step() in place of backward() and update()"
@@ -135,9 +140,7 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
         self._gradients = []
         with self._execution.eager(), self._memory.restored():
             averaged = self._average(gradients or [ops.zeros_like(each) for each in self._trained_parameters()])
-            scale /= self.losses.scale
             norm = scale * update.global_norm_as_float(averaged)
-            self._loss_scale.update(has_overflowed=not math.isfinite(norm))
             update.apply_update(self.optimizer, averaged, scale, norm, self.strategy.plan.gradient_clipping)
         return norm
 
@@ -192,12 +195,12 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
     def write_state(self, folder: Path) -> Iterable[Path]:
         with self.together(f"save {folder.parents[1]}"):
             if self.strategy.is_main:
-                checkpoint.write(folder, self.model, self.optimizer, self._loss_scale)
+                checkpoint.write(folder, self.model, self.optimizer, self.losses.scale)
         return list(folder.iterdir()) if self.strategy.is_main else []
 
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         with self.together(f"load {folder.parents[1]}"):
-            checkpoint.read(folder, self.model, self.optimizer, self._loss_scale)
+            checkpoint.read(folder, self.model, self.optimizer, self.losses.scale)
 
     def full_state(self) -> dict[str, Any]:
         if not self.strategy.is_main:
@@ -228,7 +231,3 @@ class MindSporeEngine(distcore.Engine[nn.Cell, nn.Cell, Tensor]):
             seed=mindspore.manual_seed,
         )
         return {**super().random_generators(), "mindspore": own}
-
-
-def _refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("invalid-value", key, message, hint))

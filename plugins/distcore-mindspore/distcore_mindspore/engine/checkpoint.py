@@ -18,7 +18,6 @@ import mindspore
 from mindspore import Parameter, Tensor, nn
 
 import distcore
-from distcore_mindspore.engine.precision import LossScale
 from distcore_mindspore.runtime.tensors import overwrite
 
 _VERSION = 1
@@ -55,19 +54,19 @@ def tensors_by_part(model: nn.Cell, optimizer: nn.Cell | None) -> dict[str, dict
     return parts if optimizer is None else parts | {"optimizer": _optimizer_tensors(optimizer, model)}
 
 
-def write(folder: Path, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: LossScale) -> None:
+def write(folder: Path, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: distcore.LossScale) -> None:
     for part, tensors in tensors_by_part(model, optimizer).items():
         if tensors:
             _save([{"name": name, "data": tensor} for name, tensor in tensors.items()], folder / f"{part}.ckpt")
     other = {
         "version": _VERSION,
-        "loss_scale": (loss_scale.value, loss_scale.steps_since_change) if loss_scale.is_dynamic else None,
+        "loss_scale": loss_scale.state(),
         "extra_state": {name: value for name, value in model.state_dict().items() if not isinstance(value, Tensor)},
     }
     (folder / "other.pickle").write_bytes(pickle.dumps(other))
 
 
-def read(folder: Path, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: LossScale) -> None:
+def read(folder: Path, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: distcore.LossScale) -> None:
     """Nothing is changed until all of the state is known to fit."""
     other = pickle.loads((folder / "other.pickle").read_bytes())
     if other["version"] > _VERSION:
@@ -82,8 +81,7 @@ def read(folder: Path, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: Lo
         overwrite(tensor, value)
     if other["extra_state"]:
         model.load_state_dict(other["extra_state"], strict=False)
-    if loss_scale.is_dynamic and other["loss_scale"]:
-        loss_scale.value, loss_scale.steps_since_change = other["loss_scale"]
+    loss_scale.restore(other["loss_scale"])
 
 
 def _require_same_tensors(part: str, saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:

@@ -39,20 +39,3 @@ def require_master_weights(trained: Iterable[Parameter], precision: str) -> None
                 f"{parameter.name} is in {parameter.dtype}, which rounds most updates away, although the precision is "
                 "fp32; call set_dtype(mindspore.float32) on it before you make the optimizer, or use strategy.engine()"
             )
-
-
-class LossScale:
-    """In fp16, the factor that keeps small gradients from vanishing; in any other precision, 1."""
-
-    _STEPS_BEFORE_DOUBLING = 2000
-
-    def __init__(self, precision: str) -> None:
-        self.is_dynamic = precision == "fp16"
-        self.value = 2.0**16 if self.is_dynamic else 1.0
-        self.steps_since_change = 0
-
-    def update(self, has_overflowed: bool) -> None:
-        self.steps_since_change += 1
-        if self.is_dynamic and (has_overflowed or self.steps_since_change >= self._STEPS_BEFORE_DOUBLING):
-            self.value = max(self.value / 2, 1.0) if has_overflowed else self.value * 2
-            self.steps_since_change = 0

@@ -32,7 +32,7 @@ WEIGHT = "weight"
 State = Mapping[str, Mapping[str, Tensor]]
 
 
-def write(engine: distcore.Engine[Any, Any, Any], folder: Path, state: State, trained: list[str]) -> list[Path]:
+def write(engine: distcore.Backend[Any, Any, Any], folder: Path, state: State, trained: list[str]) -> list[Path]:
     """Write this rank's part. ``trained`` names its parameters that have had a gradient."""
     strategy = engine.strategy
     file = folder / f"rank-{engine.strategy.environment.global_rank}.pdstate"

@@ -1,13 +1,12 @@
-"""The Engine for data parallelism, sharding of the optimizer's state, and pipelines."""
+"""The Backend for data parallelism, sharding of the optimizer's state, and pipelines."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -17,8 +16,8 @@ from paddle.optimizer.lr import ReduceOnPlateau
 import distcore
 from distcore_paddle.collective import checkpoint, group, layout, script_checks
 from distcore_paddle.collective.data_parallel import DataParallelGroups
-from distcore_paddle.collective.passes import EngineBase
-from distcore_paddle.collective.update import LossScale, Updater
+from distcore_paddle.collective.passes import BackendBase
+from distcore_paddle.collective.update import Updater
 from distcore_paddle.collective.workarounds import optimizers, pipeline, tensors, wrappers
 from distcore_paddle.workarounds import sparse
 
@@ -26,15 +25,12 @@ from distcore_paddle.workarounds import sparse
 _SETTINGS = "optimizer.pdstate"
 #: The prefix for the name of a parameter that is in the optimizer but not the model, such as a temperature.
 _OUTSIDE = "(outside the model) "
-#: The checks of script_checks.py run in this many steps, at the start of a process.
-_CHECKED_STEPS = 3
 
 
-class Engine(EngineBase):
-    """What ``strategy.engine()`` returns in a collective job. In a pipeline, ``model`` is this rank's stage."""
+class PaddleBackend(BackendBase):
+    """What ``strategy.engine()`` drives in a collective job. In a pipeline, ``model`` is this rank's stage."""
 
-    _steps_to_check = _CHECKED_STEPS
-    _has_seen_padding = False
+    _steps_begun = 0
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
     _layer_names: dict[str, str]
 
@@ -42,7 +38,9 @@ class Engine(EngineBase):
         plan = self.strategy.plan
         built = model if isinstance(model, nn.Layer) else model()
         if not isinstance(built, nn.Layer):
-            _refuse("model", f"expected a paddle.nn.Layer, got {type(built).__name__}", "return the model")
+            raise distcore.ConfigError.of(
+                "model", f"expected a paddle.nn.Layer, got {type(built).__name__}", "return the model"
+            )
         self._set_model(wrappers.inner_model(built))
         for parameter in self.model.parameters():
             if parameter.dtype in tensors.HALF_PRECISION and plan.precision == "fp32":
@@ -61,19 +59,21 @@ class Engine(EngineBase):
         self._groups = DataParallelGroups(self.strategy.plan)
         self._runs_fillers = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.sublayers())
         self._layer_names = {}
-        self._loss_scale = LossScale() if self.strategy.plan.precision == "fp16" else None
-        self._has_begun_step = False
 
     def _build_optimizer(self, made: Any) -> None:
         plan = self.strategy.plan
         optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "inner_optimizer"):
             message = f"expected one of paddle.optimizer's classes, got {type(optimizer).__name__}"
-            _refuse("make_optimizer", message, "return an optimizer that is not wrapped, or (optimizer, scheduler)")
+            raise distcore.ConfigError.of(
+                "make_optimizer", message, "return an optimizer that is not wrapped, or (optimizer, scheduler)"
+            )
         if self.scheduler is not None and self.scheduler is not optimizers.scheduler_of(optimizer):
-            _refuse("make_optimizer", "the optimizer does not use the scheduler", "pass it as learning_rate")
+            raise distcore.ConfigError.of(
+                "make_optimizer", "the optimizer does not use the scheduler", "pass it as learning_rate"
+            )
         if isinstance(self.scheduler, ReduceOnPlateau):
-            _refuse(
+            raise distcore.ConfigError.of(
                 "make_optimizer", "ReduceOnPlateau needs a metric", "return only the optimizer, and step it yourself"
             )
         if (
@@ -82,7 +82,7 @@ class Engine(EngineBase):
             and optimizers.is_lazy(optimizer)
         ):
             message = f"lazy_mode needs the sparse gradient of {names[0] or 'the model'}, which Paddle cannot average"
-            _refuse("make_optimizer", message, "remove lazy_mode, or train on parameter servers")
+            raise distcore.ConfigError.of("make_optimizer", message, "remove lazy_mode, or train on parameter servers")
         if paddle.get_device() == "cpu":
             sparse.densify_gradients(optimizer)
         is_split = self._groups.shard_size > 1 or self._pipeline is not None
@@ -94,7 +94,7 @@ class Engine(EngineBase):
             counted_elsewhere=pipeline.copies_of_shared_weights(self.model),
         )
         self._adopt_parameters()
-        self.losses.scale = self._loss_scale.value if self._loss_scale else 1.0
+        self.losses.scale = distcore.LossScale(is_dynamic=plan.precision == "fp16")
 
     def _adopt_parameters(self) -> None:
         """Prepare the optimizer's parameters, which the script may have thawed or added since the last step."""
@@ -105,41 +105,17 @@ class Engine(EngineBase):
                 self._broadcast_parameters.add(id(parameter))
                 self._groups.broadcast([parameter])
 
-    def _begin_step(self) -> None:
-        if not self._has_begun_step:
-            self._has_begun_step = True
-            self._adopt_parameters()
-            self._updater.clear_gradients()  # another model's backward pass may have left some
-            if self._steps_to_check:
-                script_checks.check_modes(self)
-            if self.steps == script_checks.SCHEDULER_CHECK_STEP:
-                script_checks.check_scheduler(self)
-
-    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
-        result = super().call_function(function, model, micro)
-        if self._steps_to_check and paddle.is_grad_enabled():
-            self._has_seen_padding |= script_checks.is_mean_over_padding(self, micro, result)
-        return result
-
-    def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        if is_training:
-            self._begin_step()
-        super().run_micro_batches(micro_batches, is_training)
-
-    def add_gradients(self, loss: Tensor) -> None:
-        self._begin_step()
-        super().add_gradients(loss)
+    def begin_step(self) -> None:
+        self._adopt_parameters()
+        self._updater.clear_gradients()
+        if self._steps_begun == 0:
+            script_checks.check_batch_norm(self)
+        if self._steps_begun == script_checks.SCHEDULER_CHECK_STEP:
+            script_checks.check_scheduler(self)
+        self._steps_begun += 1
 
     def apply_gradients(self, scale: float) -> float:
-        self._has_begun_step = False
-        if self._steps_to_check:
-            self._steps_to_check -= 1
-            script_checks.report_padding(self, self._has_seen_padding)
-        norm = self._updater.apply(scale / self.losses.scale)
-        if self._loss_scale:
-            self._loss_scale.update(math.isfinite(norm))
-            self.losses.scale = self._loss_scale.value
-        return norm
+        return self._updater.apply(scale)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         if (precision := self.strategy.plan.precision) == "fp32":
@@ -175,9 +151,10 @@ class Engine(EngineBase):
         with self.together(f"write {folder}"):
             if self.optimizer and self.strategy.is_main:
                 scheduler = optimizers.scheduler_of(self.optimizer)
+                scale = self.losses.scale
                 settings: dict[str, Any] = {
                     "learning_rate": scheduler.state_dict() if scheduler else self.optimizer.get_lr(),
-                    "loss_scale": vars(self._loss_scale) if self._loss_scale else None,
+                    "loss_scale": {"value": scale.value, "good_steps": scale.good_steps} if scale.is_dynamic else None,
                 }
                 paddle.save(settings, str(folder / _SETTINGS))
                 written.append(folder / _SETTINGS)
@@ -229,9 +206,9 @@ class Engine(EngineBase):
             scheduler.set_state_dict(rate)
         else:
             optimizer.set_lr(rate)
-        if self._loss_scale and settings["loss_scale"]:
-            self._loss_scale = LossScale(**settings["loss_scale"])
-            self.losses.scale = self._loss_scale.value
+        scale = settings["loss_scale"]
+        if scale:
+            self.losses.scale.restore((scale["value"], scale["good_steps"]))
 
     def scheduler_state(self) -> None:
         """Paddle's scheduler is part of the optimizer, so ``write_state`` saves it, whoever steps it."""
@@ -250,7 +227,3 @@ class Engine(EngineBase):
             if self.strategy.is_main:
                 checkpoint.export(state, file)
         return file
-
-
-def _refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("unsupported-model", key, message, hint))

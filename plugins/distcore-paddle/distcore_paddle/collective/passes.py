@@ -1,4 +1,4 @@
-"""The hooks of an Engine that concern tensors, passes and data."""
+"""The hooks of a Backend that concern tensors, passes and data."""
 
 from __future__ import annotations
 
@@ -17,10 +17,14 @@ from distcore_paddle.collective import group, layout, loaders
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.workarounds import pipeline
 
+#: The label that Paddle's cross entropy ignores by default.
+_IGNORED_LABEL = -100
 
-class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
+
+class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     """The subclass builds the model, updates it and saves it."""
 
+    strategy: distcore.Strategy
     _groups: DataParallelGroups
     #: fleet's schedule, if the model is a pipeline of several stages.
     _pipeline: PipelineParallel | None = None
@@ -47,6 +51,14 @@ class EngineBase(distcore.Engine[nn.Layer, Optimizer, Tensor]):
 
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
+
+    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
+        labels = [tensor for tensor in self.tensors_in(batch) if tensor.dtype in (paddle.int32, paddle.int64)]
+        return distcore.Mean(other_count=sum(paddle.count_nonzero(tensor == _IGNORED_LABEL) for tensor in labels))
+
+    def is_in_eval_mode(self) -> bool:
+        layers = self.model.named_sublayers(include_self=True)
+        return not any(layer.training and layer.parameters(include_sublayers=False) for _, layer in layers)
 
     @property
     def needs_fillers(self) -> bool:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +14,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, PipelineParall
 import distcore
 from distcore_paddle.collective import layout
 from distcore_paddle.collective.data_parallel import DataParallelGroups
-from distcore_paddle.collective.engine import Engine
+from distcore_paddle.collective.engine import PaddleBackend
 from distcore_paddle.collective.settings import keys_beyond_the_engine
 from distcore_paddle.collective.update import Updater
 from distcore_paddle.collective.workarounds import optimizers, pipeline, tensors, wrappers
@@ -78,28 +76,37 @@ def _with_autocast(forward: Callable[..., object], is_bf16: bool) -> Callable[..
     return cast
 
 
-def engine_for(
-    strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
-) -> PreparedEngine:
-    strategy, plan = copy.copy(strategy), strategy.plan
-    # train_step() takes a share of any size, whereas an Engine refuses one that exceeds the config's.
-    strategy.plan = dataclasses.replace(plan, batch=plan.batch.replace(micro_size=None))
-    if scaler or keys_beyond_the_engine(plan):
-        return FleetSteppedEngine(strategy, model, optimizer, scaler)
-    return PreparedEngine(strategy, model, optimizer, scaler)
-
-
-class PreparedEngine(Engine):
-    """An Engine for a model and an optimizer that ``prepare`` has already laid out."""
+class PreparedSteps:
+    """``train_step`` for one model and optimizer."""
 
     def __init__(
         self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
     ) -> None:
+        is_fleets = scaler or keys_beyond_the_engine(strategy.plan)
+        backend_class = FleetSteppedBackend if is_fleets else PreparedBackend
+        self._backend = backend_class(strategy, model, optimizer, scaler)
+        self._engine = distcore.Engine(self._backend, model)
+
+    def train_step(self, inputs: Tensors, labels: Tensors, loss_fn: Callable[[Any, Any], Tensor] | None) -> float:
+        labels = self._backend.set_loss_function(labels, loss_fn)
+        self._engine.step(inputs if isinstance(inputs, tuple) else (inputs,), labels)
+        return self._backend.share_loss
+
+
+class PreparedBackend(PaddleBackend):
+    """A Backend for a model and an optimizer that ``prepare`` has already laid out."""
+
+    limits_share = False
+
+    def __init__(
+        self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
+    ) -> None:
+        super().__init__(strategy, None)
         self._wrapped_model = model
         self._wrapped_optimizer = optimizer
         self._scaler = scaler
-        self._share_loss = 0.0
-        super().__init__(strategy, model)
+        #: This data rank's own mean loss in the last step.
+        self.share_loss = 0.0
 
     def build(self, model: object, make_optimizer: object) -> None:
         self._set_model(wrappers.inner_model(self._wrapped_model))
@@ -125,7 +132,8 @@ class PreparedEngine(Engine):
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()  # prepare() has put it into the model's forward
 
-    def train_step(self, inputs: Tensors, labels: Tensors, loss_fn: Callable[[Any, Any], Tensor] | None) -> float:
+    def set_loss_function(self, labels: Tensors, loss_fn: Callable[[Any, Any], Tensor] | None) -> Tensors:
+        """Prepare the next step, and return the labels as its loss function takes them."""
         if self._pipeline is not None:
             self.model.train()  # as fleet's train_batch() does, after its eval_batch() has left eval mode on
             loss_fn = pipeline.loss_function_of(self._pipeline) or loss_fn
@@ -133,21 +141,23 @@ class PreparedEngine(Engine):
         if loss_fn is None:
             raise TypeError("train_step() needs loss_fn, unless the model is a PipelineLayer that has one")
         self.losses.function = lambda model, inputs, labels: loss_fn(model(*inputs), labels)
-        self.step(inputs if isinstance(inputs, tuple) else (inputs,), labels)
-        return self._share_loss
+        return labels
 
-    def global_sums(self) -> tuple[float, float, float]:
+    def sum_step(self, values: Sequence[float]) -> Sequence[float]:
         """Also find this data rank's own mean loss, which in a pipeline only the last stage has."""
-        total, weight, samples = self.losses.take()
         own = 2 * (self.strategy.data_rank or 0)
         shares = [0.0] * 2 * self._groups.size
-        shares[own : own + 2] = total, weight
-        total, weight, samples, *shares = self.sum_over_ranks([total, weight, samples, *shares])
-        self._share_loss = shares[own] / shares[own + 1]
-        return total, weight, samples
+        shares[own : own + 2] = values[:2]
+        sums, share_sums = distcore.sum_groups(self.sum_over_ranks, values, shares)
+        self.share_loss = share_sums[own] / share_sums[own + 1]
+        return sums
+
+    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
+        """As in fleet's own ``train_batch``, each micro-batch's mean counts alike."""
+        return distcore.Mean()
 
 
-class FleetSteppedEngine(PreparedEngine):
+class FleetSteppedBackend(PreparedBackend):
     """For the layouts and the loss scaler that only fleet's wrappers implement, all of which need an accelerator."""
 
     def build(self, model: object, make_optimizer: object) -> None:
@@ -156,9 +166,8 @@ class FleetSteppedEngine(PreparedEngine):
         self.optimizer = self._wrapped_optimizer
         self._groups = DataParallelGroups(self.strategy.plan)
         self._runs_fillers = True
-        self._steps_to_check = 0
 
-    def _begin_step(self) -> None:
+    def begin_step(self) -> None:
         pass
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:

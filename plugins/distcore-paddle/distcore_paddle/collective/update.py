@@ -126,21 +126,3 @@ class Updater:
 
 def _is_clipped(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "need_clip", True))
-
-
-class LossScale:
-    """fp16's dynamic loss scale, with the defaults of ``paddle.amp.GradScaler``."""
-
-    _GROWTH_INTERVAL = 2000
-
-    def __init__(self, value: float = 2.0**16, good_steps: int = 0) -> None:
-        self.value = value
-        self.good_steps = good_steps
-
-    def update(self, is_finite: bool) -> None:
-        self.good_steps = self.good_steps + 1 if is_finite else 0
-        if not is_finite:
-            self.value = max(self.value / 2, 1.0)
-        elif self.good_steps == self._GROWTH_INTERVAL:
-            self.value = self.value * 2
-            self.good_steps = 0

@@ -19,8 +19,7 @@ from paddle.nn import functional
 
 import distcore
 from distcore.testing import weight_difference
-from distcore_paddle.collective.prepared import FleetSteppedEngine
-from distcore_paddle.collective.update import LossScale
+from distcore_paddle.collective.prepared import FleetSteppedBackend
 
 FOLDER = Path(sys.argv[1])
 LAYOUTS = json.loads(sys.argv[2])
@@ -304,17 +303,17 @@ def what_accelerators_use(strategy):
     """A CPU refuses the settings that lead to fp16's loss scale and to fleet's own update, so they are set directly."""
     script = Script(make_optimizer=momentum)
     engine, model = script.start(strategy)
-    engine._loss_scale = LossScale(1024.0, good_steps=1998)
-    engine.losses.scale = 1024.0
+    scale = engine._backend.losses.scale = distcore.LossScale(is_dynamic=True)
+    scale.restore((1024.0, 1998))
     script.train(engine, model)
     script.compare(engine)
-    assert engine.losses.scale == 2048
+    assert scale.value == 2048
 
     whole = model = script.seeded_model(0)
     if strategy.plan.parallel.pipeline_stage > 1:
         model = PipelineLayer(list(whole), topology=fleet.get_hybrid_communicate_group().topology())
     own = [name for name, each in whole.named_parameters() if any(each is other for other in model.parameters())]
-    engine = FleetSteppedEngine(strategy, *strategy.prepare(model, momentum(model)), scaler=None)
+    engine = FleetSteppedBackend(strategy, *strategy.prepare(model, momentum(model)), scaler=None)
     for batch in BATCHES:
         engine.train_step(*pair(share_of(strategy, batch)), nn.MSELoss())
     assert (

@@ -28,7 +28,7 @@ def collecting(
     ``whole`` has every tensor's shape and type, and ``own`` has the tensors of which this rank holds a part. An
     all-gather would put several copies of each tensor on every rank, so the parts travel in small blocks on the host.
     """
-    group = strategy._group()
+    group = strategy.host_group()
 
     def holders_of(name: str) -> dict[int, Region]:
         regions = strategy.all_gather(region_of(own[name]) if name in own else None)

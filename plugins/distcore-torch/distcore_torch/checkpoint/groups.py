@@ -20,7 +20,7 @@ def settings(group: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def members(strategy: distcore.Strategy, optimizer: torch.optim.Optimizer, names: Names) -> list[set[str]]:
+def members(strategy: distcore.Workers, optimizer: torch.optim.Optimizer, names: Names) -> list[set[str]]:
     """Return the names in each group. It is a collective, since a rank's optimizer may hold only some of them."""
     own = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
     return [set().union(*shares) for shares in zip(*strategy.all_gather(own), strict=True)]

@@ -18,7 +18,7 @@ from distcore_torch.checkpoint.groups import Names
 from distcore_torch.checkpoint.writing import translating_errors
 from distcore_torch.dtensors import is_dtensor
 
-TorchEngine = distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]
+TorchEngine = distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]
 
 
 def flatten(engine: TorchEngine, weights: Mapping[str, object], names: Names, loop: object) -> dict[str, object]:

@@ -1,14 +1,13 @@
-"""What the Engine of every backend on PyTorch shares."""
+"""What every Backend on PyTorch shares."""
 
 from __future__ import annotations
 
-import itertools
-import weakref
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal, SupportsFloat
 
 import torch
 from torch import nn
@@ -16,27 +15,19 @@ from torch import nn
 import distcore
 from distcore_torch.checkpoint import export
 from distcore_torch.data import loaders, randomness
-from distcore_torch.engine.padding import PaddingCheck
-from distcore_torch.engine.released import ReleasedHooks
+from distcore_torch.engine import means, readback
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
 from distcore_torch.layout import compiling, precision, weights
-from distcore_torch.layout.parts import Parts, refuse
+from distcore_torch.layout.parts import ModelSource, Parts
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
-ModelSource = nn.Module | Callable[[], nn.Module]
 #: Takes the sharded model, and returns an optimizer or ``(optimizer, scheduler)``.
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer | tuple[torch.optim.Optimizer, object]]
 
-#: Every Engine's model by its serial number. One Engine's loss function may call another's model, as a GAN's does.
-_MODELS: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_SERIAL_NUMBERS = itertools.count()
-#: The strategies that have a model whose forward pass holds collectives.
-_COMMUNICATING: list[distcore.Strategy] = []
 
-
-class Engine(ReleasedHooks):
-    """A ``distcore.Engine`` on torch's tensors, data loaders and random generators.
+class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
+    """A ``distcore.Backend`` on torch's tensors, data loaders and random generators.
 
     A backend implements ``lay_out``, ``add_gradients``, ``apply_gradients``, ``write_state``, ``read_state`` and
     ``full_state``; and ``run_micro_batches`` where it has pipelines.
@@ -46,28 +37,18 @@ class Engine(ReleasedHooks):
     #: Whether the layout puts collectives into the model's forward pass, as sharded weights do. ``lay_out`` sets it.
     communicates_in_forward = False
 
-    def __init__(
-        self,
-        strategy: ProcessGroupStrategy,
-        model: ModelSource,
-        make_optimizer: MakeOptimizer | None,
-        loss_fn: Callable[..., object] | None,
-        parts: Parts,
-    ) -> None:
+    def __init__(self, strategy: ProcessGroupStrategy, loss_fn: Callable[..., object] | None, parts: Parts) -> None:
+        super().__init__(strategy, loss_fn)
         #: The keywords of ``strategy.engine``, with ``find_units``, ``apply_compile``, ``apply_recompute``, ``split``.
         self.parts = parts
         self._widens_inputs = False
-        super().__init__(strategy, model, make_optimizer, loss_fn)
         self._fillers = Fillers(strategy, self.tensors_in)
-        self._padding = PaddingCheck(strategy)
-        _MODELS[strategy.broadcast(next(_SERIAL_NUMBERS))] = self.model
-        if self.communicates_in_forward or any(isinstance(each, nn.SyncBatchNorm) for each in self.model.modules()):
-            _COMMUNICATING[:] = [*(each for each in _COMMUNICATING if each.is_set_up), strategy]
+        self._means = means.Means(self.tensors_in)
 
     @property
     def forward_needs_all_ranks(self) -> bool:
         """Whether a forward pass may wait for other data ranks. A loss function can call any Engine's model."""
-        return self.strategy.plan.layout.size("data") > 1 and any(each.is_set_up for each in _COMMUNICATING)
+        return self.strategy.models.communicate and self.strategy.plan.layout.size("data") > 1
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         self._optimizer_factory = make_optimizer
@@ -75,6 +56,14 @@ class Engine(ReleasedHooks):
             self.lay_out(self.normalize_model(model))
         else:
             self.lay_out(lambda: self.normalize_model(model()))
+        syncs_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
+        self.strategy.models.add(
+            self.model, self.strategy, communicates=self.communicates_in_forward or syncs_statistics
+        )
+
+    @abstractmethod
+    def lay_out(self, model: ModelSource) -> None:
+        """Set ``model``, with rank 0's weights and laid out as the plan says, and call ``create_optimizer``."""
 
     def normalize_model(self, model: nn.Module) -> nn.Module:
         """Remove ``torch.compile``'s wrappers and any gradients, and make trainable weights fp32.
@@ -82,7 +71,9 @@ class Engine(ReleasedHooks):
         With no optimizer, the model is frozen.
         """
         if not isinstance(model, nn.Module):
-            refuse("model", f"the factory returned {type(model).__name__}", "return a torch.nn.Module")
+            raise distcore.ConfigError.of(
+                "model", f"the factory returned {type(model).__name__}", "return a torch.nn.Module"
+            )
         model = compiling.unwrap(model)
         model.zero_grad()  # what a trial backward pass has left would otherwise go into the first update
         if self._optimizer_factory is None:
@@ -92,24 +83,8 @@ class Engine(ReleasedHooks):
             model.register_forward_pre_hook(precision.widen_inputs, with_kwargs=True)
         return model
 
-    def step(self, *batch: object) -> float:
-        self._warn_of_eval_mode()
-        try:
-            return super().step(*batch)
-        except BaseException:
-            self.losses.take_terms()  # a script may go on to the next batch, as after running out of memory
-            raise
-
-    def backward(self, loss: torch.Tensor | tuple[torch.Tensor, torch.Tensor | float]) -> None:
-        self._warn_of_eval_mode()
-        super().backward(loss)
-
-    def _warn_of_eval_mode(self) -> None:
-        if not self.model.training and self.optimizer is not None:
-            self.warn_once(
-                "the model is being trained in eval mode, in which from_pretrained() leaves it, so dropout is off and "
-                "batch normalisation's statistics are fixed; call engine.model.train() unless you intend that"
-            )
+    def is_in_eval_mode(self) -> bool:
+        return not self.model.training
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         super().run_micro_batches(self.arrange_fillers(micro_batches), is_training)
@@ -125,22 +100,30 @@ class Engine(ReleasedHooks):
 
     def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
         call = partial(super().call_function, function, model, micro)
+        if not (micro.is_filler or torch.is_grad_enabled() or self.losses.are_predictions):
+            call = partial(self._means.evaluate, call, micro)
         if self._fillers.has_partner(micro):
             # A backend may pass a wrapper of its own as ``model``.
-            models = {**_MODELS, -1: model if isinstance(model, nn.Module) else self.model}
+            models = {**self.strategy.models.by_number, -1: model if isinstance(model, nn.Module) else self.model}
             if micro.is_filler:
                 return self._fillers.follow(micro, models)
-            result = self._fillers.lead(micro, models, call)
-        elif not micro.is_filler:
-            result = call()
-        elif self.needs_fillers or self.strategy.plan.parallel.pipeline_stage > 1:  # the backend has arranged nothing
+            return self._fillers.lead(micro, models, call)
+        if not micro.is_filler:
+            return call()
+        if self.needs_fillers or self.strategy.plan.parallel.pipeline_stage > 1:  # the backend has arranged nothing
             with preserved_buffers(self.model.modules()):
                 return call()
-        else:
-            return self.loss_of_empty_share()
-        if self._padding.remaining and torch.is_grad_enabled():
-            self._padding.read(result, self.tensors_in(micro.values))
-        return result
+        return self.loss_of_empty_share()
+
+    def inspect_mean(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
+        mean = self._means.inspect(loss, batch)
+        return mean if mean.divisor is None else mean._replace(divisor=self.detach(mean.divisor))
+
+    def reduction_of(self, loss: torch.Tensor) -> Literal["mean", "sum"] | None:
+        return means.reduction_of(loss)
+
+    def start_reading(self, scalars: Sequence[SupportsFloat]) -> Callable[[], Sequence[float]]:
+        return readback.start_reading(scalars)
 
     def loss_of_empty_share(self) -> torch.Tensor:
         """Where ``needs_fillers`` is false, the loss of a rank that has no sample: a gradient of zero everywhere."""
@@ -154,7 +137,7 @@ class Engine(ReleasedHooks):
         self.optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not hasattr(self.optimizer, "param_groups"):
             message = f"it returned {type(made).__name__}"
-            refuse("make_optimizer", message, "return an optimizer, or (optimizer, scheduler)")
+            raise distcore.ConfigError.of("make_optimizer", message, "return an optimizer, or (optimizer, scheduler)")
         return self.optimizer
 
     def build_on_meta_device(
@@ -181,7 +164,9 @@ class Engine(ReleasedHooks):
     def as_scalar(self, value: torch.Tensor | float) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
             return torch.full((), value, device=self.strategy.device)
-        value = _whole(value).reshape(())
+        value = _whole(value)
+        if value.ndim:
+            value = value.reshape(())
         return value if value.itemsize >= 4 else value.float()
 
     def detach(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -213,9 +198,6 @@ class Engine(ReleasedHooks):
     def step_scheduler(self) -> None:
         if not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # only the script has its metric
             self.scheduler.step()
-
-    def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
-        return self.strategy._sum(values)
 
     def peak_memory(self) -> int:
         device = self.strategy.device

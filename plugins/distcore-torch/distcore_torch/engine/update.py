@@ -20,7 +20,6 @@ from distcore_torch.engine.readback import Readback
 from distcore_torch.engine.zero1 import Owners
 from distcore_torch.guards import gradients
 from distcore_torch.layout import precision
-from distcore_torch.layout.parts import refuse
 
 if TYPE_CHECKING:
     from distcore_torch.layout.placement import Placement
@@ -80,7 +79,9 @@ class Updater:
         given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if given - set(placement.parameters):
             hint = "take the parameters from make_optimizer's argument or engine.model, and put any others in the model"
-            refuse("make_optimizer", "the optimizer holds a parameter that the prepared model lacks", hint)
+            raise distcore.ConfigError.of(
+                "make_optimizer", "the optimizer holds a parameter that the prepared model lacks", hint
+            )
         if optimizer is self._optimizer and self._owners:
             given |= self._copies.keys()  # the parameters that other ranks own were removed from it earlier
         ranks = plan.world_size // plan.parallel.pipeline_stage if placement.is_split else 1
@@ -110,7 +111,7 @@ class Updater:
                 parameter.data = parameter.data.float()
                 parameter.grad = None if gradient is None else gradient.float()
 
-    def apply(self, scale: float | torch.Tensor, scheduler: object) -> float | PendingNorm:
+    def apply(self, scale: float, scheduler: object) -> float | PendingNorm:
         """Multiply the gradients by ``scale``, clip and apply them, and return their norm before clipping."""
         optimizer = self._optimizer
         limit = self._strategy.plan.gradient_clipping
@@ -135,7 +136,7 @@ class Updater:
             finally:
                 del vars(optimizer)["found_inf"]
         else:
-            result, scale = Readback(torch.stack([norm, torch.ones_like(norm) * scale])).wait()
+            result = norm.item()
             if math.isfinite(result):
                 _multiply(tensors, min(limit / (result + 1e-6), 1.0) * scale if limit else scale)
                 self._step(optimizer)

@@ -79,7 +79,7 @@ class CallOrder:
             _gather_in_turn(self._usual[len(self._calls) :])
             self._compares_each_call = True
         checksum = zlib.crc32(f"{len(self._calls)} {upcoming and upcoming.name}".encode()) % CHECKSUM_MODULUS
-        total, squares = self._strategy._sum([checksum, checksum**2])
+        total, squares = self._strategy.sum_over_ranks([checksum, checksum**2])
         if not are_all_equal(total, squares, self._strategy.plan.world_size):
             orders = self._strategy.all_gather([unit.name for unit in (*self._calls, upcoming) if unit])
             names = next(names for names in map(set, itertools.zip_longest(*orders)) if len(names) > 1)

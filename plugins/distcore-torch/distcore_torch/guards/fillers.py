@@ -62,7 +62,7 @@ class Fillers:
         own_count = sum(not micro.is_filler for micro in micro_batches)
         counts[self._strategy.data_rank or 0] = own_count
         copies = self._strategy.plan.world_size // len(counts)
-        counts = [count / copies for count in self._strategy._sum(counts)]
+        counts = [count / copies for count in self._strategy.sum_over_ranks(counts)]
         leader = self._data_group[counts.index(max(counts))]
         self._partners = {}
         arranged = list(micro_batches[: int(max(counts))])
@@ -123,14 +123,14 @@ class Fillers:
             warnings.filterwarnings("ignore", "backward hook")  # FSDP2's, on another model's output, are not wanted
             torch.save(message, file := io.BytesIO())
         for rank in ranks:
-            dist.send_object_list([file.getvalue()], rank, self._strategy._group(), torch.device("cpu"))
+            dist.send_object_list([file.getvalue()], rank, self._strategy.host_group(), torch.device("cpu"))
 
     def _receive(self, rank: int) -> tuple[Any, ...]:
         def place(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=self._strategy.device)
 
         received = [b""]
-        dist.recv_object_list(received, rank, self._strategy._group(), torch.device("cpu"))
+        dist.recv_object_list(received, rank, self._strategy.host_group(), torch.device("cpu"))
         return tuple(torch.load(io.BytesIO(received[0]), place, weights_only=False))
 
 

@@ -42,7 +42,7 @@ class UnsplitParameters:
         gradients.all_reduce(partial, self._group, self._strategy.device)
 
     def _classify(self, due: Sequence[int]) -> None:
-        sums = self._strategy._sum([square for index in due for square in self._squares(index)])
+        sums = self._strategy.sum_over_ranks([square for index in due for square in self._squares(index)])
         if not all(map(math.isfinite, sums)):  # the step will be skipped
             return
         # Kernels that add in any order leave the ranks' gradients slightly different.

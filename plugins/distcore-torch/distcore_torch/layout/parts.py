@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -21,12 +21,9 @@ from distcore_torch.layout import compiling
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
+ModelSource = nn.Module | Callable[[], nn.Module]
 Classes = type | str | Iterable[type | str]
 Layers = Iterable[Callable[..., object] | str]
-
-
-def refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("invalid-value", key, message, hint))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +54,9 @@ class Parts:
             return
         modules = self.find_units(model) if self.recompute is True else _instances(model, self.recompute, "recompute")
         if not modules:
-            refuse("recompute", "the model has no units to recompute", "pass units=, or module classes as recompute=")
+            raise distcore.ConfigError.of(
+                "recompute", "the model has no units to recompute", "pass units=, or module classes as recompute="
+            )
         for module in modules:
             norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
             recomputing = functools.partial(_recomputing, module.forward, norms)
@@ -67,26 +66,34 @@ class Parts:
         """Split the model into ``count`` stages, with about as many parameters in each."""
         if self.stages is None and type(model).forward is not nn.Sequential.forward:
             hint = "pass stages=, a function from the model to its layers in the order in which they run"
-            refuse("stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint)
+            raise distcore.ConfigError.of(
+                "stages", f"a pipeline needs to know the layers of {type(model).__name__}", hint
+            )
         given: Any = model if self.stages is None else self.stages
         modules = dict(model.named_modules(remove_duplicate=False))
         layers: list[Any] = list(given if isinstance(given, Iterable) else given(model))
         layers = [internals.without_wrapper_names(layer) if isinstance(layer, str) else layer for layer in layers]
         layers = [modules.get(layer, layer) if isinstance(layer, str) else layer for layer in layers]
         if odd := [str(layer) for layer in layers if not callable(layer)]:
-            refuse(
+            raise distcore.ConfigError.of(
                 "stages", f"{odd[0]!r} is neither a layer nor the name of one", distcore.did_you_mean(odd[0], modules)
             )
         if len(layers) < count:
             message = f"{len(layers)} layers cannot fill {count} stages"
-            refuse("stages", message, f"list more, or set parallel.pipeline_stage to {len(layers)}")
+            raise distcore.ConfigError.of(
+                "stages", message, f"list more, or set parallel.pipeline_stage to {len(layers)}"
+            )
         edges = balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
         stages = [Stage(layers[start:stop], is_first=start == 0) for start, stop in itertools.pairwise(edges)]
         staged = {id(parameter) for stage in stages for parameter in stage.parameters()}
         if left := [name for name, parameter in model.named_parameters() if id(parameter) not in staged]:
-            refuse("stages", f"no layer holds the parameter {left[0]}", "make the module that holds it a layer")
+            raise distcore.ConfigError.of(
+                "stages", f"no layer holds the parameter {left[0]}", "make the module that holds it a layer"
+            )
         if staged - {id(parameter) for parameter in model.parameters()}:
-            refuse("stages", "a layer has parameters that the model lacks", "build layers from the model's submodules")
+            raise distcore.ConfigError.of(
+                "stages", "a layer has parameters that the model lacks", "build layers from the model's submodules"
+            )
         return stages
 
 
@@ -133,7 +140,9 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
         if key and not any(matches(module, cls) for module in model.modules()):
             name = getattr(cls, "__name__", str(cls))
             present = {type(module).__name__ for module in model.modules()}
-            refuse(key, f"the model has no module of the class {name}", distcore.did_you_mean(name, present))
+            raise distcore.ConfigError.of(
+                key, f"the model has no module of the class {name}", distcore.did_you_mean(name, present)
+            )
     found = [module for module in model.modules() if module is not model and any(matches(module, c) for c in wanted)]
     return found[::-1]
 

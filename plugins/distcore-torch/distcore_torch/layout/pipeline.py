@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from distcore import MicroBatch
+from distcore import Backend, MicroBatch
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import zero_loss
 from distcore_torch.huggingface.stages import ModelStage
 
 if TYPE_CHECKING:
-    from distcore_torch.engine.base import Engine
     from distcore_torch.layout.placement import Placement
 
 #: A schedule holds buffers for activations. Four are enough for training, evaluation, and a short batch of each.
@@ -34,10 +33,10 @@ class Pipeline:
     that neither the model's arguments nor its result need be plain tensors.
     """
 
-    def __init__(self, engine: Engine, placement: Placement) -> None:
-        self._engine = engine
+    def __init__(self, backend: Backend[Any, Any, torch.Tensor], placement: Placement) -> None:
+        self._backend = backend
         self._placement = placement
-        self._strategy = engine.strategy
+        self._strategy = placement.strategy
         self._stage = placement.root
         self._group = placement.mesh.get_group("pipeline")
         self._is_first = placement.stage == 0
@@ -55,7 +54,7 @@ class Pipeline:
 
     def run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         """Run the schedule once. Micro-batches of different shapes go through one at a time."""
-        with self._engine.autocast():
+        with self._backend.autocast():
             work = [(micro, self._inputs_for(micro)) for micro in micro_batches if not micro.is_filler]
         table = self._exchange_shapes(work)
         if self._placement.is_fsdp and any(table):  # each pass is then a collective of the data ranks
@@ -68,10 +67,10 @@ class Pipeline:
                 self._run_schedule([one], shape, is_training)
 
     def _inputs_for(self, micro: MicroBatch) -> tuple[object, ...]:
-        engine = self._engine
+        backend = self._backend
         if isinstance(self._stage, ModelStage):
-            return self._stage.call_in(partial(engine.losses.of, engine.model, micro))
-        return engine.losses.inputs_for(engine.model, micro) if self._is_first else ()
+            return self._stage.call_in(partial(backend.losses.of, backend.model, micro))
+        return backend.losses.inputs_for(backend.model, micro) if self._is_first else ()
 
     def _exchange_shapes(self, work: Sequence[_Work]) -> list[list[float]]:
         """For each data rank, a checksum of the input shapes of each of its real micro-batches."""
@@ -80,22 +79,22 @@ class Pipeline:
         numbers = [0.0] * count * plan.layout.size("data")
         if self._is_first and self._placement.mesh.get_local_rank("model") == 0:
             for index, (_, inputs) in enumerate(work, count * (self._strategy.data_rank or 0)):
-                shapes = [(each.shape, each.dtype) for each in self._engine.tensors_in(inputs)]
+                shapes = [(each.shape, each.dtype) for each in self._backend.tensors_in(inputs)]
                 numbers[index] = 1 + zlib.crc32(repr(shapes).encode())
-        sums = self._engine.sum_over_ranks(numbers)
+        sums = self._backend.sum_over_ranks(numbers)
         return [[each for each in sums[start : start + count] if each] for start in range(0, len(sums), count)]
 
     def _add_fillers(self, work: list[_Work], table: list[list[float]], filler: MicroBatch) -> None:
         """Pad ``work`` and ``table``. A data rank repeats its first inputs, or another rank's if it has none."""
-        engine = self._engine
+        backend = self._backend
         count = max(map(len, table))
         lender = next(rank for rank, row in enumerate(table) if row)
         inputs = work[0][1] if work else ()
         if not all(table):
             is_lender = self._is_first and self._strategy.data_rank == lender
-            offers = self._strategy.all_gather(engine.map_tensors(engine.to_host, inputs) if is_lender else None)
+            offers = self._strategy.all_gather(backend.map_tensors(backend.to_host, inputs) if is_lender else None)
             if not work and (self._is_first or isinstance(self._stage, ModelStage)):
-                inputs = engine.map_tensors(engine.to_device, next(each for each in offers if each is not None))
+                inputs = backend.map_tensors(backend.to_device, next(each for each in offers if each is not None))
         work += [(filler, inputs)] * (count - len(work))
         for row in table:
             row += [(row or table[lender])[0]] * (count - len(row))
@@ -127,7 +126,7 @@ class Pipeline:
         return (Schedule1F1B if is_1f1b else ScheduleGPipe)(stage, count, lambda loss, _: loss, scale_grads=False)
 
     def _forward(self, *received: torch.Tensor) -> object:
-        engine = self._engine
+        backend = self._backend
         self._after_probe.close()
         if self._is_probing:
             # A new schedule first learns its shapes from a pass over uninitialised memory, which must change nothing.
@@ -138,16 +137,16 @@ class Pipeline:
             received = tuple(each.clone().zero_() for each in received)
         else:
             micro, inputs = self._queue.pop(0)
-        with engine.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
+        with backend.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
             received = () if self._is_first else received
             if not isinstance(self._stage, ModelStage):
                 output = self._layers(*(received or inputs))
             elif self._is_last and not micro.is_filler:
-                return self._layers(partial(engine.losses.of, engine.model, micro), *received).float()
+                return self._layers(partial(backend.losses.of, backend.model, micro), *received).float()
             else:
-                output = self._layers(partial(engine.model, *inputs[0], **inputs[1]), *received)
+                output = self._layers(partial(backend.model, *inputs[0], **inputs[1]), *received)
             if not self._is_last:
                 return output
             if micro.is_filler:
-                return zero_loss(engine.tensors_in(output), self._strategy.device)
-            return engine.losses.of_output(engine.model, output, micro).float()
+                return zero_loss(backend.tensors_in(output), self._strategy.device)
+            return backend.losses.of_output(backend.model, output, micro).float()

@@ -18,7 +18,7 @@ from distcore_torch.dtensors import is_dtensor
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
 from distcore_torch.layout import compiling, sharding, weights
-from distcore_torch.layout.parts import Parts, Stage, balance
+from distcore_torch.layout.parts import ModelSource, Parts, Stage, balance
 from distcore_torch.options import TorchOptions
 from distcore_torch.strategy import shared_groups
 from distcore_torch.strategy.mesh import Mesh
@@ -26,7 +26,6 @@ from distcore_torch.strategy.mesh import Mesh
 if TYPE_CHECKING:
     from torch.distributed.tensor.parallel import ParallelStyle
 
-    from distcore_torch.engine.base import ModelSource
     from distcore_torch.strategy.group import ProcessGroupStrategy
 
 State = dict[str, Any]
@@ -189,7 +188,7 @@ class Placement:
         state = {name: gathered.get(id(value), value) for name, value in own.items() if is_collector}
         if strategy.plan.parallel.pipeline_stage > 1:
             stages: list[State] | None = [{}] * strategy.plan.world_size if strategy.is_main else None
-            dist.gather_object({} if strategy.is_main else state, stages, group=strategy._group(), dst=0)
+            dist.gather_object({} if strategy.is_main else state, stages, group=strategy.host_group(), dst=0)
             for stage in stages or ():
                 state = stage | state
         return {name: state[name] for name in whole} if strategy.is_main else {}

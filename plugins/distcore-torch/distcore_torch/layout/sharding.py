@@ -14,7 +14,6 @@ import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
 from distcore_torch.layout import precision
-from distcore_torch.layout.parts import refuse
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -60,15 +59,21 @@ def split_tensors(
 
     if not plan:
         hint = 'pass, for example, tensor_plan={"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}'
-        refuse("tensor_plan", f"parallel.model_parallel is {mesh.size()}, but no layer is split", hint)
+        raise distcore.ConfigError.of(
+            "tensor_plan", f"parallel.model_parallel is {mesh.size()}, but no layer is split", hint
+        )
     named = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
     modules = dict(model.named_modules())
     own_modules = set(model.modules())
     for pattern, style in plan.items():
         if not isinstance(style, ParallelStyle) and str(style) not in named:
-            refuse("tensor_plan", f"{pattern} has the style {style!r}", "use colwise, rowwise or a ParallelStyle")
+            raise distcore.ConfigError.of(
+                "tensor_plan", f"{pattern} has the style {style!r}", "use colwise, rowwise or a ParallelStyle"
+            )
         if not (found := [module for name, module in modules.items() if _matches(name, pattern)]):
-            refuse("tensor_plan", f"no submodule matches {pattern!r}", distcore.did_you_mean(pattern, modules))
+            raise distcore.ConfigError.of(
+                "tensor_plan", f"no submodule matches {pattern!r}", distcore.did_you_mean(pattern, modules)
+            )
         for module in found:
             frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
             own = named[style]() if isinstance(style, str) else copy.copy(style)
@@ -80,7 +85,7 @@ def split_tensors(
         splits = {getattr(getattr(*place), "placements", None) for place in places if place[0] in own_modules}
         if len(places) > 1 and len(splits) > 1:
             hint = "split it along one dimension in each of its modules, or in none"
-            refuse("tensor_plan", f"the tied parameter {name} is split in different ways", hint)
+            raise distcore.ConfigError.of("tensor_plan", f"the tied parameter {name} is split in different ways", hint)
     slots.tie(model)
 
 

@@ -12,7 +12,6 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
-from distcore_torch.layout.parts import refuse
 from distcore_torch.stored import DeferredReads, StoredTensor
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
@@ -93,13 +92,15 @@ def require_same(strategy: ProcessGroupStrategy, model: nn.Module) -> None:
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     lazy = next((name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)), None)
     if lazy:
-        refuse("model", f"{lazy} belongs to a lazy module, and has no shape yet", "call the model once beforehand")
+        raise distcore.ConfigError.of(
+            "model", f"{lazy} belongs to a lazy module, and has no shape yet", "call the model once beforehand"
+        )
     outline = repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()])
     empty = next((name for name, tensor in tensors.items() if tensor.is_meta), None)
     models = strategy.all_gather((zlib.crc32(outline.encode()), empty))
     if models[0][1]:
         hint = "pass a function that makes the model, and do not put it on the meta device"
-        refuse("model", f"{models[0][1]} has no values on rank 0", hint)
+        raise distcore.ConfigError.of("model", f"{models[0][1]} has no values on rank 0", hint)
     if different := [rank for rank, (checksum, _) in enumerate(models) if checksum != models[0][0]]:
         message = f"rank {different[0]}'s model differs from rank 0's in a tensor's name, shape or type"
         raise distcore.DistcoreError(message)

@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 import distcore
-from distcore_torch.engine.base import MakeOptimizer, ModelSource
-from distcore_torch.engine.torch_engine import TorchEngine
+from distcore_torch.engine.base import MakeOptimizer
+from distcore_torch.engine.torch_backend import TorchBackend
 from distcore_torch.engine_strategy import EngineStrategy
+from distcore_torch.layout.parts import ModelSource
 from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
@@ -34,13 +35,14 @@ class _Finished(BaseException):
     """Ends the script, past any ``except Exception`` in it."""
 
 
-class _RehearsedEngine(TorchEngine):
-    """The real Engine, which tells the fake device what each tensor is for, and reads and writes no files."""
+class _RehearsedBackend(TorchBackend):
+    """The real Backend, which tells the fake device what each tensor is for."""
 
     fake_device: FakeDevice
-    instances: list[_RehearsedEngine]
+    instances: list[_RehearsedBackend]
     samples: int | None = None
     has_run = False
+    steps = 0
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         if self.strategy.plan.parallel.zero_stage > 1:
@@ -74,23 +76,12 @@ class _RehearsedEngine(TorchEngine):
         is_there = all(storage in self.fake_device.ledger for storage in storages([tensor]))
         return tensor if is_there else tensor.clone()
 
-    def step(self, *batch: object) -> float:
-        self.samples = self.samples or next((len(each) for each in self.tensors_in(batch) if each.ndim), None)
-        return self._finish_if_done(super().step(*batch))
-
-    def update(self) -> float:
-        return self._finish_if_done(super().update())
-
-    def _finish_if_done(self, loss: float) -> float:
-        counts = [engine.steps for engine in self.instances if engine.optimizer is not None]
-        if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
-            raise _Finished
-        return loss
-
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         """Run two passes at most, since every later pass allocates the same as the second."""
         count = self.strategy.plan.parallel.micro_batch_num
         self.has_run = True
+        if is_training and self.samples is None:
+            self.samples = sum(micro.rows for micro in micro_batches if not micro.is_filler)
         with self.fake_device.allocating("activations"):
             super().run_micro_batches(micro_batches[: 2 * count], is_training)
 
@@ -101,11 +92,24 @@ class _RehearsedEngine(TorchEngine):
     def autocast(self) -> AbstractContextManager[object]:
         return _both(self.fake_device.allocating("activations"), super().autocast())
 
-    def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
+    def apply_gradients(self, scale: float) -> SupportsFloat:
         for parameter in self._parameters:
             self._note_gradient(parameter)
         with self.fake_device.allocating(None if self._is_offloaded else "optimizer"):
-            return super().finish_step()
+            norm = super().apply_gradients(scale)
+        self.steps += 1
+        counts = [backend.steps for backend in self.instances if backend.optimizer is not None]
+        if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
+            raise _Finished
+        return norm
+
+    def inspect_mean(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
+        """Fake counts would say nothing of padding."""
+        return distcore.Mean()
+
+
+class _RehearsedEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]):
+    """An Engine that evaluates only a little, and reads and writes no files."""
 
     def evaluate(self, batches: Iterable[object]) -> float:
         return super().evaluate(itertools.islice(batches, _STEPS))
@@ -135,9 +139,9 @@ def rehearse(
     """Rehearse this rank. It patches torch permanently, so it needs a process of its own."""
     device = FakeDevice()
     environment = distcore.get_environment()
-    engines: list[_RehearsedEngine] = []
-    _RehearsedEngine.fake_device = device
-    _RehearsedEngine.instances = engines
+    engines: list[_RehearsedBackend] = []
+    _RehearsedBackend.fake_device = device
+    _RehearsedBackend.instances = engines
     neighbours = internals.NeighbouringStages(previous.for_next_stage if previous else b"")
     internals.join_fake_group(environment.global_rank or 0, environment.world_size)
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
@@ -168,20 +172,21 @@ def rehearse(
 
 
 def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
-    def engine_class(strategy: EngineStrategy) -> type[TorchEngine]:
+    def backend_class(strategy: EngineStrategy) -> type[TorchBackend]:
         if strategy.plan.parallel.pipeline_stage > 1:
             _connect_stages(neighbours)
-        return _RehearsedEngine
+        return _RehearsedBackend
 
     def sum_over_this_stage(strategy: EngineStrategy, values: Sequence[float]) -> list[float]:
         return [value * (strategy.plan.world_size // strategy.plan.parallel.pipeline_stage) for value in values]
 
     replacements = {
-        "_sum": sum_over_this_stage,
+        "sum_over_ranks": sum_over_this_stage,
         "device": torch.device("cpu"),
-        "engine_class": engine_class,
+        "backend_class": backend_class,
+        "engine_class": lambda strategy: _RehearsedEngine,
         "variables": distcore.Strategy.variables,
-        "_group": lambda strategy: None,
+        "host_group": lambda strategy: None,
         "all_gather": lambda strategy, value: [value] * strategy.plan.world_size,
     }
     for name, value in replacements.items():
@@ -202,7 +207,7 @@ def _connect_stages(neighbours: internals.NeighbouringStages) -> None:
     Pipeline._exchange_shapes = same_on_every_data_rank  # type: ignore[method-assign, assignment]
 
 
-def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> None:
+def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedBackend]) -> None:
     def note_resize(storage: torch.UntypedStorage) -> None:
         device.ledger.add(storage, "communication")
         device.ledger.assign(storage, "communication")
@@ -225,7 +230,7 @@ def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedEngine]) -> N
     nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: device.make_fake(new))
 
 
-def _caveats(main: _RehearsedEngine, engines: Sequence[_RehearsedEngine]) -> Iterator[distcore.Finding]:
+def _caveats(main: _RehearsedBackend, engines: Sequence[_RehearsedBackend]) -> Iterator[distcore.Finding]:
     def caveat(key: str, message: str, hint: str) -> distcore.Finding:
         return distcore.Finding.warning("rough-estimate", key, message, hint)
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import distcore
+from distcore_torch.strategy.models import JobModels
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +43,13 @@ class ProcessGroupStrategy(distcore.Strategy):
     _owns_group = False
     _cpu_group: ProcessGroup | None = None
     _flight_recorder: FlightRecorder | None = None
+
+    @property
+    def models(self) -> JobModels:
+        """The models of this job's Engines, which several strategies may have made."""
+        from distcore_torch.strategy import shared_groups
+
+        return shared_groups.get("models", JobModels)
 
     @property
     def group_timeout(self) -> timedelta | None:
@@ -167,7 +175,7 @@ class ProcessGroupStrategy(distcore.Strategy):
             sampler.num_samples = len(range(rank, len(dataset), ranks))
         return sampler
 
-    def _group(self) -> ProcessGroup | None:
+    def host_group(self) -> ProcessGroup | None:
         """A gloo group of all ranks, or None where the default group is one."""
         import torch.distributed as dist
 
@@ -185,7 +193,7 @@ class ProcessGroupStrategy(distcore.Strategy):
             return [value]
         import torch.distributed as dist
 
-        group = self._group()
+        group = self.host_group()
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value, group=group)
         return values
@@ -198,18 +206,17 @@ class ProcessGroupStrategy(distcore.Strategy):
         import torch.distributed as dist
 
         tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self._group())
+        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self.host_group())
         return float(tensor)
 
-    def _sum(self, values: Sequence[float]) -> Sequence[float]:
-        """Sum each number over all ranks, in one collective and without pickling."""
+    def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
         if not self.is_distributed:
             return values
         import torch
         import torch.distributed as dist
 
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, group=self._group())
+        dist.all_reduce(tensor, group=self.host_group())
         return list(tensor.tolist())
 
 

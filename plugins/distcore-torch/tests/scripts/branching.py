@@ -56,7 +56,7 @@ def comparisons():
     with distcore.get_strategy("torch", {"strategy": "fsdp"}) as strategy:
         engine = strategy.engine(Routed, sgd, energy, units=nn.Sequential)
         for number in range(4):
-            with mock.patch.object(strategy, "_sum", wraps=strategy._sum) as sums:
+            with mock.patch.object(strategy, "sum_over_ranks", wraps=strategy.sum_over_ranks) as sums:
                 engine.step(rows(number))
             counts.append(sums.call_count)
     return counts

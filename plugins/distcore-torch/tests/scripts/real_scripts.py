@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 import toy
 from host_traffic import HostTraffic
-from released_backend import released_backend
 from small import LAYOUTS, PLAN, against, descend, energy, mlp, rows, sgd, share, strategy_in
 from torch import nn
 from torch.nn import functional
@@ -276,7 +275,7 @@ def in_layouts(case, *layouts):
 
 ALONE = (
     *(prediction_with_a_collective, sparse_table_on_one_rank, gathered_in_bf16),
-    *(released_backend, unsplit_matrix),
+    unsplit_matrix,
 )
 CASES = {
     **branching.CASES,

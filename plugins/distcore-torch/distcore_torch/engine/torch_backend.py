@@ -1,8 +1,7 @@
-"""The Engine on torch's own DDP, FSDP2, DTensor and pipeline schedules."""
+"""The Backend on torch's own DDP, FSDP2, DTensor and pipeline schedules."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -13,8 +12,7 @@ import torch
 
 import distcore
 from distcore import MicroBatch
-from distcore_torch.engine.base import Engine, ModelSource
-from distcore_torch.engine.readback import LossSums
+from distcore_torch.engine.base import Backend
 from distcore_torch.engine.update import PendingNorm, Updater
 from distcore_torch.guards import gradients
 from distcore_torch.guards.ddp import Replicated
@@ -22,6 +20,7 @@ from distcore_torch.guards.fillers import zero_loss
 from distcore_torch.guards.unsplit import UnsplitParameters
 from distcore_torch.guards.usage import GradientLog
 from distcore_torch.huggingface.models import find_transformer
+from distcore_torch.layout.parts import ModelSource
 from distcore_torch.layout.placement import Placement
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from distcore_torch.layout.pipeline import Pipeline
 
 
-class TorchEngine(Engine):
+class TorchBackend(Backend):
     """Every layout of the ``torch`` backend."""
 
     _ddp: Replicated | None = None
@@ -38,7 +37,6 @@ class TorchEngine(Engine):
     _pipeline: Pipeline | None = None
     _unsplit: UnsplitParameters | None = None
     _background: BackgroundWriter | None = None
-    _sums: LossSums | None = None
     _pending_norm: PendingNorm | None = None
 
     def lay_out(self, model: ModelSource) -> None:
@@ -51,9 +49,9 @@ class TorchEngine(Engine):
         self.model = placement.model
         self._log = GradientLog()
         self._updater = Updater(placement)
-        self._is_fp16 = plan.precision == "fp16"
-        self.losses.scale = 2.0**16 if self._is_fp16 else 1.0
-        self._good_steps = 0
+        self.losses.scale = distcore.LossScale(is_dynamic=plan.precision == "fp16")
+        #: The parameters to which any rank has given a gradient in this step.
+        self._used: set[int] = set()
         if (optimizer := self.create_optimizer(self.model)) is not None:
             self._updater.follow(optimizer)
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
@@ -80,8 +78,6 @@ class TorchEngine(Engine):
         return zero_loss([], self.strategy.device)
 
     def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
-        if is_training and not self.losses:
-            self._begin_step()
         with self._fsdp.running() if self._fsdp else nullcontext():
             if self._pipeline is not None:
                 count = self.strategy.plan.parallel.micro_batch_num
@@ -98,11 +94,9 @@ class TorchEngine(Engine):
         with self._fsdp.checking_calls() if self._fsdp else nullcontext():
             return super().call_function(function, model, micro)
 
-    def _begin_step(self) -> None:
-        """Drop the gradients that the script's own backward passes, or another Engine's, have left."""
+    def begin_step(self) -> None:
         self._clear_gradients()
         self._log.take()
-        self._sums = None
         if (trainable := [parameter.requires_grad for parameter in self._placement.parameters]) != self._trainable:
             self._trainable = trainable
             if self._fsdp:
@@ -123,15 +117,13 @@ class TorchEngine(Engine):
             with self.autocast():
                 loss = self._ddp.forward(forward) if self._ddp else forward()
             if is_last:  # the copy is queued before the backward pass, so the wait for it ends with the forward pass
-                self._sums = LossSums(self)
+                self.losses.start_reading()
             reached = self._run_backward(loss)
         if is_last and self._ddp:
             self._ddp.finish_averaging(reached)
             self._averaged_by_ddp = self._ddp.averaged
 
     def add_gradients(self, loss: torch.Tensor) -> None:
-        if len(self.losses) == 1:
-            self._begin_step()
         self._run_backward(loss)
 
     def _run_backward(self, loss: torch.Tensor) -> set[int]:
@@ -141,46 +133,31 @@ class TorchEngine(Engine):
             self._fsdp.after_backward(reached)
         return reached
 
-    def finish_step(self) -> tuple[float, float, float, SupportsFloat]:
-        sums = self._sums or LossSums(self)
-        self._sums = None
-        if self.strategy.plan.world_size == 1:
-            norm = self._update_with(self._agree_on_step([])[1], sums.divide_by_weight(self.losses.expected))
-            return *sums.wait(), norm
-        # The device runs the backward pass meanwhile, since neither this wait nor the exchange depends on that.
-        totals, used = self._agree_on_step(sums.wait())
-        total, weight, samples = (each / self.strategy.plan.parallel.model_parallel for each in totals)
-        return total, weight, samples, self._update_with(used, self.losses.expected / weight if weight else 0.0)
-
-    def apply_gradients(self, scale: float) -> float:
-        return float(self._update_with(self._agree_on_step([])[1], scale))
-
-    def _agree_on_step(self, numbers: Sequence[float]) -> tuple[Sequence[float], set[int]]:
-        """Return the sums of ``numbers``, and the parameters that any rank has used, in one collective on the host."""
+    def sum_step(self, values: Sequence[float]) -> Sequence[float]:
+        """Also find the parameters that any rank has used. The device runs the backward pass meanwhile."""
         placement = self._placement
         if self._fsdp and self._pipeline:
             self._fsdp.after_backward(self._log.end_pass())
         used = self._log.take()
         if not self._ddp:
             used.update(index for index in placement.unsharded if placement.parameters[index].grad is not None)
+        self._used = used
         if self.strategy.plan.world_size == 1:
-            return numbers, used
+            return values
         checksums = self._fsdp.checksums() if self._fsdp else []
-        sums = self.sum_over_ranks([*numbers, *checksums, *(index in used for index in range(len(placement.names)))])
+        flags = [index in used for index in range(len(placement.names))]
+        sums, checksum_sums, counts = distcore.sum_groups(self.sum_over_ranks, values, checksums, flags)
         if self._fsdp:
-            self._fsdp.require_same_path(sums[len(numbers) : len(numbers) + len(checksums)], used)
-        counts = sums[len(numbers) + len(checksums) :]
-        return sums[: len(numbers)], {index for index, count in enumerate(counts) if count}
+            self._fsdp.require_same_path(checksum_sums, used)
+        self._used = {index for index, count in enumerate(counts) if count}
+        return sums
 
     @torch.no_grad()
-    def _update_with(self, used: set[int], scale: float | torch.Tensor) -> SupportsFloat:
+    def apply_gradients(self, scale: float) -> SupportsFloat:
         self._follow_script()
-        self._reduce(used)
-        norm = self._updater.apply(scale if self.losses.scale == 1 else scale / self.losses.scale, self.scheduler)
+        self._reduce(self._used)
+        norm = self._updater.apply(scale, self.scheduler)
         self._pending_norm = norm if isinstance(norm, PendingNorm) else None
-        if self._is_fp16:  # GradScaler's rule. GradScaler itself would see only this rank's gradients.
-            self._good_steps = (self._good_steps + 1) % 2000 if math.isfinite(norm) else 0
-            self.losses.scale *= 1 if self._good_steps else 2 if math.isfinite(norm) else 0.5
         self._clear_gradients()
         return norm
 
@@ -237,7 +214,7 @@ class TorchEngine(Engine):
         from distcore_torch.checkpoint import state
 
         self._follow_script()
-        scale = (self.losses.scale, self._good_steps) if self._is_fp16 else None
+        scale = self.losses.scale.state()
         return state.flatten(self, self._placement.stored_state()[1], self._placement.name_of, {"loss_scale": scale})
 
     def write_state(self, folder: Path) -> Iterable[Path]:
@@ -260,8 +237,7 @@ class TorchEngine(Engine):
         objects, loop, self._saved_group_of = state.load(self, folder, shapes, own, self._placement.name_of)
         if objects:
             self.model.load_state_dict(objects, strict=False)
-        if self._is_fp16 and loop["loss_scale"]:
-            self.losses.scale, self._good_steps = loop["loss_scale"]
+        self.losses.scale.restore(loop["loss_scale"])
 
     def restore_scheduler(self, state: Any) -> None:
         from distcore_torch.checkpoint import groups
