@@ -85,7 +85,7 @@ def test_training_in_eval_mode_is_warned_of_once(make_engine, samples):
     assert len(caught) == 1
 
 
-def test_a_mean_over_padded_labels_is_warned_of_where_the_batch_is_split(ms, make_engine):
+def test_a_mean_over_padded_labels_is_refused_where_the_batch_is_split(ms, make_engine):
     def loss_fn(model, inputs, labels):
         return ms.ops.cross_entropy(model(inputs), labels)
 
@@ -93,7 +93,7 @@ def test_a_mean_over_padded_labels_is_warned_of_where_the_batch_is_split(ms, mak
     with warnings.catch_warnings():
         warnings.simplefilter("error", distcore.DistcoreWarning)
         make_engine(ms.nn.Dense(2, 2), loss_fn=loss_fn).step(*batch)
-    with pytest.warns(distcore.DistcoreWarning, match="ignored labels"):
+    with pytest.raises(distcore.DistcoreError, match=r"return \(sum of the losses"):
         make_engine(ms.nn.Dense(2, 2), loss_fn=loss_fn, **{"batch.accumulation": 2}).step(*batch)
 
 

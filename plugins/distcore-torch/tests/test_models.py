@@ -157,7 +157,7 @@ def regression(strategy, is_fused):
 
 
 @pytest.mark.parametrize("preset", ["ddp", "fsdp"])
-def test_with_a_fused_optimizer_the_update_is_queued_before_the_wait_for_the_loss(preset):
+def test_with_a_fused_optimizer_the_host_waits_only_for_the_forward_pass(preset):
     import torch
     from host_traffic import HostTraffic
 
@@ -166,7 +166,7 @@ def test_with_a_fused_optimizer_the_update_is_queued_before_the_wait_for_the_los
         with HostTraffic(engine) as traffic:
             loss = engine.step(torch.ones(4, 2))
     assert type(loss) is float
-    assert traffic.events == ["copy", "backward", "copy", "update", "wait"]
+    assert traffic.events == ["copy", "backward", "wait", "copy", "update"]
 
 
 def test_another_optimizer_waits_once_more_before_its_update():

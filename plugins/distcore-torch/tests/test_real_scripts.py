@@ -104,10 +104,7 @@ def test_a_step_waits_only_for_work_that_was_queued_before_its_last_backward_pas
     assert cases[f"host_traffic, {layout}"] == [["backward", "copy", "backward", "wait", "wait", "copy", "update"]] * 2
 
 
-@pytest.mark.parametrize(
-    ("case", "words"), [("eval mode", "model.train()"), ("mean, ddp", "return (sum"), ("mean, pipeline", "return (sum")]
-)
-def test_a_likely_mistake_is_warned_of_once(cases, case, words):
-    (message,) = (message for rank in cases[f"warnings, {case}"] for message in rank)
-    assert words in message
+def test_training_in_eval_mode_is_warned_of_once(cases):
+    (message,) = (message for rank in cases["warnings, eval mode"] for message in rank)
+    assert "model.train()" in message
     assert cases["warnings, none"] == [[], []]

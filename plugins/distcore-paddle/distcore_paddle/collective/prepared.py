@@ -76,16 +76,20 @@ def _with_autocast(forward: Callable[..., object], is_bf16: bool) -> Callable[..
     return cast
 
 
+def steps_for(
+    strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
+) -> PreparedSteps:
+    if scaler or keys_beyond_the_engine(strategy.plan):
+        return PreparedSteps(FleetSteppedBackend(strategy, model, optimizer, scaler), model)
+    return PreparedSteps(PreparedBackend(strategy, model, optimizer, scaler), model)
+
+
 class PreparedSteps:
     """``train_step`` for one model and optimizer."""
 
-    def __init__(
-        self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None
-    ) -> None:
-        is_fleets = scaler or keys_beyond_the_engine(strategy.plan)
-        backend_class = FleetSteppedBackend if is_fleets else PreparedBackend
-        self._backend = backend_class(strategy, model, optimizer, scaler)
-        self._engine = distcore.Engine(self._backend, model)
+    def __init__(self, backend: PreparedBackend, model: nn.Layer) -> None:
+        self._backend = backend
+        self._engine = distcore.Engine(backend, model)
 
     def train_step(self, inputs: Tensors, labels: Tensors, loss_fn: Callable[[Any, Any], Tensor] | None) -> float:
         labels = self._backend.set_loss_function(labels, loss_fn)
@@ -152,10 +156,6 @@ class PreparedBackend(PaddleBackend):
         self.share_loss = share_sums[own] / share_sums[own + 1]
         return sums
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
-        """As in fleet's own ``train_batch``, each micro-batch's mean counts alike."""
-        return distcore.Mean()
-
 
 class FleetSteppedBackend(PreparedBackend):
     """For the layouts and the loss scaler that only fleet's wrappers implement, all of which need an accelerator."""
@@ -179,6 +179,10 @@ class FleetSteppedBackend(PreparedBackend):
                 super().run_micro_batches(micro_batches[:-1], is_training)
             micro_batches = micro_batches[-1:]
         super().run_micro_batches(micro_batches, is_training)
+
+    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
+        """fleet's wrappers cannot weigh gradients afterwards, so each mean counts by its samples."""
+        return distcore.Mean()
 
     def add_gradients(self, loss: Tensor) -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()

@@ -19,7 +19,7 @@ from paddle.nn import functional
 
 import distcore
 from distcore.testing import weight_difference
-from distcore_paddle.collective.prepared import FleetSteppedBackend
+from distcore_paddle.collective.prepared import FleetSteppedBackend, PreparedSteps
 
 FOLDER = Path(sys.argv[1])
 LAYOUTS = json.loads(sys.argv[2])
@@ -262,11 +262,14 @@ def suspicious_habits_warn(strategy):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            engine.step(pair(BATCHES[0][:4])[0], paddle.to_tensor([0, -100, 1, 1]))
+            engine.step(pair(BATCHES[0][:4])[0], paddle.to_tensor([0, 0, 1, 1]))
     messages = [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
     if strategy.is_main:
         assert sum("eval mode" in message for message in messages) == 1
-        assert sum("ignored labels" in message for message in messages) == 1
+    if strategy.plan.layout.size("data") * strategy.plan.micro_batches_per_step > 1:
+        labels = [0, -100, 1, 1] if strategy.data_rank == 0 else [0, 0, 1, 1]
+        with pytest.raises(distcore.DistcoreError, match=r"return \(sum of the losses"):
+            engine.step(pair(BATCHES[0][:4])[0], paddle.to_tensor(labels))
 
 
 def the_usual_save_on_rank_0_is_refused(strategy):
@@ -313,7 +316,7 @@ def what_accelerators_use(strategy):
     if strategy.plan.parallel.pipeline_stage > 1:
         model = PipelineLayer(list(whole), topology=fleet.get_hybrid_communicate_group().topology())
     own = [name for name, each in whole.named_parameters() if any(each is other for other in model.parameters())]
-    engine = FleetSteppedBackend(strategy, *strategy.prepare(model, momentum(model)), scaler=None)
+    engine = PreparedSteps(FleetSteppedBackend(strategy, *strategy.prepare(model, momentum(model)), scaler=None), model)
     for batch in BATCHES:
         engine.train_step(*pair(share_of(strategy, batch)), nn.MSELoss())
     assert (

@@ -123,7 +123,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         return means.reduction_of(loss)
 
     def start_reading(self, scalars: Sequence[SupportsFloat]) -> Callable[[], Sequence[float]]:
-        return readback.start_reading(scalars)
+        return readback.start_reading(scalars, self.strategy.device)
 
     def loss_of_empty_share(self) -> torch.Tensor:
         """Where ``needs_fillers`` is false, the loss of a rank that has no sample: a gradient of zero everywhere."""

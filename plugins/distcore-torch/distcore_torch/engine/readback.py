@@ -24,10 +24,12 @@ class Readback:
         return self._host.tolist()
 
 
-def start_reading(scalars: Sequence[SupportsFloat]) -> Callable[[], list[float]]:
-    """Copy those of the scalars that are on a device in one transfer. Return a function that waits for all of them."""
+def start_reading(scalars: Sequence[SupportsFloat], device: torch.device) -> Callable[[], list[float]]:
+    """Copy those of the scalars that are on the device in one transfer. Return a function that waits for all of them."""
     on_device = {
-        index: scalar for index, scalar in enumerate(scalars) if isinstance(scalar, torch.Tensor) and not scalar.is_cpu
+        index: scalar
+        for index, scalar in enumerate(scalars)
+        if isinstance(scalar, torch.Tensor) and scalar.device == device
     }
     readback = None
     if on_device:
@@ -35,10 +37,6 @@ def start_reading(scalars: Sequence[SupportsFloat]) -> Callable[[], list[float]]
 
     def wait() -> list[float]:
         copied = dict(zip(on_device, readback.wait(), strict=True)) if readback else {}
-        return [copied[index] if index in copied else _number(scalar) for index, scalar in enumerate(scalars)]
+        return [copied[index] if index in copied else float(scalar) for index, scalar in enumerate(scalars)]
 
     return wait
-
-
-def _number(scalar: SupportsFloat) -> float:
-    return float(scalar.item() if isinstance(scalar, torch.Tensor) else scalar)

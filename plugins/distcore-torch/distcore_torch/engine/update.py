@@ -136,7 +136,7 @@ class Updater:
             finally:
                 del vars(optimizer)["found_inf"]
         else:
-            result = norm.item()
+            (result,) = Readback(norm.reshape(1)).wait()
             if math.isfinite(result):
                 _multiply(tensors, min(limit / (result + 1e-6), 1.0) * scale if limit else scale)
                 self._step(optimizer)

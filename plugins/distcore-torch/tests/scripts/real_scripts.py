@@ -256,14 +256,10 @@ def host_traffic(layout):
         return traffic.events
 
 
-def warnings_of(layout, is_training, is_mean):
-    def loss_fn(model, batch):
-        total, weight = toy.loss_fn(model, batch)
-        return total / weight if is_mean else (total, weight)
-
+def warnings_of(layout, is_training):
     with toy.strategy_for(LAYOUTS[layout]) as strategy, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        engine = strategy.engine(toy.seeded().train(is_training), sgd, loss_fn, **toy.KEYWORDS)
+        engine = strategy.engine(toy.seeded().train(is_training), sgd, toy.loss_fn, **toy.KEYWORDS)
         for _ in range(2):
             engine.step(toy.share(strategy, toy.global_batch(0)))
         return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
@@ -286,9 +282,8 @@ CASES = {
     **in_layouts(gan, "ddp", "fsdp", "tensor"),
     **in_layouts(teacher_and_average, *LAYOUTS),
     **in_layouts(host_traffic, "ddp", "zero1", "fsdp", "tensor"),
-    "warnings, none": partial(warnings_of, "ddp", True, False),
-    "warnings, eval mode": partial(warnings_of, "ddp", False, False),
-    **{f"warnings, mean, {layout}": partial(warnings_of, layout, True, True) for layout in ("ddp", "pipeline")},
+    "warnings, none": partial(warnings_of, "ddp", True),
+    "warnings, eval mode": partial(warnings_of, "ddp", False),
     **{case.__name__: case for case in ALONE},
     **in_layouts(compiled, "ddp", "fsdp", "tensor", "pipeline"),
 }
