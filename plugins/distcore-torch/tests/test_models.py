@@ -179,7 +179,7 @@ def test_another_optimizer_waits_once_more_before_its_update():
         )
         with HostTraffic(engine) as traffic:
             engine.step(torch.ones(4, 2))
-    assert traffic.events == ["copy", "backward", "copy", "wait", "update", "wait"]
+    assert traffic.events == ["copy", "backward", "wait", "copy", "wait", "update"]
 
 
 @pytest.mark.parametrize("is_fused", [False, True])

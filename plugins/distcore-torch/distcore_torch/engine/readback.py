@@ -25,7 +25,7 @@ class Readback:
 
 
 def start_reading(scalars: Sequence[SupportsFloat], device: torch.device) -> Callable[[], list[float]]:
-    """Copy those of the scalars that are on the device in one transfer. Return a function that waits for all of them."""
+    """Copy the scalars that are on the device in one transfer. Return a function that waits for all of them."""
     on_device = {
         index: scalar
         for index, scalar in enumerate(scalars)
