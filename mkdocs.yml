@@ -14,6 +14,7 @@ nav:
   - launcher.md
   - jobs.md
   - rehearsal.md
+  - verify.md
   - training-loop.md
   - huggingface.md
   - migrating.md

@@ -45,10 +45,11 @@ from distcore.supervision.rank import print_stack_on_request as _print_stack_on_
 if TYPE_CHECKING:
     from distcore._backend_types import get_strategy
     from distcore.config.options import Options
-    from distcore.interfaces.rehearsal import Rehearsal
+    from distcore.interfaces.rehearsal import FileFunction, Framework, Rehearsal
     from distcore.interfaces.snapshot import Snapshot
     from distcore.jobs.handle import SubmittedJob, find_job
     from distcore.jobs.submission import submit
+    from distcore.rehearsal.patching import after_import
     from distcore.training.backend import Backend, BackgroundWrite
     from distcore.training.engine import Engine
     from distcore.training.loss_scale import LossScale
@@ -79,7 +80,10 @@ else:
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
+        FileFunction="interfaces.rehearsal",
+        Framework="interfaces.rehearsal",
         Rehearsal="interfaces.rehearsal",
+        after_import="rehearsal.patching",
         UpdateLog="training.updates",
     )
 
@@ -101,8 +105,10 @@ __all__ = [
     "DistcoreError",
     "DistcoreWarning",
     "Engine",
+    "FileFunction",
     "Finding",
     "Format",
+    "Framework",
     "Job",
     "JobReference",
     "JobStatus",
@@ -134,6 +140,7 @@ __all__ = [
     "Variables",
     "Workers",
     "__version__",
+    "after_import",
     "as_boolean",
     "as_integer",
     "as_number",

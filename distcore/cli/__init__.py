@@ -12,7 +12,20 @@ import click
 from distcore.errors import ConfigError, DistcoreError
 from distcore.interfaces.registry import VERSION
 
-_COMMANDS = ("run", "check", "rehearse", "submit", "jobs", "logs", "cancel", "env", "plugins", "schema", "new-plugin")
+_COMMANDS = (
+    "run",
+    "check",
+    "rehearse",
+    "verify",
+    "submit",
+    "jobs",
+    "logs",
+    "cancel",
+    "env",
+    "plugins",
+    "schema",
+    "new-plugin",
+)
 
 
 class _Program(click.Group):

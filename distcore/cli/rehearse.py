@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
@@ -55,7 +55,8 @@ def command(
     outcome = None
     suggestions = []
     try:
-        if devices := devices_wanted(flags):
+        devices = devices_wanted(flags)
+        if devices:
             message = f"-n {devices} counts this machine's devices, but a rehearsal is for another machine"
             raise ConfigError(Finding.error("invalid-flag", "resources.procs_per_node", message, "pass a number"))
         if not os.path.isfile(script):
@@ -69,13 +70,18 @@ def command(
     if outcome and device_memory and outcome.needed_bytes > device_memory:
         suggestions = suggest(job, outcome, device_memory)
         findings.append(_does_not_fit(outcome, device_memory, suggestions))
+    elif outcome and device_memory and outcome.fullest.stopped_at:
+        findings.append(_rest_not_rehearsed(*outcome.fullest.stopped_at))
     if as_json:
         print_json(_as_json(outcome, device_memory, suggestions, findings))
     else:
         print_findings(findings, err=False)
-        print_table(([_size(each.peak_bytes), shlex.join(each.flags)] for each in suggestions), indent=4)
+        print_table(
+            ([_size(suggestion.peak_bytes), shlex.join(suggestion.flags)] for suggestion in suggestions), indent=4
+        )
         if outcome and device_memory and not errors_in(findings):
-            echo(f"It fits in {_size(device_memory)}.")
+            subject = "What was rehearsed" if outcome.fullest.stopped_at else "It"
+            echo(f"{subject} fits in {_size(device_memory)}.")
     sys.exit(1 if errors_in(findings) else 0)
 
 
@@ -90,6 +96,14 @@ def _print_outcome(outcome: Outcome) -> None:
         unit = (outcome.fullest.peak_bytes or 1) / _BAR_WIDTH
         print_table(([name, _size(size).rjust(11), "#" * round(size / unit)] for name, size in rank.parts.items()), 2)
     echo(f"With headroom for the allocator, each device needs {_size(outcome.needed_bytes)}.")
+    if outcome.fullest.stopped_at:
+        file, line = outcome.fullest.stopped_at
+        echo(f"The rehearsal stopped at {file}:{line}, after the first steps.")
+
+
+def _rest_not_rehearsed(file: str, line: int) -> Finding:
+    message = "the rest of the script was not rehearsed, so a later Engine, evaluation or longer batch may need more"
+    return replace(Finding.warning("rough-estimate", "", message), file=file, line=line)
 
 
 def _does_not_fit(outcome: Outcome, device_memory: int, suggestions: Sequence[Suggestion]) -> Finding:
@@ -109,16 +123,21 @@ def _does_not_fit(outcome: Outcome, device_memory: int, suggestions: Sequence[Su
 def _as_json(
     outcome: Outcome | None, device_memory: int | None, suggestions: Sequence[Suggestion], findings: Sequence[Finding]
 ) -> dict[str, object]:
-    ranks = outcome.ranks.items() if outcome else ()
+    ranks = outcome.ranks if outcome else {}
+    stopped_at = outcome.fullest.stopped_at if outcome else None
     return {
         "ok": not errors_in(findings),
         "peak_bytes": outcome and outcome.fullest.peak_bytes,
         "parts": dict(outcome.fullest.parts) if outcome else {},
         "needed_bytes": outcome and outcome.needed_bytes,
         "device_bytes": device_memory,
-        "ranks": [{"rank": number, "peak_bytes": rank.peak_bytes, "parts": dict(rank.parts)} for number, rank in ranks],
+        "stopped_at": {"file": stopped_at[0], "line": stopped_at[1]} if stopped_at else None,
+        "ranks": [
+            {"rank": number, "peak_bytes": rank.peak_bytes, "parts": dict(rank.parts)} for number, rank in ranks.items()
+        ],
         "suggestions": [
-            {"flags": each.flags, "set": each.settings, "peak_bytes": each.peak_bytes} for each in suggestions
+            {"flags": suggestion.flags, "set": suggestion.settings, "peak_bytes": suggestion.peak_bytes}
+            for suggestion in suggestions
         ],
         "findings": [asdict(finding) for finding in findings],
     }

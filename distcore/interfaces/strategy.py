@@ -27,7 +27,7 @@ from distcore.supervision.stop_vote import StopVote
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from distcore.interfaces.rehearsal import Rehearsal
+    from distcore.interfaces.rehearsal import Framework, Rehearsal
     from distcore.training.engine import Engine
 
 T = TypeVar("T")
@@ -140,6 +140,11 @@ class Strategy(ABC):
     def processes(cls, plan: Plan, environment: ClusterEnvironment) -> Iterable[Process]:
         """What ``distcore run`` starts on ``environment.nodes[environment.node_rank]``."""
         return [Process(rank=number) for number in environment.nodes[environment.node_rank or 0].ranks]
+
+    @classmethod
+    def framework(cls) -> Framework | None:
+        """What ``distcore verify`` needs to know of the framework; None where the backend cannot be verified."""
+        return None
 
     @classmethod
     def rehearse(cls, run_script: Callable[[], None], previous: Rehearsal | None) -> Rehearsal:

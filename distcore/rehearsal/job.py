@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import pickle
-import signal
-import subprocess
-import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,9 +15,10 @@ from distcore.interfaces.registry import get_registry
 from distcore.interfaces.rehearsal import Rehearsal
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
+from distcore.rehearsal import files
+from distcore.rehearsal.processes import ended_badly, session, wait_for
 from distcore.resolve.read import JOB_CONFIG, job_config
 
-_SECONDS_FOR_A_RANK = 1800
 #: Dotted config keys and their values.
 Settings = Mapping[str, object]
 
@@ -49,12 +44,12 @@ class Job:
     """A script with its arguments, and the config that it would be launched with."""
 
     command: Sequence[str]
-    files: Sequence[str]
+    config_files: Sequence[str]
     flags: Settings = field(default_factory=dict)
 
     def plan(self, changes: Settings) -> Plan:
         """Raises ConfigError as ``distcore check`` would report it."""
-        return examine(self.files or job_config(), merge(nest(self.flags), nest(changes))).require_plan()
+        return examine(self.config_files or job_config(), merge(nest(self.flags), nest(changes))).require_plan()
 
     def rehearse(self, changes: Settings) -> Outcome:
         """Raises ConfigError with the findings of the config, or of the first rank that fails."""
@@ -63,35 +58,23 @@ class Job:
         ranks = {0: self._run(backend, plan, 0, None)}
         for rank in ranks[0].plan.layout.groups("pipeline")[0][1:]:
             ranks[rank] = self._run(backend, plan, rank, ranks[max(ranks)])
-        warnings = [*plan.warnings, *(finding for rank in ranks.values() for finding in rank.findings)]
+        warnings = [*plan.warnings, *files.gaps(), *(finding for rank in ranks.values() for finding in rank.findings)]
         return Outcome(ranks, list(dict.fromkeys(warnings)))
 
     def _run(self, backend: type[Strategy], plan: Plan, rank: int, previous: Rehearsal | None) -> Rehearsal:
-        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
-            file = Path(folder, "rehearsal")
-            file.write_bytes(pickle.dumps(previous))
-            process = subprocess.Popen(
-                [sys.executable, "-m", "distcore.rehearsal.rank", file, backend.name, *self.command],
-                env={**os.environ, **plan.env, **_variables(plan, rank)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            try:
-                ending = f"exited with code {process.wait(_SECONDS_FOR_A_RANK)}"
-            except subprocess.TimeoutExpired:
-                ending = f"had not finished its first steps after {_SECONDS_FOR_A_RANK} s"
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)  # its data loader's workers too
-                process.wait()
-            answer = file.with_suffix(".result")
-            result = pickle.loads(answer.read_bytes()) if answer.exists() and not process.returncode else None
-            output.seek(max(output.seek(0, os.SEEK_END) - 2000, 0))
-            last_output = output.read().decode(errors="replace").strip()
-        if result is None:
-            raise ConfigError(Finding.error("script-failed", "", f"rank {rank} {ending}:\n{last_output}"))
+        with files.scratch_folder() as scratch:
+            folder = Path(scratch)
+            (folder / "previous").write_bytes(pickle.dumps(previous))
+            arguments = [scratch, backend.name, *self.command]
+            variables = {**plan.env, **_variables(plan, rank)}
+            with (
+                open(folder / "log", "wb") as log,
+                session(f"{__package__}.rank", arguments, variables, log) as process,
+            ):
+                code = wait_for(process)
+            if code != 0 or not (folder / "result").exists():
+                raise ConfigError(ended_badly(f"rank {rank}", code, folder / "log"))
+            result = pickle.loads((folder / "result").read_bytes())
         if not isinstance(result, Rehearsal):
             raise ConfigError(result)
         return result
@@ -109,12 +92,15 @@ def _variables(plan: Plan, rank: int) -> dict[str, str]:
 def _backend_for(plan: Plan) -> type[Strategy]:
     """Return the config's backend. If only the script names it, assume the one backend that can rehearse."""
     backends = get_registry().classes("strategies")
-    able = [each for each in backends if any("rehearse" in vars(base) for base in each.__mro__ if base is not Strategy)]
-    chosen: list[type[Strategy]] = [each for each in able if plan.backend in (None, each.name)]
+    able = [backend for backend in backends if _can_rehearse(backend)]
+    chosen: list[type[Strategy]] = [backend for backend in able if plan.backend in (None, backend.name)]
     if len(chosen) == 1:
         return chosen[0]
     message = f"the backend {plan.backend} cannot be rehearsed" if plan.backend else "no backend is named"
-    hint = (
-        f"pass --backend {' or '.join(each.name for each in able)}" if able else "install a backend that can rehearse"
-    )
+    names = " or ".join(backend.name for backend in able)
+    hint = f"pass --backend {names}" if able else "install a backend that can rehearse"
     raise ConfigError(Finding.error("no-rehearsal", "backend", message, hint))
+
+
+def _can_rehearse(backend: type[Strategy]) -> bool:
+    return any("rehearse" in vars(base) for base in backend.__mro__ if base is not Strategy)

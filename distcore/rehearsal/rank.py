@@ -1,7 +1,7 @@
-"""One rehearsed rank, as a program: ``python -m distcore.rehearsal.rank FILE BACKEND SCRIPT [ARG...]``.
+"""One rehearsed rank, as a program: ``python -m distcore.rehearsal.rank FOLDER BACKEND SCRIPT [ARG...]``.
 
-FILE holds the pickled Rehearsal of the previous stage, or None. This rank's Rehearsal, or its findings, are written to
-FILE.result.
+FOLDER/previous holds the pickled Rehearsal of the previous stage, or None. This rank's Rehearsal, or its findings, are
+written to FOLDER/result.
 """
 
 from __future__ import annotations
@@ -9,35 +9,71 @@ from __future__ import annotations
 import gc
 import os
 import pickle
-import runpy
 import sys
-import sysconfig
-import traceback
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from distcore.cluster.environment import ClusterEnvironment
-from distcore.errors import ConfigError, DistcoreError
-from distcore.findings import Finding, errors_in
+from distcore.errors import ConfigError
+from distcore.findings import Finding
 from distcore.interfaces.registry import get_registry
 from distcore.interfaces.rehearsal import Rehearsal
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
+from distcore.rehearsal import files
+from distcore.rehearsal.script import Script
+from distcore.training.engine import Engine
+from distcore.training.observer import EngineObserver, observers
+
+#: The first step makes the optimizer's state, which the second holds beside its activations.
+_STEPS = 2
+#: How long to wait for a second Engine that trains less often than the first, as a GAN's generator may.
+_MOST_STEPS = 12
 
 
-def rehearse(backend: type[Strategy], script: str, previous: Rehearsal | None) -> Rehearsal | list[Finding]:
-    def run_script() -> None:
+class _Finished(BaseException):
+    """Ends the script, past any ``except Exception`` in it."""
+
+
+class _Director(EngineObserver):
+    """Runs the script until every Engine that trains has taken its first steps."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self.engines: list[Engine[Any, Any, Any]] = []
+        self.stopped_at: tuple[str, int] | None = None
+
+    def run_script(self) -> None:
+        observers.append(self)
         try:
-            runpy.run_path(script, run_name="__main__")
-        except SystemExit as exit:
-            if exit.code:
+            self._script.run()
+        except BaseException:
+            if self.stopped_at is None:  # whatever a `finally` block then makes of being ended is no fault of its own
                 raise
 
+    def after_build(self, engine: Engine[Any, Any, Any]) -> None:
+        self.engines.append(engine)
+
+    def after_step(self, engine: Engine[Any, Any, Any], loss: float) -> None:
+        counts = [other.steps for other in self.engines if other.optimizer is not None]
+        if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
+            self.stopped_at = self.stopped_at or self._script.current_line()
+            raise _Finished
+
+
+def rehearse(backend: type[Strategy], script: Script, previous: Rehearsal | None) -> Rehearsal | list[Finding]:
     _refuse_other_backends(backend)
+    director = _Director(script)
     try:
-        return backend.rehearse(run_script, previous)
+        rehearsal = backend.rehearse(director.run_script, previous)
     except (Exception, SystemExit) as error:
-        return _findings_of(error, script)
+        return _findings_of(error, script, backend, has_engine=bool(director.engines))
+    caveats = list(rehearsal.findings)
+    if any(engine.optimizer is not None and engine.steps < _STEPS for engine in director.engines):
+        message = "an Engine took fewer than two steps, so the peak may lack its optimizer's state"
+        caveats.append(Finding.warning("rough-estimate", "", message, "give the script enough data for two steps"))
+    return replace(rehearsal, stopped_at=director.stopped_at, findings=caveats)
 
 
 def _refuse_other_backends(backend: type[Strategy]) -> None:
@@ -53,43 +89,29 @@ def _refuse_other_backends(backend: type[Strategy]) -> None:
     Strategy.__init__ = checked  # type: ignore[method-assign, assignment]
 
 
-def _findings_of(error: BaseException, script: str) -> list[Finding]:
-    """Turn an error into findings that point to the innermost line of the user's own code."""
-    if isinstance(error, ConfigError):
-        findings = errors_in(error.findings) or error.findings
-    else:
-        message = str(error) if isinstance(error, DistcoreError) else f"{type(error).__name__}: {error}"
-        findings = [Finding.error("script-failed", "", message[:2000], "the job would fail here too; correct it")]
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename, script)]
-    if not frames:
+def _findings_of(error: BaseException, script: Script, backend: type[Strategy], has_engine: bool) -> list[Finding]:
+    """Blame the script only for an error that the rehearsal's stand-ins cannot have caused."""
+    findings = script.findings(error, "the job would fail here too; correct it")
+    first = findings[0]
+    if first.code != "script-failed" or script.is_own_mistake(error, backend.frameworks):
         return findings
-    file = script if frames[-1].filename == script else os.path.relpath(frames[-1].filename)
-    callers = [frame for frame in frames if frame.filename == script]
-    note = f" (called from {script}:{callers[-1].lineno})" if callers and callers[-1] is not frames[-1] else ""
-    return [
-        each if each.file else replace(each, file=file, line=frames[-1].lineno, message=each.message + note)
-        for each in findings
-    ]
-
-
-def _is_users(file: str, script: str) -> bool:
-    parts = Path(file).parts
-    is_installed = "site-packages" in parts or "dist-packages" in parts or file.startswith(sysconfig.get_path("stdlib"))
-    packages = [name for name in sys.modules if name.partition("_")[0] == "distcore" and "." not in name]
-    is_ours = any(
-        file.startswith(folder + os.sep) for name in packages for folder in vars(sys.modules[name]).get("__path__", ())
+    if has_engine:
+        hint = "the job itself may be fine, as a rehearsal has no values or device; distcore verify runs it for real"
+        return [replace(first, hint=hint)]
+    message = (
+        f"only a script that trains with an Engine can be rehearsed, and this one had made none at {first.message}"
     )
-    return file == script or not (is_installed or is_ours or file.startswith("<"))
+    hint = "the job itself may be fine; to rehearse it, train with strategy.engine(...)"
+    return [replace(first, code="no-steps", message=message, hint=hint)]
 
 
-def main(file: str, backend_name: str, script: str, *arguments: str) -> None:
+def main(folder: str, backend_name: str, *command: str) -> None:
     gc.set_threshold(100_000)  # imports and fake tensors make millions of objects, and few of them are garbage
+    files.protect(folder, "1")
     backend = get_registry().find("strategies", backend_name)
     assert backend is not None
-    sys.argv = [script, *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
-    result = rehearse(backend, script, pickle.loads(Path(file).read_bytes()))
-    Path(file).with_suffix(".result").write_bytes(pickle.dumps(result))
+    result = rehearse(backend, Script(command), pickle.loads(Path(folder, "previous").read_bytes()))
+    Path(folder, "result").write_bytes(pickle.dumps(result))
     os._exit(0)  # the script's threads and exit handlers belong to a job that has not run
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from distcore.errors import ConfigError
 from distcore.interfaces.rehearsal import Rehearsal
@@ -39,11 +41,10 @@ class Suggestion:
 
     @property
     def flags(self) -> list[str]:
-        words = {None: "null", True: "true"}
-        values = {
-            key: words[value] if value is None or value is True else value for key, value in self.settings.items()
-        }
-        return [word for key, value in values.items() for word in ("--set", f"{key}={value}")]
+        flags = []
+        for key, value in self.settings.items():
+            flags += ["--set", f"{key}={value if isinstance(value, str) else json.dumps(value)}"]
+        return flags
 
 
 def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
@@ -54,11 +55,12 @@ def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
     too_large: dict[_Candidate, Rehearsal] = {(0,) * len(knobs): base}
     found: dict[_Candidate, Suggestion] = {}
     rehearsals = 0
-    for candidate in sorted(candidates, key=lambda each: sum(choice.cost for choice in _choices(knobs, each))):
-        if any(_includes(candidate, other) for other in found) or any(_includes(each, candidate) for each in too_large):
+    for candidate in sorted(candidates, key=partial(_cost, knobs)):
+        adds_to_one_that_fits = any(_includes(candidate, other) for other in found)
+        if adds_to_one_that_fits or any(_includes(other, candidate) for other in too_large):
             continue
-        milder = [each for each in too_large if _includes(candidate, each)]
-        if any(_least_needed(knobs, candidate, each, too_large[each]) > device_bytes for each in milder):
+        milder = [other for other in too_large if _includes(candidate, other)]
+        if any(_least_needed(knobs, candidate, other, too_large[other]) > device_bytes for other in milder):
             continue
         settings = {key: value for choice in _choices(knobs, candidate) for key, value in choice.settings.items()}
         try:
@@ -81,6 +83,10 @@ def _choices(knobs: Sequence[Sequence[_Choice]], candidate: _Candidate) -> list[
     return [knob[index] for knob, index in zip(knobs, candidate, strict=True)]
 
 
+def _cost(knobs: Sequence[Sequence[_Choice]], candidate: _Candidate) -> float:
+    return sum(choice.cost for choice in _choices(knobs, candidate))
+
+
 def _includes(candidate: _Candidate, other: _Candidate) -> bool:
     return all(own >= others for own, others in zip(candidate, other, strict=True))
 
@@ -91,7 +97,9 @@ def _least_needed(
     """Return a lower bound on the memory that a candidate needs, from the rehearsal of one that changes less."""
     parts: dict[str, float] = dict(known.parts)
     for new, old in zip(_choices(knobs, candidate), _choices(knobs, milder), strict=True):
-        for name in parts if new is not old else ():
+        if new is old:
+            continue
+        for name in parts:
             parts[name] *= new.remaining.get(name, 1) / (old.remaining.get(name, 1) or 1)
     return sum(parts.values()) * known.headroom
 

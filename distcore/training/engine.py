@@ -20,6 +20,7 @@ from distcore.training.data.reader import DataReader
 from distcore.training.lockstep import borrow
 from distcore.training.metrics import Metrics, StepTimer
 from distcore.training.micro_batches import MicroBatch, count_rows, split
+from distcore.training.observer import observers
 from distcore.training.sums import LoggedValues, LossSums, sum_groups
 from distcore.training.updates import UpdateLog
 
@@ -59,6 +60,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._step_argument_count: int | None = None
         with rank.activity("building the model"):
             backend.build(model, make_optimizer)
+        for observer in observers:
+            observer.after_build(self)
 
     @property
     def model(self) -> Model:
@@ -156,6 +159,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         return self._train_on(parts + fillers)
 
     def _train_on(self, micro_batches: Sequence[MicroBatch]) -> float:
+        for observer in observers:
+            observer.before_passes(self, micro_batches)
         with self._in_step():
             self._backend.run_micro_batches(micro_batches, is_training=True)
         return self._finish_step()
@@ -216,7 +221,10 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         was_applied = self._updates.add(self.steps, norm)
         if was_applied and backend.scheduler is not None:
             backend.step_scheduler()
-        return sums.loss(of_no_weight=0.0)
+        loss = sums.loss(of_no_weight=0.0)
+        for observer in observers:
+            observer.after_step(self, loss)
+        return loss
 
     def autocast(self) -> AbstractContextManager[object]:
         """The context for a forward pass of the script's own, in the config's precision."""
@@ -294,6 +302,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             self._saver.save(
                 self._backend, Path(path), {"steps": self.steps, **self._class_names()}, record, keep, wait
             )
+        for observer in observers:
+            observer.after_save(self, os.fspath(path))
 
     def load(
         self, path: str | os.PathLike[str], missing_ok: bool = False, *, merge: Callable[[list[Any]], Any] | None = None
@@ -320,6 +330,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._data.restore(record.get("data", {}), save.manifest["parallel"]["data_parallel"])
         seed = f"{self.steps}/{self.strategy.data_rank}"
         randomness.restore(self._backend.random_generators(), record["random"], record.get("unshared", ()), seed)
+        for observer in observers:
+            observer.after_load(self, os.fspath(path))
         return record["extra"]
 
     def full_state(self) -> dict[str, Any]:

@@ -87,6 +87,12 @@ class PaddleStrategy(distcore.Strategy):
             yield from settings.check_no_server_options(plan)
 
     @classmethod
+    def framework(cls) -> distcore.Framework:
+        from distcore_paddle.framework import Paddle
+
+        return Paddle()
+
+    @classmethod
     def spare_ports(cls, options: PaddleOptions | None, workers: int) -> int:
         return processes.count_ports(options, workers)
 

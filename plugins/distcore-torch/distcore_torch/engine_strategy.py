@@ -24,6 +24,12 @@ class EngineStrategy(ProcessGroupStrategy):
     """A backend that has an Engine."""
 
     @classmethod
+    def framework(cls) -> distcore.Framework:
+        from distcore_torch.framework import Torch
+
+        return Torch()
+
+    @classmethod
     def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:
         from distcore_torch.accelerate.overrides import rank_variables
 

@@ -49,8 +49,8 @@ def _in_fp32(operator: Callable[..., object], takes_dtype: bool) -> Callable[...
     def run(*arguments: Any, **keywords: Any) -> object:
         with internals.outside_autocast():
             if not takes_dtype:
-                return operator(*(_widened(each) for each in arguments), **keywords)
-            has_dtype = any(isinstance(each, torch.dtype) for each in (*arguments, *keywords.values()))
+                return operator(*map(_widened, arguments), **keywords)
+            has_dtype = any(isinstance(value, torch.dtype) for value in (*arguments, *keywords.values()))
             if arguments[0].dtype in _HALF and not has_dtype:
                 keywords["dtype"] = torch.float32
             return operator(*arguments, **keywords)
@@ -90,8 +90,8 @@ def _attention(
             return internals.math_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
         # On the meta device it allocates nothing, and raises what the real one would for wrong shapes.
         shapes = [
-            None if each is None else torch.empty(each.shape, dtype=each.dtype, device="meta")
-            for each in (query, key, value, attn_mask)
+            None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            for tensor in (query, key, value, attn_mask)
         ]
         internals.math_attention(*shapes, 0.0, is_causal, **options)
         result: torch.Tensor = _FusedAttention.apply(query, key, value, attn_mask)

@@ -21,7 +21,10 @@ from distcore_torch.rehearsal.internals import FakeTensor
 from distcore_torch.rehearsal.ledger import Ledger
 
 #: A new floating-point tensor of this size is fake. Weights begin uninitialised, and data does not.
-_FAKE_FROM_BYTES, _UNINITIALISED_FAKE_FROM_BYTES = 2**24, 2**12
+_FAKE_FROM_BYTES = 2**24
+_UNINITIALISED_FAKE_FROM_BYTES = 2**12
+#: So is what a pass blows its data up to from this many elements, such as the attention mask of a long row.
+_BLOWN_UP_FROM_ELEMENTS = 2**25
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
@@ -71,18 +74,38 @@ class FakeDevice(internals.TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if any(each not in (FakeTensor, torch.Tensor, nn.Parameter) for each in types):
+        if any(kind not in (FakeTensor, torch.Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # a DTensor calls again with its local tensors
         # DTensor works out shapes on full-size fake tensors of its own, which no rank allocates.
         if func.namespace in ("prim", "profiler") or internals.active_fake_mode() is not None:
             return func(*args, **kwargs)
         inputs = list(_tensors((*args, *kwargs.values())))
-        if any(map(self.is_fake, inputs)) if inputs else _makes_large_floats(func, args, kwargs):
+        if any(map(self.is_fake, inputs)) or (not inputs and _makes_large_floats(func, args, kwargs)):
             result = self._run_fake(func, args, kwargs, inputs)
         else:
-            result = func(*args, **kwargs)
+            result = self._fake_if_blown_up(func, args, kwargs, inputs)
+            if result is None:
+                result = func(*args, **kwargs)
         self._count(func, inputs, result)
         return result
+
+    def _fake_if_blown_up(
+        self, func: internals.Operator, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[torch.Tensor]
+    ) -> torch.Tensor | None:
+        """In a pass, the fake result of an operator that makes something huge out of real inputs that are not."""
+        if self._part != "activations" or func.is_view or func.namespace != "aten" or internals.is_in_place(func):
+            return None
+        sizes = [size for value in args if isinstance(value, list | tuple) for size in value if isinstance(size, int)]
+        most_elements = math.prod(max(size, 1) for size in (*sizes, *(tensor.numel() for tensor in inputs)))
+        held = sum(storage.nbytes() for storage in storages(inputs))
+        if most_elements < _BLOWN_UP_FROM_ELEMENTS or held >= _BLOWN_UP_FROM_ELEMENTS:
+            return None
+        try:
+            with self._fake_mode:
+                result = func(*args, **kwargs)
+        except (*internals.NEEDS_VALUES, internals.UnsupportedOperatorException):
+            return None
+        return result if isinstance(result, torch.Tensor) and result.numel() >= _BLOWN_UP_FROM_ELEMENTS else None
 
     def _run_fake(
         self, func: internals.Operator, args: Sequence[Any], kwargs: Mapping[str, Any], inputs: Sequence[torch.Tensor]
@@ -90,8 +113,8 @@ class FakeDevice(internals.TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default:
             if not unknown.is_asked_by_the_engine():
                 unknown.refuse("this line reads a tensor's value")
-            return False if inputs[0].dtype == torch.bool else 1.0 if inputs[0].is_floating_point() else 1
-        is_real = not any(isinstance(each, FakeTensor) for each in inputs)
+            return _made_up_value(inputs[0])
+        is_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
         if func.namespace == "c10d" or (func.is_view and inputs and is_real):
             return func(*args, **kwargs)
         for tensor in _tensors((*internals.written_arguments(func, args), kwargs.get("out"))):
@@ -125,9 +148,18 @@ class FakeDevice(internals.TorchDispatchMode):
 
 def storages(tensors: Iterable[torch.Tensor | None]) -> Iterator[torch.UntypedStorage]:
     for tensor in tensors:
-        if tensor is not None and (local := internals.local_tensor(tensor)).device.type != "meta":
+        if tensor is None:
+            continue
+        local = internals.local_tensor(tensor)
+        if local.device.type != "meta":
             with suppress(NotImplementedError):  # a sparse tensor has none
                 yield local.untyped_storage()
+
+
+def _made_up_value(tensor: torch.Tensor) -> float:
+    if tensor.dtype == torch.bool:
+        return False
+    return 1.0 if tensor.is_floating_point() else 1
 
 
 def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
@@ -139,7 +171,7 @@ def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:
 
 
 def _makes_large_floats(func: internals.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    shape = next((each for each in args if isinstance(each, list | tuple)), None)
+    shape = next((value for value in args if isinstance(value, list | tuple)), None)
     dtype = kwargs.get("dtype") or torch.get_default_dtype()
     device = kwargs.get("device")
     if shape is None or not dtype.is_floating_point or "randint" in func.__name__ or (device and device.type != "cpu"):

@@ -1,4 +1,4 @@
-"""Every use that a rehearsal makes of torch's private API. Written for torch 2.11 to 2.13.
+"""Every use that a rehearsal makes of torch's private API. Written for torch 2.11 to 2.14.
 
 Fake tensors, dispatch modes and the fake process group have no public names. The rest replaces what would otherwise
 ask another rank, cost time for each rank of the world, or choose differently on a CPU than on CUDA.
@@ -38,17 +38,27 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 Operator = torch._ops.OpOverload
 
 
+def _replace(owner: object, name: str, replacement: object) -> None:
+    if not hasattr(owner, name):
+        raise distcore.PluginError(f"a rehearsal needs {name}, which torch {torch.__version__} lacks; use torch 2.13")
+    setattr(owner, name, replacement)
+
+
 def new_fake_mode() -> FakeTensorMode:
     mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
     # Its memo holds a weak reference to each result, and torch refuses to swap a parameter that has one.
-    mode.fake_tensor_converter.set_tensor_memo = lambda *_: None
+    _replace(mode.fake_tensor_converter, "set_tensor_memo", lambda *_: None)
     return mode
 
 
 def written_arguments(operator: Operator, arguments: Sequence[object]) -> list[object]:
     """The positional arguments that the operator changes in place."""
     declared = zip(operator._schema.arguments, arguments, strict=False)
-    return [value for each, value in declared if each.alias_info is not None and each.alias_info.is_write]
+    return [value for argument, value in declared if argument.alias_info is not None and argument.alias_info.is_write]
+
+
+def is_in_place(operator: Operator) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,7 +67,9 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def join_fake_group(rank: int, world_size: int) -> None:
+    """A script that starts the default group itself finds it started."""
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    _replace(dist, "init_process_group", lambda *_, **__: None)
 
 
 def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) -> None:
@@ -86,7 +98,7 @@ def skip_ddp_reductions(counting: Callable[[], AbstractContextManager[None]]) ->
 
 def on_first_use_of_cuda(callback: Callable[[], None]) -> None:
     """Call ``callback`` in place of CUDA's initialisation, which every use of a CUDA device begins with."""
-    torch.cuda._lazy_init = callback
+    _replace(torch.cuda, "_lazy_init", callback)
 
 
 def on_resize(callback: Callable[[torch.UntypedStorage], None]) -> None:
@@ -107,7 +119,7 @@ def prefer_foreach_optimizers(is_on_device: Callable[[], bool]) -> None:
 
     module = importlib.import_module("torch.optim.optimizer")
     module._foreach_supported_types.append(FakeTensor)
-    module._get_foreach_kernels_supported_devices = lambda: ["cpu"] if is_on_device() else []
+    _replace(module, "_get_foreach_kernels_supported_devices", lambda: ["cpu"] if is_on_device() else [])
 
 
 @contextmanager
@@ -141,7 +153,7 @@ class _Chunks:
 def shard_in_constant_time() -> None:
     from torch.distributed.fsdp._fully_shard import _fsdp_param
 
-    _fsdp_param._chunk_with_empty = _Chunks
+    _replace(_fsdp_param, "_chunk_with_empty", _Chunks)
 
 
 class NeighbouringStages:
@@ -162,10 +174,13 @@ class NeighbouringStages:
         return value
 
     def install(self) -> None:
+        from torch.distributed.pipelining import schedules
         from torch.distributed.pipelining import stage as module
 
-        if not hasattr(module.PipelineStage, "_recv_meta"):
-            raise distcore.PluginError("rehearsing a pipeline needs torch 2.13; upgrade it")
+        def infer_shapes(schedule: object, stages: Sequence[Any], *_: object, **__: object) -> None:
+            """The stages would vote for this. From 2.14.1 on, torch refuses it on a fake group, which cannot answer."""
+            for stage in stages:
+                stage._inference_mode = module.InferenceMode.DYNAMIC
 
         def send(stage: Any, shapes: object, destination: int) -> None:
             if destination > stage.stage_index:
@@ -176,5 +191,6 @@ class NeighbouringStages:
                 return self._received.pop(0)
             return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
 
-        module.PipelineStage._send_meta = send
-        module.PipelineStage._recv_meta = receive
+        _replace(schedules._PipelineSchedule, "_warmup_p2p", infer_shapes)
+        _replace(module.PipelineStage, "_send_meta", send)
+        _replace(module.PipelineStage, "_recv_meta", receive)

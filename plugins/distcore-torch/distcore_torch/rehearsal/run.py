@@ -1,4 +1,4 @@
-"""Rehearse one rank: put the fakes in place, run the script until its Engines have taken two steps, and report."""
+"""Rehearse one rank: put the fakes in place, run the script, and report."""
 
 from __future__ import annotations
 
@@ -7,32 +7,29 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, ClassVar, NoReturn, SupportsFloat
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import distcore
 from distcore_torch.engine.base import MakeOptimizer
 from distcore_torch.engine.torch_backend import TorchBackend
 from distcore_torch.engine_strategy import EngineStrategy
 from distcore_torch.layout.parts import ModelSource
-from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, unknown
+from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, saving, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
-#: The first step makes the optimizer's state, which the second holds beside its activations.
-_STEPS = 2
-#: How long to wait for a second Engine that trains less often than the first, as a GAN's generator may.
-_MOST_STEPS = 12
+_EVALUATED_BATCHES = 2
+#: A script whose own optimizer has taken this many steps before it has made an Engine is taken to have none.
+_STEPS_WITHOUT_AN_ENGINE = 12
 #: The most that CUDA's allocator has been seen to reserve for each byte at the peak. Gathering parameters on other
 #: streams leaves far more of its cache unused.
-_HEADROOM, _FSDP_HEADROOM = 1.2, 1.5
-
-
-class _Finished(BaseException):
-    """Ends the script, past any ``except Exception`` in it."""
+_HEADROOM = 1.2
+_FSDP_HEADROOM = 1.5
 
 
 class _RehearsedBackend(TorchBackend):
@@ -42,7 +39,6 @@ class _RehearsedBackend(TorchBackend):
     instances: list[_RehearsedBackend]
     samples: int | None = None
     has_run = False
-    steps = 0
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         if self.strategy.plan.parallel.zero_stage > 1:
@@ -93,15 +89,11 @@ class _RehearsedBackend(TorchBackend):
         return _both(self.fake_device.allocating("activations"), super().autocast())
 
     def apply_gradients(self, scale: float) -> SupportsFloat:
+        self.has_run = True
         for parameter in self._parameters:
             self._note_gradient(parameter)
         with self.fake_device.allocating(None if self._is_offloaded else "optimizer"):
-            norm = super().apply_gradients(scale)
-        self.steps += 1
-        counts = [backend.steps for backend in self.instances if backend.optimizer is not None]
-        if min(counts) >= _STEPS or max(counts) >= _MOST_STEPS:
-            raise _Finished
-        return norm
+            return super().apply_gradients(scale)
 
     def inspect_mean(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
         """Fake counts would say nothing of padding."""
@@ -109,22 +101,40 @@ class _RehearsedBackend(TorchBackend):
 
 
 class _RehearsedEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]):
-    """An Engine that evaluates only a little, and reads and writes no files."""
+    """An Engine that evaluates only a little, and whose saves and exports are empty."""
 
-    def evaluate(self, batches: Iterable[object]) -> float:
-        return super().evaluate(itertools.islice(batches, _STEPS))
+    #: The ``extra`` of this rehearsal's last save to each path.
+    _extras: ClassVar[dict[str, object]] = {}
 
-    def predict(self, batches: Iterable[object], function: Callable[..., object] | None = None) -> list[Any]:
-        return super().predict(itertools.islice(batches, _STEPS), function)
+    def evaluate(self, batches: Iterable[object], **options: Any) -> float:
+        return super().evaluate(itertools.islice(batches, _EVALUATED_BATCHES), **options)
 
-    def save(self, *arguments: object, **keywords: object) -> None:
-        pass
+    def predict(
+        self, batches: Iterable[object], function: Callable[..., object] | None = None, **options: Any
+    ) -> list[Any]:
+        return super().predict(itertools.islice(batches, _EVALUATED_BATCHES), function, **options)
 
-    def load(self, *arguments: object, **keywords: object) -> None:
-        """The job is rehearsed from its start."""
+    def save(self, path: str | os.PathLike[str], extra: object = None, **options: object) -> None:
+        self._extras[os.fspath(path)] = extra
+        _make_empty(path)
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
+    def load(self, path: str | os.PathLike[str], *arguments: object, **options: object) -> Any:
+        """The user's own saves are not read, so the job is rehearsed from its start."""
+        return self._extras.get(os.fspath(path))
+
+    def export(self, path: str | os.PathLike[str], *arguments: object, **options: object) -> Path:
+        _make_empty(path)
         return Path(path)
+
+
+def _make_empty(path: str | os.PathLike[str]) -> None:
+    """A script may go on to put a file of its own in that folder, or to move it."""
+    if "://" in os.fspath(path):
+        return
+    is_file = Path(path).suffix == ".safetensors"
+    (Path(path).parent if is_file else Path(path)).mkdir(parents=True, exist_ok=True)
+    if is_file:
+        Path(path).touch()
 
 
 @contextmanager
@@ -147,14 +157,14 @@ def rehearse(
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
     _simulate_other_ranks(backend, neighbours)
     _simulate_cuda(device, engines)
-    pretrained.skip_weights()
+    _end_without_an_engine(engines)
+    saving.install()
+    distcore.after_import("transformers.modeling_utils", pretrained.skip_weights)
     logging.disable(logging.ERROR)  # fake tensors log each error as well as raising it
-    with device, suppress(_Finished):
+    with device:
         run_script()
-    if not any(engine.has_run or engine.steps for engine in engines):
-        message = "the script ended without running a step on an Engine, so there is nothing to measure"
-        hint = "train with strategy.engine(...) and its step(), and give the script enough data for two steps"
-        raise distcore.ConfigError(distcore.Finding.error("no-steps", "", message, hint))
+    if not any(engine.has_run for engine in engines):
+        _refuse_for_no_steps("the script ended without a step on an Engine")
     main = next((engine for engine in engines if engine.optimizer is not None), engines[0])
     plan = main.strategy.plan
     can_recompute = not (plan.options.recompute or main.parts.recompute) and bool(
@@ -166,9 +176,26 @@ def rehearse(
         headroom=_FSDP_HEADROOM if plan.parallel.zero_stage > 1 else _HEADROOM,
         samples=main.samples,
         recompute_keys={"torch.recompute": True} if can_recompute else {},
-        findings=list(_caveats(main, engines)),
+        findings=list(_caveats(main)),
         for_next_stage=neighbours.sent,
     )
+
+
+def _refuse_for_no_steps(what: str) -> NoReturn:
+    message = f"{what}, and only a script that trains with an Engine can be rehearsed"
+    hint = "the job itself may be fine; to rehearse it, train with strategy.engine(...) for two steps or more"
+    raise distcore.ConfigError(distcore.Finding.error("no-steps", "", message, hint))
+
+
+def _end_without_an_engine(engines: Sequence[_RehearsedBackend]) -> None:
+    """Or a plain loop would go through its whole job on fake tensors."""
+    steps = itertools.count(1)
+
+    def count_step(*arguments: object) -> None:
+        if not engines and next(steps) >= _STEPS_WITHOUT_AN_ENGINE:
+            _refuse_for_no_steps("the script trains with a loop of its own")
+
+    register_optimizer_step_pre_hook(count_step)
 
 
 def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
@@ -230,14 +257,11 @@ def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedBackend]) -> 
     nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: device.make_fake(new))
 
 
-def _caveats(main: _RehearsedBackend, engines: Sequence[_RehearsedBackend]) -> Iterator[distcore.Finding]:
+def _caveats(main: _RehearsedBackend) -> Iterator[distcore.Finding]:
     def caveat(key: str, message: str, hint: str) -> distcore.Finding:
         return distcore.Finding.warning("rough-estimate", key, message, hint)
 
     if getattr(main.strategy.plan.options, "compile", False):
         yield caveat("torch.compile", "the model was rehearsed uncompiled", "compiled, it usually needs less")
-    if any(engine.optimizer is not None and engine.steps < _STEPS for engine in engines):
-        message = "an Engine took fewer than two steps, so the peak may lack its optimizer's state"
-        yield caveat("", message, "give the script enough data for two steps")
     if any(isinstance(module, nn.RNNBase | nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in main.model.modules()):
         yield caveat("", "cuDNN's workspaces are not counted", "leave room for about one layer's activations more")

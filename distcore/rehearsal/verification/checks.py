@@ -1,0 +1,227 @@
+"""The checks of a verification, and the runs that each of them takes.
+
+Four runs settle it for most scripts: one process, the job's layout, and that layout stopped and then restarted.
+More are started only to tell rounding and dropout from a fault.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from distcore.errors import ConfigError
+from distcore.findings import Finding
+from distcore.plan.resolved import Plan
+from distcore.rehearsal import files
+from distcore.rehearsal.verification import causes
+from distcore.rehearsal.verification.differences import FLOORS, Difference, Quantity, Tolerance, differences
+from distcore.rehearsal.verification.runs import Runs
+from distcore.rehearsal.verification.trace import Request, Trace
+
+#: A stop signal takes a step to reach every rank, and the restarted job must have a step left.
+FEWEST_STEPS = 3
+#: About what each precision does to a weight when it rounds it; in fp32, what a long sum does.
+_PERTURBATIONS = {"fp32": 2.0**-20, "fp16": 2.0**-12, "bf16": 2.0**-9}
+#: A restart repeats the same passes, and can change only the order of sums in fp32.
+_PERTURBATIONS_OF_A_RESTART = {"fp32": 2.0**-20, "fp16": 2.0**-17, "bf16": 2.0**-16}
+#: How far the losses of two like runs may drift in a few steps, where a device adds in no fixed order.
+_DRIFT = 1e-3
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """A check that has passed."""
+
+    name: str
+    summary: str
+    #: For each quantity, the difference that came closest to its tolerance, and that tolerance.
+    closest: dict[Quantity, tuple[float, float]]
+
+
+@dataclass
+class Report:
+    agreements: list[Agreement] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    #: The run in one process, once it has succeeded.
+    reference: Trace | None = None
+
+
+def verify(plan: Plan, command: Sequence[str], steps: int) -> Report:
+    """Check a script on this machine. Problems are returned, never raised."""
+    report = Report(findings=[*plan.warnings, *files.gaps()])
+    with files.scratch_folder() as scratch, Runs.started(plan, Path(scratch)) as runs:
+        request = Request(command=command, scratch=scratch, world_size=plan.world_size, steps=steps)
+        try:
+            _Verification(runs, request, report).check()
+        except ConfigError as error:
+            report.findings += error.findings
+    return report
+
+
+class _Verification:
+    """Each method raises ConfigError for a fault that makes the later checks meaningless."""
+
+    def __init__(self, runs: Runs, request: Request, report: Report) -> None:
+        self._runs = runs
+        self._request = request
+        self._report = report
+        self._ranks = f"on {request.world_size} rank{'s' if request.world_size > 1 else ''}"
+        self._repeated: Trace | None = None
+
+    def check(self) -> None:
+        reference = self._report.reference = self._run_reference()
+        self._runs.preload(reference.backend)
+        layout = self._run(self._request, self._ranks)
+        if finding := causes.other_steps(reference, layout, self._ranks, "layout-differs"):
+            self._repeat(reference)
+            raise ConfigError(finding)
+        if len(layout.steps) < FEWEST_STEPS:
+            self._compare_layouts(reference, layout)
+            message = f"the script ends after {len(layout.steps)} step(s), too few to check a stop and a restart"
+            raise ConfigError(Finding.error("no-steps", "", message, f"give it data for {self._request.steps} steps"))
+        request, stopped = self._run_stopped(layout)
+        self._compare_layouts(reference, layout)
+        self._compare_restart(request, reference, layout, stopped)
+
+    def _run_reference(self) -> Trace:
+        """Run one process, from the job's beginning even if the user has a checkpoint of it."""
+        request = replace(self._request, is_one_process=True)
+        trace = self._runs.run_afresh(replace(request, ends_if_resumed=True))
+        if trace.resumed:
+            needed = [Path.cwd(), Path(os.path.abspath(request.command[0]))]
+            hidden = [path for path in trace.resumed if not any(other.is_relative_to(path) for other in needed)]
+            trace = self._runs.run_afresh(replace(request, hidden=hidden))
+            if trace.failures:  # the script cannot do without it, as when it tunes a trained model
+                trace = self._runs.run_afresh(request)
+            else:
+                self._request = replace(self._request, hidden=hidden)
+        _require_success(trace, "in one process")
+        if not trace.steps:
+            message = "the script ended without a step on an Engine, and only an Engine's steps can be verified"
+            hint = "train with strategy.engine(...), and pass the arguments with which the job starts afresh"
+            raise ConfigError(Finding.error("no-steps", "", message, hint))
+        return trace
+
+    def _run(self, request: Request, how: str) -> Trace:
+        return _require_success(self._runs.run(request), how)
+
+    def _repeat(self, reference: Trace) -> Trace:
+        """The reference again, in a fork like every later run."""
+        if self._repeated is None:
+            self._repeated = self._run(replace(self._request, is_one_process=True), "in one process")
+            self._require_repeatable(reference, self._repeated)
+        return self._repeated
+
+    def _require_repeatable(self, first: Trace, second: Trace) -> None:
+        if finding := _unrepeatable(first, second):
+            raise ConfigError(finding)
+
+    def _run_stopped(self, layout: Trace) -> tuple[Request, Trace]:
+        """Stop the job halfway. Its first steps also show whether the script repeats itself."""
+        keys = list(layout.steps)
+        request = replace(self._request, signal_after=keys[len(keys) // 2 - 1], last_step=keys[-1])
+        as_launched = replace(request, files="a", has_seed_per_rank=True)
+        stopped = self._runs.run(as_launched)
+        problems = stopped.failures or _unrepeatable(layout, stopped)
+        if not problems:
+            return as_launched, stopped
+        request = replace(request, files="b")
+        stopped = self._run(request, f"{self._ranks}, with a stop signal")
+        self._require_repeatable(layout, stopped)
+        message = (
+            "the script draws from a generator that it never seeds, and so was verified with one seed on all ranks; "
+            "in the job, each rank and each restart would draw its own, which changes the result"
+        )
+        hint = "set a seed before making, shuffling or splitting the data"
+        self._report.findings.append(Finding.warning("unseeded", "", message, hint))
+        return request, stopped
+
+    def _rounding(self, reference: Trace, size: float) -> list[Difference]:
+        """What becomes of a change to the first weights that is as small as rounding."""
+        repeated = self._repeat(reference)
+        perturbed = self._run(replace(self._request, is_one_process=True, perturbation=size), "in one process")
+        return list(differences(repeated, perturbed, with_buffers=True))
+
+    def _compare_layouts(self, reference: Trace, layout: Trace) -> None:
+        tolerance = Tolerance(FLOORS[reference.precision])
+        found = list(differences(reference, layout))
+        summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
+        if tolerance.first_beyond(found):
+            tolerance = replace(tolerance, rounding=self._rounding(reference, _PERTURBATIONS[reference.precision]))
+        difference = tolerance.first_beyond(found)
+        if difference and difference.quantity not in ("first weights", "samples"):
+            without_dropout = replace(self._request, has_dropout=False)
+            plain = self._run(replace(without_dropout, is_one_process=True), "in one process, without dropout")
+            if plain.steps != self._repeat(reference).steps:
+                found = list(differences(plain, self._run(without_dropout, f"{self._ranks}, without dropout")))
+                difference = tolerance.first_beyond(found)
+                summary += ", without dropout"
+                message = (
+                    f"{self._ranks}, dropout does not drop what it does in one process, so they are compared without"
+                )
+                self._report.findings.append(Finding.warning("without-dropout", "", message))
+        if difference:
+            limit = tolerance.limit(difference)
+            self._report.findings.append(causes.between_layouts(difference, limit, reference, self._request.world_size))
+        else:
+            self._report.agreements.append(Agreement("layout", summary, _closest(found, tolerance)))
+
+    def _compare_restart(self, request: Request, reference: Trace, layout: Trace, stopped: Trace) -> None:
+        signalled = request.signal_after
+        assert signalled is not None
+        if not stopped.saved:
+            raise ConfigError(causes.never_saves(signalled, stopped))
+        last_step = request.last_step if layout.stopped_at else None
+        restarted = self._run(
+            replace(request, signal_after=None, last_step=last_step, is_restart=True), "once restarted"
+        )
+        first_step = next(iter(restarted.steps), None)
+        if first_step == next(iter(layout.steps)):
+            raise ConfigError(causes.never_resumes(first_step, stopped))
+        whole = replace(restarted, steps=stopped.steps | restarted.steps)
+        if finding := causes.other_steps(layout, whole, f"once restarted after {signalled}", "resume-differs"):
+            raise ConfigError(finding)
+        if first_step is None:
+            raise ConfigError(Finding.error("resume-differs", "", "once restarted, the script took no step"))
+
+        tolerance = Tolerance(FLOORS["fp32"])
+        found = list(differences(layout, whole, with_buffers=True))
+        if tolerance.first_beyond(found):
+            rounding = self._rounding(reference, _PERTURBATIONS_OF_A_RESTART[reference.precision])
+            tolerance = replace(tolerance, rounding=rounding)
+        if difference := tolerance.first_beyond(found):
+            raise ConfigError(causes.after_restart(difference, tolerance.limit(difference), first_step))
+        summary = f"a stop signal after {signalled} and a restart at {first_step} change nothing"
+        self._report.agreements.append(Agreement("restart", summary, _closest(found, tolerance)))
+        if stopped.stopped_at:
+            message = "the script does not end on a stop signal, so a preemption loses the steps since its last save"
+            hint = "save and leave the loop once strategy.should_stop() is true"
+            self._report.findings.append(Finding.warning("ignores-stop", "", message, hint))
+
+
+def _require_success(trace: Trace, how: str) -> Trace:
+    if trace.failures:
+        raise ConfigError(replace(finding, message=f"{how}: {finding.message}") for finding in trace.failures)
+    return trace
+
+
+def _unrepeatable(first: Trace, second: Trace) -> Finding | None:
+    """What no order of adding can explain. Gradients and weights are left out, since they feel that order the most."""
+    floors = FLOORS[first.precision]
+    for difference in differences(first, second):
+        limit = floors[difference.quantity]
+        if difference.quantity == "loss":
+            is_first = difference.step == next(iter(first.steps))
+            limit = FLOORS["fp32"]["loss"] if is_first else max(limit, _DRIFT)
+        if difference.quantity in ("first weights", "samples", "loss") and difference.size > limit:
+            return causes.between_runs(difference, limit)
+    return None
+
+
+def _closest(found: Sequence[Difference], tolerance: Tolerance) -> dict[Quantity, tuple[float, float]]:
+    closest: dict[Quantity, tuple[float, float]] = {}
+    for difference in sorted(found, key=lambda difference: difference.size / tolerance.limit(difference)):
+        closest[difference.quantity] = (difference.size, tolerance.limit(difference))
+    return {quantity: closest[quantity] for quantity in ("loss", "gradient norm", "weights") if quantity in closest}

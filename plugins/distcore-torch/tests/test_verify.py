@@ -1,0 +1,76 @@
+"""distcore verify passes a script that is right, and names the first step and the cause where one is not."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parent / "scripts" / "to_verify.py"
+JOB = ("--backend=torch", "-n", 2, "--set=batch.global_size=16", "--set=batch.micro_size=4")
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def verify(cli, tmp_path):
+    def run(*mistakes, flags=(), code=0):
+        before = contents(tmp_path)
+        done = cli("verify", "--json", *JOB, *flags, SCRIPT, *mistakes, code=code, cwd=tmp_path, timeout=550)
+        report = json.loads(done.stdout)
+        assert report["ok"] == (code == 0)
+        assert contents(tmp_path) == before
+        findings = {finding["code"]: finding["message"] for finding in report["findings"]}
+        findings.pop("unguarded-programs", None)
+        return report["passed"], findings
+
+    return run
+
+
+@pytest.mark.framework
+def test_a_finished_job_is_verified_from_its_start_and_keeps_its_files(verify, cli, tmp_path):
+    cli("run", *JOB, "--preload=torch._dynamo", SCRIPT, cwd=tmp_path)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "old").write_text("real")
+    passed, findings = verify(flags=["--strategy=fsdp"])
+    assert findings == {}
+    assert passed["layout"]["loss"]["difference"] < 1e-6
+    assert passed["restart"]["weights"]["difference"] == 0
+
+
+@pytest.mark.framework
+def test_half_precision_dropout_and_no_seed_are_no_faults(verify):
+    passed, findings = verify("unseeded", flags=["--set=precision=bf16", "--set=parallel.model_parallel=2"])
+    assert set(passed) == {"layout", "restart"}
+    assert set(findings) == {"without-dropout", "unseeded"}
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
+    ("mistakes", "expected"),
+    [
+        (
+            ["rank", "no-stop"],
+            {"layout-differs": ("at step 1,", "depends on the rank"), "never-saves": ("signal at step 3",)},
+        ),
+        (["rate", "no-load"], {"layout-differs": ("at step 2,", "an update"), "never-resumes": ("began at step 1",)}),
+        (["counter"], {"resume-differs": ("the loss reads is not in the checkpoint",)}),
+        (["schedule"], {"resume-differs": ("an update reads is not in the checkpoint",)}),
+        (["entropy"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
+        (["set"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
+    ],
+    ids=["rank", "rate", "counter", "schedule", "entropy", "set"],
+)
+def test_a_mistake_is_named(verify, mistakes, expected, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    _, findings = verify(*mistakes, code=1)
+    assert set(findings) == set(expected)
+    for code, phrases in expected.items():
+        for phrase in phrases:
+            assert phrase in findings[code]
+
+
+def test_a_job_too_large_for_one_machine_is_refused_at_once(verify):
+    _, findings = verify(flags=["--nodes=4096", "--set=batch=null"], code=1)
+    assert set(findings) == {"world-too-large"}
