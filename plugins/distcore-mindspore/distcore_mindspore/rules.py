@@ -30,8 +30,9 @@ def check(plan: Plan) -> Iterator[distcore.Finding]:
     # Such a plan can still be described, and its keywords built, on a machine that cannot run it.
     for finding in runtime_limits(plan, TARGETS.get(plan.resources.accelerator), plan.options.mode):
         yield replace(finding, severity="warning", message=f"{finding.message}; setup() will refuse it")
-    for finding in () if plan.options.manual_parallel else prepare_limits(plan):
-        yield replace(finding, severity="warning", message=f"{finding.message}; prepare() will refuse it")
+    if not plan.options.manual_parallel:
+        for finding in prepare_limits(plan):
+            yield replace(finding, severity="warning", message=f"{finding.message}; prepare() will refuse it")
 
 
 def prepare_limits(plan: Plan) -> Iterator[distcore.Finding]:
@@ -40,7 +41,8 @@ def prepare_limits(plan: Plan) -> Iterator[distcore.Finding]:
         message = "with manual_parallel, only the model knows which ranks share a gradient"
         hint = f"build the training step yourself, or {_USE_SHARDED}"
         yield distcore.Finding.error("unsupported-setting", "mindspore.manual_parallel", message, hint)
-    if plan.precision == "fp16" and (passes := passes_per_step(plan)) > 1:
+    passes = passes_per_step(plan)
+    if plan.precision == "fp16" and passes > 1:
         message = f"MindSpore's loss scaling for fp16 does not work across {passes} micro-batches"
         yield distcore.Finding.error("unsupported-setting", "precision", message, "use bf16")
 
@@ -95,7 +97,8 @@ def _check_degrees(plan: Plan) -> Iterator[distcore.Finding]:
         yield distcore.Finding.error("preset-conflict", "mindspore.manual_parallel", message, hint)
     elif parallel_mode(plan) not in SHARDED and not options.manual_parallel:
         for name in MODEL_DEGREES:
-            if (degree := getattr(parallel, name)) > 1:
+            degree = getattr(parallel, name)
+            if degree > 1:
                 message = f"{name} is {degree}, but the preset {plan.strategy!r} does not split the model"
                 hint = f"remove {name}, or {_USE_SHARDED}"
                 yield distcore.Finding.error("preset-conflict", f"parallel.{name}", message, hint)
@@ -121,7 +124,8 @@ def _check_inputs(plan: Plan) -> Iterator[distcore.Finding]:
     elif split is not None and options.full_batch not in (None, split == "full_batch"):
         message = f"dataset_strategy contradicts full_batch: {str(options.full_batch).lower()}"
         yield distcore.Finding.error("conflicting-keys", key, message, "remove one of them")
-    elif isinstance(split, tuple) and split[0][0] != (data := plan.layout.size("data")):
+    elif isinstance(split, tuple) and split[0][0] != plan.layout.size("data"):
+        data = plan.layout.size("data")
         message = f"dataset_strategy cuts the batch into {split[0][0]} parts, but data_parallel is {data}"
         yield distcore.Finding.error("conflicting-keys", key, message, f"begin each of its lists with {data}")
     if options.parameter_broadcast and parallel_mode(plan) not in REPLICATED:
@@ -130,7 +134,8 @@ def _check_inputs(plan: Plan) -> Iterator[distcore.Finding]:
 
 
 def _check_schedule(plan: Plan) -> Iterator[distcore.Finding]:
-    if (schedule := plan.options.pipeline_config) is None:
+    schedule = plan.options.pipeline_config
+    if schedule is None:
         return
     key = "mindspore.pipeline_config.pipeline_scheduler"
     name = schedule.pipeline_scheduler

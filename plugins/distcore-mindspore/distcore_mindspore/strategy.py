@@ -137,7 +137,13 @@ class MindSporeStrategy(distcore.Strategy):
         loss_fn: Callable[..., object] | None = None,
         **keywords: object,
     ) -> distcore.Engine[nn.Cell, nn.Cell, Tensor]:
-        """The training loop for one process or data parallel. With no optimizer, it is for inference only."""
+        """The training loop for one process or data parallel. With no optimizer, it is for inference only.
+
+        Args:
+            model: A Cell, or a function that makes one.
+            make_optimizer: Takes the model, and returns an optimizer or ``(optimizer, scheduler)``.
+            loss_fn: Takes the model and a batch's parts, and returns a mean or ``(sum, weight)``.
+        """
         unknown = [
             distcore.Finding.error("unsupported-setting", name, "MindSpore's Engine takes no keywords", "remove it")
             for name in keywords
@@ -152,6 +158,10 @@ class MindSporeStrategy(distcore.Strategy):
         """A ``TrainOneStepCell`` for ``model``, a cell that returns the mean loss of its inputs; and the optimizer.
 
         One call of the cell is one update, with the plan's micro-batches, precision and clipping.
+
+        Args:
+            model: A Cell that takes a batch and returns its mean loss.
+            optimizer: One of ``mindspore.nn``'s optimizers, over the model's parameters.
         """
         self.require_setup("prepare()")
         self._report(list(rules.prepare_limits(self.plan)))
@@ -159,7 +169,7 @@ class MindSporeStrategy(distcore.Strategy):
         from distcore_mindspore.engine.step_cell import build_step
 
         if parallel_mode(self.plan) in REPLICATED:
-            replicated = {name: each for name, each in model.parameters_and_names() if not each.layerwise_parallel}
+            replicated = {name: param for name, param in model.parameters_and_names() if not param.layerwise_parallel}
             collectives.copy_from_main(self, replicated)
         return build_step(self, model, optimizer), optimizer
 

@@ -81,7 +81,11 @@ def strategy_for(config, world=None):
 
 def keys_of(config, code=None):
     """The keys of the findings with that code, or else of the errors."""
-    return {each.key for each in distcore.check(config) if (each.code == code if code else each.severity == "error")}
+    return {
+        finding.key
+        for finding in distcore.check(config)
+        if (finding.code == code if code else finding.severity == "error")
+    }
 
 
 def test_a_file_with_anchors(tmp_path):
@@ -107,7 +111,7 @@ def test_a_file_with_anchors(tmp_path):
 def test_findings_have_the_files_own_lines(tmp_path):
     text = TEXT.replace("model_parallel", "model_paralel").replace("threshold: 32", "threshold: big")
     (tmp_path / "job.yaml").write_text(text.replace("micro_batch_num: 8", "micro_batch_num: 1"))
-    lines = {each.code: each.line for each in distcore.check(tmp_path / "job.yaml")}
+    lines = {finding.code: finding.line for finding in distcore.check(tmp_path / "job.yaml")}
     assert lines == {"unknown-key": 10, "too-few-micro-batches": 12, "invalid-value": 19}
 
 
@@ -161,7 +165,9 @@ ACCUMULATE = {"runner_config.gradient_accumulation_steps": 5}
 def test_the_global_batch_and_each_overridden_value(changes, world, global_size, overridden):
     plan = strategy_for(varied(changes), world).plan
     assert plan.batch.global_size == global_size
-    assert {each.key.rpartition(".")[2] for each in plan.warnings if each.code == "overridden-value"} == overridden
+    assert {
+        finding.key.rpartition(".")[2] for finding in plan.warnings if finding.code == "overridden-value"
+    } == overridden
 
 
 def test_an_inference_file_keeps_its_degrees():
@@ -241,7 +247,8 @@ def test_the_pynative_schema():
 
 
 def test_a_file_indented_with_non_breaking_spaces_is_refused_at_the_first_such_line(tmp_path):
-    (path := tmp_path / "pasted.yaml").write_text(TEXT.replace("\n  ", "\n\xa0\xa0"), encoding="utf-8")
+    path = tmp_path / "pasted.yaml"
+    path.write_text(TEXT.replace("\n  ", "\n\xa0\xa0"), encoding="utf-8")
     (finding,) = distcore.check(path)
     assert (finding.severity, finding.line) == ("error", 4)
     assert "non-breaking space" in finding.message

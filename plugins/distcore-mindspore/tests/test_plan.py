@@ -243,10 +243,17 @@ def processes_on(node_rank, config):
 def test_the_first_node_has_the_scheduler_and_every_process_its_address():
     first = processes_on(0, job(3))
     second = processes_on(1, job(3))
-    assert [(each.role, each.rank) for each in first] == [("scheduler", 0), ("worker", 0), ("worker", 1)]
-    readings = [distcore.get_environment(environ=each.env) for each in (*first, *second)]
-    assert {(each.main_address, each.main_port, each.world_size) for each in readings} == {("192.0.2.1", 20001, 3)}
-    assert [(each.global_rank, each.device_index) for each in readings] == [(None, None), (0, 0), (1, 1), (2, 0)]
+    assert [(process.role, process.rank) for process in first] == [("scheduler", 0), ("worker", 0), ("worker", 1)]
+    readings = [distcore.get_environment(environ=process.env) for process in (*first, *second)]
+    assert {(reading.main_address, reading.main_port, reading.world_size) for reading in readings} == {
+        ("192.0.2.1", 20001, 3)
+    }
+    assert [(reading.global_rank, reading.device_index) for reading in readings] == [
+        (None, None),
+        (0, 0),
+        (1, 1),
+        (2, 0),
+    ]
     assert second[0].env["MS_WORKER_IP"] == "192.0.2.2"
 
 

@@ -38,14 +38,13 @@ def choose_device(accelerator: str, index: int | None, launcher_selects_device: 
     kind = next((kind for kind in kinds if kind != "cpu" and count_devices(kind)), accelerator)
     if kind in ("auto", "cpu"):
         return "cpu"
-    if (
-        launcher_selects_device
-        and (selected := os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]).isdecimal()
-    ):
+    selected = os.environ.get(f"FLAGS_selected_{kind}s", "").partition(",")[0]
+    if launcher_selects_device and selected.isdecimal():
         index = int(selected)
     if index is None:
         raise distcore.LaunchError("the local rank is unknown, so no device can be chosen; set LOCAL_RANK")
-    if index >= (count := count_devices(kind)):
+    count = count_devices(kind)
+    if index >= count:
         fix = "start fewer processes on each node" if count else f"install Paddle's build for {kind}"
         raise distcore.LaunchError(
             f"this process needs {kind} device {index}, but Paddle sees {count}; "
@@ -55,7 +54,10 @@ def choose_device(accelerator: str, index: int | None, launcher_selects_device: 
 
 
 def require_working_protobuf() -> None:
-    """Paddle before 3.3 reads a field that protobuf 7 removed, and reports that as a misspelt attribute."""
+    """Raise if this Paddle cannot work with the installed protobuf.
+
+    Paddle before 3.3 reads a field that protobuf 7 removed, and reports that as a misspelt attribute.
+    """
     from paddle.distributed import fleet
 
     try:

@@ -74,7 +74,10 @@ class PaddleLaunch(distcore.ClusterEnvironment):
 
 
 def _trainer_ranks(variables: distcore.Variables, hosts: list[str]) -> dict[str, Any]:
-    """Paddle's launcher sets no node rank, and in the server modes no local rank, so both come from the hosts."""
+    """This process's place among the nodes.
+
+    Paddle's launcher sets no node rank, and in the server modes no local rank, so both come from the hosts.
+    """
     rank = variables.integer("global_rank", "PADDLE_TRAINER_ID") or 0
     values = {
         "local_rank": variables.integer("local_rank", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"),

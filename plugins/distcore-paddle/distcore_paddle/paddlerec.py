@@ -70,12 +70,13 @@ class PaddleRec(distcore.Format):
 
 
 def _as_switch(value: object) -> bool:
-    """PaddleRec's files write 0 and 1 as well."""
+    """A boolean, which PaddleRec's files also write as 0 or 1."""
     return str(value) == "1" if str(value) in ("0", "1") else distcore.as_boolean(value)
 
 
 def _as_threads(value: object) -> int:
-    if (threads := distcore.as_integer(value)) < 1:
+    threads = distcore.as_integer(value)
+    if threads < 1:
         raise ValueError(f"expected a positive integer, got {threads}")
     return threads
 

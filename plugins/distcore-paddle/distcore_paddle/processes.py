@@ -66,7 +66,10 @@ def collective_processes(plan: PaddlePlan, environment: distcore.ClusterEnvironm
 
 
 def server_mode_processes(plan: PaddlePlan, environment: distcore.ClusterEnvironment) -> Iterator[distcore.Process]:
-    """Servers go round-robin to the nodes that have no workers, or else to all nodes. Heter workers go to the rest."""
+    """This node's servers, heter workers and trainers.
+
+    Servers go round-robin to the nodes that have no workers, or else to all nodes. Heter workers go to the rest.
+    """
     nodes = environment.nodes
     here = environment.node_rank or 0
     options = plan.options
@@ -129,7 +132,10 @@ def _unless_configured(plan: PaddlePlan, variables: dict[str, str]) -> dict[str,
 
 
 def _likely_device(plan: PaddlePlan) -> str:
-    """For ``auto``, go by the installed distribution's name, since the launcher must not import Paddle."""
+    """The kind of device that the job will use.
+
+    For ``auto``, go by the installed distribution's name, since the launcher must not import Paddle.
+    """
     if plan.resources.accelerator != "auto":
         return plan.resources.accelerator
     from importlib import metadata

@@ -205,7 +205,7 @@ def test_misuse_is_named():
         with pytest.raises(distcore.ConfigError, match="grad_clip of its own"):
             strategy.prepare(model, sgd(grad_clip=paddle.nn.ClipGradByValue(1)))
         with pytest.raises(distcore.ConfigError, match="each group"):
-            strategy.prepare(model, sgd(parameters=[{"params": [each]} for each in model.parameters()]))
+            strategy.prepare(model, sgd(parameters=[{"params": [parameter]} for parameter in model.parameters()]))
         with pytest.raises(TypeError, match="needs loss_fn"):
             strategy.train_step(model, sgd(), paddle.ones([3, 1]), paddle.ones([3, 1]))
         with pytest.raises(distcore.LaunchError, match="uses prepare"):

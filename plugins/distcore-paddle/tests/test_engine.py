@@ -16,7 +16,7 @@ PARALLEL = {
 
 
 def layouts_for(world):
-    return [{"parallel": each, "batch": {"accumulation": 1 if world == 4 else 2}} for each in PARALLEL[world]]
+    return [{"parallel": parallel, "batch": {"accumulation": 1 if world == 4 else 2}} for parallel in PARALLEL[world]]
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +43,11 @@ def test_each_case_passes_in_each_layout(ranks, world):
 
 @pytest.mark.parametrize("world", PARALLEL)
 def test_drawn_scripts_end_where_one_process_of_plain_paddle_does(ranks, world):
-    results = [each for rank in ranks(world) for name, each in rank["drawn"].items() if not name.startswith("broken")]
+    results = [
+        result for rank in ranks(world) for name, result in rank["drawn"].items() if not name.startswith("broken")
+    ]
     assert results
-    assert [each for each in results if "error" in each or not each["difference"] < 1e-6] == []
+    assert [result for result in results if "error" in result or not result["difference"] < 1e-6] == []
 
 
 @pytest.mark.parametrize("part", ["loss scale", "gradient average", "resume"])

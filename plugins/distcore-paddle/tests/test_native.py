@@ -73,7 +73,7 @@ def test_the_table_keys_are_paddles_and_none_is_dropped():
     candidates = (2, True, [1.0, 2.0], "SSDSparseTable", "SparseAccessor", "SparseAdamSGDRule")
 
     def valid(key):
-        return next(each for each in candidates if not distcore.check(table({key: each}), "paddle"))
+        return next(value for value in candidates if not distcore.check(table({key: value}), "paddle"))
 
     def table(settings):
         return {"strategy": "async", "paddle": {"table_parameters": {"emb": settings}}}
@@ -114,7 +114,7 @@ def test_with_no_cluster_it_warns_once_before_and_after_fleet_init():
             warnings.simplefilter("always")
             strategy = distcore.get_strategy(backend="paddle", config={"runner.sync_mode": "geo", "runner.geo_step": 4})
             assert strategy.native is strategy.native
-        assert [each.category for each in caught].count(distcore.DistcoreWarning) == 1
+        assert [warning.category for warning in caught].count(distcore.DistcoreWarning) == 1
         assert (strategy.is_distributed, strategy.native.a_sync_configs["k_steps"]) == (False, 4)
         fleet.init()
 

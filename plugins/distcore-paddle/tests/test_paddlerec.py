@@ -86,4 +86,4 @@ def test_the_corpus_resolves_as_paddlerec_reads_it(test_data):
         plan = strategy_of(file).plan
         assert plan.strategy == runner.get("sync_mode", "collective"), file
         assert plan.batch.micro_size == runner.get("train_batch_size"), file
-        assert not [each for each in plan.warnings if "does not read" in each.message], file
+        assert not [finding for finding in plan.warnings if "does not read" in finding.message], file

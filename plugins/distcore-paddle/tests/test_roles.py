@@ -37,7 +37,9 @@ def processes(config, workers):
     job = {"world_size": sum(workers), "num_nodes": len(nodes), "main_port": 6000, "nodes": nodes}
     places = [distcore.ClusterEnvironment(node_rank=index, **job) for index in range(len(nodes))]
     return [
-        (nodes[place.node_rank].address, each) for place in places for each in PaddleStrategy.processes(plan, place)
+        (nodes[place.node_rank].address, process)
+        for place in places
+        for process in PaddleStrategy.processes(plan, place)
     ]
 
 
@@ -47,44 +49,44 @@ def processes(config, workers):
 def test_every_role_starts_once_on_a_port_of_its_own(workers, servers, heter_workers):
     started = processes({"strategy": "heter", "paddle": {"servers": servers, "heter_workers": heter_workers}}, workers)
     counts = {"worker": sum(workers), "server": servers or len(workers), "heter_worker": heter_workers or len(workers)}
-    assert sorted((each.role, each.rank) for _, each in started) == sorted(
+    assert sorted((process.role, process.rank) for _, process in started) == sorted(
         (r, n) for r in counts for n in range(counts[r])
     )
-    ports = [f"{address}:{each.env['PADDLE_PORT']}" for address, each in started]
-    (meeting,) = {each.env["PADDLE_GLOO_HTTP_ENDPOINT"] for _, each in started}
+    ports = [f"{address}:{process.env['PADDLE_PORT']}" for address, process in started]
+    (meeting,) = {process.env["PADDLE_GLOO_HTTP_ENDPOINT"] for _, process in started}
     assert len({*ports, meeting}) == len(started) + 1
-    for address, each in started:
-        reading = distcore.get_environment(environ=each.env)
-        assert (reading.name, reading.role, reading.role_rank, each.env["POD_IP"]) == (
+    for address, process in started:
+        reading = distcore.get_environment(environ=process.env)
+        assert (reading.name, reading.role, reading.role_rank, process.env["POD_IP"]) == (
             "paddle",
-            each.role,
-            each.rank,
+            process.role,
+            process.rank,
             address,
         )
-        if (each.role, each.rank) == ("server", 0):
+        if (process.role, process.rank) == ("server", 0):
             assert meeting.startswith(f"{address}:")
 
 
 def test_nodes_without_workers_hold_all_the_servers():
     started = processes({"strategy": "async", "paddle.servers": 3}, [2, 0, 1, 0])
-    assert [address[-1] for address, each in started if each.role == "server"] == ["2", "2", "4"]
-    assert {each.env["PADDLE_GLOO_HTTP_ENDPOINT"].partition(":")[0] for _, each in started} == {"10.0.0.2"}
-    assert sum(each.role == "server" for _, each in processes({"strategy": "async"}, [0, 2, 2])) == 1
+    assert [address[-1] for address, process in started if process.role == "server"] == ["2", "2", "4"]
+    assert {process.env["PADDLE_GLOO_HTTP_ENDPOINT"].partition(":")[0] for _, process in started} == {"10.0.0.2"}
+    assert sum(process.role == "server" for _, process in processes({"strategy": "async"}, [0, 2, 2])) == 1
 
 
 def test_gpubox_has_a_server_and_a_trainer_on_each_node_and_hides_no_gpu():
     started = processes({"strategy": "gpubox", "resources.accelerator": "gpu"}, [1, 1])
-    assert [(address[-1], each.env["TRAINING_ROLE"]) for address, each in started] == [
+    assert [(address[-1], process.env["TRAINING_ROLE"]) for address, process in started] == [
         ("1", "PSERVER"),
         ("1", "TRAINER"),
         ("2", "PSERVER"),
         ("2", "TRAINER"),
     ]
-    assert not any("FLAGS_selected_gpus" in each.env for _, each in started)
+    assert not any("FLAGS_selected_gpus" in process.env for _, process in started)
 
 
 def test_collective_ranks_get_their_own_gpu_and_one_store():
-    started = [each.env for _, each in processes({"resources.accelerator": "gpu"}, [2, 1])]
+    started = [process.env for _, process in processes({"resources.accelerator": "gpu"}, [2, 1])]
     assert [env["FLAGS_selected_gpus"] for env in started] == ["0", "1", "0"]
     assert {env["PADDLE_MASTER"] for env in started} == {"10.0.0.1:6000"}
     assert [distcore.get_environment(environ=env).node_rank for env in started] == [0, 0, 1]
@@ -148,11 +150,11 @@ def meet(ranks, world_size, seconds):
 
 def test_ranks_learn_each_others_endpoints():
     everyone = [("host0", 0), ("host1", 1), ("host2", 2)]
-    assert [each.result() for each in meet([2, 1, 0], 3, 60)] == [everyone] * 3
+    assert [future.result() for future in meet([2, 1, 0], 3, 60)] == [everyone] * 3
 
 
 def test_every_rank_is_told_who_is_missing():
-    assert {str(each.exception())[:19] for each in meet([0, 2], 3, 2)} == {"rank 1 did not join"}
+    assert {str(future.exception())[:19] for future in meet([0, 2], 3, 2)} == {"rank 1 did not join"}
     assert "rank 0 did not listen" in str(meet([1], 2, 0.1)[0].exception())
 
 

@@ -143,6 +143,7 @@ def test_a_dataset_is_dumped_where_the_config_says(train, tmp_path):
         ("geo", {"geo_step": 4}, ("--unbounded",), "is_sparse=True"),
         ("geo", {"geo_step": 4, "local_sparse": ["people", "adverts"]}, (), "at least one in each list"),
         ("async", {"local_sparse": ["people"]}, (), "the servers hold every embedding"),
+        ("async", {}, ("--pretrained",), "cannot follow its initializer"),
         ("async", {}, ("--resume", "nowhere"), "holds no table"),
         ("async", {}, ("--save", "my model"), "no spaces"),
     ],

@@ -60,7 +60,8 @@ def join(environment: distcore.ClusterEnvironment, timeout: float) -> int:
                 f"MindSpore could not join the job: {cause} "
                 f"(the limit for all {environment.world_size} ranks to arrive is {timeout:g} s: DISTCORE_JOIN_TIMEOUT)"
             ) from error
-    if (size := communication.get_group_size()) != environment.world_size:
+    size = communication.get_group_size()
+    if size != environment.world_size:
         raise distcore.LaunchError(
             f"this process is in a MindSpore cluster of {size}, but {environment.name} gives it a world of "
             f"{environment.world_size}; leave communication.init() to setup()"
@@ -117,8 +118,10 @@ def _choose_address(environment: distcore.ClusterEnvironment) -> tuple[str, int]
     port = _chosen_port(dict(os.environ))
     if environment.world_size == 1:
         return "127.0.0.1", port or distcore.free_port()
-    if port is None and (port := environment.main_port) and environment.name == "torchrun":  # its agent has that
-        port = _DERIVED_PORTS[port % len(_DERIVED_PORTS)]
+    if port is None:
+        port = environment.main_port
+        if port and environment.name == "torchrun":  # whose agent holds the main port
+            port = _DERIVED_PORTS[port % len(_DERIVED_PORTS)]
     if environment.main_address is None or port is None:
         raise distcore.LaunchError(
             f"{environment.name} does not say where rank 0 is; export MASTER_ADDR and MASTER_PORT for every rank"

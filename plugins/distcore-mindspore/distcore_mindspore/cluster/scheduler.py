@@ -81,9 +81,9 @@ class SchedulerProcess:
     def _has_other_workers(self) -> bool:
         import psutil  # type: ignore[import-untyped,unused-ignore]  # MindSpore depends on it
 
-        connections = [each for each in psutil.net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED]
-        own_addresses = {each.laddr for each in connections if each.pid == self._owner}
-        return any(each.pid == self.process.pid and each.raddr not in own_addresses for each in connections)
+        connections = [link for link in psutil.net_connections("tcp") if link.status == psutil.CONN_ESTABLISHED]
+        own_addresses = {link.laddr for link in connections if link.pid == self._owner}
+        return any(link.pid == self.process.pid and link.raddr not in own_addresses for link in connections)
 
 
 class SchedulerWatch:
@@ -126,7 +126,8 @@ def wait_for(address: str, port: int, timeout: float, child: SchedulerProcess | 
     """Connect once the scheduler listens. MindSpore's own retries are slow, and their failure names no cause."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
-        if child is not None and (code := child.process.poll()) is not None:
+        code = None if child is None else child.process.poll()
+        if code is not None:
             raise distcore.LaunchError(f"MindSpore's scheduler exited with code {code}; its output is above")
         with contextlib.suppress(OSError):
             return socket.create_connection((address, port), timeout=min(timeout, 5))

@@ -27,25 +27,30 @@ def model_tensors(model: nn.Cell, trained: Iterable[Parameter] = ()) -> dict[str
     """The model's tensors by name, with any ``trained`` parameter that is outside it, such as a loss's temperature."""
     tensors = {name: value for name, value in model.state_dict().items() if isinstance(value, Tensor)}
     own = {id(tensor) for tensor in tensors.values()}
-    return tensors | {f"outside the model: {each.name}": each for each in trained if id(each) not in own}
+    return tensors | {f"outside the model: {param.name}": param for param in trained if id(param) not in own}
 
 
 def _optimizer_tensors(optimizer: nn.Cell, model: nn.Cell) -> dict[str, Tensor]:
-    """MindSpore numbers a group's learning rate by the group's position, which a resumed script may have changed."""
+    """The optimizer's state, under names that do not depend on the order of its groups.
+
+    MindSpore numbers a group's learning rate by the group's position, which a resumed script may have changed.
+    """
     own = {id(tensor) for tensor in model_tensors(model).values()}
-    tensors = {each.name: each for each in optimizer.parameters if id(each) not in own}
-    skipped = own | {id(each) for each in optimizer.parameters}
+    tensors = {param.name: param for param in optimizer.parameters if id(param) not in own}
+    skipped = own | {id(param) for param in optimizer.parameters}
     for group in getattr(optimizer, "param_groups", ()):  # mindspore.experimental.optim and mint.optim
-        tensors |= {each.name: each for each in group.get("max_exp_avg_sq", ())}
+        tensors |= {moment.name: moment for moment in group.get("max_exp_avg_sq", ())}
         if isinstance(group["lr"], Parameter):
-            tensors |= {f"learning_rate.{each.name}": group["lr"] for each in group["params"]}
+            tensors |= {f"learning_rate.{param.name}": group["lr"] for param in group["params"]}
     if getattr(optimizer, "dynamic_lr", False):  # a schedule is part of the script; its position is global_step
-        skipped |= {id(each) for each in optimizer.learning_rate.get_parameters()}
+        skipped |= {id(param) for param in optimizer.learning_rate.get_parameters()}
     elif isinstance(optimizer, nn.Optimizer):
         rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate] * optimizer.param_length
-        tensors |= {f"learning_rate.{each.name}": rate for each, rate in zip(optimizer.parameters, rates, strict=True)}
+        tensors |= {
+            f"learning_rate.{param.name}": rate for param, rate in zip(optimizer.parameters, rates, strict=True)
+        }
     skipped |= {id(tensor) for tensor in tensors.values()}
-    return tensors | {name: each for name, each in optimizer.parameters_and_names() if id(each) not in skipped}
+    return tensors | {name: param for name, param in optimizer.parameters_and_names() if id(param) not in skipped}
 
 
 def tensors_by_part(model: nn.Cell, optimizer: nn.Cell | None) -> dict[str, dict[str, Tensor]]:

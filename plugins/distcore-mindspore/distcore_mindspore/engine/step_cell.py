@@ -43,7 +43,10 @@ def build_step(strategy: distcore.Strategy, model: nn.Cell, optimizer: nn.Cell) 
 
 
 class ReplicatedStep(nn.TrainOneStepCell):
-    """It runs the micro-batches itself, since outside the sharded modes GradAccumulationCell's gradients are zero."""
+    """A training step that accumulates gradients.
+
+    It runs the micro-batches itself, since outside the sharded modes GradAccumulationCell's gradients are zero.
+    """
 
     def __init__(self, strategy: distcore.Strategy, network: nn.Cell, optimizer: nn.Cell) -> None:
         super().__init__(network, optimizer)
@@ -87,9 +90,9 @@ class ReplicatedStep(nn.TrainOneStepCell):
         if inputs[0].shape[0] % self.passes != 0:
             raise ValueError(f"a batch of {inputs[0].shape[0]} does not split into {self.passes} micro-batches")
         size = inputs[0].shape[0] // self.passes
-        loss, gradients = self.differentiate(*[each[:size] for each in inputs])
+        loss, gradients = self.differentiate(*[tensor[:size] for tensor in inputs])
         for index in range(1, self.passes):
-            part, more = self.differentiate(*[each[index * size : (index + 1) * size] for each in inputs])
+            part, more = self.differentiate(*[tensor[index * size : (index + 1) * size] for tensor in inputs])
             loss = loss + part
             gradients = self.map_pairs(ops.add, gradients, more)
         return loss / self.passes, gradients

@@ -15,13 +15,13 @@ Gradients = tuple[Tensor, ...]
 
 
 def global_norm(gradients: Gradients) -> Tensor:
-    norm: Tensor = ops.stack([_sum(ops.square(each.float())) for each in gradients]).sum().sqrt()
+    norm: Tensor = ops.stack([_sum(ops.square(gradient.float())) for gradient in gradients]).sum().sqrt()
     return norm
 
 
 def absolute_sum(gradients: Gradients) -> Tensor:
     """The size of the sum of all elements. It shows a NaN or an infinity as the norm does, in far less time."""
-    size: Tensor = ops.stack([_sum(each.float()) for each in gradients]).sum().abs()
+    size: Tensor = ops.stack([_sum(gradient.float()) for gradient in gradients]).sum().abs()
     return size
 
 
@@ -47,5 +47,5 @@ def apply_update(
             # The compiler gets the built-in max() of a tensor and a number wrong, with no error.
             scale = scale * max_norm / (ops.maximum if isinstance(norm, Tensor) else max)(norm, max_norm)
         if isinstance(scale, Tensor) or scale != 1:
-            gradients = tuple([ops.mul(each, scale).astype(each.dtype) for each in gradients])
+            gradients = tuple([ops.mul(gradient, scale).astype(gradient.dtype) for gradient in gradients])
         optimizer(gradients)

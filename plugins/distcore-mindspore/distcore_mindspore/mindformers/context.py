@@ -108,7 +108,11 @@ def _set_optimizer_sharding(file: File, job: Job) -> None:
         is_on = False
     file.warn_if_overridden(old_key, file.flag(old_key), is_on, "only parallel.enable_parallel_optimizer counts")
     stage = _zero_stage(file)
-    file.set("parallel.zero_stage", (stage if job.is_sharded else 1) if is_on else 0, key)
+    if not is_on:
+        stage = 0
+    elif not job.is_sharded:
+        stage = 1
+    file.set("parallel.zero_stage", stage, key)
 
     threshold_key = f"{_SHARDING}.parallel_optimizer_threshold"
     size_key = f"{_SHARDING}.optimizer_weight_shard_size"

@@ -14,7 +14,8 @@ _ACCELERATORS = {"ascend": "npu", "gpu": "gpu", "cpu": "cpu"}
 
 
 def positive(value: object) -> int:
-    if (number := distcore.as_integer(value)) < 1:
+    number = distcore.as_integer(value)
+    if number < 1:
         raise ValueError(f"expected a positive integer, got {number}")
     return number
 
@@ -48,7 +49,8 @@ class File:
 
     def get(self, key: str, read: Callable[[Any], T], default: T) -> T:
         """The value, or ``default`` where it is absent. One that cannot be read is an error, reported once."""
-        if (value := self.raw(key)) is None:
+        value = self.raw(key)
+        if value is None:
             return default
         try:
             return read(value)
@@ -95,7 +97,9 @@ class File:
     def warn_if_overridden(self, key: str, given: object, used: object, reason: str) -> None:
         """Warn where MindFormers would replace the file's value with another."""
         if self.raw(key) is not None and given != used:
-            name, was, now = key.rpartition(".")[2], *(str(each).lower() for each in (given, used))
+            name = key.rpartition(".")[2]
+            was = str(given).lower()
+            now = str(used).lower()
             message = f"{name} is {was}, but MindFormers uses {now}: {reason}"
             self.warn("overridden-value", key, message, f"set {name} to {now}, or remove it")
 

@@ -51,7 +51,8 @@ def translate(file: File) -> None:
     key = "parallelism.data_parallel_shard"
     file.set("parallel.zero_stage", 3, key)
     file.set("parallel.shard_size", file.get(key, _shard_size, None), key)
-    if (degree := file.count("parallelism.tensor_parallel")) > 1 and not file.flag("parallelism.sequence_parallel"):
+    degree = file.count("parallelism.tensor_parallel")
+    if degree > 1 and not file.flag("parallelism.sequence_parallel"):
         message = (
             f"tensor_parallel is {degree}, which MindFormers' PyNative trainer runs only with sequence parallelism"
         )
@@ -69,7 +70,8 @@ def _shard_size(value: object) -> int | None:
 def _set_training(file: File) -> list[str]:
     """Returns the keys that are set and that the plan does not apply."""
     file.section("training")
-    if (norm := file.get("training.max_norm", distcore.as_number, 1.0)) > 0:
+    norm = file.get("training.max_norm", distcore.as_number, 1.0)
+    if norm > 0:
         file.set("gradient_clipping", norm, "training.max_norm")
     local_key = "training.local_batch_size"
     global_key = "training.global_batch_size"

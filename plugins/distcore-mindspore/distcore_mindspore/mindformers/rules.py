@@ -58,7 +58,7 @@ def _check_pipeline(file: File, job: Job) -> None:
         return
     for name in ("recompute", "select_recompute", "select_comm_recompute"):
         layers = file.raw(f"recompute_config.{name}")
-        if isinstance(layers, list) and len(layers) > job.stages and all(isinstance(each, int) for each in layers):
+        if isinstance(layers, list) and len(layers) > job.stages and all(isinstance(count, int) for count in layers):
             message = f"{name} has {len(layers)} entries, one for each stage, but pipeline_stage is {job.stages}"
             file.error("conflicting-keys", f"recompute_config.{name}", message, f"keep at most {job.stages}")
 
@@ -69,7 +69,8 @@ def _check_sequences(file: File, job: Job) -> None:
     keys = ("moe_config.expert_num", f"{MODEL}.n_routed_experts", f"{MODEL}.num_experts")
     experts = max(file.get(key, distcore.as_integer, 1) for key in keys)
     fix = "set use_seq_parallel to true"
-    if job.is_training and experts > 1 and (degree := job.degree("model_parallel")) > 1:
+    degree = job.degree("model_parallel")
+    if job.is_training and experts > 1 and degree > 1:
         message = f"MindFormers trains {experts} experts with model_parallel {degree} only with sequence parallelism"
         file.error("conflicting-keys", _SEQUENCE_PARALLEL, message, fix)
     if file.get(f"{MODEL}.fine_grain_interleave", distcore.as_integer, 1) > 1 and job.degree("context_parallel") == 1:

@@ -21,7 +21,8 @@ _SWITCHES = {
 
 
 def wrap(cell: nn.Cell, keywords: Mapping[str, Any]) -> AutoParallel:
-    if refusals := list(_refusals(keywords)):
+    refusals = list(_refusals(keywords))
+    if refusals:
         raise distcore.ConfigError(refusals)
     is_searched = keywords["parallel_mode"] == "auto_parallel"
     wrapped = AutoParallel(cell, parallel_mode=keywords["search_mode"] if is_searched else "semi_auto")

@@ -46,12 +46,14 @@ def conflicts(plan: distcore.Plan) -> Iterator[distcore.Finding]:
     if current == _DEFAULTS:
         return
     hint = "make them agree, or leave set_auto_parallel_context to setup()"
-    if (stages := current["pipeline_stages"]) != plan.parallel.pipeline_stage:
+    stages = current["pipeline_stages"]
+    if stages != plan.parallel.pipeline_stage:
         message = (
             f"pipeline_stage is {plan.parallel.pipeline_stage}, but MindSpore's context has pipeline_stages={stages}"
         )
         yield distcore.Finding.error("context-conflict", "parallel.pipeline_stage", message, hint)
-    if (sharded := current["enable_parallel_optimizer"]) != plan.parallel.optimizer_shard:
+    sharded = current["enable_parallel_optimizer"]
+    if sharded != plan.parallel.optimizer_shard:
         message = (
             f"optimizer_shard is {plan.parallel.optimizer_shard}, "
             f"which replaces enable_parallel_optimizer={sharded} in MindSpore's context"

@@ -17,14 +17,18 @@ from mindspore import Tensor, ops
 
 
 def initialised(tensor: Tensor) -> Tensor:
-    """MindSpore runs a parameter's initialiser only when the value is first needed."""
+    """The tensor, with its values.
+
+    MindSpore runs a parameter's initialiser only when the value is first needed.
+    """
     ready: Tensor = tensor.init_data() if tensor.has_init else tensor
     return ready
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:
     """Copy ``value`` into the memory of a parameter or a buffer, which keeps its type."""
-    tensor, value = initialised(tensor), value.astype(tensor.dtype)
+    value = value.astype(tensor.dtype)
+    tensor = initialised(tensor)
     if tensor.dtype == mindspore.bfloat16 and mindspore.get_context("device_target") == "CPU":
         tensor.copy_(value)  # Assign has no such kernel
     else:
@@ -47,7 +51,9 @@ class StableMemory:
                 overwrite(earlier, tensor)
                 tensor.assign_value(earlier)
         yield
-        self._pairs = [(each, Tensor(each) if _has_moved(each, earlier) else earlier) for each, earlier in self._pairs]
+        self._pairs = [
+            (tensor, Tensor(tensor) if _has_moved(tensor, earlier) else earlier) for tensor, earlier in self._pairs
+        ]
 
 
 def _has_moved(tensor: Tensor, earlier: Tensor) -> bool:

@@ -219,6 +219,6 @@ def train_with_batch_norm(folder):
         "losses": [loss, float(mean_loss(exported, *map(Tensor, held_out)))],
         "statistics": exported[1].moving_mean.tolist(),
         "samples": count,
-        "warnings": [str(each.message) for each in caught if each.category is distcore.DistcoreWarning],
+        "warnings": [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning],
         "refusal": refusal,
     }

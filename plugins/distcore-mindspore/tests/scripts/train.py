@@ -76,14 +76,14 @@ def try_collectives():
         strategy.barrier()
         has_waited = (out / "arrived").exists()
         rank = strategy.environment.global_rank
-        sizes = [len(each) for each in strategy.all_gather("é" * 100_003 * rank)]
+        sizes = [len(text) for text in strategy.all_gather("é" * 100_003 * rank)]
 
         model, optimizer = build(rank)
         for name in ("bool_", "uint8", "int64", "float16", "bfloat16", "float64"):
             value = mindspore.Tensor(np.array([1 - rank, 1, rank], np.float32), getattr(mindspore, name))
             setattr(model, f"state_{name}", mindspore.Parameter(value, name=name, requires_grad=False))
         strategy.prepare(model, optimizer)
-        states = {tuple(each.float().asnumpy().tolist()) for each in model.untrainable_params()}
+        states = {tuple(parameter.float().asnumpy().tolist()) for parameter in model.untrainable_params()}
         return {"waited": has_waited, "sizes": sizes, "states": sorted(states)}
 
 

@@ -51,8 +51,8 @@ def write(engine: distcore.Backend[Any, Any, Any], folder: Path, state: State, t
             written.append(file)
         if strategy.is_main:
             tensors: dict[str, dict[str, object]] = defaultdict(dict)
-            for each, _ in everyones:
-                for name, slots in each.items():
+            for ranks_entries, _ in everyones:
+                for name, slots in ranks_entries.items():
                     tensors[name].update(slots)
             all_trained = sorted({name for _, names in everyones for name in names})
             (folder / _INDEX).write_text(json.dumps({"version": _VERSION, "tensors": tensors, "trained": all_trained}))
@@ -61,7 +61,7 @@ def write(engine: distcore.Backend[Any, Any, Any], folder: Path, state: State, t
 
 
 class SavedState:
-    """Reads only the files that hold what a rank asks for."""
+    """The state in a save. It reads only the files that hold what a rank asks for."""
 
     def __init__(self, folder: Path) -> None:
         index = json.loads((folder / _INDEX).read_text())
@@ -77,7 +77,8 @@ class SavedState:
         for name, tensor in weights.items():
             if name not in self.tensors:
                 raise distcore.DistcoreError(f"it has no {name}; build the model that was saved")
-            if (shape := self.tensors[name][WEIGHT]["shape"]) != list(tensor.shape):
+            shape = self.tensors[name][WEIGHT]["shape"]
+            if shape != list(tensor.shape):
                 raise distcore.DistcoreError(
                     f"its {name} has the shape {shape}, not {list(tensor.shape)}; build the model that was saved"
                 )
@@ -103,7 +104,8 @@ def gather_stages(strategy: distcore.Strategy, state: Mapping[str, Tensor]) -> d
     for rank in stages[1:]:
         for name, (shape, dtype) in types[rank].items():
             if strategy.is_main:
-                paddle.distributed.recv(received := paddle.empty(shape, dtype), rank, pipeline)
+                received = paddle.empty(shape, dtype)
+                paddle.distributed.recv(received, rank, pipeline)
                 whole[name] = _copy_to_cpu(received)
             elif strategy.environment.global_rank == rank:
                 paddle.distributed.send(state[name].detach().contiguous(), 0, pipeline)

@@ -54,7 +54,8 @@ def _export_endpoints(environment: distcore.ClusterEnvironment, seconds: float) 
     if not environment.main_address or not environment.main_port:
         raise distcore.LaunchError(f"{environment.name} does not say where rank 0 is; set MASTER_ADDR and MASTER_PORT")
     route = distcore.route_to(environment.main_address)
-    if interface := environment.network_interface or route.interface:
+    interface = environment.network_interface or route.interface
+    if interface:
         # Left alone, gloo advertises the address of the host's own name, which may be 127.0.1.1.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if not paddle.distributed.is_initialized():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import paddle
 from paddle.static import Variable
@@ -12,6 +13,8 @@ from distcore_paddle.options import PaddleOptions
 from distcore_paddle.parameter_server.tables import read_tables
 
 LOOKUPS = ("lookup_table", "lookup_table_v2")
+#: The operators of the initializers from which fleet can take a table's initial range.
+_DRAWS = ("uniform_random", "gaussian_random", "truncated_gaussian_random", "fill_constant")
 
 
 class Model:
@@ -55,9 +58,23 @@ class Model:
         if mode != "geo" and type(optimizer) not in (paddle.optimizer.SGD, paddle.optimizer.Adam):
             message = f"Paddle's servers apply SGD or Adam, not {type(optimizer).__name__}"
             yield distcore.Finding.error("unsupported-model", "strategy", message, "use one of those, or geo")
+        if mode != "geo" and not (mode == "sync" and type(optimizer) is paddle.optimizer.SGD):
+            yield from self._check_initializers(read_tables(options.table_parameters)[0])
+
+    def _check_initializers(self, settings: Mapping[str, Mapping[str, Any]]) -> Iterator[distcore.Finding]:
+        """Check that the servers can draw each table's first values, unless its settings choose a rule that does."""
+        drawn = {op.output_arg_names[0] for op in self.startup.global_block().ops if op.type in _DRAWS}
+        for name in self.tables:
+            if name not in drawn and not any("_sgd_param" in key for key in settings.get(name, ())):
+                message = f"the servers draw the rows of {name!r} themselves, and cannot follow its initializer"
+                hint = "use Uniform or Normal; or, to start from given values, geo, or sync with SGD"
+                yield distcore.Finding.error("unsupported-model", "strategy", message, hint)
 
     def _check_split(self, mode: str, local: Sequence[str], remote: Sequence[str]) -> Iterator[distcore.Finding]:
-        """Given any other split, Paddle crashes, or leaves some of the model untrained or unsaved."""
+        """Check that local_sparse and remote_sparse divide the embeddings between them, in geo.
+
+        Given any other split, Paddle crashes, or leaves some of the model untrained or unsaved.
+        """
         key = "paddle.local_sparse" if local else "paddle.remote_sparse"
         if mode != "geo":
             message = f"in {mode} the servers hold every embedding"

@@ -77,7 +77,10 @@ class _Request(BaseHTTPRequestHandler):
 
 
 def _serve_store(endpoint: Endpoint, trainers: int, seconds: float) -> None:
-    """This cannot be left to a thread, since a running server holds the GIL."""
+    """Serve gloo's rendezvous until every trainer has connected.
+
+    This cannot be left to a thread, since a running server holds the GIL.
+    """
     try:
         store = _Store(endpoint, trainers)
     except OSError as error:
@@ -94,7 +97,10 @@ def _serve_store(endpoint: Endpoint, trainers: int, seconds: float) -> None:
 
 
 def _wait_for_trainers(store: Endpoint, rank: int | None, seconds: float) -> None:
-    """gloo itself would poll for ever. The port may still be held by the store of an earlier ``fleet.init()``."""
+    """Wait until every trainer has reached the store.
+
+    gloo itself would poll for ever. The port may still be held by the store of an earlier ``fleet.init()``.
+    """
     deadline = time.monotonic() + seconds
     absent = None
     while absent != []:
@@ -140,7 +146,10 @@ class Roles(fleet.PaddleCloudRoleMaker):
         replace(self._gloo, "_is_initialized", True)
 
     def all_gather(self, value: T) -> list[T]:
-        """This gloo can gather only single numbers, so each trainer fills its own slice of an array that is summed."""
+        """Every trainer's value.
+
+        This gloo can gather only single numbers, so each trainer fills its own slice of an array that is summed.
+        """
         group: Any = self._gloo._worker_comm
         data = pickle.dumps(value)
         words = np.frombuffer(data + bytes(-len(data) % 8), np.uint64)

@@ -93,7 +93,10 @@ def make_dense(variable: Variable) -> None:
 
 
 def forget_programs(executor: Executor) -> None:
-    """Training on a Dataset frees the scopes that the executor's cached programs point to."""
+    """Clear the executor's cache.
+
+    Training on a Dataset frees the scopes that the executor's cached programs point to.
+    """
     executor._executor_cache.clear()
 
 
@@ -123,7 +126,10 @@ class Client:
         }
 
     def stop(self, stops_servers: bool) -> None:
-        """``fleet.stop_worker()`` leaves the servers running, and Paddle's launcher waiting for them."""
+        """Disconnect, and end the servers if asked to.
+
+        ``fleet.stop_worker()`` leaves the servers running, and Paddle's launcher waiting for them.
+        """
         if self.runtime._communicator is not None:
             self.runtime._communicator.stop()
         self.flush()

@@ -118,7 +118,10 @@ def _leaves_rule_open(settings: Any) -> bool:
 
 
 def _add_padding_slots(block: Block, push: Operator) -> None:
-    """The push leaves gradients unscaled if its slots differ in size. Add two that do, with only ids that it skips."""
+    """Keep a push from scaling its gradients.
+
+    The push leaves gradients unscaled if its slots differ in size. Add two that do, with only ids that it skips.
+    """
     placement = {name: push.attr(name) for name in ("op_role", "op_device")}
     ids = list(push.input("Ids"))
     gradients = list(push.output("Outputs"))

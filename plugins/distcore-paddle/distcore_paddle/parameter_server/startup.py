@@ -72,7 +72,10 @@ def _end_quietly_on_term() -> None:
 
 
 def _describe_initializers_for_servers(is_overwritten: bool) -> None:
-    """``is_overwritten`` says that trainer 0 pushes the first dense weights, over whatever the servers have drawn."""
+    """Give the servers only initializers that they can read.
+
+    ``is_overwritten`` says that trainer 0 pushes the first dense weights, over whatever the servers have drawn.
+    """
     parse = original(CommonAccessor, "parse_by_optimizer")
 
     @functools.wraps(parse)

@@ -11,7 +11,10 @@ from distcore_paddle.workarounds import original, replace
 
 
 def hide_when_printed() -> None:
-    """The class itself is patched, so that this also holds for the copies that fleet makes."""
+    """Mask the password in ``repr`` and ``str``.
+
+    The class itself is patched, so that this also holds for the copies that fleet makes.
+    """
     describe = original(DistributedStrategy, "__repr__")
 
     @functools.wraps(describe)

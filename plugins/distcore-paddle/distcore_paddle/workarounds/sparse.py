@@ -36,7 +36,10 @@ def densify_gradients(optimizer: Optimizer, remote: Collection[str] = ()) -> Non
 
 
 def _dense(gradient: Any, parameter: Any) -> Any:
-    """The arguments are Tensors in a dynamic graph, and Variables in a program."""
+    """The gradient as a dense one.
+
+    The arguments are Tensors in a dynamic graph, and Variables in a program.
+    """
     if gradient.type != paddle.base.core.VarDesc.VarType.SELECTED_ROWS:
         return gradient
     # In a program these count as backward operators, since fleet expects a "Param" of each optimizing one.

@@ -36,7 +36,9 @@ with distcore.get_strategy() as strategy:
         buckets = np.floor(scores[:, 1] * THRESHOLDS)
         labels = batch["clicked"][:, 0]
         pairs = np.sign(buckets[labels == 1][:, None] - buckets[labels == 0]).mean() / 2 + 0.5
-        totals = [np.array(static.global_scope().find_var(each.name).get_tensor()) for each in (positives, negatives)]
+        totals = [
+            np.array(static.global_scope().find_var(variable.name).get_tensor()) for variable in (positives, negatives)
+        ]
         result = {"values": values, "by_counting_pairs": float(pairs), "samples_in_totals": int(np.sum(totals))}
         print("result", json.dumps(result))
     else:

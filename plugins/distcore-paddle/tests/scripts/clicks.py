@@ -17,6 +17,7 @@ parser.add_argument("--optimizer", default="Adam")
 parser.add_argument("--unbounded", action="store_true", help="make the second table a sparse_embedding")
 parser.add_argument("--dataset", action="store_true", help="train on a QueueDataset as well")
 parser.add_argument("--plain", action="store_true", help="use no distcore")
+parser.add_argument("--pretrained", action="store_true", help="start the first table from given values")
 parser.add_argument("--save")
 parser.add_argument("--resume")
 arguments = parser.parse_args()
@@ -25,12 +26,14 @@ arguments = parser.parse_args()
 def build():
     paddle.seed(0)
     inputs = [static.data(name, [-1, 1], "int64") for name in ("user", "friend", "advert")]
-    rows = [static.nn.embedding(ids, [IDS, WIDTH], is_sparse=True, param_attr="people") for ids in inputs[:2]]
+    given = paddle.nn.initializer.Assign(np.ones((IDS, WIDTH), "float32")) if arguments.pretrained else None
+    people = paddle.ParamAttr("people", given)
+    rows = [static.nn.embedding(ids, [IDS, WIDTH], is_sparse=True, param_attr=people) for ids in inputs[:2]]
     if arguments.unbounded:
         rows.append(static.nn.sparse_embedding(inputs[2], [IDS, WIDTH], param_attr="adverts"))
     else:
         rows.append(static.nn.embedding(inputs[2], [IDS, WIDTH], is_sparse=True, param_attr="adverts"))
-    joined = paddle.concat([paddle.reshape(each, [-1, WIDTH]) for each in rows], axis=1)
+    joined = paddle.concat([paddle.reshape(row, [-1, WIDTH]) for row in rows], axis=1)
     hidden = static.nn.fc(joined, 8, activation="tanh", weight_attr="first")
     inputs.append(static.data("clicked", [-1, 1], "float32"))
     logits = static.nn.fc(hidden, 1, weight_attr="second") * 1.1
@@ -49,7 +52,8 @@ def shares(rank, trainers):
     random = np.random.default_rng(0)
     for step in range(arguments.steps):
         ids = random.integers(1, IDS, (1 if step == arguments.steps - 1 else 65, 3))
-        if len(share := np.array_split(ids, trainers)[rank]):
+        share = np.array_split(ids, trainers)[rank]
+        if len(share):
             yield as_batch(share)
 
 
@@ -81,7 +85,7 @@ def plain():
 def as_dataset(inputs, batches, path):
     with open(path, "w") as file:
         for batch in batches:
-            for sample in zip(*(batch[each.name].ravel() for each in inputs), strict=True):
+            for sample in zip(*(batch[variable.name].ravel() for variable in inputs), strict=True):
                 print(*(f"1 {value}" for value in sample), file=file)
     dataset = paddle.distributed.QueueDataset()
     dataset.init(batch_size=32, thread_num=1, use_var=inputs, pipe_command="cat")
@@ -97,7 +101,7 @@ def main():
             return strategy.serve()
         rank = strategy.data_rank
         trainers = strategy.plan.world_size
-        assert strategy.all_gather({"rank": "x" * rank}) == [{"rank": "x" * each} for each in range(trainers)]
+        assert strategy.all_gather({"rank": "x" * rank}) == [{"rank": "x" * other} for other in range(trainers)]
         assert (strategy.broadcast(rank + 7), strategy.all_reduce(1.5)) == (7, 1.5 * trainers)
         before = state(trainer.evaluate, loss, watched, "before")
         strategy.barrier()
@@ -118,4 +122,7 @@ def main():
             )
 
 
-plain() if arguments.plain else main()
+if arguments.plain:
+    plain()
+else:
+    main()

@@ -78,18 +78,19 @@ def make_model(habits):
     layers |= {"first": nn.Linear(4, 8), "bend": nn.Tanh(), "middle": nn.Linear(8, 8)}
     layers |= {"again": layers["middle"]} if "tied" in habits else {}
     model = nn.Sequential(*layers.items(), ("last", nn.Linear(8, 2)))
-    for parameter in model.first.parameters() if habits & {"thaw", "add_group"} else ():
-        parameter.stop_gradient = True
+    if habits & {"thaw", "add_group"}:
+        for parameter in model.first.parameters():
+            parameter.stop_gradient = True
     if "bf16_weights" in habits:
         model.to(dtype="bfloat16")
     return model
 
 
 def make_optimizer(habits, name, model):
-    late = {id(each) for each in model.first.parameters()} if "add_group" in habits else set()
-    parameters = [each for each in model.parameters() if id(each) not in late]
+    late = {id(parameter) for parameter in model.first.parameters()} if "add_group" in habits else set()
+    parameters = [parameter for parameter in model.parameters() if id(parameter) not in late]
     if habits & {"groups", "add_group"}:
-        weights, biases = ([each for each in parameters if each.ndim == ndim] for ndim in (2, 1))
+        weights, biases = ([parameter for parameter in parameters if parameter.ndim == ndim] for ndim in (2, 1))
         parameters = [{"params": weights}, {"params": biases, "learning_rate": 0.5}]
     rate = optimizers.lr.ExponentialDecay(0.03, 0.7) if "scheduler" in habits else 0.03
     optimizer = OPTIMIZERS[name](rate, parameters=parameters)
@@ -148,7 +149,9 @@ def through_train_step(script, habits, strategy):
     whole = stage = script.seeded_model(0)
     if strategy.plan.parallel.pipeline_stage > 1:
         stage = fleet.meta_parallel.PipelineLayer(list(whole), topology=fleet.get_hybrid_communicate_group().topology())
-    own = [name for name, each in whole.named_parameters() if any(each is other for other in stage.parameters())]
+    own = [
+        name for name, parameter in whole.named_parameters() if any(parameter is other for other in stage.parameters())
+    ]
     model, optimizer = strategy.prepare(stage, script.make_optimizer(stage))
     for step, batch in enumerate(script.batches):
         share = pair(share_of(strategy, batch))
@@ -197,6 +200,7 @@ def results(layouts, folder, seeds):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "step 1 was skipped")
         found = {name: measure(*case, folder / name) for name, case in cases.items()}
-    for name, fault in FAULTS.items() if paddle.distributed.get_world_size() == 2 else ():
-        found[f"broken {name}"] = measure(Drawn(("resume",), "momentum"), layouts[0], folder / name, fault)
+    if paddle.distributed.get_world_size() == 2:
+        for name, fault in FAULTS.items():
+            found[f"broken {name}"] = measure(Drawn(("resume",), "momentum"), layouts[0], folder / name, fault)
     return found

@@ -141,7 +141,7 @@ def short_ranks_run_no_filler(strategy):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         engine.step(*pair(share_of(strategy, BATCHES[0])))
-    assert any("each micro-batch" in str(each.message) for each in caught) == strategy.is_main
+    assert any("each micro-batch" in str(warning.message) for warning in caught) == strategy.is_main
     seen.clear()
     batches = [pair(BATCHES[1][:9]), pair(BATCHES[1][9:])] if strategy.data_rank == 0 else []
     rotated = [pair(BATCHES[1])] if strategy.data_rank == strategy.plan.parallel.data_parallel - 1 else []
@@ -258,12 +258,14 @@ def suspicious_habits_warn(strategy):
     def labels_loss(model, inputs, labels):
         return functional.cross_entropy(model(inputs), labels)
 
-    engine = strategy.engine(lambda: (model := network(), model.eval())[0], sgd, labels_loss)
+    model = network()
+    model.eval()
+    engine = strategy.engine(model, sgd, labels_loss)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             engine.step(pair(BATCHES[0][:4])[0], paddle.to_tensor([0, 0, 1, 1]))
-    messages = [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+    messages = [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
     if strategy.is_main:
         assert sum("eval mode" in message for message in messages) == 1
     if strategy.plan.layout.size("data") * strategy.plan.micro_batches_per_step > 1:
@@ -280,7 +282,7 @@ def the_usual_save_on_rank_0_is_refused(strategy):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             own = optimizer.state_dict()
-        assert any("only this rank's part" in str(each.message) for each in caught) == strategy.is_main
+        assert any("only this rank's part" in str(warning.message) for warning in caught) == strategy.is_main
         optimizer.set_state_dict(own)
         saved = strategy.broadcast({name: tensor.numpy() for name, tensor in own.items()})
         if not strategy.is_main:
@@ -315,7 +317,7 @@ def what_accelerators_use(strategy):
     whole = model = script.seeded_model(0)
     if strategy.plan.parallel.pipeline_stage > 1:
         model = PipelineLayer(list(whole), topology=fleet.get_hybrid_communicate_group().topology())
-    own = [name for name, each in whole.named_parameters() if any(each is other for other in model.parameters())]
+    own = [name for name, param in whole.named_parameters() if any(param is other for other in model.parameters())]
     engine = PreparedSteps(FleetSteppedBackend(strategy, *strategy.prepare(model, momentum(model)), scaler=None), model)
     for batch in BATCHES:
         engine.train_step(*pair(share_of(strategy, batch)), nn.MSELoss())

@@ -65,14 +65,20 @@ class Script:
             self.before_step(step, model, optimizer)
             loss = self.loss_fn(model, *pair(batch))
             (loss[0] / loss[1] if isinstance(loss, tuple) else loss).backward()
-            gradients = [each.grad for each in model.parameters() if each.grad is not None and not each.stop_gradient]
-            norm = sum(float(each.square().sum()) for each in gradients if not each.is_selected_rows()) ** 0.5
+            gradients = [
+                param.grad for param in model.parameters() if param.grad is not None and not param.stop_gradient
+            ]
+            norm = (
+                sum(float(gradient.square().sum()) for gradient in gradients if not gradient.is_selected_rows()) ** 0.5
+            )
             if math.isfinite(norm):
-                with paddle.no_grad():
-                    for gradient in gradients if clipping else ():
-                        gradient.scale_(min(1.0, clipping / norm))
+                if clipping:
+                    with paddle.no_grad():
+                        for gradient in gradients:
+                            gradient.scale_(min(1.0, clipping / norm))
                 optimizer.step()
-                scheduler and scheduler.step()
+                if scheduler is not None:
+                    scheduler.step()
             optimizer.clear_grad()
         return arrays(model.state_dict()), first
 
@@ -110,7 +116,7 @@ def weighted_loss(model, inputs, targets):
 
 
 def grouped(model, order=1):
-    weights, biases = ([each for each in model.parameters() if each.ndim == ndim] for ndim in (2, 1))
+    weights, biases = ([param for param in model.parameters() if param.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": weights, "weight_decay": 0.1}, {"params": biases, "learning_rate": 0.1}]
     scheduler = paddle.optimizer.lr.StepDecay(0.01, step_size=2, gamma=0.5)
     return paddle.optimizer.AdamW(scheduler, parameters=groups[::order], epsilon=1e-3), scheduler

@@ -58,7 +58,7 @@ def train(name, config):
             model = fleet.meta_parallel.PipelineLayer(layers, topology=topology, loss_fn=nn.MSELoss())
         else:
             model = nn.Sequential(*layers)
-        own = [index for index, each in enumerate(weights(layers)) if any(each is p for p in model.parameters())]
+        own = [index for index, weight in enumerate(weights(layers)) if any(weight is p for p in model.parameters())]
         inner = paddle.optimizer.Momentum(0.05, parameters=model.parameters())
         model, optimizer = strategy.prepare(model, inner)
         for batch in BATCHES:

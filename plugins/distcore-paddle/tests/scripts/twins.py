@@ -32,7 +32,8 @@ def dynamic(name, options, is_sparse=True, is_grouped=False, prepare=lambda *pai
 
 def in_a_program(name, options):
     strategy = distcore.get_strategy("paddle", {"strategy": "async"})
-    with strategy, static.program_guard(program := static.Program(), static.Program()):
+    with strategy, static.program_guard(static.Program(), static.Program()):
+        program = static.default_main_program()
         rows = static.nn.embedding(static.data("ids", [-1, 1], "int64"), [ROWS, 4], True, param_attr=attributes())
         trainer = strategy.minimize((rows - 1).square().mean(), getattr(paddle.optimizer, name)(0.01, **options))
         trainer.train({"ids": ids} for ids in BATCHES)

@@ -68,7 +68,9 @@ def separate_gloo_stores(address: str, seconds: float) -> None:
 
 
 def send_store_requests_at_once(port: int) -> None:
-    """Paddle writes each request to its store in pieces, so Nagle's algorithm holds every one back for 40 ms.
+    """Turn Nagle's algorithm off on the connections to the store.
+
+    Paddle writes each request to its store in pieces, so Nagle's algorithm holds every one back for 40 ms.
 
     Paddle does not expose the connection's descriptor, so this looks for the sockets that lead to the store's port.
     """

@@ -111,7 +111,10 @@ def run(
 
 
 def _always_differentiable(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The schedule waits for the gradient of the first stage's output, which has none if the stage is frozen."""
+    """Wrap a first stage's forward so that its output takes a gradient.
+
+    The schedule waits for the gradient of the first stage's output, which has none if the stage is frozen.
+    """
 
     def attach(tensor: Tensor) -> Tensor:
         if not paddle.is_floating_point(tensor):

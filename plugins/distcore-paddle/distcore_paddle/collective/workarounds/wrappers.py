@@ -33,7 +33,10 @@ def shards_of(optimizer: Optimizer) -> dict[int, list[Tensor]] | None:
 
 
 def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
-    """Given another rank's state, fleet's sharded optimizer silently discards it and starts afresh."""
+    """Make a sharded optimizer warn that its state is partial, and refuse another rank's.
+
+    Given another rank's state, fleet's sharded optimizer silently discards it and starts afresh.
+    """
     require(optimizer, "_rank2params")
     require(optimizer, "_inner_opt")
     shards = shards_of(optimizer) or {}
@@ -66,7 +69,10 @@ def guard_sharded_state(optimizer: Any, shard_rank: int) -> None:
 
 
 def guard_stage_state(model: Any) -> None:
-    """Given another stage's weights, a pipeline only warns, and keeps its initial ones."""
+    """Make a pipeline stage refuse another stage's weights.
+
+    Given another stage's weights, a pipeline only warns, and keeps its initial ones.
+    """
     set_state = model.set_state_dict
 
     def set_state_dict(state_dict: Mapping[str, object], *arguments: object, **keywords: object) -> Any:

@@ -20,7 +20,10 @@ class GeoMode(AsyncMode):
     _MOST_POLLS = 30
 
     def _minimize(self) -> Program:
-        """In this mode Paddle gives the tables that only servers hold a learning rate of 0."""
+        """Split the program, with the optimizer's learning rate for the remote tables.
+
+        In this mode Paddle gives the tables that only servers hold a learning rate of 0.
+        """
         configs: Mapping[str, Any] = self.context.native.trainer_desc_configs
         remote = configs["remote_sparse"]
         if remote:
@@ -43,7 +46,10 @@ class GeoMode(AsyncMode):
         pass
 
     def save(self, folder: str) -> None:
-        """geo's servers write no tables, so trainer 0 saves its copy once the exchanges have stopped changing it."""
+        """Save trainer 0's copy, and any remote tables.
+
+        geo's servers write no tables, so trainer 0 saves its copy once the exchanges have stopped changing it.
+        """
         previous = None
         for _ in range(self._MOST_POLLS):
             digests = self.context.all_gather([zlib.crc32(array.data) for array in self._arrays().values()])

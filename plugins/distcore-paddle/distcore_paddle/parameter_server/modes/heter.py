@@ -70,7 +70,10 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
                 block._remove_op(index)
 
     def pair_by_role(stages: list[list[Any]]) -> Any:
-        """Paddle tells the last stage's passes apart by the operators' names, but scale and sum serve in both."""
+        """Pair each stage's forward and backward operators.
+
+        Paddle tells the last stage's passes apart by the operators' names, but scale and sum serve in both.
+        """
         paired = pair_stages(stages)
         last = stages[len(stages) // 2]
         paired[-1] = {
@@ -121,7 +124,10 @@ class HeterMode(AsyncMode):
         return program
 
     def _place_operators(self, stages: int | None) -> None:
-        """Without device_guard in the model, the trainers' stage ends at the last embedding."""
+        """Assign each operator to a stage.
+
+        Without device_guard in the model, the trainers' stage ends at the last embedding.
+        """
         block = self.model.program.global_block()
         ops = block.ops
         for lookup in self.model.lookups:  # the split fails where a stage's backward pass has only the sparse push
@@ -157,7 +163,10 @@ class HeterMode(AsyncMode):
                 fleet.load_one_table(table, resume_from, 0)
 
     def save(self, folder: str) -> None:
-        """Each dense parameter has a table of its own here, and a server crashes on loading a table of one number."""
+        """Save the tables, and the dense weights in a file of trainer 0's.
+
+        Each dense parameter has a table of its own here, and a server crashes on loading a table of one number.
+        """
         saved.require_local(folder)
         super().save(folder)
         if self.context.environment.global_rank == 0:
@@ -170,7 +179,10 @@ class HeterMode(AsyncMode):
         return super().evaluate(batch, variable)
 
     def train_on_batches(self, batches: Iterable[Batch]) -> None:
-        """The loss is computed on the heter workers. This reports the loss of each Dataset's last few batches."""
+        """Train on the batches as Datasets.
+
+        The loss is computed on the heter workers. This reports the loss of each Dataset's last few batches.
+        """
         pending: list[Batch] = []
 
         def noted() -> Iterator[Batch]:
@@ -201,7 +213,10 @@ class HeterMode(AsyncMode):
         super().stop()
 
     def serve(self) -> NoReturn:
-        """Paddle's loop never returns, so the process exits here, once server 0 has ended."""
+        """Run this heter worker.
+
+        Paddle's loop never returns, so the process exits here, once server 0 has ended.
+        """
         self.start(None)
         errors: list[BaseException] = []
         ended = threading.Event()

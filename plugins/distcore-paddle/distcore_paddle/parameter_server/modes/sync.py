@@ -162,7 +162,10 @@ class SyncMode(AsyncMode):
         self._send = with_operators(self.program, lambda _, op: op.type == "send")
 
     def _create_rows(self, new: dict[_Table, Array]) -> None:
-        """A row's first push only creates it. With plain SGD, a second one can then set it to any value."""
+        """Create rows with their initial values.
+
+        A row's first push only creates it. With plain SGD, a second one can then set it to any value.
+        """
         if not new or self._rate == 0:
             return
         for factor in (0.0, -1 / self._rate):
@@ -195,7 +198,10 @@ class SyncMode(AsyncMode):
         return {name: np.array(value) for name, value in zip(wanted, values, strict=True)}
 
     def _unseen_ids(self, batch: Batch) -> dict[str, Array]:
-        """The servers answer with zeros for a row that is new."""
+        """The batch's ids that have no row yet, by table.
+
+        The servers answer with zeros for a row that is new.
+        """
         if not (batch and self._growing):
             return {table.name: np.empty(0, "int64") for table in self._growing}
         fetched = self._fetch(self._look_up, batch, (name for t in self._growing for pair in t.values for name in pair))
