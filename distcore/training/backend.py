@@ -15,6 +15,7 @@ from distcore.training import micro_batches
 from distcore.training.losses import Losses, Mean
 from distcore.training.metrics import peak_resident_bytes
 from distcore.training.micro_batches import MicroBatch
+from distcore.training.optimizers import require_one, sort_optimizers
 from distcore.training.randomness import RandomGenerator
 from distcore.training.together import together
 from distcore.training.workers import Workers
@@ -46,12 +47,12 @@ class Backend(ABC, Generic[Model, Optimizer, Tensor]):
     train_mode_method: ClassVar[str] = "train"
     #: Whether a step refuses more samples than the config gives a data rank.
     limits_share: ClassVar[bool] = True
+    #: Whether ``make_optimizer`` may return more than one optimizer, and more than one scheduler.
+    steps_several_optimizers: ClassVar[bool] = False
+    #: Whether tensors have values that can be checked. In a rehearsal they have only shapes.
+    has_values: ClassVar[bool] = True
     #: The user's model, under its own names.
     model: Model
-    #: What ``make_optimizer`` returned; None in an Engine that is for inference only.
-    optimizer: Optimizer | None = None
-    #: The learning rate scheduler, if there is one.
-    scheduler: Any = None
     #: The framework's own training object, where it has one.
     native: Any = None
 
@@ -61,7 +62,29 @@ class Backend(ABC, Generic[Model, Optimizer, Tensor]):
         self.strategy = strategy
         #: Calls the loss function, and weighs its results.
         self.losses: Losses[Tensor] = Losses(self, strategy.plan, loss_fn)
+        #: The optimizers that ``make_optimizer`` returned. An Engine that is for inference only has none.
+        self.optimizers: list[Optimizer] = []
+        #: The learning rate schedulers that it returned.
+        self.schedulers: list[Any] = []
         self._warnings_given: set[str] = set()
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The first of ``optimizers``, if there is one."""
+        return self.optimizers[0] if self.optimizers else None
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        self.optimizers[:1] = [] if optimizer is None else [optimizer]
+
+    @property
+    def scheduler(self) -> Any:
+        """The first of ``schedulers``, if there is one."""
+        return self.schedulers[0] if self.schedulers else None
+
+    @scheduler.setter
+    def scheduler(self, scheduler: object) -> None:
+        self.schedulers[:1] = [] if scheduler is None else [scheduler]
 
     # Tensors
 
@@ -108,7 +131,14 @@ class Backend(ABC, Generic[Model, Optimizer, Tensor]):
 
     @abstractmethod
     def build(self, model: Model | Callable[[], Model], make_optimizer: Callable[[Model], Any] | None) -> None:
-        """Set ``model``, with rank 0's weights and laid out as the plan says, and ``optimizer`` and ``scheduler``."""
+        """Set ``model``, with rank 0's weights and laid out as the plan says, and call ``set_optimizers``."""
+
+    def set_optimizers(self, made: object, is_optimizer: Callable[[object], bool]) -> None:
+        """Set ``optimizers`` and ``schedulers`` from what ``make_optimizer`` has returned, or refuse it."""
+        self.optimizers, self.schedulers = sort_optimizers(made, is_optimizer)
+        if not self.steps_several_optimizers:
+            require_one(self.strategy.name, "optimizer", self.optimizers)
+            require_one(self.strategy.name, "scheduler", self.schedulers)
 
     @property
     def needs_fillers(self) -> bool:
@@ -155,8 +185,9 @@ class Backend(ABC, Generic[Model, Optimizer, Tensor]):
         """
 
     def step_scheduler(self) -> None:
-        """Advance ``scheduler``, which is not None, after an update."""
-        self.scheduler.step()
+        """Advance each of ``schedulers`` after an update."""
+        for scheduler in self.schedulers:
+            scheduler.step()
 
     def autocast(self) -> AbstractContextManager[object]:
         """The context for a forward pass in the config's precision."""

@@ -69,8 +69,18 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         return self._backend.model
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        """Every optimizer that ``make_optimizer`` returned. An Engine that is for inference only has none."""
+        return self._backend.optimizers
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """Every learning rate scheduler that ``make_optimizer`` returned."""
+        return self._backend.schedulers
+
+    @property
     def optimizer(self) -> Optimizer | None:
-        """What ``make_optimizer`` returned; None in an Engine that is for inference only."""
+        """The optimizer, or the first of ``optimizers``; None in an Engine that is for inference only."""
         return self._backend.optimizer
 
     @optimizer.setter
@@ -79,7 +89,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
     @property
     def scheduler(self) -> Any:
-        """The learning rate scheduler, if there is one."""
+        """The learning rate scheduler, or the first of ``schedulers``; None where there is none."""
         return self._backend.scheduler
 
     @scheduler.setter

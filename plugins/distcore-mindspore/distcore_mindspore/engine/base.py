@@ -13,6 +13,7 @@ from typing import Any
 import mindspore
 import numpy
 from mindspore import Parameter, Tensor, nn, ops
+from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 import distcore
 from distcore_mindspore.cluster import collectives
@@ -60,16 +61,10 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     def _create_optimizer(self, make_optimizer: MakeOptimizer) -> None:
         made = make_optimizer(self.model)
-        optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if not isinstance(optimizer, nn.Cell) or not hasattr(optimizer, "parameters"):
-            hint = "return an optimizer, or (optimizer, scheduler)"
-            raise distcore.ConfigError.of("make_optimizer", f"it returned {type(made).__name__}", hint)
-        if self.scheduler is not None and not hasattr(self.scheduler, "step"):
-            hint = "pass a LearningRateSchedule to the optimizer as its learning_rate, and return only the optimizer"
-            raise distcore.ConfigError.of(
-                "make_optimizer", f"its scheduler, a {type(self.scheduler).__name__}, has no step()", hint
-            )
-        self.optimizer = optimizer
+        if isinstance(made, tuple | list) and any(isinstance(part, LearningRateSchedule) for part in made):
+            hint = "pass it to the optimizer as its learning_rate, and return only the optimizer"
+            raise distcore.ConfigError.of("make_optimizer", "a LearningRateSchedule has no step()", hint)
+        self.set_optimizers(made, lambda part: isinstance(part, nn.Cell) and hasattr(part, "parameters"))
 
     def _trained_parameters(self) -> tuple[Parameter, ...]:
         return () if self.optimizer is None else tuple(self.optimizer.parameters)

@@ -62,12 +62,11 @@ class PaddleBackend(BackendBase):
 
     def _build_optimizer(self, made: Any) -> None:
         plan = self.strategy.plan
-        optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if not isinstance(optimizer, Optimizer) or hasattr(optimizer, "inner_optimizer"):
+        self.set_optimizers(made, lambda part: isinstance(part, Optimizer) or hasattr(part, "inner_optimizer"))
+        (optimizer,) = self.optimizers
+        if hasattr(optimizer, "inner_optimizer"):
             message = f"expected one of paddle.optimizer's classes, got {type(optimizer).__name__}"
-            raise distcore.ConfigError.of(
-                "make_optimizer", message, "return an optimizer that is not wrapped, or (optimizer, scheduler)"
-            )
+            raise distcore.ConfigError.of("make_optimizer", message, "return an optimizer that is not wrapped")
         if self.scheduler is not None and self.scheduler is not optimizers.scheduler_of(optimizer):
             raise distcore.ConfigError.of(
                 "make_optimizer", "the optimizer does not use the scheduler", "pass it as learning_rate"
@@ -86,7 +85,6 @@ class PaddleBackend(BackendBase):
         if paddle.get_device() == "cpu":
             sparse.densify_gradients(optimizer)
         is_split = self._groups.shard_size > 1 or self._pipeline is not None
-        self.optimizer = optimizer
         self._updater = Updater(
             optimizer,
             self._groups,
