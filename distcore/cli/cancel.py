@@ -8,17 +8,18 @@ import click
 
 from distcore.cli.shared import echo
 from distcore.errors import DistcoreError
-from distcore.jobs.handle import find_job
+from distcore.jobs.listing import job_to_cancel
 
 
 @click.command("cancel")
-@click.argument("job_ids", metavar="ID...", nargs=-1, required=True)
-def command(job_ids: tuple[str, ...]) -> None:
+@click.argument("jobs", metavar="ID|NAME...", nargs=-1, required=True)
+def command(jobs: tuple[str, ...]) -> None:
     """Cancel submitted jobs. If one cannot be cancelled, the others still are."""
     code = 0
-    for job_id in job_ids:
+    for id_or_name in jobs:
         try:
-            echo(f"cancelled {job_id}" if find_job(job_id).cancel() else f"{job_id} has already ended")
+            job = job_to_cancel(id_or_name)
+            echo(f"cancelled {job.id}" if job.cancel() else f"{job.id} has already ended")
         except DistcoreError as error:
             echo(f"distcore: error: {error}", err=True)
             code = 1

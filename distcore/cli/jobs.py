@@ -8,7 +8,8 @@ import click
 
 from distcore.cli.shared import echo, json_flag, print_json, print_table
 from distcore.jobs import records
-from distcore.jobs.handle import statuses_of
+from distcore.jobs.handle import SubmittedJob
+from distcore.jobs.listing import statuses_of
 
 _LONGEST_REASON = 100
 
@@ -19,7 +20,8 @@ _LONGEST_REASON = 100
 def command(last: int | None, as_json: bool) -> None:
     """List the jobs that you have submitted, oldest first, with their states."""
     found = list(records.load_all(last, lambda text: echo(f"distcore: warning: {text}", err=True)))
-    jobs = [(record, status) for (_, record), status in zip(found, statuses_of(found), strict=True)]
+    statuses = statuses_of([SubmittedJob(path, record) for path, record in found])
+    jobs = [(record, status) for (_, record), status in zip(found, statuses, strict=True)]
     if as_json:
         entries = [asdict(record) | asdict(status) for record, status in jobs]
         print_json({"jobs": [{key: value for key, value in entry.items() if key != "outcome"} for entry in entries]})

@@ -32,6 +32,7 @@ from distcore.launch.flags import LAUNCHER_OPTIONS
 @click.option("--name", metavar="NAME", help="The job's name; default: the script's.")
 @click.option("--snapshot", is_flag=True, help="Freeze the code as it is now, and deliver it to the nodes.")
 @click.option("--dry-run", is_flag=True, help="Print what would be sent, and send nothing.")
+@click.option("--allow-secrets", is_flag=True, help="Only warn of what looks like a secret, for a false alarm.")
 @click.option("--wait", is_flag=True, help="Follow the job, and exit with its code.")
 @json_flag
 @config_flags
@@ -76,6 +77,7 @@ def _request(context: click.Context, flags: dict[str, Any]) -> Request:
         name=flags["name"],
         snapshot=flags["snapshot"],
         dry_run=flags["dry_run"],
+        allow_secrets=flags["allow_secrets"],
     )
 
 

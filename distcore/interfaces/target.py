@@ -162,7 +162,7 @@ class Target(ABC):
 
     @classmethod
     def statuses(cls, jobs: Sequence[JobReference]) -> Sequence[JobStatus | None]:
-        """The states of many jobs, for a cluster that can tell them in a few requests. None leaves one to ``status``."""
+        """The states of many jobs, if the cluster can tell them in a few requests. None leaves one to ``status``."""
         return [None] * len(jobs)
 
     def logs(self, job: JobReference, follow: bool = False) -> Iterable[str]:

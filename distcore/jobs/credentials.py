@@ -1,98 +1,162 @@
-"""Recognise credentials by their names and shapes, where no ``Secret`` type marks them."""
+"""Recognise credentials in a job's arguments and config by their names and shapes, where no ``Secret`` type marks them.
+
+One walk serves both uses: ``submit`` refuses what it finds, and the job's record masks it.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from distcore.config.secret import REFERENCE
 from distcore.redact import MASK, hide_url_passwords
 
-#: Names that can only be a credential's. ``pad_token`` and ``sort_key`` are not among them.
-_CERTAIN_NAME = re.compile(
-    r"(passw(or)?d|passphrase|secret|(api|secret|access|private)[_-]?key|(^|access|auth|api|hf|hub)[_-]?token)$", re.I
-)
-#: Masking too much does no harm in a record, so records use this wider pattern.
-_LIKELY_NAME = re.compile(rf"{_CERTAIN_NAME.pattern}|(token|credentials?|[_-]key|(^|[_-])(pass|pwd?|auth|pat))$", re.I)
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: ?))""")
-_FLAG_AND_SPACE = re.compile(r"(?<!\S)(--[\w.-]+)( +)")
-_VALUE = re.compile(r""""[^"]*"|'[^']*'|[^\s&;,}]+""")
-#: The tokens of AWS, Hugging Face, GitHub, GitLab and Slack, and API keys that start with sk-.
-_KNOWN_TOKEN = re.compile(
-    r"\b(A[KS]IA[0-9A-Z]{16}|(hf|gh[opsu])_[A-Za-z0-9]{30,}|github_pat_\w{30,}|(glpat|xox[bp])-[\w-]{20,}"
-    r"|sk-(?=[\w-]{0,80}[A-Z])[\w-]{32,})"
-)
+#: The tokens of AWS, Hugging Face, GitHub, GitLab, Slack, Google and W&B, and API keys that start with sk-. Each
+#: pattern starts with plain text, which makes a search of a whole project quick.
+KNOWN_TOKENS = [
+    re.compile(pattern)
+    for pattern in (
+        r"AKIA(?<![A-Z0-9]AKIA)[0-9A-Z]{16}\b",
+        r"ASIA(?<![A-Z0-9]ASIA)[0-9A-Z]{16}\b",
+        r"hf_[A-Za-z0-9]{30,}",
+        r"gh[opsu]_[A-Za-z0-9]{30,}",
+        r"github_pat_\w{30,}",
+        r"glpat-[\w-]{20,}",
+        r"xox[bp]-[\w-]{20,}",
+        r"AIza(?<!\wAIza)[\w-]{35}(?![\w+/-])",
+        r"wandb_v1_\w{30,}",
+        r"sk-(?<![\w-]sk-)(?=[\w-]{0,80}[A-Z])[\w-]{32,}",
+        r"-----BEGIN [A-Z ]*PRIVATE KEY-----",
+    )
+]
 
-_FILE_NAME = re.compile(
-    r"(.*\.)?env|\.env[._-].*|\.envrc|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|dockercfg|s3cfg|boto|htpasswd)"
-    r"|id_(rsa|dsa|ecdsa|ed25519)(_\w+)?|kubeconfig.*|kaggle\.json|.*\.(pem|key|p12|pfx|jks|ppk|keytab)"
-    r"|(.*[._-])?(secrets?|credentials?|token|api[_-]?keys?|passwords?)(\.(json|ya?ml|toml|ini|cfg|txt|csv))?"
-    r"|(client[_-]secret|.*service[_-]?account).*\.json",
+_SERVICES = "wandb|hf|hub|openai|anthropic|comet|neptune|mlflow|clearml|aws|s3|azure|gcs|github|gitlab|slack|db"
+_PASSWORD_NAME = re.compile(r"(passw(or)?d|passphrase)$", re.I)
+_CERTAIN_NAME = re.compile(
+    rf"{_PASSWORD_NAME.pattern}|(secret|(api|secret|access|private|account|license)[_.-]?key"
+    rf"|(access|auth|api|bearer|session)[_.-]?token|(^|[_.-])({_SERVICES})[_.-]?(key|token|pass|pwd?|pat))$",
     re.I,
 )
-_FOLDERS = {".aws", ".azure", ".docker", ".gnupg", ".kube", ".ssh"}
-_EXAMPLE_SUFFIXES = (".example", ".sample", ".template")
-_FILE_CONTENT = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----|aws_secret_access_key\W+[\w/+]{40}", re.I)
-_SOURCE_SUFFIXES = (".py", ".sh")
-_LARGEST_CREDENTIAL_FILE = 64 * 1024
+#: Any other token is taken for a credential too, except those of a tokenizer and counts of tokens.
+_TOKEN_NAME = re.compile(r"token$", re.I)
+_VOCABULARY_NAME = re.compile(
+    r"(^|[_.-])(pad|eos|bos|eot|eod|unk|sep|cls|mask|special|start|end|stop|blank|null|image|video|audio|placeholder"
+    r"|initializer|trigger|instance|class|delimiter|prefix|suffix|next|first|last|max|min|num|n|per)[_-]?token$",
+    re.I,
+)
+#: These name a credential only if the value looks random, as ``--sort-key length`` does not.
+_POSSIBLE_NAME = re.compile(r"(token|credentials?|(^|[_.-])(key|pass|pwd?|auth|pat))$", re.I)
+_RANDOM_TEXT = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[A-Za-z0-9]{20,}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-")
+#: Nothing, a switch, the next flag, a shell's or a config's reference, or a special token such as ``<pad>``.
+_NOT_A_VALUE = re.compile(
+    r"|(?i:true|false|none|null|yes|no|[01])|--.*|\$(\{.*\}|\(.*|[A-Z_][A-Z0-9_]*)|`.*|<.*>|\[.*\]"
+)
+#: A key of AWS has 40 characters, and may start with a slash.
+_PATH = re.compile(r"(?![A-Za-z0-9/+]{40}$)(~|\.{1,2})?/.*")
+
+_FLAG = re.compile(r"-[\w.-]+")
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(["']?(?:=|: ?))""")
+_FLAG_AND_SPACE = re.compile(r"(?<!\S)(--[\w.-]+)( +)")
+_VALUE = re.compile(r""""[^"]*"|'[^']*'|\$\{[^}]*\}|[^\s&;,}]+""")
+
+#: Given a name and its value, whether the value is to be masked.
+_Rule = Callable[[str, str], bool]
 
 
-def is_credential_path(path: str) -> bool:
-    *folders, name = path.split("/")
-    is_match = _FILE_NAME.fullmatch(name) and not name.endswith((*_EXAMPLE_SUFFIXES, *_SOURCE_SUFFIXES))
-    return bool(is_match or _FOLDERS.intersection(folders))
+def is_certain_name(name: str) -> bool:
+    """Whether only a credential can have this name."""
+    return bool(_CERTAIN_NAME.search(name))
 
 
-def is_credential_content(path: str, content: bytes) -> bool:
-    """Source files never count, since the job could not run without them."""
-    if path.endswith(_SOURCE_SUFFIXES) or len(content) > _LARGEST_CREDENTIAL_FILE:
+def looks_random(value: str) -> bool:
+    return bool(_RANDOM_TEXT.search(value))
+
+
+def is_credential(name: str, value: str) -> bool:
+    """Whether ``value``, under this name, is a credential itself rather than a setting or a reference to one."""
+    if _NOT_A_VALUE.fullmatch(value):
         return False
-    text = content.decode(errors="replace")
-    return bool(_FILE_CONTENT.search(text) or _KNOWN_TOKEN.search(text))
+    if _PASSWORD_NAME.search(name):
+        return True
+    if _PATH.fullmatch(value):
+        return False
+    if is_certain_name(name):
+        return True
+    if _TOKEN_NAME.search(name) and not _VOCABULARY_NAME.search(name):
+        return True
+    return bool(_POSSIBLE_NAME.search(name)) and looks_random(value)
 
 
-def literal_credentials(key: str, value: object) -> Iterator[str]:
-    """The dotted keys under ``value`` that hold a credential itself rather than a reference to a variable."""
-    if isinstance(value, Mapping | list | tuple):
-        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from literal_credentials(f"{key}.{name}", item)
-    elif (_is_literal(value) and _CERTAIN_NAME.search(key.rpartition(".")[2])) or _has_url_password(value):
-        yield key
+def _may_be_credential(name: str, value: str) -> bool:
+    """Masking too much does no harm in a record."""
+    return is_credential(name, value) or bool(_POSSIBLE_NAME.search(name) and not _NOT_A_VALUE.fullmatch(value))
 
 
-def redact(value: object, name: str = "") -> object:
-    """A copy of JSON data in which whatever may be a credential is masked."""
+def redact(value: object) -> Any:
+    """A copy of JSON data, or of a command's words, in which whatever may be a credential is masked."""
+    return _masked(value, "", _may_be_credential)
+
+
+def keys_with_credentials(key: str, value: object) -> list[str]:
+    """The dotted keys in a config's section ``key`` that hold a credential."""
+    return _differences(key, value, _masked(value, key, is_credential))
+
+
+def arguments_with_credentials(words: Sequence[str]) -> list[str]:
+    """Each argument that holds a credential, named by its flag or else by its position."""
+    names = []
+    for index, masked in enumerate(_masked_words(words, is_credential)):
+        if masked == words[index]:
+            continue
+        assigned, equals, _ = str(masked).partition("=")
+        if equals and re.fullmatch(r"[\w.+-]+", assigned):
+            names.append(assigned)
+        elif index and _FLAG.fullmatch(words[index - 1]):
+            names.append(words[index - 1])
+        else:
+            names.append(f"argument {index + 1}")
+    return names
+
+
+def _differences(key: str, value: object, masked: object) -> list[str]:
+    if isinstance(value, Mapping) and isinstance(masked, Mapping):
+        return [found for name in value for found in _differences(f"{key}.{name}", value[name], masked[name])]
+    if isinstance(value, list | tuple) and isinstance(masked, list):
+        return [found for n, item in enumerate(value) for found in _differences(f"{key}.{n}", item, masked[n])]
+    is_same = masked is value or masked == value
+    return [] if is_same else [key]
+
+
+def _masked(value: object, name: str, rule: _Rule) -> object:
     if isinstance(value, Mapping):
-        # A variable may be written as {"name": ..., "value": ...}.
+        # A variable may be written as {"name": ..., "value": ...}, and wandb.key as {"wandb": {"key": ...}}.
         variable = str(value.get("name", ""))
-        return {key: redact(item, variable if key == "value" else str(key)) for key, item in value.items()}
+        return {
+            key: _masked(item, variable if key == "value" else f"{name}.{key}", rule) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return redact_words(value)
-    if _is_literal(value) and _LIKELY_NAME.search(name):
+        return _masked_words(value, rule)
+    if rule(name, str(value)):
         return MASK
-    return _redact_text(value) if isinstance(value, str) else value
+    return _masked_text(value, rule) if isinstance(value, str) else value
 
 
-def redact_words(words: Sequence[object]) -> list[object]:
-    """Redact a command, in which a flag such as ``--token`` is the name of the word that follows it."""
-    flags = [word if isinstance(word, str) and re.fullmatch(r"-[\w.-]+", word) else "" for word in words]
-    return [redact(word, flag) for word, flag in zip(words, ["", *flags], strict=False)]
+def _masked_words(words: Sequence[object], rule: _Rule) -> list[object]:
+    """In a command, a flag such as ``--token`` is the name of the word that follows it."""
+    flags = [word if isinstance(word, str) and _FLAG.fullmatch(word) else "" for word in words]
+    return [_masked(word, flag, rule) for word, flag in zip(words, ["", *flags], strict=False)]
 
 
-def _has_url_password(value: object) -> bool:
-    return isinstance(value, str) and hide_url_passwords(value) != value
-
-
-def _is_literal(value: object) -> bool:
-    return not (value is None or value == "" or isinstance(value, bool) or REFERENCE.fullmatch(str(value)))
-
-
-def _redact_text(text: str) -> str:
-    if (whole := _ASSIGNMENT.match(text)) and whole[2] == "=" and _LIKELY_NAME.search(whole[1]):
-        return text if REFERENCE.fullmatch(text[whole.end() :]) else whole[0] + MASK  # its value may hold spaces
-    text = _KNOWN_TOKEN.sub(MASK, hide_url_passwords(text))
+def _masked_text(text: str, rule: _Rule) -> str:
+    whole = _ASSIGNMENT.match(text)
+    if whole and whole[2] == "=" and rule(whole[1], text[whole.end() :].strip("\"'")):
+        return whole[0] + MASK  # its value may hold spaces
+    text = hide_url_passwords(text)
+    for token in KNOWN_TOKENS:
+        text = token.sub(MASK, text)
     for pattern in (_ASSIGNMENT, _FLAG_AND_SPACE):
         for match in reversed(list(pattern.finditer(text))):
-            if _LIKELY_NAME.search(match[1]) and (value := _VALUE.match(text, match.end())):
+            value = _VALUE.match(text, match.end())
+            if value and rule(match[1], value[0].strip("\"'")):
                 text = text[: value.start()] + MASK + text[value.end() :]
     return text

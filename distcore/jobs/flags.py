@@ -19,6 +19,8 @@ _OPTIONS = {str(option.name): option for option in LAUNCHER_OPTIONS}
 
 @dataclass(frozen=True)
 class LauncherFlags:
+    """The flags of ``distcore run`` that a submission has."""
+
     #: Only the flags that the user gave, so that a target may choose its own defaults for the others.
     given: Mapping[str, FlagValue]
 
@@ -63,7 +65,7 @@ def read_keywords(keywords: Mapping[str, FlagValue]) -> LauncherFlags:
         return LauncherFlags({})
     for name, value in keywords.items():
         if name not in _OPTIONS:
-            hint = did_you_mean(name, [*_OPTIONS, "config", "name", "snapshot"])
+            hint = did_you_mean(name, [*_OPTIONS, "config", "name", "snapshot", "allow_secrets"])
             raise TypeError(f"submit() has no keyword {name!r}; {hint}")
         if value is True and not _OPTIONS[name].is_flag:
             raise ConfigError(Finding.error("invalid-flag", name, "expected a value, got True", f"correct {name}"))

@@ -18,7 +18,7 @@ from pathlib import Path
 from distcore.errors import ConfigError, SubmitError
 from distcore.findings import Finding
 from distcore.interfaces.snapshot import METADATA_FILE, Snapshot, SnapshotFile, too_large
-from distcore.jobs.credentials import is_credential_content, is_credential_path
+from distcore.jobs.credential_files import SOURCE_SUFFIXES, is_credential_path, line_with_password, line_with_token
 from distcore.jobs.project import project_files, repository_of
 
 _SKIPPED_FOLDERS = re.compile(r"(^|/)(\.distcore|__pycache__)/")
@@ -37,18 +37,27 @@ _SETTLING_SECONDS = 2
 
 @dataclass(frozen=True, kw_only=True)
 class FrozenCode:
+    """A snapshot, and what its submitter needs to know of it."""
+
     snapshot: Snapshot
     #: The file to run, relative to the snapshot. None for an installed module or a program on PATH.
     script: str | None
     warnings: list[Finding]
+    #: Each ``FILE:LINE`` of the snapshot that seems to hold a secret.
+    secrets: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class _CachedFile:
+    """A file as it was last read, and what was found in it."""
+
     file: SnapshotFile
-    is_credential: bool
+    #: Whether it is left out, as a file that holds a token and that the job can do without.
+    is_credential: bool = False
+    #: The line that seems to hold a secret, in a file that is not left out.
+    secret_line: int | None = None
     #: The file's identity, size and times when it was read. None if it was too new for those to be trusted.
-    signature: tuple[int, ...] | None
+    signature: tuple[int, ...] | None = None
 
 
 #: The files of the last snapshot by relative path, so that a sweep reads only those that have changed.
@@ -67,9 +76,11 @@ def freeze(
     root = repository_of(home) or (here if home.is_relative_to(here) else home)
     entry = None if script is None else _relative(os.path.realpath(script), root)
     try:
-        files, credentials = _read_project(root, entry, limit, output_files)
+        read, credentials = _read_project(root, entry, limit, output_files)
     except OSError as error:
         raise SubmitError(f"cannot read {error.filename} for the snapshot: {error.strerror}") from None
+    files = [cached.file for cached in read]
+    secrets = [f"{cached.file.path}:{cached.secret_line}" for cached in read if cached.secret_line]
     contents = _with_folders(tuple(file.path for file in files))
     if script is not None and entry not in contents:
         message = f"the script {script!r} is not in the snapshot of {root}, which leaves out what git ignores"
@@ -92,7 +103,7 @@ def freeze(
         python_path=import_folders,
         _files=tuple(files),
     )
-    return FrozenCode(snapshot=snapshot, script=entry, warnings=warnings)
+    return FrozenCode(snapshot=snapshot, script=entry, warnings=warnings, secrets=secrets)
 
 
 def project_folder(script: str | None) -> Path:
@@ -102,12 +113,13 @@ def project_folder(script: str | None) -> Path:
 
 def _read_project(
     root: Path, script: str | None, limit: int, output_files: Sequence[str]
-) -> tuple[list[SnapshotFile], list[str]]:
+) -> tuple[list[_CachedFile], list[str]]:
     """Return the files to freeze, and the paths that are left out because they look like credentials."""
     global _cache
     found = project_files(root)
     paths, credentials = _select_by_name(tuple(found), script, tuple(output_files))
-    if (total := sum(found[path].st_size for path in paths)) > limit:
+    total = sum(found[path].st_size for path in paths)
+    if total > limit:
         raise ConfigError(too_large({path: found[path].st_size for path in paths}, total, limit))
     read = {}
     for path in paths:
@@ -116,8 +128,8 @@ def _read_project(
         except FileNotFoundError:  # a running job has removed or renamed it since it was listed
             continue
     _cache = read
-    files = [each.file for each in read.values() if not each.is_credential]
-    return files, [*credentials, *(path for path, each in read.items() if each.is_credential)]
+    files = [cached for cached in read.values() if not cached.is_credential]
+    return files, [*credentials, *(path for path, cached in read.items() if cached.is_credential)]
 
 
 @functools.lru_cache(maxsize=1)  # the jobs of a sweep have the same paths
@@ -133,7 +145,10 @@ def _select_by_name(
     credentials: list[str] = []
     for path in sorted(paths):
         if not (path.startswith(skipped) or _SKIPPED_FOLDERS.search(path) or is_output(path.rpartition("/")[2])):
-            (credentials if path != script and is_credential_path(path) else selected).append(path)
+            if path != script and is_credential_path(path):
+                credentials.append(path)
+            else:
+                selected.append(path)
     return selected, credentials
 
 
@@ -149,8 +164,16 @@ def _read_file(root: Path, path: str, info: os.stat_result) -> _CachedFile:
         is_executable = bool(info.st_mode & stat.S_IXUSR)
         file = SnapshotFile(path=path, content=(root / path).read_bytes(), is_executable=is_executable)
     if cached is None or cached.file != file:
-        cached = _CachedFile(file=file, is_credential=is_credential_content(path, file.content), signature=None)
+        cached = _inspect(file)
     return replace(cached, signature=signature if is_settled else None)
+
+
+def _inspect(file: SnapshotFile) -> _CachedFile:
+    text = file.content.decode("ascii", errors="replace")
+    token_line = line_with_token(text)
+    if token_line and not (file.path.endswith(SOURCE_SUFFIXES) or file.is_executable):
+        return _CachedFile(file=file, is_credential=True)
+    return _CachedFile(file=file, secret_line=token_line or line_with_password(file.path, text))
 
 
 @functools.lru_cache(maxsize=1)

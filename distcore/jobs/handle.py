@@ -5,23 +5,20 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from distcore.errors import DistcoreError, PluginError, SubmitError
+from distcore.errors import PluginError, SubmitError
 from distcore.interfaces.first_party import not_found_hint
 from distcore.interfaces.registry import get_registry
 from distcore.interfaces.target import JobReference, JobStatus, Target
 from distcore.jobs import records
+from distcore.jobs.log_filters import Tail, lines_of_rank
 
 #: How long the cluster may be unreachable, as when its controller restarts, before ``wait`` gives up.
 _OUTAGE_SECONDS = 600
 _LONGEST_POLL_SECONDS = 15
-#: A listing stops asking a target once its failed requests have taken this long in all.
-_MAX_SECONDS_LOST = 20
 
 
 class SubmittedJob:
@@ -45,22 +42,18 @@ class SubmittedJob:
 
     def status(self) -> JobStatus:
         """Ask the cluster. If it has forgotten the job, return the end that was last seen, or else ``unknown``."""
-        status = self._target.status(self._reference)
-        if status.state == "unknown":
-            with contextlib.suppress(SubmitError):
-                self._record = records.load(self._path)  # another shell may have cancelled the job
-            return self._record.outcome or status
-        if status.has_ended and status != self._record.outcome:
-            self._keep_logs()
-            self._remember(status)
-        elif not status.has_ended and self._record.outcome and self._record.outcome.state != "cancelled":
-            self._remember(None)  # the job has been requeued
-        return status
+        return self._note(self._target.status(self._reference))
 
-    def logs(self, follow: bool = False) -> str:
-        """Return the job's output so far. With ``follow``, print it as it grows, and return it when the job ends."""
+    def logs(self, follow: bool = False, *, tail: int | None = None, rank: int | None = None) -> str:
+        """Return the job's output so far.
+
+        Args:
+            follow: Print it as it grows, and return it when the job ends.
+            tail: Start with this many of the last lines.
+            rank: Keep only this rank's lines.
+        """
         pieces = []
-        for piece in self._stream_logs(follow):
+        for piece in self._stream_logs(follow, tail, rank):
             pieces.append(piece)
             if follow:
                 print(piece, end="", flush=True)
@@ -68,15 +61,21 @@ class SubmittedJob:
 
     def cancel(self) -> bool:
         """Ask the cluster to end the job. Return False if it had already ended."""
-        if self.status().has_ended:
+        status = self.status()
+        if status.has_ended:
             return False
         self._keep_logs()
         self._target.cancel(self._reference)
-        self._remember(JobStatus(state="cancelled", exit_code=128 + 15))
+        exit_code = None if status.state == "pending" else 128 + 15
+        self._remember(JobStatus(state="cancelled", exit_code=exit_code))
         return True
 
     def wait(self, timeout: float | None = None) -> int:
-        """Wait quietly for the job to end, and return its exit code. Raise TimeoutError after ``timeout`` seconds."""
+        """Wait quietly for the job to end, and return its exit code, or 1 if it never ran.
+
+        Args:
+            timeout: The seconds after which TimeoutError is raised.
+        """
         if type(self._target).status is Target.status:
             if timeout is not None:
                 raise SubmitError(f"the target {self._record.target!r} has no status to poll, so it takes no timeout")
@@ -91,8 +90,10 @@ class SubmittedJob:
             except SubmitError as error:
                 if time.monotonic() - last_answer > _OUTAGE_SECONDS or last_answer == started:
                     raise SubmitError(f"lost track of job {self.id}, which may still run: {error}") from None
+            if status.state == "succeeded":
+                return 0
             if status.has_ended:
-                return status.exit_code or int(status.state != "succeeded")
+                return status.exit_code or 1
             if status.state == "unknown":
                 raise SubmitError(f"cannot tell how job {self.id} ended: {status.reason}")
             remaining = pause if timeout is None else started + timeout - time.monotonic()
@@ -116,6 +117,19 @@ class SubmittedJob:
                 self._known_target = target_class(model and model.model_construct())
         return self._known_target
 
+    def _note(self, status: JobStatus) -> JobStatus:
+        """Bring the record up to date with what the cluster has said, and return what is now known."""
+        if status.state == "unknown":
+            with contextlib.suppress(SubmitError):
+                self._record = records.load(self._path)  # another shell may have cancelled the job
+            return self._record.outcome or status
+        if status.has_ended and status != self._record.outcome:
+            self._keep_logs()
+            self._remember(status)
+        elif not status.has_ended and self._record.outcome and self._record.outcome.state != "cancelled":
+            self._remember(None)  # the job has been requeued
+        return status
+
     def _follow(self) -> int:
         """Have the target print the job's output until it ends."""
         code = self._target.wait(self.id)
@@ -125,18 +139,54 @@ class SubmittedJob:
             self._remember(JobStatus(state="failed" if code else "succeeded", exit_code=code))
         return code
 
-    def _stream_logs(self, follow: bool) -> Iterator[str]:
+    def _stream_logs(self, follow: bool, tail: int | None, rank: int | None) -> Iterator[str]:
+        def read(follow: bool) -> Iterable[str]:
+            return self._output(follow) if rank is None else self._output_of_rank(rank, follow)
+
+        if tail is None:
+            yield from read(follow)
+            return
+        so_far = Tail(read(False), tail)
+        yield so_far.text
+        if follow:
+            yield from so_far.after(read(True))
+
+    def _output_of_rank(self, rank: int, follow: bool) -> Iterator[str]:
+        resources = self._record.config.get("resources", {})
+        nodes = resources.get("nodes") or 1
+        workers = resources.get("procs_per_node")
+        may_be_alone = nodes == 1 and workers in (None, 1)  # the only process of a job has no prefix
+        if workers and rank >= nodes * workers:
+            raise SubmitError(f"job {self.id} has no rank {rank}; its ranks are 0 to {nodes * workers - 1}")
+        if "--no-prefix" in self._record.command and not may_be_alone:
+            raise SubmitError(f"job {self.id} was submitted with --no-prefix, so its lines do not show their ranks")
+        node = rank // workers if workers else self._find_node_of(rank, nodes)
+        return lines_of_rank(self._output(follow, node), rank, keep_unmarked=may_be_alone and rank == 0)
+
+    def _find_node_of(self, rank: int, nodes: int) -> int:
+        """Where each node chose its own number of workers, only the logs say which node has a rank."""
+        if type(self._target).logs_of_node is Target.logs_of_node or rank == 0:
+            return 0
+        for node in range(nodes):
+            if any(lines_of_rank(self._output(False, node), rank, keep_unmarked=False)):
+                return node
+        if nodes > 1:
+            raise SubmitError(f"no node of job {self.id} has a line from rank {rank} yet")
+        return 0
+
+    def _output(self, follow: bool, node: int = 0) -> Iterator[str]:
+        """The cluster's log, or else the copy that was kept of the first node's."""
         has_output = False
         copy = self._path.with_suffix(".log")
         try:
-            for piece in self._target.logs(self._reference, follow):
+            for piece in self._target.logs_of_node(self._reference, node, follow):
                 has_output = True
                 yield piece
         except SubmitError:
-            if has_output or not copy.exists():
+            if has_output or node or not copy.exists():
                 raise
             with open(copy, encoding="utf-8", newline="") as file:
-                yield from file
+                yield from iter(lambda: file.read(1 << 20), "")
 
     def _keep_logs(self) -> None:
         if not self._target.keeps_logs:
@@ -152,7 +202,11 @@ class SubmittedJob:
 
 
 def find_job(job_id: str) -> SubmittedJob:
-    """The handle of a job that this user submitted earlier, from any process. Raises SubmitError for an unknown id."""
+    """The handle of a job that this user submitted earlier, from any process. Raises SubmitError if there is none.
+
+    Args:
+        job_id: The job's id, or its name. Of several jobs with that name, it is the newest.
+    """
     return SubmittedJob(*records.find(str(job_id))[-1])
 
 
@@ -162,30 +216,3 @@ def find_target(name: str) -> type[Target]:
     if target_class is None:
         raise PluginError(f"there is no target {name!r}; {not_found_hint(plugins, 'targets', name)}")
     return target_class
-
-
-def statuses_of(jobs: Sequence[tuple[Path, records.Record]]) -> list[JobStatus]:
-    """The status of each job. A job whose end is recorded is not queried, and a failed query means ``unknown``."""
-    seconds_lost: dict[str, float] = defaultdict(float)
-    last_errors: dict[str, str] = {}
-
-    def status_of(job: tuple[Path, records.Record]) -> JobStatus:
-        record = job[1]
-        started = time.monotonic()
-        if record.outcome is not None:
-            return record.outcome
-        if seconds_lost[record.target] < _MAX_SECONDS_LOST:
-            try:
-                return SubmittedJob(*job).status()
-            except Exception as error:
-                is_expected = isinstance(error, DistcoreError)
-                last_errors[record.target] = str(error) if is_expected else f"{type(error).__name__}: {error}"
-                seconds_lost[record.target] += time.monotonic() - started
-        return JobStatus(state="unknown", reason=last_errors[record.target])
-
-    for name in {record.target for _, record in jobs if record.outcome is None}:
-        with contextlib.suppress(DistcoreError):  # load the plugins and their models before the threads need them
-            if model := find_target(name).Options:
-                model.model_rebuild()
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(status_of, jobs))

@@ -18,13 +18,15 @@ _HOOK_VARIABLES = ("GIT_DIR", "GIT_INDEX_FILE")
 
 @dataclass(frozen=True, kw_only=True)
 class GitState:
+    """The commit that a project is at."""
+
     commit: str
     #: Whether tracked files had uncommitted edits.
     dirty: bool
 
 
 def repository_of(folder: Path) -> Path | None:
-    return next((each for each in (folder, *folder.parents) if _is_repository(each)), None)
+    return next((candidate for candidate in (folder, *folder.parents) if _is_repository(candidate)), None)
 
 
 def git_state(folder: Path) -> GitState | None:

@@ -14,18 +14,18 @@ from datetime import datetime
 
 from distcore.api import examine
 from distcore.config.job import Config, Resources
-from distcore.config.secret import secrets_in
-from distcore.errors import ConfigError, DistcoreWarning, PluginError
+from distcore.errors import ConfigError, DistcoreWarning
 from distcore.findings import Finding, errors_in
 from distcore.interfaces.first_party import first_party
 from distcore.interfaces.registry import get_registry
 from distcore.interfaces.target import Job, Rendered, Target
 from distcore.jobs import records
-from distcore.jobs.credentials import literal_credentials, redact, redact_words
+from distcore.jobs.credentials import redact
 from distcore.jobs.flags import FlagValue, LauncherFlags, read_keywords
 from distcore.jobs.freeze import freeze, project_folder
 from distcore.jobs.handle import SubmittedJob, find_target
 from distcore.jobs.project import git_state
+from distcore.jobs.secret_checks import SecretChecks
 from distcore.plan.resolved import Plan
 from distcore.resolve.planning import check_script
 from distcore.resolve.read import ConfigLike, job_config
@@ -50,6 +50,7 @@ class Request:
     name: str | None
     snapshot: bool
     dry_run: bool = False
+    allow_secrets: bool = False
 
     @property
     def script_file(self) -> str | None:
@@ -69,7 +70,8 @@ class Submission:
 
     @property
     def snapshot_summary(self) -> dict[str, str] | None:
-        if (snapshot := self.job.snapshot) is None:
+        snapshot = self.job.snapshot
+        if snapshot is None:
             return None
         return {"id": snapshot.id, "root": str(snapshot.root), "folder": self.target.snapshot_folder(snapshot)}
 
@@ -81,13 +83,23 @@ def submit(
     config: ConfigLike | Sequence[ConfigLike] | None = None,
     name: str | None = None,
     snapshot: bool = False,
+    allow_secrets: bool = False,
     **launcher_flags: FlagValue,
 ) -> SubmittedJob:
-    """Check a job, send it to the cluster ``to``, and return its handle.
+    """Check a job, send it to a cluster, and return its handle.
 
-    ``config`` is a Config, a mapping, a path, or a list of those in which later ones win; None means the one in
-    ``DISTCORE_CONFIG``. ``snapshot`` freezes the code as it is now. Other keywords are the launcher's flags, such as
-    ``grace=60`` or ``module=True``. Raises ConfigError or SubmitError, and then no job has been created.
+    It raises ConfigError or SubmitError, and then no job has been created.
+
+    Args:
+        script: The file to run. Without ``snapshot``, it is a path on the nodes.
+        arguments: The script's arguments.
+        to: The cluster's plugin.
+        config: A Config, a mapping, a path, or a list of those in which later ones win. None means the one in
+            ``DISTCORE_CONFIG``.
+        name: The job's name. By default it is the script's.
+        snapshot: Freeze the code as it is now, and deliver it to the nodes.
+        allow_secrets: Only warn of what looks like a secret, for a false alarm.
+        launcher_flags: The flags of ``distcore run``, such as ``grace=60`` or ``module=True``.
     """
     for argument in arguments:
         if not isinstance(argument, str | os.PathLike | numbers.Number):  # NumPy's numbers too
@@ -96,12 +108,13 @@ def submit(
     request = Request(
         target=to,
         script=os.fspath(script),
-        arguments=[os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in arguments],
+        arguments=[os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in arguments],
         configs=configs,
         overrides={},
         flags=read_keywords(launcher_flags),
         name=name,
         snapshot=snapshot,
+        allow_secrets=allow_secrets,
     )
     submission = prepare(request)
     for finding in submission.warnings:
@@ -114,24 +127,25 @@ def prepare(request: Request) -> Submission:
     target_class = find_target(request.target)
     result = examine(request.configs or job_config(), request.overrides, target=request.target)
     result.findings += _check_request(request, target_class)
+    secrets = SecretChecks(target_class, request.allow_secrets)
+    result.findings += secrets.in_arguments(request.arguments)
     if result.plan is not None:
-        result.findings += _literal_secrets(result.plan)
+        result.findings += secrets.in_config(result.plan, _target_names(result.plan))
         if script := request.script_file:
             result.findings += check_script(get_registry(), result.plan, script, request.arguments, request.overrides)
     plan = result.require_plan()
     target = target_class(plan.sections[request.target])
     findings = list(plan.warnings)
     try:
-        job, snapshot_warnings = _build_job(request, plan, target)
-        findings += snapshot_warnings
+        job, snapshot_findings = _build_job(request, plan, target, secrets)
+        findings += snapshot_findings
         rendered = target.render(job)
     except ConfigError as error:
         raise ConfigError([*findings, *error.findings]) from None
     findings += rendered.warnings
-    # A dry run's output may be sent from another machine.
-    findings += [
-        replace(each, severity="warning") if request.dry_run else each for each in target.check_submission(job)
-    ]
+    for finding in target.check_submission(job):
+        # A dry run's output may be sent from another machine.
+        findings.append(replace(finding, severity="warning") if request.dry_run else finding)
     if errors_in(findings):
         raise ConfigError(findings)
     return Submission(request=request, target=target, job=job, rendered=rendered, warnings=findings)
@@ -146,13 +160,14 @@ def send(submission: Submission, warn: Callable[[str], None]) -> SubmittedJob:
         asking_git = pool.submit(git_state, project_folder(request.script_file))
         job_id = target.submit(submission.rendered)
     git = asking_git.result()
+    command = ["distcore", *_run_arguments(request, request.flags, request.script, request.arguments)]
     record = records.Record(
         id=job_id,
         target=request.target,
         name=job.name,
         submitted_at=datetime.now().astimezone().isoformat(timespec="seconds"),
         directory=os.getcwd(),
-        command=redact_words(["distcore", *_run_arguments(request, request.flags, request.script, request.arguments)]),
+        command=redact(command),
         config={key: redact(value) for key, value in config.items()},
         git=asdict(git) if git else None,
         snapshot=submission.snapshot_summary,
@@ -184,36 +199,6 @@ def _target_names(plan: Plan) -> set[str]:
     return (names | {name for name, facts in first_party().items() if facts["kind"] == "cluster"}) - {plan.backend}
 
 
-def _literal_secrets(plan: Plan) -> Iterator[Finding]:
-    """Find secrets in every backend's section. The job carries them all, even if unused or without their plugin."""
-    keys: list[str] = []
-    options: dict[str, object] = {name: plan.sections[name] for name in plan.sections if name in plan.config.sections}
-    targets = _target_names(plan)
-    for name, values in plan.config.sections.items():
-        if name not in targets:
-            keys += literal_credentials(name, values)
-            if name not in options:
-                options[name] = _validate_unused(name, values)
-    for name, section in options.items():
-        keys += [key for key, secret in secrets_in(name, section) if not secret.is_reference]
-    message = "a secret that is written into a job can be read by whoever can see the job"
-    for key in literal_credentials("env", plan.env):  # only a warning, since env takes no ${env:NAME}
-        yield Finding.warning("literal-secret", key, message, "remove it, and have the cluster set this variable")
-    for key in dict.fromkeys(keys):
-        hint = "write ${env:NAME}, and set NAME where the ranks run"
-        is_used = key.partition(".")[0] in plan.sections
-        yield Finding.error("literal-secret", key, message, hint if is_used else f"remove this section, or {hint}")
-
-
-def _validate_unused(name: str, values: object) -> object:
-    """The section's options, in which secrets have their type. None if no installed plugin can read it."""
-    try:
-        owner = get_registry().find("strategies", name)
-        return owner and owner.Options and owner.Options.model_validate(values)
-    except (PluginError, ValueError):
-        return None
-
-
 def _resources(request: Request, plan: Plan) -> Resources:
     if request.device_kind and plan.world_source != "smallest":
         message = (
@@ -226,7 +211,7 @@ def _resources(request: Request, plan: Plan) -> Resources:
     return plan.config.resources.replace(nodes=plan.resources.nodes, procs_per_node=workers)
 
 
-def _build_job(request: Request, plan: Plan, target: Target) -> tuple[Job, list[Finding]]:
+def _build_job(request: Request, plan: Plan, target: Target, secrets: SecretChecks) -> tuple[Job, list[Finding]]:
     resources = _resources(request, plan)
     targets = _target_names(plan)
     values = {name: value for name, value in plan.config.to_dict().items() if name not in targets}
@@ -250,7 +235,7 @@ def _build_job(request: Request, plan: Plan, target: Target) -> tuple[Job, list[
             flags = flags.without("module")
             arguments = [request.script, *arguments]
         if python_path:  # the config's value replaces the one that the target sets
-            folders = [posixpath.normpath(f"{folder}/{each}") for each in frozen.snapshot.python_path]
+            folders = [posixpath.normpath(f"{folder}/{inner}") for inner in frozen.snapshot.python_path]
             values["env"] = {**plan.env, "PYTHONPATH": os.pathsep.join([*folders, python_path])}
     job = Job(
         name=request.name or _name_from_script(request),
@@ -264,7 +249,9 @@ def _build_job(request: Request, plan: Plan, target: Target) -> tuple[Job, list[
         grace=flags.grace,
         snapshot=frozen.snapshot if frozen else None,
     )
-    return job, frozen.warnings if frozen else []
+    if frozen is None:
+        return job, []
+    return job, [*frozen.warnings, *secrets.in_files(frozen.secrets)]
 
 
 def _run_arguments(request: Request, flags: LauncherFlags, script: str, arguments: Sequence[str]) -> list[str]:

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -45,8 +46,9 @@ def test_the_record_has_the_job_and_no_secret():
     arguments += ["postgres://me:hunter2@db/x", "--tokenizer", "gpt2", "login --token hunter2 && export PW='a hunter2'"]
     env = {"HF_TOKEN": "hunter2", "WANDB_KEY": "hunter2", "NCCL_DEBUG": "INFO"}
     config = {"strategy": "sharded", "toy": {"password": "${env:PW}"}, "env": env}
-    with pytest.warns(distcore.DistcoreWarning, match=r"env\.HF_TOKEN.*literal-secret"):
-        distcore.submit("train.py", *arguments, config=config, to="folder", grace=3)
+    arguments += ["wandb.key=hunter2", "--sort-key", "hunter2"]
+    with pytest.warns(distcore.DistcoreWarning, match="literal-secret"):
+        distcore.submit("train.py", *arguments, config=config, to="folder", grace=3, allow_secrets=True)
     (path,) = records_folder().iterdir()
     assert ("hunter2" in path.read_text(), path.stat().st_mode & 0o077) == (False, 0)
     record = json.loads(path.read_text())
@@ -82,9 +84,9 @@ def test_a_literal_secret_is_refused_in_an_unused_section_or_one_without_its_plu
     install("other", OTHER_BACKEND)
     with pytest.raises(distcore.ConfigError) as caught:
         distcore.submit("train.py", config={"backend": "toy", **section}, to="folder")
-    assert [(each.code, each.key) for each in caught.value.findings if each.severity == "error"] == [
-        ("literal-secret", key)
-    ]
+    (error,) = [finding for finding in caught.value.findings if finding.severity == "error"]
+    assert error.code == "literal-secret"
+    assert error.key == key
 
 
 def test_jobs_are_found_again_and_their_ends_outlive_the_clusters_memory(queue, cli):
@@ -166,3 +168,58 @@ def test_a_job_is_not_lost_for_want_of_a_state_folder(monkeypatch):
 def test_importing_the_core_loads_nothing_of_jobs():
     probe = "import sys, distcore; print([m for m in sys.modules if m.split('.')[1:2] in (['jobs'], ['launch'], ['cli']) and m.startswith('distcore')])"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[]\n"
+
+
+def test_a_job_is_found_by_its_name_and_cancelled_only_if_that_is_clear(queue, cli):
+    older, newer = (distcore.submit("train.py", to="folder", name="sweep") for _ in range(2))
+    assert distcore.find_job("sweep").id == newer.id
+    assert f"by id: {older.id} {newer.id}" in cli("cancel", "sweep", code=1).stderr
+    (queue / newer.id / "state").write_text('{"state": "succeeded", "exit_code": 0}')
+    assert cli("cancel", "sweep").stdout == f"cancelled {older.id}\n"
+
+
+def test_a_job_that_never_ran_has_no_exit_code(queue):
+    job = distcore.submit("train.py", to="folder")
+    (queue / job.id / "state").write_text('{"state": "pending"}')
+    assert job.cancel()
+    assert job.status() == distcore.JobStatus(state="cancelled", exit_code=None)
+    assert job.wait() == 1
+
+
+LOG = "[rank 1] a\n[rank 10] b\ndistcore: c\n[rank 1] 50%\r[rank 1] 99%\n[algo-2] [rank 1] d\n[rank 0] e [rank 1] \n"
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_logs_are_cut_to_a_rank_and_a_tail_however_they_arrive(monkeypatch, capsys, size):
+    def logs(self, job, follow=False):
+        text = LOG + "[rank 1] later" if follow else LOG
+        return [text[start : start + size] for start in range(0, len(text), size)]
+
+    job = distcore.submit("train.py", to="folder", config={"resources": {"nodes": 2, "procs_per_node": 8}})
+    monkeypatch.setattr(type(job._target), "logs", logs)
+    assert job.logs(rank=1) == "[rank 1] a\n[rank 1] 50%\r[rank 1] 99%\n[algo-2] [rank 1] d\n"
+    assert job.logs(tail=2) == "[algo-2] [rank 1] d\n[rank 0] e [rank 1] \n"
+    assert job.logs(tail=0) == ""
+    assert job.logs(tail=99) == LOG
+    assert job.logs(follow=True, tail=1, rank=1) == "[algo-2] [rank 1] d\n[rank 1] later"
+    with pytest.raises(distcore.SubmitError, match="its ranks are 0 to 15"):
+        job.logs(rank=16)
+
+
+def test_the_only_process_of_a_job_is_rank_0(cli):
+    job = distcore.submit("train.py", to="folder")
+    assert cli("logs", "--rank", 0, "--tail", 1, job.name).stdout == "a False\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", ""], ids=["many lines", "one line"])
+def test_a_long_log_is_read_in_bounded_memory(monkeypatch, ending):
+    job = distcore.submit("train.py", to="folder", config={"resources": {"procs_per_node": 2}})
+    pieces = (f"[rank {number % 2}] {'x' * 2**18}{ending}" for number in range(800))  # 200 MiB
+    monkeypatch.setattr(type(job._target), "logs", lambda *_: pieces)
+    tracemalloc.start()
+    try:
+        assert job.logs(tail=1, rank=0).endswith(f"xxx{ending}")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 64 * 2**20
