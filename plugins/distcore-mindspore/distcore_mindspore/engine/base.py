@@ -134,7 +134,7 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         gradients = self._gradients
         self._gradients = []
         with self._execution.eager(), self._memory.restored():
-            averaged = self._average(gradients or [ops.zeros_like(each) for each in self._trained_parameters()])
+            averaged = self._average(gradients or [ops.zeros_like(param) for param in self._trained_parameters()])
             norm = scale * update.global_norm_as_float(averaged)
             update.apply_update(self.optimizer, averaged, scale, norm, self.strategy.plan.gradient_clipping)
         return norm

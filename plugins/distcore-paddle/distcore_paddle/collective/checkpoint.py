@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 import distcore
+from distcore_paddle.collective.workarounds.tensors import has_values
 
 _VERSION = 1
 _INDEX = "index.json"
@@ -68,7 +69,7 @@ class SavedState:
         if index["version"] != _VERSION:
             raise distcore.DistcoreError(f"its state has format version {index['version']}; upgrade distcore-paddle")
         self._folder = folder
-        #: For each name and slot, the ``file`` and the ``shape``.
+        #: For each name and slot, the ``file`` and the ``shape``. A buffer that had no values has no slot.
         self.tensors: dict[str, dict[str, Any]] = index["tensors"]
         #: The names of the parameters that have had a gradient.
         self.trained: set[str] = set(index["trained"])
@@ -77,6 +78,8 @@ class SavedState:
         for name, tensor in weights.items():
             if name not in self.tensors:
                 raise distcore.DistcoreError(f"it has no {name}; build the model that was saved")
+            if not self.tensors[name] or not has_values(tensor):
+                continue
             shape = self.tensors[name][WEIGHT]["shape"]
             if shape != list(tensor.shape):
                 raise distcore.DistcoreError(

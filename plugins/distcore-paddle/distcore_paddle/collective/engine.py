@@ -75,11 +75,8 @@ class PaddleBackend(BackendBase):
             raise distcore.ConfigError.of(
                 "make_optimizer", "ReduceOnPlateau needs a metric", "return only the optimizer, and step it yourself"
             )
-        if (
-            self._groups.size > 1
-            and (names := tensors.use_dense_gradients(self.model))
-            and optimizers.is_lazy(optimizer)
-        ):
+        names = tensors.use_dense_gradients(self.model) if self._groups.size > 1 else []
+        if names and optimizers.is_lazy(optimizer):
             message = f"lazy_mode needs the sparse gradient of {names[0] or 'the model'}, which Paddle cannot average"
             raise distcore.ConfigError.of("make_optimizer", message, "remove lazy_mode, or train on parameter servers")
         if paddle.get_device() == "cpu":
@@ -116,7 +113,8 @@ class PaddleBackend(BackendBase):
         return self._updater.apply(scale)
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
-        if (precision := self.strategy.plan.precision) == "fp32":
+        precision = self.strategy.plan.precision
+        if precision == "fp32":
             return contextlib.nullcontext()
         return paddle.amp.auto_cast(level="O1", dtype="bfloat16" if precision == "bf16" else "float16")
 
@@ -133,7 +131,7 @@ class PaddleBackend(BackendBase):
     def _weights(self) -> dict[str, Tensor]:
         weights = self._model_state()
         known = {id(tensor) for tensor in weights.values()}
-        outside = [each for each in self._updater.parameters() if id(each) not in known] if self.optimizer else []
+        outside = [param for param in self._updater.parameters() if id(param) not in known] if self.optimizer else []
         return weights | {f"{_OUTSIDE}{number}": parameter for number, parameter in enumerate(outside)}
 
     def write_state(self, folder: Path) -> list[Path]:
@@ -141,10 +139,10 @@ class PaddleBackend(BackendBase):
         state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in weights.items():
             if self.strategy.data_rank == 0:
-                state[name][checkpoint.WEIGHT] = tensor
+                state[name] = {checkpoint.WEIGHT: tensor} if tensors.has_values(tensor) else {}
             if self.optimizer and self._groups.is_first_replica and self._updater.owns(tensor):
                 state[name].update(optimizers.state_of(self.optimizer, tensor))
-        trained = [name for name, each in weights.items() if self.optimizer and self._updater.has_been_used(each)]
+        trained = [name for name, param in weights.items() if self.optimizer and self._updater.has_been_used(param)]
         written = checkpoint.write(self, folder, state, trained)
         with self.together(f"write {folder}"):
             if self.optimizer and self.strategy.is_main:
@@ -161,7 +159,7 @@ class PaddleBackend(BackendBase):
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         weights = self._weights()
         action = f"load {folder.parent.parent}"
-        names = {name for each in self.strategy.all_gather(list(weights)) for name in each}
+        names = {name for part in self.strategy.all_gather(list(weights)) for name in part}
         with self.together(action):  # before any rank changes anything
             saved = checkpoint.SavedState(folder)
             saved.require_shapes(weights)
@@ -174,7 +172,7 @@ class PaddleBackend(BackendBase):
         if self.optimizer:
             trained = {name: tensor for name, tensor in weights.items() if name in saved.trained}
             self._updater.restart(list({id(tensor): tensor for tensor in trained.values()}.values()))
-        wanted = {(name, checkpoint.WEIGHT) for name in weights}
+        wanted = {(name, checkpoint.WEIGHT) for name in weights if saved.tensors[name]}
         wanted |= {
             (name, slot) for name in trained if self._updater.owns(trained[name]) for slot in saved.tensors[name]
         }
@@ -182,7 +180,9 @@ class PaddleBackend(BackendBase):
         with self.together(action), paddle.no_grad():
             for name, slot, array in saved.read(wanted):
                 value = paddle.to_tensor(array)
-                if slot == checkpoint.WEIGHT:
+                if slot == checkpoint.WEIGHT and not tensors.has_values(weights[name]):
+                    paddle.assign(value, weights[name])
+                elif slot == checkpoint.WEIGHT:
                     if weights[name].dtype in tensors.HALF_PRECISION and value.dtype == paddle.float32:
                         tensors.cast_to_fp32(weights[name])
                     weights[name].set_value(value.astype(weights[name].dtype))
@@ -215,7 +215,8 @@ class PaddleBackend(BackendBase):
         pass
 
     def full_state(self) -> dict[str, Tensor]:
-        return checkpoint.gather_stages(self.strategy, self._model_state())
+        filled = {name: tensor for name, tensor in self._model_state().items() if tensors.has_values(tensor)}
+        return checkpoint.gather_stages(self.strategy, filled)
 
     def write_export(self, path: Path) -> Path:
         """Write to ``path`` if it ends in .pdparams or .safetensors, or else to model.pdparams in that folder."""

@@ -38,9 +38,9 @@ class Updater:
         self._optimizer = optimizer
         self._groups = groups
         self._max_norm = max_norm
-        self._fleet_parameters = [each for share in shards.values() for each in share] if shards else None
+        self._fleet_parameters = [param for share in shards.values() for param in share] if shards else None
         self._counted_elsewhere = {id(parameter) for parameter in counted_elsewhere}
-        self._owners = {id(each): rank for rank, share in (shards or {}).items() for each in share}
+        self._owners = {id(param): rank for rank, share in (shards or {}).items() for param in share}
         self._loads = [0] * groups.shard_size
         #: The parameters that have ever had a gradient. As after Paddle's ``clear_grad()``, theirs is zero in a step
         #: that does not use them, so momentum and weight decay go on.
@@ -65,7 +65,7 @@ class Updater:
     def _assign_owners(self, parameters: Iterable[Tensor]) -> None:
         """Assign each parameter, largest first, to the least loaded rank. Every rank makes the same choices."""
         new = [parameter for parameter in parameters if id(parameter) not in self._owners]
-        for parameter in sorted(new, key=lambda each: -math.prod(each.shape)):
+        for parameter in sorted(new, key=lambda param: -math.prod(param.shape)):
             owner = self._owners[id(parameter)] = self._loads.index(min(self._loads))
             self._loads[owner] += math.prod(parameter.shape)
 
@@ -97,7 +97,9 @@ class Updater:
         """Return each parameter that this step updates, with its owner. A rank that did not use one adds zeros."""
         trainable = [parameter for parameter in self.parameters() if not parameter.stop_gradient]
         has_gradient = self._groups.on_any_rank([parameter.grad is not None for parameter in trainable])
-        updated = [each for each, flag in zip(trainable, has_gradient, strict=True) if flag or self.has_been_used(each)]
+        updated = [
+            param for param, flag in zip(trainable, has_gradient, strict=True) if flag or self.has_been_used(param)
+        ]
         self._assign_owners(updated)
         for parameter in updated:
             if parameter.grad is None:

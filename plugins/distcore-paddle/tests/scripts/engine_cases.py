@@ -82,6 +82,39 @@ def recurrent_layers(strategy):
             assert weight_difference(paddle.load(str(folder / "model.pdparams")), *script.plain()) < 1e-6
 
 
+class Scaled(nn.Layer):
+    """Its first pass fills one saved buffer, and nothing fills the other."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 2)
+        self.register_buffer("factor", self.create_tensor(dtype="float32"), persistable=True)
+        self.register_buffer("spare", self.create_tensor(dtype="float32"), persistable=True)
+
+    def forward(self, inputs):
+        if not self.factor._is_initialized():
+            paddle.assign(paddle.full([2], 0.5), self.factor)
+        return self.linear(inputs) * self.factor
+
+
+def buffers_without_values(strategy):
+    script = Script(lambda: nn.Sequential(nn.Linear(4, 4), Scaled()))
+    folder = FOLDER / f"buffers-{next(FOLDER_NUMBERS)}"
+    engine, model = script.start(strategy)
+    engine.save(folder)
+    script.train(engine, model, until=1)
+    engine.load(folder)
+    script.train(engine, model, until=1)
+    engine.save(folder)
+    engine, model = script.start(strategy)
+    engine.load(folder)
+    engine.export(folder / "model.pdparams")
+    if strategy.is_main:
+        exported = paddle.load(str(folder / "model.pdparams"))
+        assert exported["1.factor"].tolist() == [0.5, 0.5]
+        assert "1.spare" not in exported
+
+
 class Wide(nn.Layer):
     """Its matrix is large enough to be summed in place, and is used transposed; the other parameters share a bucket."""
 
@@ -330,6 +363,7 @@ def what_accelerators_use(strategy):
 CASES = (
     a_sparse_embedding,
     recurrent_layers,
+    buffers_without_values,
     a_large_gradient,
     the_optimizers_own_clipping,
     tied_stages,

@@ -22,7 +22,7 @@ from distcore_paddle.workarounds import replace
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Every parameter, including those of groups that were added later."""
     entries: list[Any] = optimizer._param_groups or []
-    parameters = []
+    parameters: list[Tensor] = []
     for entry in entries:
         parameters += entry["params"] if isinstance(entry, dict) else [entry]
     return parameters
