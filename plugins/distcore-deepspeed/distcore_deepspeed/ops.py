@@ -36,18 +36,19 @@ def guard_builds() -> None:
     """Skip the op that a CPU job does not need, and never wait on the lock that a killed build left behind."""
     from deepspeed.ops.op_builder.builder import OpBuilder
 
-    backend: Any = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is PyTorch itself
+    from distcore_deepspeed.internals.patching import do_nothing, replace
+
+    backend = importlib.import_module("deepspeed.comm.torch")  # as an attribute, that name is PyTorch itself
     # A faster all-reduce within one CPU node, which takes minutes to compile. gloo gives the same sums.
     if os.environ.get("DS_BUILD_SHM_COMM") != "1":
-        backend.build_shm_op = lambda: None
-    build = OpBuilder.jit_load
+        replace(backend, "build_shm_op", do_nothing)
 
     def build_without_waiting(builder: OpBuilder, *arguments: object, **keywords: object) -> object:
         folder = _build_folder(builder.name)
         with _locked(folder), _avoiding_torch_lock(folder):
             return build(builder, *arguments, **keywords)
 
-    OpBuilder.jit_load = build_without_waiting  # type: ignore[method-assign, assignment]
+    build = replace(OpBuilder, "jit_load", build_without_waiting)
 
 
 @functools.cache
@@ -58,14 +59,15 @@ def load_nvme_ops() -> None:
 
     op_builder = importlib.import_module("deepspeed.ops.op_builder")  # it defines its builders at run time
     builders: list[OpBuilder] = [op_builder.PinMemoryBuilder(), op_builder.AsyncIOBuilder()]
-    is_built = any(installed_ops.get(each.name) or each.name in each._loaded_ops for each in builders)
+    is_built = any(installed_ops.get(builder.name) or builder.name in builder._loaded_ops for builder in builders)
     try:
         if deepspeed.__version__ in _JOINABLE and not is_built:
             library = _build_joined(builders)
             for builder in builders:
                 spec: Any = importlib.util.spec_from_file_location(f"distcore_{builder.name}", library)
-                module = builder._loaded_ops[builder.name] = importlib.util.module_from_spec(spec)
+                module = importlib.util.module_from_spec(spec)
                 spec.loader.exec_module(module)
+                builder._loaded_ops[builder.name] = module
         builders[1].load(verbose=False)
     except (RuntimeError, ImportError, OSError, subprocess.SubprocessError) as error:
         raise distcore.LaunchError(
@@ -160,5 +162,7 @@ def _avoiding_torch_lock(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        del os.environ[_CACHE]
-        os.environ.update({} if outer is None else {_CACHE: outer})
+        if outer is None:
+            del os.environ[_CACHE]
+        else:
+            os.environ[_CACHE] = outer

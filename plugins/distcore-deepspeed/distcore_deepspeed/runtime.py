@@ -12,7 +12,6 @@ from datetime import timedelta
 from typing import Any
 
 import distcore
-from distcore import Finding
 from distcore_deepspeed.config import settings
 
 
@@ -71,7 +70,7 @@ def refuse_unsafe_resume(config: Mapping[str, Any]) -> None:
     if "offload_optimizer" in settings.nvme_blocks(config):
         message = "DeepSpeed loses the optimizer's state when it resumes with that state offloaded to NVMe"
         hint = "for a job that must be resumed, set offload to cpu; or load only the weights, and start a new optimizer"
-        raise distcore.ConfigError(Finding.error("unsafe-resume", "parallel.offload", message, hint))
+        raise distcore.ConfigError.of("parallel.offload", message, hint, code="unsafe-resume")
 
 
 def _select_accelerator(device_type: str) -> None:
@@ -83,7 +82,8 @@ def _select_accelerator(device_type: str) -> None:
     from deepspeed.accelerator import get_accelerator
 
     # Its modules bind the accelerator's functions as they are imported, so the choice cannot be undone.
-    if (chosen := get_accelerator().device_name()) != device_type:
+    chosen = get_accelerator().device_name()
+    if chosen != device_type:
         raise distcore.LaunchError(
             f"DeepSpeed chose {chosen} when it was imported, but this job runs on {device_type}; "
             f"export DS_ACCELERATOR={device_type}, or import deepspeed after setup()"
@@ -97,7 +97,7 @@ def _require_precision(config: Mapping[str, Any], device_type: str) -> None:
         if settings.look_up(config, switch) is True and not getattr(get_accelerator(), f"is_{precision}_supported")():
             message = f"DeepSpeed has no {precision} on this machine's {device_type}"
             hint = f"set precision to {'bf16 or fp32' if precision == 'fp16' else 'fp16 or fp32'}"
-            raise distcore.ConfigError(Finding.error("unsupported-setting", "precision", message, hint))
+            raise distcore.ConfigError.of("precision", message, hint, code="unsupported-setting")
 
 
 def path_with_ninja() -> dict[str, str]:
@@ -129,4 +129,4 @@ def _claim_swap_folder(path: str, rank: str | None) -> None:
         except OSError:  # a file system without locks
             return
     hint = "set deepspeed.nvme_path to a folder of this job's own, on a fast local disk"
-    raise distcore.ConfigError(Finding.error("unusable-nvme-path", "deepspeed.nvme_path", problem, hint))
+    raise distcore.ConfigError.of("deepspeed.nvme_path", problem, hint, code="unusable-nvme-path")

@@ -56,7 +56,8 @@ class DeepSpeedStrategy(EngineStrategy):
         node = environment.node_rank or 0
         ranks = environment.nodes[node].ranks
         variables = {"CROSS_RANK": str(node), "CROSS_SIZE": str(len(environment.nodes)), "LOCAL_SIZE": str(len(ranks))}
-        if (accelerator := plan.resources.accelerator) != "auto":
+        accelerator = plan.resources.accelerator
+        if accelerator != "auto":
             variables["DS_ACCELERATOR"] = "cuda" if accelerator == "gpu" else accelerator
         variables |= runtime.path_with_ninja()
         processes = []

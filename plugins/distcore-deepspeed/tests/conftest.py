@@ -14,17 +14,20 @@ def scripts():
 
 @pytest.fixture(scope="session")
 def launch(cli, tmp_path_factory):
-    """Run cases of scripts/cases.py on real ranks. Each is ``[function, keywords]``, and gives every rank's result."""
+    """Run cases of scripts/cases.py on real ranks. Each is ``[function, keywords]``, and gives every rank's result.
+
+    With an exit ``code`` other than 0, it gives the finished process instead.
+    """
 
     def run(ranks, cases, code=0):
         folder = tmp_path_factory.mktemp("results")
         arguments = (SCRIPTS / "cases.py", folder, json.dumps(cases))
         flags = ("--preload", "deepspeed,torch._dynamo")
-        cli("run", "-n", ranks, *flags, *arguments, code=code, timeout=900, env={"PYTHONPATH": str(HELPERS)})
+        done = cli("run", "-n", ranks, *flags, *arguments, code=code, timeout=900, env={"PYTHONPATH": str(HELPERS)})
         if code:
-            return None
+            return done
         results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-        return {name: [each[name] for each in results] for name in cases}
+        return {name: [of_rank[name] for of_rank in results] for name in cases}
 
     return run
 

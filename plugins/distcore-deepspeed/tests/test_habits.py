@@ -7,18 +7,9 @@ import os
 import random
 
 import pytest
+from zero_layouts import layout
 
 pytestmark = pytest.mark.framework
-
-
-def layout(stage, offload="none", pipeline=1, config=(), **zero):
-    # Matrices are then sharded at stage 3, as in a real model, and biases are kept whole.
-    zero = {"stage3_param_persistence_threshold": 10, **zero}
-    return {
-        "parallel": {"zero_stage": stage, "offload": offload, "pipeline_stage": pipeline},
-        "deepspeed": {"config": {"zero_optimization": zero, **dict(config)}},
-    }
-
 
 LAYOUTS = {
     "stage 0": layout(0),
@@ -62,6 +53,16 @@ def drawn(seed):
 
 FIRST, COUNT = map(int, os.environ.get("DISTCORE_TEST_SEEDS", "0:8").split(":"))
 SEEDS = range(FIRST, FIRST + COUNT)
+REPARAMETRIZED = (
+    *("spectral norm", "spectral norm by a hook", "weight norm", "weight norm by a hook", "pruning"),
+    "a buffer made from a weight",
+)
+SCHEDULE_FREE = ("stage 0", "stage 1", "stage 2, cpu, small buckets", "stage 3, cpu, small buckets", "pipeline")
+#: Each with the error that is allowed, as a share of the update. Without the scale, it would be a half.
+SHORT_WINDOWS = {
+    **{f"stage {stage}": (layout(stage), 1e-5) for stage in range(4)},
+    **{f"bf16, {name}": (config | {"precision": "bf16"}, 0.05) for name, config in BF16_WITH_NO_FILLERS.items()},
+}
 LEAF = layout(3, leaf_module={"classes": ["scenarios.Experts"]})
 
 
@@ -86,6 +87,8 @@ def results(launch, tmp_path_factory):
         cases[f"adversaries {stage}"] = ["adversaries", {"config": layout(stage)}]
     for stage in (1, 2, 3):
         cases[f"own loop {stage}"] = ["under_a_loop_of_deepspeeds", {"config": layout(stage)}]
+    for name, (config, _) in SHORT_WINDOWS.items():
+        cases[f"short window, {name}"] = ["a_short_window", {"config": config}]
     for stage in (2, 3):
         cases[f"teacher {stage}"] = ["teacher_and_average", {"config": layout(stage)} | path()]
     for name in ("stage 3", "pipeline"):
@@ -101,6 +104,12 @@ def results(launch, tmp_path_factory):
         cases[kind] = ["refusal", {"action": "unusual_optimizers", "config": layout(stage), "kind": kind}]
     for steps, name in ((0, "stage 3"), (3, "stage 3, all whole")):
         cases[f"modules {steps}"] = ["refusal", {"action": "expert_modules", "config": LAYOUTS[name], "warm_up": steps}]
+    for kind in REPARAMETRIZED:
+        cases[kind] = ["reparametrized", {"config": layout(3), "kind": kind}]
+    for name in SCHEDULE_FREE:
+        cases[f"schedule-free, {name}"] = ["schedule_free", {"config": LAYOUTS[name]} | path()]
+    for name, config in BF16.items():
+        cases[f"moved, {name}"] = ["types_moved_to_the_device", {"config": config | {"precision": "bf16"}}]
     return launch(2, cases)
 
 
@@ -199,3 +208,26 @@ def test_stage_3_explains_a_loss_that_uses_a_shard(results):
 def test_parameters_that_would_not_be_trained_are_refused(results):
     assert all("shape (3,) that was not a parameter of the model" in message for message in results["outside"])
     assert all("2.weight was thawed" in message for message in results["late"])
+
+
+@pytest.mark.parametrize("kind", REPARAMETRIZED)
+def test_stage_3_trains_a_layer_that_computes_with_its_own_weights(results, kind):
+    assert results[kind][0] < 1e-6
+
+
+@pytest.mark.parametrize("name", SCHEDULE_FREE)
+def test_a_schedule_free_optimizers_eval_mode_reaches_the_model(results, name):
+    near_zero = pytest.approx(0, abs=1e-6)
+    assert results[f"schedule-free, {name}"][0] == {"loss": near_zero, "weights": near_zero, "resumed": near_zero}
+
+
+@pytest.mark.parametrize("name", [name for name in BF16 if name != "stage 3"])
+def test_weights_are_halved_before_they_go_to_the_device(results, name):
+    for types in results[f"moved, {name}"]:
+        assert types == ["torch.bfloat16"]
+
+
+@pytest.mark.parametrize("name", SHORT_WINDOWS)
+def test_the_guard_scales_the_next_update(results, name):
+    _, allowed = SHORT_WINDOWS[name]
+    assert results[f"short window, {name}"][0] < allowed

@@ -18,7 +18,7 @@ from distcore_deepspeed.checkpoint.files import TAG, VERSION, WEIGHTS_FILE, Save
 from distcore_deepspeed.guard.groups import Groups
 from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.guard.state import ParameterState
-from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals import lifecycle
 from distcore_deepspeed.internals.shards import Shards, own_shard
 from distcore_deepspeed.internals.slices import shape_of
 
@@ -63,7 +63,7 @@ class Checkpointer:
         hidden = self.shards.hidden() if self.shards else nullcontext()
         # At stage 3, DeepSpeed saves only the parameters that it trains and those that are frozen.
         with hidden, _frozen([each for each in local if each not in groups.trained]), self.engine.together(action):
-            driving.write_checkpoint(self.native, folder, TAG)
+            lifecycle.write_checkpoint(self.native, folder, TAG)
         given = set(local) & groups.trained.keys()
         return {
             "members": [[groups.trained[each] for each in members if each in given] for members in groups.members],
@@ -133,7 +133,7 @@ class Checkpointer:
         order = self._match_groups(saved)
         if self.guard and self.groups:
             self.guard.restore(states)
-            driving.restore_progress(self.native, saved.progress)
+            lifecycle.restore_progress(self.native, saved.progress)
             self.groups.restore_settings([saved.settings[index] for index in order])
         if self.shards:
             self.shards.note_new_weights()

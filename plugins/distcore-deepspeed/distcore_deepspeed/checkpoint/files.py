@@ -26,6 +26,7 @@ from deepspeed.checkpoint.constants import PARAM_ALIGNMENT_PADDINGS
 
 import distcore
 from distcore_deepspeed.guard.state import WEIGHTS, ParameterState, State
+from distcore_deepspeed.internals.lifecycle import COUNTERS, SCALER_FIELDS
 from distcore_deepspeed.internals.slices import Slice, group_slices, shard_slices
 
 VERSION = 2
@@ -111,7 +112,7 @@ class SavedState:
             self._add_flat(groups, [wrapper])
         else:
             self._add_whole(groups, wrapper)
-        self.progress = wrapper | models[0]
+        self.progress = _progress(wrapper | models[0])
 
     def _size(self, name: str) -> int:
         return math.prod(self.shapes.get(name, [0]))  # a pipeline's placeholder is not among them
@@ -163,6 +164,15 @@ class SavedState:
 def plain_name(name: str) -> str:
     """Without the level that ``torch.compile`` adds."""
     return name.replace("_orig_mod.", "")
+
+
+def _progress(saved: Record) -> Record:
+    """What ``restore_progress`` takes, from the entries of DeepSpeed's engine and its optimizer."""
+    progress = {name: saved[name] for name in (*COUNTERS, "lr_scheduler")}
+    if saved.get("dynamic_loss_scale"):
+        scaler = vars(saved["loss_scaler"]) if "loss_scaler" in saved else saved
+        progress["loss_scaler"] = {name: scaler[name] for name in SCALER_FIELDS if name in scaler}
+    return progress
 
 
 def _states(optimizer: Record) -> list[list[State]]:

@@ -48,7 +48,8 @@ def build_config(plan: distcore.Plan) -> dict[str, Any]:
     if plan.is_set("gradient_clipping") or config.get("gradient_clipping") != AUTO:
         config["gradient_clipping"] = plan.gradient_clipping or 0.0  # left out, it means 1.0
     for name, key in settings.DEGREE_KEYS.items():
-        if (degree := getattr(plan.parallel, name)) > 1:
+        degree = getattr(plan.parallel, name)
+        if degree > 1:
             put(config, key, degree)
     if plan.is_set("parallel.zero_stage") or look_up(config, f"{ZERO}.stage") != AUTO:
         put(config, f"{ZERO}.stage", plan.parallel.zero_stage)

@@ -43,7 +43,7 @@ def check_config(plan: distcore.Plan) -> list[Finding]:
         *_optimizer(config),
         *_automatic(config),
     ]
-    return [*_layout(plan), *(dataclasses.replace(each, key=f"{SECTION}.{each.key}") for each in own)]
+    return [*_layout(plan), *(dataclasses.replace(finding, key=f"{SECTION}.{finding.key}") for finding in own)]
 
 
 def _layout(plan: distcore.Plan) -> Iterator[Finding]:
@@ -81,15 +81,17 @@ def _contradictions(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[F
         is_off = written == 0 and value == 1 and ours == "parallel.model_parallel"
         if written not in (None, AUTO, value) and not is_off:
             yield _contradiction(key, written, ours, value)
-    is_autocast = settings.autocast_precision(given) == plan.precision
+    autocast = settings.autocast_precision(given)
+    is_autocast = autocast == plan.precision
     for precision, key in settings.precision_switches(given).items():
         written = look_up(given, key)
         if written is (plan.precision != precision) and (written or not is_autocast):
             yield _contradiction(key, str(written).lower(), "precision", plan.precision)
-    if (autocast := settings.autocast_precision(given)) and plan.precision == "fp32":
+    if autocast and plan.precision == "fp32":
         yield _contradiction("torch_autocast.dtype", autocast, "precision", plan.precision)
     devices = settings.offload_devices(given)
-    if devices and (place := settings.effective_offload(given, parallel.zero_stage)) != parallel.offload:
+    place = settings.effective_offload(given, parallel.zero_stage)
+    if devices and place != parallel.offload:
         key = f"{ZERO}.{next(iter(devices))}"
         message = f"these devices mean offload {place} at this stage, but parallel.offload is {parallel.offload}"
         yield Finding.error("conflicting-keys", key, message, f"set parallel.offload to {place}, or remove them here")
@@ -103,7 +105,8 @@ def _contradiction(key: str, written: Any, ours: str, value: Any) -> Finding:
 def _ignored_offload(plan: distcore.Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
     stage = plan.parallel.zero_stage
     for block, device in settings.offload_devices(given).items():
-        if device != AUTO and (place := settings.effective_device(block, device, stage)) != device:
+        place = settings.effective_device(block, device, stage)
+        if device not in (AUTO, place):
             message = f"at ZeRO stage {stage} DeepSpeed {'ignores it' if place == 'none' else 'reads nvme as cpu'}"
             yield Finding.warning("unused-setting", f"{ZERO}.{block}", message, "use stage 3, or remove it")
 
@@ -115,14 +118,14 @@ def _combinations(config: Mapping[str, Any]) -> Iterator[Finding]:
         if value not in (None, AUTO) and is_requested(value) and stage not in (*stages, AUTO):
             message = f"DeepSpeed refuses {key} = {str(value).lower()} at ZeRO stage {stage}"
             yield Finding.error("conflicting-keys", key, message, f"remove it, or use stage {stages[-1]}")
-    if look_up(config, "bf16.bf16_optimizer_states") is True and not config["bf16"].get(
-        "bf16_master_weights_and_grads"
-    ):
+    has_bf16_states = look_up(config, "bf16.bf16_optimizer_states") is True
+    if has_bf16_states and not look_up(config, "bf16.bf16_master_weights_and_grads"):
         message = "DeepSpeed refuses bf16_optimizer_states without bf16_master_weights_and_grads"
         yield Finding.error("conflicting-keys", "bf16.bf16_optimizer_states", message, "set both, or neither")
     if look_up(config, "fp16.enabled") is True and not config["fp16"].get("loss_scale"):
         for key in ("fp16.loss_scale_window", "fp16.min_loss_scale"):
-            if isinstance(value := look_up(config, key), int) and value < 1:
+            value = look_up(config, key)
+            if isinstance(value, int) and value < 1:
                 yield Finding.error("invalid-value", key, f"dynamic loss scaling cannot use {value}", "set at least 1")
     for old, new in _RENAMED.items():
         if look_up(config, f"{ZERO}.{old}") is not None and look_up(config, f"{ZERO}.{new}") is not None:

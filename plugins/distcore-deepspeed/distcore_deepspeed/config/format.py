@@ -83,14 +83,17 @@ class _Translator:
                 self._set(f"parallel.{name}", self._pop(key), key)
         if "parallel.context_parallel" in self.values and isinstance(self._config.get("data_parallel_size"), int):
             self._set("parallel.data_parallel", self._config["data_parallel_size"], "data_parallel_size")
-        if (stage := self._pop(f"{ZERO}.stage")) is not None:
+        stage = self._pop(f"{ZERO}.stage")
+        if stage is not None:
             self._set("parallel.zero_stage", stage, f"{ZERO}.stage")
-        if (offload := settings.effective_offload(self._config, stage or 0)) != "none":
+        offload = settings.effective_offload(self._config, stage or 0)
+        if offload != "none":
             self._set("parallel.offload", offload, f"{ZERO}.{next(iter(settings.offload_devices(self._config)))}")
 
     def take_batch(self) -> None:
         for name, key in BATCH_KEYS.items():
-            if (value := self._pop(key)) is not None:
+            value = self._pop(key)
+            if value is not None:
                 self._set(f"batch.{name}", value, key)
         total = self.values.get("batch.global_size")
         copies = self.values.get("parallel.model_parallel", 1)
@@ -109,7 +112,8 @@ class _Translator:
 
     def take_precision(self) -> None:
         switches = settings.precision_switches(self._config)
-        if autocast := settings.autocast_precision(self._config):
+        autocast = settings.autocast_precision(self._config)
+        if autocast:
             self._set("precision", autocast, "torch_autocast.dtype")
         chosen = [name for name, key in switches.items() if look_up(self._config, key) is True]
         if len(chosen) > 1:

@@ -18,7 +18,8 @@ def _within(read: Reader, low: float, high: float | None = None) -> Reader:
     def bounded(value: Any) -> Any:
         number = read(value)
         if number < low or (high is not None and number > high):
-            raise ValueError(f"expected {f'at least {low}' if high is None else f'{low} to {high}'}, got {number}")
+            allowed = f"at least {low}" if high is None else f"{low} to {high}"
+            raise ValueError(f"expected {allowed}, got {number}")
         return number
 
     return bounded
@@ -57,9 +58,10 @@ def _parse_text(value: Any, *readers: Reader) -> Any:
         return {name: _parse_text(inner, *readers) for name, inner in value.items()}
     if isinstance(value, list):
         return [_parse_text(inner, *readers) for inner in value]
-    for read in readers if isinstance(value, str) else ():
-        with contextlib.suppress(ValueError):
-            return read(value)
+    if isinstance(value, str):
+        for read in readers:
+            with contextlib.suppress(ValueError):
+                return read(value)
     return value
 
 
@@ -78,7 +80,8 @@ def _tensor_parallel(value: Any) -> Any:
     return block
 
 
-def _each(reader: Reader, names: str) -> dict[str, Any]:
+def _keys(reader: Reader, names: str) -> dict[str, Any]:
+    """A table in which all of these names have one reader."""
     return dict.fromkeys(names.split(), reader)
 
 
@@ -90,22 +93,22 @@ _AMOUNT = _within(distcore.as_number, 0)
 _SHARE = _within(distcore.as_number, 0, 1)
 _OFFLOAD = {"device": _one_of("none", "cpu", "nvme"), "nvme_path": _text, "buffer_count": _SIZE, "pin_memory": _FLAG}
 _STAGE_3 = {
-    **_each(_SIZE, "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
-    **_each(_SIZE, "max_live_parameters max_reuse_distance module_granularity_threshold"),
-    **_each(_FLAG, "gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params allgather_sequential"),
+    **_keys(_SIZE, "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
+    **_keys(_SIZE, "max_live_parameters max_reuse_distance module_granularity_threshold"),
+    **_keys(_FLAG, "gather_16bit_weights_on_model_save use_all_reduce_for_fetch_params allgather_sequential"),
 }
 _ZERO = {
     "stage": _within(_integer, 0, 3),
     "reduce_bucket_size": _POSITIVE,
-    "offload_param": _OFFLOAD | _each(_SIZE, "buffer_size max_in_cpu"),
+    "offload_param": _OFFLOAD | _keys(_SIZE, "buffer_size max_in_cpu"),
     "offload_optimizer": _OFFLOAD
-    | _each(_FLAG, "pipeline_read pipeline_write fast_init super_offload")
-    | _each(_SHARE, "ratio cpuadam_cores_perc"),
+    | _keys(_FLAG, "pipeline_read pipeline_write fast_init super_offload")
+    | _keys(_SHARE, "ratio cpuadam_cores_perc"),
     **_STAGE_3,
     **{f"stage3_{name}": reader for name, reader in _STAGE_3.items()},
-    **_each(_SIZE, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
-    **_each(_mapping, "zenflow reflow leaf_module"),
-    **_each(
+    **_keys(_SIZE, "allgather_bucket_size sub_group_size zero_hpz_partition_size"),
+    **_keys(_mapping, "zenflow reflow leaf_module"),
+    **_keys(
         _FLAG,
         """contiguous_gradients reduce_scatter use_multi_rank_bucket_allreduce allgather_partitions overlap_comm
         compute_grad_norm retain_gpu_grad_partition_until_step load_from_fp32_weights elastic_checkpoint cpu_offload
@@ -115,13 +118,13 @@ _ZERO = {
         log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory""",
     ),
 }
-_BF16 = _each(
+_BF16 = _keys(
     _FLAG, "enabled immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states"
 )
 _FP16 = {
     "loss_scale": _AMOUNT,
-    **_each(_FLAG, "enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads"),
-    **_each(_integer, "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
+    **_keys(_FLAG, "enabled auto_cast consecutive_hysteresis fp16_master_weights_and_grads"),
+    **_keys(_integer, "initial_scale_power loss_scale_window hysteresis min_loss_scale"),
 }
 #: A reader for each key, or the table of a block.
 KEYS: dict[str, Any] = {
@@ -129,37 +132,37 @@ KEYS: dict[str, Any] = {
     "fp16": _FP16,
     "bf16": _BF16,
     "bfloat16": _BF16,
-    **_each(_POSITIVE, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
-    **_each(_POSITIVE, "sequence_parallel_size data_parallel_size"),
-    **_each(_SIZE, "steps_per_print vocabulary_size"),
-    **_each(_AMOUNT, "gradient_clipping gradient_predivide_factor"),
-    **_each(
+    **_keys(_POSITIVE, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"),
+    **_keys(_POSITIVE, "sequence_parallel_size data_parallel_size"),
+    **_keys(_SIZE, "steps_per_print vocabulary_size"),
+    **_keys(_AMOUNT, "gradient_clipping gradient_predivide_factor"),
+    **_keys(
         _FLAG,
         """managed_gradient_accumulation dump_state disable_python_gc disable_allgather prescale_gradients
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer wall_clock_breakdown memory_breakdown
         use_data_before_expert_parallelism dataloader_drop_last deterministic_mode""",
     ),
-    **_each(_one_of("fp32", "fp16", "bf16"), "communication_data_type seq_parallel_communication_data_type"),
+    **_keys(_one_of("fp32", "fp16", "bf16"), "communication_data_type seq_parallel_communication_data_type"),
     "gradient_allreduce_op": _one_of("mean", "sum"),
     "log_level": _ANY,
     "optimizer": {"type": _text, "params": _numbers, "legacy_fusion": _FLAG},
     "scheduler": {"type": _text, "params": _numbers},
-    "aio": _each(_POSITIVE, "block_size queue_depth intra_op_parallelism")
-    | _each(_FLAG, "single_submit overlap_events use_gds"),
+    "aio": _keys(_POSITIVE, "block_size queue_depth intra_op_parallelism")
+    | _keys(_FLAG, "single_submit overlap_events use_gds"),
     "activation_checkpointing": {"number_checkpoints": _SIZE}
-    | _each(_FLAG, "partition_activations contiguous_memory_optimization cpu_checkpointing profile")
+    | _keys(_FLAG, "partition_activations contiguous_memory_optimization cpu_checkpointing profile")
     | {"synchronize_checkpoint_boundary": _FLAG},
     "pipeline": {"stages": _POSITIVE, "partition": _text, "activation_checkpoint_interval": _SIZE}
-    | _each(_FLAG, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
+    | _keys(_FLAG, "seed_layers pipe_partitioned grad_partitioned use_reentrant"),
     "torch_autocast": {"enabled": _FLAG, "dtype": _text, "lower_precision_safe_modules": _ANY},
-    "data_types": _each(_text, "grad_accum_dtype param_dtype buffer_dtype") | {"keep_in_fp32_modules": _ANY},
+    "data_types": _keys(_text, "grad_accum_dtype param_dtype buffer_dtype") | {"keep_in_fp32_modules": _ANY},
     "checkpoint": {"tag_validation": _text, "parallel_write": _mapping, "writer": _mapping}
-    | _each(_FLAG, "load_universal use_node_local_storage checkpoint_serialization"),
+    | _keys(_FLAG, "load_universal use_node_local_storage checkpoint_serialization"),
     "flops_profiler": {"recompute_fwd_factor": _AMOUNT, "output_file": _text}
-    | _each(_FLAG, "enabled detailed")
-    | _each(_integer, "profile_step module_depth top_modules"),
+    | _keys(_FLAG, "enabled detailed")
+    | _keys(_integer, "profile_step module_depth top_modules"),
     "tensor_parallel": _tensor_parallel,
-    **_each(
+    **_keys(
         _mapping,
         """comms_logger tensorboard wandb comet csv_monitor autotuning hybrid_engine data_efficiency datastates_ckpt
         weight_quantization quantization compile timers expert_parallel""",
@@ -216,7 +219,8 @@ def _unknown_key(key: str, name: str, table: Mapping[str, Any]) -> Finding:
         message = "this feature has been removed from DeepSpeed: 0.20.3 refuses a config that has the key"
         return Finding.warning("removed-feature", key, message, "remove it, or train with an older DeepSpeed")
     hint = distcore.did_you_mean(name, table)
-    hint = hint if hint.startswith("did") else "remove it"
+    if not hint.startswith("did"):
+        hint = "remove it"
     homes = [block for block, keys in KEYS.items() if isinstance(keys, Mapping) and name in keys]
     if name in KEYS:
         hint = "move it to the top level"

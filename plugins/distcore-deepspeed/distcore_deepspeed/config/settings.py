@@ -64,7 +64,8 @@ def offload_devices(config: Mapping[str, Any]) -> dict[str, Any]:
     """The device of each offload block that names one."""
     devices = {}
     for block, old_switch in OFFLOAD_BLOCKS.items():
-        if (device := look_up(config, f"{ZERO}.{block}.device")) is not None:
+        device = look_up(config, f"{ZERO}.{block}.device")
+        if device is not None:
             devices[block] = device
         elif look_up(config, f"{ZERO}.{old_switch}") is True:
             devices[block] = "cpu"

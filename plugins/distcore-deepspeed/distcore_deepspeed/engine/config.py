@@ -20,7 +20,7 @@ _OWN_LOOPS = (
 
 
 def refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", key, message, hint))
+    raise distcore.ConfigError.of(key, message, hint, code="unsupported-setting")
 
 
 def engine_config(plan: distcore.Plan, given: dict[str, Any]) -> dict[str, Any]:
@@ -40,11 +40,13 @@ def engine_config(plan: distcore.Plan, given: dict[str, Any]) -> dict[str, Any]:
         _warn("deepspeed.config.optimizer is not applied, since make_optimizer returns the optimizer")
     if plan.parallel.zero_stage < 2 and config[ZERO].pop("overlap_comm", None) is True:
         _warn(f"deepspeed.config.{ZERO}.overlap_comm is not applied by the Engine below ZeRO stage 2")
-    if "scheduler" in config and (unset := list(settings.automatic_keys(config["scheduler"]))):
+    unset = list(settings.automatic_keys(config.get("scheduler", {})))
+    if unset:
         refuse(f"deepspeed.config.scheduler.{unset[0]}", 'only the Trainer fills in "auto"', "give it a value")
     for key in list(settings.automatic_keys(config)):
         block, _, name = key.rpartition(".")
-        del (look_up(config, block) if block else config)[name]
+        holder = look_up(config, block) if block else config
+        del holder[name]
     terms = batch_terms(plan) | {"micro_size": plan.batch.micro_size or 1}
     config |= {settings.BATCH_KEYS[name]: value for name, value in terms.items()}
     config["gradient_clipping"] = plan.gradient_clipping or 0.0

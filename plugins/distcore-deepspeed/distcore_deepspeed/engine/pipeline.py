@@ -17,9 +17,10 @@ from deepspeed.runtime.pipe.engine import PipelineEngine as NativePipeline
 from torch import nn
 
 import distcore
-from distcore_deepspeed.engine import placing
+from distcore_deepspeed.engine import weights
 from distcore_deepspeed.engine.zero import DeepSpeedBackend
-from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals import passes
+from distcore_deepspeed.internals.patching import replace, require
 from distcore_deepspeed.internals.slices import Master
 
 #: What one stage sends to the next.
@@ -29,7 +30,7 @@ _PLACEHOLDER_SIZE = 2**14  # enough for a share on every data rank
 
 
 class PipelineBackend(DeepSpeedBackend):
-    """Each rank keeps one stage of ``model``. The other stages' parameters are on the meta device there."""
+    """A Backend in which each rank keeps one stage. The other stages' parameters are on the meta device there."""
 
     native: NativePipeline
     _module: _Module
@@ -49,15 +50,18 @@ class PipelineBackend(DeepSpeedBackend):
             for parameter in stage.parameters():
                 self._owners.setdefault(parameter, []).append(index)
         for buffer in model.buffers():
-            placing.copy_from_main(buffer, strategy.device)
+            weights.copy_from_main(buffer, strategy.device)
         for parameter in model.parameters():
-            placing.copy_from_main(parameter, strategy.device)
+            if parameter.is_floating_point() and self._dtype != torch.float32:  # before it takes the device's memory
+                parameter.data = parameter.data.to(self._dtype)
+            weights.copy_from_main(parameter, strategy.device)
             if self._stage not in self._owners[parameter]:
                 self.replace_data(parameter, torch.empty_like(parameter, device="meta"))
         self._layer = _Layer(self._stages[self._stage], self._run_stage)
         layers = [self._layer if index == self._stage else _other_stage for index in range(count)]
         with contextlib.redirect_stdout(io.StringIO()):  # it lists the layers, which here are whole stages
             module = _Module(layers, count, loss_fn=self._loss, partition_method="uniform", dynamic_shape=True)
+        require(PipelineModule, "get_tied_weights_and_groups")
         module.ties = list(self._tie())
         return module
 
@@ -71,7 +75,7 @@ class PipelineBackend(DeepSpeedBackend):
                     ranks = [[line[owner] for owner in owners] for line in self.strategy.plan.layout.groups("pipeline")]
                     groups[tuple(owners)] = dist.new_subgroups_by_enumeration(ranks, timeout=timeout)[0]
                 if self._stage in owners:
-                    vars(parameter)["ds_pipe_replicated"] = self._stage != owners[0]  # the norm counts it once
+                    replace(parameter, "ds_pipe_replicated", self._stage != owners[0])  # the norm counts it once
                     yield parameter, groups[tuple(owners)]
 
     def _fill_empty_groups(self) -> None:
@@ -90,11 +94,13 @@ class PipelineBackend(DeepSpeedBackend):
         self._pending = deque(micro_batches)
         token = torch.zeros(1, dtype=torch.long, device=self.strategy.device)
         self.native.set_dataiterator(itertools.repeat((token, token)))
-        driving.run_pipeline(self.native, len(micro_batches), is_training)
-        self._current = self._inputs = None
+        passes.run_pipeline(self.native, len(micro_batches), is_training)
+        self._current = None
+        self._inputs = None
 
     def _run_stage(self, stage: nn.Module, received: Activations) -> object:
-        micro = self._current = self._pending.popleft()
+        micro = self._pending.popleft()
+        self._current = micro
         inputs: tuple[object, ...]
         with self.autocast():
             if self._stage > 0:
@@ -102,7 +108,8 @@ class PipelineBackend(DeepSpeedBackend):
             elif micro.is_filler and self._inputs:
                 inputs = self._inputs
             else:
-                inputs = self._inputs = placing.cast_floats(self.losses.inputs_for(self.model, micro), self._dtype)
+                inputs = weights.cast_floats(self.losses.inputs_for(self.model, micro), self._dtype)
+                self._inputs = inputs
             # For a filler, call_function keeps the buffers as they were.
             output = self.call_function(lambda *_: stage(*inputs), stage, micro) if micro.is_filler else stage(*inputs)
         if self.native.is_last_stage():
@@ -112,10 +119,10 @@ class PipelineBackend(DeepSpeedBackend):
     def _loss(self, output: object, token: torch.Tensor) -> torch.Tensor:
         assert self._current
         if self._current.is_filler:  # the script's function must not count it
-            return sum((each.float().sum() * 0 for each in self.tensors_in(output)), self.as_scalar(0.0))
+            return sum((tensor.float().sum() * 0 for tensor in self.tensors_in(output)), self.as_scalar(0.0))
         with self.autocast():
             loss = self.losses.of_output(self.model, output, self._current)
-        if not self._has_gradients:
+        if not self._is_in_step:
             return loss
         count: int = self.native.gradient_accumulation_steps()  # by which DeepSpeed divides
         return self._scale_loss(loss) * count
@@ -123,22 +130,24 @@ class PipelineBackend(DeepSpeedBackend):
     def _step(self) -> None:
         assert self._guard
         self._module.used = self._guard.reduction.used
-        driving.step_pipeline(self.native)
+        passes.step_pipeline(self.native)
 
     def _norm_of(self, masters: Sequence[Master]) -> float:
-        own = super()._norm_of([each for each in masters if not vars(next(iter(each.slices)))["ds_pipe_replicated"]])
+        counted = [master for master in masters if not require(next(iter(master.slices)), "ds_pipe_replicated")]
+        own = super()._norm_of(counted)
         square = torch.tensor(own, dtype=torch.float64, device=self.strategy.device).square()
         dist.all_reduce(square, group=self.native.grid.get_pipe_parallel_group())
         return math.sqrt(square)
 
     def _aliases(self) -> dict[str, str]:
         tensors = {id(value): name for name, value in reversed(self.model.state_dict(keep_vars=True).items())}
-        modules = {module: name for name, module in self.model.named_modules()}
+        modules = {id(module): name for name, module in self.model.named_modules()}
         aliases = {}
         for index, stage in enumerate(self._stages):
             for key, value in stage.state_dict(keep_vars=True).items():
                 path, _, entry = key.rpartition(".")
-                if entry == "_extra_state" and (owner := modules.get(stage.get_submodule(path))):
+                owner = modules.get(id(stage.get_submodule(path))) if entry == "_extra_state" else None
+                if owner:
                     aliases[f"{index}.stage.{key}"] = f"{owner}.{entry}"
                 elif id(value) in tensors:
                     aliases[f"{index}.stage.{key}"] = tensors[id(value)]
@@ -150,7 +159,7 @@ class PipelineBackend(DeepSpeedBackend):
         return self._to_main(self._gather(parameter, is_sender) if self._stage == owner else None, owner)
 
     def _whole_buffer(self, buffer: torch.Tensor) -> torch.Tensor | None:
-        owners = [index for index, stage in enumerate(self._stages) if any(buffer is each for each in stage.buffers())]
+        owners = [index for index, stage in enumerate(self._stages) if buffer in set(stage.buffers())]
         return self._to_main(super()._whole_buffer(buffer), max(owners, default=0))
 
     def _to_main(self, value: torch.Tensor | None, stage: int) -> torch.Tensor | None:
@@ -165,7 +174,7 @@ class PipelineBackend(DeepSpeedBackend):
 
 
 class _Module(PipelineModule):
-    """DeepSpeed ties whole layers that it builds itself, whereas a model ties single parameters."""
+    """A PipelineModule that ties single parameters, as a model does, and not only layers that DeepSpeed builds."""
 
     ties: list[Tie]
     #: The parameters that have a gradient in this step.
@@ -176,6 +185,8 @@ class _Module(PipelineModule):
 
 
 class _Layer(nn.Module):
+    """This rank's whole stage, as the one layer that DeepSpeed calls."""
+
     def __init__(self, stage: nn.Module, run: Callable[[nn.Module, Activations], object]) -> None:
         super().__init__()
         self.stage = stage
@@ -186,7 +197,7 @@ class _Layer(nn.Module):
 
 
 class _AllUsed(torch.autograd.Function):
-    """DeepSpeed sends back a gradient for every float that it received, so a mask must get one too."""
+    """An identity that gives every input a gradient, even a mask, since DeepSpeed sends one back for each float."""
 
     @staticmethod
     def forward(context: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -194,7 +205,8 @@ class _AllUsed(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return tuple(each if wanted else None for each, wanted in zip(gradients, context.needs_input_grad, strict=True))
+        wanted = zip(gradients, context.needs_input_grad, strict=True)
+        return tuple(gradient if is_wanted else None for gradient, is_wanted in wanted)
 
 
 def _other_stage(value: object) -> None:

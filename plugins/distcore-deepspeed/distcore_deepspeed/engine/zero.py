@@ -14,14 +14,15 @@ from torch import nn
 
 import distcore
 import distcore_torch
-from distcore_deepspeed import internals
 from distcore_deepspeed.checkpoint.checkpointer import Checkpointer
 from distcore_deepspeed.config.build import build_config
-from distcore_deepspeed.engine import placing
+from distcore_deepspeed.engine import weights
 from distcore_deepspeed.engine.config import engine_config, inference_config, refuse
+from distcore_deepspeed.guard.call_order import check_call_order
 from distcore_deepspeed.guard.groups import Groups
 from distcore_deepspeed.guard.guard import ZeroGuard
-from distcore_deepspeed.internals import engine as driving
+from distcore_deepspeed.internals import lifecycle, passes, updates
+from distcore_deepspeed.internals.patching import require_tested_release
 from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, is_on_nvme
 
@@ -34,7 +35,10 @@ class DeepSpeedBackend(distcore_torch.Backend):
     _guard: ZeroGuard | None = None
     _groups: Groups | None = None
     _shards: Shards | None = None
-    _has_gradients = False
+    _is_in_step = False
+    _has_run_backward = False
+    #: Whether ZeRO holds gradients of a step that failed.
+    _has_stale_gradients = False
     _has_run_without_gradients = False
 
     def deepspeed_config(self) -> dict[str, Any]:
@@ -42,31 +46,33 @@ class DeepSpeedBackend(distcore_torch.Backend):
         return distcore.expand(build_config(self.strategy.plan))
 
     def lay_out(self, model: distcore_torch.ModelSource) -> None:
-        internals.require_version()
+        require_tested_release()
         self._config = engine_config(self.strategy.plan, self.deepspeed_config())
-        self._dtype = placing.weights_dtype(self._config)
-        self.model, unread = placing.make_model(self, model, self._config)
+        self._dtype = weights.weights_dtype(self._config)
+        self.model, unread = weights.make_model(self, model, self._config)
         self.parts.apply_recompute(self.model)
         self._names = {parameter: name for name, parameter in self.model.named_parameters()}
-        unrounded = placing.unrounded_weights(self.strategy, self.model, self._dtype, unread)
+        unrounded = weights.unrounded_weights(self.strategy, self.model, self._dtype, unread)
         self._module = self._place()
-        placing.read_shards(unread)
+        weights.read_shards(unread)
         with showing_shapes(self.model):
             optimizer = self.create_optimizer(self.model)
         if optimizer is None:
-            self.native = driving.initialize(self._module, None, inference_config(self._config))
+            self.native = lifecycle.initialize(self._module, None, inference_config(self._config))
             self._shards = Shards(self.native) if self.strategy.plan.parallel.zero_stage == 3 else None
+            check_call_order(self.native, self.strategy)
         else:
             if self.scheduler is not None and "scheduler" in self._config:
                 refuse("deepspeed.config.scheduler", "make_optimizer returns a scheduler as well", "remove one of them")
             self._groups = Groups(optimizer, self._names)
-            if not (trainable := self._groups.find_new()):
+            trainable = self._groups.find_new()
+            if not trainable:
                 message = "its optimizer has nothing to train"
                 refuse("make_optimizer", message, "give it the parameters of the model that make_optimizer is passed")
             guard = self._start(trainable)
             guard.set_master_weights(unrounded)
             if self._dtype != torch.float32:
-                placing.read_master_weights(guard.masters, unread)
+                weights.read_master_weights(guard.masters, unread)
         self.communicates_in_forward = self._shards is not None or self.native.has_moe_layers
         if self._shards:
             self._shards.show()
@@ -77,7 +83,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def _before_forward(self) -> None:
         """Keep the script's edits where it calls the model itself. A pass without gradients leaves whole copies."""
-        if self._shards and not self._has_gradients:
+        if self._shards and not self._is_in_step:
             self._shards.keep_assignments()
             if self._has_run_without_gradients and torch.is_grad_enabled():
                 self._shards.release_large()
@@ -85,7 +91,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def _place(self) -> nn.Module:
         """Place ``self.model``'s weights, and return the module for ``deepspeed.initialize``."""
-        placing.place(self.strategy, self.model, self._config, self._dtype)
+        weights.place(self.strategy, self.model, self._config, self._dtype)
         return self.model
 
     def _start(self, new: Collection[nn.Parameter]) -> ZeroGuard:
@@ -94,15 +100,17 @@ class DeepSpeedBackend(distcore_torch.Backend):
         self._groups.fill(new, local=set(self._module.parameters()))
         self._fill_empty_groups()
         # Only ZeRO can be told to rescale its gradients. For the rest, one pass of ours both scales and clips.
-        self._zero_rescales = driving.has_loss_scale(self._config)
+        self._zero_rescales = updates.has_loss_scale(self._config)
         config = self._config if self._zero_rescales else self._config | {"gradient_clipping": 0.0}
         with self._groups.handing_over():
-            self.native = driving.initialize(self._module, self.optimizer, config)
-            self._guard = ZeroGuard(self.native, self.strategy, names=self._groups.trained)
+            self.native = lifecycle.initialize(self._module, self.optimizer, config)
+            self._guard = ZeroGuard(
+                self.native, self.strategy, names=self._groups.trained, given_groups=self._groups.given
+            )
         for name in ("destroy", "save_checkpoint"):  # a script may call these itself
             setattr(self.native, name, self._groups.as_given()(getattr(self.native, name)))
         self._shards = self._guard.shards
-        self._scale_loss = driving.loss_scaling(self.native)
+        self._scale_loss = passes.loss_scaling(self.native)
         if not self._zero_rescales:
             self._guard.state.before_update = self._scale_and_clip
         return self._guard
@@ -110,38 +118,55 @@ class DeepSpeedBackend(distcore_torch.Backend):
     def _fill_empty_groups(self) -> None:
         """Where ranks hold different parameters, see that DeepSpeed finds the same groups on each."""
 
-    def _train_also(self, new: Sequence[nn.Parameter]) -> None:
-        """DeepSpeed lays out its master weights once, so start it again and carry the state over."""
+    def _restart(self, new: Sequence[nn.Parameter]) -> None:
+        """Start DeepSpeed again with the same state, since it lays out its master weights only once."""
         assert self._groups
         assert self._guard
         if is_on_nvme(self.native):
             raise distcore.DistcoreError(
-                f"{self._names[new[0]]} was thawed or added to the optimizer, which offload to NVMe does not allow; "
-                "offload to cpu, or train it from the start"
+                f"{self._reason_to_restart(new)}, which offload to NVMe does not allow; offload to cpu instead"
             )
         self._guard.keep_edits()
         with self._groups.as_given():
-            progress = driving.progress(self.native)
+            progress = lifecycle.read_progress(self.native)
         states = self._guard.state.own_states()
         group_settings = self._groups.settings()
-        self._guard.state.remove_hooks()
+        self._guard.detach()
         if self._shards:
             self._shards.hide()
-        driving.destroy(self.native)
+        lifecycle.destroy(self.native)
         self._start(new).take_over(states)
         if self._shards:
             self._shards.show()
-        driving.restore_progress(self.native, progress)
+        lifecycle.restore_progress(self.native, progress)
         self._groups.restore_settings(group_settings)  # a new scheduler from the config has reset the rates
 
-    def _begin_step(self) -> None:
-        """Catch up with what the script has done since the last update. It may be called more than once."""
-        if self._has_gradients or self._groups is None:
+    def _reason_to_restart(self, new: Sequence[nn.Parameter]) -> str:
+        if new:
+            return f"{self._names[new[0]]} was thawed or added to the optimizer"
+        return "the script goes on after a step that failed part-way"
+
+    def begin_step(self) -> None:
+        if self._is_in_step:  # the last step failed. From stage 2 on, ZeRO cannot drop what it has reduced.
+            self._has_stale_gradients |= self._has_run_backward and self.strategy.plan.parallel.zero_stage >= 2
+            self._is_in_step = False
+            self._has_run_backward = False
+
+    def _catch_up(self, is_after_forward: bool = False) -> None:
+        """Follow what the script has done since the last update. It may be called more than once."""
+        if self._is_in_step or self._groups is None:
             return
-        if new := self._groups.find_new():
-            self._train_also(new)
-        driving.discard_gradients(self.native)
-        if self._shards:
+        new = self._groups.find_new()
+        if new or self._has_stale_gradients:
+            if is_after_forward and self._shards:
+                raise distcore.DistcoreError(
+                    f"{self._reason_to_restart(new)}, which ZeRO stage 3 must learn of before the forward pass; "
+                    "run that pass inside `with engine.autocast():`, or use step()"
+                )
+            self._restart(new)
+            self._has_stale_gradients = False
+        passes.discard_gradients(self.native)
+        if self._shards and not is_after_forward:
             self._shards.release_large()
 
     @property
@@ -153,8 +178,8 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         if is_training:
-            self._begin_step()
-            self._has_gradients = True
+            self._catch_up()
+            self._is_in_step = True
         self._run_passes(micro_batches, is_training)
 
     def _run_passes(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
@@ -166,38 +191,31 @@ class DeepSpeedBackend(distcore_torch.Backend):
         fillers = [micro_batches[-1].filler()] * ((plan.batch.accumulation or 1) - len(micro_batches))
         *earlier, last = *micro_batches, *fillers
         super().run_micro_batches(earlier, is_training)
-        with driving.last_backward_pass(self.native):
+        assert self._guard
+        with self._guard.reduction.last_pass():
             super().run_micro_batches([last], is_training)
 
     def autocast(self) -> AbstractContextManager[object]:
         if torch.is_grad_enabled():  # in the script's own loop, this is the last call before a forward pass
-            self._begin_step()
+            self._catch_up()
         return super().autocast()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         assert self.native.data_parallel_group is not None
         # Each data rank has gathered statistics of its own, and the first one's are those that are saved and exported.
-        placing.share_buffers(self._module, self.native.data_parallel_group)
+        weights.share_buffers(self._module, self.native.data_parallel_group)
         with super().evaluating():
             yield
         if self._shards:
             self._shards.release_large()
 
     def add_gradients(self, loss: torch.Tensor) -> None:
-        assert self._groups
-        if not self._has_gradients:
-            if (new := self._groups.find_new()) and self._shards:
-                raise distcore.DistcoreError(
-                    f"{self._names[new[0]]} was thawed or added to the optimizer, which ZeRO stage 3 must learn of "
-                    "before the forward pass; run that pass inside `with engine.autocast():`, or use step()"
-                )
-            if new:
-                self._train_also(new)
-            driving.discard_gradients(self.native)
-        self._has_gradients = True
+        self._catch_up(is_after_forward=True)
+        self._is_in_step = True
+        self._has_run_backward = True
         with explaining_shape_errors() if self._shards else nullcontext():
-            driving.backward(self.native, self._scale_loss(loss))
+            passes.backward(self.native, self._scale_loss(loss))
 
     def sum_step(self, values: Sequence[float]) -> Sequence[float]:
         assert self._guard
@@ -205,26 +223,27 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def apply_gradients(self, scale: float) -> float:
         assert self._groups
-        self._has_gradients = False
-        # the norm stays infinite where DeepSpeed skips the step
+        assert self._guard
+        self._is_in_step = False
+        self._has_run_backward = False
         self._scale = scale
-        self._norm = math.inf
-        rescaling = driving.gradients_scaled(self.native, scale) if self._zero_rescales else nullcontext()
-        with self._groups.as_given(), rescaling:
+        self._norm = math.inf  # it stays so where DeepSpeed skips the step
+        if self._zero_rescales:
+            self._guard.scale_next_update(scale)
+        with self._groups.as_given():
             self._step()
-        return driving.measured_norm(self.native) if self._zero_rescales else self._norm
+        return updates.measured_norm(self.native) if self._zero_rescales else self._norm
 
     def _step(self) -> None:
         self.native.step()
 
     def _scale_and_clip(self, masters: Sequence[Master]) -> None:
-        self._norm = self._scale * (
-            driving.measured_norm(self.native) if masters[0].is_flat else self._norm_of(masters)
-        )
+        unscaled = updates.measured_norm(self.native) if masters[0].is_flat else self._norm_of(masters)
+        self._norm = self._scale * unscaled
         limit = self.strategy.plan.gradient_clipping
         is_finite = math.isfinite(self._norm)
         factor = self._scale * (min(limit / (self._norm + 1e-6), 1.0) if limit else 1.0)
-        driving.mark_skipped(self.native, not is_finite)
+        updates.mark_skipped(self.native, not is_finite)
         for master in masters:
             if not is_finite:
                 master.tensor.grad = None
@@ -233,7 +252,8 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def _norm_of(self, masters: Sequence[Master]) -> float:
         gradients = [master.tensor.grad for master in masters if master.tensor.grad is not None]
-        return float(nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients]))
+        dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        return float(nn.utils.get_total_norm(dense))
 
     def _checkpointer(self) -> Checkpointer:
         return Checkpointer(self, self.native, self._guard, self._groups, self._shards, self._aliases())
@@ -248,7 +268,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
     def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
         saved = self._checkpointer().read(folder, manifest)
         if self._groups and (new := self._groups.find_new(also=saved.trained)):
-            self._train_also(new)
+            self._restart(new)
         self._group_order = self._checkpointer().restore(saved)
 
     def restore_scheduler(self, state: Any) -> None:

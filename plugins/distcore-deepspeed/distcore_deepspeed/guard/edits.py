@@ -16,8 +16,11 @@ _STREAMS = 32
 _CHUNK = 2**24
 
 
-class Edits:
-    """It looks at the values, since an edit through ``.data`` leaves no other trace."""
+class WeightEditTracker:
+    """Copies a script's edits of the weights to ZeRO's master weights.
+
+    It compares values, because an edit through ``.data`` leaves no other trace.
+    """
 
     def __init__(self, masters: Sequence[Master], is_sharded: bool) -> None:
         #: Each parameter's memory, which the script replaces by assigning to ``.data``. ``Shards`` watches stage 3's.
@@ -56,8 +59,10 @@ def _fingerprint(weights: torch.Tensor) -> torch.Tensor:
     row = 4 * _ROW
     start = -halves.storage_offset() % 4  # a partition need not begin at a word of its buffer
     end = start + max(len(halves) - start, 0) // row * row
-    sums = [_column_sums(halves[start:end].view(torch.int64).view(-1, _ROW)).view(torch.int16)] if end > start else []
-    return torch.cat([halves[:start], *sums, halves[end:]])
+    if end == start:
+        return halves.clone()
+    sums = _column_sums(halves[start:end].view(torch.int64).view(-1, _ROW))
+    return torch.cat([halves[:start], sums.view(torch.int16), halves[end:]])
 
 
 def _column_sums(rows: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from distcore_deepspeed.internals.slices import shape_of
 
 
 class Groups:
+    """Remembers which parameters are in each of the optimizer's groups, and which of them DeepSpeed trains."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> None:
         self._optimizer = optimizer
         self._names = names
@@ -44,10 +47,11 @@ class Groups:
                         "if it was there while it was frozen, thaw it and leave out add_param_group"
                     )
         return [
-            each
-            for members in self.members
-            for each in members
-            if each not in self.trained and (each.requires_grad or self._names[each] in also) and shape_of(each).numel()
+            parameter
+            for parameter in chain(*self.members)
+            if parameter not in self.trained
+            and (parameter.requires_grad or self._names[parameter] in also)
+            and shape_of(parameter).numel()
         ]
 
     def _require_in_model(self, parameter: torch.Tensor) -> None:
@@ -62,7 +66,7 @@ class Groups:
         trained = {*self.trained, *new}
         self.trained = {parameter: name for parameter, name in self._names.items() if parameter in trained}
         for members, group in zip(self.members, self._optimizer.param_groups, strict=True):
-            group["params"] = [each for each in members if each in trained and each in local]
+            group["params"] = [parameter for parameter in members if parameter in trained and parameter in local]
         self._optimizer.state.clear()  # Adagrad makes its state at once
 
     @contextmanager
@@ -76,16 +80,19 @@ class Groups:
             yield
         for parameter in frozen:
             parameter.requires_grad_(False)
-        current = [group["params"] for group in self._optimizer.param_groups]
-        self._group_of = {
-            each: index for lists in (self.members, current) for index, one in enumerate(lists) for each in one
-        }
+        self._group_of = {}
+        for index, group in enumerate(self._optimizer.param_groups):
+            self._group_of |= dict.fromkeys([*self.members[index], *group["params"]], index)
+
+    def given(self) -> list[dict[str, Any]]:
+        """The groups that DeepSpeed was given. Call it outside ``as_given``."""
+        return [self._optimizer.param_groups[index] for index in self._given]
 
     @contextmanager
     def as_given(self) -> Iterator[None]:
         """Outside this block the optimizer has all its groups, whose indices the script and its scheduler count on."""
         groups = self._optimizer.param_groups
-        self._optimizer.param_groups = [groups[index] for index in self._given]
+        self._optimizer.param_groups = self.given()
         try:
             yield
         finally:

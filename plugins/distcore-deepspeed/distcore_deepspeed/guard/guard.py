@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, MutableMapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 
 import deepspeed
 import torch
@@ -10,17 +11,20 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
-from distcore_deepspeed import internals
-from distcore_deepspeed.guard.edits import Edits
-from distcore_deepspeed.guard.state import WEIGHTS, OptimizerState, ParameterState, State
-from distcore_deepspeed.internals import engine as driving
-from distcore_deepspeed.internals.reduction import reduction_for
+from distcore_deepspeed.guard.call_order import check_call_order
+from distcore_deepspeed.guard.edits import WeightEditTracker
+from distcore_deepspeed.guard.state import WEIGHTS, FlatOptimizerState, Group, ParameterState, State
+from distcore_deepspeed.internals import updates
+from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
+from distcore_deepspeed.internals.patching import require_tested_release
+from distcore_deepspeed.internals.reduction import Reduction, StepReduction
 from distcore_deepspeed.internals.shards import Shards
 from distcore_deepspeed.internals.slices import find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy
 
 #: Optimizers whose update of one element depends on the rest of its tensor.
 _NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
+_REDUCTIONS: dict[int, type[Reduction]] = {0: StepReduction, 1: StepReduction, 2: Stage2Reduction, 3: Stage3Reduction}
 
 
 class ZeroGuard:
@@ -34,6 +38,7 @@ class ZeroGuard:
         strategy: The job's strategy.
         members: The optimizer's parameters, frozen ones included, as they were before ``deepspeed.initialize``.
         names: In a pipeline, the name of every parameter that any stage trains, in one order on all ranks.
+        given_groups: Returns the groups that DeepSpeed was given, where the optimizer has others between steps.
     """
 
     def __init__(
@@ -43,8 +48,9 @@ class ZeroGuard:
         members: Iterable[nn.Parameter] = (),
         *,
         names: Mapping[nn.Parameter, str] | None = None,
+        given_groups: Callable[[], list[Group]] | None = None,
     ) -> None:
-        internals.require_version()
+        require_tested_release()
         self._engine = engine
         self._strategy = strategy
         self._is_on_nvme = is_on_nvme(engine)
@@ -58,26 +64,76 @@ class ZeroGuard:
         self._master_of = {parameter: master for master in self.masters for parameter in master.slices}
         self._left_out = [parameter for parameter in members if parameter not in self._master_of]
         self._names = names or {
-            each: name for name, each in engine.module.named_parameters() if each in self._master_of
+            parameter: name for name, parameter in engine.module.named_parameters() if parameter in self._master_of
         }
-        self.reduction = reduction_for(engine, strategy, list(self._names))
-        self.shards = Shards(engine) if engine.zero_optimization_stage() == 3 else None
-        self.state = OptimizerState(self.masters)
-        self._edits = Edits([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
-        driving.skip_non_finite_steps(engine)
-        driving.skip_scaling_by_one(engine)
-        driving.copy_back_only_if(engine, self.state.is_stepped_whole)
-        self._take_step = driving.replace_update(engine, self._step)
+        stage = engine.zero_optimization_stage()
+        self.reduction = _REDUCTIONS[stage](engine, strategy, list(self._names))
+        self.shards = Shards(engine) if stage == 3 else None
+        self._call_order = check_call_order(engine, strategy)
+        self.state = FlatOptimizerState(self.masters)
+        self._edits = WeightEditTracker([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
+        updates.skip_non_finite_steps(engine)
+        updates.skip_scaling_by_one(engine)
+        updates.copy_back_only_if(engine, self.state.is_stepped_whole)
+        self._next_scale = 1.0
+        self._take_step = updates.replace_update(engine, self._step)
+        self._optimizer = self.masters[0].optimizer
+        self._given_groups = given_groups or (lambda: self._optimizer.param_groups)
+        self._mode_methods = [name for name in ("train", "eval") if callable(getattr(self._optimizer, name, None))]
+        for name in self._mode_methods:
+            setattr(self._optimizer, name, functools.partial(self._switch_mode, getattr(self._optimizer, name)))
+
+    def scale_next_update(self, factor: float) -> None:
+        """Have the next update multiply the accumulated gradients by ``factor``, before it clips them."""
+        self._next_scale = factor
 
     def _step(self, *arguments: object, **keywords: object) -> None:
+        self.reduction.ensure_complete()
         self.keep_edits()
-        self.state.unused = self._names.keys() - self.reduction.used
+        self.state.begin_update(unused=self._names.keys() - self.reduction.used)
         self.reduction.end_step()
-        self._take_step(*arguments, **keywords)
+        if self._call_order:
+            self._call_order.end_step()
+        scale = self._next_scale
+        self._next_scale = 1.0
+        with updates.gradients_scaled(self._engine, scale):
+            self._take_step(*arguments, **keywords)
         self._edits.note_weights()
         if self.shards:
             self.shards.gather_small()  # DeepSpeed leaves this out after a skipped step
             self.shards.note_versions()
+
+    def _switch_mode(self, method: Callable[..., object], *arguments: object, **keywords: object) -> object:
+        """Call ``train`` or ``eval``, by which a schedule-free optimizer swaps in other weights. It is a collective."""
+        if self._is_on_nvme:
+            raise distcore.DistcoreError(
+                "the optimizer's train() and eval() change the weights, which offload to NVMe does not allow; "
+                "offload to cpu instead"
+            )
+        self.keep_edits()
+        with self.state.showing_masters(self._given_groups()):
+            result = method(*arguments, **keywords)
+        self.copy_masters_to_model()
+        return result
+
+    def copy_masters_to_model(self) -> None:
+        """Set the model's weights from the master weights, as an update does. It is a collective."""
+        if is_partitioned(self._engine) and not self.shards:
+            updates.gather_weights(self._engine)
+        else:
+            for master in self.masters:
+                assert master.weights is not None
+                master.weights.data.copy_(master.tensor.data)
+        self._edits.note_weights()
+        if self.shards:
+            self.shards.note_new_weights()
+
+    def detach(self) -> None:
+        """Remove what is attached to the model and the optimizer, which another engine is to take over."""
+        self.reduction.detach()
+        self.state.remove_hooks()
+        for name in self._mode_methods:
+            delattr(self._optimizer, name)
 
     def keep_edits(self) -> None:
         """Copy edits of the weights to the master weights, as each update does. At stage 3 it frees the parameters."""
@@ -88,16 +144,15 @@ class ZeroGuard:
 
     def require_no_new_parameters(self) -> None:
         """Refuse a parameter that was thawed, or added to the optimizer, after DeepSpeed took the optimizer over."""
-        known = {master.tensor for master in self.masters}
-        assert self._engine.basic_optimizer is not None
-        held = [each for group in self._engine.basic_optimizer.param_groups for each in group["params"]]
+        masters = {master.tensor for master in self.masters}
+        held = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         for parameter in (*self._left_out, *held):
-            if parameter.requires_grad and parameter not in known and shape_of(parameter).numel():
-                name = next((name for name, each in self._engine.module.named_parameters() if each is parameter), None)
+            if parameter.requires_grad and parameter not in masters and shape_of(parameter).numel():
+                names = {known: name for name, known in self._engine.module.named_parameters()}
                 raise distcore.DistcoreError(
-                    f"{name or 'a parameter'} was thawed or added to the optimizer after DeepSpeed was initialised, so "
-                    "it would never be trained; give it to the optimizer from the start and freeze it only after "
-                    "DeepSpeed is initialised, or train with strategy.engine()"
+                    f"{names.get(parameter, 'a parameter')} was thawed or added to the optimizer after DeepSpeed was "
+                    "initialised, so it would never be trained; give it to the optimizer from the start and freeze it "
+                    "only after DeepSpeed is initialised, or train with strategy.engine()"
                 )
 
     def set_master_weights(self, values: MutableMapping[nn.Parameter, torch.Tensor]) -> None:
@@ -119,7 +174,8 @@ class ZeroGuard:
 
     def master_weights(self, parameter: nn.Parameter) -> torch.Tensor | None:
         """A parameter's whole master weights, or None if it has none. It is a collective over the data ranks."""
-        if (master := self._master_of.get(parameter)) is None:
+        master = self._master_of.get(parameter)
+        if master is None:
             return None
         if self._is_on_nvme:
             whole: torch.Tensor | None = deepspeed.utils.safe_get_full_fp32_param(parameter)
@@ -140,9 +196,9 @@ class ZeroGuard:
     def take_over(self, states: Mapping[nn.Parameter, ParameterState]) -> None:
         """Continue from the ``state.own_states()`` of an earlier engine for this model. It is a collective."""
         own = {
-            self._names[each]: (state.keys, _on_host(state.scalars))
-            for each, state in states.items()
-            if state.pieces and each in self._names
+            self._names[parameter]: (state.keys, _on_host(state.scalars))
+            for parameter, state in states.items()
+            if state.pieces and parameter in self._names
         }
         outlines = {name: outline for part in self._strategy.all_gather(own) for name, outline in part.items()}
         for master in self.masters:
@@ -166,9 +222,9 @@ class ZeroGuard:
     def state_dict(self) -> dict[str, State | None]:
         """The step counts that DeepSpeed's checkpoint lacks, where parameters have been unused. It is a collective."""
         own = {
-            self._names[each]: _on_host(state)
-            for each, state in self.state.separate_scalars().items()
-            if each in self._names
+            self._names[parameter]: _on_host(state)
+            for parameter, state in self.state.separate_scalars().items()
+            if parameter in self._names
         }
         return {name: state for part in self._strategy.all_gather(own) for name, state in part.items()}
 
@@ -176,8 +232,10 @@ class ZeroGuard:
         """Call it after DeepSpeed has loaded its own checkpoint."""
         scalars = {parameter: saved[name] for parameter, name in self._names.items() if name in saved}
         for master in self.masters:
-            self.state.restore_scalars(master, {each: scalars[each] for each in master.slices if each in scalars})
+            self.state.restore_scalars(master, scalars)
 
 
 def _on_host(scalars: State | None) -> State | None:
-    return scalars and {key: each.cpu() if isinstance(each, torch.Tensor) else each for key, each in scalars.items()}
+    if scalars is None:
+        return None
+    return {key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in scalars.items()}

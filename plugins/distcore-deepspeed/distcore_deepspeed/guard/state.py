@@ -8,7 +8,8 @@ view for each parameter in place of that tensor. Its state stays flat, where Dee
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,8 @@ from distcore_deepspeed.internals.slices import Master, Slice
 
 #: An optimizer's entries for one tensor.
 State = dict[str, Any]
+#: One of an optimizer's ``param_groups``.
+Group = dict[str, Any]
 #: The key under which a piece has the weights themselves.
 WEIGHTS = ""
 #: Entries of torch's optimizers that are one number, even where the parameter is one number as well.
@@ -42,7 +45,7 @@ class ParameterState:
         """Take a slice of a master tensor and of its state."""
         if piece.size:
             tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, weights)}
-            self.pieces[piece.start] = {key: piece.of(each) for key, each in {WEIGHTS: weights, **tensors}.items()}
+            self.pieces[piece.start] = {key: piece.of(flat) for key, flat in {WEIGHTS: weights, **tensors}.items()}
             self.scalars = {key: value for key, value in state.items() if key not in tensors} if state else None
 
     def copy_to(self, target: torch.Tensor, start: int = 0, key: str = WEIGHTS) -> torch.Tensor:
@@ -56,42 +59,77 @@ class ParameterState:
         return target
 
 
-class OptimizerState:
+class FlatOptimizerState:
+    """Hooks around the optimizer's ``step`` that make it treat master tensors as plain PyTorch treats parameters."""
+
     def __init__(self, masters: Sequence[Master]) -> None:
         self._masters = {master.tensor: master for master in masters}
-        #: The parameters that have no gradient in the coming update.
-        self.unused: Collection[nn.Parameter] = ()
         #: Called with the masters once their gradients are final. Only outside ZeRO is that once in a step.
         self.before_update: Callable[[Sequence[Master]], None] | None = None
+        #: The parameters that have no gradient in this update.
+        self._unused: Collection[nn.Parameter] = ()
         #: For each master tensor that is stepped through views, the scalars of those parameters that have state.
         self._scalars: dict[Master, dict[nn.Parameter, State]] = {}
         self._views: list[tuple[Master, nn.Parameter, torch.Tensor]] = []
-        self._replaced: list[tuple[dict[str, Any], list[torch.Tensor]]] = []
-        self._hooks = [
-            handle
-            for optimizer in {master.optimizer for master in masters}
-            for handle in (optimizer.register_step_pre_hook(self._split), optimizer.register_step_post_hook(self._join))
-        ]
+        self._replaced: list[tuple[Group, list[torch.Tensor]]] = []
+        self._all_groups: list[Group] = []
+        #: By its id, each group as it was when this update began.
+        self._groups_before: dict[int, Group] = {}
+        self._hooks = []
+        for optimizer in {master.optimizer for master in masters}:
+            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
 
     def remove_hooks(self) -> None:
-        for handle in self._hooks:
-            handle.remove()
+        for hook in self._hooks:
+            hook.remove()
+
+    def begin_update(self, unused: Collection[nn.Parameter]) -> None:
+        self._unused = unused
+        self._groups_before = {}
 
     def is_stepped_whole(self) -> bool:
-        return not (self.unused or self._scalars)
+        return not (self._unused or self._scalars)
 
-    def _split(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self.before_update:
             self.before_update(list(self._masters.values()))
-        for group in () if self.is_stepped_whole() else optimizer.param_groups:
-            self._replaced.append((group, group["params"]))
-            group["params"] = [each for tensor in group["params"] for each in self._to_update(self._masters[tensor])]
+        # ZeRO calls step() once for each master tensor, but what a group counts must advance once in an update.
+        self._all_groups = optimizer.param_groups
+        optimizer.param_groups = [group for group in self._all_groups if group["params"]]
+        for group in optimizer.param_groups:
+            before = self._groups_before.setdefault(id(group), dict(group)) | {"params": group["params"]}
+            group.clear()
+            group.update(before)
+        if not self.is_stepped_whole():
+            for group in optimizer.param_groups:
+                self._split(group, [self._masters[tensor] for tensor in group["params"]], self._unused)
 
-    def _to_update(self, master: Master) -> list[torch.Tensor]:
-        used = [each for each, piece in master.slices.items() if piece.size and each not in self.unused]
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._join()
+        optimizer.param_groups = self._all_groups
+
+    @contextmanager
+    def showing_masters(self, groups: Sequence[Group]) -> Iterator[None]:
+        """Fill the groups that DeepSpeed was given as for a step, for another of the optimizer's methods."""
+        for index, group in enumerate(groups):
+            self._split(group, [master for master in self._masters.values() if master.group == index], unused=())
+        try:
+            yield
+        finally:
+            self._join()
+
+    def _split(self, group: Group, masters: Sequence[Master], unused: Collection[nn.Parameter]) -> None:
+        self._replaced.append((group, group["params"]))
+        group["params"] = [tensor for master in masters for tensor in self._to_update(master, unused)]
+
+    def _to_update(self, master: Master, unused: Collection[nn.Parameter]) -> list[torch.Tensor]:
+        """The master tensor itself, or a view of it for each parameter that is used."""
+        held = [parameter for parameter, piece in master.slices.items() if piece.size]
+        used = [parameter for parameter in held if parameter not in unused]
         if not master.is_flat:
             return [master.tensor] if used else []
-        if master not in self._scalars and len(used) == sum(piece.size > 0 for piece in master.slices.values()):
+        if master not in self._scalars and len(used) == len(held):
             return [master.tensor]
         states = self._states_in(master)
         if master not in self._scalars:
@@ -108,19 +146,23 @@ class OptimizerState:
             views.append(view)
         return views
 
-    def _join(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _join(self) -> None:
+        """Put the master tensors back into their groups, and the state of their views into theirs."""
         for group, originals in self._replaced:
             group["params"] = originals
         for master, parameter, view in self._views:
-            if state := optimizer.state.pop(view, None):
-                tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, view)}
-                self._scalars[master][parameter] = {key: state[key] for key in state.keys() - tensors.keys()}
-                for key, value in tensors.items():
-                    target = master.slices[parameter].of(_flat_state(master, key))
-                    if target.data_ptr() != value.data_ptr():  # the optimizer has only now made it
-                        target.copy_(value)
-                for key, value in self._scalars[master][parameter].items():  # DeepSpeed's tools expect a step count
-                    optimizer.state[master.tensor].setdefault(key, copy.deepcopy(value))
+            state = master.optimizer.state.pop(view, None)
+            if not state:
+                continue
+            tensors = {key: value for key, value in state.items() if _is_elementwise(key, value, view)}
+            scalars = {key: value for key, value in state.items() if key not in tensors}
+            self._scalars[master][parameter] = scalars
+            for key, value in tensors.items():
+                target = master.slices[parameter].of(_flat_state(master, key))
+                if target.data_ptr() != value.data_ptr():  # the optimizer has only now made it
+                    target.copy_(value)
+            for key, value in scalars.items():  # DeepSpeed's tools expect a step count
+                master.optimizer.state[master.tensor].setdefault(key, copy.deepcopy(value))
         self._replaced = []
         self._views = []
 
@@ -133,11 +175,16 @@ class OptimizerState:
         return states
 
     def _set_scalars(self, master: Master, scalars: Mapping[nn.Parameter, State | None]) -> None:
-        self._scalars[master] = {each: _placed(state, master) for each, state in scalars.items() if state is not None}
+        self._scalars[master] = {
+            parameter: _placed(state, master) for parameter, state in scalars.items() if state is not None
+        }
 
     def own_states(self) -> dict[nn.Parameter, ParameterState]:
         """Views of what this rank holds."""
-        return {each: state for master in self._masters.values() for each, state in self._states_in(master).items()}
+        states = {}
+        for master in self._masters.values():
+            states |= self._states_in(master)
+        return states
 
     def separate_scalars(self) -> dict[nn.Parameter, State | None]:
         """The part of this rank's state that the optimizer's own ``state_dict`` lacks."""
@@ -150,12 +197,15 @@ class OptimizerState:
 
     def restore_tensors(self, master: Master, parameter: nn.Parameter, saved: ParameterState) -> None:
         piece = master.slices[parameter]
-        for key in saved.keys if piece.size and saved.scalars is not None else (WEIGHTS,):
-            saved.copy_to(piece.of(master.tensor if key == WEIGHTS else _flat_state(master, key)), piece.start, key)
+        saved.copy_to(piece.of(master.tensor), piece.start)
+        if piece.size and saved.scalars is not None:
+            for key in set(saved.keys) - {WEIGHTS}:
+                saved.copy_to(piece.of(_flat_state(master, key)), piece.start, key)
 
     def restore_scalars(self, master: Master, saved: Mapping[nn.Parameter, State | None]) -> None:
         """Call it after ``restore_tensors``. A parameter that is not in ``saved`` keeps its own."""
-        own = {each: saved.get(each, state.scalars) for each, state in self._states_in(master).items() if state.pieces}
+        states = self._states_in(master)
+        own = {parameter: saved.get(parameter, state.scalars) for parameter, state in states.items() if state.pieces}
         known = [state for state in own.values() if state is not None]
         self._scalars.pop(master, None)
         if known:
@@ -183,12 +233,12 @@ def _flat_state(master: Master, key: str) -> torch.Tensor:
 def _placed(scalars: State, master: Master) -> State:
     """A copy, on the device where the optimizer expects each entry."""
     is_fused = any(master.optimizer.defaults.get(flag) for flag in ("fused", "capturable"))
-    return {
-        key: value.to(master.tensor.device if is_fused or key not in ("step", "mu_product") else "cpu", copy=True)
-        if isinstance(value, torch.Tensor)
-        else copy.deepcopy(value)
-        for key, value in scalars.items()
-    }
+    placed = copy.deepcopy(scalars)
+    for key, value in placed.items():
+        if isinstance(value, torch.Tensor):
+            is_on_host = key in ("step", "mu_product") and not is_fused
+            placed[key] = value.to("cpu" if is_on_host else master.tensor.device)
+    return placed
 
 
 def _is_equal(first: State, second: State | None) -> bool:

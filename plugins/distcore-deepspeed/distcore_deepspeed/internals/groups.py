@@ -12,10 +12,10 @@ from deepspeed.comm.torch import TorchBackend
 from deepspeed.utils import groups
 from torch.distributed.device_mesh import DeviceMesh
 
-from distcore_deepspeed.internals import overriding
+from distcore_deepspeed.internals.patching import overriding, replace, require
 
-_new_group: Callable[..., dist.ProcessGroup] = TorchBackend.new_group
-_new_mesh: Callable[..., DeviceMesh] = TorchBackend.init_device_mesh
+_new_group: Callable[..., dist.ProcessGroup] = require(TorchBackend, "new_group")
+_new_mesh: Callable[..., DeviceMesh] = require(TorchBackend, "init_device_mesh")
 
 
 def set_timeout(timeout: timedelta | None) -> None:
@@ -32,9 +32,12 @@ def set_timeout(timeout: timedelta | None) -> None:
                 group.set_timeout(timeout)
         return mesh
 
-    TorchBackend.new_group, TorchBackend.init_device_mesh = new_group, new_mesh  # type: ignore[method-assign]
+    replace(TorchBackend, "new_group", new_group)
+    replace(TorchBackend, "init_device_mesh", new_mesh)
 
 
 def forget_groups() -> None:
     """Drop what DeepSpeed remembers of a process group that is gone."""
-    deepspeed.comm.comm.cdb = groups._WORLD_GROUP = groups.mpu = None
+    replace(deepspeed.comm.comm, "cdb", None)
+    replace(groups, "_WORLD_GROUP", None)
+    replace(groups, "mpu", None)

@@ -23,6 +23,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 import distcore
+from distcore_deepspeed.internals.module_calls import parameter_offload
+from distcore_deepspeed.internals.patching import replace, require
 from distcore_deepspeed.internals.slices import Slice, is_on_nvme, shard_slices
 
 
@@ -31,7 +33,7 @@ class Shards:
 
     def __init__(self, engine: deepspeed.DeepSpeedEngine) -> None:
         _watch_freeing()
-        self._offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+        self._offload = parameter_offload(engine)
         self._names = {parameter: name for name, parameter in engine.module.named_parameters()}
         self._is_on_nvme = is_on_nvme(engine) or self._offload.offload_device == "nvme"
         for parameter in self._names:
@@ -41,6 +43,7 @@ class Shards:
             # DeepSpeed would otherwise free the small parameters too, until it has recorded the order of the modules.
             parameter.is_external_param |= parameter.ds_persist
         self.note_versions()
+        _gather_before_other_hooks(engine.module, self._offload)
 
     def show(self) -> None:
         """Make each small parameter whole, and each large one its shard. It is a collective."""
@@ -68,7 +71,8 @@ class Shards:
             self.show()
 
     def gather_small(self) -> None:
-        if small := [each for each in self._offload.persistent_parameters if not _is_whole(each)]:
+        small = [parameter for parameter in self._offload.persistent_parameters if not _is_whole(parameter)]
+        if small:
             small[0].all_gather(small)
 
     def keep_assignments(self) -> None:
@@ -94,19 +98,20 @@ class Shards:
         """DeepSpeed holds on to parameters after a forward pass, in the hope of a backward pass."""
         self._offload.release_backward_leftovers()
         self.keep_assignments()
-        if any(not each.ds_persist and each.ds_status != ZeroParamStatus.NOT_AVAILABLE for each in self._names):
+        large = (parameter for parameter in self._names if not parameter.ds_persist)
+        if any(parameter.ds_status != ZeroParamStatus.NOT_AVAILABLE for parameter in large):
             self.release()
         self.gather_small()
 
     def note_new_weights(self) -> None:
         """Call it after writing to the shards."""
         for parameter in self._names:
-            parameter.ds_secondary_tensor = None  # the copy that hpZ keeps within a node
+            replace(parameter, "ds_secondary_tensor", None)  # the copy that hpZ keeps within a node
         self.gather_small()
         self.note_versions()
 
     def note_versions(self) -> None:
-        self._versions = {each: (each._version, each.ds_tensor._version) for each in self._names}
+        self._versions = {parameter: (parameter._version, parameter.ds_tensor._version) for parameter in self._names}
 
     def refuse_lost_edits(self) -> None:
         for parameter, (version, shard_version) in self._versions.items():
@@ -127,6 +132,20 @@ def own_shard(parameter: nn.Parameter) -> tuple[int, torch.Tensor] | None:
     return piece and (piece.start, piece.of(parameter.ds_tensor))
 
 
+def _gather_before_other_hooks(model: nn.Module, offload: object) -> None:
+    """Let a module's own hooks see whole parameters, as those of spectral norm, weight norm and pruning must."""
+    handles = [
+        require(offload, "fwd_pre_hook"),
+        *require(offload, "forward_hooks"),
+        *require(offload, "backward_hooks"),
+    ]
+    deepspeeds = {handle.id for handle in handles}
+    for module in model.modules():
+        hooks = module._forward_pre_hooks
+        for key in [key for key in hooks if key not in deepspeeds]:
+            hooks[key] = hooks.pop(key)
+
+
 def _slice_of(parameter: nn.Parameter) -> Slice:
     group = parameter.ds_process_group
     return next(shard_slices([parameter.ds_numel], dist.get_rank(group), dist.get_world_size(group)))
@@ -137,15 +156,14 @@ def _is_whole(parameter: nn.Parameter) -> bool:
 
 
 def _write_back(parameter: nn.Parameter) -> None:
-    if _is_whole(parameter) and (shard := own_shard(parameter)):
+    shard = own_shard(parameter)
+    if shard and _is_whole(parameter):
         start, values = shard
         values.data.copy_(parameter.data.reshape(-1).narrow(0, start, len(values)))
 
 
 @functools.cache
 def _watch_freeing() -> None:
-    free = partition_parameters.free_param
-
     def write_back_and_free(parameter: nn.Parameter) -> None:
         if parameter.ds_persist:
             _write_back(parameter)
@@ -153,13 +171,17 @@ def _watch_freeing() -> None:
         if getattr(parameter, "distcore_shows_shard", False):
             parameter.data = parameter.distcore_slice.of(parameter.ds_tensor)
 
-    partition_parameters.free_param = write_back_and_free
+    free = replace(partition_parameters, "free_param", write_back_and_free)
 
 
 @contextmanager
 def showing_shapes(model: nn.Module) -> Iterator[None]:
     """Give each empty parameter its shape, but no memory, so that ``make_optimizer`` can group by ``ndim``."""
-    emptied = {each: each.data for each in model.parameters() if hasattr(each, "ds_shape") and not each.numel()}
+    emptied = {
+        parameter: parameter.data
+        for parameter in model.parameters()
+        if hasattr(parameter, "ds_shape") and not parameter.numel()
+    }
     for parameter, data in emptied.items():
         parameter.data = data.new_zeros(()).expand(parameter.ds_shape)
     try:
@@ -187,6 +209,7 @@ def explaining_shape_errors() -> Iterator[None]:
 def shard(model: nn.Module, config: dict[str, object], dtype: torch.dtype) -> None:
     """Divide an existing model's parameters among the ranks, with rank 0's values."""
     for parameter in model.parameters():
+        # Without this mark zero.Init does not cast what already exists, and deepspeed.initialize refuses the model.
         if dtype != torch.float32 and parameter.is_floating_point():
-            parameter._ds_zero_init_dtype = dtype  # without this mark, zero.Init does not cast what already exists
+            parameter._ds_zero_init_dtype = dtype
     deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=dtype)

@@ -20,6 +20,8 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 from torch import nn
 
+from distcore_deepspeed.internals.patching import require
+
 
 @dataclass(frozen=True)
 class Slice:
@@ -42,6 +44,8 @@ class Master:
     #: The part of the model's weights that DeepSpeed overwrites with it; None where that is on NVMe.
     weights: torch.Tensor | None
     optimizer: torch.optim.Optimizer
+    #: The index of its group, among those that DeepSpeed was given.
+    group: int
     #: Every parameter that was flattened into it. A slice is empty where other ranks hold all of that parameter.
     slices: dict[nn.Parameter, Slice]
     is_flat: bool = True
@@ -73,13 +77,13 @@ def shard_slices(sizes: Sequence[int], rank: int, ranks: int) -> Iterator[Slice]
 
 
 def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
+    """Every tensor that this rank's optimizer updates."""
     wrapper = engine.optimizer
     assert wrapper is not None
     if isinstance(wrapper, DeepSpeedZeroOptimizer_Stage3):
         return list(_stage_3_masters(wrapper))
     if isinstance(wrapper, FP16_UnfusedOptimizer):
-        pairs = zip(itertools.chain(*wrapper.fp16_groups), itertools.chain(*wrapper.fp32_groups), strict=True)
-        return [_whole_master(parameter, copy, wrapper.optimizer) for parameter, copy in pairs]
+        return list(_whole_masters(wrapper.optimizer, wrapper.fp16_groups, wrapper.fp32_groups))
     rank = dist.get_rank(engine.seq_data_parallel_group)
     if isinstance(wrapper, DeepSpeedZeroOptimizer):
         groups = wrapper.round_robin_bit16_groups
@@ -98,18 +102,22 @@ def find_masters(engine: deepspeed.DeepSpeedEngine) -> list[Master]:
         rank = 0
         weights = wrapper.fp16_groups_flat
     else:
-        return [_whole_master(each, each, wrapper) for group in wrapper.param_groups for each in group["params"]]
+        groups = [group["params"] for group in wrapper.param_groups]
+        return list(_whole_masters(wrapper, groups, groups))
     masters = []
     for index, (group, tensor) in enumerate(zip(groups, tensors, strict=True)):
         sizes = [parameter.numel() for parameter in group]
         slices = group_slices(sizes, paddings[index] if paddings else None, rank * tensor.numel(), tensor.numel())
-        masters.append(Master(tensor, weights[index], wrapper.optimizer, dict(zip(group, slices, strict=True))))
+        by_parameter = dict(zip(group, slices, strict=True))
+        masters.append(Master(tensor, weights[index], wrapper.optimizer, index, by_parameter))
     return masters
 
 
 def is_on_nvme(engine: deepspeed.DeepSpeedEngine) -> bool:
     """Whether master tensors or weights are swapped out between steps."""
-    return any(getattr(engine.optimizer, flag, False) for flag in ("swap_optimizer", "params_in_nvme_and_cpu"))
+    if not isinstance(engine.optimizer, DeepSpeedZeroOptimizer_Stage3):
+        return False
+    return any(require(engine.optimizer, flag) for flag in ("swap_optimizer", "params_in_nvme_and_cpu"))
 
 
 def is_partitioned(engine: deepspeed.DeepSpeedEngine) -> bool:
@@ -117,8 +125,14 @@ def is_partitioned(engine: deepspeed.DeepSpeedEngine) -> bool:
     return bool(engine.zero_optimization()) or isinstance(engine.optimizer, BF16_Optimizer)
 
 
-def _whole_master(parameter: nn.Parameter, tensor: torch.Tensor, optimizer: torch.optim.Optimizer) -> Master:
-    return Master(tensor, parameter, optimizer, {parameter: Slice(0, 0, parameter.numel())}, is_flat=False)
+def _whole_masters(
+    optimizer: torch.optim.Optimizer, groups: Sequence[Sequence[nn.Parameter]], copies: Sequence[Sequence[torch.Tensor]]
+) -> Iterator[Master]:
+    """Where nothing is flattened, a master tensor is a copy of one parameter, or that parameter itself."""
+    for index, group in enumerate(groups):
+        for parameter, tensor in zip(group, copies[index], strict=True):
+            slices = {parameter: Slice(0, 0, parameter.numel())}
+            yield Master(tensor, parameter, optimizer, index, slices, is_flat=False)
 
 
 def _stage_3_masters(wrapper: DeepSpeedZeroOptimizer_Stage3) -> Iterator[Master]:
@@ -130,5 +144,6 @@ def _stage_3_masters(wrapper: DeepSpeedZeroOptimizer_Stage3) -> Iterator[Master]
             wrapper.fp32_partitioned_groups_flat[index],
             wrapper.fp16_partitioned_groups_flat[index],
             wrapper._sub_group_optimizer(index),
+            wrapper.sub_group_to_group_id[index],
             dict(zip(group, slices, strict=True)),
         )

@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import agreement
 import model as toy
 import other_models
+import patches
 import scenarios
 import torch
 import torch.distributed as dist
@@ -203,7 +205,8 @@ def timeouts():
 
 
 def find(name):
-    return globals().get(name) or vars(scenarios).get(name) or vars(other_models)[name]
+    modules = (sys.modules[__name__], scenarios, other_models, agreement, patches)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def refusal(action, **keywords):

@@ -1,12 +1,21 @@
 """Scripts that need models of their own, such as a GAN or batch normalisation."""
 
+import copy
+import warnings
+from unittest import mock
+
+import deepspeed
+import schedulefree
 import torch
 from scenarios import WIDTH, batch, distance, loss_fn, share
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import distcore
+import distcore_deepspeed
+from distcore.testing.weights import weight_difference
 
 
 def small_model(seed, inputs, outputs):
@@ -157,3 +166,115 @@ def edits_of_a_large_layer(config):
             engine.step(*(each.to(expected.dtype) for each in batch(0)))
             undone += [] if torch.equal(model[1].weight, expected) else [name]
     return undone
+
+
+def with_an_anchor(layer):
+    layer.register_buffer("anchor", layer.weight.detach().sum(1))
+    layer.register_forward_hook(lambda layer, _, output: output + layer.anchor)
+    return layer
+
+
+REPARAMETRIZED = {
+    "spectral norm": parametrizations.spectral_norm,
+    "spectral norm by a hook": nn.utils.spectral_norm,
+    "weight norm": parametrizations.weight_norm,
+    "weight norm by a hook": nn.utils.weight_norm,
+    "pruning": lambda layer: prune.l1_unstructured(layer, "weight", amount=0.3),
+    "a buffer made from a weight": with_an_anchor,
+}
+
+
+def reparametrized(config, kind):
+    def make():
+        model = small_model(0, 4, 2)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            REPARAMETRIZED[kind](model[0])
+            REPARAMETRIZED[kind](model[2])
+        return model
+
+    plain = make()
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(make, sgd, loss_fn)
+        for x, y in map(batch, range(4)):
+            engine.step(share(engine, x), share(engine, y))
+            plain.zero_grad()
+            loss_fn(plain, x, y).backward()
+            sgd(plain).step()
+        return distance(engine, plain.state_dict())
+
+
+def schedule_free(config, path):
+    """Gives the distances from plain PyTorch in eval mode, and after training on from a save made in that mode."""
+
+    def make_model():
+        model = small_model(0, 4, 2)
+        model[0].unused = nn.Parameter(torch.ones(WIDTH))
+        return model
+
+    def make_optimizer(model):
+        groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.02}]
+        return schedulefree.AdamWScheduleFree(groups, lr=0.05, eps=1e-3, warmup_steps=4)
+
+    def train(engine, steps):
+        engine.optimizer.train()
+        optimizer.train()
+        for x, y in map(batch, steps):
+            engine.step(share(engine, x), share(engine, y))
+            plain.zero_grad()
+            loss_fn(plain, x, y).backward()
+            optimizer.step()
+        engine.optimizer.eval()
+        optimizer.eval()
+
+    plain = make_model()
+    optimizer = make_optimizer(plain)
+    distances = {}
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(make_model, make_optimizer, loss_fn)
+        train(engine, range(3))
+        distances["loss"] = abs(engine.evaluate([batch(9)]) - loss_fn(plain, *batch(9)).item())
+        distances["weights"] = distance(engine, plain.state_dict())
+        engine.save(path)
+        engine = strategy.engine(make_model, make_optimizer, loss_fn)
+        engine.load(path)
+        train(engine, range(3, 5))
+        distances["resumed"] = distance(engine, plain.state_dict())
+    return distances
+
+
+def types_moved_to_the_device(config):
+    """The types that the parameters have whenever a module is moved."""
+    types = set()
+    move = nn.Module.to
+
+    def watched(module, *arguments, **keywords):
+        types.update(str(parameter.dtype) for parameter in module.parameters())
+        return move(module, *arguments, **keywords)
+
+    with distcore.get_strategy("deepspeed", config) as strategy, mock.patch.object(nn.Module, "to", watched):
+        strategy.engine(lambda: small_model(0, 4, 2), sgd, loss_fn)
+    return sorted(types)
+
+
+def a_short_window(config):
+    """ZeroGuard weighs one backward pass as a whole update of two. Gives the error, as a share of the change."""
+    plain = small_model(0, 4, 2)
+    initial = copy.deepcopy(plain.state_dict())
+    x, y = batch(0)
+    loss_fn(plain, x, y).backward()
+    sgd(plain).step()
+    with distcore.get_strategy("deepspeed", {"batch": {"accumulation": 2}, **config}) as strategy:
+        model = small_model(0, 4, 2)
+        native = deepspeed.initialize(model=model, optimizer=sgd(model), config=strategy.native)[0]
+        guard = distcore_deepspeed.ZeroGuard(native, strategy)
+        x = x.to(next(model.parameters()).dtype)
+        native.backward(loss_fn(native, x, y))
+        native.step()
+        native.backward(0 * loss_fn(native, x, y))
+        guard.scale_next_update(2.0)
+        native.step()
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            return weight_difference(model.state_dict(), plain.state_dict()) / weight_difference(
+                initial, plain.state_dict()
+            )

@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import deepspeed
 import habits
@@ -69,6 +69,8 @@ def make_optimizer(kind, is_reversed=False):
 
 
 def loss_fn(model, x, y):
+    if y.isinf().any():
+        raise OverflowError
     return functional.mse_loss(model(x).float(), y)
 
 
@@ -167,6 +169,16 @@ def a_nan_on_one_rank(trainer):
         trainer.step(share(trainer, x), share(trainer, y))
 
 
+def a_step_that_fails(trainer):
+    """The loss function raises for the second micro-batch, and the script goes on."""
+    if not isinstance(trainer, Plain) and trainer.strategy.plan.parallel.pipeline_stage == 1:
+        x, y = (share(trainer, tensor) for tensor in batch(98))
+        y[-1] = math.inf
+        with suppress(OverflowError):
+            trainer.step(x, y)
+    step(trainer)
+
+
 def thaw(trainer):
     trainer.model[2].requires_grad_(True)
     step(trainer)
@@ -194,7 +206,7 @@ def set_a_rate(trainer):
 HABITS = [
     *(step, one_expert_on_each_rank, clamp, a_backward_pass_between_steps, a_nan_on_one_rank, thaw, an_unused_expert),
     *(clamp_data, assign_data, add_a_group, one_expert_on_one_rank, freeze, edit_after_a_forward_pass, set_a_rate),
-    short_batches,
+    *(a_step_that_fails, short_batches),
 ]
 
 

@@ -45,13 +45,24 @@ def make_model(
         has_plain_shards = parallel.zero_stage == 3 and not settings.nvme_blocks(config) and not is_quantized
         model, values = engine.build_on_meta_device(source, defers_reads=has_plain_shards)
     for name, parameter in model.named_parameters():
-        if isinstance(value := values.pop(name, None), distcore_torch.StoredTensor):
+        value = values.pop(name, None)
+        if isinstance(value, distcore_torch.StoredTensor):
             unread[parameter] = value
             value = None
         if parameter.is_meta:
             engine.replace_data(parameter, torch.empty_like(parameter, device="cpu") if value is None else value)
         parameter.data = parameter.data.contiguous()  # DeepSpeed cannot send another format, such as channels_last
+    _allocate_buffers(model)
     return model, unread
+
+
+def _allocate_buffers(model: nn.Module) -> None:
+    """On a rank that built the model without values, a buffer that was computed from a weight has no memory yet."""
+    allocated = {buffer: torch.empty_like(buffer, device="cpu") for buffer in model.buffers() if buffer.is_meta}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if buffer in allocated:
+                setattr(module, name, allocated[buffer])
 
 
 def read_shards(unread: Unread) -> None:
@@ -83,10 +94,12 @@ def unrounded_weights(
     strategy: distcore_torch.ProcessGroupStrategy, model: nn.Module, dtype: torch.dtype, unread: Unread
 ) -> dict[nn.Parameter, torch.Tensor]:
     """The weights that DeepSpeed will round before it copies them to its master weights. Only rank 0 keeps values."""
+    if dtype == torch.float32:
+        return {}
     return {
-        each: each.data if strategy.is_main else torch.empty(()).expand(each.shape)
-        for each in model.parameters()
-        if dtype != torch.float32 and each.requires_grad and not hasattr(each, "ds_shape") and each not in unread
+        parameter: parameter.data if strategy.is_main else torch.empty(()).expand(parameter.shape)
+        for parameter in model.parameters()
+        if parameter.requires_grad and not hasattr(parameter, "ds_shape") and parameter not in unread
     }
 
 
@@ -99,7 +112,9 @@ def copy_from_main(tensor: torch.Tensor, device: torch.device) -> None:
 def share_buffers(module: nn.Module, group: dist.ProcessGroup) -> None:
     """Give every rank of ``group`` the first one's values of the buffers that belong to the model's state."""
     buffers = set(module.buffers())
-    for value in module.state_dict(keep_vars=True).values() if buffers and group.size() > 1 else ():
+    if not buffers or group.size() == 1:
+        return
+    for value in module.state_dict(keep_vars=True).values():
         if isinstance(value, torch.Tensor) and value in buffers:
             value.data = value.data.contiguous()
             dist.broadcast(value.data.view(-1).view(torch.uint8), group=group, group_src=0)
@@ -108,13 +123,18 @@ def share_buffers(module: nn.Module, group: dist.ProcessGroup) -> None:
 def place(
     strategy: distcore_torch.ProcessGroupStrategy, model: nn.Module, config: dict[str, Any], dtype: torch.dtype
 ) -> None:
+    """Prepare a model that is not a pipeline for ``deepspeed.initialize``. At stage 3 it shards the weights."""
     for buffer in model.buffers():
         copy_from_main(buffer, strategy.device)
     if dtype != torch.float32:
         model.register_forward_pre_hook(lambda _, *inputs: cast_floats(inputs, dtype), with_kwargs=True)
     if strategy.plan.parallel.zero_stage < 3:
-        model.to(strategy.device)
+        if dtype == torch.float32:  # otherwise DeepSpeed moves them, once it has halved them on the host
+            model.to(strategy.device)
         return
+    for module in model.modules():
+        if next(module.parameters(), None) is None:  # its own `to` may move more than buffers, as a Metric's does
+            module.to(strategy.device)
     swapped = settings.nvme_blocks(config).get("offload_param")
     if swapped and swapped.get("buffer_size", NVME_BUFFER_SIZE) == NVME_BUFFER_SIZE:
         largest = max(shape_of(parameter).numel() for parameter in model.parameters())
@@ -128,4 +148,6 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
         return value.to(dtype) if value.is_floating_point() and dtype != torch.float32 else value
     if type(value) is dict:
         return {key: cast_floats(inner, dtype) for key, inner in value.items()}
-    return type(value)(cast_floats(inner, dtype) for inner in value) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(cast_floats(inner, dtype) for inner in value)
+    return value
