@@ -249,6 +249,12 @@ class Strategy(ABC):
         """Each of the numbers added up over every worker, in one exchange."""
         return [sum(column) for column in zip(*self.all_gather(list(values)), strict=True)]
 
+    def sum_with_stop_vote(self, values: Sequence[float]) -> Sequence[float]:
+        """Like ``sum_over_ranks``, for a step's own exchange. The next ``should_stop()`` then makes none."""
+        *sums, votes = self.sum_over_ranks([*values, self._stop_vote.cast()])
+        self._stop_vote.record(votes)
+        return sums
+
     def heartbeat(self, step: int | None = None) -> None:
         """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves.
 

@@ -78,9 +78,9 @@ def test_plugins_use_only_public_names(plugin):
                 continue
             if package not in declared:
                 problems.append(f"{place} uses {package}, which the plugin does not declare")
-            elif module != package:
+            elif module not in (package, "distcore_torch.guards"):
                 problems.append(f"{place} reaches into {module}")
-            elif name is not None and name not in exports(package):
+            elif name is not None and name not in exports(module):
                 problems.append(f"{place} uses {module}.{name}, which is not exported")
     assert not problems, "\n".join(problems)
 

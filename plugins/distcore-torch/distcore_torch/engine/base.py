@@ -16,9 +16,10 @@ import distcore
 from distcore_torch.checkpoint import export
 from distcore_torch.data import loaders, randomness
 from distcore_torch.engine import means, readback
+from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
-from distcore_torch.layout import compiling, precision, weights
+from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts
 from distcore_torch.strategy.group import ProcessGroupStrategy
 

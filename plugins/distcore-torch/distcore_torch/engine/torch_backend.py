@@ -59,16 +59,23 @@ class TorchBackend(Backend):
         if placement.is_fsdp:
             from distcore_torch.guards.fsdp import FullySharded
 
-            self._fsdp = FullySharded(placement, self._log, self.autocast, self.tensors_in)
+            self._fsdp = FullySharded(
+                self.model,
+                self.strategy,
+                self._log,
+                stage=placement.root,
+                autocast=self.autocast if placement.casts_parameters else None,
+                tensors_in=self.tensors_in,
+            )
             self.communicates_in_forward = True
         if plan.parallel.model_parallel > 1:
-            self._unsplit = UnsplitParameters(placement)
+            self._unsplit = UnsplitParameters(self.model, self.strategy, placement.mesh["model"], placement.root)
         if plan.parallel.pipeline_stage > 1:
             from distcore_torch.layout.pipeline import Pipeline
 
             self._pipeline = Pipeline(self, placement)
         if not placement.is_split and plan.world_size > 1 and any(self._trainable):
-            self._ddp = Replicated(self.model, placement.parameters, self._log)
+            self._ddp = Replicated(self.model, self._log)
 
     @property
     def needs_fillers(self) -> bool:

@@ -15,11 +15,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 import distcore
 from distcore_torch.checkpoint.groups import settings
-from distcore_torch.dtensors import is_dtensor, local
+from distcore_torch.dtensors import local
 from distcore_torch.engine.readback import Readback
 from distcore_torch.engine.zero1 import Owners
-from distcore_torch.guards import gradients
-from distcore_torch.layout import precision
+from distcore_torch.guards import gradients, precision
 
 if TYPE_CHECKING:
     from distcore_torch.layout.placement import Placement
@@ -100,16 +99,7 @@ class Updater:
         """A frozen matrix was left in half precision, in which most of its updates would be rounded away."""
         for parameter in self._copies:
             if parameter.requires_grad and precision.is_half(parameter):
-                name = self._placement.name_of[parameter]
-                if is_dtensor(parameter):
-                    raise distcore.DistcoreError(
-                        f"{name} was sharded in {parameter.dtype} since it was frozen, "
-                        "and cannot be trained in that type; convert it with float() before you make the engine"
-                    )
-                gradient = parameter.grad
-                parameter.grad = None
-                parameter.data = parameter.data.float()
-                parameter.grad = None if gradient is None else gradient.float()
+                precision.widen_thawed(parameter, self._placement.name_of[parameter])
 
     def apply(self, scale: float, scheduler: object) -> float | PendingNorm:
         """Multiply the gradients by ``scale``, clip and apply them, and return their norm before clipping."""

@@ -28,13 +28,14 @@ CHECKSUM_MODULUS = 65521
 _RUNNING: list[CallOrder] = []
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Unit:
     """A module whose parameters FSDP2 gathers together."""
 
     module: nn.Module
     name: str
-    reshards_after_forward: bool
+    #: Whether it frees the gathered parameters until the backward pass. It is noted at the first call.
+    reshards_after_forward: bool = False
 
     def report_call(self) -> None:
         """Call it before the unit's all-gather."""
@@ -65,7 +66,8 @@ class CallOrder:
             raise
         finally:
             _RUNNING.pop()
-        self._usual, self._compares_each_call = self._calls, self._calls != self._usual
+        self._compares_each_call = self._calls != self._usual
+        self._usual = self._calls
 
     def add(self, unit: Unit) -> None:
         position = len(self._calls)
@@ -111,5 +113,6 @@ def are_all_equal(total: float, squares: float, count: int) -> bool:
 def refuse_different_calls(name: str) -> NoReturn:
     raise distcore.DistcoreError(
         f"the ranks differ in their calls of {name}, but FSDP2 gathers each unit on all ranks at once, so the step was "
-        "not applied; pass units= that every rank calls in the same order, or set parallel.zero_stage to 0 or 1"
+        "not applied; pass units= that every rank calls in the same order (under Lightning, call fully_shard() on a "
+        "module that holds the alternatives), or set parallel.zero_stage to 0 or 1"
     )

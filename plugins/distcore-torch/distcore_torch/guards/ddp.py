@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -34,32 +34,52 @@ class _ReachWithoutGradient(torch.autograd.Function):
         return tuple(None for _ in context.needs_input_grad)  # type: ignore[attr-defined]
 
 
-class Replicated:
-    """Unlike DDP's ``find_unused_parameters``, which searches every graph, this costs only when one is unused."""
+class UnusedParameters:
+    """Lets a DDP wrapper's reduction finish although a backward pass has left some parameters out.
 
-    def __init__(self, model: nn.Module, parameters: Sequence[nn.Parameter], log: GradientLog) -> None:
-        self._parameters = parameters
+    Unlike DDP's ``find_unused_parameters``, which searches every graph, this costs only when one is unused.
+
+    Args:
+        model: The model, which has just been wrapped or is about to be.
+        log: Where its backward passes are to be recorded.
+        ignored: The names of the parameters that DDP was told to leave alone.
+    """
+
+    def __init__(self, model: nn.Module, log: GradientLog, ignored: Collection[str] = ()) -> None:
+        self.parameters = list(model.parameters())
         self._log = log
         #: The parameters that DDP averages: those that were trainable when it was made.
-        self.averaged = {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
-        self._sparse = {each.weight for each in model.modules() if getattr(each, "sparse", None) is True}
-        self.forward = nn.parallel.DistributedDataParallel(
-            _CallsLossFunction(model), init_sync=False, gradient_as_bucket_view=True
-        )
-        for index, parameter in enumerate(parameters):
+        self.averaged = {
+            index
+            for index, (name, parameter) in enumerate(model.named_parameters())
+            if parameter.requires_grad and name not in ignored
+        }
+        self._sparse = {module.weight for module in model.modules() if getattr(module, "sparse", None) is True}
+        for index, parameter in enumerate(self.parameters):
             log.watch(index, parameter)
-
-    def averaging(self, is_last: bool) -> AbstractContextManager[object]:
-        """The context for a micro-batch. Only a step's last one communicates."""
-        return nullcontext() if is_last else self.forward.no_sync()
 
     def finish_averaging(self, reached: set[int]) -> None:
         """Mark the parameters that the last backward pass has not reached as ready, since DDP waits for all of them."""
-        if not (unused := [self._parameters[index] for index in sorted(self.averaged - reached)]):
+        unused = [self.parameters[index] for index in sorted(self.averaged - reached)]
+        if not unused:
             return
         for parameter in self._sparse.intersection(unused):
             if parameter.grad is None:  # DDP fills in a missing gradient only if it is dense
                 parameter.grad = torch.zeros_like(parameter).to_sparse(1)
-        with thawed(unused):
+        with thawed(unused), torch.enable_grad():
             _ReachWithoutGradient.apply(*unused).backward()
         self._log.discard_pass()
+
+
+class Replicated(UnusedParameters):
+    """A DDP wrapper of our own, which runs any function of the model."""
+
+    def __init__(self, model: nn.Module, log: GradientLog) -> None:
+        self.forward = nn.parallel.DistributedDataParallel(
+            _CallsLossFunction(model), init_sync=False, gradient_as_bucket_view=True
+        )
+        super().__init__(model, log)
+
+    def averaging(self, is_last: bool) -> AbstractContextManager[object]:
+        """The context for a micro-batch. Only a step's last one communicates."""
+        return nullcontext() if is_last else self.forward.no_sync()

@@ -3,133 +3,205 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 import distcore
 from distcore_torch import internals
+from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards import call_order
 
 if TYPE_CHECKING:
     from distcore_torch.guards.usage import GradientLog
-    from distcore_torch.layout.placement import Placement
+    from distcore_torch.strategy.group import ProcessGroupStrategy
+
+
+@dataclass
+class _Slot:
+    """A module's attribute that holds a sharded parameter, or while its unit runs, the gathered copy."""
+
+    module: nn.Module
+    attribute: str
+    index: int
+    #: FSDP2 makes the copy once, at the unit's first forward pass.
+    gathered: torch.Tensor | None = None
+
+    @property
+    def present(self) -> torch.Tensor:
+        return cast("torch.Tensor", getattr(self.module, self.attribute))
+
+
+def _tensors_in(output: object) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(output) if isinstance(value, torch.Tensor)]
 
 
 class FullySharded:
-    """FSDP2 matches the ranks' collectives by their order alone, so ranks that call different units would mix them up.
+    """Watches the calls of a model's FSDP2 units, and the gradients of their gathered parameters.
 
-    ``checking_calls`` prevents that where the Engine runs the forward pass. For a pipeline and for a script's own
-    forward passes, a checksum of the calls is compared before the update.
+    FSDP2 matches the ranks' collectives by their order alone, so ranks that call different units would mix them up.
+    ``checking_calls`` prevents that. For forward passes outside it, a checksum of the calls is compared before the
+    update.
+
+    Args:
+        model: The model, which is sharded and has no parameter gathered. It need not be a unit itself.
+        strategy: The job's strategy.
+        log: Where the gradients are to be recorded.
+        stage: In a pipeline, the part of the model that this rank runs.
+        autocast: Where the weights are gathered in half precision, the context in which they take fp32 inputs.
+        tensors_in: Finds the tensors in the model's output.
     """
 
     def __init__(
         self,
-        placement: Placement,
+        model: nn.Module,
+        strategy: ProcessGroupStrategy,
         log: GradientLog,
-        autocast: Callable[[], AbstractContextManager[object]],
-        tensors_in: Callable[[object], list[torch.Tensor]],
+        *,
+        stage: nn.Module | None = None,
+        autocast: Callable[[], AbstractContextManager[object]] | None = None,
+        tensors_in: Callable[[object], list[torch.Tensor]] = _tensors_in,
     ) -> None:
-        self._placement = placement
+        self._strategy = strategy
         self._log = log
         self._autocast = autocast
         self._tensors_in = tensors_in
-        self._strategy = placement.strategy
-        root = placement.root
-        parallel = placement.strategy.plan.parallel
-        self._is_pipeline = parallel.pipeline_stage > 1
-        self._root = cast("FSDPModule", root)
-        names = {module: name for name, module in placement.model.named_modules()}
-        is_stage_3 = parallel.zero_stage == 3
+        self._root = model if stage is None else stage
+        self._is_pipeline = strategy.plan.parallel.pipeline_stage > 1
+        self._stage_number = strategy.plan.layout.coordinates(strategy.environment.global_rank or 0)["pipeline"]
+        self._names = [name for name, _ in model.named_parameters()]
+        self._parameters = list(model.parameters())
         self._units = [
-            call_order.Unit(module, names.get(module) or "the model", is_stage_3 and module is not root)
-            for module in root.modules()
-            if isinstance(cast("object", module), FSDPModule)
+            call_order.Unit(module, name or "the model")
+            for name, module in _named_as_in(model, self._root)
+            if _is_unit(module)
         ]
-        #: The order of the calls with gradients enabled, and without.
-        self._orders = {is_training: call_order.CallOrder(self._strategy) for is_training in (True, False)}
+        indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self._slots = [list(_own_slots(unit.module, indices)) for unit in self._units]
+        #: The order of the calls in each kind of forward pass.
+        self._orders: dict[Hashable, call_order.CallOrder] = defaultdict(partial(call_order.CallOrder, strategy))
         # Older versions lack the method. In a pipeline it would mix bf16 zeros with accumulated fp32 gradients.
-        self._fills_in_unused = hasattr(root, "set_reduce_scatter_unused_params") and not (
-            self._is_pipeline and placement.casts_parameters
+        self._fills_in_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params") and not (
+            self._is_pipeline and autocast is not None
         )
         if self._fills_in_unused:
-            self._root.set_reduce_scatter_unused_params(True)
-        self._is_run_by_engine = False
+            for unit in self._sharded_modules():
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+        self._is_in_loop = False
         self._checksum = 0
         self._called: set[int] = set()
-        self._unwatched = set(placement.held) - placement.unsharded
-        self._watched_units: set[int] = set()
+        self._unwatched_units = set(range(len(self._units)))
+        #: The parameters whose gradients the log records: those of the units that have run.
+        self.watched: set[int] = set()
+        self._units_that_ran: set[int] = set()
         self._contexts: list[ExitStack] = []
+        self._hooks = list(self._add_hooks())
+
+    def _add_hooks(self) -> Iterator[RemovableHandle]:
+        untraced = torch.compiler.disable
         for index, unit in enumerate(self._units):
-            before = partial(self._before_gather, index)
-            after = partial(self._after_gather, index)
-            unit.module.register_forward_pre_hook(torch.compiler.disable(before), prepend=True)
-            unit.module.register_forward_pre_hook(torch.compiler.disable(after))
-        root.register_forward_hook(torch.compiler.disable(self._after_model), always_call=True)
+            yield unit.module.register_forward_pre_hook(untraced(partial(self._before_gather, index)), prepend=True)
+            yield unit.module.register_forward_pre_hook(untraced(partial(self._after_gather, index)))
+            yield unit.module.register_forward_hook(untraced(partial(self._after_unit, index)))
+        yield self._root.register_forward_hook(untraced(self._after_model), always_call=True)
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _sharded_modules(self) -> list[FSDPModule]:
+        return [cast("FSDPModule", unit.module) for unit in self._units]
 
     def _before_gather(self, index: int, unit: nn.Module, _: object) -> None:
         self._called.add(index)
         self._add_to_checksum(index + 1)
         self._units[index].report_call()
-        if index == 0 and self._placement.casts_parameters and not self._is_run_by_engine:
-            self._contexts.append(stack := ExitStack())  # bf16 weights take fp32 inputs only under autocast
+        if unit is self._root and self._autocast is not None and not self._is_in_loop:
+            stack = ExitStack()
+            self._contexts.append(stack)
             stack.enter_context(self._autocast())
 
-    def _after_gather(self, index: int, unit: nn.Module, _: object) -> None:
-        """Gradients go to the gathered parameters, which FSDP2 makes once, at a unit's first forward pass."""
-        if index not in self._watched_units:
-            self._watched_units.add(index)
-            for position in sorted(self._unwatched):
-                if (gathered := self._placement.gathered_parameter(position)) is not None:
-                    self._unwatched.remove(position)
-                    self._log.watch(position, gathered)
+    def _after_gather(self, index: int, *_: object) -> None:
+        """Gradients go to the gathered parameters."""
+        if index not in self._unwatched_units:
+            return
+        for slot in self._slots[index]:
+            if slot.present is not self._parameters[slot.index]:
+                self._unwatched_units.discard(index)
+                slot.gathered = slot.present
+                self._log.watch(slot.index, slot.gathered)
+                self.watched.add(slot.index)
+
+    def watch_gathered(self) -> None:
+        """Call it before a backward pass if a unit is run through a method other than ``forward``, and so no hook."""
+        for index in tuple(self._unwatched_units):
+            self._after_gather(index)
+
+    def is_gathered_copy(self, tensor: torch.Tensor) -> bool:
+        return any(slot.gathered is tensor for slots in self._slots for slot in slots)
+
+    def _after_unit(self, index: int, *_: object) -> None:
+        if index not in self._units_that_ran:
+            self._units_that_ran.add(index)
+            is_gathered = any(slot.present is slot.gathered for slot in self._slots[index])
+            self._units[index].reshards_after_forward = not is_gathered
 
     def _after_model(self, model: nn.Module, _: object, output: object) -> None:
         if self._contexts:
             self._contexts.pop().close()
         # With no backward pass to come, the script would next edit, freeze or copy the temporary gathered parameters.
-        if not self._is_run_by_engine and not any(tensor.requires_grad for tensor in self._tensors_in(output)):
+        if not self._is_in_loop and not any(tensor.requires_grad for tensor in self._tensors_in(output)):
             self.reshard()
 
     def reshard(self) -> None:
-        for unit in self._units:
-            cast("FSDPModule", unit.module).reshard()
+        for unit in self._sharded_modules():
+            unit.reshard()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The context in which the Engine runs the model. The Engine then reshards the model itself."""
-        self._is_run_by_engine = True
+        """The context in which the training loop runs the model. The loop then reshards the model itself."""
+        self._is_in_loop = True
         try:
             yield
         except Exception:
             self._called = set()
             self._checksum = 0
-            if hasattr(self._root, "reset_iter_state") and self._watched_units:  # older versions lack the method
-                self._root.reset_iter_state()
+            reset = getattr(self._root, "reset_iter_state", None)  # older versions lack the method
+            if reset is not None and self.watched:
+                reset()
             raise
         finally:
-            self._is_run_by_engine = False
+            self._is_in_loop = False
 
-    def checking_calls(self) -> AbstractContextManager[None]:
-        """The context for one call of the user's function."""
+    def checking_calls(self, kind: Hashable = None) -> AbstractContextManager[None]:
+        """The context for one forward pass, with no backward pass inside. It is a collective.
+
+        Args:
+            kind: Tells apart passes that call different units, such as a GAN's two, so that each has its usual order.
+        """
         if self._is_pipeline or self._strategy.plan.layout.size("data") == 1:
             return nullcontext()
-        return self._orders[torch.is_grad_enabled()].checking()
+        return self._orders[kind, torch.is_grad_enabled()].checking()
 
     def refresh_gradient_types(self) -> None:
         internals.refresh_gradient_types(unit.module for unit in self._units)
 
     def before_micro_batch(self, is_last: bool) -> None:
         plan = self._strategy.plan
+        root = cast("FSDPModule", self._root)
         if plan.parallel.zero_stage == 2:
-            self._root.set_reshard_after_backward(is_last)
+            root.set_reshard_after_backward(is_last)
         if plan.layout.size("replicate") > 1:
-            self._root.set_requires_all_reduce(is_last)
+            root.set_requires_all_reduce(is_last)
 
     def after_backward(self, reached: Collection[int]) -> None:
         if not self._fills_in_unused:
@@ -141,8 +213,8 @@ class FullySharded:
     def checksums(self) -> list[float]:
         """Numbers to add up over all ranks, and to pass to ``require_same_path``: two for each pipeline stage."""
         numbers = [0.0] * 2 * self._strategy.plan.parallel.pipeline_stage
-        stage = self._placement.stage
-        numbers[2 * stage : 2 * stage + 2] = self._checksum, self._checksum**2
+        numbers[2 * self._stage_number] = self._checksum
+        numbers[2 * self._stage_number + 1] = self._checksum**2
         return numbers
 
     def require_same_path(self, sums: Sequence[float], reached: Collection[int] = ()) -> None:
@@ -153,24 +225,40 @@ class FullySharded:
         ranks = self._strategy.plan.world_size // self._strategy.plan.parallel.pipeline_stage
         if all(call_order.are_all_equal(sums[index], sums[index + 1], ranks) for index in range(0, len(sums), 2)):
             return
-        units = {self._units[index].name for index in called}
-        parameters = {self._placement.names[index] for index in reached}
-        stages: dict[int, list[tuple[set[str], set[str]]]] = {}
-        for stage, *names in self._strategy.all_gather((self._placement.stage, units, parameters)):
-            stages.setdefault(stage, []).append((names[0], names[1]))
-        by_unit, by_parameter = (
-            sorted(name for each in stages.values() for name in _not_in_all([names[kind] for names in each]))
-            for kind in (0, 1)
-        )
-        if by_unit or self._fills_in_unused:
-            call_order.refuse_different_calls(by_unit[0] if by_unit else "the order of the units")
+        units = self._not_on_all_ranks({self._units[index].name for index in called})
+        parameters = self._not_on_all_ranks({self._names[index] for index in reached})
+        if units or self._fills_in_unused:
+            call_order.refuse_different_calls(min(units, default="the order of the units"))
         raise distcore.DistcoreError(
-            f"the ranks differ in their use of {by_parameter[0] if by_parameter else 'some parameters'}, which FSDP2 "
+            f"the ranks differ in their use of {min(parameters, default='some parameters')}, which FSDP2 "
             "cannot average here, so the step was not applied; use every parameter on every rank, set "
             "parallel.zero_stage to 0 or 1, or use torch 2.13 or newer "
             "(in a pipeline, with torch.cast_parameters: false)"
         )
 
+    def _not_on_all_ranks(self, names: set[str]) -> set[str]:
+        """The names that some ranks of a stage have, and others of that stage lack. It is a collective."""
+        by_stage = defaultdict(list)
+        for stage, theirs in self._strategy.all_gather((self._stage_number, names)):
+            by_stage[stage].append(theirs)
+        return {name for sets in by_stage.values() for name in set.union(*sets) - set.intersection(*sets)}
 
-def _not_in_all(sets: Sequence[set[str]]) -> set[str]:
-    return set.union(*sets) - set.intersection(*sets)
+
+def _is_unit(module: object) -> bool:
+    return isinstance(module, FSDPModule)
+
+
+def _named_as_in(model: nn.Module, part: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules of ``part``, with their names in the model. They are looked up by identity, as a hash may change."""
+    names = {id(module): name for name, module in model.named_modules()}
+    return [(names.get(id(module), ""), module) for module in part.modules()]
+
+
+def _own_slots(module: nn.Module, indices: dict[int, int]) -> Iterator[_Slot]:
+    """The slots of a unit's own parameters, without those of the units inside it."""
+    for attribute, parameter in module.named_parameters(recurse=False):
+        if is_dtensor(parameter):
+            yield _Slot(module, attribute, indices[id(parameter)])
+    for child in module.children():
+        if not _is_unit(child):
+            yield from _own_slots(child, indices)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import distcore
 from distcore_torch.dtensors import is_dtensor, local
 
 _BUCKET_BYTES = 25 << 20
@@ -21,10 +23,20 @@ def all_reduce(
     if group.size() == 1:
         return
     for bucket in _buckets(map(dense_gradient, parameters)):
-        flat = (torch.cat([each.reshape(-1) for each in bucket]) if bucket[1:] else bucket[0].reshape(-1)).to(device)
+        vectors = [tensor.reshape(-1) for tensor in bucket]
+        flat = torch.cat(vectors) if len(vectors) > 1 else vectors[0]
+        flat = flat.to(device)
         dist.all_reduce(flat.div_(divisor), group=group)
-        for tensor, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+        for tensor, part in zip(bucket, flat.split([len(vector) for vector in vectors]), strict=True):
             tensor.copy_(part.view_as(tensor))
+
+
+def average_gradients(
+    parameters: Sequence[nn.Parameter], strategy: distcore.Strategy, group: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Average the gradients over a group. A parameter that no rank has used is left without one."""
+    users = strategy.sum_over_ranks([float(parameter.grad is not None) for parameter in parameters])
+    all_reduce(list(itertools.compress(parameters, users)), group, device, group.size())
 
 
 def dense_gradient(parameter: nn.Parameter) -> torch.Tensor:
@@ -63,4 +75,4 @@ def shard_count(parameter: torch.Tensor) -> int:
     if not is_dtensor(parameter):
         return 1
     placements = enumerate(parameter.placements)
-    return math.prod(parameter.device_mesh.size(axis) for axis, each in placements if not each.is_replicate())
+    return math.prod(parameter.device_mesh.size(axis) for axis, kind in placements if not kind.is_replicate())

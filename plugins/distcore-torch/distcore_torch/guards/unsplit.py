@@ -13,32 +13,55 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import distcore
 from distcore_torch.dtensors import is_dtensor, local
 from distcore_torch.guards import gradients
 
 if TYPE_CHECKING:
-    from distcore_torch.layout.placement import Placement
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from distcore_torch.strategy.group import ProcessGroupStrategy
 
 
 class UnsplitParameters:
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
-        self._strategy = placement.strategy
-        self._group = placement.mesh.get_group("model")
+    """The parameters that tensor parallelism has left whole.
+
+    Args:
+        model: The model, with its layers split.
+        strategy: The job's strategy.
+        mesh: The tensor-parallel axis of the mesh, with its name.
+        stage: In a pipeline, the part of the model that this rank holds.
+    """
+
+    def __init__(
+        self, model: nn.Module, strategy: ProcessGroupStrategy, mesh: DeviceMesh, stage: nn.Module | None = None
+    ) -> None:
+        self._strategy = strategy
+        self._group = mesh.get_group()
+        self._names = [name for name, _ in model.named_parameters()]
+        self._parameters = list(model.parameters())
+        held = set((model if stage is None else stage).parameters())
+        self._held = {index for index, parameter in enumerate(self._parameters) if parameter in held}
         self._partial: set[int] = set()
+        axis = set(mesh.mesh_dim_names or ())
         self._unchecked = {
             index
-            for index, parameter in enumerate(placement.parameters)
-            if not (is_dtensor(parameter) and "model" in (parameter.device_mesh.mesh_dim_names or ()))
+            for index, parameter in enumerate(self._parameters)
+            if not (is_dtensor(parameter) and axis.intersection(parameter.device_mesh.mesh_dim_names or ()))
         }
 
     def complete_gradients(self, used: set[int]) -> None:
-        """``used`` are the parameters that have a gradient on any rank. It is a collective."""
-        if due := sorted(self._unchecked & used):
+        """Add up the gradients of which each rank has a part. It is a collective, to be called once for an update.
+
+        Args:
+            used: The parameters that have a gradient on any rank.
+        """
+        due = sorted(self._unchecked & used)
+        if due:
             self._classify(due)
-        partial = [self._placement.parameters[index] for index in self._placement.held if index in self._partial & used]
+        partial = [self._parameters[index] for index in sorted(self._held & self._partial & used)]
         gradients.all_reduce(partial, self._group, self._strategy.device)
 
     def _classify(self, due: Sequence[int]) -> None:
@@ -57,8 +80,8 @@ class UnsplitParameters:
 
     def _squares(self, index: int) -> list[float]:
         """The squared norms of this rank's gradient, and of its distance from the mean over the group."""
-        parameter = self._placement.parameters[index]
-        if index not in self._placement.held:
+        parameter = self._parameters[index]
+        if index not in self._held:
             return [0.0, 0.0]
         gradient = local(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         gradient = gradient.to(self._strategy.device).to_dense()
@@ -68,9 +91,9 @@ class UnsplitParameters:
 
     def _require_vector(self, index: int) -> None:
         """A matrix is on a path that bypasses the split layers, so every earlier layer has a wrong gradient too."""
-        if self._placement.parameters[index].ndim > 1:
+        if self._parameters[index].ndim > 1:
             raise distcore.DistcoreError(
-                f"the ranks of a tensor-parallel group get different gradients for {self._placement.names[index]}, "
-                "which is not split, so the step was not applied; in tensor_plan, split every layer that feeds the "
-                "activations between a colwise and a rowwise layer, and give those ranks the same batch"
+                f"the ranks of a tensor-parallel group get different gradients for {self._names[index]}, "
+                "which is not split, so the step was not applied; in the tensor plan, split every layer that feeds "
+                "the activations between a colwise and a rowwise layer, and give those ranks the same batch"
             )

@@ -15,6 +15,7 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor
+from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
 from distcore_torch.layout import compiling, sharding, weights
@@ -96,8 +97,8 @@ class Placement:
         else:
             model = source if isinstance(source, nn.Module) else weights.build_whole(source)
             weights.require_same(self.strategy, model)
-            weights.copy_from_main(model.parameters(), self.strategy.device)
-        weights.copy_from_main(model.buffers(), self.strategy.device)
+            copy_from_main(model.parameters(), self.strategy.device)
+        copy_from_main(model.buffers(), self.strategy.device)
         return model, values
 
     def _split(self, parts: Parts, held: set[str]) -> None:
@@ -146,11 +147,6 @@ class Placement:
                 ties.append((group, tied))
         return ties
 
-    def gathered_parameter(self, index: int) -> torch.Tensor | None:
-        """Return the gathered tensor that FSDP2 has put in a parameter's place, or None while it is sharded."""
-        present = (getattr(*place) for place in self._slots.places[self.names[index]])
-        return next((each for each in present if each is not self.parameters[index]), None)
-
     def state(self) -> tuple[State, State]:
         """Return the model's state, and this stage's part of it. Buffers are copied from data rank 0, as under DDP."""
         whole = self.model.state_dict(keep_vars=True)
@@ -162,7 +158,7 @@ class Placement:
             not in self._in_other_stages
         }
         buffers = [value for value in own.values() if torch.is_tensor(value) and not isinstance(value, nn.Parameter)]
-        weights.copy_from_main(buffers, self.strategy.device, self.mesh.get_group("data"))
+        copy_from_main(buffers, self.strategy.device, self.mesh.get_group("data"))
         return whole, own
 
     def stored_state(self) -> tuple[State, State]:

@@ -13,7 +13,7 @@ from torch import nn
 import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.layout import precision
+from distcore_torch.guards import precision
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh

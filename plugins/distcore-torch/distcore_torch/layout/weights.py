@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
+from distcore_torch.guards.weights import bytes_of
 from distcore_torch.stored import DeferredReads, StoredTensor
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
@@ -106,18 +107,6 @@ def require_same(strategy: ProcessGroupStrategy, model: nn.Module) -> None:
         raise distcore.DistcoreError(message)
 
 
-def copy_from_main(
-    tensors: Iterable[torch.Tensor], device: torch.device, group: dist.ProcessGroup | None = None
-) -> None:
-    """Overwrite ``tensors`` with those of the group's first rank."""
-    for tensor in tensors if dist.get_world_size(group) > 1 else ():
-        if tensor.is_meta:
-            torch.utils.swap_tensors(tensor, _like(tensor, torch.empty_like(tensor, device="cpu")))
-        moved = tensor.detach().to(device).contiguous()
-        dist.broadcast(_bytes_of(moved), group=group, group_src=0)
-        tensor.data.copy_(moved)  # through `data`, since a backward pass to come may check the tensor's version
-
-
 def fill(
     parameters: Mapping[str, nn.Parameter],
     held: Collection[str],
@@ -138,7 +127,7 @@ def fill(
             whole = value.to(device).contiguous()
         else:
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-        dist.broadcast(_bytes_of(whole), 0)
+        dist.broadcast(bytes_of(whole), 0)
         if name in held and isinstance(parameter, DTensor):
             share = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
             replace_data(parameter, share.to(shard_device, copy=True))
@@ -156,12 +145,3 @@ def _read_share(
     placements = parameter.placements
     sharded = type(parameter).from_local(share, mesh, placements, shape=parameter.shape, stride=parameter.stride())
     return sharded.to(shard_device)
-
-
-def _like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    return nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """View a tensor as bytes, since the collectives do not support every type."""
-    return tensor.view(-1).view(torch.uint8)

@@ -5,6 +5,9 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+import distcore
+from distcore_torch.dtensors import is_dtensor
+
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -28,9 +31,30 @@ def widen_weights(model: nn.Module, precision: str) -> bool:
         if is_half(parameter)
         and (parameter.requires_grad or parameter.ndim < 2 or parameter.dtype != HALF_TYPES.get(precision))
     ]
-    for tensor in (*narrow, *model.buffers()) if narrow else ():
-        tensor.data = widened(tensor.data)
-    return bool(narrow)
+    if not narrow:
+        return False
+    for parameter in narrow:
+        _widen_in_place(parameter)
+    for buffer in model.buffers():
+        buffer.data = widened(buffer.data)
+    return True
+
+
+def widen_thawed(parameter: nn.Parameter, name: str) -> None:
+    """Convert a matrix that ``widen_weights`` left in half precision, and that the script has thawed since."""
+    if is_dtensor(parameter):
+        raise distcore.DistcoreError(
+            f"{name} was sharded in {parameter.dtype}, and cannot be trained in that type, which rounds most updates "
+            "away; convert it with float() before the model is sharded"
+        )
+    _widen_in_place(parameter)
+
+
+def _widen_in_place(parameter: nn.Parameter) -> None:
+    gradient = parameter.grad
+    parameter.grad = None
+    parameter.data = parameter.data.float()
+    parameter.grad = None if gradient is None else gradient.float()
 
 
 def widen_inputs(
