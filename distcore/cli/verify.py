@@ -26,6 +26,7 @@ from distcore.findings import Finding, errors_in
 from distcore.launch.nodes.placement import count_workers
 from distcore.plan.resolved import Plan
 from distcore.rehearsal.verification.checks import FEWEST_STEPS, Report, verify
+from distcore.rehearsal.verification.runs import Runs
 from distcore.resolve.read import job_config
 
 #: Every rank is a process on this machine. So many may share its cores.
@@ -49,7 +50,8 @@ def command(
         plan = _plan_for_this_machine(files, flags)
         if not os.path.isfile(script):
             raise ConfigError(Finding.error("script-failed", "", f"there is no file {script}", "check the path"))
-        report = verify(plan, [script, *arguments], steps)
+        with Runs.started(plan) as runs:
+            report = verify(runs, [script, *arguments], steps)
     except ConfigError as error:
         report = Report(findings=error.findings)
     if as_json:

@@ -95,12 +95,10 @@ def _findings_of(error: BaseException, script: Script, backend: type[Strategy], 
     first = findings[0]
     if first.code != "script-failed" or script.is_own_mistake(error, backend.frameworks):
         return findings
-    if has_engine:
-        hint = "the job itself may be fine, as a rehearsal has no values or device; distcore verify runs it for real"
+    if has_engine or script.imports("distcore"):
+        hint = "the job itself may be fine, as a rehearsal has no values or device and is only for an Engine's script"
         return [replace(first, hint=hint)]
-    message = (
-        f"only a script that trains with an Engine can be rehearsed, and this one had made none at {first.message}"
-    )
+    message = f"only a script that trains with an Engine can be rehearsed, and this one got {first.message}"
     hint = "the job itself may be fine; to rehearse it, train with strategy.engine(...)"
     return [replace(first, code="no-steps", message=message, hint=hint)]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -38,6 +39,10 @@ class Script:
         except SystemExit as exit:
             if exit.code:
                 raise
+
+    def imports(self, package: str) -> bool:
+        """Whether the script's own file has a line that imports the package."""
+        return bool(re.search(rf"^\s*(import|from)\b.*\b{package}\b".encode(), Path(self._path).read_bytes(), re.M))
 
     def current_line(self) -> tuple[str, int] | None:
         """The innermost line of the user's own code that is running now."""

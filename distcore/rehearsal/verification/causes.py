@@ -23,8 +23,8 @@ def between_runs(difference: Difference, limit: float) -> Finding:
     return Finding.error("not-repeatable", "", message, hint)
 
 
-def between_layouts(difference: Difference, limit: float, reference: Trace, world_size: int) -> Finding:
-    message = _describe(difference, limit, "in one process", f"on {world_size} ranks")
+def between_layouts(difference: Difference, limit: float, reference: Trace, ranks: str) -> Finding:
+    message = _describe(difference, limit, "in one process", ranks)
     is_first = difference.step == next(iter(reference.steps))
     if difference.quantity == "first weights":
         cause = "the model does not start the same"

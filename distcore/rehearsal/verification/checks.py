@@ -13,7 +13,6 @@ from pathlib import Path
 
 from distcore.errors import ConfigError
 from distcore.findings import Finding
-from distcore.plan.resolved import Plan
 from distcore.rehearsal import files
 from distcore.rehearsal.verification import causes
 from distcore.rehearsal.verification.differences import FLOORS, Difference, Quantity, Tolerance, differences
@@ -48,15 +47,14 @@ class Report:
     reference: Trace | None = None
 
 
-def verify(plan: Plan, command: Sequence[str], steps: int) -> Report:
+def verify(runs: Runs, command: Sequence[str], steps: int) -> Report:
     """Check a script on this machine. Problems are returned, never raised."""
-    report = Report(findings=[*plan.warnings, *files.gaps()])
-    with files.scratch_folder() as scratch, Runs.started(plan, Path(scratch)) as runs:
-        request = Request(command=command, scratch=scratch, world_size=plan.world_size, steps=steps)
-        try:
-            _Verification(runs, request, report).check()
-        except ConfigError as error:
-            report.findings += error.findings
+    report = Report(findings=[*runs.plan.warnings, *files.gaps()])
+    request = Request(command=command, scratch=str(runs.scratch), world_size=runs.plan.world_size, steps=steps)
+    try:
+        _Verification(runs, request, report).check()
+    except ConfigError as error:
+        report.findings += error.findings
     return report
 
 
@@ -122,12 +120,12 @@ class _Verification:
         """Stop the job halfway. Its first steps also show whether the script repeats itself."""
         keys = list(layout.steps)
         request = replace(self._request, signal_after=keys[len(keys) // 2 - 1], last_step=keys[-1])
-        as_launched = replace(request, files="a", has_seed_per_rank=True)
+        as_launched = replace(request, files=self._runs.new_name(), has_seed_per_rank=True)
         stopped = self._runs.run(as_launched)
         problems = stopped.failures or _unrepeatable(layout, stopped)
         if not problems:
             return as_launched, stopped
-        request = replace(request, files="b")
+        request = replace(request, files=self._runs.new_name())
         stopped = self._run(request, f"{self._ranks}, with a stop signal")
         self._require_repeatable(layout, stopped)
         message = (
@@ -147,26 +145,33 @@ class _Verification:
     def _compare_layouts(self, reference: Trace, layout: Trace) -> None:
         tolerance = Tolerance(FLOORS[reference.precision])
         found = list(differences(reference, layout))
-        summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
         if tolerance.first_beyond(found):
             tolerance = replace(tolerance, rounding=self._rounding(reference, _PERTURBATIONS[reference.precision]))
         difference = tolerance.first_beyond(found)
+        without_dropout = None
         if difference and difference.quantity not in ("first weights", "samples"):
-            without_dropout = replace(self._request, has_dropout=False)
-            plain = self._run(replace(without_dropout, is_one_process=True), "in one process, without dropout")
-            if plain.steps != self._repeat(reference).steps:
-                found = list(differences(plain, self._run(without_dropout, f"{self._ranks}, without dropout")))
-                difference = tolerance.first_beyond(found)
-                summary += ", without dropout"
-                message = (
-                    f"{self._ranks}, dropout does not drop what it does in one process, so they are compared without"
-                )
-                self._report.findings.append(Finding.warning("without-dropout", "", message))
+            without_dropout = self._differences_without_dropout(reference)
+        found = without_dropout or found
+
+        difference = tolerance.first_beyond(found)
         if difference:
             limit = tolerance.limit(difference)
-            self._report.findings.append(causes.between_layouts(difference, limit, reference, self._request.world_size))
-        else:
-            self._report.agreements.append(Agreement("layout", summary, _closest(found, tolerance)))
+            self._report.findings.append(causes.between_layouts(difference, limit, reference, self._ranks))
+            return
+        summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
+        if without_dropout:
+            summary += ", without dropout"
+            message = f"dropout {self._ranks} draws other masks than in one process, so they are compared without it"
+            self._report.findings.append(Finding.warning("without-dropout", "", message))
+        self._report.agreements.append(Agreement("layout", summary, _closest(found, tolerance)))
+
+    def _differences_without_dropout(self, reference: Trace) -> list[Difference] | None:
+        """None if the script has no dropout."""
+        request = replace(self._request, has_dropout=False)
+        plain = self._run(replace(request, is_one_process=True), "in one process, without dropout")
+        if not _unrepeatable(self._repeat(reference), plain):
+            return None
+        return list(differences(plain, self._run(request, f"{self._ranks}, without dropout")))
 
     def _compare_restart(self, request: Request, reference: Trace, layout: Trace, stopped: Trace) -> None:
         signalled = request.signal_after

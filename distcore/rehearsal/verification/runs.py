@@ -15,6 +15,7 @@ from pathlib import Path
 from distcore.errors import ConfigError
 from distcore.interfaces.registry import get_registry
 from distcore.plan.resolved import Plan
+from distcore.rehearsal import files
 from distcore.rehearsal.processes import SECONDS_FOR_A_RUN, ended_badly, session, wait_for
 from distcore.rehearsal.verification.trace import Request, Samples, Trace
 from distcore.resolve.detect import FORCE
@@ -30,21 +31,27 @@ class Runs:
     """Runs a script one way after another, each time with files of its own unless the Request names others."""
 
     def __init__(self, plan: Plan, scratch: Path, server: subprocess.Popen[bytes]) -> None:
-        self._plan = plan
-        self._scratch = scratch
+        self.plan = plan
+        self.scratch = scratch
         self._server = server
         self._count = 0
 
     @classmethod
     @contextlib.contextmanager
-    def started(cls, plan: Plan, scratch: Path) -> Iterator[Runs]:
+    def started(cls, plan: Plan) -> Iterator[Runs]:
         with (
-            open(scratch / "imports", "wb") as log,
+            files.scratch_folder() as scratch,
+            open(Path(scratch, "imports"), "wb") as log,
             session(f"{__package__}.warm", [], _variables(plan), log, has_pipes=True) as server,
         ):
-            runs = cls(plan, scratch, server)
+            runs = cls(plan, Path(scratch), server)
             runs.preload(plan.backend)
             yield runs
+
+    def new_name(self) -> str:
+        """A name for a run's folder, or for the files that several runs share."""
+        self._count += 1
+        return str(self._count)
 
     def preload(self, backend_name: str | None) -> None:
         """Start importing a backend's framework for the runs to come."""
@@ -57,7 +64,7 @@ class Runs:
     def run_afresh(self, request: Request) -> Trace:
         """Run one process in a new interpreter. Unlike a fork, it orders a set of strings in a way of its own."""
         folder = self._prepare(request)
-        variables = _variables(self._plan) | _OF_ONE_PROCESS
+        variables = _variables(self.plan) | _OF_ONE_PROCESS
         with open(folder / "log", "wb") as log, session(_RANK, [str(folder)], variables, log) as process:
             code = wait_for(process)
         return _collect(folder, request, code)
@@ -76,12 +83,11 @@ class Runs:
             raise ConfigError(ended_badly("the script", None, folder / "log"))
         answer = self._server.stdout.readline()
         if not answer:
-            raise ConfigError(ended_badly("the framework's import", wait_for(self._server), self._scratch / "imports"))
+            raise ConfigError(ended_badly("the framework's import", wait_for(self._server), self.scratch / "imports"))
         return _collect(folder, request, int(answer))
 
     def _prepare(self, request: Request) -> Path:
-        self._count += 1
-        folder = self._scratch / str(self._count)
+        folder = self.scratch / self.new_name()
         folder.mkdir()
         (folder / "request").write_bytes(pickle.dumps(replace(request, files=request.files or folder.name)))
         return folder

@@ -14,11 +14,13 @@ WEIGHTS = 2 * GIB  # of to_rehearse.py
 
 @pytest.fixture
 def rehearse(cli, tmp_path):
+    (tmp_path / "best.pt").write_text("the user's own")
+
     def run(*arguments, code=0, **settings):
         flags = [f"--set={key.replace('__', '.')}={json.dumps(value)}" for key, value in settings.items()]
         report = json.loads(cli("rehearse", "--json", *flags, *arguments, code=code, cwd=tmp_path, timeout=500).stdout)
         assert report["ok"] == (code == 0)
-        assert list(tmp_path.iterdir()) == [], "it has written a checkpoint or an export"
+        assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"best.pt": "the user's own"}
         return report
 
     return run
@@ -84,6 +86,7 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
         ("branch", "needs-real-values", "item()"),
         ("mask", "needs-real-values", "depends on a tensor's values"),
         ("cuda", "needs-real-device", "uses CUDA directly"),
+        ("check", "script-failed", "needs a GPU"),
         ("backend", "no-rehearsal", "the backend deepspeed"),
     ],
 )
@@ -94,7 +97,28 @@ def test_a_mistake_is_reported_with_its_line(rehearse, mistake, code, words):
     lines = SCRIPT.read_text().splitlines()
     assert (finding["code"], finding["file"], report["peak_bytes"]) == (code, str(SCRIPT), None)
     assert words in finding["message"]
+    assert ("would fail here too" in finding["hint"]) == (mistake == "shape")
     assert lines[finding["line"] - 1].endswith(f"# line: {mistake}")
+
+
+@pytest.mark.framework
+def test_a_script_reads_back_its_saves_and_is_told_where_it_stopped(rehearse):
+    """The script also asserts that its packed rows' masks take up no real memory."""
+    script = SCRIPT.with_name("to_rehearse_saves.py")
+    report = rehearse("--device-memory", "80GiB", "-n", 2, script, backend="torch", batch__global_size=2)
+    line = script.read_text().splitlines()[report["stopped_at"]["line"] - 1]
+    assert line.endswith("# line: step")
+    assert report["parts"]["activations"] > GIB
+    assert "the rest of the script was not rehearsed" in report["findings"][-1]["message"]
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize("loop", ["trainer", "plain"])
+def test_a_script_without_an_engine_is_not_blamed(rehearse, loop):
+    report = rehearse("-n", 2, SCRIPT.with_name("without_an_engine.py"), loop, code=1, backend="torch")
+    (finding,) = report["findings"]
+    assert finding["code"] == "no-steps"
+    assert "the job itself may be fine" in finding["hint"]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from distcore.api import examine
+from distcore.rehearsal.verification import checks
+from distcore.rehearsal.verification.runs import Runs
+
 SCRIPT = Path(__file__).parent / "scripts" / "to_verify.py"
 JOB = ("--backend=torch", "-n", 2, "--set=batch.global_size=16", "--set=batch.micro_size=4")
 
@@ -26,6 +30,17 @@ def verify(cli, tmp_path):
         return report["passed"], findings
 
     return run
+
+
+@pytest.fixture(scope="module")
+def forked_runs(tmp_path_factory):
+    """One import of torch for many verifications."""
+    config = {"backend": "torch", "batch": {"global_size": 16, "micro_size": 4}, "resources": {"procs_per_node": 2}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("project"))
+        with Runs.started(examine([config], {}).require_plan()) as runs:
+            patch.setattr(runs, "run_afresh", runs.run)
+            yield runs
 
 
 @pytest.mark.framework
@@ -58,17 +73,23 @@ def test_half_precision_dropout_and_no_seed_are_no_faults(verify):
         (["counter"], {"resume-differs": ("the loss reads is not in the checkpoint",)}),
         (["schedule"], {"resume-differs": ("an update reads is not in the checkpoint",)}),
         (["entropy"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
-        (["set"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
     ],
-    ids=["rank", "rate", "counter", "schedule", "entropy", "set"],
+    ids=["rank", "rate", "counter", "schedule", "entropy"],
 )
-def test_a_mistake_is_named(verify, mistakes, expected, monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
-    _, findings = verify(*mistakes, code=1)
-    assert set(findings) == set(expected)
+def test_a_mistake_is_named(forked_runs, mistakes, expected):
+    report = checks.verify(forked_runs, [str(SCRIPT), *mistakes], steps=6)
+    errors = {finding.code: finding.message for finding in report.findings if finding.severity == "error"}
+    assert set(errors) == set(expected)
     for code, phrases in expected.items():
         for phrase in phrases:
-            assert phrase in findings[code]
+            assert phrase in errors[code]
+
+
+@pytest.mark.framework
+def test_the_order_of_a_set_is_noticed_although_forks_share_it(verify, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    _, findings = verify("set", code=1)
+    assert "the data differs between runs" in findings["not-repeatable"]
 
 
 def test_a_job_too_large_for_one_machine_is_refused_at_once(verify):

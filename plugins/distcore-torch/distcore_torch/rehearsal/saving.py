@@ -6,6 +6,7 @@ import json
 import os
 import struct
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +20,12 @@ _HEADER_LENGTH = struct.Struct("<Q")
 def install() -> None:
     internals.FakeTensor.__reduce_ex__ = _pickle_as_zeros  # type: ignore[method-assign, assignment]
     torch.serialization.add_safe_globals([_zeros])
-    distcore.after_import("safetensors.torch", lambda module: setattr(module, "save_file", _save_as_sparse_file))
+    distcore.after_import("safetensors.torch", _patch_safetensors)
+
+
+def _patch_safetensors(module: ModuleType) -> None:
+    """Shared weights are found by their address, which is 0 for every fake tensor."""
+    vars(module).update(save_file=_save_as_sparse_file, storage_ptr=lambda tensor: id(tensor.untyped_storage()))
 
 
 def _pickle_as_zeros(tensor: torch.Tensor, protocol: int) -> tuple[Any, ...]:

@@ -39,6 +39,7 @@ with torch.autocast("cuda", torch.bfloat16):
     assert model[0].up(torch.ones(WIDTH).pin_memory()).dtype == torch.bfloat16
 if MISTAKE == "cuda":
     model.to("cuda")  # line: cuda
+assert MISTAKE != "check" or torch.cuda.is_available(), "it needs a GPU"  # line: check
 plan = {"*.up": "colwise", "*.dwon" if MISTAKE == "plan" else "*.down": "rowwise"}
 data = torch.utils.data.TensorDataset(torch.randn(1024, LENGTH, WIDTH + (MISTAKE == "shape")))
 with distcore.get_strategy("deepspeed" if MISTAKE == "backend" else "torch") as strategy:  # line: backend
