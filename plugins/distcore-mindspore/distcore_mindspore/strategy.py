@@ -60,6 +60,12 @@ class MindSporeStrategy(distcore.Strategy):
         return rules.check(plan)
 
     @classmethod
+    def framework(cls) -> distcore.Framework:
+        from distcore_mindspore.framework import MindSpore
+
+        return MindSpore()
+
+    @classmethod
     def spare_ports(cls, options: MindSporeOptions, workers: int) -> int:
         return 1
 

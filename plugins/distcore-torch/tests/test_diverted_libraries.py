@@ -1,4 +1,4 @@
-"""Under rehearse and verify, buckets and native libraries keep what the user has, and give back what the script wrote."""
+"""Under rehearse and verify, buckets and native libraries keep the user's files, and give back the script's."""
 
 import subprocess
 import sys
