@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -67,6 +67,9 @@ class Framework(ABC):
     def caches(self) -> Mapping[str, str]:
         """Its folders of downloads and compiled code, which are not diverted: each one's variable, and its default."""
         return {}
+
+    def on_update(self, callback: Callable[[], None]) -> None:  # noqa: B027
+        """Call back at each step of any optimizer, so that a script with no Engine is not left to run to its end."""
 
     @abstractmethod
     def seed(self, seed: int) -> None:

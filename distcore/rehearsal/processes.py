@@ -31,9 +31,11 @@ def session(
         bufsize=0,
         start_new_session=True,
     ) as process:
+        on_term = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         try:
             yield process
         finally:
+            signal.signal(signal.SIGTERM, on_term)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
 

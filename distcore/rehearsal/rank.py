@@ -22,6 +22,7 @@ from distcore.interfaces.rehearsal import Rehearsal
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
 from distcore.rehearsal import files
+from distcore.rehearsal.own_loops import refuse_own_loops
 from distcore.rehearsal.script import Script
 from distcore.training.engine import Engine
 from distcore.training.observer import EngineObserver, observers
@@ -64,6 +65,7 @@ class _Director(EngineObserver):
 
 def rehearse(backend: type[Strategy], script: Script, previous: Rehearsal | None) -> Rehearsal | list[Finding]:
     _refuse_other_backends(backend)
+    refuse_own_loops(files.frameworks())
     director = _Director(script)
     try:
         rehearsal = backend.rehearse(director.run_script, previous)

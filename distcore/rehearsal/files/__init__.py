@@ -6,14 +6,16 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 from distcore.findings import Finding
 from distcore.interfaces.registry import get_registry
 from distcore.interfaces.rehearsal import Framework
-from distcore.rehearsal.files import landlock, libraries, uploads
+from distcore.rehearsal.files import hub, landlock, libraries, s3
 from distcore.rehearsal.files.calls import Calls
+from distcore.rehearsal.files.keys import ChangedKeys
 from distcore.rehearsal.files.overlay import Overlay
 from distcore.rehearsal.patching import after_import, replace_everywhere
 
@@ -34,7 +36,9 @@ except ImportError:
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """A folder for ``protect``. Its name is short, since the path of a socket inside it may have about 100 bytes."""
-    return tempfile.TemporaryDirectory(prefix="dc", dir=os.path.realpath(tempfile.gettempdir()))
+    return tempfile.TemporaryDirectory(
+        prefix="dc", dir=os.path.realpath(tempfile.gettempdir()), ignore_cleanup_errors=True
+    )
 
 
 def frameworks() -> list[Framework]:
@@ -72,15 +76,17 @@ def divert(folder: str, shared: Sequence[str]) -> Overlay:
         abilities.update([new for old, new in replacements.items() if old in abilities])
     replace_everywhere(replacements, but_not_in=__name__)
     libraries.divert(calls, [function for framework in frameworks() for function in framework.file_functions])
-    uploads.refuse_uploads()
-
-    def divert_buckets(fsspec: ModuleType) -> None:
-        from distcore.rehearsal.files import buckets
-
-        buckets.divert(os.path.join(folder, "buckets"))
-
-    after_import("fsspec", divert_buckets)
+    after_import("fsspec", partial(_divert_buckets, Path(folder, "buckets")))
+    after_import("botocore.client", partial(s3.divert, ChangedKeys(Path(folder, "buckets", "s3"))))
+    after_import("aiobotocore.client", s3.refuse_asynchronous_writes)
+    after_import("huggingface_hub.hf_api", hub.refuse_uploads)
     return calls.overlay
+
+
+def _divert_buckets(folder: Path, fsspec: ModuleType) -> None:
+    from distcore.rehearsal.files import buckets
+
+    buckets.divert(folder)
 
 
 def gaps() -> list[Finding]:

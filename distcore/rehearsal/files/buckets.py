@@ -5,10 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from pathlib import Path
-from typing import IO, Any
-from urllib.parse import quote, unquote
+from typing import Any
 
 from fsspec import AbstractFileSystem
+
+from distcore.rehearsal.files.keys import ChangedKeys
 
 #: Local files are diverted already, and the others cannot be changed or do not outlast the process.
 _LEFT_ALONE = ("file", "http", "https", "memory", "data")
@@ -22,7 +23,7 @@ _READING = (
 )
 
 
-def divert(folder: str) -> None:
+def divert(folder: Path) -> None:
     """From now on, each remote file system that is made keeps its changes in ``folder``."""
     metaclass: Any = type(AbstractFileSystem)
     make = metaclass.__call__
@@ -31,10 +32,10 @@ def divert(folder: str) -> None:
         remote = make(cls, *arguments, **keywords)
         protocol = remote.protocol if isinstance(remote.protocol, str) else remote.protocol[0]
         # A cache or an archive reaches its files through another file system, which is diverted itself.
-        is_layer = any(name in vars(remote) for name in ("fs", "fo"))
+        is_layer = "fo" in vars(remote) or isinstance(vars(remote).get("fs"), AbstractFileSystem)
         if cls is _Changes or protocol in _LEFT_ALONE or is_layer:
             return remote
-        return _with_changes(remote, _Changes(remote, Path(folder, protocol)))
+        return _with_changes(remote, _Changes(remote, ChangedKeys(folder / protocol)))
 
     metaclass.__call__ = make_diverted
 
@@ -44,7 +45,7 @@ def _with_changes(remote: AbstractFileSystem, changes: _Changes) -> AbstractFile
 
     def reading(name: str) -> Any:
         def read(*arguments: Any, **keywords: Any) -> Any:
-            return getattr(changes if changes.folder.exists() else remote, name)(*arguments, **keywords)
+            return getattr(changes if changes.keys.folder.exists() else remote, name)(*arguments, **keywords)
 
         return read
 
@@ -56,24 +57,18 @@ def _with_changes(remote: AbstractFileSystem, changes: _Changes) -> AbstractFile
 
 
 class _Changes(AbstractFileSystem):  # type: ignore[misc]
-    """A remote store as it would be after the script's changes. Each changed key is one local file."""
+    """A remote store as it would be after the script's changes."""
 
     cachable = False
 
-    def __init__(self, remote: AbstractFileSystem, folder: Path) -> None:
+    def __init__(self, remote: AbstractFileSystem, keys: ChangedKeys) -> None:
         super().__init__()
         self._remote = remote
-        self.folder = folder
+        self.keys = keys
         self.protocol = remote.protocol
         self.root_marker = remote.root_marker
         self._strip_protocol = remote._strip_protocol
         self._parent = remote._parent
-
-    def _local(self, kind: str, key: str) -> Path:
-        return self.folder / kind / quote(key, safe="")
-
-    def _keys(self, kind: str) -> list[str]:
-        return [unquote(file.name) for file in self.folder.glob(f"{kind}/*")]
 
     def ls(self, path: str, detail: bool = True, **keywords: Any) -> list[Any]:
         key = self._strip_protocol(path)
@@ -83,7 +78,7 @@ class _Changes(AbstractFileSystem):  # type: ignore[misc]
         except FileNotFoundError:
             listed = []
         entries = {entry["name"]: entry for entry in listed if not self._is_deleted(entry)}
-        for written in self._keys("written"):
+        for written in self.keys.written():
             name, slash, _ = written.removeprefix(prefix).partition("/")
             if written == key or (written.startswith(prefix) and not slash):
                 entries[written] = self.info(written)
@@ -95,10 +90,10 @@ class _Changes(AbstractFileSystem):  # type: ignore[misc]
 
     def info(self, path: str, **keywords: Any) -> dict[str, Any]:
         key = self._strip_protocol(path)
-        if self._local("written", key).is_file():
-            status = self._local("written", key).stat()
+        if self.keys.content(key).is_file():
+            status = self.keys.content(key).stat()
             return {"name": key, "size": status.st_size, "type": "file", "ETag": str(status.st_mtime_ns)}
-        if any(written.startswith(key.rstrip("/") + "/") for written in self._keys("written")):
+        if any(written.startswith(key.rstrip("/") + "/") for written in self.keys.written()):
             return {"name": key, "size": 0, "type": "directory"}
         entry: dict[str, Any] = self._remote.info(key)
         if self._is_deleted(entry):
@@ -106,28 +101,26 @@ class _Changes(AbstractFileSystem):  # type: ignore[misc]
         return entry
 
     def _is_deleted(self, entry: dict[str, Any]) -> bool:
-        deleted = set(self._keys("deleted"))
         if entry["type"] != "directory":
-            return entry["name"] in deleted
+            return self.keys.is_deleted(entry["name"])
+        deleted = set(self.keys.deleted())
         prefix = entry["name"].rstrip("/") + "/"
         return any(key.startswith(prefix) for key in deleted) and deleted.issuperset(self._remote.find(entry["name"]))
 
-    def _open(self, path: str, mode: str = "rb", **keywords: Any) -> IO[bytes]:
-        local = self._local("written", path)
+    def _open(self, path: str, mode: str = "rb", **keywords: Any) -> Any:
+        local = self.keys.content(path)
         if mode == "rb" and not local.exists():
-            if self._local("deleted", path).exists():
+            if self.keys.is_deleted(path):
                 raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
             options = {name: value for name, value in keywords.items() if value is not None}
-            remote_file: IO[bytes] = self._remote.open(path, mode, **options)
-            return remote_file
-        local.parent.mkdir(parents=True, exist_ok=True)
+            return self._remote.open(path, mode, **options)
         if "x" in mode and self.exists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         if "w" not in mode and not local.exists() and self.exists(path):
-            local.write_bytes(self._remote.cat_file(path))
-        file: Any = open(local, mode)  # noqa: SIM115
+            self.keys.for_writing(path).write_bytes(self._remote.cat_file(path))
+        file: Any = open(self.keys.for_writing(path), mode)  # noqa: SIM115
         file.size = local.stat().st_size  # fsspec's own methods expect it of a file
-        return file  # type: ignore[no-any-return]
+        return file
 
     def cp_file(self, path1: str, path2: str, **keywords: Any) -> None:
         if self.isfile(path1):
@@ -136,8 +129,4 @@ class _Changes(AbstractFileSystem):  # type: ignore[misc]
             self.info(path1)  # raises unless it is a prefix, which needs no copy
 
     def _rm(self, path: str) -> None:
-        key = self._strip_protocol(path)
-        mark = self._local("deleted", key)
-        mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.touch()
-        self._local("written", key).unlink(missing_ok=True)
+        self.keys.delete(self._strip_protocol(path))

@@ -176,10 +176,10 @@ class Overlay:
                 self._mark_deleted(source)
 
     def hide(self, path: str) -> None:
-        """Delete something from the view, with all that it holds."""
+        """Delete something of the user's from the view, with all that it holds."""
         with self._locked():
             place = self.find(path, follow=False)
-            if self._mode(place) is not None and not place.is_shared:
+            if place.original and self._mode(place) is not None:
                 self._copy_parent(place)
                 self._mark_deleted(place)
 

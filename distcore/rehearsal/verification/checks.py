@@ -159,6 +159,8 @@ class _Verification:
             self._report.findings.append(causes.between_layouts(difference, limit, reference, self._ranks))
             return
         summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
+        if self._request.world_size == 1:
+            summary += "; pass -n 2 to check a layout"
         if without_dropout:
             summary += ", without dropout"
             message = f"dropout {self._ranks} draws other masks than in one process, so they are compared without it"

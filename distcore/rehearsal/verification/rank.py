@@ -16,6 +16,7 @@ from types import ModuleType
 from distcore.interfaces.rehearsal import Framework
 from distcore.rehearsal import files
 from distcore.rehearsal.files.overlay import Overlay
+from distcore.rehearsal.own_loops import refuse_own_loops
 from distcore.rehearsal.patching import after_import
 from distcore.rehearsal.script import Script
 from distcore.rehearsal.verification import one_process
@@ -44,6 +45,8 @@ def main(folder: Path) -> None:
     after_import("numpy.random", lambda module: module.seed(seed))
     for framework in files.frameworks():
         after_import(framework.module, partial(_prepare, framework, seed, request.has_dropout))
+
+    refuse_own_loops(files.frameworks())
 
     script = Script(request.command)
     recorder = Recorder(request, script, folder / f"trace-{rank}")

@@ -123,9 +123,11 @@ class Recorder(EngineObserver):
         if self._request.signal_after or self._request.is_restart:
             return
         model = watched.engine.model
-        if self._request.perturbation:
+        weights = self._weights(watched)
+        if self._request.perturbation and not weights.items() <= self._trace.first_weights.items():
             watched.framework.perturb(model, self._request.perturbation)
-        self._trace.first_weights |= self._weights(watched)
+            weights = self._weights(watched)
+        self._trace.first_weights |= weights
         self._trace.parameters |= {Weight(watched.index, name) for name in watched.framework.parameter_names(model)}
 
     def _release(self, watched: _Watched) -> None:

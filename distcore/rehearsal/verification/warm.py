@@ -13,6 +13,7 @@ import json
 import os
 import runpy
 import sys
+import tempfile
 from typing import Any
 
 from distcore.interfaces.registry import get_registry
@@ -35,6 +36,7 @@ def serve() -> dict[str, Any] | None:
             for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
                 os.environ.pop(name, None)
             os.environ.update(environ | order["variables"])
+            tempfile.tempdir = None  # an import may have read TMPDIR
             return order
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), file=answers)
     return None

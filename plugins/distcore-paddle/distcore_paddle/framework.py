@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -22,6 +22,18 @@ class Paddle(distcore.Framework):
         FileFunction("paddle", "base.core.save_dense_tensor", "file_name", "write", position=1),
         FileFunction("paddle", "base.core.load_dense_tensor", "file_name", "read", position=1),
     )
+
+    def on_update(self, callback: Callable[[], None]) -> None:
+        """Each optimizer has a ``step`` of its own, but they share the method that a loop calls after it."""
+        from paddle.optimizer import Optimizer
+
+        clear = Optimizer.clear_grad
+
+        def tell_and_clear(*arguments: Any, **keywords: Any) -> None:
+            callback()
+            clear(*arguments, **keywords)
+
+        Optimizer.clear_grad = tell_and_clear  # type: ignore[method-assign]
 
     def seed(self, seed: int) -> None:
         import paddle

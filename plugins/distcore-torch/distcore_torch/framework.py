@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -29,7 +30,16 @@ class Torch(distcore.Framework):
 
     def caches(self) -> Mapping[str, str]:
         cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-        return {"TORCH_EXTENSIONS_DIR": f"{cache}/torch_extensions", "TRITON_CACHE_DIR": "~/.triton/cache"}
+        return {
+            "TORCH_EXTENSIONS_DIR": f"{cache}/torch_extensions",
+            "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/torchinductor_{os.environ.get('USER')}",
+            "TRITON_CACHE_DIR": "~/.triton/cache",
+        }
+
+    def on_update(self, callback: Callable[[], None]) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        register_optimizer_step_pre_hook(lambda *_: callback())
 
     def seed(self, seed: int) -> None:
         import torch

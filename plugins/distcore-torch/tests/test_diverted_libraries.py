@@ -31,9 +31,20 @@ with pytest.raises(FileExistsError):
 import boto3, distcore
 
 client = boto3.client("s3")
-assert client.get_object(Bucket="runs", Key="one/log")["Body"].read() == b"real"
+large = bytes(range(256)) * 40_000  # enough to go in parts
+open("local", "wb").write(large)
+client.upload_file("local", "runs", "one/large")
+client.download_file("runs", "one/large", "again")
+assert open("again", "rb").read() == bucket.cat_file("runs/one/large") == large
+client.put_object(Bucket="runs", Key="one/best.pt", Body="newer")
+assert client.get_object(Bucket="runs", Key="one/best.pt")["Body"].read() == b"newer"
+client.delete_object(Bucket="runs", Key="one/log")
+with pytest.raises(client.exceptions.NoSuchKey):
+    client.get_object(Bucket="runs", Key="one/log")
+listed = client.list_objects_v2(Bucket="runs", Prefix="one/")["Contents"]
+assert [entry["Key"] for entry in listed] == ["one/best.pt", "one/large"]
 with pytest.raises(distcore.ConfigError, match="was not sent"):
-    client.upload_file("local", "runs", "one/best.pt")
+    client.delete_bucket(Bucket="runs")
 """
 LIBRARIES = """
 import numpy, pyarrow, pyarrow.parquet, safetensors.numpy, tokenizers

@@ -9,11 +9,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, SupportsFloat
+from typing import Any, ClassVar, SupportsFloat
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import distcore
 from distcore_torch.engine.base import MakeOptimizer
@@ -24,8 +23,6 @@ from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretra
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
 _EVALUATED_BATCHES = 2
-#: A script whose own optimizer has taken this many steps before it has made an Engine is taken to have none.
-_STEPS_WITHOUT_AN_ENGINE = 12
 #: The most that CUDA's allocator has been seen to reserve for each byte at the peak. Gathering parameters on other
 #: streams leaves far more of its cache unused.
 _HEADROOM = 1.2
@@ -157,14 +154,15 @@ def rehearse(
     internals.skip_ddp_reductions(lambda: device.allocating("gradients"))
     _simulate_other_ranks(backend, neighbours)
     _simulate_cuda(device, engines)
-    _end_without_an_engine(engines)
     saving.install()
     distcore.after_import("transformers.modeling_utils", pretrained.skip_weights)
     logging.disable(logging.ERROR)  # fake tensors log each error as well as raising it
     with device:
         run_script()
     if not any(engine.has_run for engine in engines):
-        _refuse_for_no_steps("the script ended without a step on an Engine")
+        message = "the script ended without a step on an Engine, and only an Engine's steps can be rehearsed"
+        hint = "train with strategy.engine(...), and give the script enough data for two steps"
+        raise distcore.ConfigError(distcore.Finding.error("no-steps", "", message, hint))
     main = next((engine for engine in engines if engine.optimizer is not None), engines[0])
     plan = main.strategy.plan
     can_recompute = not (plan.options.recompute or main.parts.recompute) and bool(
@@ -179,23 +177,6 @@ def rehearse(
         findings=list(_caveats(main)),
         for_next_stage=neighbours.sent,
     )
-
-
-def _refuse_for_no_steps(what: str) -> NoReturn:
-    message = f"{what}, and only a script that trains with an Engine can be rehearsed"
-    hint = "the job itself may be fine; to rehearse it, train with strategy.engine(...) for two steps or more"
-    raise distcore.ConfigError(distcore.Finding.error("no-steps", "", message, hint))
-
-
-def _end_without_an_engine(engines: Sequence[_RehearsedBackend]) -> None:
-    """Or a plain loop would go through its whole job on fake tensors."""
-    steps = itertools.count(1)
-
-    def count_step(*arguments: object) -> None:
-        if not engines and next(steps) >= _STEPS_WITHOUT_AN_ENGINE:
-            _refuse_for_no_steps("the script trains with a loop of its own")
-
-    register_optimizer_step_pre_hook(count_step)
 
 
 def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.NeighbouringStages) -> None:
