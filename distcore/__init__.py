@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from distcore.jobs.handle import SubmittedJob, find_job
     from distcore.jobs.submission import submit
     from distcore.rehearsal.patching import after_import
+    from distcore.supervision.watcher import ScriptWatcher
     from distcore.training.backend import Backend, BackgroundWrite
     from distcore.training.engine import Engine
     from distcore.training.loss_scale import LossScale
@@ -66,6 +67,7 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         Options="config.options",
+        ScriptWatcher="supervision.watcher",
         Snapshot="interfaces.snapshot",
         SubmittedJob="jobs.handle",
         find_job="jobs.handle",
@@ -129,6 +131,7 @@ __all__ = [
     "Rendered",
     "Resources",
     "Route",
+    "ScriptWatcher",
     "Secret",
     "Snapshot",
     "Strategy",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
@@ -10,12 +11,13 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import click
 
 from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, options, print_findings
-from distcore.cluster.environment import ClusterEnvironment, Variables
+from distcore.cluster.environment import PRIORITY_MPI, PRIORITY_SCHEDULER, ClusterEnvironment, Variables
 from distcore.config.job import Config
 from distcore.errors import ConfigError, DistcoreError, LaunchError
 from distcore.findings import Finding, errors_in
@@ -23,6 +25,7 @@ from distcore.interfaces.first_party import install_hint, missing_plugins
 from distcore.interfaces.registry import Registry, get_registry
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.flags import LAUNCHER_OPTIONS
+from distcore.launch.grace import DEFAULT_GRACE, find_grace
 from distcore.launch.job import run_node, run_with_torchrun
 from distcore.launch.model import Script, Settings
 from distcore.launch.nodes.placement import PlacementFlags, count_workers, find_placement
@@ -59,7 +62,7 @@ job_arguments = options(
 def command(**flags: Any) -> None:
     """Check the config, then start and watch this node's processes."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # a request for stacks must not kill a node that waits for others
-    early_stop = EarlyStop(flags["grace"])
+    early_stop = EarlyStop(DEFAULT_GRACE if flags["grace"] is None else flags["grace"])
     early_stop.trap(signal.SIGUSR1)
     plugins = get_registry()
     script = script_from(flags)
@@ -68,7 +71,11 @@ def command(**flags: Any) -> None:
     node_range = flags["nodes"] if ":" in (flags["nodes"] or "") else None
     has_no_workers = flags["procs_per_node"] == "0"
     # Neither a range of nodes nor a node that runs only servers can be written in a config.
-    unset = dict.fromkeys(["nodes"] * bool(node_range) + ["procs_per_node"] * has_no_workers)
+    unset: dict[str, None] = {}
+    if node_range:
+        unset["nodes"] = None
+    if has_no_workers:
+        unset["procs_per_node"] = None
     overrides = config_from_flags(flags | unset)
     source = read(plugins, flags["files"] or job_config(), overrides)
     prepared = prepare(plugins, source.config, source.findings)
@@ -94,7 +101,10 @@ def command(**flags: Any) -> None:
         nodes = flags["nodes"] or config.resources.nodes
         wanted = devices_wanted(flags)
         arguments = torchrun_arguments(flags, nodes, wanted or config.resources.procs_per_node)
-        sys.exit(run_with_torchrun(config, arguments, script, _settings(flags, config, plugins), early_stop))
+        settings = _settings(flags, config, plugins, environment)
+        sys.exit(run_with_torchrun(config, arguments, script, settings, early_stop))
+    if flags["hang_timeout"] and not (prepared.backend and prepared.backend.script_watcher):
+        _warn_unless_it_reports(plugins, script)
     given = PlacementFlags(**{name: flags[name] for name in PlacementFlags._fields})
     placement = find_placement(given, config, environment)
     workers = 0 if has_no_workers else count_workers(config, placement.num_nodes, devices_wanted(flags), environment)
@@ -110,7 +120,7 @@ def command(**flags: Any) -> None:
             workers=workers,
             environment=environment,
             script=script,
-            settings=_settings(flags, config, plugins),
+            settings=_settings(flags, config, plugins, environment),
             early_stop=early_stop,
         )
     )
@@ -164,6 +174,18 @@ def _source_file(script: Script) -> str | None:
     return next(filter(os.path.isfile, files), spec.origin if spec and not inner else None)
 
 
+def _warn_unless_it_reports(plugins: Registry, script: Script) -> None:
+    """With no watcher, ``--hang-timeout`` sees only what a script tells it through distcore."""
+    with contextlib.suppress(OSError):
+        path = _source_file(script)
+        if path and os.path.isfile(path) and b"distcore" in Path(path).read_bytes():
+            return
+    watching = [f"--backend {backend.name}" for backend in plugins.classes("strategies") if backend.script_watcher]
+    fix = "call strategy.heartbeat() in its loop" + (f", or pass {' or '.join(sorted(watching))}" if watching else "")
+    message = f"--hang-timeout cannot watch {script.target}, unless something that it runs uses distcore"
+    click.echo(f"distcore: warning: {message}; {fix}", err=True)
+
+
 def _plan_under_torchrun(plugins: Registry, prepared: Resolution) -> Plan | None:
     """The plan as a script sees it under torchrun, where no backend sets variables for the ranks."""
     any_size = prepared.config.resources.replace(nodes=None, procs_per_node=None)
@@ -175,7 +197,7 @@ def _output_flags(flags: dict[str, Any]) -> OutputFlags:
     return OutputFlags(**{name: flags[name] for name in OutputFlags._fields})
 
 
-def _settings(flags: dict[str, Any], config: Config, plugins: Registry) -> Settings:
+def _settings(flags: dict[str, Any], config: Config, plugins: Registry, environment: ClusterEnvironment) -> Settings:
     if flags["log_dir"]:
         try:
             os.makedirs(flags["log_dir"], exist_ok=True)
@@ -197,8 +219,11 @@ def _settings(flags: dict[str, Any], config: Config, plugins: Registry) -> Setti
                 )
         hook("distcore_before_fork")()
 
+    variables = Variables(os.environ)
+    # A scheduler, like mpirun, gathers the output of all the tasks that it starts.
+    is_task = environment.creates_processes_externally and environment.priority in (PRIORITY_SCHEDULER, PRIORITY_MPI)
     return Settings(
-        grace=flags["grace"],
+        grace=find_grace(flags["grace"], environment, os.environ),
         join_timeout=flags["join_timeout"],
         max_restarts=flags["max_restarts"],
         hang_timeout=flags["hang_timeout"],
@@ -208,7 +233,9 @@ def _settings(flags: dict[str, Any], config: Config, plugins: Registry) -> Setti
         prefix=not flags["no_prefix"],
         log_dir=flags["log_dir"],
         preload=[module for group in flags["preload"] for module in group.replace(",", " ").split()],
-        stopped_code=Variables(os.environ).integer("stopped_code", "DISTCORE_STOPPED_CODE") or 0,
+        stopped_code=variables.integer("stopped_code", "DISTCORE_STOPPED_CODE") or 0,
+        node_lost_code=variables.integer("node_lost_code", "DISTCORE_NODE_LOST_CODE") or 0,
+        shares_log=is_task,
         before_fork=before_fork,
         after_fork=hook("distcore_after_fork"),
     )

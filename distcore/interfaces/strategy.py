@@ -78,6 +78,8 @@ class Strategy(ABC):
     starts_own_ranks: ClassVar[bool] = False
     #: The modules in which the framework compiles. ``distcore run`` does not take time spent in them for a hang.
     compiler_modules: ClassVar[Collection[str]] = ()
+    #: ``MODULE:CLASS`` of the ``ScriptWatcher`` with which ``distcore run`` watches a script that lacks distcore.
+    script_watcher: ClassVar[str | None] = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         # Scripts call setup(), teardown() and describe() directly, and released plugins override them without calling

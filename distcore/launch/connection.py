@@ -24,10 +24,14 @@ def encode(message: Message) -> bytes:
 
 
 class Connection:
+    """One end of the connection."""
+
     def __init__(self, connected: socket.socket) -> None:
         self.socket = connected
         #: The node at the other end, once it is known.
-        self.node, self.host, self.ranks = 0, "", range(0)
+        self.node = 0
+        self.host = ""
+        self.ranks = range(0)
         #: Messages that have arrived and are yet to be handled.
         self.inbox: list[Message] = []
         #: How many heartbeat intervals have passed since anything arrived.
@@ -58,7 +62,9 @@ class Connection:
             messages = [json.loads(line) for line in lines]
         except (OSError, ValueError, RecursionError):
             return False
-        is_valid = len(self._partial_line) <= _MAX_MESSAGE_BYTES and all(isinstance(each, dict) for each in messages)
+        is_valid = len(self._partial_line) <= _MAX_MESSAGE_BYTES and all(
+            isinstance(message, dict) for message in messages
+        )
         if not (data and is_valid):
             return False
         self.inbox += messages

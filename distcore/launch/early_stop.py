@@ -8,7 +8,10 @@ import time
 
 
 class EarlyStop:
-    """The rendezvous gets ``grace`` more seconds to finish, and the ranks' first ``should_stop()`` is then true."""
+    """The stop signals that have come so far.
+
+    The rendezvous gets ``grace`` more seconds to finish, and the ranks' first ``should_stop()`` is then true.
+    """
 
     def __init__(self, grace: float) -> None:
         self._grace = grace

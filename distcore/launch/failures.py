@@ -12,13 +12,17 @@ _ANNOUNCEMENT_LIFETIME = 10.0
 
 
 class FailureLog:
-    """A rank announces an exception at once, because the ranks that lose it as a peer may well exit before it does."""
+    """The failures of one attempt.
+
+    A rank announces an exception at once, because the ranks that lose it as a peer may well exit before it does.
+    """
 
     def __init__(self) -> None:
         self._failures: list[Failure] = []
         #: The rank that was first to announce a failure, or "".
         self.announced = ""
-        self._sent_at = self._expires_at = 0.0
+        self._sent_at = 0.0
+        self._expires_at = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._failures)

@@ -9,20 +9,25 @@ from distcore.supervision.rank import DEFAULT_JOIN_TIMEOUT
 
 
 def seconds(text: str | float) -> float:
-    if not 0 <= (value := as_number(text)) <= 1e7:
+    value = as_number(text)
+    if not 0 <= value <= 1e7:
         raise ValueError(f"expected from 0 to 10,000,000 seconds, got {text}")
     return value
 
 
 def _positive_seconds(text: str | float) -> float:
-    if not (value := seconds(text)):
+    value = seconds(text)
+    if not value:
         raise ValueError("expected more than 0 seconds; leave the flag out for no limit")
     return value
 
 
 LAUNCHER_OPTIONS: list[click.Option] = [
     click.Option(
-        ["--grace"], type=seconds, default=10.0, metavar="S", help="Seconds between TERM and KILL; default 10."
+        ["--grace"],
+        type=seconds,
+        metavar="S",
+        help="Seconds between TERM and KILL; default 10, or what the cluster allows, and longer for a save.",
     ),
     click.Option(
         ["--join-timeout"],

@@ -48,17 +48,18 @@ def run_node(
         if placement.num_nodes == 1:
             roster = _single_node_roster(placement, workers, spare_ports)
         else:
-            roster = _meet_other_nodes(placement, workers, spare_ports, prepared.config, settings, early_stop)
+            roster = _meet_other_nodes(placement, workers, spare_ports, prepared.config, script, settings, early_stop)
     except (StoppedBeforeStart, LaunchError):
         if not early_stop.signals:
             raise
         return _stopped_before_start(early_stop.signals, settings)
     nodes = roster.nodes
     own = roster.nodes[placement.node_rank]
-    if not (world_size := nodes[-1].ranks.stop):
+    world_size = nodes[-1].ranks.stop
+    if not world_size:
         raise LaunchError("every node has -n 0, so the job has no worker; give at least one node a worker")
-    rank_0_node = next(each for each in nodes if each.ranks)
-    is_even = len({len(each.ranks) for each in nodes}) == 1
+    rank_0_node = next(member for member in nodes if member.ranks)
+    is_even = len({len(member.ranks) for member in nodes}) == 1
     resources = prepared.config.resources.replace(nodes=len(nodes), procs_per_node=workers if is_even else None)
     prepared = replace(prepared, config=prepared.config.replace(resources=resources))
     node = DistcoreRun(
@@ -83,7 +84,7 @@ def run_node(
             restart_count=environment.restart_count + attempt.number,
             main_port=attempt.main_port,
             nodes=tuple(
-                replace(each, ports=tuple(ports)) for each, ports in zip(nodes, attempt.spare_ports, strict=True)
+                replace(member, ports=tuple(ports)) for member, ports in zip(nodes, attempt.spare_ports, strict=True)
             ),
         )
         return commands_for(backend, plan, current, script, settings, directory)
@@ -92,7 +93,9 @@ def run_node(
         commands=commands,
         settings=settings,
         directory=directory,
-        first_attempt=Attempt(main_port=placement.main_port or free_port(), spare_ports=[each.ports for each in nodes]),
+        first_attempt=Attempt(
+            main_port=placement.main_port or free_port(), spare_ports=[member.ports for member in nodes]
+        ),
         node_rank=placement.node_rank,
         connections=roster.connections,
     )
@@ -122,21 +125,26 @@ def _meet_other_nodes(
     workers: int,
     ports: tuple[int, ...],
     config: Config,
+    script: Script,
     settings: Settings,
     early_stop: EarlyStop,
 ) -> Roster:
     from distcore.launch.nodes.rendezvous import JoinRequest, join_main_node
     from distcore.launch.nodes.rendezvous_server import RendezvousServer
 
-    request = JoinRequest(placement=placement, config=config, settings=settings, workers=workers, ports=ports)
-    return (
-        RendezvousServer(request).run(early_stop) if placement.node_rank == 0 else join_main_node(request, early_stop)
+    request = JoinRequest(
+        placement=placement, config=config, script=script, settings=settings, workers=workers, ports=ports
     )
+    if placement.node_rank == 0:
+        return RendezvousServer(request).run(early_stop)
+    return join_main_node(request, early_stop)
 
 
 def _stopped_before_start(signals: Sequence[int], settings: Settings) -> int:
     print(f"distcore: stopped by {signal_name(signals[0])} before every node had joined; no rank ran", file=sys.stderr)
-    return settings.stopped_code or (128 + signal.SIGTERM if signal.SIGTERM in signals else 0)
+    if settings.stopped_code:
+        return settings.stopped_code
+    return 128 + signal.SIGTERM if signal.SIGTERM in signals else 0
 
 
 def run_with_torchrun(
@@ -154,7 +162,10 @@ def run_with_torchrun(
     if early_stop.signals:
         return _stopped_before_start(early_stop.signals, settings)
     directory = _private_directory(config)
-    flags = [*flags, *(["-m"] if script.is_module else []), *([] if script.is_python else ["--no-python"])]
+    if script.is_module:
+        flags = [*flags, "-m"]
+    if not script.is_python:
+        flags = [*flags, "--no-python"]
     argv = [sys.executable, "-m", "torch.distributed.run", *flags, script.target, *script.arguments]
     command = Command(
         name="torchrun", is_worker=True, argv=argv, env=job_variables(config.env, directory), takes_stdin=True

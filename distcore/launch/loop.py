@@ -10,6 +10,8 @@ Callback = Callable[[], object]
 
 
 class Loop:
+    """Calls back when a file is ready or a timer is due."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._timers: dict[Hashable, tuple[float, Callback]] = {}

@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from distcore.launch.connection import Connection
+from distcore.launch.connection import Connection
+from distcore.launch.grace import Grace
 
 #: The exit code of a job that ``--hang-timeout`` ended. The ``timeout`` program uses the same.
 HANG_EXIT_CODE = 124
@@ -44,7 +44,9 @@ class Command(NamedTuple):
 
 
 class Settings(NamedTuple):
-    grace: float
+    """The launcher's flags, and what follows from its environment."""
+
+    grace: Grace
     join_timeout: float
     max_restarts: int
     hang_timeout: float | None
@@ -57,6 +59,10 @@ class Settings(NamedTuple):
     preload: Sequence[str]
     #: The exit code of a job that ``should_stop()`` ended, which tells a batch script to requeue it.
     stopped_code: int
+    #: The exit code of a job that lost a node or a launcher, if that is to be told from the script's own failure.
+    node_lost_code: int
+    #: Whether the launchers of all nodes write to one log, as under a scheduler.
+    shares_log: bool
     #: Run the plugins' hooks of these names.
     before_fork: Callable[[], None]
     after_fork: Callable[[], None]
@@ -97,6 +103,8 @@ class Failure(NamedTuple):
     exception: str = ""
     #: True if another rank's failure cannot have caused it, as with a hang or the kernel's SIGKILL.
     is_root_cause: bool = False
+    #: True if a whole node, or its launcher, has gone.
+    is_lost_node: bool = False
 
     def __str__(self) -> str:
         title = "; the exception that it was handling:" if self.exception else "; its last lines of stderr:"

@@ -37,7 +37,8 @@ def launch(job: NodeJob, early_stop: EarlyStop) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     previous = {number: signal.signal(number, _do_nothing) for number in relayed}
     previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, _do_nothing)
-    if (runner := os.fork()) == 0:
+    runner = os.fork()
+    if runner == 0:
         os.close(signal_writer)
         _become_runner(job, signal_reader, early_stop)
     os.close(signal_reader)
@@ -56,7 +57,9 @@ def launch(job: NodeJob, early_stop: EarlyStop) -> int:
         print(f"distcore: the launcher's second process was killed by {signal_name(-code)}", file=sys.stderr)
     for number, handler in previous.items():
         signal.signal(number, handler)
-    return code if code >= 0 else 128 - code
+    if code >= 0:
+        return code
+    return job.settings.node_lost_code or 128 - code
 
 
 def _do_nothing(number: int, frame: object) -> None:

@@ -8,6 +8,7 @@ import select
 import shutil
 import signal
 import socket
+import time
 from collections.abc import Iterator, Sequence
 
 from distcore.errors import DistcoreError
@@ -24,9 +25,12 @@ from distcore.supervision.progress import EVENTS_FILE, STOP_FILE, STOP_SIGNALS
 
 #: Each process needs two streams and a log file. One more leaves room for files that are opened briefly.
 _FILES_PER_PROCESS = 4
+_SECONDS_TO_DRAIN = 2.0
 
 
 class Runner:
+    """Runs the attempts, and passes signals and the ranks' events to the present one."""
+
     def __init__(self, job: NodeJob, signal_reader: int, early_signals: Sequence[int]) -> None:
         self._job = job
         self._settings = job.settings
@@ -39,8 +43,10 @@ class Runner:
         self._history = History()
         self._restarts = Restarts(self._loop, self._peers, job)
         self._supervisor: Supervisor | None = None
-        self._parent_has_died = self._skip_output_drain = False
+        self._parent_has_died = False
+        self._skip_output_drain = False
         self._partial_event = b""
+        self._signalled_at: float | None = None
         os.mkfifo(os.path.join(job.directory, EVENTS_FILE), 0o600)
         self._events = os.open(os.path.join(job.directory, EVENTS_FILE), os.O_RDWR | os.O_NONBLOCK)
         # Only signals that the parent passes on count. Otherwise one that is sent to every process would count twice.
@@ -63,11 +69,19 @@ class Runner:
             code = 1
         self._supervisor = None
         self._peers.leave()
-        if self._peers.is_main and (report := self._history.time_report()):
+        report = self._history.time_report()
+        if report and self._peers.is_main:
             self._output.say(report)
         self._output.finish()
-        self._loop.run_until(lambda: self._skip_output_drain or self._output.is_drained)
+        self._loop.run_until(lambda: self._skip_output_drain or self._output.is_drained, self._drain_timeout())
         return code
+
+    def _drain_timeout(self) -> float | None:
+        """A reader that has stalled must not keep a cancelled job alive."""
+        if self._signalled_at is None:
+            return None
+        grace_left = self._signalled_at + self._settings.grace.usual - time.monotonic()
+        return max(grace_left, 0) + _SECONDS_TO_DRAIN
 
     def _run_attempts(self) -> int:
         settings = self._settings
@@ -81,22 +95,26 @@ class Runner:
                         preload(commands, settings)
             if self._early_signals:
                 self._create_stop_file()
-            supervisor = self._supervisor = Supervisor(self._loop, self._output, self._peers, self._job)
+            supervisor = Supervisor(self._loop, self._output, self._peers, self._job)
+            self._supervisor = supervisor
             outcome = supervisor.run(commands, self._early_signals)
             self._history.add(outcome)
             if outcome.failure is None:
                 if not self._peers.all_done:
                     return 128 + (supervisor.ending_signal or signal.SIGKILL)
                 return settings.stopped_code if supervisor.is_stopping else 0
-            self._output.say(str(outcome.failure))
+            self._output.say(supervisor.summary_of(outcome.failure))
+            code = outcome.failure.code
+            if outcome.failure.is_lost_node and settings.node_lost_code:
+                code = settings.node_lost_code
             if attempt.number >= settings.max_restarts or self._was_told_to_stop():
-                return outcome.failure.code
+                return code
             decision = self._restarts.decide(
                 attempt, outcome.step, self._history.reason_to_give_up, self._was_told_to_stop
             )
             if isinstance(decision, str):
                 self._output.say(f"not restarting: {decision}")
-                return outcome.failure.code
+                return code
             attempt = decision
             self._output.say(f"restart {attempt.number} of {settings.max_restarts}")
 
@@ -141,7 +159,8 @@ class Runner:
         numbers = os.read(self._signal_reader, 64)
         if not numbers:
             self._loop.unwatch(self._signal_reader)
-            self._parent_has_died = self._skip_output_drain = True
+            self._parent_has_died = True
+            self._skip_output_drain = True
             self._peers.disconnect()
         if self._supervisor is None:
             self._skip_output_drain |= bool({signal.SIGINT, signal.SIGTERM} & set(numbers))
@@ -152,8 +171,8 @@ class Runner:
                 if number in STOP_SIGNALS:
                     self._create_stop_file()
                 self._supervisor.on_signal(number)
-            if self._supervisor.ending_signal:  # a reader that has stalled must not keep a cancelled job alive
-                self._loop.after("drain", self._settings.grace + 2, lambda: setattr(self, "_skip_output_drain", True))
+            if self._supervisor.ending_signal and self._signalled_at is None:
+                self._signalled_at = time.monotonic()
 
     def _read_events(self) -> None:
         with contextlib.suppress(BlockingIOError):

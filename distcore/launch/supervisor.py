@@ -17,6 +17,7 @@ from distcore.launch.loop import Loop
 from distcore.launch.model import HANG_EXIT_CODE, Command, Failure, NodeJob, signal_name
 from distcore.launch.nodes.peers import Peers
 from distcore.launch.process.children import Child, Children
+from distcore.launch.process.output import without_frames
 from distcore.launch.process.sinks import Output
 from distcore.supervision.progress import read_record
 
@@ -27,22 +28,30 @@ if TYPE_CHECKING:
 _REMOTE_GRACE = 3.0
 #: How long a rank that has announced its failure may take to exit by itself, once another rank has failed.
 _ANNOUNCED_EXIT_TIMEOUT = 3.0
+_SAVE_POLL_INTERVAL = 0.5
 _CRASH_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)
 
 
 class Supervisor:
+    """One attempt at the job, on this node."""
+
     def __init__(self, loop: Loop, output: Output, peers: Peers, job: NodeJob) -> None:
         self._loop = loop
         self._output = output
         self._peers = peers
         self._settings = job.settings
+        self._grace = job.settings.grace.usual
         self._children = Children(loop, output, job.settings, job.directory)
         self._num_nodes = len(job.first_attempt.spare_ports)
         self._failures = FailureLog()
         self._watchdog: Watchdog | None = None
         self._started_at = time.monotonic()
-        self._joined_at = self._failed_at = 0.0
-        self._is_waiting_for_ranks = self._has_ended = False
+        self._joined_at = 0.0
+        self._failed_at = 0.0
+        self._signalled_at = 0.0
+        self._is_waiting_for_save = False
+        self._is_waiting_for_ranks = False
+        self._has_ended = False
         self._seconds_in_activities: defaultdict[str, float] = defaultdict(float)
         #: The first signal that asked the job to end. USR1 is only a warning, so it does not count.
         self.ending_signal: int | None = None
@@ -63,29 +72,44 @@ class Supervisor:
         if not self._failures:
             self._peers.report_done()
             self._loop.run_until(lambda: self._peers.all_done or self._failures or children.were_killed)
+        if self._watchdog and self._peers.is_main and self._peers.all_done:
+            self._watchdog.warn_if_nothing_was_watched()
         self._stop_watchdog()
         # The other roles only serve the workers, so from here on their exit codes mean nothing.
-        self._terminate(children.running, settings.grace)
+        self._terminate(children.running, self._grace)
         self._loop.run_until(lambda: not children.running)
         if self._failures and self._peers.connections:
             self._loop.run_until(lambda: not self._awaits_remote_failure(), _ANNOUNCED_EXIT_TIMEOUT + 1.5)
         outcome = self._outcome()
-        children.clean_up(settings.grace if self.ending_signal else 0)
+        children.clean_up(self._grace_after(self.ending_signal) if self.ending_signal else 0)
         self._has_ended = True
-        self._loop.cancel("kill", "join", *(("exit", each.name) for each in commands))
+        self._loop.cancel("kill", "grace", "join", *(("exit", command.name) for command in commands))
         return outcome
+
+    def summary_of(self, failure: Failure) -> str:
+        """Describe the failure, without repeating a traceback that the reader of this launcher's output has had."""
+        child = self._children.named(failure.name)
+        was_shown = child is not None and 2 not in child.command.hidden_streams
+        if child is None and self._settings.shares_log:  # its own launcher says the rest
+            return str(failure._replace(stderr="", exception=""))
+        if failure.exception or not was_shown:
+            return str(failure)
+        if self._settings.shares_log:
+            return str(failure._replace(stderr="")) + ("; its stderr is above" if failure.stderr else "")
+        return str(failure._replace(stderr=without_frames(failure.stderr)))
 
     def _outcome(self) -> Outcome:
         records = [read_record(child.files.progress) for child in self._children.workers]
+        reports = [record[0] for record in records if record]
         return Outcome(
             failure=self._failures.cause(),
             started_at=self._started_at,
             joined_at=self._joined_at,
             ended_at=self._failed_at or time.monotonic(),
-            progress=max((record[0] for record in records if record), key=lambda each: each.step, default=None),
+            progress=max(reports, key=lambda report: report.step, default=None),
             seconds_in_activities=self._seconds_in_activities,
             seconds_stalled=self._watchdog.seconds_stalled if self._watchdog else 0,
-            was_saving=any(record[0].activity.rstrip(b"\0") == b"saving" for record in records if record),
+            was_saving=any(child.is_saving() for child in self._children.workers),
         )
 
     def close_in_fork(self) -> None:
@@ -98,16 +122,18 @@ class Supervisor:
         for child, code in self._children.reap():
             if code and not child.was_terminated:
                 self._fail(_failure_from_exit(child, code))
+            elif child.reason_to_fail and not child.was_terminated:
+                self._fail(Failure(name=child.name, host=socket.gethostname(), code=1, reason=child.reason_to_fail))
 
     def _fail(self, failure: Failure) -> None:
         if self.ending_signal is not None:
             reason = f"{failure.reason} after the launcher got {signal_name(self.ending_signal)}"
             failure = failure._replace(code=128 + self.ending_signal, reason=reason)
-        self._end_attempt(failure, self._settings.grace)
+        self._end_attempt(failure, self._grace)
 
     def _on_remote_failure(self, failure: Failure, source: Connection) -> None:
         if not self._has_ended:
-            self._end_attempt(failure, min(self._settings.grace, _REMOTE_GRACE), source)
+            self._end_attempt(failure, min(self._grace, _REMOTE_GRACE), source)
 
     def _end_attempt(self, failure: Failure, grace: float, source: Connection | None = None) -> None:
         if not self._failures or failure.name == self._failures.announced:
@@ -148,10 +174,27 @@ class Supervisor:
 
     def _note_stop_signal(self, number: int) -> None:
         self.was_told_to_stop = True
-        if number != signal.SIGUSR1:
-            self.ending_signal = self.ending_signal or number
+        if number != signal.SIGUSR1 and self.ending_signal is None:
+            self.ending_signal = number
+            self._signalled_at = time.monotonic()
             self._stop_watchdog()
-            self._loop.after("kill", self._settings.grace, self.kill)
+            self._loop.after("grace", self._grace_after(number), self._kill_unless_saving)
+
+    def _grace_after(self, number: int) -> float:
+        return self._grace if number == signal.SIGINT else self._settings.grace.after_term
+
+    def _kill_unless_saving(self) -> None:
+        """A script that has agreed to stop is taken to be saving, even if it does so by its own means."""
+        limit = self._settings.grace.while_saving
+        workers = [child for child in self._children.running if child.command.is_worker]
+        is_saving = self.is_stopping or any(child.is_saving() for child in workers)
+        if not is_saving or time.monotonic() - self._signalled_at >= limit:
+            self.kill()
+            return
+        if not self._is_waiting_for_save:
+            self._is_waiting_for_save = True
+            self._output.say(f"waiting for the job's save, for up to {limit:g} s in all (see --grace)")
+        self._loop.after("grace", _SAVE_POLL_INTERVAL, self._kill_unless_saving)
 
     def on_event(self, event: str, name: str, sent_at: float, detail: str) -> None:
         """Handle what one of this node's processes has sent with ``distcore.supervision.rank.notify``."""
@@ -165,11 +208,13 @@ class Supervisor:
             seconds, _, activity = detail.partition(" ")
             with contextlib.suppress(ValueError):
                 self._seconds_in_activities[activity] += float(seconds)
+        elif event == "invalid":
+            child.reason_to_fail = detail
         elif event == "cannot exit":
             code = int(detail) % 256 if detail.isdecimal() else 1
             self._give_up_on(child, code or 1, "failed, and a thread that is not a daemon kept it from exiting")
         elif event == "exiting":
-            timeout = max(self._settings.grace, _ANNOUNCED_EXIT_TIMEOUT)
+            timeout = max(self._grace, _ANNOUNCED_EXIT_TIMEOUT)
             reason = f"failed, and had not exited {timeout:g} s later (see --grace)"
             self._loop.after(("exit", name), timeout, lambda: self._give_up_on(child, 1, reason))
         if self._update_job_state(event, name, sent_at):
@@ -180,7 +225,7 @@ class Supervisor:
         if child in self._children.running and not child.was_terminated:
             child.stderr.drain()
             self._fail(_failure_of(child, code, reason)._replace(exception=child.last_exception()))
-            self._terminate([child], self._settings.grace)
+            self._terminate([child], self._grace)
 
     def _on_message(self, message: Message, source: Connection) -> None:
         if self._has_ended:

@@ -53,6 +53,8 @@ TORCHRUN_OPTIONS: list[click.Option] = [
 
 
 class OutputFlags(NamedTuple):
+    """torchrun's flags that choose which output is shown."""
+
     redirects: str | None
     tee: str | None
     local_ranks_filter: str | None

@@ -146,3 +146,12 @@ def test_a_rank_that_catches_its_exception_goes_on(cli, script):
             threading.Thread(target=lambda: (time.sleep(3), print("uploaded"))).start()
     """
     assert cli("run", script(body)).stdout == "uploaded\n"
+
+
+def test_a_traceback_is_shown_once_and_the_summary_still_has_its_cause(cli, script):
+    stderr = cli(
+        "run", "-n", 2, script("rank or time.sleep(600)\nraise ValueError('the real' + ' cause')"), code=1
+    ).stderr
+    assert stderr.count("Traceback") == 1
+    assert stderr.count('script.py", line') == 1
+    assert stderr.endswith("its last lines of stderr:\n  | ValueError: the real cause\n")

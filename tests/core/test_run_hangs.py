@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -191,3 +192,40 @@ def test_a_frozen_node_is_named_but_one_that_is_busy_importing_is_not(node, fini
         f"distcore: node 1 on {HOST} has sent no heartbeat for 4 s: it is frozen, down or cut off\n",
     )
     assert finish(*busy)[0] == [0, 0]
+
+
+def test_the_flag_says_that_it_cannot_watch_a_script(cli, script):
+    assert "--hang-timeout cannot watch script.py" in cli("run", "--hang-timeout", 5, script("")).stderr
+    silent = cli("run", "--hang-timeout", 5, script("import distcore")).stderr
+    assert "--hang-timeout has had nothing to watch" in silent
+
+
+WATCHER = """
+from toy_plugin import ToyStrategy
+ToyStrategy.frameworks = ["framework"]
+ToyStrategy.script_watcher = f"{__name__}:Watcher"
+
+class Watcher(distcore.ScriptWatcher):
+    def install(self):
+        import framework
+        framework.step = lambda number: self.report_step(number, counts_earlier_attempts=False)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start_as", ["script", "preloaded", "shell script"])
+def test_a_watcher_starts_with_the_framework_and_leaves_no_other_trace(cli, script, install, tmp_path, start_as):
+    install("watcher", WATCHER)
+    (tmp_path / "site/framework.py").touch()
+    (tmp_path / "site/sitecustomize.py").write_text("IS_THE_USERS = True")
+    body = """
+        assert sys.modules["sitecustomize"].IS_THE_USERS and "framework" not in sys.modules
+        print(os.environ["PYTHONPATH"], os.environ.get("DISTCORE_WATCHER"))
+        import framework
+        framework.step(1), framework.step(2), time.sleep(600)
+    """
+    before = {"script": [], "preloaded": ["--preload=json"], "shell script": ["--no-python", "env", sys.executable]}
+    flags = ("--backend=toy", "--hang-timeout=1", "--max-restarts=2", *before[start_as])
+    done = cli("run", *flags, script(body), code=124)
+    assert done.stdout == f"{os.environ['PYTHONPATH']} None\n" * 3  # steps that start again from 1 forbid no restart
+    assert "after step 2: rank 0 on" in done.stderr

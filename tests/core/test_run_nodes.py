@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 from hosts import two_namespaces
 
+from distcore.launch.model import Script
+from distcore.launch.nodes.identity import fingerprint, first_difference
+
 SHOW = """
 import distcore
 e = distcore.get_environment()
@@ -87,11 +90,74 @@ def test_a_node_that_does_not_come_is_named(node, finish, script):
 
 
 @pytest.mark.slow
-def test_different_configs_are_refused(node, finish, script):
-    name = script("ready()")
-    codes, _, errors = finish(node(0, name), node(1, "--set", "precision=bf16", name))
-    assert (codes, list(Path().glob("ready-*"))) == ([1, 1], [])
+def test_different_configs_in_one_job_are_refused(node, finish, script):
+    command = ("--job-id", "ours", script("ready()"))
+    codes, _, errors = finish(node(0, *command), node(1, "--set", "precision=bf16", *command))
+    assert codes == [1, 1]
+    assert not list(Path().glob("ready-*"))
     assert all("different configs, in precision" in error for error in errors)
+
+
+@pytest.mark.slow
+def test_launchers_of_other_jobs_are_turned_away_and_the_job_goes_on_waiting(node, finish, script):
+    ours = script("print(rank, *sys.argv[1:])", "a.py")
+    theirs = script("print(rank, *sys.argv[1:])", "b.py")
+    main = node(0, ours, "--lr", "0.1", "--shard=data-00")
+    strays = {
+        "differ in the script;": node(1, theirs, "--lr", "0.1", "--shard=data-01"),
+        "differ in the script's argument 2": node(1, ours, "--lr", "1.1", "--shard=data-01"),
+        "different configs, in precision": node(1, "--set=precision=bf16", ours, "--lr", "0.1", "--shard=data-01"),
+    }
+    for reason, stray in strays.items():
+        codes, out, (error,) = finish(stray)
+        assert codes == [1]
+        assert out == ""
+        assert reason in error
+    codes, out, errors = finish(main, node(1, os.path.abspath(ours), "--lr", "0.1", "--shard=data-01"))
+    assert codes == [0, 0]
+    assert out == "0 --lr 0.1 --shard=data-00\n1 --lr 0.1 --shard=data-01\n"
+    assert errors[0].count("turned away a launcher") == len(strays)
+
+
+@pytest.mark.slow
+def test_the_nodes_of_a_job_that_has_an_id_may_run_different_commands(node, finish, script):
+    jobs = [node(rank, "--job-id", "ours", script(f"print({name!r})", name)) for rank, name in enumerate(["a", "b"])]
+    assert finish(*jobs)[1] == "a\nb\n"
+
+
+@pytest.mark.parametrize(
+    ("on_node_0", "on_node_3", "is_same"),
+    [
+        ("--node_rank=0", "--node_rank=3", True),
+        ("run0/shard0.bin", "run0/shard3.bin", True),
+        ("/logs/gpu-a", "/logs/gpu-b", True),
+        ("--ip=10.0.0.7", "--ip=10.0.0.9", True),
+        ("--seed=0", "--seed=4", False),
+        ("--lr=0.5", "--lr=3.5", False),
+        ("--epochs=10", "--epochs=13", False),
+    ],
+)
+def test_an_argument_may_differ_only_by_the_nodes_number_name_or_address(on_node_0, on_node_3, is_same):
+    first = fingerprint(Script("train.py", [on_node_0]), 0, ["gpu-a", "10.0.0.7"])
+    second = fingerprint(Script("train.py", [on_node_3]), 3, ["gpu-b", "10.0.0.9"])
+    assert (first_difference(first, second) is None) == is_same
+
+
+@pytest.mark.parametrize("address", ["10.77.9.1", "host0"])
+def test_the_main_node_listens_only_on_the_jobs_address(node, script, two_hosts, until, address):
+    Path("hosts0").write_text("127.0.0.1 localhost\n10.77.9.1 host0\n")
+    node(0, script(""), address=address, through=two_hosts[0])
+    sockets = until(lambda: subprocess.check_output([*two_hosts[0], "ss", "-Hltn"], text=True))
+    assert [line.split()[3].rpartition(":")[0] for line in sockets.splitlines()] == ["10.77.9.1"]
+
+
+@pytest.mark.slow
+def test_a_lost_launcher_has_its_own_exit_code_where_one_is_asked_for(node, finish, script, ready):
+    name = script("ready(); time.sleep(600)")
+    survivor, victim = (node(rank, name, env={"DISTCORE_NODE_LOST_CODE": "250"}) for rank in (0, 1))
+    ready(2)
+    victim.kill()
+    assert finish(survivor)[0] == [250]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import distcore
+from distcore.launch.grace import CLUSTER_GRACE, find_grace
 from distcore.supervision.loader_workers import protect_loader_workers
 
 pytestmark = pytest.mark.usefixtures("toy")
@@ -185,3 +186,51 @@ def test_the_patch_of_multiprocessing_raises_if_its_target_has_moved(monkeypatch
     monkeypatch.setattr("multiprocessing.Process", Renamed)
     with pytest.raises(distcore.LaunchError, match="has no _target"):
         protect_loader_workers.__wrapped__()
+
+
+SAVE_SLOWLY = """
+import distcore
+with distcore.get_strategy("toy") as strategy:
+    ready()
+    while not strategy.should_stop():
+        time.sleep(0.01)
+    wait_for("go")
+    print("saved")
+"""
+#: The launcher's own default, cut short.
+SHORT_GRACE = "import distcore.launch.grace as grace; grace.DEFAULT_GRACE = 0.5"
+
+
+@pytest.mark.slow
+def test_a_save_outlasts_the_default_grace_but_not_the_users(start, script, install, ready):
+    install("impatient", SHORT_GRACE)
+    limited = start("--grace", 0.5, script(SAVE_SLOWLY.replace("ready()", "ready('limited')"), "limited.py"))
+    patient = start(script(SAVE_SLOWLY))
+    ready(2)
+    for job in (limited, patient):
+        job.terminate()
+    assert "waiting for the job's save" in patient.stderr.readline()
+    assert limited.wait(60) == 143
+    Path("go").touch()
+    assert patient.communicate(timeout=60)[0] == "saved\n"
+    assert patient.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("variables", "seconds"),
+    [({}, 10), ({"TOY_JOB": "j"}, 30), ({"TOY_JOB": "j", CLUSTER_GRACE: "120"}, 120), ({CLUSTER_GRACE: ""}, 10)],
+)
+def test_after_term_the_ranks_get_the_clusters_time(variables, seconds):
+    if "TOY_JOB" in variables:
+        variables = {"TOY_NODES": "1", "TOY_NODE": "0", "TOY_MAIN": "localhost", "TOY_PORT": "1", **variables}
+    assert find_grace(None, distcore.get_environment(None, variables), variables).after_term == seconds
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_not_saving_is_killed_when_the_clusters_time_is_up(start, script, ready):
+    job = start(
+        script("signal.signal(signal.SIGTERM, signal.SIG_IGN); ready(); time.sleep(600)"), env={CLUSTER_GRACE: "1"}
+    )
+    ready(1)
+    job.terminate()
+    assert job.wait(60) == 143

@@ -16,30 +16,30 @@ _STATES = {
     "stopped": "stopped by a signal such as SIGSTOP",
     "traced": "stopped by a debugger",
     "exited": "has exited",
-    "unknown": "has not called setup()",
+    "unknown": "has not joined the job",
     "unreachable": "its launcher does not answer",
 }
 
 
 def find_culprits(reports: Sequence[RankReport]) -> list[RankReport]:
     """Return the ranks that the others wait for, or none if the reports do not single any out."""
-    if frozen := [each for each in reports if each.state in ("stopped", "unreachable")]:
+    if frozen := [report for report in reports if report.state in ("stopped", "unreachable")]:
         return frozen if len(frozen) < len(reports) else []
-    candidates = [each for each in reports if each.state != "exited"]
-    if all(each.collective for each in candidates):
+    candidates = [report for report in reports if report.state != "exited"]
+    if all(report.collective for report in candidates):
         if len(candidates) < len(reports):
-            return [each for each in reports if each.state == "exited"]
+            return [report for report in reports if report.state == "exited"]
         return _outside_the_majority(candidates)
     total = len(reports)
-    candidates = _prefer(candidates, lambda each: not each.collective)
+    candidates = _prefer(candidates, lambda report: not report.collective)
     if len(candidates) == total:  # the backend may have no record of its collectives
-        candidates = _prefer(candidates, lambda each: not each.is_in_framework)
+        candidates = _prefer(candidates, lambda report: not report.is_in_framework)
     if len(candidates) == total:
-        fewest = min(each.reports for each in candidates)
-        candidates = _prefer(candidates, lambda each: each.reports == fewest)
+        fewest = min(report.reports for report in candidates)
+        candidates = _prefer(candidates, lambda report: report.reports == fewest)
     if len(candidates) == total:
         return _outside_the_majority(candidates)
-    return _prefer(candidates, lambda each: not each.is_in_framework)
+    return _prefer(candidates, lambda report: not report.is_in_framework)
 
 
 def _prefer(reports: list[RankReport], condition: Callable[[RankReport], bool]) -> list[RankReport]:
@@ -47,25 +47,28 @@ def _prefer(reports: list[RankReport], condition: Callable[[RankReport], bool]) 
 
 
 def _outside_the_majority(reports: Sequence[RankReport]) -> list[RankReport]:
-    largest, *others = _group(reports, lambda each: tuple(each.stack))
+    largest, *others = _group(reports, lambda report: tuple(report.stack))
     return list(itertools.chain(*others)) if len(largest) > len(reports) / 2 else []
 
 
 def find_deadlocked_handler(reports: Sequence[RankReport]) -> RankReport | None:
     """Find a rank that raised and then, as in ``finally: engine.save()``, entered a collective on its own."""
-    others = [each for each in reports if not each.exception]
-    if not others or not all(each.collective for each in reports):
+    others = [report for report in reports if not report.exception]
+    if not others or not all(report.collective for report in reports):
         return None
-    places = {(each.collective, *each.stack[-2:]) for each in others}
+    places = {(report.collective, *report.stack[-2:]) for report in others}
     return next(
-        (each for each in reports if each.exception and (each.collective, *each.stack[-2:]) not in places), None
+        (report for report in reports if report.exception and (report.collective, *report.stack[-2:]) not in places),
+        None,
     )
 
 
 def describe(reports: Sequence[RankReport], culprits: Sequence[RankReport]) -> str:
     """Return a verdict and the stacks. Ranks with identical stacks are grouped, and the culprits come first."""
-    blamed = {each.name for each in culprits}
-    groups = _group(reports, lambda each: (each.name in blamed, each.state, bool(each.collective), *each.stack))
+    blamed = {report.name for report in culprits}
+    groups = _group(
+        reports, lambda report: (report.name in blamed, report.state, bool(report.collective), *report.stack)
+    )
     groups.sort(key=lambda group: group[0].name not in blamed)
     lines = [_verdict(reports, culprits, len(groups))]
     for group in groups[:_MAX_GROUPS]:
@@ -78,7 +81,7 @@ def describe(reports: Sequence[RankReport], culprits: Sequence[RankReport]) -> s
 
 
 def _verdict(reports: Sequence[RankReport], culprits: Sequence[RankReport], places: int) -> str:
-    are_all_waiting = all(each.collective for each in reports)
+    are_all_waiting = all(report.collective for report in reports)
     if culprits:
         mismatch = "the ranks are in different collectives, and " if are_all_waiting else ""
         return f"{mismatch}the other ranks wait for {name_ranks(culprits)} on {name_hosts(culprits)}"
@@ -112,13 +115,19 @@ def _group(reports: Iterable[RankReport], key: Callable[[RankReport], object]) -
 
 def name_ranks(reports: Sequence[RankReport]) -> str:
     """Return text such as ``rank 3`` or ``ranks 0-2, 4-999``."""
-    numbers = sorted(int(each.name.removeprefix("rank ")) for each in reports)
-    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    numbers = sorted(int(report.name.removeprefix("rank ")) for report in reports)
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RANGES]]
     more = f" and {sum(map(len, runs[_MAX_RANGES:]))} more" if runs[_MAX_RANGES:] else ""
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(shown)}{more}"
+    noun = "ranks" if len(numbers) > 1 else "rank"
+    return f"{noun} {', '.join(shown)}{more}"
 
 
 def name_hosts(reports: Sequence[RankReport]) -> str:
-    hosts = sorted({each.host for each in reports})
+    hosts = sorted({report.host for report in reports})
     return ", ".join(hosts) if len(hosts) <= _MAX_HOSTS else f"{len(hosts)} hosts"

@@ -41,6 +41,8 @@ class Outcome(NamedTuple):
 
 
 class History:
+    """The outcomes of the attempts so far."""
+
     def __init__(self) -> None:
         self._started_at = time.monotonic()
         self._outcomes: list[Outcome] = []
@@ -61,7 +63,9 @@ class History:
         if latest.was_saving and latest.failure and latest.failure.code == 128 + signal.SIGKILL:
             return None  # it reached its next save, and a kill from outside says nothing about the script
         self._failures_without_progress += 1
-        before, now = ((each.failure.name, each.failure.code) for each in self._outcomes[-2:] if each.failure)
+        before, now = (
+            (outcome.failure.name, outcome.failure.code) for outcome in self._outcomes[-2:] if outcome.failure
+        )
         # The same failure twice at one step comes from the script or the data. Two different ones may be bad luck.
         is_repeat = step == previous_step >= 0 and before == now
         if not is_repeat and self._failures_without_progress < 2:
@@ -72,6 +76,8 @@ class History:
     def _may_have_progressed(self, step: int, previous_step: int) -> bool:
         """If the script reports too little to tell, assume that it made progress."""
         latest = self._outcomes[-1]
+        if any(outcome.progress and outcome.progress.is_inferred for outcome in self._outcomes[-2:]):
+            return True  # a watcher may count the steps of a resumed script from 1
         if max(step, previous_step) >= 0:
             return step > previous_step
         if not any(outcome.progress for outcome in self._outcomes):
@@ -85,14 +91,15 @@ class History:
     def time_report(self) -> str | None:
         """Return where the time went, or None if the job neither restarted nor stalled."""
         restarts = len(self._outcomes) - 1
-        if restarts < 1 and not any(each.has_hung or each.seconds_stalled for each in self._outcomes):
+        if restarts < 1 and not any(outcome.has_hung or outcome.seconds_stalled for outcome in self._outcomes):
             return None
         total = time.monotonic() - self._started_at
         spent = self._seconds_by_use()
         spent["starting and ending processes"] = total - sum(spent.values())
         rows = [(use, seconds) for use, seconds in spent.items() if seconds >= 0.05]
         lines = [f"  {_duration(seconds):>12}  {seconds / total:4.0%}  {use}" for use, seconds in rows]
-        return "\n".join([f"the job took {_duration(total)}, with {restarts} restart{'s' * (restarts != 1)}:", *lines])
+        noun = "restart" if restarts == 1 else "restarts"
+        return "\n".join([f"the job took {_duration(total)}, with {restarts} {noun}:", *lines])
 
     def _seconds_by_use(self) -> dict[str, float]:
         spent: defaultdict[str, float] = defaultdict(float, training=0)
@@ -110,12 +117,14 @@ class History:
                 spent[activity] += seconds
             other_uses = outcome.seconds_stalled + sum(outcome.seconds_in_activities.values())
             training = max(last_active_at - progress.first_step_at - other_uses, 0)
-            resumed = next((each.progress for each in self._outcomes[index + 1 :] if each.step > 0), None)
-            repeated = max(progress.step - resumed.first_step + 1, 0) if resumed and progress.step > 0 else 0
+            resumed = next((later.progress for later in self._outcomes[index + 1 :] if later.step > 0), None)
+            repeated = 0
+            if resumed and resumed.first_step > 0 and progress.step > 0:
+                repeated = max(progress.step - resumed.first_step + 1, 0)
             wasted = training * min(repeated / max(progress.step - progress.first_step, 1), 1)
             spent["training"] += training - wasted
-            lost_steps = lost_steps + repeated
-            lost_seconds = lost_seconds + wasted
+            lost_steps += repeated
+            lost_seconds += wasted
         spent[f"{lost_steps} step(s) that were not saved, and were done again"] = lost_seconds
         return spent
 

@@ -21,12 +21,16 @@ from distcore.supervision.progress import DUMP_SIGNAL, REQUEST_STACK, Phase, is_
 _ANSWER_TIMEOUT = 1.0
 _DUMP_TIMEOUT = 0.4
 _POLL_INTERVAL = 0.02
-_INNERMOST_FRAMES = _USER_FRAMES = 4
+_INNERMOST_FRAMES = 4
+_USER_FRAMES = 4
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _LIBRARY_PATH = re.compile(r"/(site|dist)-packages/|/lib/python3[^/]*/|^<frozen |/distcore(_\w+)?/")
 
 #: A file, a line and a function.
 Frame = tuple[str, int, str]
+#: "blocked" cannot run Python, "unknown" has not joined the job, and "unreachable" is on a silent node.
+State = Literal["alive", "blocked", "stopped", "traced", "exited", "unknown", "unreachable"]
+_STOPPED_STATES: dict[str, State] = {tree.STOPPED: "stopped", tree.TRACED: "traced"}
 
 
 class RankStatus(NamedTuple):
@@ -46,6 +50,8 @@ class RankStatus(NamedTuple):
     #: How many samples its monitor thread has taken, and in how many it was waiting for other ranks.
     samples: int
     waiting_samples: int
+    #: Whether a watcher reports for a script that does not.
+    is_inferred: bool = False
 
 
 class RankReport(NamedTuple):
@@ -53,8 +59,7 @@ class RankReport(NamedTuple):
 
     name: str
     host: str
-    #: "blocked" cannot run Python, "unknown" has not called ``setup()``, and "unreachable" is on a silent node.
-    state: Literal["alive", "blocked", "stopped", "traced", "exited", "unknown", "unreachable"]
+    state: State
     idle: float = float("inf")
     reports: int = 0
     step: int = -1
@@ -87,6 +92,7 @@ def read_statuses(children: Children) -> list[RankStatus]:
                 is_handling_exception=samples.is_handling_exception,
                 samples=samples.taken,
                 waiting_samples=samples.waiting,
+                is_inferred=progress.is_inferred,
             )
             statuses.append(status)
     return statuses
@@ -116,7 +122,8 @@ class StackProbe:
             report = RankReport(child.name, socket.gethostname(), "unknown" if child in running else "exited")
             if status := statuses.get(child.name):
                 report = report._replace(idle=status.idle, reports=status.reports, step=status.step)
-            if child in running and (record := read_record(child.files.progress)):
+            record = read_record(child.files.progress)
+            if record and child in running:
                 # A rank in a container's PID namespace reports ids that are not valid here.
                 _, samples = record
                 is_ours = samples.pid in own_processes
@@ -150,9 +157,7 @@ class StackProbe:
         for child, (pid, thread_id) in self._awaited.items():
             child.is_unresponsive = True
             state = tree.state_of(pid)
-            self._reports[child] = self._reports[child]._replace(
-                state="stopped" if state == tree.STOPPED else "traced" if state == tree.TRACED else "blocked"
-            )
+            self._reports[child] = self._reports[child]._replace(state=_STOPPED_STATES.get(state, "blocked"))
             with contextlib.suppress(OSError):
                 os.truncate(child.files.stack_dump, 0)
             if state not in (tree.STOPPED, tree.TRACED):
@@ -199,6 +204,7 @@ def _shorten(frames: Sequence[Frame]) -> list[str]:
     lines = []
     for previous, index in zip([-1, *kept], kept, strict=False):
         path, line, function = frames[index]
-        lines += ["..."] * (index > previous + 1)
+        if index > previous + 1:
+            lines.append("...")
         lines.append(f'File "{path.rpartition("-packages/")[2][-200:]}", line {line}, in {function[:100]}')
     return lines

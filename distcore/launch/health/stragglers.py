@@ -14,7 +14,8 @@ from distcore.launch.health.probe import RankStatus
 from distcore.supervision.progress import Phase
 
 #: A window closes once every rank has this many new reports and samples, so that one long pause fills only one.
-_WINDOW_REPORTS, _WINDOW_SAMPLES = 4, 10
+_WINDOW_REPORTS = 4
+_WINDOW_SAMPLES = 10
 #: A rank is not slow unless its share of time spent waiting is this far below the median rank's.
 _TOLERATED_LAG = 0.2
 _ALARM_SCORE = 25.0
@@ -23,6 +24,8 @@ _MAX_SCORE_PER_WINDOW = 9.0
 
 
 class Stragglers:
+    """Each rank's score for being slow."""
+
     def __init__(self) -> None:
         self._window_start: dict[str, RankStatus] = {}
         self._scores: dict[str, float] = {}
@@ -31,18 +34,16 @@ class Stragglers:
     def update(self, statuses: Sequence[RankStatus]) -> list[str]:
         """Return a message for each rank that has now shown itself to be slow."""
         start = self._window_start
-        is_training = all(each.phase in (Phase.TRAINING, Phase.AFTER_ACTIVITY) for each in statuses)
+        is_training = all(status.phase in (Phase.TRAINING, Phase.AFTER_ACTIVITY) for status in statuses)
         if len(statuses) < 2 or len(start) != len(statuses) or not is_training or statuses[0].is_starting:
-            self._window_start = {each.name: each for each in statuses}
+            self._window_start = {status.name: status for status in statuses}
             return []
-        samples = min(each.samples - start[each.name].samples for each in statuses)
-        if (
-            samples < _WINDOW_SAMPLES
-            or min(each.reports - start[each.name].reports for each in statuses) < _WINDOW_REPORTS
-        ):
+        samples = min(status.samples - start[status.name].samples for status in statuses)
+        reports = min(status.reports - start[status.name].reports for status in statuses)
+        if samples < _WINDOW_SAMPLES or reports < _WINDOW_REPORTS:
             return []
-        self._window_start = {each.name: each for each in statuses}
-        shares = [_waiting_share(start[each.name], each) for each in statuses]
+        self._window_start = {status.name: status for status in statuses}
+        shares = [_waiting_share(start[status.name], status) for status in statuses]
         typical = statistics.median(shares)
         messages = []
         for index, status in enumerate(statuses):
@@ -50,7 +51,8 @@ class Stragglers:
             lag = others - shares[index]
             weight = max(1, 2 * lag)  # shares near 0 and 1 have less noise
             gain = min(samples * weight * (lag - _TOLERATED_LAG), _MAX_SCORE_PER_WINDOW)
-            self._scores[status.name] = score = max(self._scores.get(status.name, 0) + gain, 0)
+            score = max(self._scores.get(status.name, 0) + gain, 0)
+            self._scores[status.name] = score
             if score > _ALARM_SCORE and status.name not in self._named:
                 self._named.add(status.name)
                 messages.append(

@@ -24,11 +24,14 @@ _SLOW_WORK_FACTOR = 10
 #: Without ``--hang-timeout``, a stall is this many times the longest pause so far, and at least the seconds below.
 _STALL_FACTOR = 10
 #: The limit for slow work is under NCCL's own timeout of 600 s, which would blame a healthy rank.
-_MIN_STALL, _MIN_STALL_IN_SLOW_WORK = 30.0, 480.0
+_MIN_STALL = 30.0
+_MIN_STALL_IN_SLOW_WORK = 480.0
 _SECONDS_UNTIL_DEADLOCK_CHECK = 1.5
 
 
 class Watchdog:
+    """Notices a stall or a slow rank, and has it diagnosed."""
+
     def __init__(
         self,
         loop: Loop,
@@ -47,13 +50,18 @@ class Watchdog:
         self._say = say
         self._fail = fail
         self._interval = _TICK if peers.is_main else max(_TICK, num_nodes / _STATUS_RATE)
-        self._started_at = self._last_tick = time.monotonic()
+        self._started_at = time.monotonic()
+        self._last_tick = self._started_at
         #: For each other node, its latest statuses and when they arrived.
         self._remote: dict[int, tuple[list[RankStatus], float]] = {}
         self._stragglers = Stragglers()
         self._probe: StackProbe | None = None
         self._request: _StackRequest | None = None
-        self._is_stopped = self._has_warned_of_silence = False
+        self._is_stopped = False
+        self._has_warned_of_silence = False
+        self._has_warned_of_no_step = False
+        self._has_seen_statuses = False
+        self._is_inferred = False
         #: The longest pause that has ended, in training (False) and in slow work (True).
         self._longest_pause = {False: 0.0, True: 0.0}
         # The present pause: its length, its kind, whether it was diagnosed, and when to ask for stacks again.
@@ -61,6 +69,7 @@ class Watchdog:
         self._is_slow_work = False
         self._was_diagnosed = False
         self._next_probe_at = 0.0
+        self._next_diagnosis_at = 0.0
         self._recovered_stall_seconds = 0.0
         self._last_positions: object = None
         loop.after(self, self._interval, self._tick)
@@ -80,12 +89,12 @@ class Watchdog:
         if self._is_stopped:
             return
         if message["event"] == "statuses":
-            self._remote[source.node] = ([RankStatus(*each) for each in message["ranks"]], time.monotonic())
+            self._remote[source.node] = ([RankStatus(*row) for row in message["ranks"]], time.monotonic())
         elif message["event"] == "send stacks":
             reply = {"event": "stacks", "id": message["id"]}
             self._probe_local_ranks(message["may_wake"], lambda reports: self._peers.send(reply | {"ranks": reports}))
         elif message["event"] == "stacks" and self._request and message["id"] == self._request.id:
-            self._add_reports(source.node, [RankReport(*each) for each in message["ranks"]])
+            self._add_reports(source.node, [RankReport(*row) for row in message["ranks"]])
 
     def _tick(self) -> None:
         self._loop.after(self, self._interval, self._tick)
@@ -96,50 +105,71 @@ class Watchdog:
         statuses = read_statuses(self._children)
         if not self._peers.is_main:
             return self._peers.send({"event": "statuses", "ranks": statuses})
-        idle_times = [each.idle for each in statuses]
+        idle_times = [status.idle for status in statuses]
         for remote, arrived_at in self._remote.values():
             statuses += remote
-            idle_times += [each.idle + now - arrived_at for each in remote]
-        if active := [each for each in statuses if each.phase != Phase.LEFT]:
+            idle_times += [status.idle + now - arrived_at for status in remote]
+        self._has_seen_statuses |= bool(statuses)
+        timeout = self._settings.hang_timeout
+        if any(status.phase != Phase.LEFT for status in statuses):
             for message in self._stragglers.update(statuses)[:3]:
                 self._say(f"warning: {message}")
             if self._request is None:
-                self._check(active, min(idle_times))
-        elif not statuses:
-            self._warn_if_nothing_reports(now - self._started_at)
+                self._check(statuses, min(idle_times))
+        elif timeout and now - self._started_at > timeout * _SLOW_WORK_FACTOR:
+            self.warn_if_nothing_was_watched()
 
-    def _warn_if_nothing_reports(self, seconds: float) -> None:
-        timeout = self._settings.hang_timeout
-        if timeout and seconds > timeout * _SLOW_WORK_FACTOR and not self._has_warned_of_silence:
+    def warn_if_nothing_was_watched(self) -> None:
+        """Say, once, that ``--hang-timeout`` has had no effect so far."""
+        is_watching = self._has_seen_statuses or read_statuses(self._children)
+        if self._settings.hang_timeout and not (is_watching or self._has_warned_of_silence):
             self._has_warned_of_silence = True
-            self._say("warning: --hang-timeout has nothing to watch yet; no rank has called setup() or heartbeat()")
+            self._say(
+                "warning: --hang-timeout has had nothing to watch so far, since no rank has joined the others, taken "
+                "a step or called heartbeat()"
+            )
 
-    def _check(self, statuses: Sequence[RankStatus], idle: float) -> None:
+    def _check(self, all_statuses: Sequence[RankStatus], idle: float) -> None:
         if idle < self._idle:
             self._end_pause()
+        statuses = [status for status in all_statuses if status.phase != Phase.LEFT]
+        self._is_inferred = all(status.is_inferred for status in statuses)
         slow_work = _slow_work(statuses)
+        if slow_work is None and self._is_inferred and len(statuses) < len(all_statuses):
+            slow_work = "after other ranks had finished"  # such as an upload, which no teardown() came before
         self._idle = idle
         self._is_slow_work = slow_work is not None
         if self._was_diagnosed:
             return
+        self._warn_if_no_step_is_seen(statuses)
         limit = self._limit(statuses)
-        is_handling = [each.is_handling_exception for each in statuses]
+        is_handling = [status.is_handling_exception for status in statuses]
+        may_be_deadlocked = any(is_handling) and not all(is_handling)
         if limit is not None and idle >= limit:
-            if idle >= self._next_probe_at or self._settings.hang_timeout:
+            if idle >= self._next_diagnosis_at:
                 self._request_stacks(lambda reports: self._diagnose(reports, limit, slow_work), will_end=True)
-        elif (
-            any(is_handling)
-            and not all(is_handling)
-            and idle >= max(self._next_probe_at, _SECONDS_UNTIL_DEADLOCK_CHECK)
-        ):
+        elif may_be_deadlocked and idle >= max(self._next_probe_at, _SECONDS_UNTIL_DEADLOCK_CHECK):
             self._next_probe_at = idle + min(idle / 3, 10)
             self._request_stacks(self._end_if_deadlocked, will_end=False)
+
+    def _warn_if_no_step_is_seen(self, statuses: Sequence[RankStatus]) -> None:
+        """A script that has no optimizer never leaves its first step, and its user should know what that means."""
+        timeout = self._settings.hang_timeout
+        if not timeout or self._idle < timeout or not self._is_inferred or self._has_warned_of_no_step:
+            return
+        if all(status.is_starting for status in statuses):
+            self._has_warned_of_no_step = True
+            self._say(
+                f"warning: no progress for {self._idle:.0f} s, and no optimizer's step has been seen; until the first, "
+                f"--hang-timeout allows {timeout * _SLOW_WORK_FACTOR:g} s"
+            )
 
     def _end_pause(self) -> None:
         self._longest_pause[self._is_slow_work] = max(self._longest_pause[self._is_slow_work], self._idle)
         if self._was_diagnosed:
             self._recovered_stall_seconds += self._idle
             self._say(f"the job is making progress again, after {self._idle:.0f} s")
+        self._next_diagnosis_at = 0.0
         self._was_diagnosed = False
         self._next_probe_at = 0.0
 
@@ -148,10 +178,10 @@ class Watchdog:
         settings = self._settings
         longest = self._longest_pause[self._is_slow_work]
         # Ranks that are late for setup() are named by --join-timeout.
-        joining = settings.join_timeout + 10 if any(each.phase == Phase.JOINING for each in statuses) else 0
+        joining = settings.join_timeout + 10 if any(status.phase == Phase.JOINING for status in statuses) else 0
         if settings.hang_timeout:
             return joining + settings.hang_timeout * (_SLOW_WORK_FACTOR if self._is_slow_work else 1)
-        if all(not each.reports and each.phase == Phase.TRAINING for each in statuses):
+        if all(not status.reports and status.phase == Phase.TRAINING for status in statuses):
             return None  # a loop of the user's own, which may never report
         limit = max(_MIN_STALL_IN_SLOW_WORK if self._is_slow_work else _MIN_STALL, _STALL_FACTOR * longest)
         if settings.collective_timeout and not self._is_slow_work:
@@ -160,37 +190,45 @@ class Watchdog:
             limit = min(limit, just_before) if 2 * longest < just_before else limit
         return joining + limit
 
+    def _limit_while_running(self, limit: float) -> float:
+        """How long a pause may last while a rank still runs Python code. An unchanged script cannot mark slow work."""
+        if not self._settings.hang_timeout:
+            return _MIN_STALL_IN_SLOW_WORK
+        return limit * _SLOW_WORK_FACTOR if self._is_inferred else 0
+
     def _diagnose(self, reports: list[RankReport], limit: float, slow_work: str | None) -> None:
-        idle = min(each.idle for each in reports)
+        idle = min(report.idle for report in reports)
         timeout = self._settings.hang_timeout
         if idle < limit - 0.1:  # another node had made progress since its last statuses
             return
-        if any(each.state == "traced" for each in reports):
+        if any(report.state == "traced" for report in reports):
             self._children.resumed_at = time.monotonic()
             return
-        if not timeout and idle < _MIN_STALL_IN_SLOW_WORK and any(each.is_running for each in reports):
-            self._next_probe_at = idle + limit  # probably work of the script's own, such as an evaluation
+        if idle < self._limit_while_running(limit) and any(report.is_running for report in reports):
+            self._next_diagnosis_at = idle + limit  # probably work of the script's own, such as an evaluation
             return
         culprits = diagnosis.find_culprits(reports)
-        step = max(each.step for each in reports)
+        step = max(report.step for report in reports)
         when = (f" after step {step}" if step >= 0 else "") + (f", {slow_work}" if slow_work else "")
         text = f"no progress for {idle:.0f} s{when}: {diagnosis.describe(reports, culprits)}"
-        if not any(each.reports for each in reports):
+        if not (self._is_inferred or any(report.reports for report in reports)):
             text += "\n  No rank has reported any progress. A loop of your own must call strategy.heartbeat()."
         if not timeout:
             self._was_diagnosed = True
             return self._say(f"{text}\n  Nothing has been ended; --hang-timeout would end such a job.")
         self._say(text)
-        name, host = (diagnosis.name_ranks(culprits), diagnosis.name_hosts(culprits)) if culprits else ("the job", "")
+        name = diagnosis.name_ranks(culprits) if culprits else "the job"
+        host = diagnosis.name_hosts(culprits)
         reason = f"hung: there was no progress for {idle:.0f} s{when} (see --hang-timeout)"
         self._fail(Failure(name=name, host=host, code=HANG_EXIT_CODE, reason=reason, is_root_cause=True))
 
     def _end_if_deadlocked(self, reports: list[RankReport]) -> None:
         """Ranks pass through collectives at slightly different times, so two probes in a row must agree."""
-        positions = {each.name: (each.collective, each.stack, each.reports) for each in reports}
+        positions = {report.name: (report.collective, report.stack, report.reports) for report in reports}
         previous_positions = self._last_positions
         self._last_positions = positions
-        if positions == previous_positions and (rank := diagnosis.find_deadlocked_handler(reports)):
+        rank = diagnosis.find_deadlocked_handler(reports)
+        if rank and positions == previous_positions:
             reason = "raised, and then entered a collective that the other ranks are not in"
             self._fail(
                 Failure(
@@ -213,9 +251,12 @@ class Watchdog:
         self._probe = StackProbe(self._loop, self._children, may_wake, on_done)
 
     def _give_up_on_silent_nodes(self) -> None:
-        for each in list(self._request.awaited.values()) if self._request else ():
-            if each is not None:
-                self._add_reports(each.node, [RankReport(f"rank {n}", each.host, "unreachable") for n in each.ranks])
+        if self._request is None:
+            return
+        for silent in list(self._request.awaited.values()):
+            if silent is not None:
+                reports = [RankReport(f"rank {number}", silent.host, "unreachable") for number in silent.ranks]
+                self._add_reports(silent.node, reports)
 
     def _add_reports(self, node: int, reports: list[RankReport]) -> None:
         request = self._request
@@ -235,21 +276,23 @@ class _StackRequest:
     def __init__(self, connections: Sequence[Connection], on_done: Callable[[list[RankReport]], None]) -> None:
         self.id = time.monotonic_ns()
         self.on_done = on_done
-        self.awaited: dict[int, Connection | None] = {0: None} | {each.node: each for each in connections}
+        self.awaited: dict[int, Connection | None] = {0: None} | {
+            connection.node: connection for connection in connections
+        }
         self.reports: list[RankReport] = []
 
 
 def _slow_work(statuses: Sequence[RankStatus]) -> str | None:
     """Describe what the job is doing, if that is allowed to take far longer than a step."""
     # A rank that is still training has not reached the others' shared activity, so they are waiting for it.
-    have_all_arrived = all(each.phase != Phase.TRAINING or each.is_starting for each in statuses)
-    for each in statuses:
-        if each.phase == Phase.IN_OWN_ACTIVITY or (each.phase == Phase.IN_SHARED_ACTIVITY and have_all_arrived):
-            return f"while {each.activity}"
-    if any(each.is_compiling for each in statuses):
+    have_all_arrived = all(status.phase != Phase.TRAINING or status.is_starting for status in statuses)
+    for status in statuses:
+        if status.phase == Phase.IN_OWN_ACTIVITY or (status.phase == Phase.IN_SHARED_ACTIVITY and have_all_arrived):
+            return f"while {status.activity}"
+    if any(status.is_compiling for status in statuses):
         return "while compiling"
-    starting = sum(each.is_starting for each in statuses)
+    starting = [status for status in statuses if status.is_starting]
     # Some ranks may never report, so only the job's first few reports can belong to another rank's first step.
-    if starting == len(statuses) or (starting and max(each.reports for each in statuses) <= 3):
+    if len(starting) == len(statuses) or (starting and max(status.reports for status in statuses) <= 3):
         return "before the end of the first step"
     return None

@@ -18,6 +18,8 @@ _LEAVE_TIMEOUT = 1.0
 
 
 class Peers:
+    """This launcher's connections, and what it has heard through them."""
+
     def __init__(self, loop: Loop, connections: Sequence[Connection]) -> None:
         self._loop = loop
         self.connections = list(connections)
@@ -110,9 +112,10 @@ class Peers:
         is_first = self.departed is None
         self.departed = self.departed or f"{name} on {connection.host}"
         if is_first and not self.all_done:
-            self._on_failure(
-                Failure(name=name, host=connection.host, code=1, reason=reason, is_root_cause=True), connection
+            lost = Failure(
+                name=name, host=connection.host, code=1, reason=reason, is_root_cause=True, is_lost_node=True
             )
+            self._on_failure(lost, connection)
 
     def _deliver(self, connection: Connection) -> None:
         while connection.inbox and not self._is_paused:

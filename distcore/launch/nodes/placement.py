@@ -19,6 +19,8 @@ DEFAULT_PORT = 29500
 
 
 class PlacementFlags(NamedTuple):
+    """The flags that say where this node is in its job."""
+
     node_rank: int | None
     main_address: str | None
     main_port: int | None
@@ -28,6 +30,8 @@ class PlacementFlags(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """Where this node is in its job, before it has met the others."""
+
     num_nodes: int
     node_rank: int
     main_address: str
@@ -90,9 +94,8 @@ def _node_count_and_rank(
     is_task = environment.creates_processes_externally
     uses_first_node_only = asked == 1 and not is_task and not environment.node_rank
     is_placed_by_flags = flags.standalone or flags.node_rank is not None or uses_first_node_only
-    if (not is_placed_by_flags or environment.priority >= PRIORITY_LAUNCHER) and (
-        refusal := environment.launch_refusal()
-    ):
+    refusal = environment.launch_refusal()
+    if refusal and (not is_placed_by_flags or environment.priority >= PRIORITY_LAUNCHER):
         raise LaunchError(refusal)
     if flags.standalone and (asked or 1) > 1:
         raise LaunchError(f"--standalone means one node, but nodes is {asked}; drop one of them")
@@ -121,7 +124,8 @@ def count_workers(config: Config, nodes: int, wanted: str | int | None, environm
         wanted = environment.procs_per_node if source == "smallest" else None
     if isinstance(wanted, str):
         kind = accelerator if wanted == "auto" else wanted
-        if not (workers := count_devices(kind, environ)):
+        workers = count_devices(kind, environ)
+        if not workers:
             raise LaunchError(f"found no {kind} device to start a process for; give -n a number")
     else:
         workers = wanted or workers

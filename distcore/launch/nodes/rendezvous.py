@@ -5,6 +5,7 @@ This module has the protocol and the client. The main node runs the server, in `
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -15,14 +16,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distcore.cluster.environment import Node
+from distcore.cluster.network import route_to
 from distcore.config.job import Config
 from distcore.errors import LaunchError
 from distcore.launch.connection import Connection, Message
 from distcore.launch.early_stop import EarlyStop
-from distcore.launch.model import Settings
+from distcore.launch.model import Script, Settings
+from distcore.launch.nodes.identity import fingerprint
 from distcore.launch.nodes.placement import DEFAULT_PORT, Placement, Roster
 
-PROTOCOL = "distcore/2"
+PROTOCOL = "distcore/3"
 #: How often a waiting node checks whether it has been told to stop.
 POLL_INTERVAL = 0.2
 
@@ -33,6 +36,7 @@ class JoinRequest:
 
     placement: Placement
     config: Config
+    script: Script
     settings: Settings
     workers: int
     ports: tuple[int, ...]
@@ -59,9 +63,17 @@ class JoinRequest:
             "host": socket.gethostname(),
             "address": self.placement.local_address,
             "config": {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()},
+            "command": fingerprint(self.script, self.placement.node_rank, self._own_names()),
             "workers": self.workers,
             "ports": list(self.ports),
         }
+
+    def _own_names(self) -> list[str]:
+        host = socket.gethostname()
+        names = [host, host.partition(".")[0], self.placement.local_address or ""]
+        with contextlib.suppress(LaunchError):  # the main node's name may resolve only for the other nodes
+            names.append(route_to(self.placement.main_address).address)
+        return names
 
 
 def read_roster(message: Message, main_address: str, connections: Sequence[Connection]) -> Roster:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import socket
+import sys
 import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from distcore.cluster.network import is_loopback, route_to
+from distcore.cluster.network import is_loopback
 from distcore.errors import LaunchError
 from distcore.launch.connection import Connection, Message, encode
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.loop import Loop
 from distcore.launch.model import new_job_id
+from distcore.launch.nodes.identity import first_difference
+from distcore.launch.nodes.listeners import addresses_of, listen
 from distcore.launch.nodes.placement import Roster
 from distcore.launch.nodes.rendezvous import POLL_INTERVAL, PROTOCOL, JoinRequest, read_roster
 from distcore.launch.process.spawn import allow_open_files
@@ -22,10 +25,13 @@ from distcore.launch.process.spawn import allow_open_files
 #: How many connections are kept open before they have sent their hello message.
 _MAX_UNIDENTIFIED = 256
 _PING_TIMEOUT = 3.0
+_MAX_WARNINGS = 5
 
 
 @dataclass
 class _Member:
+    """A node that has joined."""
+
     connection: Connection
     address: str
     workers: int
@@ -33,6 +39,8 @@ class _Member:
 
 
 class RendezvousServer:
+    """Admits the job's other nodes, turns away everything else, and tells the nodes of each other."""
+
     def __init__(self, request: JoinRequest) -> None:
         self._request = request
         self._num_nodes = request.placement.num_nodes
@@ -41,15 +49,19 @@ class RendezvousServer:
         self._members: dict[int, _Member] = {}
         #: Nodes that claim a node rank that is taken. Each is held until the earlier node answers a ping or fails to.
         self._replacements: dict[int, _Member] = {}
+        self._warnings: set[str] = set()
 
     def run(self, early_stop: EarlyStop) -> Roster:
         request = self._request
         allow_open_files(self._num_nodes + _MAX_UNIDENTIFIED)
         deadline = time.monotonic() + request.settings.join_timeout
-        # The listener closes before any node is answered, since rank 0 is about to need its port.
-        with _listen(request) as listener, contextlib.closing(self._loop):
-            listener.setblocking(False)
-            self._loop.watch(listener.fileno(), lambda: self._accept(listener))
+        # The listeners close before any node is answered, since rank 0 is about to need their port.
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._loop.close)
+            for listener in listen(request.placement, request.port):
+                stack.enter_context(listener)
+                listener.setblocking(False)
+                self._loop.watch(listener.fileno(), functools.partial(self._accept, listener))
             while not self._is_complete():
                 early_stop.raise_if_overdue()
                 if time.monotonic() > deadline and not self._replacements:
@@ -85,7 +97,7 @@ class RendezvousServer:
             connection.send(data)
         # This node's ranks must use the address that the other nodes reached, and here the name may mean 127.0.1.1.
         name = request.placement.main_address
-        return read_roster(message, name if _resolves_to(name, main) else main, connections)
+        return read_roster(message, name if main in addresses_of(name) else main, connections)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -119,27 +131,22 @@ class RendezvousServer:
         connection.inbox = []
         if messages and connection in self._unidentified:
             self._admit(connection, messages[0], address)
-        elif messages and (replacement := self._replacements.get(connection.node)):
-            self._abort_for_node_rank(replacement.connection)  # the earlier node has answered the ping
+        elif messages and connection.node in self._replacements:  # the earlier node has answered the ping
+            self._abort_for_node_rank(self._replacements[connection.node].connection)
 
     def _admit(self, connection: Connection, hello: Message, address: str) -> None:
-        ours = self._request.hello
         protocol = hello.get("protocol")
         if protocol != PROTOCOL and str(protocol).startswith("distcore/"):
             connection.send({"protocol": protocol, "error": "node 0 has another version of distcore; install the same"})
         if not _is_hello(hello):
             return self._drop(connection)
-        if hello.get("job") != ours["job"]:
-            error = "another job is using the main port; choose another --main-port"
-            connection.send({"protocol": PROTOCOL, "error": error})
-            return self._drop(connection)
-        node = connection.node = hello["node"]
+        node = hello["node"]
+        connection.node = node
         connection.host = hello["host"][:255]
-        theirs = hello["config"]
-        if differing := sorted(key for key in {*theirs, *ours["config"]} if theirs.get(key) != ours["config"].get(key)):
-            problem = (
-                f"node {node} ({connection.host}) and node 0 have different configs, in {', '.join(differing):.200}"
-            )
+        if reason := self._why_another_job(hello):
+            return self._turn_away(connection, reason)
+        if differing := self._differing_keys(hello):
+            problem = f"node {node} ({connection.host}) and node 0 have different configs, in {differing}"
             self._abort(f"{problem}; give every node the same one", connection)
         if node in self._replacements or not 0 < node < self._num_nodes:
             self._abort_for_node_rank(connection)
@@ -153,6 +160,40 @@ class RendezvousServer:
         else:
             self._members[node] = member
 
+    def _why_another_job(self, hello: Message) -> str | None:
+        """Jobs are told apart by their ids. Where neither has one, they are told apart by all that they were given."""
+        ours = self._request.hello
+        if hello.get("job") != ours["job"]:
+            return "the two have different job ids; give each job its own --main-port"
+        if ours["job"] is not None:
+            return None
+        if difference := first_difference(ours["command"], hello["command"]):
+            return (
+                f"the two commands differ in {difference}; give each job its own --main-port, "
+                "or, if this is one job, give all of its nodes the same --job-id"
+            )
+        if differing := self._differing_keys(hello):
+            return (
+                f"the two have different configs, in {differing}; give each job its own --main-port, "
+                "or, if this is one job, give all of its nodes the same config"
+            )
+        return None
+
+    def _differing_keys(self, hello: Message) -> str:
+        ours = self._request.hello["config"]
+        theirs = hello["config"]
+        return ", ".join(sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)))[:200]
+
+    def _turn_away(self, connection: Connection, reason: str) -> None:
+        connection.send(
+            {"protocol": PROTOCOL, "error": f"another job is waiting at {self._request.endpoint}: {reason}"}
+        )
+        warning = f"turned away a launcher on {connection.host}, and still waiting: {reason}"
+        if warning not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(warning)
+            print(f"distcore: warning: {warning}", file=sys.stderr, flush=True)
+        self._drop(connection)
+
     def _abort_for_node_rank(self, connection: Connection) -> NoReturn:
         problem = f"node {connection.node} ({connection.host}) has a node rank that is taken or out of range"
         self._abort(f"{problem}; give each node its own", connection)
@@ -165,36 +206,15 @@ class RendezvousServer:
 
 
 def _is_hello(message: Message) -> bool:
-    shape = {"protocol": str, "node": int, "host": str, "config": dict, "workers": int, "ports": list}
+    shape = {"protocol": str, "node": int, "host": str, "config": dict, "command": list, "workers": int, "ports": list}
     return (
         all(type(message.get(key)) is kind for key, kind in shape.items())
         and message["protocol"] == PROTOCOL
         and message["workers"] >= 0
         and all(type(port) is int for port in message["ports"])
+        and all(type(forms) is list and all(type(form) is str for form in forms) for forms in message["command"])
     )
-
-
-def _listen(request: JoinRequest) -> socket.socket:
-    """Listen on every interface, since the main address may be a name that only the other nodes resolve correctly."""
-    host = ""
-    with contextlib.suppress(LaunchError):
-        if is_loopback(peer := route_to(request.placement.main_address).peer):
-            host = peer
-    is_dual_stack = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual_stack or ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, request.port), family=family, dualstack_ipv6=is_dual_stack, backlog=4096)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise LaunchError(f"cannot listen on port {request.port}: {reason}; choose another --main-port") from None
 
 
 def _ip_address(text: str) -> str:
     return text.removeprefix("::ffff:")
-
-
-def _resolves_to(name: str, address: str) -> bool:
-    try:
-        return address in {entry[4][0] for entry in socket.getaddrinfo(name, None)}
-    except (OSError, UnicodeError):
-        return False

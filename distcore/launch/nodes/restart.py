@@ -13,6 +13,8 @@ from distcore.launch.nodes.peers import Peers
 
 
 class Restarts:
+    """This node's side of the decision to restart."""
+
     def __init__(self, loop: Loop, peers: Peers, job: NodeJob) -> None:
         self._loop = loop
         self._peers = peers
@@ -43,7 +45,7 @@ class Restarts:
             has_answer = len(self._ready) == len(failed.spare_ports) or self._decision is not None
             return has_answer or peers.departed is not None or is_cancelled()
 
-        self._loop.run_until(is_settled, settings.grace + max(settings.join_timeout, 30))
+        self._loop.run_until(is_settled, settings.grace.usual + max(settings.join_timeout, 30))
         decision = self._decision
         self._decision = None
         ready = self._ready

@@ -24,6 +24,8 @@ _TRACEBACK_LINES = 150
 
 @dataclass(eq=False)
 class Child:
+    """One process that the launcher has started."""
+
     command: Command
     files: RankFiles
     stdout: Stream
@@ -35,6 +37,8 @@ class Child:
     was_terminated: bool = False
     #: Whether it could not run Python when it was last asked for its stack.
     is_unresponsive: bool = False
+    #: Why it has failed even if it exits 0, as its watcher has found.
+    reason_to_fail: str = ""
 
     @property
     def name(self) -> str:
@@ -48,6 +52,10 @@ class Child:
                 os.write(pipe, what)
             finally:
                 os.close(pipe)
+
+    def is_saving(self) -> bool:
+        record = read_record(self.files.progress)
+        return record is not None and record[0].activity.rstrip(b"\0") == b"saving"
 
     def is_handling_exception(self) -> bool:
         record = read_record(self.files.progress)
@@ -63,6 +71,8 @@ class Child:
 
 
 class Children:
+    """All of this node's processes in one attempt."""
+
     def __init__(self, loop: Loop, output: Output, settings: Settings, directory: str) -> None:
         self._loop = loop
         self._output = output
@@ -70,7 +80,8 @@ class Children:
         self._directory = directory
         self._by_name: dict[str, Child] = {}
         self._running: dict[int, Child] = {}
-        self.were_killed = self.are_suspended = False
+        self.were_killed = False
+        self.are_suspended = False
         self.resumed_at = 0.0
 
     @property
@@ -107,9 +118,8 @@ class Children:
             )
             for fd, sink in ((1, self._output.stdout), (2, self._output.stderr))
         )
-        child = self._by_name[command.name] = Child(
-            command, RankFiles.of(self._directory, command.name), stdout, stderr
-        )
+        child = Child(command, RankFiles.of(self._directory, command.name), stdout, stderr)
+        self._by_name[command.name] = child
         child.pid = spawn(command, stdout.child_end, stderr.child_end, bool(self._settings.preload))
         os.close(stdout.child_end)
         os.close(stderr.child_end)
@@ -150,8 +160,10 @@ class Children:
                     tree.send(-child.pid, signal.SIGCONT)
 
     def kill(self, only: Iterable[Child] | None = None) -> None:
-        self.were_killed |= only is None
-        for child in self.running if only is None else only:
+        if only is None:
+            self.were_killed = True
+            only = self.running
+        for child in only:
             tree.send(-child.pid, signal.SIGKILL)
             tree.send(child.pid, signal.SIGKILL)
 

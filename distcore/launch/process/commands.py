@@ -12,6 +12,7 @@ from distcore.cluster.environment import RANK_VARIABLES, ClusterEnvironment
 from distcore.errors import LaunchError
 from distcore.interfaces.strategy import Process, Strategy
 from distcore.launch.model import Command, Script, Settings
+from distcore.launch.startup import sitecustomize
 from distcore.plan.resolved import Plan
 from distcore.resolve.detect import FORCE
 from distcore.resolve.read import JOB_CONFIG
@@ -81,12 +82,18 @@ def commands_for(
             rank.PROCESS: name,
             "TORCHELASTIC_ERROR_FILE": os.path.join(directory, f"error-{process.role}-{process.rank}.json"),
         }
+        env = {**shared, **own, **process.env}
+        runs_script = script.is_python and not process.command
+        if is_worker and backend and backend.script_watcher:
+            env[sitecustomize.WATCHER] = f"{','.join(backend.frameworks)} {backend.script_watcher}"
+            if not (runs_script and settings.preload):  # a fork of the launcher starts no new Python
+                env["PYTHONPATH"] = os.pathsep.join(filter(None, [sitecustomize.FOLDER, env.get("PYTHONPATH")]))
         return Command(
             name=name,
             is_worker=is_worker,
             argv=process.command or argv_of(script),
-            env={**shared, **own, **process.env},
-            script=script if script.is_python and not process.command else None,
+            env=env,
+            script=script if runs_script else None,
             takes_stdin=is_worker and process.rank == 0,
             ignored_signals=[signal.SIGUSR1] if workers_ignore_warning or not is_worker else [],
             hidden_streams=settings.hidden_streams(ranks.index(process.rank)) if is_worker else [],

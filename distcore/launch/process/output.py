@@ -121,6 +121,21 @@ class Stream:
         self.fd = -1
 
 
+def without_frames(text: str) -> str:
+    """What comes after the last frame of a traceback in ``text``, or all of it if it has none."""
+    kept: list[str] = []
+    is_in_frame = False
+    for line in text.splitlines():
+        bare = re.sub(r"^\[rank\d+\]: ", "", line)  # a framework's own prefix
+        starts_frame = bare.startswith(("Traceback (most recent call last):", '  File "'))
+        if starts_frame:
+            kept.clear()
+        is_in_frame = starts_frame or (is_in_frame and bare.startswith(" "))
+        if not is_in_frame:
+            kept.append(line)
+    return "\n".join(kept)
+
+
 def _open_terminal(like: int, indent: int) -> tuple[int, int]:
     import fcntl
     import struct

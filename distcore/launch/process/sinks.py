@@ -33,7 +33,8 @@ class Sink:
         self.open_line_writer: object = None
         #: Called once the reader has caught up.
         self.on_drained: list[Callable[[], None]] = []
-        self._is_closed = self._has_warned = False
+        self._is_closed = False
+        self._has_warned = False
         self._error: OSError | None = None
         self._dropped_bytes = 0
         self._writable = select.poll()
@@ -107,6 +108,8 @@ class Sink:
 
 
 class Output:
+    """The launcher's own streams, and its processes' log files."""
+
     def __init__(self, loop: Loop, log_dir: str | None) -> None:
         self._loop = loop
         self._log_dir = log_dir

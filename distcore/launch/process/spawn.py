@@ -16,6 +16,7 @@ from distcore.errors import LaunchError
 from distcore.interfaces.lifecycle import replace_environ
 from distcore.launch.model import Command, Script, Settings
 from distcore.launch.process import tree
+from distcore.launch.startup.sitecustomize import watch_when_imported
 from distcore.supervision import rank
 
 #: The signals that the launcher handles, and so must reset in its children.
@@ -90,7 +91,8 @@ def allow_open_files(count: int) -> None:
 def preload(commands: Sequence[Command], settings: Settings) -> None:
     """Import the modules once, under the variables that every rank shares, since many are read only at import."""
     ranks = [command for command in commands if command.script]
-    if not ranks or (script := ranks[0].script) is None:
+    script = ranks[0].script if ranks else None
+    if script is None:
         return
     path_at_start = os.environ.get("PYTHONPATH", "")
     replace_environ(
@@ -101,7 +103,8 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
     os.environ.update(dict.fromkeys(["OMP_NUM_THREADS", *pools], "1"))
     if sys.path and not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.target))
-    if (path := os.environ.get("PYTHONPATH", "")) != path_at_start:  # Python read the variable before the job set it
+    path = os.environ.get("PYTHONPATH", "")
+    if path != path_at_start:  # Python read the variable before the job set it
         sys.path[1:1] = [os.path.abspath(folder) for folder in path.split(os.pathsep) if folder]
     sys.argv = [script.target, *script.arguments]
     import gc
@@ -142,8 +145,10 @@ def run_preloaded(script: Script, settings: Settings) -> NoReturn:
     _reseed_numpy()
     try:
         settings.after_fork()
+        watch_when_imported()
         # runpy's public functions discard __main__ on return, and a file that the script left open is then not flushed.
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        main = types.ModuleType("__main__")
+        sys.modules["__main__"] = main
         if script.is_module:
             runpy._run_module_as_main(script.target)  # type: ignore[attr-defined]  # what `python -m` itself calls
         elif os.path.isdir(script.target):

@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 #: Two results of ``state_of``: stopped by a signal, and stopped by a debugger such as gdb.
-STOPPED, TRACED = "T", "t"
+STOPPED = "T"
+TRACED = "t"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" else None
@@ -20,7 +21,7 @@ _prctl = getattr(ctypes.CDLL(None), "prctl", None) if sys.platform == "linux" el
 
 def _set_process_option(option: int, value: int) -> None:
     if _prctl is not None:
-        _prctl(option, *(ctypes.c_ulong(each) for each in (value, 0, 0, 0)))
+        _prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
 
 
 def adopt_orphans() -> None:

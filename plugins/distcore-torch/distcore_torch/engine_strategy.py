@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 class EngineStrategy(ProcessGroupStrategy):
     """A backend that has an Engine."""
 
+    script_watcher = "distcore_torch.watch:TorchWatcher"
+
     @classmethod
     def framework(cls) -> distcore.Framework:
         from distcore_torch.framework import Torch

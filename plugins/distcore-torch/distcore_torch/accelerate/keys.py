@@ -32,7 +32,7 @@ def _anything(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(each, str | int | bool) for each in value):
+    if isinstance(value, list) and all(isinstance(item, str | int | bool) for item in value):
         return ",".join(map(str, value))
     if not isinstance(value, str | int | float):
         raise ValueError("expected text")
@@ -41,7 +41,8 @@ def _text(value: Any) -> str:
 
 def _integer(lowest: int, highest: int | None = None) -> Reader:
     def read(value: Any) -> int:
-        if (number := distcore.as_integer(value)) < lowest or number > (highest or number):
+        number = distcore.as_integer(value)
+        if number < lowest or number > (highest or number):
             raise ValueError(f"expected a number from {lowest} {f'to {highest}' if highest else 'up'}, got {number}")
         return number
 
@@ -52,7 +53,8 @@ def _choice(*names: str, **spellings: str) -> Reader:
     meanings = {name.lower(): name for name in names} | spellings
 
     def read(value: Any) -> str:
-        if (word := _text(value).lower().removesuffix("-mixed")) not in meanings:
+        word = _text(value).lower().removesuffix("-mixed")
+        if word not in meanings:
             guess = distcore.did_you_mean(word, [name.lower() for name in names])
             guess = re.sub(r"\w+", lambda found: meanings.get(found[0], found[0]), guess)  # in Accelerate's own case
             raise ValueError(f"{_text(value)[:60]!r} is not known; {guess}")
@@ -66,7 +68,8 @@ def _or_auto(reader: Reader) -> Reader:
 
 
 def _norm(value: Any) -> float:
-    if (norm := distcore.as_number(value)) < 0:
+    norm = distcore.as_number(value)
+    if norm < 0:
         raise ValueError(f"expected a positive number, or 0 for no clipping, got {norm}")
     return norm
 
@@ -211,12 +214,13 @@ class File:
                 self._written[section, name] = key
                 self._read(self.sections[section], name, key, readers.get(name, _text), value)
             else:
-                hint = distcore.did_you_mean(prefix + name, [prefix + each for each in readers] or [prefix + name])
+                hint = distcore.did_you_mean(prefix + name, [prefix + known for known in readers] or [prefix + name])
                 self.findings.append(Finding.warning("unknown-key", key, "Accelerate ignores this unknown key", hint))
 
     def _read(self, into: dict[str, Any], name: str, key: str, reader: Reader, value: Any) -> None:
         try:
-            if value not in (None, "") and (read := reader(value)) is not None:
+            read = None if value in (None, "") else reader(value)
+            if read is not None:
                 into[name] = read
         except ValueError as error:
             self.findings.append(Finding.error("invalid-value", key, str(error), f"correct {key}"))

@@ -119,8 +119,13 @@ def check_script(
         message = f"{script} reads its own DeepSpeed file, so --set and --strategy do not change how it trains"
         finding = distcore.Finding.warning("script-ignores-setting", "", message, "make the change in that file")
         return [finding] if {*_TRAINING_KEYS, "deepspeed"} & set(flag_keys) else []
-    if not (lost := [key for key in _changed_keys(plan) if not _is_passed_on(plan, key)]):
-        return []
+    findings = []
+    if plan.backend is None and plan.world_size > 1:
+        message = f"where Accelerate finds no GPU, each rank of {script} trains alone, and only a backend notices that"
+        findings.append(distcore.Finding.warning("unwatched-script", "backend", message, "pass --backend torch"))
+    lost = [key for key in _changed_keys(plan) if not _is_passed_on(plan, key)]
+    if not lost:
+        return findings
     message = f"{script} takes its settings from Accelerate, and does not get these: {', '.join(lost)}"
     hint = "set them in Accelerate's file or in the script's arguments, or move the script to the Engine"
-    return [distcore.Finding.warning("script-ignores-setting", lost[0], message, hint)]
+    return [*findings, distcore.Finding.warning("script-ignores-setting", lost[0], message, hint)]

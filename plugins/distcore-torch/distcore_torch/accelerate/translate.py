@@ -27,8 +27,11 @@ _MEGATRON = {
 
 
 class Translator:
+    """Turns one Accelerate file into the keys of a config, and findings about what it cannot carry over."""
+
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self._file = file = File(data)
+        file = File(data)
+        self._file = file
         self._top = file.top
         self._findings = file.findings
         self._kind = file.top.get("distributed_type", "")
@@ -83,7 +86,8 @@ class Translator:
                 self._warn_ignored(
                     key, "and starts one process, as distributed_type is NO", "set it to MULTI_GPU or FSDP"
                 )
-            processes = machines = 1
+            processes = 1
+            machines = 1
         self._set("resources.nodes", machines, "num_machines")
         if processes is None:
             if not (is_sagemaker or any(finding.key == "num_processes" for finding in self._findings)):
@@ -113,7 +117,8 @@ class Translator:
             self._set("resources.accelerator", DEVICES[kind][0], "distributed_type")
         ids = self._top.get("gpu_ids", "all")
         wanted = self._values.get("resources.procs_per_node", 1)
-        if ids.lower() != "all" and kind != "MULTI_CPU" and (count := len(ids.split(","))) < wanted:
+        count = len(ids.split(","))
+        if ids.lower() != "all" and kind != "MULTI_CPU" and count < wanted:
             message = f"{count} device(s) are too few for {wanted} processes on each machine"
             self._error("conflicting-keys", "gpu_ids", message, f"list {wanted} devices, or write all")
 
@@ -142,7 +147,9 @@ class Translator:
         sharding = fsdp.get("sharding_strategy", "FULL_SHARD")
         if is_fsdp2 and not isinstance(reshard, bool):
             self._error("invalid-value", key("reshard_after_forward"), "FSDP 2 takes no strategy's name", "write true")
-        stage = (3 if reshard else 2) if is_fsdp2 else _STAGES[sharding]
+        stage = _STAGES[sharding]
+        if is_fsdp2:
+            stage = 3 if reshard else 2
         self._set("parallel.zero_stage", stage, key("reshard_after_forward" if is_fsdp2 else "sharding_strategy"))
         if is_fsdp2 and "sharding_strategy" in fsdp and (_STAGES[sharding] != stage or "HYBRID" in sharding):
             self._warn_ignored(
@@ -152,7 +159,8 @@ class Translator:
             self._warn_ignored(
                 key("reshard_after_forward"), f"in FSDP 1, and uses {sharding}", "set fsdp_sharding_strategy"
             )
-        if not is_fsdp2 and "HYBRID" in sharding and (procs := self._values.get("resources.procs_per_node")):
+        procs = self._values.get("resources.procs_per_node")
+        if not is_fsdp2 and "HYBRID" in sharding and procs:
             self._set("parallel.shard_size", procs, key("sharding_strategy"))
         if fsdp.get("cpu_ram_efficient_loading", True) and not fsdp.get("sync_module_states", True):
             message = "fsdp_cpu_ram_efficient_loading, which is on by default, needs it"
@@ -162,7 +170,8 @@ class Translator:
         if fsdp.get("activation_checkpointing"):
             self._set("torch.recompute", True, key("activation_checkpointing"))
         policy = fsdp.get("auto_wrap_policy", "NO_WRAP")
-        if policy == "TRANSFORMER_BASED_WRAP" and (classes := fsdp.get("transformer_layer_cls_to_wrap")):
+        classes = fsdp.get("transformer_layer_cls_to_wrap")
+        if policy == "TRANSFORMER_BASED_WRAP" and classes:
             self._set("torch.units", classes.replace(",", " ").split(), key("transformer_layer_cls_to_wrap"))
         passed = {
             "auto_wrap_policy": policy == "SIZE_BASED_WRAP" or fsdp.get("auto_wrap_policy") == "NO_WRAP",
@@ -181,9 +190,12 @@ class Translator:
             return self._file.key("deepspeed_config", name)
 
         self._accelerate_only += [key(name) for name in ("deepspeed_moe_layer_cls_names",) if name in given]
-        if (path := given.get("deepspeed_config_file", "none")) != "none":
+        path = given.get("deepspeed_config_file", "none")
+        if path != "none":
             own = [key(name) for name in given if not name.startswith(("deepspeed_", "zero3_init"))]
-            for clash in own + ["mixed_precision"] * ("mixed_precision" in self._top):
+            if "mixed_precision" in self._top:
+                own.append("mixed_precision")
+            for clash in own:
                 message = "Accelerate refuses this key beside deepspeed_config_file"
                 self._error("conflicting-keys", clash, message, f"move the setting into {path}")
             message = f"the ZeRO stage, batch sizes and precision are in {path}, which is not part of this plan"
@@ -192,9 +204,11 @@ class Translator:
             return
         stage = given.get("zero_stage", 2)
         self._set("parallel.zero_stage", stage, key("zero_stage"))
-        if (steps := given.get("gradient_accumulation_steps", "auto")) != "auto":
+        steps = given.get("gradient_accumulation_steps", "auto")
+        if steps != "auto":
             self._set("batch.accumulation", steps, key("gradient_accumulation_steps"))
-        if (norm := given.get("gradient_clipping", "auto")) == "auto":
+        norm = given.get("gradient_clipping", "auto")
+        if norm == "auto":
             norm = 1.0
             message = "it is not set, so Accelerate clips at 1.0, where distcore's own default is none"
             hint = "write gradient_clipping: 1.0 to keep that, or 0 for no clipping"
@@ -202,11 +216,13 @@ class Translator:
         self._set("gradient_clipping", norm or None, key("gradient_clipping"))
         zero = "deepspeed.config.zero_optimization"
         for block, lowest_stage in (("offload_optimizer", 1), ("offload_param", 3)):
-            if (device := given.get(f"{block}_device", "none")) != "none" and stage < lowest_stage:
+            device = given.get(f"{block}_device", "none")
+            if device != "none" and stage < lowest_stage:
                 self._warn_ignored(key(f"{block}_device"), f"at ZeRO stage {stage}", "use zero_stage 3, or write none")
             elif device != "none":
                 self._set(f"{zero}.{block}.device", device, key(f"{block}_device"))
-                if device == "nvme" and (folder := given.get(f"{block}_nvme_path")):
+                folder = given.get(f"{block}_nvme_path")
+                if device == "nvme" and folder:
                     self._set(f"{zero}.{block}.nvme_path", folder, key(f"{block}_nvme_path"))
                 if self._values.get("parallel.offload") != "nvme":  # below stage 3, DeepSpeed reads nvme as cpu
                     self._set("parallel.offload", device if stage == 3 else "cpu", key(f"{block}_device"))

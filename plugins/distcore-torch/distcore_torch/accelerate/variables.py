@@ -35,7 +35,8 @@ def variables(file: File, kind: str, precision: str) -> dict[str, Any]:
     if top.get("gpu_ids", "all").lower() != "all":
         found[DEVICES.get(kind, DEVICES["MULTI_GPU"])[1]] = top["gpu_ids"].replace(" ", "")
     dynamo = {"backend": top["dynamo_backend"]} if "dynamo_backend" in top else sections["dynamo_config"]
-    if (compiler := dynamo.get("backend", "no").upper()) not in ("NO", "FALSE"):
+    compiler = dynamo.get("backend", "no").upper()
+    if compiler not in ("NO", "FALSE"):
         found |= _with_prefix("ACCELERATE_DYNAMO_", dynamo | {"backend": compiler})
     if precision == "fp8":
         found |= _with_prefix("ACCELERATE_FP8_", sections["fp8_config"])

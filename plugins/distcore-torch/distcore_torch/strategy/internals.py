@@ -49,6 +49,11 @@ class FlightRecorder:
             return _pending_by_entries()
         return counted
 
+    def count_finished(self) -> int:
+        """A number that changes whenever a collective of any group finishes."""
+        groups = [json.loads(dump(includeCollectives=False)).get("pg_status", {}) for dump in _RECORDERS]
+        return sum(int(status["last_completed_collective"]) for statuses in groups for status in statuses.values())
+
 
 def _pending_by_counters() -> str | None:
     for dump in _RECORDERS:
