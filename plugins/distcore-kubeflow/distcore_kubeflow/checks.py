@@ -31,6 +31,8 @@ _RUN_POLICY_CHOICES = {
 # Linux cannot start a program with a longer argument or variable.
 _LONGEST_STRING = 128 * 1024 - len("DISTCORE_CONFIG=\0")
 _MAX_TRAIN_JOB_ARGUMENTS = 128
+#: The ``backoffLimit`` of a Kubernetes Job, which Trainer's own runtimes leave as it is.
+_DEFAULT_BACKOFF_LIMIT = 6
 
 
 def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> Iterator[Finding]:
@@ -39,11 +41,12 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
         yield Finding.error("invalid-name", "kubeflow.namespace", f"{options.namespace!r} is not a DNS label", hint)
     if options.image is not None and not re.fullmatch(r"[A-Za-z0-9_.:/@+-]{1,500}", options.image):
         yield Finding.error("invalid-value", "kubeflow.image", "not an image's name", "write REGISTRY/NAME:TAG")
-    unused = "run_policy" if kind is TRAIN_JOB else "runtime"
-    if getattr(options, unused):
-        message = f"a {kind.name} has no {unused}"
-        hint = "remove it, or change kubeflow.kind"
-        yield Finding.error("unsupported-setting", f"kubeflow.{unused}", message, hint)
+    unused = ["run_policy", "restarts"] if kind is TRAIN_JOB else ["runtime"]
+    for name in unused:
+        if getattr(options, name):
+            message = f"a {kind.name} has no {name}"
+            hint = "remove it, or change kubeflow.kind"
+            yield Finding.error("unsupported-setting", f"kubeflow.{name}", message, hint)
     for name, choices in _RUN_POLICY_CHOICES.items():
         if (options.run_policy or {}).get(name) not in (None, *choices):
             hint = distcore.did_you_mean("", choices)
@@ -56,6 +59,7 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
         yield from type_errors
         return
     yield from check_template(template, kind, options.image)
+    yield from _check_restarts(options, kind, template.get("spec", {}).get("restartPolicy"), plan.resources.nodes or 1)
     yield from _check_labels(template.get("metadata", {}).get("labels", {}), f"{KEY}.metadata.labels")
     yield from _check_devices(devices_of(training_container(template, kind) or {}), plan)
 
@@ -80,6 +84,28 @@ def check_job(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Iterat
     if kind is TRAIN_JOB and len(job.arguments) > _MAX_TRAIN_JOB_ARGUMENTS:
         message = f"a TrainJob takes {_MAX_TRAIN_JOB_ARGUMENTS} arguments, and this one has {len(job.arguments)}"
         yield Finding.error("job-too-large", "", message, "write them as --name=value, or use PyTorchJob")
+
+
+def _check_restarts(options: KubeflowOptions, kind: Kind, policy: object, nodes: int) -> Iterator[Finding]:
+    """One failure or stop restarts every pod, and a job fails once their restarts add up to its ``backoffLimit``."""
+    limit = (options.run_policy or {}).get("backoffLimit")
+    key = "kubeflow.run_policy.backoffLimit"
+    if kind is TRAIN_JOB:
+        if nodes >= _DEFAULT_BACKOFF_LIMIT and options.runtime is None:
+            message = (
+                f"the runtime's backoffLimit, {_DEFAULT_BACKOFF_LIMIT} by default, counts the restarts of all {nodes} "
+                "pods together, so the job will not come back after a failure or an eviction"
+            )
+            hint = f"name a runtime whose backoffLimit is above {nodes}, or use a PyTorchJob with kubeflow.restarts"
+            yield Finding.warning("never-restarts", "kubeflow.runtime", message, hint)
+    elif options.restarts and limit is not None:
+        yield Finding.error("conflicting-keys", key, "kubeflow.restarts sets it", "remove one of them")
+    elif options.restarts and policy not in (None, "OnFailure"):
+        message = "kubeflow.restarts sets it to OnFailure"
+        yield Finding.error("conflicting-keys", f"{KEY}.spec.restartPolicy", message, "remove one of them")
+    elif policy == "OnFailure" and isinstance(limit, int) and 0 < limit <= nodes:
+        message = f"it counts the restarts of all {nodes} pod(s) together, so the first failure would end the job"
+        yield Finding.warning("never-restarts", key, message, f"remove it, and set kubeflow.restarts to {limit}")
 
 
 def _check_labels(labels: Mapping[str, object], key: str) -> Iterator[Finding]:

@@ -21,7 +21,9 @@ def create(text: str) -> tuple[str, dict[str, str]]:
     job_text, _, config_map = text.partition(DOCUMENT_SEPARATOR)
     manifest = from_yaml(job_text)
     cluster = current_cluster()
-    metadata = _create_job(manifest, job_text + "\n" * bool(config_map), cluster)
+    if config_map:
+        job_text += "\n"  # the separator began with the job's last newline
+    metadata = _create_job(manifest, job_text, cluster)
     job_id = f"{manifest['kind'].lower()}/{metadata['name']}"
     details = cluster | {name: metadata[name] for name in ("namespace", "uid") if name in metadata}
     if config_map:

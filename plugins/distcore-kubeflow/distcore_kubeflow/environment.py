@@ -123,8 +123,10 @@ def _read_pod_index(variables: distcore.Variables, node_rank: int | None) -> int
 def _read_main_endpoint(variables: distcore.Variables, hostname: str) -> dict[str, Any]:
     """The main address and port, and the job's name, which is part of the first pod's."""
     if endpoint := variables.text("main_address", "PET_RDZV_ENDPOINT", "PADDLE_MASTER"):
-        source = variables.sources["main_port"] = variables.sources["main_address"]
-        if not (parts := _ENDPOINT.fullmatch(endpoint)):
+        source = variables.sources["main_address"]
+        variables.sources["main_port"] = source
+        parts = _ENDPOINT.fullmatch(endpoint)
+        if not parts:
             raise _malformed(source, endpoint, "HOST:PORT")
         address = parts["ipv6"] or parts["host"]
         port = int(parts["port"]) if parts["port"] else None
@@ -136,7 +138,8 @@ def _read_main_endpoint(variables: distcore.Variables, hostname: str) -> dict[st
         address = hostname
         variables.sources["main_address"] = "HOSTNAME"
     job_id = variables.text("job_id", "PET_RDZV_ID", "PADDLE_JOB_ID")
-    if job_id is None and (first_pod := _FIRST_POD.fullmatch(address or "")):
+    first_pod = _FIRST_POD.fullmatch(address or "")
+    if job_id is None and first_pod:
         job_id = first_pod[1]
         variables.sources["job_id"] = variables.sources["main_address"]
     return {"main_address": address, "main_port": port, "job_id": job_id}

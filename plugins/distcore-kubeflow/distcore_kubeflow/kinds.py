@@ -9,6 +9,8 @@ import distcore
 
 @dataclass(frozen=True, kw_only=True)
 class Kind:
+    """One kind of job."""
+
     name: str
     api_version: str
     #: The operator injects its variables into the container with this name.
@@ -44,7 +46,18 @@ KINDS = {kind.name: kind for kind in (PYTORCH_JOB, PADDLE_JOB, TRAIN_JOB)}
 
 
 def kind_for(name: str | None, backend: str | None) -> Kind:
-    return KINDS[name] if name else PADDLE_JOB if backend == "paddle" else PYTORCH_JOB
+    if name:
+        return KINDS[name]
+    return PADDLE_JOB if backend == "paddle" else PYTORCH_JOB
+
+
+def pod_pattern(kind: Kind, node: int) -> str:
+    """A regular expression for the end of the name of a node's pod."""
+    if kind is TRAIN_JOB:
+        return rf"-node-0-{node}-\w+$"
+    if kind is PADDLE_JOB:
+        return rf"-worker-{node}$"
+    return rf"-worker-{node - 1}$" if node else "-master-0$"
 
 
 def parse_job_id(job_id: str) -> tuple[Kind, str]:

@@ -22,6 +22,8 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Kubectl:
+    """kubectl, aimed at one cluster and namespace."""
+
     #: The ``namespace``, ``context`` and ``KUBECONFIG`` to use. Any that is missing is left to this shell.
     details: Mapping[str, str] = field(default_factory=dict)
 

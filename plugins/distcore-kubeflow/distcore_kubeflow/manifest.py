@@ -32,8 +32,7 @@ def render(job: distcore.Job, options: KubeflowOptions, kind: Kind) -> str:
     template = without_nulls(options.pod_template or {})
     container = _fill_container(template, job, options, kind)
     _add_defaults(template, container)
-    if job.grace is not None and (seconds := math.ceil(job.grace) + 5) > _DEFAULT_TERMINATION_SECONDS:
-        template["spec"].setdefault("terminationGracePeriodSeconds", seconds)
+    _share_grace(template, container, job.grace)
     config_map = job.snapshot and _add_snapshot(template, container, job.snapshot, options)
     spec = _train_job(template, container, job, options) if kind is TRAIN_JOB else _v1_job(template, job, options, kind)
     metadata = _non_empty(
@@ -59,6 +58,23 @@ def has_only_default_patch(manifest: Resource) -> bool:
     return bool(manifest["spec"].get("runtimePatches") == [_runtime_patch(template)])
 
 
+def _share_grace(template: Resource, container: Resource, grace: float | None) -> None:
+    """Tell the kubelet of a long ``--grace``, or else the launcher of the kubelet's time."""
+    key = "terminationGracePeriodSeconds"
+    if grace is None:
+        if key in template["spec"]:
+            _set_default_variable(container["env"], "DISTCORE_CLUSTER_GRACE", template["spec"][key])
+        return
+    seconds = math.ceil(grace) + 5
+    if seconds > _DEFAULT_TERMINATION_SECONDS:
+        template["spec"].setdefault(key, seconds)
+
+
+def _set_default_variable(variables: list[Resource], name: str, value: object) -> None:
+    if all(variable.get("name") != name for variable in variables):
+        variables.append({"name": name, "value": str(value)})
+
+
 def _escape(text: str) -> str:
     """Escape text for the kubelet, which replaces ``$(NAME)`` and ``$$`` in commands and variables."""
     return re.sub(r"\$(?![{A-Za-z0-9_])", "$$", text)
@@ -67,10 +83,12 @@ def _escape(text: str) -> str:
 def _fill_container(template: Resource, job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Resource:
     container = training_container(template, kind)
     if container is None:
-        template.setdefault("spec", {}).setdefault("containers", []).insert(0, container := {})
+        container = {}
+        template.setdefault("spec", {}).setdefault("containers", []).insert(0, container)
     variables: list[Resource] = [*container.get("env", []), {"name": "DISTCORE_CONFIG", "value": _escape(job.config)}]
-    if all(variable.get("name") != "DISTCORE_STOPPED_CODE" for variable in variables):
-        variables.append({"name": "DISTCORE_STOPPED_CODE", "value": str(_STOPPED_CODE)})
+    _set_default_variable(variables, "DISTCORE_STOPPED_CODE", _STOPPED_CODE)
+    if template["spec"].get("restartPolicy") == "ExitCode":  # an evicted pod may be killed before the others stop
+        _set_default_variable(variables, "DISTCORE_NODE_LOST_CODE", _STOPPED_CODE)
     if kind is PADDLE_JOB:  # its operator sets neither the pod's index nor a number of processes
         variables.append({"name": "PADDLE_RANK", "valueFrom": {"fieldRef": {"fieldPath": _REPLICA_INDEX}}})
         variables.append({"name": "PET_NPROC_PER_NODE", "value": str(job.procs_per_node or "auto")})
@@ -123,11 +141,14 @@ def _mount(template: Resource, container: Resource, path: str, volume: Resource)
 
 def _v1_job(template: Resource, job: distcore.Job, options: KubeflowOptions, kind: Kind) -> Resource:
     # The operator overwrites the template's restart policy with the replica's.
-    replica = {"restartPolicy": template["spec"].pop("restartPolicy", "Never"), "template": template}
+    restart_policy = template["spec"].pop("restartPolicy", "OnFailure" if options.restarts else "Never")
+    replica = {"restartPolicy": restart_policy, "template": template}
     # Without a Master, PyTorch's pods get no rank. With one, Paddle's operator starts parameter servers itself.
     counts = {"Master": 1, "Worker": job.nodes - 1} if kind is PYTORCH_JOB else {"Worker": job.nodes}
     replicas = {role: {"replicas": count, **replica} for role, count in counts.items() if count}
     policy = without_nulls(options.run_policy or {})
+    if options.restarts:  # the operator fails the job once the restarts of all its pods add up to this
+        policy["backoffLimit"] = options.restarts * job.nodes + 1
     if kind is PADDLE_JOB:
         return _non_empty(runPolicy=policy, paddleReplicaSpecs=replicas)
     return _non_empty(runPolicy=policy, nprocPerNode=str(job.procs_per_node or "auto"), pytorchReplicaSpecs=replicas)
@@ -146,7 +167,7 @@ def _train_job(template: Resource, container: Resource, job: distcore.Job, optio
 
 
 def _runtime_patch(template: Resource) -> Resource:
-    containers = [each for each in template["spec"]["containers"] if each.keys() != {"name"}]
+    containers = [container for container in template["spec"]["containers"] if container.keys() != {"name"}]
     pod_spec = _non_empty(**template["spec"] | {"containers": containers})
     pod = _non_empty(metadata=template.get("metadata"), spec=pod_spec)
     jobs = [{"name": TRAIN_JOB.container, "template": {"spec": {"template": pod}}}]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 import distcore
 from distcore_kubeflow.kinds import KINDS
 
 
 class KubeflowOptions(distcore.Options):
+    """What ``distcore submit --to kubeflow`` puts in the manifest."""
+
     kind: Literal["PyTorchJob", "PaddleJob", "TrainJob"] | None = Field(
         None, description="The resource to create. Default: PaddleJob for the backend paddle, else PyTorchJob."
     )
@@ -23,7 +25,10 @@ class KubeflowOptions(distcore.Options):
     )
     labels: dict[str, str] | None = Field(None, description="Labels of the job itself, such as a Kueue queue's name.")
     run_policy: dict[str, object] | None = Field(
-        None, description="The `runPolicy` of a PyTorchJob or PaddleJob: `backoffLimit`, `suspend` and so on."
+        None, description="The `runPolicy` of a PyTorchJob or PaddleJob: `suspend`, `cleanPodPolicy` and so on."
+    )
+    restarts: Annotated[int, BeforeValidator(distcore.as_integer), Field(ge=0, le=10_000)] = Field(
+        0, description="How often a PyTorchJob or PaddleJob starts again, on all its pods, after a failure or eviction."
     )
     runtime: str | None = Field(
         None, description="The ClusterTrainingRuntime of a TrainJob, with a torch policy. Default: torch-distributed."

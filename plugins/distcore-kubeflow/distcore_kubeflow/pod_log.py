@@ -14,10 +14,14 @@ from typing import IO
 import distcore
 from distcore_kubeflow.kubectl import CALL_SECONDS, Kubectl
 
+#: A reader that is slower than kubectl holds no more than this.
+_MAX_WAITING_LINES = 1000
 _TIMESTAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d+)?(Z|[+-]\d\d:\d\d) ")
 
 
 class PodLog:
+    """One container's log, and how far it has been read."""
+
     def __init__(self, kubectl: Kubectl, pod: str, container: str) -> None:
         self._kubectl = kubectl
         self._pod = pod
@@ -47,7 +51,8 @@ class PodLog:
         try:
             while line := stream.next_line(CALL_SECONDS):
                 yield from self._unless_seen(line)
-            if problem := f"no answer in {CALL_SECONDS} s" if line is None else stream.error():
+            problem = f"no answer in {CALL_SECONDS} s" if line is None else stream.error()
+            if problem:
                 raise distcore.SubmitError(f"cannot read the log of the pod {self._pod}: {problem}")
         finally:
             self.close()
@@ -72,12 +77,14 @@ class PodLog:
         # stdout and stderr are stamped apart, so a line may be a little older than the one before it.
         is_counted = second >= self._second
         if self._lines_to_skip:
-            self._lines_to_skip -= is_counted
+            if is_counted:
+                self._lines_to_skip -= 1
             return
         if second > self._second:
             self._second = second
             self._lines_read = 0
-        self._lines_read += is_counted
+        if is_counted:
+            self._lines_read += 1
         yield line[stamp.end() if stamp else 0 :].decode(errors="replace")
 
 
@@ -89,13 +96,16 @@ class _Stream:
         self._process = subprocess.Popen(
             command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=self._errors
         )
-        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._lines: queue.Queue[bytes] = queue.Queue(_MAX_WAITING_LINES)
+        self._is_closed = False
         threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
 
     def _read(self, output: IO[bytes]) -> None:
         with output:
             for line in output:
                 self._lines.put(line)
+                if self._is_closed:
+                    return
         self._lines.put(b"")
 
     def next_line(self, seconds: float) -> bytes | None:
@@ -112,6 +122,9 @@ class _Stream:
         return (self._errors.read().decode(errors="replace").strip() or f"exit code {code}") if code else ""
 
     def close(self) -> None:
+        self._is_closed = True
+        while self.next_line(0):  # the thread may be waiting for room
+            pass
         self._process.kill()
         self._process.wait()
         self._errors.close()

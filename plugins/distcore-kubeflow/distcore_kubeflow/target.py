@@ -22,6 +22,10 @@ class KubeflowTarget(distcore.Target):
     #: The real limit is on the compressed size, which ``render`` checks. This limit only avoids reading gigabytes.
     max_snapshot_bytes = 32 * 2**20
     keeps_logs = False
+    secret_hint = (
+        "store it with `kubectl create secret generic NAME --from-env-file=FILE`, and give the container in "
+        "kubeflow.pod_template `env: [{name: KEY, valueFrom: {secretKeyRef: {name: NAME, key: KEY}}}]`"
+    )
 
     def __init__(self, options: KubeflowOptions | None = None) -> None:
         super().__init__(self.Options() if options is None else options)
@@ -62,7 +66,10 @@ class KubeflowTarget(distcore.Target):
         return self._watch(job).status()
 
     def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
-        return self._watch(job).logs(follow)
+        return self.logs_of_node(job, 0, follow)
+
+    def logs_of_node(self, job: distcore.JobReference, node: int, follow: bool = False) -> Iterable[str]:
+        return self._watch(job).logs(node, follow)
 
     def cancel(self, job: distcore.JobReference) -> None:
         self._watch(job).delete()

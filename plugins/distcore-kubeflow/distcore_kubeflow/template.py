@@ -64,7 +64,9 @@ def without_nulls(resource: Mapping[str, object]) -> Resource:
 def training_container(template: Resource, kind: Kind) -> Resource | None:
     """The container that has the name which the operator expects, or has no name."""
     containers = template.get("spec", {}).get("containers", [])
-    return next((each for each in containers if each.get("name", kind.container) == kind.container), None)
+    return next(
+        (container for container in containers if container.get("name", kind.container) == kind.container), None
+    )
 
 
 def devices_of(container: Resource) -> dict[str, object]:
@@ -152,7 +154,8 @@ def _no_training_container(container: Resource, key: str, kind: Kind, image: str
 def _check_mounts(container: Resource, key: str, spec: Resource) -> Iterator[Finding]:
     volumes = [volume.get("name", "") for volume in spec.get("volumes", [])]
     for index, mount in enumerate(container.get("volumeMounts", [])):
-        if (name := mount.get("name", "")) not in volumes:
+        name = mount.get("name", "")
+        if name not in volumes:
             hint = distcore.did_you_mean(name, volumes) if volumes else f"add it to {KEY}.spec.volumes"
             yield Finding.error("invalid-value", f"{key}.volumeMounts.{index}.name", f"no volume is {name!r}", hint)
 

@@ -18,8 +18,8 @@ class _Representer(SafeRepresenter):
 
     def represent_text(self, text: str) -> ScalarNode:
         is_word = re.fullmatch(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z][\w./-]*", text, re.I | re.A)
-        style = None if is_word else "'" if text.isascii() and text.isprintable() else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+        quote = "'" if text.isascii() and text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else quote)
 
 
 _Representer.add_representer(str, _Representer.represent_text)

@@ -204,3 +204,45 @@ def test_any_template_is_rendered_or_refused(kind, options):
     except distcore.ConfigError as error:
         codes = {finding.code for finding in error.findings}
     assert not codes & {"plugin-failed", "nothing"}
+
+
+def test_the_launcher_is_told_the_kubelets_time(cli, load, operator):
+    setting = "--set=kubeflow.pod_template.spec.terminationGracePeriodSeconds=300"
+    done = cli("submit", "--to=kubeflow", "--dry-run", "--set=kubeflow.image=a", setting, "train.py")
+    ((_, _, variables),) = operator(load(done.stdout))
+    assert variables["DISTCORE_CLUSTER_GRACE"] == "300"
+
+
+@pytest.mark.parametrize("nodes", [1, 3, 64])
+def test_restarts_are_counted_for_the_job_and_not_for_its_pods(cli, load, nodes):
+    flags = ("--set=kubeflow.image=a", "--set=kubeflow.restarts=2", f"--nodes={nodes}")
+    spec = load(cli("submit", "--to=kubeflow", "--dry-run", *flags, "train.py").stdout)["spec"]
+    assert {replica["restartPolicy"] for replica in spec["pytorchReplicaSpecs"].values()} == {"OnFailure"}
+    # The operator fails a job whose pods' restarts add up to the limit or more.
+    survived = [failures for failures in range(1, 9) if failures * nodes < spec["runPolicy"]["backoffLimit"]]
+    assert survived == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"run_policy": {"backoffLimit": 6}, "pod_template": {"spec": {"restartPolicy": "OnFailure"}}},
+        {"kind": "TrainJob"},
+    ],
+)
+def test_a_limit_that_the_first_restart_would_reach_is_named(section):
+    (finding,) = distcore.check({"resources": {"nodes": 6}, "kubeflow": section})
+    assert finding.code == "never-restarts"
+    assert distcore.check({"resources": {"nodes": 5}, "kubeflow": section}) == []
+
+
+def test_a_secret_in_the_pod_template_is_refused_but_a_reference_to_one_is_not(cli, tmp_path):
+    def submit(variable, code):
+        template = {"spec": {"containers": [{"env": [{"name": "HF_TOKEN", **variable}]}]}}
+        (tmp_path / "job.json").write_text(json.dumps({"kubeflow": {"image": "a", "pod_template": template}}))
+        return cli("submit", "--to=kubeflow", "--dry-run", "-c", tmp_path / "job.json", "train.py", code=code)
+
+    refused = submit({"value": "hunter2"}, code=1)
+    assert "kubectl create secret" in refused.stderr
+    assert "hunter2" not in refused.stdout + refused.stderr
+    assert submit({"valueFrom": {"secretKeyRef": {"name": "hub", "key": "HF_TOKEN"}}}, code=0).stderr == ""

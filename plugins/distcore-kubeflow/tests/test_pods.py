@@ -54,7 +54,8 @@ elif words[0] == "logs":
 
 @pytest.fixture
 def kubectl(tmp_path, monkeypatch):
-    (folder := tmp_path / "bin").mkdir()
+    folder = tmp_path / "bin"
+    folder.mkdir()
     (folder / "kubectl").write_text(KUBECTL)
     (folder / "kubectl").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
@@ -160,3 +161,24 @@ def test_a_pod_runs_the_snapshot_and_still_writes_to_its_volume(
     if any(os.path.ismount(folder) for folder in tmp_path.parents if folder != folder.parent):
         config_from = "image"  # this machine's temporary folder is itself a volume
     assert (done.stdout.split()[:2], "model" in done.stdout) == ([config_from, "data"], True), done.stderr
+
+
+def test_a_train_jobs_pod_is_told_from_its_initializer_and_is_then_asked_for_alone(monkeypatch):
+    requests = []
+    status = {"containerStatuses": [{"name": "node", "state": {"running": {}}}]}
+    names = ["a-dataset-initializer-0-0-abcde", "a-node-0-0-abcde", "a-node-0-1-abcde", "a-node-0-10-abcde"]
+
+    def run(self, *words):
+        if words[1] != "pods":
+            return '{"metadata": {}}'
+        wanted = [word.rpartition("=")[2] for word in words if word.startswith("--field-selector")] or names
+        requests.append(wanted)
+        return json.dumps({"items": [{"metadata": {"name": name}, "status": status} for name in wanted]})
+
+    monkeypatch.setattr(watch.Kubectl, "run", run)
+    monkeypatch.setattr(watch.PodLog, "rest", lambda self: [self._pod])
+    job = watch.Watch(distcore.JobReference(id="trainjob/a"))
+    assert list(job.logs(0, follow=False)) == ["a-node-0-0-abcde"]
+    assert job.status().state == "running"
+    assert requests.count(names) == 1
+    assert list(job.logs(1, follow=False)) == ["a-node-0-1-abcde"]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Launcher:
+    """The names of one launcher's variables."""
+
     rank: str
     size: str
     #: Of several names, the first that is set is used.

@@ -37,8 +37,9 @@ def address_of_mpirun(environ: Mapping[str, str], variables: distcore.Variables)
     """The first address of mpirun's host that is not loopback, if rank 0 is on that host."""
     uri = environ.get(_MPIRUN, "") if _mpirun_has_ranks(environ) else ""
     for endpoint in uri.split(";")[1:]:  # 4712.0;tcp://10.0.0.1,172.17.0.1:41283;tcp6://[fd00::1]:41284
-        for address in endpoint.partition("://")[2].rpartition(":")[0].split(","):
-            if (address := address.strip("[]")) and not address.startswith(("127.", "::1", "fe80:")):
+        for written in endpoint.partition("://")[2].rpartition(":")[0].split(","):
+            address = written.strip("[]")
+            if address and not address.startswith(("127.", "::1", "fe80:")):
                 variables.sources["main_address"] = _MPIRUN
                 return address
     return None
@@ -82,9 +83,11 @@ def _only_mpirun_has_no_ranks(environ: Mapping[str, str], world_size: int) -> bo
 
 
 def _daemon_number(environ: Mapping[str, str]) -> int | None:
-    if not (uri := environ.get(_DAEMON)):
+    uri = environ.get(_DAEMON)
+    if not uri:
         return None
-    if not (match := re.match(r'"?[0-9]+\.([0-9]{1,9})(;|$)', uri)):
+    match = re.match(r'"?[0-9]+\.([0-9]{1,9})(;|$)', uri)
+    if not match:
         raise distcore.DetectionError(f"{_DAEMON} must start with JOB.DAEMON, not {uri[:60]!r}; leave it to mpirun")
     return int(match[1])
 

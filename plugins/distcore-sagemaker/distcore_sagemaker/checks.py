@@ -73,6 +73,8 @@ def _check_groups(distribution: Distribution, options: SageMakerOptions, plan: d
     elif len(counts) > 1 and not training_groups and enabled_strategies(distribution):
         message = "SageMaker would run each instance group as a job of its own"
         yield Finding.error("missing-key", f"{_KEY}.instance_groups", message, "name the groups that train")
-    elif counts and (hosts := sum(counts[name] for name in training_groups or counts)) != plan.resources.nodes:
-        message = f"the groups that train have {hosts} hosts, but the job has {plan.resources.nodes} node(s)"
-        yield Finding.error("world-mismatch", "resources.nodes", message, f"set resources.nodes to {hosts}")
+    elif counts:
+        hosts = sum(counts[name] for name in training_groups or counts)
+        if hosts != plan.resources.nodes:
+            message = f"the groups that train have {hosts} hosts, but the job has {plan.resources.nodes} node(s)"
+            yield Finding.error("world-mismatch", "resources.nodes", message, f"set resources.nodes to {hosts}")

@@ -28,6 +28,8 @@ _IMAGE_WITHOUT_SMDISTRIBUTED = "2.0.1-gpu-py310-cu121"
 
 
 class StrategySettings(TypedDict, total=False):
+    """The settings of one strategy of a ``distribution`` dict."""
+
     enabled: bool
     processes_per_host: int | None
     custom_mpi_options: str
@@ -173,8 +175,7 @@ def _read(value: object, shape: _Shape, key: str, findings: list[Finding]) -> ob
     if not isinstance(value, Mapping):
         inner = '{"enabled": true}' if "enabled" in shape else f'{{"{next(iter(shape))}": {{"enabled": true}}}}'
         example = f'{{"{key.rpartition(".")[2]}": {inner}}}' if key else inner
-        found = str(value).lower() if isinstance(value, bool) else "nothing" if value is None else type(value).__name__
-        message = f"{key or 'a distribution'} must be a mapping, not {found}"
+        message = f"{key or 'a distribution'} must be a mapping, not {_describe(value)}"
         findings.append(Finding.error("invalid-value", key, message, f"write {example}"))
         return {}
     values = {}
@@ -190,6 +191,12 @@ def _read(value: object, shape: _Shape, key: str, findings: list[Finding]) -> ob
                 Finding.error("unknown-key", inner_key, "unknown key", distcore.did_you_mean(str(name), shape))
             )
     return values
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "nothing" if value is None else type(value).__name__
 
 
 def _conflicts(values: Distribution) -> Iterator[Finding]:
@@ -212,7 +219,8 @@ def _strategy_settings(values: Distribution, instance_type: str | None) -> dict[
         result["sagemaker_mpi_custom_mpi_options"] = values["mpi"].get("custom_mpi_options", "")
         if count := values["mpi"].get("processes_per_host"):
             result[PROCESSES_PER_HOST] = count
-    if (library := values.get("smdistributed")) is not None:
+    library = values.get("smdistributed")
+    if library is not None:
         is_data_parallel = is_enabled(library, "dataparallel")
         result["sagemaker_distributed_dataparallel_enabled"] = is_data_parallel
         result["sagemaker_instance_type"] = instance_type

@@ -30,7 +30,8 @@ class SageMakerEnvironment(distcore.ClusterEnvironment):
         if host not in all_hosts:
             raise distcore.DetectionError(f"SM_CURRENT_HOST={host[:60]!r} is not among SM_HOSTS; fix or unset them")
         listed = _distribution_hosts(environ, all_hosts)
-        variables.sources["num_nodes"] = variables.sources["main_address"] = _GROUPS if listed else "SM_HOSTS"
+        source = _GROUPS if listed else "SM_HOSTS"
+        variables.sources.update(num_nodes=source, main_address=source)
         listed = listed or all_hosts
         hosts = sorted(listed, key=_natural_order)
         position: dict[str, Any]
@@ -80,10 +81,10 @@ def _json(environ: Mapping[str, str], name: str) -> object:
 
 
 def _names(variable: str, value: object) -> list[str]:
-    if isinstance(value, list) and len({name for name in value if isinstance(name, str) and name.strip()}) == len(
-        value
-    ):
-        return value
+    if isinstance(value, list):
+        distinct = {name for name in value if isinstance(name, str) and name.strip()}
+        if len(distinct) == len(value):
+            return value
     raise distcore.DetectionError(f'{variable} must list different names, as in ["a","b"]; fix or unset it')
 
 
@@ -108,7 +109,8 @@ def _processes(environ: Mapping[str, str], variables: distcore.Variables) -> int
     parameters = _json(environ, "SM_FRAMEWORK_PARAMS")
     asked = parameters.get("sagemaker_mpi_num_of_processes_per_host") if isinstance(parameters, dict) else None
     if asked is None:
-        if not (gpus := variables.integer("procs_per_node", "SM_NUM_GPUS")):
+        gpus = variables.integer("procs_per_node", "SM_NUM_GPUS")
+        if not gpus:
             variables.sources.pop("procs_per_node", None)
         return gpus or None
     if not re.fullmatch(r"[1-9][0-9]{0,8}", str(asked)):

@@ -30,7 +30,8 @@ class DistributionFormat(distcore.Format):
             return distcore.Translation(values={}, findings=findings)
         values: dict[str, object] = {"sagemaker.distribution": distribution}
         origins = {"sagemaker.distribution": ""}
-        if is_enabled(distribution, "mpi") and (count := distribution["mpi"].get("processes_per_host")):
+        count = distribution["mpi"].get("processes_per_host") if is_enabled(distribution, "mpi") else None
+        if count:
             values["resources.procs_per_node"] = count
             origins["resources.procs_per_node"] = "mpi.processes_per_host"
         return distcore.Translation(values=values, origins=origins)

@@ -12,12 +12,16 @@ Positive = Annotated[int, BeforeValidator(distcore.as_integer), Field(gt=0)]
 
 
 class InstanceGroup(distcore.Options):
+    """Some hosts of one type."""
+
     name: str = Field(min_length=1, max_length=64, description="What `distribution.instance_groups` calls it.")
     instance_type: str = Field(description="The type of its instances.")
     count: Positive = Field(description="How many there are.")
 
 
 class SageMakerOptions(distcore.Options):
+    """What ``distcore submit --to sagemaker`` puts in the request."""
+
     image: str | None = Field(
         None, description="The image with distcore and this plugin, and the script if there is no snapshot. Required."
     )

@@ -13,7 +13,8 @@ import distcore
 PREFIX = "sagemaker_distcore_"
 LONGEST_VALUE = 2500
 #: The input channel that carries a snapshot, and the one file in it.
-SNAPSHOT_CHANNEL, SNAPSHOT_ARCHIVE = "distcore_snapshot", "snapshot.tar.gz"
+SNAPSHOT_CHANNEL = "distcore_snapshot"
+SNAPSHOT_ARCHIVE = "snapshot.tar.gz"
 # Only a job with a snapshot needs version 2, so that other jobs still run on images with an older release.
 _VERSION = "1"
 _VERSION_WITH_SNAPSHOT = "2"
@@ -40,7 +41,8 @@ class Payload:
 
     @classmethod
     def from_hyperparameters(cls, values: Mapping[str, str]) -> Payload:
-        if (version := values.get(f"{PREFIX}version")) not in (_VERSION, _VERSION_WITH_SNAPSHOT):
+        version = values.get(f"{PREFIX}version")
+        if version not in (_VERSION, _VERSION_WITH_SNAPSHOT):
             raise distcore.LaunchError(
                 f"this distcore-sagemaker runs jobs of version {_VERSION} or {_VERSION_WITH_SNAPSHOT}, and "
                 f"{PREFIX}version is {version}; submit with `distcore submit`, from the release that the image has"
@@ -67,5 +69,5 @@ class Payload:
         flags = self.launcher_flags
         words = list(self.arguments[3 + len(flags) :])
         if "--no-python" in flags:
-            return words[words[0] == "--" :]
+            return words[1:] if words[0] == "--" else words
         return [python, "-u", *(["-m"] if "--module" in flags else []), *words]

@@ -24,7 +24,8 @@ Finding = distcore.Finding
 # Linux allows a variable 128 KiB. The toolkit puts all hyperparameters into one, and quoting can double their size.
 _LARGEST_PAYLOAD = 60_000
 #: SageMaker sends KILL 120 s after TERM. The launcher keeps the last few seconds to end the ranks and report.
-_SECONDS_AFTER_TERM, _DEFAULT_GRACE = 120, 110
+_SECONDS_AFTER_TERM = 120
+_DEFAULT_GRACE = 110
 #: The config key behind each field of the request, so that a finding can name it.
 ORIGINS = {
     "AlgorithmSpecification.TrainingImage": "sagemaker.image",
@@ -77,7 +78,8 @@ def build(job: distcore.Job, options: SageMakerOptions) -> dict[str, object]:
     if findings:
         raise distcore.ConfigError(findings)
     request["AlgorithmSpecification"].setdefault("TrainingInputMode", "File")
-    if job.snapshot is not None and isinstance(channels := request.get("InputDataConfig", []), list):
+    channels = request.get("InputDataConfig", [])
+    if job.snapshot is not None and isinstance(channels, list):
         channel = _channel(SNAPSHOT_CHANNEL, snapshot_uri(job.snapshot, options)) | {"InputMode": "File"}
         request["InputDataConfig"] = [*channels, channel]
     return request
@@ -122,7 +124,8 @@ def _channel(name: str, uri: str) -> dict[str, object]:
 def _merge_fields(request: dict[str, object], extra: Mapping[str, object], path: str) -> Iterator[Finding]:
     """Add the user's own fields. They may not replace a field that distcore has set."""
     for name, value in extra.items():
-        if isinstance(value, Mapping) and isinstance(ours := request.get(name), dict):
+        ours = request.get(name)
+        if isinstance(value, Mapping) and isinstance(ours, dict):
             yield from _merge_fields(ours, value, f"{path}{name}.")
         elif name in request:
             hint = f"use {ORIGINS[path + name]}" if path + name in ORIGINS else "remove it"
@@ -138,7 +141,8 @@ def _check(job: distcore.Job, options: SageMakerOptions, payload: Payload) -> It
     if not re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", job.name):
         hint = "pass --name with up to 63 letters, digits and inner dashes"
         yield Finding.error("invalid-name", "", f"{job.name[:80]!r} cannot name a training job", hint)
-    if (size := len(job.config) + len(json.dumps(job.arguments))) > _LARGEST_PAYLOAD:
+    size = len(job.config) + len(json.dumps(job.arguments))
+    if size > _LARGEST_PAYLOAD:
         message = f"the config and the arguments have {size:,} characters, and a job can carry {_LARGEST_PAYLOAD:,}"
         yield Finding.error("job-too-large", "", message, "move the bulk to a file in the image or in an input channel")
     if job.snapshot is not None and not (options.output_path or "s3://").startswith("s3://"):

@@ -22,6 +22,10 @@ class SageMakerTarget(distcore.Target):
     Options = distcore.lazy_options("distcore_sagemaker.options", "SageMakerOptions")
     options: SageMakerOptions
     max_snapshot_bytes = 256 * 2**20
+    secret_hint = (
+        "store it in AWS Secrets Manager, let sagemaker.role read it, and have the script call "
+        "boto3.client('secretsmanager').get_secret_value(SecretId=NAME)"
+    )
 
     def check(self, plan: distcore.Plan) -> Iterable[distcore.Finding]:
         from distcore_sagemaker.checks import check_options
@@ -44,7 +48,7 @@ class SageMakerTarget(distcore.Target):
             message = "without botocore, the request is not checked against all of SageMaker's limits"
             warnings.append(distcore.Finding.warning("unchecked-request", "sagemaker", message, INSTALL))
         elif findings := violations(json.loads(text)):
-            raise distcore.ConfigError(replace(each, key=self._key_of(each.key, ORIGINS)) for each in findings)
+            raise distcore.ConfigError(replace(finding, key=self._key_of(finding.key, ORIGINS)) for finding in findings)
         return distcore.Rendered(text=text, warnings=tuple(warnings), snapshot=job.snapshot)
 
     def submit(self, rendered: distcore.Rendered) -> str:
@@ -52,7 +56,8 @@ class SageMakerTarget(distcore.Target):
 
         request = json.loads(rendered.text)
         client = self._client()
-        if (snapshot := rendered.snapshot) is not None:
+        snapshot = rendered.snapshot
+        if snapshot is not None:
             kms_key = request["OutputDataConfig"].get("KmsKeyId")
             client.upload(snapshot.archive(), snapshot_uri(snapshot, self.options), kms_key)
         client.create(request)

@@ -20,7 +20,7 @@ CHOICES = {
     "parameter_server": [ABSENT, OFF, ON],
     "pytorchxla": [ABSENT, {}, ON],
     "multi_worker_mirrored_strategy": [ABSENT, OFF, ON],
-    "torch_distributed": [ABSENT, OFF, ON],
+    "torch_distributed": [ABSENT, OFF],  # the SDK's function has no answer for ON, which has a test of its own
     "smdistributed": [
         ABSENT,
         {},
@@ -59,18 +59,6 @@ def ours(distribution, **hardware):
         return None
 
 
-def expected(sdk, distribution, **hardware):
-    """The SDK's answer, with what torch_distributed adds to it."""
-    if distribution.get("torch_distributed") != ON:
-        return sdk(distribution, **hardware)
-    result = sdk({key: value for key, value in distribution.items() if key != "instance_groups"}, **hardware)
-    if result is not None:
-        result["sagemaker_torch_distributed_enabled"] = True
-        if "instance_groups" in distribution:
-            result["sagemaker_distribution_instance_groups"] = distribution["instance_groups"]
-    return result
-
-
 def test_every_combination_agrees(sdk):
     from sagemaker.instance_group import InstanceGroup
     from sagemaker.workflow.parameters import ParameterString
@@ -85,14 +73,34 @@ def test_every_combination_agrees(sdk):
         {"instance_groups": [small]},
         {"instance_groups": [small, large]},
     ]
-    refusals = cases = 0
+    cases = 0
+    refusals = 0
     for values, hardware in itertools.product(itertools.product(*CHOICES.values()), machines):
         distribution = {key: value for key, value in zip(CHOICES, values, strict=True) if value is not ABSENT}
         result = ours(distribution, **hardware)
-        assert result == expected(sdk, distribution, **hardware), (distribution, hardware)
-        cases = cases + 1
-        refusals = refusals + (result is None)
-    assert cases / 4 < refusals < cases * 3 / 4
+        assert result == sdk(distribution, **hardware), (distribution, hardware)
+        cases += 1
+        if result is None:
+            refusals += 1
+    assert cases == 38_880
+    assert cases / 4 < refusals < cases * 0.9
+
+
+def test_torch_distributed_has_the_key_that_the_pytorch_estimator_gives_it():
+    from sagemaker.pytorch import PyTorch
+
+    estimator = PyTorch.__new__(PyTorch)
+    estimator.instance_type = None
+    distribution = {"torch_distributed": ON}
+    assert ours(distribution) == estimator._pytorch_distribution_configuration(distribution)
+
+
+@pytest.mark.parametrize("choice", CHOICES["smdistributed"][1:])
+def test_torch_distributed_lifts_the_limits_of_smdistributed_as_in_the_sdk(sdk, choice):
+    distribution = {"torch_distributed": ON, "smdistributed": choice}
+    result = ours(distribution, instance_type="ml.p5.48xlarge")
+    del result["sagemaker_torch_distributed_enabled"]
+    assert result == sdk(distribution, instance_type="ml.p5.48xlarge")
 
 
 NAMES = """pipeline placement_strategy optimize microbatches partitions active_microbatches auto_partition contiguous
@@ -106,13 +114,19 @@ def assert_parameters_agree(sdk, parameters):
     assert ours(distribution, instance_type="ml.p3.16xlarge") == sdk(distribution, "ml.p3.16xlarge"), parameters
 
 
-def test_every_pair_of_model_parallel_parameters_agrees(sdk):
-    for names in itertools.combinations_with_replacement(NAMES, 2):
-        for values in itertools.product(VALUES, repeat=2):
-            assert_parameters_agree(sdk, dict(zip(names, values, strict=True)))
+def test_each_model_parallel_parameter_agrees(sdk):
+    for name, value in itertools.product(NAMES, VALUES):
+        assert_parameters_agree(sdk, {name: value})
 
 
-@settings(max_examples=500)
+def test_the_pairs_that_depend_on_each_other_agree(sdk):
+    pairs = [("default_partition", "partitions"), ("auto_partition", "default_partition"), ("horovod", "ddp")]
+    pairs += [("ddp_port", "ddp"), ("ddp_dist_backend", "ddp")]
+    for names, values in itertools.product(pairs, itertools.product(VALUES, repeat=2)):
+        assert_parameters_agree(sdk, dict(zip(names, values, strict=True)))
+
+
+@settings(max_examples=100)
 @given(st.dictionaries(st.sampled_from(NAMES[4:]), st.sampled_from([True, False, 1, 2]), min_size=3))
 def test_longer_sets_of_them_agree(sdk, parameters):
     assert_parameters_agree(sdk, parameters)

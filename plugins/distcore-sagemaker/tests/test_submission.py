@@ -204,5 +204,26 @@ def test_wait_prints_each_line_once_and_gives_the_jobs_code(end, code, submit, m
     monkeypatch.setattr(client.time, "sleep", between_polls)
     result = submit("--wait")
     assert result.exit_code == code
-    assert re.findall(r"\[algo-1\] (\d) left", result.output) == ["3", "2", "1"]
+    assert re.findall(r"\[algo-1\] (\d) left", result.output)[:4] == ["3", "2", "1", "0"]  # the last one comes late
     assert end.get("FailureReason", "") in result.output
+
+
+def test_a_job_that_never_got_to_train_has_no_exit_code():
+    stages = [{"Status": "Starting"}, {"Status": "Failed"}]
+    job = {"TrainingJobStatus": "Failed", "FailureReason": "CapacityError", "SecondaryStatusTransitions": stages}
+    assert client._status_of(job) == distcore.JobStatus(state="failed", exit_code=None, reason="CapacityError")
+
+
+def test_a_poll_of_many_hosts_reads_each_once_and_within_the_quota(aws, monkeypatch):
+    import boto3
+
+    logs = boto3.client("logs", "us-east-1")
+    logs.create_log_group(logGroupName=client.LOG_GROUP)
+    for host in range(20):
+        stream = {"logGroupName": client.LOG_GROUP, "logStreamName": f"job/algo-{host}-9"}
+        logs.create_log_stream(**stream)
+        logs.put_log_events(**stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": "step 1"}])
+    pauses = []
+    monkeypatch.setattr(client.time, "sleep", pauses.append)
+    assert len(list(client.Client({"region": "us-east-1"}).logs("job", to_the_end=False))) == 20
+    assert len(pauses) == 20  # one before each request

@@ -46,7 +46,8 @@ class SlurmEnvironment(distcore.ClusterEnvironment):
             step = None
             values = _read_allocation(variables)
         values["main_address"] = variables.text("main_address", "MASTER_ADDR") or values["main_address"]
-        if (port := variables.integer("main_port", "MASTER_PORT", minimum=1)) is None:
+        port = variables.integer("main_port", "MASTER_PORT", minimum=1)
+        if port is None:
             port = _PORTS[(job * _PORTS_PER_JOB + (0 if step is None else step + 1)) % len(_PORTS)]
             variables.sources["main_port"] = variables.sources["job_id"] if step is None else _step_variable(environ)
         return cls(
@@ -102,7 +103,8 @@ def _read_step(environ: Mapping[str, str], variables: distcore.Variables) -> dic
     num_nodes = variables.integer("num_nodes", "SLURM_STEP_NUM_NODES", minimum=1)
     node_rank = variables.integer("node_rank", "SLURM_NODEID")
     local_world_size = None
-    if text := variables.text("local_world_size", per_node := "SLURM_STEP_TASKS_PER_NODE"):
+    per_node = "SLURM_STEP_TASKS_PER_NODE"
+    if text := variables.text("local_world_size", per_node):
         counts = task_counts(text, per_node)
         if sum(counts) != world_size or len(counts) != (num_nodes or len(counts)):
             raise distcore.DetectionError(
@@ -136,9 +138,12 @@ def _read_allocation(variables: distcore.Variables) -> dict[str, Any]:
 
 
 def _first_host(variables: distcore.Variables, *names: str) -> str | None:
-    if (hostlist := variables.text("main_address", *names)) is None:
+    hostlist = variables.text("main_address", *names)
+    if hostlist is None:
         return None
-    if (host := next(hosts_in(hostlist, name := variables.sources["main_address"]), None)) is None:
+    name = variables.sources["main_address"]
+    host = next(hosts_in(hostlist, name), None)
+    if host is None:
         raise distcore.DetectionError(f"{name} names no host; leave it as Slurm set it")
     return host
 

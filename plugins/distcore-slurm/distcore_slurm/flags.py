@@ -82,7 +82,8 @@ def check_options(options: SlurmOptions) -> Iterator[Finding]:
     for written in options.srun_options:
         if finding := _check_name(written, "slurm.srun_options", _RESERVED_FOR_SRUN, set(), seen):
             yield finding
-    if options.container and (repeated := sorted(seen & {"container-image", "container-mounts"})):
+    repeated = sorted(seen & {"container-image", "container-mounts"})
+    if options.container and repeated:
         message = f"--{repeated[0]} is also given as an option"
         yield Finding.error("conflicting-keys", "slurm.container", message, "keep it only in slurm.container")
 
@@ -100,7 +101,8 @@ def _check_name(
     if name in reserved:
         return Finding.error("reserved-sbatch-option", key, f"--{name} cannot be set here", reserved[name])
     # Slurm accepts an abbreviation, which would get past the checks of the full name.
-    if name not in known and (completions := [full for full in {*known, *reserved} if full.startswith(name)]):
+    completions = [full for full in {*known, *reserved} if full.startswith(name)]
+    if name not in known and completions:
         hint = distcore.did_you_mean(name, completions)
         return Finding.error("invalid-value", key, "write the option's name in full", hint)
     if name in seen:

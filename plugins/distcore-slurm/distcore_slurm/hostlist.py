@@ -30,7 +30,8 @@ def hosts_in(hostlist: str, source: str = "the hostlist") -> Iterator[str]:
     count = 0
     try:
         for match in re.finditer(r"(?:[^,\s\[]+|\[[^\[\]]*\]?)+", hostlist):
-            patterns.append(parts := _parse(match[0]))
+            parts = _parse(match[0])
+            patterns.append(parts)
             count += math.prod(sum(len(span) for span, _ in part) for part in parts if not isinstance(part, str))
             if count > MAX_HOSTS:
                 raise ValueError(f"it has more than {MAX_HOSTS:,} hosts")
@@ -44,7 +45,8 @@ def _parse(pattern: str) -> list[_Part]:
     length = 0
     for index, text in enumerate(re.split(r"\[([^\[\]]*)\]", pattern)):
         if index % 2:
-            parts.append(ranges := [_parse_range(item) for item in text.split(",")])
+            ranges = [_parse_range(item) for item in text.split(",")]
+            parts.append(ranges)
             length += max(max(width, len(str(span[-1]))) for span, width in ranges)
         elif "[" in text or "]" in text:
             raise ValueError("its brackets do not match")
@@ -57,9 +59,11 @@ def _parse(pattern: str) -> list[_Part]:
 
 
 def _parse_range(text: str) -> tuple[range, int]:
-    if not (match := re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)):
+    match = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", text)
+    if not match:
         raise ValueError(f"{text[:40]!r} is neither a number nor a range")
-    if not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+    span = range(int(match[1]), int(match[2] or match[1]) + 1)
+    if not span:
         raise ValueError(f"the range {text} runs backwards")
     return span, len(match[1])
 
@@ -82,11 +86,13 @@ def task_counts(text: str, source: str) -> list[int]:
         match = re.fullmatch(r"([0-9]{1,9})(?:\(x([1-9][0-9]{0,8})\))?", item)
         if not match:
             raise _malformed(source, text, "expected counts such as 2(x3),1")
-        if len(counts) + (repeats := int(match[2] or 1)) > MAX_HOSTS:
+        repeats = int(match[2] or 1)
+        if len(counts) + repeats > MAX_HOSTS:
             raise _malformed(source, text, f"it has more than {MAX_HOSTS:,} nodes")
         counts += [int(match[1])] * repeats
     return counts
 
 
 def _malformed(source: str, text: str, problem: str) -> distcore.DetectionError:
-    return distcore.DetectionError(f"cannot read {source}, {text[:60]!r}{'...' * (len(text) > 60)}: {problem}")
+    ellipsis = "..." if len(text) > 60 else ""
+    return distcore.DetectionError(f"cannot read {source}, {text[:60]!r}{ellipsis}: {problem}")

@@ -16,6 +16,8 @@ _CAUSES = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "
 
 
 class LogReader:
+    """Reads what some log files have gained since it last read them."""
+
     def __init__(self) -> None:
         self._offsets: dict[str, int] = {}
 
@@ -78,15 +80,19 @@ def find_logs(job: distcore.JobReference) -> list[str]:
 
 def ends_in_logs(job: distcore.JobReference) -> list[tuple[str, int]]:
     """The state and exit code in each log that has them."""
-    return [end for path in find_logs(job) if (end := _end_in(job, _tail(path)))]
+    ends = [_end_in(job, _tail(path)) for path in find_logs(job)]
+    return [end for end in ends if end]
 
 
 def _end_in(job: distcore.JobReference, tail: str) -> tuple[str, int] | None:
     # The first line is written by our batch script, and the second by slurmstepd.
     exits = re.findall(rf"distcore: job {job.id}(?:_\d+)? ended with exit code (\d+)( after SIGTERM)?$", tail, re.M)
     task_id = r"\d+" if "array" in job.details else job.id
-    stops = re.findall(rf"\*\*\* JOB {task_id} ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Za-z ]+?))?(?:,.*)? \*\*\*", tail)
-    code, was_terminated = (int(exits[-1][0]), bool(exits[-1][1])) if exits else (0, True)
+    stops = re.findall(
+        rf"\*\*\* JOB {task_id} ON \S+ CANCELLED AT \S+(?: DUE (?:TO|to) ([^,*]+?))?(?:,.*)? \*\*\*", tail
+    )
+    code = int(exits[-1][0]) if exits else 0
+    was_terminated = not exits or bool(exits[-1][1])
     cause = stops[-1] if stops else None
     # After any of these, the job may have been requeued and have run to its end.
     is_final = cause is not None and cause not in ("JOB REQUEUE", "PREEMPTION", "NODE FAILURE")

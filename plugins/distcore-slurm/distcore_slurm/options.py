@@ -56,7 +56,8 @@ def _gpus(value: object) -> int | str:
     if isinstance(value, str) and re.fullmatch(r"[\w.-]+:[1-9][0-9]{0,5}(,[\w.-]+:[1-9][0-9]{0,5})*", value, re.ASCII):
         return value
     try:
-        if (count := distcore.as_integer(value)) >= 0:
+        count = distcore.as_integer(value)
+        if count >= 0:
             return count
     except ValueError:
         pass
@@ -84,7 +85,9 @@ def _option_value(value: object) -> str | bool:
 
 
 def _as_list(value: object) -> object:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 _Line = Annotated[str, BeforeValidator(_digits_as_text), AfterValidator(one_line)]

@@ -68,7 +68,8 @@ def check_resources(options: SlurmOptions, plan: distcore.Plan) -> Iterator[Find
     workers = plan.resources.procs_per_node or 1
     accelerator = plan.resources.accelerator
     request = gpu_request(options, plan.resources.nodes or 1)
-    if request is not None and (gpus := request.per_node) is not None:
+    if request is not None and request.per_node is not None:
+        gpus = request.per_node
         needs_gpus = accelerator == "gpu" or (accelerator == "auto" and gpus > 0)
         if needs_gpus and gpus < workers:
             message = f"each node has {workers} worker(s) and {gpus} GPU(s)"

@@ -19,6 +19,9 @@ _MINIMUM_CPUS = (
 )
 #: The exit code with which a job asks to be requeued: EX_TEMPFAIL.
 _STOPPED = 75
+#: The exit code of a launcher that has lost another. srun exits with its tasks' highest, so it is above any signal's.
+_NODE_LOST = 250
+_MAX_LOST_NODES = 3
 _SRUN_DEFAULTS: Flags = {
     "ntasks-per-node": "1",
     "export": "ALL",  # whatever sbatch's --export was, the tasks need this script's variables
@@ -45,10 +48,22 @@ while [ -n "$interrupted" ]; do
   status=$?
 done
 """
+_PASS_ON_KILL_WAIT = (
+    r"""export DISTCORE_CLUSTER_GRACE=$(scontrol show config | sed -n 's/^KillWait *= *\([0-9]*\).*/\1/p')"""
+)
+_ASK_FOR_REQUEUES = f"export DISTCORE_STOPPED_CODE={_STOPPED} DISTCORE_NODE_LOST_CODE={_NODE_LOST}"
 _REQUEUE = f"""\
-# A cancelled job stops with the same code, but its state is no longer RUNNING.
-if [ "$status" = {_STOPPED} ] && [ "$(squeue --noheader --jobs="$distcore_job" --format=%T)" = RUNNING ]; then
-  echo "distcore: job $distcore_job stopped before its end, and is requeued"
+reason=
+if [ "$status" = {_STOPPED} ]; then reason="stopped before its end"; fi
+if [ "$status" = {_NODE_LOST} ]; then
+  status=1 lost=${{SLURM_RESTART_COUNT:-0}}
+  # That counts every requeue. The log, which is appended to, shows how many were for a lost launcher.
+  if [ -f /proc/$$/fd/1 ]; then lost=$(grep -ac "distcore: job $distcore_job lost a launcher" /proc/$$/fd/1); fi
+  if [ "$lost" -lt {_MAX_LOST_NODES} ]; then reason="lost a launcher"; fi
+fi
+# A cancelled job stops with the same codes, but its state is no longer RUNNING.
+if [ -n "$reason" ] && [ "$(squeue --noheader --jobs="$distcore_job" --format=%T)" = RUNNING ]; then
+  echo "distcore: job $distcore_job $reason, and is requeued"
   scontrol requeue "$distcore_job"
 fi
 """
@@ -56,7 +71,7 @@ fi
 
 def write_script(job: distcore.Job, options: SlurmOptions, directives: Flags, snapshot_folder: str | None) -> str:
     python = options.python or ("python" if uses_container(options) else sys.executable)
-    import_folders = [f"{snapshot_folder}/{each}" for each in job.snapshot.python_path] if job.snapshot else []
+    import_folders = [f"{snapshot_folder}/{folder}" for folder in job.snapshot.python_path] if job.snapshot else []
     header = []
     cpus = []
     for name, value in directives.items():
@@ -75,7 +90,8 @@ def write_script(job: distcore.Job, options: SlurmOptions, directives: Flags, sn
         *(["set -e", *options.setup, "set +e"] if options.setup else []),
         "export DISTCORE_ENVIRONMENT=slurm",
         f"export DISTCORE_CONFIG={_quote(job.config)}",
-        f"export DISTCORE_STOPPED_CODE={_STOPPED}" if options.requeue else "unset DISTCORE_STOPPED_CODE",
+        _ASK_FOR_REQUEUES if options.requeue else "unset DISTCORE_STOPPED_CODE DISTCORE_NODE_LOST_CODE",
+        *([_PASS_ON_KILL_WAIT] if job.grace is None else []),
         "",
         f"srun {' '.join([*cpus, *_srun_flags(options, snapshot_folder)])} \\",
         f"  {_command(python, job.arguments, import_folders)} &",
@@ -87,7 +103,10 @@ def read_directives(script: str) -> list[str]:
     """The options in the header of a script from ``write_script``, as arguments for sbatch."""
     header = script.partition("\n\n")[0].split("\n")
     directives = [line.removeprefix(_DIRECTIVE) for line in header if line.startswith(_DIRECTIVE)]
-    return [word for text in directives for word in (shlex.split(text) if '"' in text else text.split())]
+    words = []
+    for directive in directives:
+        words += shlex.split(directive) if '"' in directive else directive.split()
+    return words
 
 
 def without_minimum_cpus(script: str) -> str:
@@ -103,7 +122,7 @@ def _srun_flags(options: SlurmOptions, snapshot_folder: str | None) -> list[str]
         words += [] if "container-workdir" in flags else ['--container-workdir="$PWD"']
         mounts = [
             '"$PWD:$PWD"',
-            *(_quote(each if ":" in each else f"{each}:{each}") for each in options.container.mounts),
+            *(_quote(mount if ":" in mount else f"{mount}:{mount}") for mount in options.container.mounts),
         ]
     elif "container-mounts" in flags:
         mounts = [_quote(str(flags.pop("container-mounts")))]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import distcore
@@ -28,6 +30,10 @@ class SlurmTarget(distcore.Target):
     options: SlurmOptions
     max_snapshot_bytes = 256 * 2**20
     output_files = ("slurm-*.out",)
+    secret_hint = (
+        "export it in the shell that you submit from, whose variables sbatch passes on privately, "
+        "or read it from a file in slurm.setup, as in: export HF_TOKEN=$(cat ~/.hf-token)"
+    )
 
     def __init__(self, options: SlurmOptions | None = None) -> None:
         super().__init__(self.Options() if options is None else options)
@@ -81,6 +87,8 @@ class SlurmTarget(distcore.Target):
         partitions = values.get("partition") or os.environ.get("SBATCH_PARTITION")
         if shorter != script and has_default_cpus_per_gpu(partitions, values.get("clusters")):
             script = shorter
+        elif shorter != script:
+            _warn_of_one_cpu_for_each_gpu()
         job_id, cluster = sbatch(script, read_directives(script))
         details = {
             "name": values.get("job-name"),
@@ -102,16 +110,21 @@ class SlurmTarget(distcore.Target):
         return client.wait(distcore.JobReference(id=job_id, details=self.details(job_id)))
 
     def status(self, job: distcore.JobReference) -> distcore.JobStatus:
-        from distcore_slurm import client
+        from distcore_slurm.queries import job_status, task_statuses
 
-        if statuses := client.task_statuses(job):
-            return client.overall(statuses).to_job_status()
-        return distcore.JobStatus(state="unknown", reason=client.forgotten_message(job))
+        return job_status(job, task_statuses(job))
+
+    @classmethod
+    def statuses(cls, jobs: Sequence[distcore.JobReference]) -> Sequence[distcore.JobStatus | None]:
+        from distcore_slurm.queries import many_statuses
+
+        return many_statuses(jobs)
 
     def logs(self, job: distcore.JobReference, follow: bool = False) -> Iterable[str]:
         from distcore_slurm import client
 
-        chunks = (item for item in client.follow(job) if isinstance(item, bytes)) if follow else _log_so_far(job)
+        items = client.follow(job) if follow else client.log_so_far(job)
+        chunks = (item for item in items if isinstance(item, bytes))
         return codecs.iterdecode(chunks, "utf-8", errors="replace")
 
     def cancel(self, job: distcore.JobReference) -> None:
@@ -143,7 +156,8 @@ class SlurmTarget(distcore.Target):
         try:
             # The files may be private to their owner, whatever the folder around them allows.
             os.makedirs(self._snapshots(), mode=0o700, exist_ok=True)
-            if not os.path.exists(ignore_file := os.path.join(self._snapshots(), ".gitignore")):
+            ignore_file = os.path.join(self._snapshots(), ".gitignore")
+            if not os.path.exists(ignore_file):
                 with open(ignore_file, "w", encoding="ascii") as file:
                     file.write("/.gitignore\n/.*-*/\n/" + "[0-9a-f]" * len(snapshot.id) + "/\n")
             snapshot.write(self.snapshot_folder(snapshot))
@@ -152,24 +166,13 @@ class SlurmTarget(distcore.Target):
             raise distcore.SubmitError(f"cannot write the snapshot: {error}; {hint}") from None
 
 
-def _log_so_far(job: distcore.JobReference) -> Iterator[bytes]:
-    from distcore_slurm import client
-    from distcore_slurm.logs import LogReader
-
-    try:
-        statuses = client.task_statuses(job)
-    except distcore.SubmitError:  # the files can be read without the controller
-        statuses = []
-    paths = client.log_paths(job, statuses)
-    reader = LogReader()
-    is_active = statuses and not client.overall(statuses).to_job_status().has_ended
-    if not (is_active or any(map(os.path.isfile, paths))):
-        where = paths[0] if paths else f"in {job.details.get('directory', 'its folder')}"
-        raise distcore.SubmitError(
-            f"there is no log of job {job.id} ({where}); the job never started, or the file is gone or not shared"
-        )
-    reader.add(paths)
-    yield from reader.read_new()
+@functools.cache  # once for a whole sweep
+def _warn_of_one_cpu_for_each_gpu() -> None:
+    print(
+        "distcore: warning: this site sets no DefCpuPerGPU, so the job gets one CPU for each GPU, which training, "
+        "NCCL and the data loaders must share; set slurm.cpus_per_task to 4 or more for each GPU of a node",
+        file=sys.stderr,
+    )
 
 
 def _user_name() -> str:

@@ -88,7 +88,7 @@ def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_
     assert found == {
         good: ("succeeded", 0),
         bad: ("failed", 7),
-        cancelled: ("cancelled", 143),
+        cancelled: ("cancelled", None),
         cancelled_elsewhere: ("unknown", None),
         array: ("failed", 2),
     }
@@ -96,10 +96,43 @@ def test_queued_jobs_run_their_snapshot_and_are_found_after_slurm_has_forgotten_
     assert sorted(re.findall(r"^task (\d)$", login.run(*DISTCORE, "logs", array), re.M)) == ["0", "1", "2"]
     assert "there is no log" in login.run(*DISTCORE, "logs", cancelled, code=1)
     refusals = login.run(*DISTCORE, "cancel", good, cancelled_elsewhere, code=1)
-    assert (f"{good} has already ended" in refusals, f"no longer knows job {cancelled_elsewhere}" in refusals) == (
-        True,
-        True,
+    assert f"{good} has already ended" in refusals
+    assert f"no longer knows job {cancelled_elsewhere}" in refusals
+
+
+def test_a_traceback_is_in_the_log_once_and_is_found_by_name_and_rank(login):
+    script = (
+        "import os, time\nif os.environ['RANK'] == '1':\n    raise ValueError('rate ' + 'too high')\ntime.sleep(60)"
     )
+    (login.folder / "sweep.py").write_text(script)
+    _, process = login.submit("--nodes=2", "-n1", "sweep.py")
+    assert login.finish(process, code=1).count("rate too high") == 1
+    assert login.run(*DISTCORE, "logs", "sweep", "--rank=1", "--tail=1") == "[rank 1] ValueError: rate too high\n"
+
+
+def test_a_job_that_another_shell_took_off_the_queue_has_no_exit_code(login):
+    job = submit(login, "--set=slurm.options.hold=true", "true")
+    login.run("scancel", job)
+    assert states(login) == {job: ("cancelled", None)}
+
+
+KILL_A_LAUNCHER = """
+import os, psutil, time
+attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+print("attempt", attempt, "has", os.environ["DISTCORE_CLUSTER_GRACE"], "s to save")
+if attempt < 2:
+    if os.environ["RANK"] == "1":
+        psutil.Process().parents()[attempt].kill()  # each of the two processes of this rank's own launcher
+    time.sleep(60)
+"""
+
+
+def test_a_job_whose_launcher_is_killed_on_one_node_is_requeued(login):
+    (login.folder / "job.py").write_text(KILL_A_LAUNCHER)
+    _, process = login.submit("--nodes=2", "-n1", "--set=slurm.requeue=true", "job.py")
+    output = login.finish(process)
+    assert output.count("lost a launcher, and is requeued") == 2
+    assert output.count("attempt 2 has 30 s to save") == 2
 
 
 @pytest.mark.parametrize(
