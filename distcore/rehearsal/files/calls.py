@@ -204,7 +204,7 @@ class _WithOtherPath:
 class _Entry:
     """An ``os.DirEntry`` whose path is the one that the script knows."""
 
-    def __init__(self, entry: os.DirEntry[str], folder: str, prefix: str | bytes) -> None:
+    def __init__(self, entry: os.DirEntry[str], folder: str, prefix: Any) -> None:
         self._entry = entry
         self._absolute = os.path.join(folder, entry.name)
         self.name: Any = os.fsencode(entry.name) if isinstance(prefix, bytes) else entry.name

@@ -19,7 +19,7 @@ from distcore.rehearsal.files.keys import ChangedKeys
 Message = dict[str, Any]
 #: How the names of the operations that change nothing begin.
 _READING = ("Get", "Head", "List", "Select", "CreateSession")
-_SUCCESS = {"ResponseMetadata": {"HTTPStatusCode": 200}}
+_SUCCESS: Message = {"ResponseMetadata": {"HTTPStatusCode": 200}}
 
 
 def divert(changes: ChangedKeys, client_module: ModuleType) -> None:

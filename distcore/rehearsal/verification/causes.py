@@ -35,8 +35,8 @@ def between_layouts(difference: Difference, limit: float, reference: Trace, rank
     elif difference.quantity == "loss" and is_first:
         cause = "with the same weights, the loss depends on the rank or on the number of ranks"
         hint = (
-            "look in the loss and the model for the rank, the world size, a collective, a generator of the script's "
-            "own, or state that one micro-batch leaves for the next"
+            "look in the loss and the model for the rank, the world size, a collective or a generator of the script's "
+            "own; with batch normalisation, also for a loader that groups the samples otherwise than engine.batches()"
         )
     elif difference.quantity == "gradient norm" and is_first:
         cause = "the loss agrees, so its gradient depends on the layout"

@@ -70,5 +70,11 @@ def run(order: dict[str, Any]) -> None:
     runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
-if __name__ == "__main__" and (order := serve()):
-    run(order)
+def main() -> None:
+    order = serve()
+    if order is not None:
+        run(order)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class _Allocation:
 
 
 class Ledger:
+    """The storages that stand for memory on the device, and every change in their sizes."""
+
     def __init__(self) -> None:
         self._live: dict[int, _Allocation] = {}
         self._changes: list[tuple[_Allocation, int]] = []
@@ -36,7 +39,7 @@ class Ledger:
 
     def note_size(self, storage: torch.UntypedStorage) -> None:
         if storage in self:
-            self._resize(self._live[id(storage)], -(-storage.nbytes() // _BLOCK_BYTES) * _BLOCK_BYTES)
+            self._resize(self._live[id(storage)], math.ceil(storage.nbytes() / _BLOCK_BYTES) * _BLOCK_BYTES)
 
     def assign(self, storage: torch.UntypedStorage, part: str) -> None:
         if storage in self:

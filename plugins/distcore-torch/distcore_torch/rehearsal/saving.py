@@ -18,7 +18,7 @@ _HEADER_LENGTH = struct.Struct("<Q")
 
 
 def install() -> None:
-    internals.FakeTensor.__reduce_ex__ = _pickle_as_zeros  # type: ignore[method-assign, assignment]
+    internals.FakeTensor.__reduce_ex__ = _pickle_as_zeros  # type: ignore[method-assign]
     torch.serialization.add_safe_globals([_zeros])
     distcore.after_import("safetensors.torch", _patch_safetensors)
 
@@ -56,7 +56,7 @@ def _save_as_sparse_file(
         for name, tensor in tensors.items():
             if not isinstance(tensor, internals.FakeTensor):
                 file.seek(base + header[name]["data_offsets"][0])
-                file.write(tensor.detach().reshape(-1).view(torch.uint8).numpy())
+                file.write(tensor.detach().reshape(-1).view(torch.uint8).numpy().tobytes())
 
 
 def _name_of(dtype: torch.dtype) -> str:
