@@ -18,6 +18,7 @@ __all__ = [
     "compile_unit",
     "match_by_members",
     "reorder_scheduler_state",
+    "require_same_update",
 ]
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from distcore_torch.engine_strategy import EngineStrategy
     from distcore_torch.layout.compiling import compile_unit
     from distcore_torch.layout.parts import ModelSource, Parts
+    from distcore_torch.optimizers.trial import require_same_update
     from distcore_torch.stored import StoredTensor
     from distcore_torch.strategy.group import ProcessGroupStrategy
     from distcore_torch.torch_strategy import TorchStrategy
@@ -44,6 +46,7 @@ else:
         compile_unit="layout.compiling",
         match_by_members="checkpoint.groups",
         reorder_scheduler_state="checkpoint.groups",
+        require_same_update="optimizers.trial",
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO, Literal, SupportsFloat
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import distcore
 from distcore_torch.checkpoint import export
@@ -21,10 +22,11 @@ from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
 from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts
+from distcore_torch.optimizers import stepping
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
-#: Takes the sharded model, and returns an optimizer or ``(optimizer, scheduler)``.
-MakeOptimizer = Callable[[Any], torch.optim.Optimizer | tuple[torch.optim.Optimizer, object]]
+#: Takes the sharded model, and returns an optimizer, or a tuple or list of optimizers and their schedulers.
+MakeOptimizer = Callable[[Any], torch.optim.Optimizer | Sequence[object]]
 
 
 class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
@@ -131,14 +133,10 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         return zero_loss(list(self.model.parameters()), self.strategy.device)
 
     def create_optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
-        """Set ``optimizer`` and ``scheduler`` from the sharded model, and return the optimizer, if there is one."""
-        if self._optimizer_factory is None:
-            return None
-        made = self._optimizer_factory(model)
-        self.optimizer, self.scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if not hasattr(self.optimizer, "param_groups"):
-            message = f"it returned {type(made).__name__}"
-            raise distcore.ConfigError.of("make_optimizer", message, "return an optimizer, or (optimizer, scheduler)")
+        """Set ``optimizers`` and ``schedulers`` from the sharded model. Return the first optimizer, if there is one."""
+        if self._optimizer_factory is not None:
+            self.set_optimizers(self._optimizer_factory(model), stepping.is_optimizer)
+            stepping.require_steppable(self.optimizers, self.schedulers)
         return self.optimizer
 
     def build_on_meta_device(
@@ -197,8 +195,12 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
                 module.training = was_training
 
     def step_scheduler(self) -> None:
-        if not isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):  # only the script has its metric
-            self.scheduler.step()
+        for scheduler in self.stepped_schedulers():
+            scheduler.step()
+
+    def stepped_schedulers(self) -> list[Any]:
+        """All but those that follow a metric, which only the script has."""
+        return [scheduler for scheduler in self.schedulers if not isinstance(scheduler, ReduceLROnPlateau)]
 
     def peak_memory(self) -> int:
         device = self.strategy.device

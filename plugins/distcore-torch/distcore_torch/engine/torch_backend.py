@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 class TorchBackend(Backend):
     """Every layout of the ``torch`` backend."""
 
+    steps_several_optimizers = True
     _ddp: Replicated | None = None
     _fsdp: FullySharded | None = None
     _pipeline: Pipeline | None = None
@@ -48,12 +49,12 @@ class TorchBackend(Backend):
         placement = self._placement = Placement(self.strategy, model, self.parts)
         self.model = placement.model
         self._log = GradientLog()
-        self._updater = Updater(placement)
+        self._updater = Updater(placement, self._reshard, self.has_values)
         self.losses.scale = distcore.LossScale(is_dynamic=plan.precision == "fp16")
         #: The parameters to which any rank has given a gradient in this step.
         self._used: set[int] = set()
-        if (optimizer := self.create_optimizer(self.model)) is not None:
-            self._updater.follow(optimizer)
+        self.create_optimizer(self.model)
+        self._updater.follow(self.optimizers)
         self._trainable = [parameter.requires_grad for parameter in placement.parameters]
         self._averaged_by_ddp: set[int] = set()
         if placement.is_fsdp:
@@ -163,21 +164,23 @@ class TorchBackend(Backend):
     def apply_gradients(self, scale: float) -> SupportsFloat:
         self._follow_script()
         self._reduce(self._used)
-        norm = self._updater.apply(scale, self.scheduler)
+        norm = self._updater.apply(scale, self.schedulers)
         self._pending_norm = norm if isinstance(norm, PendingNorm) else None
         self._clear_gradients()
         return norm
 
     def _follow_script(self) -> None:
         """Since the last step, the script may have called the model, thawed a parameter or added a group."""
-        if self._fsdp:
-            self._fsdp.reshard()
+        self._reshard()
         self._follow_optimizer()
 
+    def _reshard(self) -> None:
+        if self._fsdp:
+            self._fsdp.reshard()
+
     def _follow_optimizer(self) -> None:
-        if self.optimizer is not None:
-            self._updater.follow(self.optimizer)
-            self._updater.widen_thawed()
+        self._updater.follow(self.optimizers)
+        self._updater.widen_thawed()
 
     def _reduce(self, used: set[int]) -> None:
         """Reduce the gradients that torch has not reduced. A parameter that no rank has used gets no gradient."""
@@ -199,10 +202,10 @@ class TorchBackend(Backend):
             gradients.all_reduce([parameters[index] for index in tied if index in used], stages, device)
 
     def step_scheduler(self) -> None:
-        if self._pending_norm is None or isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        if self._pending_norm is None:
             super().step_scheduler()
         else:
-            self._pending_norm.step_scheduler(self.scheduler, super().step_scheduler)
+            self._pending_norm.step_schedulers(self.stepped_schedulers(), super().step_scheduler)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

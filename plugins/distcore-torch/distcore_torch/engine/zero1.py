@@ -15,16 +15,21 @@ from distcore_torch.dtensors import local
 
 
 class Owners:
+    """The rank of a sharding group that updates each parameter."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
         self._ranks: dict[nn.Parameter, int] = {}
+        #: The number of elements that each rank owns.
         self._loads = [0] * group.size()
 
     def assign(self, parameters: Iterable[nn.Parameter]) -> None:
         """Choose an owner for each new parameter. Frozen ones come last, so that the state in use is balanced."""
         new = [parameter for parameter in parameters if parameter not in self._ranks]
-        for parameter in sorted(new, key=lambda each: (not each.requires_grad, -each.numel())):
-            rank = self._ranks[parameter] = self._loads.index(min(self._loads))
+        new.sort(key=lambda parameter: (not parameter.requires_grad, -parameter.numel()))
+        for parameter in new:
+            rank = self._loads.index(min(self._loads))
+            self._ranks[parameter] = rank
             self._loads[rank] += parameter.numel()
 
     def is_own(self, parameter: nn.Parameter) -> bool:
@@ -32,11 +37,9 @@ class Owners:
 
     def broadcast(self, updated: Collection[nn.Parameter]) -> None:
         """Send each updated parameter to the ranks that do not own it."""
-        works = [
-            dist.broadcast(
-                local(parameter).detach(), group=self._group, group_src=self._ranks[parameter], async_op=True
-            )
-            for parameter in updated
-        ]
-        for work in works:
-            work.wait()
+        transfers = []
+        for parameter in updated:
+            values = local(parameter).detach()
+            transfers.append(dist.broadcast(values, group=self._group, group_src=self._ranks[parameter], async_op=True))
+        for transfer in transfers:
+            transfer.wait()

@@ -32,6 +32,7 @@ _FSDP_HEADROOM = 1.5
 class _RehearsedBackend(TorchBackend):
     """The real Backend, which tells the fake device what each tensor is for."""
 
+    has_values = False
     fake_device: FakeDevice
     instances: list[_RehearsedBackend]
     samples: int | None = None
