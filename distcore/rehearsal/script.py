@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import re
 import runpy
@@ -10,10 +11,11 @@ import subprocess
 import sys
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from traceback import FrameSummary
+from typing import Any
 
 from distcore.errors import ConfigError, DistcoreError
 from distcore.findings import Finding, errors_in
@@ -29,11 +31,14 @@ class Script:
         self._name = command[0]
         self._path = os.path.abspath(self._name)
         self._cwd = os.getcwd()
+        self._has_started_a_program = False
 
     def run(self) -> None:
         """Run it as ``__main__``. An exit with code 0 is its ordinary end."""
         sys.argv = list(self._command)
         sys.path[0] = os.path.dirname(os.path.realpath(self._path))
+        os.system = self._noting_start(os.system)
+        subprocess.Popen.__init__ = self._noting_start(subprocess.Popen.__init__)  # type: ignore[method-assign]
         try:
             runpy.run_path(self._path, run_name="__main__")
         except SystemExit as exit:
@@ -56,7 +61,7 @@ class Script:
         else:
             message = str(error) if isinstance(error, DistcoreError) else f"{type(error).__name__}: {error}"
             findings = [Finding.error("script-failed", "", message[:_LONGEST_MESSAGE], hint)]
-            if _may_come_from_diversion(error):
+            if _is_refused_file(error) or (self._has_started_a_program and isinstance(error, OSError)):
                 hint = (
                     "the job itself may be fine: only the files of Python and of known libraries are diverted, and "
                     "other programs and native code can neither write your files nor read the diverted ones"
@@ -87,6 +92,17 @@ class Script:
             return False
         return not (frames_left[-1].line or "").startswith(("assert", "raise"))
 
+    def _noting_start(self, start: Callable[..., Any]) -> Any:
+        """A program of the script's, such as ``mkdir``, cannot write, and the script may then miss a file."""
+
+        @functools.wraps(start)
+        def note_and_start(*arguments: Any, **keywords: Any) -> Any:
+            callers = [frame for frame in traceback.extract_stack()[:-1] if not _is_standard(frame)]
+            self._has_started_a_program |= bool(self._own(callers[-1:]))
+            return start(*arguments, **keywords)
+
+        return note_and_start
+
     def _own(self, frames: Sequence[FrameSummary]) -> list[FrameSummary]:
         ours = [name for name in sys.modules if name.partition("_")[0] == "distcore" and "." not in name]
         return [
@@ -113,7 +129,7 @@ def _is_in(frame: FrameSummary, packages: Sequence[str]) -> bool:
     return any(frame.filename.startswith(folder + os.sep) for folder in folders)
 
 
-def _may_come_from_diversion(error: BaseException) -> bool:
+def _is_refused_file(error: BaseException) -> bool:
     """Native code reports a refused write, or a file that it cannot see, as text in an error of its own."""
     if isinstance(error, subprocess.CalledProcessError) or os.strerror(errno.EACCES) in str(error):
         return True

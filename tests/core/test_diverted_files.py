@@ -172,3 +172,28 @@ def test_a_cache_that_exists_is_filled_for_real(diverted, tmp_path, monkeypatch)
     """)
     assert os.listdir(tmp_path / "cache") == ["hub"]
     assert os.listdir(tmp_path / "cache" / "hub") == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        ("open('out/log', 'w')", "script-failed"),
+        ("import os; os.system('mkdir out'); open('out/log', 'w')", "needs-real-files"),
+        ("import subprocess; subprocess.run(['touch', 'done'], check=True)", "needs-real-files"),
+    ],
+    ids=["its own", "after a program", "from a program"],
+)
+def test_a_script_is_not_blamed_for_a_refused_write(diverted, home, lines, code):
+    if not landlock.is_available():
+        pytest.skip("this system has no Landlock")
+    (home / "train.py").write_text(lines)
+    output = diverted("""
+        from distcore.rehearsal.script import Script
+
+        script = Script(["train.py"])
+        try:
+            script.run()
+        except Exception as error:
+            print(script.findings(error, hint="")[0].code)
+    """)
+    assert output.strip() == code
