@@ -51,7 +51,10 @@ if TYPE_CHECKING:
     from distcore.jobs.submission import submit
     from distcore.rehearsal.patching import after_import
     from distcore.supervision.watcher import ScriptWatcher
-    from distcore.training.backend import Backend, BackgroundWrite
+    from distcore.training.backend import Backend
+    from distcore.training.checkpoint.exporting import Export
+    from distcore.training.checkpoint.files import NewSave, OpenSave
+    from distcore.training.checkpoint.pickles import DataUnpickler
     from distcore.training.engine import Engine
     from distcore.training.loss_scale import LossScale
     from distcore.training.losses import Mean
@@ -73,7 +76,10 @@ else:
         find_job="jobs.handle",
         submit="jobs.submission",
         Backend="training.backend",
-        BackgroundWrite="training.backend",
+        DataUnpickler="training.checkpoint.pickles",
+        Export="training.checkpoint.exporting",
+        NewSave="training.checkpoint.files",
+        OpenSave="training.checkpoint.files",
         LossScale="training.loss_scale",
         sum_groups="training.sums",
         Workers="training.workers",
@@ -98,15 +104,16 @@ __all__ = [
     "PRIORITY_SCHEDULER",
     "PRIORITY_VARIABLES",
     "Backend",
-    "BackgroundWrite",
     "BatchConfig",
     "ClusterEnvironment",
     "Config",
     "ConfigError",
+    "DataUnpickler",
     "DetectionError",
     "DistcoreError",
     "DistcoreWarning",
     "Engine",
+    "Export",
     "FileFunction",
     "Finding",
     "Format",
@@ -120,7 +127,9 @@ __all__ = [
     "Mean",
     "Metrics",
     "MicroBatch",
+    "NewSave",
     "Node",
+    "OpenSave",
     "Options",
     "ParallelConfig",
     "Plan",

@@ -30,7 +30,7 @@ END = "<!-- end of generated text -->"
 REACHABLE = {"distcore": ["distcore.training.losses.Losses"]}
 #: What users call, in the order in which they meet it. The core's other exports are for plugin authors.
 FOR_USERS = (
-    *("get_strategy", "Strategy", "Engine", "Step", "BackgroundWrite", "Metrics", "Losses"),
+    *("get_strategy", "Strategy", "Engine", "Step", "Metrics", "Losses"),
     *("Plan", "Layout", "check", "Finding", "Config", "ParallelConfig", "BatchConfig", "Resources"),
     *("submit", "find_job", "SubmittedJob", "JobStatus", "get_environment", "ClusterEnvironment"),
     *("DistcoreError", "ConfigError", "DetectionError", "LaunchError", "PluginError", "SubmitError", "DistcoreWarning"),

@@ -21,6 +21,7 @@ _COMMANDS = (
     "jobs",
     "logs",
     "cancel",
+    "checkpoint",
     "env",
     "plugins",
     "schema",

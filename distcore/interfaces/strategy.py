@@ -25,9 +25,13 @@ from distcore.supervision.stop_signals import StopTrap
 from distcore.supervision.stop_vote import StopVote
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from pydantic import BaseModel
 
     from distcore.interfaces.rehearsal import Framework, Rehearsal
+    from distcore.training.checkpoint.exporting import Export
+    from distcore.training.checkpoint.files import OpenSave
     from distcore.training.engine import Engine
 
 T = TypeVar("T")
@@ -147,6 +151,11 @@ class Strategy(ABC):
     def framework(cls) -> Framework | None:
         """What ``distcore verify`` needs to know of the framework; None where the backend cannot be verified."""
         return None
+
+    @classmethod
+    def export_save(cls, save: OpenSave, export: Export) -> Path:
+        """For ``distcore checkpoint export``: do as ``Backend.export_weights`` would have, in a process with no job."""
+        raise PluginError(f"the backend {cls.name} can export only from a script; call load() and then export()")
 
     @classmethod
     def rehearse(cls, run_script: Callable[[], None], previous: Rehearsal | None) -> Rehearsal:

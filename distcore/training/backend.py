@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Any, BinaryIO, ClassVar, Generic, Literal, Protocol, SupportsFloat, TypeVar
+from typing import Any, ClassVar, Generic, Literal, SupportsFloat, TypeVar
 
 from distcore.errors import DistcoreWarning
 from distcore.training import micro_batches
+from distcore.training.checkpoint.hooks import CheckpointHooks
 from distcore.training.losses import Losses, Mean
 from distcore.training.metrics import peak_resident_bytes
 from distcore.training.micro_batches import MicroBatch
@@ -26,17 +25,7 @@ Tensor = TypeVar("Tensor")
 T = TypeVar("T")
 
 
-class BackgroundWrite(Protocol):
-    """State that a backend is writing while training goes on. Both methods are called from another thread."""
-
-    def wait(self) -> Iterable[Path] | None:
-        """Wait for the writing, and return what ``write_state`` would, or raise its error."""
-
-    def all_gather(self, value: T) -> list[T]:
-        """Like the Strategy's, over a group that training does not use."""
-
-
-class Backend(ABC, Generic[Model, Optimizer, Tensor]):
+class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
     """The methods through which an ``Engine`` drives a framework. Scripts have no need of them.
 
     A step calls ``begin_step``, ``run_micro_batches``, ``sum_step``, ``apply_gradients`` and ``step_scheduler``, in
@@ -228,50 +217,9 @@ class Backend(ABC, Generic[Model, Optimizer, Tensor]):
     def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
         """The framework's loader over a stream. With no ``batch_size``, the stream's items are whole batches."""
 
-    # Checkpoints
-
-    @abstractmethod
-    def write_state(self, folder: Path) -> Iterable[Path] | None:
-        """Write the model, the optimizer and any loss scale into an empty folder that all ranks share.
-
-        It may return the files that this rank wrote, so that this rank checksums them. The ranks divide up the rest.
-        """
-
-    def start_writing_state(self, folder: Path) -> BackgroundWrite | None:
-        """Copy the state and write it in the background; None where the backend can only ``write_state``."""
-        return None
-
-    @abstractmethod
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        """Read it back, or refuse. The manifest has the saving job's world_size, parallel, layout and precision."""
-
-    @abstractmethod
-    def full_state(self) -> dict[str, Any]:
-        """The whole model's state on the CPU under its own names, on the main rank; empty on the others."""
-
-    @abstractmethod
-    def write_export(self, path: Path) -> Path:
-        """Write the weights for use without distcore, and return the file or folder. Every rank calls it."""
-
-    def scheduler_state(self) -> object:
-        """What to save of ``scheduler``, which is not None."""
-        return self.scheduler.state_dict()
-
-    def restore_scheduler(self, state: Any) -> None:
-        """Restore what ``scheduler_state`` returned. It is called after ``read_state``."""
-        self.scheduler.load_state_dict(state)
-
     def random_generators(self) -> Mapping[str, RandomGenerator]:
         """The generators to save, by name. A backend adds its framework's."""
         return RandomGenerator.standard()
-
-    def write_record(self, record: Mapping[str, object], file: BinaryIO) -> None:
-        """Serialise a rank's small state, which includes the script's ``extra`` and so may hold tensors."""
-        pickle.dump(record, file)
-
-    def read_record(self, file: BinaryIO) -> dict[str, Any]:
-        """Read what ``write_record`` wrote."""
-        return dict(pickle.load(file))
 
     # Helpers
 

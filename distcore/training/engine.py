@@ -7,15 +7,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, Generic, SupportsFloat, TypeVar, overload
+from typing import Any, Generic, Literal, SupportsFloat, TypeVar, overload
 
 from distcore.config.values import as_integer
 from distcore.errors import ConfigError, DistcoreError
 from distcore.supervision import rank
 from distcore.training import evaluation, randomness
 from distcore.training.backend import Backend, Model, Optimizer, Tensor
-from distcore.training.checkpoint import loading
-from distcore.training.checkpoint.saving import Saver
+from distcore.training.checkpoint.checkpoints import Checkpoints
 from distcore.training.data.reader import DataReader
 from distcore.training.lockstep import borrow
 from distcore.training.metrics import Metrics, StepTimer
@@ -54,12 +53,12 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._timer = StepTimer()
         self._updates = UpdateLog(self.strategy)
         self._logged = LoggedValues()
-        self._saver = Saver(self.strategy)
         self._data = DataReader(backend, self._timer)
         self._is_in_step = False
         self._step_argument_count: int | None = None
         with rank.activity("building the model"):
             backend.build(model, make_optimizer)
+        self._checkpoints = Checkpoints(backend)
         for observer in observers:
             observer.after_build(self)
 
@@ -291,13 +290,27 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
     # Checkpoints
 
-    def save(self, path: str | os.PathLike[str], extra: object = None, *, keep: int = 1, wait: bool = True) -> None:
-        """Add a save to the folder ``path``, and keep the newest ``keep``. A kill leaves the earlier ones whole.
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        extra: object = None,
+        *,
+        keep: int | None = None,
+        wait: bool = True,
+        overwrite: bool = False,
+    ) -> None:
+        """Add a save to the checkpoint at ``path``. A kill at any moment leaves the earlier ones whole.
 
-        With ``wait=False`` it returns once the state is copied. The next save, a load, or leaving the strategy's
-        ``with`` block waits for the writing, and raises its error.
+        Args:
+            path: A folder that all ranks share, or a URL such as ``s3://bucket/run``.
+            extra: A value of the script's own, which ``load`` returns on this rank.
+            keep: How many saves to keep. By default as many as the folder last kept, or 2.
+            wait: With False, return once the state is copied. The next save, a load, or leaving the strategy's
+                ``with`` block waits for the writing, and raises its error.
+            overwrite: Replace saves that this Engine has neither written nor resumed from. Without it they are
+                kept, this save is put beside them, and an error says where.
         """
-        keep = _at_least(1, "keep", keep)
+        keep = None if keep is None else _at_least(1, "keep", keep)
         with self._between_steps("save()", "saving"):
             record = {
                 "grad_norm": self.grad_norm,  # first, since learning of a skipped update changes the scheduler
@@ -309,31 +322,39 @@ class Engine(Generic[Model, Optimizer, Tensor]):
                 },
                 "data": {self.strategy.data_rank: self._data.state()},
             }
-            self._saver.save(
-                self._backend, Path(path), {"steps": self.steps, **self._class_names()}, record, keep, wait
-            )
+            self._checkpoints.save(path, self.steps, record, keep, wait, overwrite)
         for observer in observers:
             observer.after_save(self, os.fspath(path))
 
     def load(
-        self, path: str | os.PathLike[str], missing_ok: bool = False, *, merge: Callable[[list[Any]], Any] | None = None
+        self,
+        path: str | os.PathLike[str],
+        missing_ok: bool = False,
+        *,
+        merge: Callable[[list[Any]], Any] | None = None,
+        only: Literal["model"] | None = None,
+        trusted: bool = False,
     ) -> Any:
-        """Resume from ``path``, and return this rank's ``extra``; None where there is nothing and ``missing_ok``.
+        """Resume from the newest whole save at ``path``, and return this rank's ``extra``.
 
-        Under another layout, extras that differ between ranks need ``merge``, from the list of them to one.
+        Args:
+            path: What ``save`` was given, or the folder of one save in it.
+            missing_ok: Return None where nothing has been saved yet, after checking that the ranks can save there.
+            merge: Under another layout, makes one ``extra`` from the list of the ranks', if those differ.
+            only: With ``"model"``, take just the weights, to start a new run from them. None is returned.
+            trusted: Read values that are more than data, which can run any code.
         """
+        if only not in (None, "model"):
+            raise ConfigError.of("only", f"got {only!r}", "pass only='model', or leave it out to resume")
         with rank.activity("loading"), self._timer.paused():
-            self._saver.wait()
-            if (save := loading.find(self._backend, Path(path), missing_ok, self._saver.damaged)) is None:
+            save = self._checkpoints.find(path, missing_ok, will_save=missing_ok and only is None)
+            if save is None:
                 return None
-            if self.optimizer is not None:
-                loading.require_same_classes(save, self._class_names())
-                loading.warn_of_another_batch_size(self._backend, save)
-            record = loading.read_record(self._backend, save, merge)
             self._updates.last_norm()
-            self._backend.read_state(save.folder / "state", save.manifest)
-            if self.scheduler is not None:
-                self._backend.restore_scheduler(record["scheduler"])
+            if only == "model":
+                self._checkpoints.load_model(save, trusted)
+                return None
+            record = self._checkpoints.resume(save, merge, trusted)
         self.steps = save.manifest["steps"]
         self._updates.restart(record["grad_norm"])
         self._backend.losses.expected = record["weight"]
@@ -348,18 +369,19 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """The whole model's state on the CPU under its own names, on the main rank; empty on the others."""
         return self._backend.full_state()
 
-    def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights to ``path`` in the framework's usual format, and return what was written."""
+    def export(self, path: str | os.PathLike[str], dtype: object = None) -> Path | str:
+        """Write the weights in the framework's usual format, and return their file, or the folder of their files.
+
+        Args:
+            path: A file, a folder or a URL. For a URL, what is returned is one too.
+            dtype: The type for the floating-point weights, such as ``"bfloat16"``. By default each keeps its own.
+        """
         with rank.activity("exporting"), self._timer.paused():
-            return self._backend.write_export(Path(path))
+            return self._checkpoints.export(path, dtype)
 
     def _require_optimizer(self, method: str) -> None:
         if self.optimizer is None:
             raise DistcoreError(f"{method} needs an optimizer, and this engine is for inference; pass make_optimizer")
-
-    def _class_names(self) -> dict[str, str | None]:
-        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler}
-        return {role: None if part is None else type(part).__name__ for role, part in parts.items()}
 
     @contextmanager
     def _between_steps(self, method: str, activity: str) -> Iterator[None]:

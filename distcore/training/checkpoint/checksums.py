@@ -1,99 +1,94 @@
-"""Checksums of a save's files, which find accidental damage. They are no defence against tampering."""
+"""Checksums of a save's files, which find accidental damage. They are no defence against tampering.
+
+A checksum is the file's size, and then the CRC-32 of each block. Blocks let several threads check one large file.
+"""
 
 from __future__ import annotations
 
 import os
-import threading
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
-T = TypeVar("T")
-#: A file has one CRC-32 for each block of this size, so that threads can share a large file.
+from distcore.training.checkpoint.storage import Location
+
+Bytes = bytes | bytearray | memoryview
 _BLOCK_BYTES = 64 * 2**20
-_READ_BYTES = 2**20
+#: Small enough to stay in the processor's cache between being copied and being summed.
+_PIECE_BYTES = 2**19
 _THREADS = 4
 
 
-def checksum(file: Path) -> str:
-    """The file's size, and the CRC-32 of each block."""
-    size = file.stat().st_size
-    blocks = in_threads([partial(_crc_of_block, file, start) for start in range(0, size, _BLOCK_BYTES)])
-    return " ".join([str(size), *(f"{crc:08x}" for crc in blocks)])
+class _Checksum:
+    def __init__(self) -> None:
+        self._size = 0
+        self._crcs: list[int] = []
+
+    def add(self, piece: memoryview) -> None:
+        while piece:
+            room = _BLOCK_BYTES - self._size % _BLOCK_BYTES
+            if room == _BLOCK_BYTES:
+                self._crcs.append(0)
+            self._crcs[-1] = zlib.crc32(piece[:room], self._crcs[-1])
+            self._size += min(room, len(piece))
+            piece = piece[room:]
+
+    def __str__(self) -> str:
+        return " ".join([str(self._size), *(f"{crc:08x}" for crc in self._crcs)])
 
 
-def _crc_of_block(file: Path, start: int) -> int:
-    crc = 0
-    buffer = memoryview(bytearray(_READ_BYTES))
+def write(file: Location, parts: Iterable[Bytes]) -> str:
+    """Write a new file, and return its checksum."""
+    checksum = _Checksum()
+    with file.create() as stream:
+        for part in parts:
+            view = memoryview(part)
+            for start in range(0, len(view), _PIECE_BYTES):
+                piece = view[start : start + _PIECE_BYTES]
+                checksum.add(piece)
+                stream.write(piece)
+    return str(checksum)
+
+
+def of_local_file(file: Path) -> str:
+    checksum = _Checksum()
     with open(file, "rb") as stream:
-        stream.seek(start)
-        for _ in range(_BLOCK_BYTES // _READ_BYTES):
-            crc = zlib.crc32(buffer[: stream.readinto(buffer)], crc)
-    return crc
+        while piece := stream.read(_PIECE_BYTES):
+            checksum.add(memoryview(piece))
+    return str(checksum)
 
 
-def flush_and_checksum(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Reading a file back from the page cache takes the time that the disk needs to write it anyway."""
-    sums = {}
-    for name in names:
-        tasks: list[Callable[[], object]] = [partial(checksum, folder / name), partial(flush, folder / name)]
-        sums[name] = str(in_threads(tasks)[0])
-    return sums
+def size_in(checksum: str) -> int:
+    return int(checksum.partition(" ")[0])
 
 
-def first_damage(folder: Path, expected: Mapping[str, str]) -> str | None:
-    for name, stored in expected.items():
-        try:
-            if checksum(folder / name) != stored:
+def first_damage(folder: Location, expected: Mapping[str, str]) -> str | None:
+    """What is wrong with the first of these files that does not match its checksum."""
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+        for name, checksum in expected.items():
+            file = folder / name
+            crcs = [int(crc, 16) for crc in checksum.split()[1:]]
+            try:
+                is_same = file.size() == size_in(checksum)
+                if is_same and len(crcs) > 1:
+                    is_same = list(pool.map(_crc_of_block, [file] * len(crcs), range(len(crcs)))) == crcs
+                elif is_same and crcs:
+                    is_same = _crc_of_block(file, 0) == crcs[0]
+            except (FileNotFoundError, NotADirectoryError):
+                return f"{name} is missing"
+            if not is_same:
                 return f"{name} does not match its checksum"
-        except FileNotFoundError:
-            return f"{name} is missing"
     return None
 
 
-def divide_files(sizes: Mapping[str, int], rank: int, ranks: int) -> list[str]:
-    """This rank's share of some files, about as large as any other rank's."""
-    return sorted(sizes, key=lambda name: (-sizes[name], name))[rank::ranks]
-
-
-def flush(*paths: Path) -> None:
-    """Wait until these files or folders are on the disk."""
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not path.is_dir():  # some network file systems cannot flush a folder
-                raise
-        finally:
-            os.close(descriptor)
-
-
-def in_threads(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """A ThreadPoolExecutor refuses work once the script has ended, when a background save may still be running."""
-    results: dict[int, T] = {}
-    errors: list[Exception] = []
-
-    def work(first: int) -> None:
-        try:
-            for index in range(first, len(tasks), _THREADS):
-                results[index] = tasks[index]()
-        except Exception as error:
-            errors.append(error)
-
-    threads = []
-    for first in range(1, min(_THREADS, len(tasks))):
-        thread = threading.Thread(target=work, args=(first,))
-        try:
-            thread.start()
-            threads.append(thread)
-        except RuntimeError:  # Python 3.12 starts no thread by then either
-            work(first)
-    work(0)
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
-    return [results[index] for index in range(len(tasks))]
+def _crc_of_block(file: Location, number: int) -> int:
+    crc = 0
+    with file.open() as stream:
+        stream.seek(number * _BLOCK_BYTES)
+        for _ in range(_BLOCK_BYTES // _PIECE_BYTES):
+            piece = stream.read(_PIECE_BYTES)
+            if not piece:
+                break
+            crc = zlib.crc32(piece, crc)
+    return crc

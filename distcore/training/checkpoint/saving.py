@@ -3,168 +3,154 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import shutil
-import threading
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from distcore.errors import DistcoreError, DistcoreWarning
-from distcore.supervision import rank
-from distcore.training.backend import AnyBackend, BackgroundWrite
-from distcore.training.checkpoint import checksums
-from distcore.training.checkpoint.folder import WRITING, NewSave
+from distcore.errors import DistcoreError
+from distcore.training.checkpoint import sharing
+from distcore.training.checkpoint.commit import Commit, History
+from distcore.training.checkpoint.files import NewSave
+from distcore.training.checkpoint.hooks import CheckpointHooks
+from distcore.training.checkpoint.pickles import UntrustedValue
+from distcore.training.checkpoint.storage import LocalLocation, Location
 from distcore.training.together import Ranks, together
-from distcore.training.workers import Workers
 
-#: How long a failing rank waits for a background save, whose other ranks may be gone.
-_SECONDS_WHEN_FAILING = 60
 _NEARLY_FULL_BYTES = 2**20
 
 
-class Saver:
-    """An Engine's saves, of which one at a time may be in the background."""
+@dataclass(frozen=True)
+class _Readiness:
+    """What a rank tells the others before anything is written."""
 
-    def __init__(self, strategy: Workers) -> None:
-        self._strategy = strategy
-        #: Saves that failed to load, which must not take the place of a good one among those that are kept.
-        self.damaged: set[Path] = set()
-        self._thread: threading.Thread | None = None
-        self._error: Exception | None = None
-
-    def save(
-        self,
-        engine: AnyBackend,
-        path: Path,
-        summary: Mapping[str, Any],
-        record: Mapping[str, Any],
-        keep: int,
-        wait: bool,
-    ) -> None:
-        self.wait()
-        strategy = self._strategy
-        plan = self._strategy.plan
-        summary = {
-            "backend": strategy.name,
-            "world_size": plan.world_size,
-            "parallel": plan.parallel.to_dict(),
-            "layout": dict(zip(plan.layout.axes, plan.layout.shape, strict=True)),
-            "precision": plan.precision,
-            "global_size": plan.batch.global_size,
-            **summary,
-        }
-        job = _Saving(path.absolute(), f"save {path}", strategy.environment.global_rank or 0, summary, keep)
-        with job.cleaning_up():
-            with together(strategy, job.action):
-                if strategy.is_main:
-                    job.new = NewSave(job.path, summary["steps"], self.damaged)
-            folder = job.path / strategy.broadcast(job.new.folder.name if job.new else "")
-            with together(strategy, job.action):
-                if not _is_visible(folder):
-                    raise DistcoreError("rank 0's folder is not there; use a file system that all nodes share")
-                with open(folder / f"rank-{job.rank}.pt", "wb") as file:
-                    engine.write_record(record, file)
-            background = None if wait else engine.start_writing_state(folder / "state")
-            if background is None:
-                return job.finish(strategy, folder, engine.write_state(folder / "state"))
-        self._thread = threading.Thread(target=self._finish, args=(job, folder, background), name="distcore-save")
-        self._thread.start()
-        strategy._before_teardown.callback(self._wait_at_teardown)
-
-    def _finish(self, job: _Saving, folder: Path, background: BackgroundWrite) -> None:
-        try:
-            with job.cleaning_up():
-                job.finish(background, folder, background.wait())
-        except Exception as error:
-            self._error = error
-            if job.rank == 0:  # the next save, which raises it, may be hours away
-                warnings.warn(f"a save in the background has failed: {error}", DistcoreWarning, stacklevel=1)
-
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()  # its collectives have the group's time limit
-        error = self._error
-        self._thread = None
-        self._error = None
-        if error is not None:
-            raise error
-
-    def _wait_at_teardown(self) -> None:
-        if self._thread is not None:
-            with rank.activity("saving"):
-                if self._strategy.is_failing:  # the script's own exception is the one to report
-                    self._thread.join(_SECONDS_WHEN_FAILING)
-                    self._thread = self._error = None
-                self.wait()
+    non_finite: Collection[str]
+    untrusted: str | None
+    #: Only the main rank has the rest: the new save's marker, and the weights that were not finite in the last save.
+    marker: tuple[str, str] | None = None
+    will_be_refused: bool = False
+    non_finite_before: Collection[str] | None = None
 
 
-@dataclass
-class _Saving:
+class Saving:
     """One rank's part in one save."""
 
-    path: Path
-    action: str
-    rank: int
-    summary: Mapping[str, Any]
-    keep: int
-    #: Only the main rank has it.
-    new: NewSave | None = None
+    def __init__(self, backend: CheckpointHooks, path: Location, summary: dict[str, Any], keep: int | None) -> None:
+        self._backend = backend
+        self._strategy = backend.strategy
+        self._path = path
+        self._action = f"save {path}"
+        self._summary = summary
+        self._keep = keep
+        self._commit: Commit | None = None
+        self._files: NewSave | None = None
 
-    def finish(self, ranks: Ranks, folder: Path, written: Iterable[Path] | None) -> None:
-        """Flush and checksum the files, each on the rank that wrote it where that is known, and commit."""
-        own = [f"rank-{self.rank}.pt", *(file.relative_to(folder).as_posix() for file in written or ())]
-        with together(ranks, self.action):
-            sums = checksums.flush_and_checksum(folder, own)
-        everyones = ranks.all_gather(sums)
-        sums = {name: value for each in everyones for name, value in each.items()}
-        with together(ranks, self.action):
-            sizes = _file_sizes(folder, sums) if self.new else {}
-        if sizes := ranks.all_gather(sizes)[0]:
-            with together(ranks, self.action):
-                own_sums = checksums.flush_and_checksum(
-                    folder, checksums.divide_files(sizes, self.rank, len(everyones))
+    def begin(
+        self, record: Mapping[str, Any], history: History, overwrite: bool, wait: bool, excused: Collection[str]
+    ) -> Ranks | None:
+        """Make the save's folder, and collect this rank's files. Return the ranks for a background save, if it is one.
+
+        ``excused`` names the weights that were not finite in a loaded save whose manifest does not list them.
+        """
+        backend = self._backend
+        content = io.BytesIO()
+
+        def prepare() -> _Readiness:
+            backend.write_record(record, content)
+            non_finite = list(backend.non_finite_weights())
+            untrusted = _first_untrusted(backend, content)
+            if not self._strategy.is_main:
+                return _Readiness(non_finite, untrusted)
+            commit = self._commit = Commit(self._path, self._summary["steps"], history, overwrite)
+            before = commit.previous.manifest.get("non_finite", excused) if commit.previous else None
+            marker = (commit.folder.name, commit.marker.name)
+            return _Readiness(non_finite, untrusted, marker, commit.will_be_refused, before)
+
+        with self._cleaning_up():
+            everyone = sharing.on_every_rank(self._strategy, self._action, prepare)
+            main = everyone[0]
+            assert main.marker is not None
+            self._judge_weights({name for rank in everyone for name in rank.non_finite}, main.non_finite_before)
+            folder = self._path / main.marker[0]
+            background = None if wait or main.will_be_refused else backend.background_ranks()
+            with together(self._strategy, self._action):
+                sharing.require_visible(self._strategy, folder / main.marker[1])
+            files = self._files = NewSave(folder, backend.unpickler, in_background=background is not None)
+            files._add_record(f"rank-{self._strategy.environment.global_rank}.pt", content.getvalue())
+            backend.save_state(files)
+        for name in (*(rank.untrusted for rank in everyone), *files.untrusted):
+            if name is not None:
+                backend.warn_once(
+                    f"the save holds a {name}, which is not plain data, so load() will need trusted=True; "
+                    "to avoid that, store numbers, text, lists, dicts and tensors"
                 )
-            sums |= {name: value for each in ranks.all_gather(own_sums) for name, value in each.items()}
-        with together(ranks, self.action):
-            if self.new:
-                self.new.commit(self.summary, sums, self.keep)
+        return background
+
+    def _judge_weights(self, non_finite: set[str], before: Collection[str] | None) -> None:
+        """A model may hold an infinity on purpose, as in a mask. What tells of a failed run is a new one."""
+        self._summary["non_finite"] = sorted(non_finite)
+        if before is None:
+            if non_finite:
+                self._backend.warn_once(f"{min(non_finite)} holds NaN or infinity, and is saved as it is")
+        elif new := non_finite.difference(before):
+            raise DistcoreError(
+                f"cannot {self._action}: {min(new)} is no longer finite, so this save would push out a good one; "
+                "resume from the last save, or save to another folder to look into it"
+            )
+
+    def finish(self, ranks: Ranks) -> None:
+        """Write this rank's files, and commit the save once every rank has."""
+
+        def commit() -> None:
+            assert self._commit is not None
+            files = {name: checksum for sums in by_rank for name, checksum in sums.items()}
+            listing = {"files": files, "files_by_rank": [sorted(sums) for sums in by_rank]}
+            self._commit.finish(self._summary, listing, self._keep)
+
+        assert self._files is not None
+        with self._cleaning_up():
+            by_rank = sharing.on_every_rank(ranks, self._action, self._files._write)
+            sharing.on_main_rank(self._strategy, self._action, commit, ranks)
 
     @contextmanager
-    def cleaning_up(self) -> Iterator[None]:
+    def _cleaning_up(self) -> Iterator[None]:
         """Remove a save that has failed. Frameworks report a full disk as anything but that, so look at the disk."""
         try:
             yield
         except Exception as error:
-            is_full = _is_disk_full(self.path, error)
-            if self.new:
-                self.new.abandon()
+            is_full = _is_disk_full(self._path, error)
+            if self._files:
+                self._files._discard_scratch()
+            if self._commit:
+                self._commit.abandon()
             if is_full:
                 raise DistcoreError(
-                    f"cannot {self.action}: the disk is full, or its quota is used up (no space left on device); "
+                    f"cannot {self._action}: the disk is full, or its quota is used up (no space left on device); "
                     "earlier saves are unharmed, and a new one needs room beside them: free some, or lower keep"
                 ) from error
             raise
 
 
-def _file_sizes(folder: Path, known: Mapping[str, str]) -> dict[str, int]:
-    files = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()}
-    return {name: file.stat().st_size for name, file in files.items() if name not in known and name != WRITING}
+def _first_untrusted(backend: CheckpointHooks, record: io.BytesIO) -> str | None:
+    record.seek(0)
+    try:
+        backend.read_record(record, backend.unpickler)
+    except UntrustedValue as error:
+        return error.name
+    return None
 
 
-def _is_visible(folder: Path) -> bool:
-    # Listing the parent makes NFS forget that the folder was not there.
-    return folder.parent.is_dir() and folder.name in os.listdir(folder.parent)
-
-
-def _is_disk_full(path: Path, error: BaseException | None) -> bool:
+def _is_disk_full(path: Location, error: BaseException | None) -> bool:
     """Another rank's error arrives as text, so the errors are searched as text."""
     signs = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
     while error is not None:
         if any(sign in str(error) for sign in signs):
             return True
         error = error.__cause__ or error.__context__
-    return path.is_dir() and shutil.disk_usage(path).free < _NEARLY_FULL_BYTES
+    if not isinstance(path, LocalLocation) or not path.path.is_dir():
+        return False
+    usage = shutil.disk_usage(path.path)
+    return usage.total > 0 and usage.free < _NEARLY_FULL_BYTES  # a mounted bucket may report no size at all

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import distcore
@@ -30,6 +31,12 @@ class EngineStrategy(ProcessGroupStrategy):
         from distcore_torch.framework import Torch
 
         return Torch()
+
+    @classmethod
+    def export_save(cls, save: distcore.OpenSave, export: distcore.Export) -> Path:
+        from distcore_torch.checkpoint.export import export_save
+
+        return export_save(save, export)
 
     @classmethod
     def processes(cls, plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> Iterable[distcore.Process]:

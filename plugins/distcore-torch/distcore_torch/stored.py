@@ -49,8 +49,8 @@ class StoredTensor:
             range(size)[region[axis] if axis < len(region) else slice(None)] for axis, size in enumerate(self.shape)
         ]
         if out is None:
-            out = torch.empty([len(each) for each in ranges], dtype=self.dtypes[-1], device="cpu")
-        for place, block in self.reader(tuple(slice(each.start, each.stop) for each in ranges)):
+            out = torch.empty([len(span) for span in ranges], dtype=self.dtypes[-1], device="cpu")
+        for place, block in self.reader(tuple(slice(span.start, span.stop) for span in ranges)):
             for dtype in self.dtypes[:-1]:
                 block = block.to(dtype)
             out[place].copy_(block)

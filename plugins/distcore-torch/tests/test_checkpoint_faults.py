@@ -47,7 +47,8 @@ def test_other_groups_are_refused(cases):
 
 def test_a_flipped_bit_in_any_file_is_refused_on_every_rank(cases):
     for refusals in cases["every_file_damaged"]:
-        assert {"save.json", "rank-0.pt", "rank-1.pt", ".metadata", "__0_0.distcp", "__1_0.distcp"} == refusals.keys()
+        state = {".metadata", "values.pickle", "__0_0.distcp", "__1_0.distcp"}
+        assert refusals.keys() == {"save.json", "rank-0.pt", "rank-1.pt", *state}
         assert [name for name, refusal in refusals.items() if f"{name} does not match" not in (refusal or "")] == []
 
 

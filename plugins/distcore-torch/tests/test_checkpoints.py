@@ -50,8 +50,8 @@ def cases(launch, root):
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_save_replaces_the_one_before(cases, name):
-    assert cases[name] == [[None, 2]] * 2
+def test_the_two_newest_saves_are_kept(cases, name):
+    assert cases[name] == [[None, [1, 2]]] * 2
 
 
 @pytest.mark.parametrize("name", RESUMED)
@@ -63,9 +63,9 @@ def test_a_resumed_run_ends_with_the_uninterrupted_weights(cases, name):
 
 @pytest.mark.parametrize("name", KILLED)
 def test_a_kill_at_any_write_leaves_a_whole_checkpoint(cases, root, name):
-    # Four kills come before the manifest is replaced, and the fifth while the old save is being removed.
+    # Four kills come before the manifest is written, and the fifth while the old save is being removed.
     assert (root / f"{name}.attempts").read_text().split() == ["1"] * 5 + ["2"]
-    assert cases[name] == [3, 3], "what the earlier kills left has been removed"
+    assert cases[name] == [[1, 2], [1, 2]], "what the first four kills left has been removed"
 
 
 def test_each_rank_gets_back_its_extra_its_random_state_and_the_loss_scale(cases):

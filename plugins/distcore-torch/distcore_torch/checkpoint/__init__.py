@@ -1,1 +1,18 @@
-"""Saving, loading and exporting what the Engine holds."""
+"""The one format in which the backends on PyTorch save, and their exports. These names are for a backend's use."""
+
+from distcore_torch.checkpoint.checkpointer import non_finite
+from distcore_torch.checkpoint.chunks import FlatShard
+from distcore_torch.checkpoint.optimizers import Restoration, capture
+from distcore_torch.checkpoint.saved import SavedState, older_values
+from distcore_torch.checkpoint.state import OptimizerState, TrainingState
+
+__all__ = [
+    "FlatShard",
+    "OptimizerState",
+    "Restoration",
+    "SavedState",
+    "TrainingState",
+    "capture",
+    "non_finite",
+    "older_values",
+]

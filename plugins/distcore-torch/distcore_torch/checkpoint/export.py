@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
-import tempfile
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,80 +11,93 @@ import torch
 from torch import nn
 
 import distcore
+from distcore_torch import safetensors_file
+from distcore_torch.checkpoint.internals import TensorUnpickler
+from distcore_torch.checkpoint.saved import SavedFiles
+from distcore_torch.huggingface import publishing, recipe, saving
+from distcore_torch.huggingface.models import find_transformer, is_a
+from distcore_torch.huggingface.saving import Fetch
 
-#: What Transformers names a model's weights. Left from an earlier export, they could be loaded in place of the new.
-_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+def write(model: nn.Module | None, outline: Mapping[str, Any], fetch: Fetch, export: distcore.Export) -> Path:
+    """Write the weights tensor by tensor, and return their file, or their folder if there are several files.
+
+    ``outline`` is the model's state with each tensor on the meta device, and tied ones as one object.
+    """
+    dtype = getattr(torch, export.dtype) if export.dtype else None
+    converted = {id(value): _in_type(value, dtype) for value in outline.values()}
+    outline = {name: converted[id(value)] for name, value in outline.items()}
+
+    def fetch_in_type(name: str) -> torch.Tensor:
+        return fetch(name).to(outline[name].dtype)
+
+    if export.path.suffix == ".safetensors":
+        return _write_one_file(export.path, outline, fetch_in_type)
+    export.path.mkdir()
+    if model is None or find_transformer(model) is None:
+        return _write_one_file(export.path / "model.safetensors", outline, fetch_in_type)
+    saving.write(model, outline, fetch_in_type, export.path, dtype)
+    return publishing.publish(export)
 
 
-def write(model: nn.Module, state: Mapping[str, torch.Tensor], path: Path) -> Path:
-    """Write the weights, and return their file, or their folder if there are several files."""
-    if path.suffix == ".safetensors":
-        file = path
-    elif {"PreTrainedModel", "PeftModel"} & {base.__name__ for base in type(model).__mro__}:
-        return write_pretrained(model, state, path)
-    else:
-        file = path / "model.safetensors"
-    write_safetensors(state, file)
+def _in_type(value: Any, dtype: torch.dtype | None) -> Any:
+    # One-byte floats are quantised values, which mean nothing without their scales.
+    is_float = isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1
+    return value.to(dtype) if dtype and is_float else value
+
+
+def _write_one_file(file: Path, outline: Mapping[str, Any], fetch: Fetch) -> Path:
+    if others := [name for name, value in outline.items() if not isinstance(value, torch.Tensor)]:
+        raise distcore.DistcoreError(f"safetensors cannot hold {others[0]}; use torch.save(engine.full_state(), path)")
+    first_names = {id(tensor): name for name, tensor in reversed(list(outline.items()))}
+    # Tied weights are stored once, as safetensors' load_model() expects.
+    ties = {name: first_names[id(tensor)] for name, tensor in outline.items() if first_names[id(tensor)] != name}
+    stored = {name: tensor for name, tensor in outline.items() if name not in ties}
+    safetensors_file.write(file, stored, map(fetch, stored), ties)
     return file
 
 
-def write_pretrained(
-    model: Any, state: Mapping[str, torch.Tensor], folder: Path, save: Callable[[Path], None] | None = None
-) -> Path:
-    """Write with ``save`` or ``save_pretrained``, through a scratch folder so that a failure harms no older export."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-        if save:
-            save(Path(scratch))
-        else:
-            model.save_pretrained(scratch, state_dict=dict(state))
-        if Path(scratch, "config.json").exists() and any(each.dtype == torch.float32 for each in state.values()):
-            # from_pretrained() rounds to the config's type, which is that of the live model's first parameter.
-            model.config.dtype = torch.float32
-            model.config.save_pretrained(scratch)
-        names = [file.relative_to(scratch) for file in sorted(Path(scratch).rglob("*")) if file.is_file()]
-        for name in names:
-            _flush(scratch / name)
-        for name in names:
-            if name.name != "README.md" or not (folder / name).exists():  # PEFT writes a blank model card
-                (folder / name).parent.mkdir(exist_ok=True)
-                os.replace(scratch / name, folder / name)
-    if weights := [name.name for name in names if _WEIGHT_FILES.fullmatch(name.name)]:
-        for file in folder.iterdir():
-            if _WEIGHT_FILES.fullmatch(file.name) and file.name not in weights:
-                file.unlink()
-    files = [folder / name for name in names if name.suffix == ".safetensors"]
-    return files[0] if len(files) == 1 else folder
+def base_folders(models: Iterable[nn.Module]) -> list[str]:
+    """The local folders that the Transformers models among these, or inside them, were read from."""
+    modules = [module for model in models for module in model.modules() if is_a(module, "PreTrainedModel")]
+    names = {str(getattr(module.config, "name_or_path", "")) for module in modules}
+    return sorted(os.path.realpath(name) for name in names if os.path.isdir(name))
 
 
-def _flush(path: Path) -> None:
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
+def refuse_to_replace(bases: Iterable[str], export: distcore.Export) -> None:
+    """A job's checkpoints may refer to the files of its pretrained model, and its adapter means nothing without."""
+    place = export.destination
+    is_weights_file = publishing.is_weights(place.name) and place.is_file()
+    folder = place.parent if is_weights_file else place
+    if folder.identity() in bases and any(map(publishing.is_weights, folder.entries())):
+        raise distcore.DistcoreError(
+            f"{folder} holds the pretrained model that this job started from; export to another folder"
+        )
 
 
-def write_safetensors(state: Mapping[str, torch.Tensor], path: Path) -> None:
-    try:
-        from safetensors.torch import save_file
-    except ModuleNotFoundError as error:
-        raise distcore.DistcoreError(f"{error.name} is not installed; run: pip install {error.name}") from error
-    if others := [name for name, value in state.items() if not isinstance(value, torch.Tensor)]:
-        raise distcore.DistcoreError(f"safetensors cannot hold {others[0]}; use torch.save(engine.full_state(), path)")
-    tensors = {}
-    metadata = {"format": "pt"}
-    first_names: dict[object, str] = {}
-    for name, tensor in state.items():
-        view = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else name
-        if first_names.setdefault(view, name) != name:  # tied weights are stored once, as load_model() expects
-            metadata[name] = first_names[view]
-        elif tensor.nbytes == tensor.untyped_storage().nbytes():
-            tensors[name] = tensor.contiguous()
-        else:
-            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        save_file(tensors, partial, metadata)
-        _flush(partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+def export_save(save: distcore.OpenSave, export: distcore.Export) -> Path:
+    """Export a save's weights as its Engine would have, with no more than one tensor in memory."""
+    save.unpickler = TensorUnpickler
+    files = SavedFiles(save, [])
+    stored = {name: files.outline(key) for name, key in files.model_keys.items()}
+    for name, tensor in files.frozen_weights.items():
+        stored[name] = torch.empty(tensor.shape, dtype=tensor.dtypes[-1], device="meta")
+    sources = {name: first if first in stored else name for name, first in files.values["names"].items()}
+    sources = {name: source for name, source in sources.items() if source in stored} or {name: name for name in stored}
+
+    def fetch(name: str) -> torch.Tensor:
+        tensor = torch.empty_like(stored[sources[name]], device="cpu")
+        files.read_weights({sources[name]: tensor}, {})
+        return tensor
+
+    described = files.values["recipe"]
+    bases = [source["name"] for source in files.values["frozen"].get("sources", ())]
+    refuse_to_replace([*bases, *([described["base"]] if described else [])], export)
+    outline = {name: stored[source] for name, source in sources.items()}
+    if described is None or export.path.suffix == ".safetensors":
+        return write(None, outline, fetch, export)
+    model = recipe.rebuild(described)
+    written = write(model, outline, fetch, export)
+    if model is None:
+        recipe.write_configs(described, export.path)
+    return written

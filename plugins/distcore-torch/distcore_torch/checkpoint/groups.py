@@ -5,25 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import nn
-
 import distcore
 
-#: The name of each of the model's parameters.
-Names = Mapping[nn.Parameter, str]
 #: The attributes of torch's schedulers that have one entry for each group.
 _PER_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
 
-def settings(group: Mapping[str, object]) -> dict[str, object]:
+def settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter group without its parameters."""
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def members(strategy: distcore.Workers, optimizer: torch.optim.Optimizer, names: Names) -> list[set[str]]:
-    """Return the names in each group. It is a collective, since a rank's optimizer may hold only some of them."""
-    own = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
-    return [set().union(*shares) for shares in zip(*strategy.all_gather(own), strict=True)]
 
 
 def match_by_members(current: Sequence[set[str]], saved: Sequence[set[str]]) -> list[int]:
@@ -55,7 +45,7 @@ def match_by_settings(current: Sequence[Mapping[str, object]], saved: Sequence[M
     if sorted(here) != sorted(there):
         return list(range(len(current)))
     unmatched = list(range(len(there)))
-    return [unmatched.pop([there[index] for index in unmatched].index(each)) for each in here]
+    return [unmatched.pop([there[index] for index in unmatched].index(initial_settings)) for initial_settings in here]
 
 
 def reorder_scheduler_state(state: Any, order: Sequence[int]) -> Any:

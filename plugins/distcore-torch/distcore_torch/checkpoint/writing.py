@@ -1,89 +1,220 @@
-"""Write a flat state with torch's distributed checkpoint, at once or in the background."""
+"""Write tensors in the files of torch's distributed checkpoint, each chunk by one of the ranks that hold it.
+
+torch's own writer plans anew for every save, copies the whole state on every rank for a background save, and neither
+checksums its files nor writes without renaming. Its reader takes these files as they are.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeVar
+import io
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 import distcore
+from distcore_torch.checkpoint import internals
+from distcore_torch.checkpoint.chunks import Box, Shape, Sharded, bytes_of, chunks_of
+from distcore_torch.checkpoint.internals import Entry, Place
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
-T = TypeVar("T")
+METADATA = ".metadata"
+#: Copies from a device are made in blocks of this size. It is a power of two, to which torch rounds pinned memory.
+_BLOCK_BYTES = 32 * 2**20
+#: A smaller chunk is written by the first rank that has it, so that a rank that loads opens few files.
+_SMALL_BYTES = 2**16
+#: A header, or bytes of a tensor.
+_Part = bytes | torch.Tensor
 
 
-def write(folder: Path, state: dict[str, object]) -> list[Path]:
-    """Write the state, and return the files that this rank has written."""
-    with translating_errors(f"save {folder}"):
-        dcp.save(state, storage_writer=_Writer(folder))
-    return _own_files(folder)
+class _Offer(NamedTuple):
+    """A tensor of which a rank could write some chunks."""
+
+    key: str
+    dtype: torch.dtype
+    shape: Shape
+    #: Each chunk, and the bytes that it would take in a file.
+    lengths: tuple[tuple[Box, int], ...]
 
 
-def _own_files(folder: Path) -> list[Path]:
-    return list(folder.glob(f"__{dist.get_rank()}_*.distcp"))
-
-
-class _Writer(dcp.FileSystemWriter):
-    """A writer that is also the stager with which ``async_save`` copies the state."""
-
-    def __init__(self, folder: Path, pinned: BlockingAsyncStager | None = None) -> None:
-        super().__init__(folder, sync_files=False)  # the Engine flushes each file while it computes the checksum
-        self._pinned = pinned
-
-    def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        # The writing thread would otherwise wait on a CUDA stream, and a new thread's current device is GPU 0.
-        self.per_thread_copy_ahead = 0
-        if self._pinned is not None:
-            return self._pinned.stage(state_dict)
-        # torch's own staging copies a DTensor twice.
-        return {
-            key: value.to("cpu", copy=True) if torch.is_tensor(value) else value for key, value in state_dict.items()
-        }
-
-
-class BackgroundWriter:
-    """Runs ``async_save`` on a group of its own, since training goes on using the others."""
+class Writer:
+    """Keeps the plan of who writes what, which holds for as long as no rank's tensors change in name or shape."""
 
     def __init__(self, strategy: ProcessGroupStrategy) -> None:
-        self._is_cuda = strategy.device.type == "cuda"
-        self._group = dist.new_group(backend="gloo", timeout=strategy.group_timeout)
-        self._pinned: BlockingAsyncStager | None = None
-        self._outline: Mapping[str, object] = {}
+        self._strategy = strategy
+        self._offers: list[_Offer] | None = None
+        #: The chunks that this rank writes, in order.
+        self._share: list[tuple[str, Box]] = []
+        self._pinned: list[torch.Tensor] = []
+        # Only the main rank has these.
+        self._offers_by_rank: dict[int, list[_Offer]] = {}
+        self._metadata = b""
 
-    def start(self, folder: Path, state: dict[str, object]) -> distcore.BackgroundWrite:
-        outline = {key: (value.shape, value.dtype) if torch.is_tensor(value) else None for key, value in state.items()}
-        if self._is_cuda and outline != self._outline:  # pinning takes far longer than copying, so the memory is reused
-            self._pinned = BlockingAsyncStager(cache_staged_state_dict=True)
-            self._outline = outline
-        future = dcp.async_save(state, storage_writer=_Writer(folder, self._pinned), process_group=self._group)
-        assert isinstance(future, Future)
-        self._folder = folder
-        self._future = future
-        return self
+    def write(
+        self,
+        save: distcore.NewSave,
+        tensors: Mapping[str, Sharded],
+        note: object,
+        read_notes: Callable[[list[Any]], None],
+    ) -> None:
+        """Add this rank's share to ``save``. On the main rank, ``read_notes`` gets every rank's small ``note``."""
+        chunks = {key: chunks_of(value) for key, value in tensors.items()}
+        offers = [
+            _Offer(
+                key, value.dtype, tuple(value.shape), tuple((box, _length(part)) for box, part in chunks[key].items())
+            )
+            for key, value in tensors.items()
+        ]
+        is_new = offers != self._offers
+        self._offers = None  # a failure must not leave the ranks with different plans
+        messages = gather(self._strategy, (offers if is_new else None, note))
+        answer = self._scatter(self._answer(messages, read_notes) if self._strategy.is_main else None)
+        if isinstance(answer, str):
+            raise distcore.DistcoreError(f"cannot save: {answer}")
+        self._offers = offers
+        self._share = self._share if answer is None else answer
+        parts = _parts(chunks[key][box] for key, box in self._share)
+        if self._share:
+            content = self._copied(parts) if save.in_background else _on_host(parts)
+            save.add_file(_file_of(self._strategy.environment.global_rank or 0), content)
+        if self._strategy.is_main:
+            save.add_file(METADATA, [self._metadata])
 
-    def wait(self) -> list[Path]:
-        with translating_errors(f"save {self._folder}"):
-            self._future.result()
-        return _own_files(self._folder)
+    def _answer(self, messages: Sequence[Any], read_notes: Callable[[list[Any]], None]) -> Sequence[object]:
+        """For each rank, its new share, None if it is unchanged, or the text of an error."""
+        try:
+            read_notes([note for _, note in messages])
+            changed = {rank: offers for rank, (offers, _) in enumerate(messages) if offers is not None}
+            if not changed:
+                return [None] * len(messages)
+            self._offers_by_rank |= changed
+            shares, entries = _plan([self._offers_by_rank[rank] for rank in range(len(messages))])
+            self._metadata = internals.encode_metadata(entries)
+        except Exception as error:
+            return [str(error) if isinstance(error, distcore.DistcoreError) else repr(error)] * len(messages)
+        return shares
 
-    def all_gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self._group)
+    def _scatter(self, answers: Sequence[object] | None) -> Any:
+        if answers is not None and len(answers) == 1:
+            return answers[0]
+        received = [None]
+        dist.scatter_object_list(received, answers and list(answers), src=0, group=self._strategy.host_group())
+        return received[0]
+
+    def _copied(self, parts: Iterable[_Part]) -> list[bytes | memoryview]:
+        """Copy the parts to host memory. For a device that is pinned, and reused: pinning takes longer than copying."""
+        copies: list[bytes | memoryview] = []
+        pinned = self._pinned_blocks()
+        free = torch.empty(0, device="cpu")
+        for part in parts:
+            if isinstance(part, bytes):
+                copies.append(part)
+            elif part.is_cpu:
+                copies.append(part.clone().numpy().data)
+            else:
+                while len(part):
+                    free = free if len(free) else next(pinned)
+                    size = min(len(part), len(free))
+                    copies.append(free[:size].copy_(part[:size], non_blocking=True).numpy().data)
+                    part = part[size:]
+                    free = free[size:]
+        if self._pinned:
+            torch.accelerator.synchronize()
+        return copies
+
+    def _pinned_blocks(self) -> Iterator[torch.Tensor]:
+        yield from list(self._pinned)
+        while True:
+            self._pinned.append(torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True))
+            yield self._pinned[-1]
+
+
+def gather(strategy: ProcessGroupStrategy, value: object) -> list[Any]:
+    """Every rank's value on the main rank, and an empty list on the others."""
+    ranks = strategy.environment.world_size
+    if ranks == 1:
+        return [value]
+    values = [None] * ranks if strategy.is_main else None
+    dist.gather_object(value, values, dst=0, group=strategy.host_group())
+    return values or []
+
+
+def _file_of(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def _plan(offers_by_rank: Sequence[Sequence[_Offer]]) -> tuple[list[list[tuple[str, Box]]], dict[str, Entry]]:
+    """Give each chunk to the least busy of the ranks that have it. Return each rank's share, and where all will lie."""
+    first_offers: dict[str, _Offer] = {}
+    holders: dict[tuple[str, Box], dict[int, int]] = defaultdict(dict)
+    for rank, offers in enumerate(offers_by_rank):
+        for offer in offers:
+            first = first_offers.setdefault(offer.key, offer)
+            if (offer.dtype, offer.shape) != (first.dtype, first.shape):
+                raise distcore.DistcoreError(f"{offer.key} has another shape or type on rank {rank} than on the others")
+            for box, length in offer.lengths:
+                holders[offer.key, box][rank] = length
+    shares: list[list[tuple[str, Box]]] = [[] for _ in offers_by_rank]
+    sizes = [0] * len(shares)
+    places: dict[str, list[tuple[Box, Place]]] = {key: [] for key in first_offers}
+    for (key, box), lengths in sorted(holders.items(), key=lambda item: len(item[1])):
+        rank = next(iter(lengths))
+        if lengths[rank] >= _SMALL_BYTES:
+            rank = min(lengths, key=sizes.__getitem__)
+        shares[rank].append((key, box))
+        places[key].append((box, Place(_file_of(rank), sizes[rank], lengths[rank])))
+        sizes[rank] += lengths[rank]
+    for key, offer in first_offers.items():
+        if sum(math.prod(box.sizes) for box, _ in places[key]) != math.prod(offer.shape):
+            raise distcore.DistcoreError(f"the ranks' parts of {key} do not make up one whole tensor")
+    return shares, {key: Entry(offer.dtype, offer.shape, places[key]) for key, offer in first_offers.items()}
+
+
+def _is_raw(chunk: torch.Tensor) -> bool:
+    """Whether its memory is all that there is to it, unlike a sparse or a quantised tensor's."""
+    return type(chunk) is torch.Tensor and chunk.dtype in internals.RAW_DTYPES and chunk.layout == torch.strided
+
+
+def _length(chunk: torch.Tensor) -> int:
+    if _is_raw(chunk):
+        return len(internals.raw_header(chunk.dtype, tuple(chunk.shape))) + chunk.nbytes
+    return internals.saved_size(chunk.to("cpu", copy=True))
+
+
+def _parts(chunks: Iterable[torch.Tensor]) -> Iterator[_Part]:
+    for chunk in chunks:
+        if _is_raw(chunk):
+            yield internals.raw_header(chunk.dtype, tuple(chunk.shape))
+            yield bytes_of(chunk)
+        else:
+            content = io.BytesIO()
+            torch.save(chunk.to("cpu", copy=True), content)
+            yield content.getvalue()
+
+
+def _on_host(parts: Iterable[_Part]) -> Iterator[bytes | memoryview]:
+    for part in parts:
+        if isinstance(part, bytes):
+            yield part
+        elif part.is_cpu:
+            yield part.numpy().data
+        else:
+            yield from (block.cpu().numpy().data for block in part.split(_BLOCK_BYTES))
+
+
+class BackgroundRanks:
+    """The ranks over a gloo group of their own, since training goes on using the others."""
+
+    def __init__(self, strategy: ProcessGroupStrategy) -> None:
+        self._ranks = strategy.environment.world_size
+        if self._ranks > 1:
+            self._group = dist.new_group(backend="gloo", timeout=strategy.group_timeout)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        values = [value] * self._ranks
+        if self._ranks > 1:
+            dist.all_gather_object(values, value, group=self._group)
         return values
-
-
-@contextmanager
-def translating_errors(action: str) -> Iterator[None]:
-    """torch raises its CheckpointException on every rank, but that is not a subclass of Exception."""
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = next(iter(error.failures.items()))
-        raise distcore.DistcoreError(f"cannot {action} on rank {rank}: {type(cause).__name__}: {cause}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +15,8 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import distcore
-from distcore_torch.checkpoint import export
+from distcore_torch.checkpoint.checkpointer import Checkpointer, non_finite
+from distcore_torch.checkpoint.internals import TensorUnpickler, torch_load
 from distcore_torch.data import loaders, randomness
 from distcore_torch.engine import means, readback
 from distcore_torch.guards import precision
@@ -32,11 +34,12 @@ MakeOptimizer = Callable[[Any], torch.optim.Optimizer | Sequence[object]]
 class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     """A ``distcore.Backend`` on torch's tensors, data loaders and random generators.
 
-    A backend implements ``lay_out``, ``add_gradients``, ``apply_gradients``, ``write_state``, ``read_state`` and
+    A backend implements ``lay_out``, ``add_gradients``, ``apply_gradients``, ``save_state``, ``load_state`` and
     ``full_state``; and ``run_micro_batches`` where it has pipelines.
     """
 
     strategy: ProcessGroupStrategy
+    unpickler = TensorUnpickler
     #: Whether the layout puts collectives into the model's forward pass, as sharded weights do. ``lay_out`` sets it.
     communicates_in_forward = False
 
@@ -44,6 +47,8 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         super().__init__(strategy, loss_fn)
         #: The keywords of ``strategy.engine``, with ``find_units``, ``apply_compile``, ``apply_recompute``, ``split``.
         self.parts = parts
+        #: Writes and reads the format that the backends on PyTorch share.
+        self.checkpointer = Checkpointer(self, strategy)
         self._widens_inputs = False
         self._fillers = Fillers(strategy, self.tensors_in)
         self._means = means.Means(self.tensors_in)
@@ -58,7 +63,9 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         if isinstance(model, nn.Module):
             self.lay_out(self.normalize_model(model))
         else:
-            self.lay_out(lambda: self.normalize_model(model()))
+            with self.checkpointer.origins.recording(lambda: self.normalize_model(model())) as factory:
+                self.lay_out(factory)
+        self.checkpointer.note_settings()
         syncs_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         self.strategy.models.add(
             self.model, self.strategy, communicates=self.communicates_in_forward or syncs_statistics
@@ -223,17 +230,25 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     def write_record(self, record: Mapping[str, object], file: BinaryIO) -> None:
         torch.save(record, file)
 
-    def read_record(self, file: BinaryIO) -> dict[str, Any]:
-        return dict(torch.load(file, map_location="cpu", weights_only=False))
+    def read_record(self, file: BinaryIO, unpickler: type[pickle.Unpickler]) -> dict[str, Any]:
+        return dict(torch_load(file, unpickler))
 
-    def write_export(self, path: Path) -> Path:
-        """Write one file if ``path`` ends in .safetensors, or else a folder in the model's own format."""
-        state = self.full_state()
-        written = path
-        with self.together(f"export {path}"):
-            if self.strategy.is_main:
-                written = export.write(self.model, state, path)
-        return self.strategy.broadcast(written)
+    def model_name(self) -> str:
+        return type(self.model).__name__.removeprefix("FSDP")
+
+    def non_finite_weights(self) -> Collection[str]:
+        return non_finite(self.model.named_parameters())
+
+    def restore_scheduler(self, state: Any) -> None:
+        self.checkpointer.restore_schedulers(state if len(self.schedulers) > 1 else [state])
+
+    def weights_for_export(self) -> Mapping[str, Any]:
+        """This rank's tensors or FlatShards of the model's state. By default the main rank gets all of it at once."""
+        return self.full_state()
+
+    def export_weights(self, export: distcore.Export) -> Path:
+        """Write one file if the path ends in .safetensors, or else a folder in the model's own format."""
+        return self.checkpointer.export(export, self.weights_for_export())
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:

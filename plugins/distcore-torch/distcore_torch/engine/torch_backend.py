@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
 
 import distcore
 from distcore import MicroBatch
+from distcore_torch.checkpoint import collecting, optimizers
+from distcore_torch.checkpoint.state import TrainingState
+from distcore_torch.checkpoint.writing import BackgroundRanks
 from distcore_torch.engine.base import Backend
 from distcore_torch.engine.update import PendingNorm, Updater
 from distcore_torch.guards import gradients
@@ -19,12 +21,10 @@ from distcore_torch.guards.ddp import Replicated
 from distcore_torch.guards.fillers import zero_loss
 from distcore_torch.guards.unsplit import UnsplitParameters
 from distcore_torch.guards.usage import GradientLog
-from distcore_torch.huggingface.models import find_transformer
 from distcore_torch.layout.parts import ModelSource
 from distcore_torch.layout.placement import Placement
 
 if TYPE_CHECKING:
-    from distcore_torch.checkpoint.writing import BackgroundWriter
     from distcore_torch.guards.fsdp import FullySharded
     from distcore_torch.layout.pipeline import Pipeline
 
@@ -33,11 +33,11 @@ class TorchBackend(Backend):
     """Every layout of the ``torch`` backend."""
 
     steps_several_optimizers = True
+    checkpoint_format = "torch"
     _ddp: Replicated | None = None
     _fsdp: FullySharded | None = None
     _pipeline: Pipeline | None = None
     _unsplit: UnsplitParameters | None = None
-    _background: BackgroundWriter | None = None
     _pending_norm: PendingNorm | None = None
 
     def lay_out(self, model: ModelSource) -> None:
@@ -220,56 +220,24 @@ class TorchBackend(Backend):
             if self._fsdp:
                 self._fsdp.reshard()
 
-    def _state_to_save(self) -> dict[str, object]:
-        from distcore_torch.checkpoint import state
-
+    def save_state(self, save: distcore.NewSave) -> None:
         self._follow_script()
-        scale = self.losses.scale.state()
-        return state.flatten(self, self._placement.stored_state()[1], self._placement.name_of, {"loss_scale": scale})
+        _, weights = self._placement.stored_state()
+        states = [optimizers.capture(optimizer, self._placement.name_of) for optimizer in self.optimizers]
+        self.checkpointer.write(save, TrainingState(weights, states, self.losses.scale.state()))
 
-    def write_state(self, folder: Path) -> Iterable[Path]:
-        from distcore_torch.checkpoint import writing
+    def background_ranks(self) -> BackgroundRanks:
+        return self.checkpointer.background_ranks
 
-        return writing.write(folder, self._state_to_save())
-
-    def start_writing_state(self, folder: Path) -> distcore.BackgroundWrite:
-        from distcore_torch.checkpoint import writing
-
-        self._background = self._background or writing.BackgroundWriter(self.strategy)
-        return self._background.start(folder, self._state_to_save())
-
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        from distcore_torch.checkpoint import state
-
+    def load_state(self, save: distcore.OpenSave) -> None:
         self._follow_script()
         whole, own = self._placement.stored_state()
-        shapes = {name: value.shape if torch.is_tensor(value) else None for name, value in whole.items()}
-        objects, loop, self._saved_group_of = state.load(self, folder, shapes, own, self._placement.name_of)
-        if objects:
-            self.model.load_state_dict(objects, strict=False)
-        self.losses.scale.restore(loop["loss_scale"])
+        self.checkpointer.restore(save, whole, own, self._placement.name_of)
 
-    def restore_scheduler(self, state: Any) -> None:
-        from distcore_torch.checkpoint import groups
-
-        super().restore_scheduler(groups.reorder_scheduler_state(state, self._saved_group_of))
+    def weights_for_export(self) -> Mapping[str, Any]:
+        self._follow_script()
+        _, own = self._placement.state()
+        return own
 
     def full_state(self) -> dict[str, Any]:
-        self._follow_script()
-        return self._placement.gather_state()
-
-    def write_export(self, path: Path) -> Path:
-        """A Transformers or PEFT model is written tensor by tensor, so that no rank holds all of it."""
-        self._follow_script()
-        (whole, own) = self._placement.state()
-        written = path
-        is_pretrained = find_transformer(self.model) is not None and all(map(torch.is_tensor, whole.values()))
-        if path.suffix == ".safetensors" or not is_pretrained:
-            return super().write_export(path)
-        from distcore_torch.checkpoint.collecting import collecting
-        from distcore_torch.huggingface import saving
-
-        with self.together(f"export {path}"), collecting(self.strategy, whole, own) as fetch:
-            if self.strategy.is_main:
-                written = saving.write(self.model, whole, fetch, path)
-        return self.strategy.broadcast(written)
+        return collecting.full_state(self.strategy, self.model, self.weights_for_export())

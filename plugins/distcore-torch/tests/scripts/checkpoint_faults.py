@@ -90,7 +90,7 @@ def version_1(name, zero_stage, layers=(0, 2)):
 
 def groups_in_another_order(zero_stage):
     with strategy_for(zero_stage) as strategy:
-        save_steps(strategy, ROOT / "groups", 2)
+        save_steps(strategy, ROOT / "groups", 2, overwrite=True)
         engine = new_engine(strategy, make_optimizer=partial(job.make_optimizer, layers=(2, 0)))
         engine.load(ROOT / "groups")
         job.train(engine, 5)
@@ -156,7 +156,7 @@ def beside_the_users_folders():
         on_main(strategy, lambda: (path / "save-1000-20261225/notes").mkdir(parents=True))
         save_steps(strategy, path, 1)
         on_main(strategy, lambda: shutil.copytree(next(path.glob("save-1-*")), path / "save-900-20261224"))
-        save_steps(strategy, path, 2)
+        save_steps(strategy, path, 2, keep=1, overwrite=True)
         return saved_steps(path)
 
 

@@ -18,7 +18,7 @@ import toy
 
 import distcore
 from distcore.training.losses import Losses
-from distcore_torch.checkpoint import state
+from distcore_torch.checkpoint import optimizers
 
 TENSOR = {"model_parallel": 2}
 PIPELINE = {"pipeline_stage": 2}
@@ -71,7 +71,7 @@ def no_gradient_average():
 
 @contextmanager
 def forgetful_resume():
-    with mock.patch.object(state, "_restore_optimizer"):
+    with mock.patch.object(optimizers.Restoration, "apply"):
         yield
 
 

@@ -15,7 +15,10 @@ import torch
 import torch.distributed as dist
 import toy
 
+from distcore.training.checkpoint import sharing
+
 ROOT = Path(sys.argv[2])
+sharing._SECONDS_ON_ONE_NODE = sharing._SECONDS_ON_SEVERAL_NODES = 0.5
 STOP = 2
 END = 4
 
@@ -29,6 +32,10 @@ def train(engine, until):
         engine.step(toy.share(engine.strategy, toy.global_batch(engine.steps)))
 
 
+def saved_steps(path):
+    return sorted(int(folder.name.split("-")[1]) for folder in path.glob("save-*"))
+
+
 def save(name, parallel):
     with toy.strategy_for(parallel) as strategy:
         engine = prepared(strategy)
@@ -36,7 +43,7 @@ def save(name, parallel):
         for stop in range(STOP + 1):
             train(engine, stop)
             engine.save(ROOT / name, extra={"position": torch.tensor([stop, 0])})
-        return [missing, len(os.listdir(ROOT / name))]
+        return [missing, saved_steps(ROOT / name)]
 
 
 def resume(name, parallel):
@@ -111,11 +118,10 @@ def refusals():
             "its optimizer is AdamW, and this job's is SGD": load(optimizer=lambda m: torch.optim.SGD(m.parameters())),
             "its scheduler is ExponentialLR": load(optimizer=lambda model: toy.make_optimizer(model)[0]),
             "noise has the shape [3] in it, and [4] in the model": load(model=with_a_longer_buffer),
-            "version 3": load_damaged(partial(rewrite, version=3)),
-            "the backend deepspeed wrote it": load_damaged(partial(rewrite, backend="deepspeed")),
+            "version 4": load_damaged(partial(rewrite, version=4)),
             "is damaged": load_damaged(lambda folder: (folder / "checkpoint.json").write_text("{")),
-            "rank-1.pt": load_damaged(lambda folder: next(folder.glob("*/rank-1.pt")).unlink()),
-            "cannot load": load_damaged(lambda folder: next(folder.glob("*/state/__1*")).write_bytes(b"")),
+            "rank-1.pt": load_damaged(lambda folder: [file.unlink() for file in folder.glob("*/rank-1.pt")]),
+            "cannot load": load_damaged(lambda folder: [file.write_text("") for file in folder.glob("*/state/__1*")]),
         }
 
 
@@ -133,17 +139,17 @@ def die_while_saving(folder, wait):
             with open(ROOT / f"{folder}.attempts", "a") as log:
                 print(engine.steps, file=log)
         if engine.steps == STOP:
-            return len(os.listdir(ROOT / folder))
+            return saved_steps(ROOT / folder)
         train(engine, STOP)
-        moments = [("open", "rank-0.pt"), ("open", ".distcp"), ("os.rename", ".metadata.tmp")]
-        event, name = [*moments, ("os.rename", "checkpoint.json"), ("shutil.rmtree", "save-1-")][attempt]
+        moments = [("open", "rank-0.pt"), ("open", ".distcp"), ("open", ".metadata"), ("open", "save.json")]
+        event, name = [*moments, ("shutil.rmtree", "save-1-")][attempt]
 
         def kill(seen, arguments):
-            if seen == event and name in str(arguments[0]):
+            if seen == event and name in str(arguments[0]) and (event != "open" or "w" in (arguments[1] or "")):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         sys.addaudithook(kill)
-        engine.save(ROOT / folder, extra={"position": torch.tensor([STOP, 0])}, wait=wait)
+        engine.save(ROOT / folder, extra={"position": torch.tensor([STOP, 0])}, keep=1, wait=wait)
 
 
 toy.report({name: partial(globals()[case], *rest) for name, (case, *rest) in json.loads(sys.argv[3]).items()})

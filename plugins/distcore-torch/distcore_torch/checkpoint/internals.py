@@ -1,0 +1,159 @@
+"""The parts of torch's serialisation and distributed checkpoint that have no public name.
+
+The tests read our files with ``torch.distributed.checkpoint.load``, so they show it when torch changes one of these.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import types
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import torch
+
+import distcore
+from distcore_torch.checkpoint.chunks import Box, Shape
+
+_REBUILDERS = ("tensor", "tensor_v2", "tensor_v3", "parameter", "parameter_with_state", "sparse_tensor", "qtensor")
+_METADATA_CLASSES = (
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
+    *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
+)
+#: The types that ``torch.load`` reads in the layout which ends with a tensor's bytes as they are in memory.
+RAW_DTYPES = frozenset(
+    {
+        *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
+        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    }
+)
+#: How torch's other layout begins.
+ZIP_MAGIC = b"PK"
+
+
+class TensorUnpickler(distcore.DataUnpickler):
+    """Also reads tensors, a distributed checkpoint's metadata, and what the script has told torch is safe."""
+
+    allowed = distcore.DataUnpickler.allowed | {
+        *(f"torch._utils._rebuild_{name}" for name in _REBUILDERS),
+        *(f"torch.{name}" for name, value in vars(torch).items() if isinstance(value, torch.dtype | torch.qscheme)),
+        *("torch.Size", "torch.device", "torch.Tensor", "torch.nn.parameter.Parameter"),
+        *("torch._tensor._rebuild_from_type_v2", "torch.serialization._get_layout", "torch.storage.UntypedStorage"),
+        "torch.torch_version.TorchVersion",
+        *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_CLASSES),
+        "torch.distributed.checkpoint.filesystem._StorageInfo",
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):  # it would run any code, and fill a GPU
+            return lambda content: torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        for safe in torch.serialization.get_safe_globals():
+            value, full_name = safe if isinstance(safe, tuple) else (safe, f"{safe.__module__}.{safe.__qualname__}")
+            if full_name == f"{module}.{name}":
+                return value
+        return super().find_class(module, name)
+
+
+def torch_load(file: BinaryIO, unpickler: type[pickle.Unpickler]) -> Any:
+    """``torch.load`` onto the CPU, with that Unpickler."""
+    if unpickler is not pickle.Unpickler:
+        # torch.load() reads its older layouts, and TorchScript, past any Unpickler.
+        start = file.tell()
+        is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+        is_plain = is_zip and not any("constants.pkl" in name for name in zipfile.ZipFile(file).namelist())
+        file.seek(start)
+        if not is_plain:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    module = types.ModuleType("distcore_pickle")
+    vars(module).update(Unpickler=unpickler, load=pickle.load)
+    return torch.load(file, map_location="cpu", pickle_module=module, weights_only=False)
+
+
+class _Sizes:
+    """A file that keeps only the length of a large write, which may be of memory that was never touched."""
+
+    def __init__(self) -> None:
+        self.writes: list[bytes | int] = []
+
+    def write(self, content: bytes | memoryview) -> int:
+        self.writes.append(bytes(content) if len(content) < 2**12 else len(content))
+        return len(content)
+
+    def flush(self) -> None:
+        pass
+
+    def total(self) -> int:
+        return sum(write if isinstance(write, int) else len(write) for write in self.writes)
+
+
+@functools.cache  # a header's length varies with an address in it, and a plan depends on that length
+def raw_header(dtype: torch.dtype, shape: Shape) -> bytes:
+    """What ``torch.save`` writes before the bytes of such a tensor, in the layout that is not a zip archive."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    sink = _Sizes()
+    torch.save(tensor, cast("BinaryIO", sink), _use_new_zipfile_serialization=False)
+    header = b"".join(write for write in sink.writes[:-1] if isinstance(write, bytes))
+    if len(header) + tensor.nbytes != sink.total():
+        raise distcore.PluginError(f"torch {torch.__version__} writes a tensor in a new way; upgrade distcore-torch")
+    return header
+
+
+def saved_size(tensor: torch.Tensor) -> int:
+    """The number of bytes that ``torch.save`` writes."""
+    sink = _Sizes()
+    torch.save(tensor, cast("BinaryIO", sink))
+    return sink.total()
+
+
+class Place(NamedTuple):
+    """Where a chunk is stored."""
+
+    file: str
+    offset: int
+    length: int
+
+
+class Entry(NamedTuple):
+    """A tensor of a checkpoint."""
+
+    dtype: torch.dtype
+    shape: Shape
+    places: Sequence[tuple[Box, Place]]
+
+
+def encode_metadata(entries: Mapping[str, Entry]) -> bytes:
+    """The content of ``.metadata``."""
+    from torch.distributed.checkpoint import metadata
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    tensors: dict[str, metadata.STORAGE_TYPES] = {}
+    storage = {}
+    for key, entry in entries.items():
+        chunks = []
+        for number, (box, place) in enumerate(entry.places):
+            chunks.append(metadata.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+            storage[metadata.MetadataIndex(key, box.offsets, number)] = _StorageInfo(*place)
+        properties = metadata.TensorProperties(entry.dtype)
+        tensors[key] = metadata.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
+    return pickle.dumps(metadata.Metadata(tensors, {key: (key,) for key in entries}, storage, metadata.StorageMeta()))
+
+
+def decode_metadata(metadata: Any) -> tuple[dict[str, Entry], dict[str, Place]]:
+    """The tensors of an unpickled ``.metadata``, and the places of its other values."""
+    places = {
+        (index.fqn, tuple(index.offset or ())): Place(info.relative_path, info.offset, info.length)
+        for index, info in metadata.storage_data.items()
+    }
+    tensors = {}
+    others = {}
+    for key, stored in metadata.state_dict_metadata.items():
+        if not hasattr(stored, "chunks"):
+            others[key] = places[key, ()]
+            continue
+        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in stored.chunks if all(chunk.sizes)]
+        found = [(box, places[key, box.offsets]) for box in boxes]
+        tensors[key] = Entry(stored.properties.dtype, tuple(stored.size), found)
+    return tensors, others
