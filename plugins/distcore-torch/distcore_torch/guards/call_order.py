@@ -2,7 +2,8 @@
 
 Comparing each call costs a collective, so the ranks do that only until two forward passes in a row have made the same
 calls. From then on they compare once, at the end of the pass. A rank that leaves the usual order first joins the
-all-gathers that the other ranks may still be making, so that they all reach that comparison.
+all-gathers that the other ranks may still be making, so that they all reach that comparison. Where a step
+has a ``StepTape``, even that comparison is left to the step's own exchange.
 """
 
 from __future__ import annotations
@@ -15,17 +16,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, cast
 
 import distcore
+from distcore_torch.guards.step_tape import CHECKSUM_MODULUS, Collective, StepTape, are_all_equal
 
 if TYPE_CHECKING:
     from torch import nn
     from torch.distributed.fsdp import FSDPModule
 
     from distcore_torch.strategy.group import ProcessGroupStrategy
-
-#: Small enough that the sum of the ranks' squared checksums is exact in float64.
-CHECKSUM_MODULUS = 65521
-#: The checks of the forward passes that are running. A loss function may also call another Engine's model.
-_RUNNING: list[CallOrder] = []
 
 
 @dataclass(eq=False)
@@ -37,17 +34,30 @@ class Unit:
     #: Whether it frees the gathered parameters until the backward pass. It is noted at the first call.
     reshards_after_forward: bool = False
 
-    def report_call(self) -> None:
+
+class Checks:
+    """The job's checks that are under way. Its models share them, since a loss function may call another's model."""
+
+    def __init__(self) -> None:
+        self.orders: list[CallOrder] = []
+        self.tape: StepTape | None = None
+
+    def report_call(self, unit: Unit) -> None:
         """Call it before the unit's all-gather."""
-        if _RUNNING:
-            _RUNNING[-1].add(self)
+        if self.orders:
+            self.orders[-1].add(unit)
+
+    def report_collective(self, collective: Collective) -> None:
+        if self.tape is not None:
+            self.tape.add_collective(collective)
 
 
 class CallOrder:
     """The order in which one kind of forward pass, such as training's, calls the units."""
 
-    def __init__(self, strategy: ProcessGroupStrategy) -> None:
+    def __init__(self, strategy: ProcessGroupStrategy, checks: Checks) -> None:
         self._strategy = strategy
+        self._checks = checks
         self._usual: list[Unit] = []
         self._calls: list[Unit] = []
         self._compares_each_call = True
@@ -56,24 +66,38 @@ class CallOrder:
     def checking(self) -> Iterator[None]:
         """The context for one forward pass. It is a collective."""
         self._calls = []
-        _RUNNING.append(self)
+        self._checks.orders.append(self)
         try:
             yield
-            self._compare(None)
+            if not self._is_checked_by_tape(None):
+                self._compare(None)
         except BaseException:
             self._usual = []
             self._compares_each_call = True
             raise
         finally:
-            _RUNNING.pop()
+            self._checks.orders.pop()
         self._compares_each_call = self._calls != self._usual
         self._usual = self._calls
 
     def add(self, unit: Unit) -> None:
         position = len(self._calls)
-        if self._compares_each_call or self._usual[position : position + 1] != [unit]:
+        is_usual = not self._compares_each_call and self._usual[position : position + 1] == [unit]
+        if not self._is_checked_by_tape(unit.name) and not is_usual:
             self._compare(unit)
         self._calls.append(unit)
+
+    def _is_checked_by_tape(self, name: str | None) -> bool:
+        tape = self._checks.tape
+        if tape is None:
+            return False
+        was_kept = tape.is_kept
+        differing = tape.add_call(name)
+        if differing:
+            refuse_different_calls(differing)
+        if was_kept and not tape.is_kept:  # all ranks have left it together
+            self._compares_each_call = True
+        return was_kept
 
     def _compare(self, upcoming: Unit | None) -> None:
         """Raise on every rank unless all are about to call the same unit, or with None, to end the pass."""
@@ -103,11 +127,6 @@ def _gather_in_turn(units: Sequence[Unit]) -> None:
             kept.append(sharded)
     for sharded in kept:
         sharded.reshard()
-
-
-def are_all_equal(total: float, squares: float, count: int) -> bool:
-    """Whether ``count`` integers with this sum and this sum of squares have no variance."""
-    return int(total) ** 2 == count * int(squares)
 
 
 def refuse_different_calls(name: str) -> NoReturn:

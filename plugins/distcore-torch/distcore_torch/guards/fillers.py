@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from distcore import MicroBatch
 from distcore_torch.guards.buffers import preserved_buffers
+from distcore_torch.guards.step_tape import are_all_equal
 
 if TYPE_CHECKING:
     from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -58,13 +59,16 @@ class Fillers:
 
     def arrange(self, micro_batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """Return the micro-batches, without those that are fillers on every rank. It is a collective."""
-        counts = [0.0] * len(self._data_group)
         own_count = sum(not micro.is_filler for micro in micro_batches)
-        counts[self._strategy.data_rank or 0] = own_count
-        copies = self._strategy.plan.world_size // len(counts)
-        counts = [count / copies for count in self._strategy.sum_over_ranks(counts)]
-        leader = self._data_group[counts.index(max(counts))]
         self._partners = {}
+        ranks = self._strategy.plan.world_size
+        total, squares = self._strategy.sum_over_ranks([own_count, own_count**2])
+        if are_all_equal(total, squares, ranks):
+            return list(micro_batches[:own_count])
+        counts = [0.0] * len(self._data_group)
+        counts[self._strategy.data_rank or 0] = own_count
+        counts = [count / (ranks // len(counts)) for count in self._strategy.sum_over_ranks(counts)]
+        leader = self._data_group[counts.index(max(counts))]
         arranged = list(micro_batches[: int(max(counts))])
         for index in range(int(min(counts)), len(arranged)):  # fillers come after the real micro-batches
             if arranged[index].is_filler:
@@ -96,7 +100,7 @@ class Fillers:
         modules = _modules_of(models)
         device = self._strategy.device
         outputs: list[torch.Tensor] = []
-        with preserved_buffers(set(modules.values())):
+        with preserved_buffers({id(module): module for module in modules.values()}.values()):
             while (message := self._receive(leader))[0] != "end":
                 if message[0] == "sum":
                     dist.all_reduce(message[1])
@@ -138,7 +142,8 @@ class _CallWatcher:
     """Reports each outermost call of a module. The hooks are removed during a call, so none is compiled."""
 
     def __init__(self, modules: Mapping[_Address, nn.Module], send: Callable[..., None], tensors_in: TensorsIn) -> None:
-        self._addresses = {module: address for address, module in modules.items()}
+        self._addresses = {id(module): address for address, module in modules.items()}  # a module's hash may change
+        self._modules = [modules[address] for address in self._addresses.values()]
         self.send = send
         self._tensors_in = tensors_in
         self._hooks: list[RemovableHandle] = []
@@ -158,14 +163,14 @@ class _CallWatcher:
         begin = torch.compiler.disable(self._begin)
         self.is_inside_call = False
         self._hooks = [
-            each.register_forward_pre_hook(begin, prepend=True, with_kwargs=True) for each in self._addresses
+            module.register_forward_pre_hook(begin, prepend=True, with_kwargs=True) for module in self._modules
         ]
 
     def _begin(self, module: nn.Module, arguments: tuple[object, ...], keywords: dict[str, object]) -> None:
         self._remove_hooks()
         self._hooks = [module.register_forward_hook(torch.compiler.disable(self._end))]
         self.is_inside_call = True
-        self.send("call", self._addresses[module], arguments, keywords, torch.is_grad_enabled(), module.training)
+        self.send("call", self._addresses[id(module)], arguments, keywords, torch.is_grad_enabled(), module.training)
 
     def _end(self, module: nn.Module, arguments: object, output: object) -> None:
         self.outputs += [(tensor.grad_fn, tensor.output_nr) for tensor in self._tensors_in(output)]

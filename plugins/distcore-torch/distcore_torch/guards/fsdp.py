@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
@@ -19,7 +20,9 @@ from torch.utils.hooks import RemovableHandle
 import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.guards import call_order
+from distcore_torch.guards import call_order, fsdp_collectives
+from distcore_torch.guards.step_tape import CHECKSUM_MODULUS, NO_DEPARTURE, StepTape, are_all_equal
+from distcore_torch.strategy import shared_groups
 
 if TYPE_CHECKING:
     from distcore_torch.guards.usage import GradientLog
@@ -87,8 +90,12 @@ class FullySharded:
         ]
         indices = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self._slots = [list(_own_slots(unit.module, indices)) for unit in self._units]
+        self._checks = shared_groups.get("call order", call_order.Checks)
+        self._tape: StepTape | None = None
         #: The order of the calls in each kind of forward pass.
-        self._orders: dict[Hashable, call_order.CallOrder] = defaultdict(partial(call_order.CallOrder, strategy))
+        self._orders: dict[Hashable, call_order.CallOrder] = defaultdict(
+            partial(call_order.CallOrder, strategy, self._checks)
+        )
         # Older versions lack the method. In a pipeline it would mix bf16 zeros with accumulated fp32 gradients.
         self._fills_in_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params") and not (
             self._is_pipeline and autocast is not None
@@ -124,7 +131,7 @@ class FullySharded:
     def _before_gather(self, index: int, unit: nn.Module, _: object) -> None:
         self._called.add(index)
         self._add_to_checksum(index + 1)
-        self._units[index].report_call()
+        self._checks.report_call(self._units[index])
         if unit is self._root and self._autocast is not None and not self._is_in_loop:
             stack = ExitStack()
             self._contexts.append(stack)
@@ -173,14 +180,49 @@ class FullySharded:
         try:
             yield
         except Exception:
-            self._called = set()
-            self._checksum = 0
+            self._forget_calls()
+            self._orders.clear()
             reset = getattr(self._root, "reset_iter_state", None)  # older versions lack the method
             if reset is not None and self.watched:
                 reset()
+            self.reshard()
             raise
         finally:
             self._is_in_loop = False
+
+    def _forget_calls(self) -> None:
+        self._called = set()
+        self._checksum = 0
+
+    def compare_once_a_step(self, replicas: dist.ProcessGroup | None) -> None:
+        """Prepare for ``checking_step``. Under hybrid sharding, the ``replicas`` are the ranks that hold one shard."""
+        if self._is_pipeline or self._strategy.plan.layout.size("data") == 1:
+            return
+        if fsdp_collectives.report_collectives(self._sharded_modules(), replicas, self._checks.report_collective):
+            self._tape = StepTape(self._strategy, self._strategy.device)
+
+    @contextmanager
+    def checking_step(self, passes: int) -> Iterator[None]:
+        """The context for all the passes of a step, of which every rank runs as many. ``sum_step`` must follow."""
+        if self._tape is not None:
+            self._tape.begin(passes)
+        self._checks.tape = self._tape
+        try:
+            yield
+        finally:
+            self._checks.tape = None
+
+    def sum_step(self, values: Sequence[float], reached: Collection[int]) -> Sequence[float]:
+        """Add up ``values`` over the ranks, and in the same exchange, check that all have called the same units."""
+        numbers = [*NO_DEPARTURE, *self.checksums()]
+        sums = self._strategy.sum_over_ranks([*numbers, *values])
+        differing = self._tape.end(sums) if self._tape else None
+        if differing:
+            self._forget_calls()
+            self._orders.clear()  # as the rank that left the tape has done
+            call_order.refuse_different_calls(differing)
+        self.require_same_path(sums[len(NO_DEPARTURE) : len(numbers)], reached)
+        return sums[len(numbers) :]
 
     def checking_calls(self, kind: Hashable = None) -> AbstractContextManager[None]:
         """The context for one forward pass, with no backward pass inside. It is a collective.
@@ -208,7 +250,7 @@ class FullySharded:
             self._add_to_checksum(zlib.crc32(repr(sorted(reached)).encode()))
 
     def _add_to_checksum(self, number: int) -> None:
-        self._checksum = (self._checksum * 31 + number) % call_order.CHECKSUM_MODULUS
+        self._checksum = (self._checksum * 31 + number) % CHECKSUM_MODULUS
 
     def checksums(self) -> list[float]:
         """Numbers to add up over all ranks, and to pass to ``require_same_path``: two for each pipeline stage."""
@@ -220,10 +262,9 @@ class FullySharded:
     def require_same_path(self, sums: Sequence[float], reached: Collection[int] = ()) -> None:
         """Raise on every rank if the ranks of any one stage have different checksums."""
         called = self._called
-        self._called = set()
-        self._checksum = 0
+        self._forget_calls()
         ranks = self._strategy.plan.world_size // self._strategy.plan.parallel.pipeline_stage
-        if all(call_order.are_all_equal(sums[index], sums[index + 1], ranks) for index in range(0, len(sums), 2)):
+        if all(are_all_equal(sums[index], sums[index + 1], ranks) for index in range(0, len(sums), 2)):
             return
         units = self._not_on_all_ranks({self._units[index].name for index in called})
         parameters = self._not_on_all_ranks({self._names[index] for index in reached})

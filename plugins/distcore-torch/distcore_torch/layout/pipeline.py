@@ -24,6 +24,8 @@ _KEPT_SCHEDULES = 4
 Schedule = Schedule1F1B | ScheduleGPipe
 #: A micro-batch and, on a stage that needs them, the arguments with which the loss function calls the model.
 _Work = tuple[MicroBatch, tuple[Any, ...]]
+#: The checksums of a micro-batch's input shapes, on each of the data ranks that run a schedule together.
+_Shapes = tuple[float, ...]
 
 
 class Pipeline:
@@ -41,7 +43,7 @@ class Pipeline:
         self._group = placement.mesh.get_group("pipeline")
         self._is_first = placement.stage == 0
         self._is_last = placement.stage == self._group.size() - 1
-        self._schedules: dict[tuple[bool, int, float], Schedule] = {}
+        self._schedules: dict[tuple[bool, int, _Shapes], Schedule] = {}
         self._queue: list[_Work] = []
         self._is_probing = False
         self._after_probe = ExitStack()
@@ -53,14 +55,24 @@ class Pipeline:
         self._schedules = {}
 
     def run(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
-        """Run the schedule once. Micro-batches of different shapes go through one at a time."""
+        """Run the schedule for every ``micro_batch_num`` of the micro-batches, after one exchange for them all."""
         with self._backend.autocast():
             work = [(micro, self._inputs_for(micro)) for micro in micro_batches if not micro.is_filler]
         table = self._exchange_shapes(work)
-        if self._placement.is_fsdp and any(table):  # each pass is then a collective of the data ranks
-            self._add_fillers(work, table, micro_batches[-1].filler())
-        shapes = table[self._strategy.data_rank or 0]
-        if all(len(set(row)) == 1 for row in (table if self._placement.is_fsdp else [shapes])):
+        count = self._strategy.plan.parallel.micro_batch_num
+        for start in range(0, len(micro_batches), count):
+            group = slice(start, start + count)
+            self._run_group(work[group], [row[group] for row in table], micro_batches[-1].filler(), is_training)
+
+    def _run_group(self, work: list[_Work], table: list[list[float]], filler: MicroBatch, is_training: bool) -> None:
+        """Micro-batches of different shapes go through one at a time."""
+        if not self._placement.is_fsdp:
+            table = [table[self._strategy.data_rank or 0]]
+        elif any(table):  # each pass is a collective of the data ranks
+            self._add_fillers(work, table, filler)
+        # A new schedule runs one more pass, so data ranks that share their collectives must all make one together.
+        shapes = list(zip(*table, strict=True))
+        if len(set(shapes)) == 1:
             self._run_schedule(work, shapes[0], is_training)
         else:
             for one, shape in zip(work, shapes, strict=True):
@@ -75,14 +87,14 @@ class Pipeline:
     def _exchange_shapes(self, work: Sequence[_Work]) -> list[list[float]]:
         """For each data rank, a checksum of the input shapes of each of its real micro-batches."""
         plan = self._strategy.plan
-        count = plan.parallel.micro_batch_num
+        count = plan.micro_batches_per_step
         numbers = [0.0] * count * plan.layout.size("data")
         if self._is_first and self._placement.mesh.get_local_rank("model") == 0:
             for index, (_, inputs) in enumerate(work, count * (self._strategy.data_rank or 0)):
-                shapes = [(each.shape, each.dtype) for each in self._backend.tensors_in(inputs)]
+                shapes = [(tensor.shape, tensor.dtype) for tensor in self._backend.tensors_in(inputs)]
                 numbers[index] = 1 + zlib.crc32(repr(shapes).encode())
         sums = self._backend.sum_over_ranks(numbers)
-        return [[each for each in sums[start : start + count] if each] for start in range(0, len(sums), count)]
+        return [list(filter(None, sums[start : start + count])) for start in range(0, len(sums), count)]
 
     def _add_fillers(self, work: list[_Work], table: list[list[float]], filler: MicroBatch) -> None:
         """Pad ``work`` and ``table``. A data rank repeats its first inputs, or another rank's if it has none."""
@@ -91,31 +103,35 @@ class Pipeline:
         lender = next(rank for rank, row in enumerate(table) if row)
         inputs = work[0][1] if work else ()
         if not all(table):
-            is_lender = self._is_first and self._strategy.data_rank == lender
-            offers = self._strategy.all_gather(backend.map_tensors(backend.to_host, inputs) if is_lender else None)
+            layout = self._strategy.plan.layout
+            source = next(
+                line[0] for line in layout.groups("pipeline") if layout.coordinates(line[0])["data"] == lender
+            )
+            is_source = self._strategy.environment.global_rank == source
+            lent = self._strategy.broadcast(backend.map_tensors(backend.to_host, inputs) if is_source else (), source)
             if not work and (self._is_first or isinstance(self._stage, ModelStage)):
-                inputs = backend.map_tensors(backend.to_device, next(each for each in offers if each is not None))
+                inputs = backend.map_tensors(backend.to_device, lent)
         work += [(filler, inputs)] * (count - len(work))
         for row in table:
             row += [(row or table[lender])[0]] * (count - len(row))
 
-    def _run_schedule(self, work: list[_Work], shape: float, is_training: bool) -> None:
+    def _run_schedule(self, work: list[_Work], shape: _Shapes, is_training: bool) -> None:
         key = (is_training, len(work), shape)
         earlier_gradients = []
         schedule = self._schedules.pop(key, None)
-        if self._placement.is_fsdp and not self._strategy.all_reduce(float(schedule is not None), "min"):
-            schedule = None  # a new schedule runs one more pass, which every data rank must then run
         if schedule is None:
             schedule = self._make_schedule(len(work))
             self._is_probing = True
             for parameter in self._stage.parameters():  # the probe clears sharded gradients
-                earlier_gradients += [] if parameter.grad is None else [(parameter, parameter.grad)]
+                if parameter.grad is not None:
+                    earlier_gradients.append((parameter, parameter.grad))
                 parameter.grad = None
         self._schedules = dict([*self._schedules.items(), (key, schedule)][-_KEPT_SCHEDULES:])
         self._queue = list(work)
         placeholder = torch.zeros(len(work), device=self._strategy.device)
         run = schedule.step if is_training else schedule.eval
-        run(*[placeholder] * self._is_first, target=placeholder if self._is_last else None, return_outputs=False)
+        inputs = [placeholder] if self._is_first else []
+        run(*inputs, target=placeholder if self._is_last else None, return_outputs=False)
         for parameter, gradient in earlier_gradients:
             parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
@@ -134,7 +150,7 @@ class Pipeline:
             (micro, inputs) = self._queue[0]
             self._after_probe.enter_context(preserved_buffers(self._stage.modules()))
             micro = micro.filler()
-            received = tuple(each.clone().zero_() for each in received)
+            received = tuple(tensor.clone().zero_() for tensor in received)
         else:
             micro, inputs = self._queue.pop(0)
         with backend.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):

@@ -196,6 +196,8 @@ def _simulate_other_ranks(backend: type[EngineStrategy], neighbours: internals.N
         "engine_class": lambda strategy: _RehearsedEngine,
         "variables": distcore.Strategy.variables,
         "host_group": lambda strategy: None,
+        "all_reduce": distcore.Strategy.all_reduce,
+        "broadcast": distcore.Strategy.broadcast,
         "all_gather": lambda strategy, value: [value] * strategy.plan.world_size,
     }
     for name, value in replacements.items():

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 import distcore
+from distcore_torch.strategy import descriptors
 from distcore_torch.strategy.models import JobModels
 
 if TYPE_CHECKING:
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.utils.data import Dataset, DistributedSampler
 
+    from distcore_torch.strategy.exchange import Exchange
     from distcore_torch.strategy.internals import FlightRecorder
 
 T = TypeVar("T")
 #: The first version in which ``torch.accelerator.current_accelerator`` can tell whether a device is present.
 _OLDEST_TORCH = (2, 7)
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 #: Silences NCCL's advice against the unbatched sends that torch's and DeepSpeed's pipeline schedules make on purpose.
 _P2P_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
 
@@ -42,6 +45,7 @@ class ProcessGroupStrategy(distcore.Strategy):
     )
     _owns_group = False
     _cpu_group: ProcessGroup | None = None
+    _exchange: Exchange | None = None
     _flight_recorder: FlightRecorder | None = None
 
     @property
@@ -86,17 +90,17 @@ class ProcessGroupStrategy(distcore.Strategy):
     def variables(self) -> Mapping[str, str]:
         environment = self.environment
         variables = dict(super().variables())
-        if (
-            environment.world_size > 1
-            and environment.main_address
-            and "GLOO_SOCKET_IFNAME" not in {*os.environ, *variables}
-        ):
+        defaults = {}
+        if environment.world_size > 1 and environment.main_address and _INTERFACE not in {*os.environ, *variables}:
             # Left alone, gloo advertises the address of the host's own name, which may be 127.0.1.1.
             interface = environment.network_interface or distcore.route_to(environment.main_address).interface
-            variables |= {"GLOO_SOCKET_IFNAME": interface} if interface else {}
-        if self.plan.parallel.pipeline_stage > 1 and _P2P_WARNING not in os.environ:
-            variables.setdefault(_P2P_WARNING, "false")
-        return variables
+            if interface:
+                defaults[_INTERFACE] = interface
+        if self.plan.parallel.pipeline_stage > 1:
+            defaults[_P2P_WARNING] = "false"
+        if environment.world_size >= descriptors.LAZY_FROM_RANKS:
+            defaults[descriptors.LAZY_CONNECTIONS] = "1"
+        return {name: value for name, value in defaults.items() if name not in os.environ} | variables
 
     def setup(self) -> None:
         import torch
@@ -113,15 +117,17 @@ class ProcessGroupStrategy(distcore.Strategy):
             atexit.unregister(_let_gloo_finish)
             atexit.register(_let_gloo_finish)
             self._flight_recorder = FlightRecorder()
+            descriptors.raise_limit(environment.world_size)
         if device.type != "cpu":
             torch.accelerator.set_device_index(device.index)
         if dist.is_initialized():
             return
+        store: dist.Store = dist.HashStore()
+        if environment.world_size > 1:
+            store = wait_for_all_ranks(environment, self.join_timeout)
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
-            store=wait_for_all_ranks(environment, self.join_timeout)
-            if environment.world_size > 1
-            else dist.HashStore(),
+            store=store,
             rank=environment.global_rank or 0,
             world_size=environment.world_size,
             timeout=self.group_timeout,
@@ -150,9 +156,13 @@ class ProcessGroupStrategy(distcore.Strategy):
             shared_groups.clear()
         self._owns_group = False
         self._cpu_group = None
+        self._exchange = None
         self._flight_recorder = None
 
     def pending_collective(self) -> str | None:
+        exchange = self._exchange
+        if exchange is not None and exchange.pending:
+            return exchange.pending
         recorder = self._flight_recorder
         return recorder.pending_collective() if recorder else None
 
@@ -188,8 +198,12 @@ class ProcessGroupStrategy(distcore.Strategy):
             self._cpu_group = shared_groups.get(("cpu", self.group_timeout), make)
         return self._cpu_group
 
+    def is_alone(self) -> bool:
+        """Whether this process has no peers to exchange anything with."""
+        return not self.is_distributed
+
     def all_gather(self, value: T) -> list[T]:
-        if not self.is_distributed:
+        if self.is_alone():
             return [value]
         import torch.distributed as dist
 
@@ -198,26 +212,36 @@ class ProcessGroupStrategy(distcore.Strategy):
         dist.all_gather_object(values, value, group=group)
         return values
 
-    def all_reduce(self, value: float, op: str = "sum") -> float:
-        # should_stop() calls this at every step, where the cost of pickling would matter.
-        if not self.is_distributed or op not in ("min", "max") or not isinstance(value, float):
-            return super().all_reduce(value, op)
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.is_alone():
+            return super().broadcast(value, source)
         import torch
         import torch.distributed as dist
 
-        tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, getattr(dist.ReduceOp, op.upper()), group=self.host_group())
-        return float(tensor)
+        carried = [value]
+        dist.broadcast_object_list(carried, source % dist.get_world_size(), self.host_group(), torch.device("cpu"))
+        return carried[0]
+
+    def barrier(self) -> None:
+        self.sum_over_ranks([0.0])
+
+    def all_reduce(self, value: float, op: str = "sum") -> float:
+        if op in ("min", "max") and isinstance(value, float):
+            return self._reduce([value], op)[0]
+        return super().all_reduce(value, op)  # which keeps an integer exact, and takes any other kind of number
 
     def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:
-        if not self.is_distributed:
-            return values
-        import torch
-        import torch.distributed as dist
+        return self._reduce(values, "sum")
 
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(tensor, group=self.host_group())
-        return list(tensor.tolist())
+    def _reduce(self, values: Sequence[float], op: str) -> Sequence[float]:
+        if self.is_alone():
+            return values
+        group = self.host_group()
+        if self._exchange is None:
+            from distcore_torch.strategy.exchange import Exchange
+
+            self._exchange = Exchange(group)
+        return self._exchange.reduce(values, op)
 
 
 def _require_supported(version: str) -> None:

@@ -1,0 +1,73 @@
+"""Combine a few numbers over all ranks in log2(N) hops. Importing this imports torch.
+
+gloo's all-reduce is a ring, which takes 2(N - 1) hops in sequence even for one number. Here each rank swaps what it has
+with a partner whose distance doubles in each round, through gloo's sends and receives.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+#: Keeps these messages apart from a pipeline's and the script's, which may travel in the same group.
+_TAG = 0xD15C
+_COMBINE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
+
+
+class Exchange:
+    """The exchanges of one gloo group. Every rank gets the same result, bit for bit."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = group
+        self._rank = dist.get_rank()
+        self._size = dist.get_world_size()
+        #: The ranks below this power of two swap. Each of the others leaves its numbers with one of them.
+        self._swapping = 1 << (self._size.bit_length() - 1)
+        self._count = 0
+        self._is_waiting = False
+
+    @property
+    def pending(self) -> str | None:
+        """A description of the exchange that this rank is in. torch's flight recorder sees no send of gloo's."""
+        return f"gloo:all_reduce (exchange {self._count} of the hosts)" if self._is_waiting else None
+
+    def reduce(self, values: Sequence[float], op: str) -> list[float]:
+        """The ``sum``, ``min`` or ``max`` of each number over the ranks."""
+        numbers = array("d", values)
+        if numbers:
+            self._count += 1
+            self._is_waiting = True
+            try:
+                self._reduce_in_place(torch.frombuffer(numbers, dtype=torch.float64), op)
+            finally:
+                self._is_waiting = False
+        return numbers.tolist()
+
+    def _reduce_in_place(self, own: torch.Tensor, op: str) -> None:
+        partner_beyond = self._rank ^ self._swapping
+        if self._rank >= self._swapping:
+            dist.send(own, partner_beyond, self._group, _TAG)
+            dist.recv(own, partner_beyond, self._group, _TAG)
+            return
+
+        combine = _COMBINE[op]
+        received = torch.empty_like(own)
+        if partner_beyond < self._size:
+            dist.recv(received, partner_beyond, self._group, _TAG)
+            combine(own, received, out=own)
+        distance = 1
+        while distance < self._swapping:
+            self._swap(own, received, partner=self._rank ^ distance)
+            combine(own, received, out=own)
+            distance *= 2
+        if partner_beyond < self._size:
+            dist.send(own, partner_beyond, self._group, _TAG)
+
+    def _swap(self, own: torch.Tensor, received: torch.Tensor, partner: int) -> None:
+        receiving = dist.irecv(received, partner, self._group, _TAG)
+        dist.send(own, partner, self._group, _TAG)
+        assert receiving is not None
+        receiving.wait()
