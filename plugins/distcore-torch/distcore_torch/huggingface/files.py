@@ -56,6 +56,21 @@ class Checkpoint:
         #: Equal for two ranks that see the very same files, which then need not be compared.
         self.stamp = self._stamp()
 
+    def read(self, pieces: Sequence[Piece], wanted: Region) -> Iterator[tuple[Region, torch.Tensor]]:
+        """Blocks of the tensor that ``pieces`` make up, each with its place within ``wanted``."""
+        for piece in pieces:
+            pairs = zip(piece.region, wanted, strict=True)
+            overlap = [slice(max(own.start, other.start), min(own.stop, other.stop)) for own, other in pairs]
+            if any(axis.start >= axis.stop for axis in overlap):
+                continue
+            shape = self.shapes[piece.key]
+            first_axis = len(overlap) - len(shape)  # where the stored tensor's own dimensions begin
+            for block in _split(overlap, first_axis, max(_BLOCK_ELEMENTS // math.prod(shape[1:]), 1)):
+                with safe_open(self._paths[piece.key], "pt") as file:
+                    index = _within(block, piece.region)[first_axis:]
+                    values = file.get_slice(piece.key)[index] if index else file.get_tensor(piece.key)
+                    yield _within(block, wanted), values
+
     def _stamp(self) -> tuple[tuple[int, int, int], ...]:
         return tuple((status.st_ino, status.st_size, status.st_mtime_ns) for status in map(os.stat, self._files))
 
@@ -112,19 +127,7 @@ class PieceReader:
         return PieceReader(source, [Piece(key, tuple(slice(*axis) for axis in region)) for key, region in pieces])
 
     def __call__(self, wanted: Region) -> Iterator[tuple[Region, torch.Tensor]]:
-        """Blocks of the tensor, each with its place within ``wanted``."""
-        for piece in self.pieces:
-            pairs = zip(piece.region, wanted, strict=True)
-            overlap = [slice(max(own.start, other.start), min(own.stop, other.stop)) for own, other in pairs]
-            if any(axis.start >= axis.stop for axis in overlap):
-                continue
-            shape = self.source.shapes[piece.key]
-            first_axis = len(overlap) - len(shape)  # where the stored tensor's own dimensions begin
-            for block in _split(overlap, first_axis, max(_BLOCK_ELEMENTS // math.prod(shape[1:]), 1)):
-                with safe_open(self.source._paths[piece.key], "pt") as file:
-                    index = _within(block, piece.region)[first_axis:]
-                    values = file.get_slice(piece.key)[index] if index else file.get_tensor(piece.key)
-                    yield _within(block, wanted), values
+        return self.source.read(self.pieces, wanted)
 
 
 def _split(region: Sequence[slice], axis: int, rows: int) -> list[Region]:
