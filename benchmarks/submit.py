@@ -59,7 +59,8 @@ def compare() -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="distcore-slurm-", dir="/tmp") as folder:
         os.chmod(folder, 0o755)  # for munge
-        (project := Path(folder, "project")).mkdir()
+        project = Path(folder, "project")
+        project.mkdir()
         rig = ["bash", str(RIG), folder]
         try:
             subprocess.run([*rig, "up"], check=True, timeout=300)

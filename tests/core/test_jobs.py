@@ -38,7 +38,8 @@ def test_a_sweep_may_use_other_libraries_numbers_and_lists(queue):
             "train.py", fractions.Fraction(4), config={"backend": "toy", "paddle": section}, to="folder"
         )
     arguments, config = json.loads((queue / job.id / "job").read_text())
-    assert (arguments[-1], json.loads(config)["paddle"]) == ("4", {"sizes": [1, 2], "names": ["a"]})
+    assert arguments[-1] == "4"
+    assert json.loads(config)["paddle"] == {"sizes": [1, 2], "names": ["a"]}
 
 
 def test_the_record_has_the_job_and_no_secret():
@@ -50,12 +51,16 @@ def test_the_record_has_the_job_and_no_secret():
     with pytest.warns(distcore.DistcoreWarning, match="literal-secret"):
         distcore.submit("train.py", *arguments, config=config, to="folder", grace=3, allow_secrets=True)
     (path,) = records_folder().iterdir()
-    assert ("hunter2" in path.read_text(), path.stat().st_mode & 0o077) == (False, 0)
+    assert "hunter2" not in path.read_text()
+    assert path.stat().st_mode & 0o077 == 0
     record = json.loads(path.read_text())
     assert record["command"][:7] == ["distcore", "run", "--grace=3.0", "train.py", "--lr", "0.1", "--api-key"]
-    assert (record["version"], "gpt2" in record["command"], record["directory"]) == (1, True, os.getcwd())
+    assert record["version"] == 1
+    assert "gpt2" in record["command"]
+    assert record["directory"] == os.getcwd()
     assert record["config"]["parallel"] == {"zero_stage": 2}
-    assert (record["config"]["toy"], record["config"]["env"]["NCCL_DEBUG"]) == (config["toy"], "INFO")
+    assert record["config"]["toy"] == config["toy"]
+    assert record["config"]["env"]["NCCL_DEBUG"] == "INFO"
 
 
 OTHER_BACKEND = """
@@ -97,12 +102,12 @@ def test_jobs_are_found_again_and_their_ends_outlive_the_clusters_memory(queue, 
     assert failed.wait() == 3
     (queue / failed.id / "state").unlink()
     done = cli("cancel", "typo", cancelled.id, failed.id, code=1)
-    assert (done.stdout, "'typo'" in done.stderr) == (
-        f"cancelled {cancelled.id}\n{failed.id} has already ended\n",
-        True,
-    )
-    assert (str(cancelled.status()), distcore.find_job(failed.id).wait()) == ("cancelled", 3)
-    assert (running.logs(), cli("logs", "-f", running.id).stdout) == ("a False\n", "a True\n")
+    assert done.stdout == f"cancelled {cancelled.id}\n{failed.id} has already ended\n"
+    assert "'typo'" in done.stderr
+    assert str(cancelled.status()) == "cancelled"
+    assert distcore.find_job(failed.id).wait() == 3
+    assert running.logs() == "a False\n"
+    assert cli("logs", "-f", running.id).stdout == "a True\n"
 
     (records_folder() / "1-cut-off.json").write_text("{")
     (records_folder() / "2-newer.json").write_text('{"version": 2}')
@@ -110,7 +115,8 @@ def test_jobs_are_found_again_and_their_ends_outlive_the_clusters_memory(queue, 
     assert [(job["id"], job["state"]) for job in json.loads(done.stdout)["jobs"]] == [
         *((failed.id, "failed"), (cancelled.id, "cancelled"), (running.id, "running"))
     ]
-    assert ("cut-off" in done.stderr, "upgrade distcore" in done.stderr) == (True, True)
+    assert "cut-off" in done.stderr
+    assert "upgrade distcore" in done.stderr
 
 
 @pytest.mark.slow
@@ -134,9 +140,11 @@ def test_several_processes_submit_at_once(queue):
 
 def test_a_target_with_only_the_required_methods_works(cli):
     job = distcore.submit("train.py", to="toyqueue")
-    assert (job.status().state, "toystat job-1" in job.status().reason) == ("unknown", True)
+    assert job.status().state == "unknown"
+    assert "toystat job-1" in job.status().reason
     assert "does not implement logs" in cli("logs", "job-1", code=1).stderr
-    assert (distcore.find_job("job-1").wait(), job.status().state) == (5, "failed")
+    assert distcore.find_job("job-1").wait() == 5
+    assert job.status().state == "failed"
 
 
 def test_a_target_with_status_and_logs_needs_no_wait_of_its_own(queue, capsys):
@@ -153,9 +161,11 @@ def test_a_target_with_status_and_logs_needs_no_wait_of_its_own(queue, capsys):
 
 def test_json_is_alone_on_stdout(cli):
     done = cli("submit", "--to=folder", "--json", "--wait", "train.py", code=4)
-    assert (distcore.find_job(json.loads(done.stdout)["id"]).name, done.stderr) == ("train", "its output\n")
+    assert distcore.find_job(json.loads(done.stdout)["id"]).name == "train"
+    assert done.stderr == "its output\n"
     report = json.loads(cli("submit", "--to=folder", "--json", "--set=precision=fp7", "train.py", code=1).stdout)
-    assert (report["ok"], report["findings"][0]["key"]) == (False, "precision")
+    assert not report["ok"]
+    assert report["findings"][0]["key"] == "precision"
 
 
 def test_a_job_is_not_lost_for_want_of_a_state_folder(monkeypatch):

@@ -77,7 +77,8 @@ def test_only_what_it_started_is_signalled(start, script, ready, is_alive):
     sibling = int(Path("sibling").read_text())
     psutil.Process(rank).parent().kill()
     job.communicate(timeout=60)
-    assert (is_alive(rank), is_alive(sibling)) == (False, True)
+    assert not is_alive(rank)
+    assert is_alive(sibling)
     os.kill(sibling, signal.SIGKILL)
 
 
@@ -137,7 +138,8 @@ def test_ranks_that_stop_cleanly_get_to_save_while_servers_stay(start, script, m
     ready(3)
     job.send_signal(number)
     first, second = job.communicate(timeout=60)[0].splitlines()
-    assert (job.returncode, first) == (0, second)
+    assert job.returncode == 0
+    assert first == second
 
 
 @pytest.mark.slow
@@ -223,7 +225,8 @@ def test_restarts_get_a_fresh_port_and_a_raised_count(cli, script, mode, restart
     """
     done = cli("run", *mode, "-n", 2, "--no-prefix", "--max-restarts", restarts, script(body), code=code)
     counts, ports = zip(*map(json.loads, done.stdout.splitlines()), strict=True)
-    assert (list(counts), len(set(ports))) == (list(range(restarts + 1)), restarts + 1)
+    assert list(counts) == list(range(restarts + 1))
+    assert len(set(ports)) == restarts + 1
 
 
 @pytest.mark.slow
@@ -245,7 +248,7 @@ def test_twenty_jobs_at_once_do_not_collide(start, script, ready):
 def test_an_idle_launcher_sleeps_and_binds_only_loopback(start, script, ready):
     job = start("-n", 2, script("ready(); time.sleep(600)"))
     launchers = [psutil.Process(job.pid), psutil.Process(ready(2)[0]).parent()]
-    assert {each.laddr.ip for process in launchers for each in process.net_connections()} == {"127.0.0.1"}
+    assert {connection.laddr.ip for process in launchers for connection in process.net_connections()} == {"127.0.0.1"}
 
     def wakeups():
         with pytest.raises(subprocess.TimeoutExpired):

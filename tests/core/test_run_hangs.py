@@ -50,7 +50,8 @@ def test_a_hang_is_diagnosed_once_across_nodes_and_ends_the_job(node, finish, sc
     assert codes == [124, 124]
     verdict, culprit, waiting = re.split(r"\n  (?=rank)", main.split("distcore: ")[1])
     assert re.fullmatch(rf"no progress for \d+ s after step 3: the other ranks wait for rank 1 on {HOST}", verdict)
-    assert (words in culprit, "in stuck_here" in culprit) == (True, True)
+    assert words in culprit
+    assert "in stuck_here" in culprit
     assert waiting.startswith(f"ranks 0, 2 on {HOST}: after step 3, waiting in all_gather")
     assert re.search(r"the job took .*\d% +stalled", main, re.DOTALL)
     assert other.startswith(f"distcore: rank 1 on {HOST} hung")
@@ -169,7 +170,8 @@ def test_a_thousand_ranks_fit_on_a_screen(special, verdict):
     ranks = reports(1000, **special)
     lines = diagnosis.describe(ranks, diagnosis.find_culprits(ranks)).splitlines()
     assert lines[0] == verdict
-    assert (len(lines) < 15, max(map(len, lines)) < 120) == (True, True)
+    assert len(lines) < 15
+    assert max(map(len, lines)) < 120
 
 
 @pytest.mark.slow
@@ -187,10 +189,8 @@ def test_a_frozen_node_is_named_but_one_that_is_busy_importing_is_not(node, fini
     finally:
         for process in frozen:
             os.kill(process.pid, signal.SIGKILL)
-    assert (codes, error) == (
-        [1],
-        f"distcore: node 1 on {HOST} has sent no heartbeat for 4 s: it is frozen, down or cut off\n",
-    )
+    assert codes == [1]
+    assert error == f"distcore: node 1 on {HOST} has sent no heartbeat for 4 s: it is frozen, down or cut off\n"
     assert finish(*busy)[0] == [0, 0]
 
 

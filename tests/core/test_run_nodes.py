@@ -37,7 +37,8 @@ def test_nodes_exchange_their_process_counts(node, finish, script, port, address
     )
     rows = sorted(map(json.loads, out.splitlines()))
     assert [row[:5] for row in rows] == [[0, 4, 0, 0, 2], [1, 4, 0, 1, 2], [2, 4, 1, 0, 1], [3, 4, 2, 0, 1]]
-    assert (codes, {(row[5], row[6]) for row in rows}) == ([0, 0, 0], {(rows[0][5], port)})
+    assert codes == [0, 0, 0]
+    assert {(row[5], row[6]) for row in rows} == {(rows[0][5], port)}
 
 
 @pytest.mark.slow
@@ -77,7 +78,9 @@ def test_rank_0_gets_the_port_and_servers_stay_for_every_nodes_workers(node, fin
     name = script(body)
     codes, out, _ = finish(*(node(rank, "--backend", "toy", "--set", "toy.servers=1", name) for rank in (0, 1)))
     first, second = map(json.loads, out.splitlines())
-    assert (codes, first, len({*first[0], *first[1]})) == ([0, 0], second, 2)
+    assert codes == [0, 0]
+    assert first == second
+    assert len({*first[0], *first[1]}) == 2
 
 
 @pytest.mark.slow
@@ -194,7 +197,8 @@ def test_a_node_that_is_killed_ends_the_others(node, finish, script, ready, vict
     ready(2)
     jobs[victim].kill()
     codes, _, errors = finish(jobs[1 - victim])
-    assert (codes[0] != 0, f"distcore: node {victim} on" in errors[0]) == (True, True)
+    assert codes[0] != 0
+    assert f"distcore: node {victim} on" in errors[0]
 
 
 @pytest.mark.slow
@@ -327,4 +331,5 @@ def test_a_host_whose_own_name_is_loopback(node, finish, script, two_hosts):
     """
     name = script(body)
     codes, out, errors = finish(*(node(rank, name, address="host0", through=two_hosts[rank]) for rank in (0, 1)))
-    assert (codes, out) == ([0, 0], "10.77.9.1 cable 10.77.9.1\n" * 2), errors
+    assert codes == [0, 0], errors
+    assert out == "10.77.9.1 cable 10.77.9.1\n" * 2, errors

@@ -44,7 +44,8 @@ def test_a_closed_pipe_does_not_end_the_job_or_its_log(start, script):
     job = start("-n", 2, "--log-dir", "logs", script("for n in range(50000): print(n)"), env={"TOKEN": "hunter2"})
     job.stdout.readline()
     job.stdout.close()
-    assert (job.wait(60), job.stderr.read()) == (0, "")
+    assert job.wait(60) == 0
+    assert job.stderr.read() == ""
     logs = {path.name: path.read_text() for path in Path("logs").iterdir()}
     assert logs == {f"rank-{rank}.log": "".join(f"{n}\n" for n in range(50000)) for rank in (0, 1)}
 
@@ -60,14 +61,16 @@ def test_a_reader_that_stalls_neither_loses_output_nor_blocks_signals(start, scr
     job = start("--grace", 0.5, script(flood))
     (rank,) = ready(1)
     job.terminate()
-    assert (job.wait(60), is_alive(rank)) == (143, False)
+    assert job.wait(60) == 143
+    assert not is_alive(rank)
 
 
 def test_streams_that_were_closed_before_the_start(start, script, mode, ready):
     job = start(
         *mode, "-n", 2, script("print(sys.stdin.read()); ready()"), through=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
     )
-    assert (job.wait(60), len(ready(2))) == (0, 2)
+    assert job.wait(60) == 0
+    assert len(ready(2)) == 2
 
 
 def test_a_progress_bar_draws_live(start, script):
@@ -128,6 +131,8 @@ def test_output_resumes_after_a_full_disk(start, script, require_programs, lines
     assert job.wait(100) == 0
     for path in ("out", "rank-0.log"):
         text = Path(path).read_text()
-        assert (text[:7], text[-6:]) == ("before\n", "after\n")
-        assert (text.count("during") < lines, "bytes of output were lost here" in text) == (is_lost, is_lost)
+        assert text[:7] == "before\n"
+        assert text[-6:] == "after\n"
+        assert (text.count("during") < lines) == is_lost
+        assert ("bytes of output were lost here" in text) == is_lost
     assert Path("stderr").read_text().count("its output were lost") == 2 * is_lost

@@ -40,7 +40,10 @@ def test_a_signal_before_the_first_poll_is_kept(start, script, ready, number):
     ready(2)
     signal_every_process(job, number)
     Path("go").touch()
-    assert (*job.communicate(timeout=60), job.returncode) == ("saved\nsaved\n", "", 75)
+    out, errors = job.communicate(timeout=60)
+    assert out == "saved\nsaved\n"
+    assert errors == ""
+    assert job.returncode == 75
 
 
 @SIGNALS
@@ -72,7 +75,10 @@ def test_a_warning_while_the_script_is_still_importing_is_kept(start, script, re
     ready(1)
     signal_every_process(job, signal.SIGUSR1)
     Path("go").touch()
-    assert (*job.communicate(timeout=60), job.returncode) == ("saved\n", "", 0)
+    out, errors = job.communicate(timeout=60)
+    assert out == "saved\n"
+    assert errors == ""
+    assert job.returncode == 0
 
 
 def is_listening(port):
@@ -126,7 +132,10 @@ def test_a_loaders_workers_survive_a_scheduler_but_not_their_parent(start, scrip
     if method == "fork":  # the others have a resource tracker, which USR1 kills and Python replaces with a warning
         signal_every_process(job, signal.SIGUSR1)
     Path("go").touch()
-    assert (*job.communicate(timeout=100), job.returncode) == ("2 True True\n-15\n", "", 0)
+    out, errors = job.communicate(timeout=100)
+    assert out == "2 True True\n-15\n"
+    assert errors == ""
+    assert job.returncode == 0
 
 
 def test_term_still_ends_a_rank_that_never_polls(cli, script):
@@ -175,7 +184,8 @@ def test_ctrl_c_while_the_program_is_importing_prints_no_traceback(program, tmp_
     command = [sys.executable, *program, "run", "script.py"]
     as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
     done = subprocess.run(command, capture_output=True, timeout=60, preexec_fn=as_in_a_terminal)
-    assert (done.returncode, done.stderr) == (-signal.SIGINT, b"")
+    assert done.returncode == -signal.SIGINT
+    assert done.stderr == b""
 
 
 def test_the_patch_of_multiprocessing_raises_if_its_target_has_moved(monkeypatch):

@@ -41,7 +41,9 @@ def test_all_nodes_restart_together_with_new_ports(node, finish, script, toy, mo
     assert codes == [0, 0, 0], errors
     assert rows == rows[:3] * 3, "the nodes disagree"
     counts, main_ports, spare_ports = zip(*rows[:3], strict=True)
-    assert (counts, len(set(main_ports)), len(set(spare_ports))) == ((0, 1, 2), 3, 3)
+    assert counts == (0, 1, 2)
+    assert len(set(main_ports)) == 3
+    assert len(set(spare_ports)) == 3
     assert [error.count("the job took") for error in errors] == [1, 0, 0]
 
 
@@ -58,7 +60,8 @@ def test_a_lost_node_ends_the_job_instead_of_restarting_it(node, finish, script,
 @pytest.mark.slow
 def test_nodes_must_agree_on_the_restarts(node, finish, script):
     codes, _, errors = finish(node(0, "--max-restarts", 1, script("")), node(1, script("")))
-    assert (codes, ["in --max-restarts" in error for error in errors]) == ([1, 1], [True, True])
+    assert codes == [1, 1]
+    assert ["in --max-restarts" in error for error in errors] == [True, True]
 
 
 @pytest.mark.slow
@@ -77,7 +80,8 @@ def test_a_job_that_fails_again_at_the_same_step_is_not_restarted(node, finish, 
 def test_a_job_that_never_reaches_a_step_is_not_restarted_for_long(cli, script, toy):
     body = "import distcore\nwith distcore.get_strategy('toy'): sys.exit(3)"
     stderr = cli("run", "--max-restarts", 9, script(body), code=3).stderr
-    assert (stderr.count(" of 9"), "failed again before its first step" in stderr) == (2, True)
+    assert stderr.count(" of 9") == 2
+    assert "failed again before its first step" in stderr
 
 
 @pytest.mark.slow
@@ -94,4 +98,5 @@ def test_a_job_that_gets_further_is_restarted_and_accounts_for_its_time(cli, scr
 def test_restarts_leak_no_descriptor(cli):
     count = ["--no-python", "sh", "-c", "sleep 0.05; ls /proc/$PPID/fd | wc -l; exit 1"]
     counts = cli("run", "--max-restarts", 8, "--log-dir", "logs", *count, code=1).stdout.split()
-    assert (len(counts), max(map(int, counts[5:])) <= max(map(int, counts[:5]))) == (9, True)
+    assert len(counts) == 9
+    assert max(map(int, counts[5:])) <= max(map(int, counts[:5]))

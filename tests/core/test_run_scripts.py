@@ -52,7 +52,8 @@ def test_torchruns_output_and_role_flags(cli, script):
     done = cli(
         "run", "-n", 3, *flags, "--redirects", 3, "--tee", "0:1,1:2,2:3", "--local-ranks-filter", "0,1", script(body)
     )
-    assert (done.stdout, done.stderr) == ("[rank 0] out trainer\n", "[rank 1] err\n")
+    assert done.stdout == "[rank 0] out trainer\n"
+    assert done.stderr == "[rank 1] err\n"
     assert [sorted(log.read_text().splitlines()) for log in Path("logs").iterdir()] == [["err", "out trainer"]] * 3
     assert "expected 1 (stdout)" in cli("run", "--tee", 4, script(""), code=2).stderr
 
@@ -63,7 +64,8 @@ def test_standalone_does_not_need_an_environment_that_cannot_be_read(cli, script
     assert "TOY_NODES" in cli("run", script(""), env=broken, code=1).stderr
     body = "import distcore; print(distcore.get_environment().world_size)"
     done = cli("run", "--standalone", "-n", 2, "--no-prefix", script(body), env=broken)
-    assert (done.stdout, "warning: --standalone ignores" in done.stderr) == ("2\n2\n", True)
+    assert done.stdout == "2\n2\n"
+    assert "warning: --standalone ignores" in done.stderr
 
 
 def test_a_module_and_a_program(cli, script, mode):
@@ -121,7 +123,9 @@ def test_the_config_sets_the_count_and_reaches_the_ranks_privately(cli, script, 
     sizes, path, folder_mode = json.loads(
         cli("run", "-c", "job.yaml", "--no-prefix", script(body)).stdout.splitlines()[0]
     )
-    assert (sizes, stat.S_IMODE(folder_mode), os.path.exists(path)) == ([4, 4, 4], 0o700, False)
+    assert sizes == [4, 4, 4]
+    assert stat.S_IMODE(folder_mode) == 0o700
+    assert not os.path.exists(path)
     assert (
         "12 is not a multiple of 5"
         in cli("run", "--set", "batch.global_size=12", "-n", 5, script("ready()"), code=1).stderr
@@ -177,7 +181,8 @@ def test_preload_imports_once_for_all_ranks_and_restarts(cli, script):
     done = cli("run", "-n", 2, "--preload", "heavy,json", "--max-restarts", 1, "--set", "env.A=a", script(body))
     assert done.stdout == "imported 2 a None\n"
     assert len({float(Path(f"random-1-{rank}").read_text()) for rank in (0, 1)}) == 2
-    assert ("RuntimeError: once" in done.stderr, "runpy" in done.stderr) == (True, False)
+    assert "RuntimeError: once" in done.stderr
+    assert "runpy" not in done.stderr
 
 
 def test_preload_asks_the_plugins_and_refuses_a_framework_without_its_own(cli, script, install):

@@ -71,7 +71,8 @@ def test_a_snapshot_has_uncommitted_work_and_nothing_that_git_ignores():
         "nested/code.py": "nested",
         "nested/.gitignore": "skipped",
     }
-    assert ((folder / "inputs/big").exists(), (folder / "tool.sh").stat().st_mode & 0o100) == (True, 0o100)
+    assert (folder / "inputs/big").exists()
+    assert (folder / "tool.sh").stat().st_mode & 0o100 == 0o100
     assert record_of(job)["git"] == {"commit": git("rev-parse", "HEAD"), "dirty": True}
 
 
@@ -132,7 +133,8 @@ def test_a_module_comes_from_the_snapshot_and_not_the_working_directory(queue, c
     write({"package/__init__.py": "WORD = 'old'", "package/train.py": main})
     job, _ = frozen("package.train", "--lr", 0.5, module=True, preload="package")
     write({"package/__init__.py": "WORD = 'edited'"})
-    assert (job.name, run(queue, job, cli)) == ("package-train", "__main__ old ['--lr', '0.5']\n")
+    assert job.name == "package-train"
+    assert run(queue, job, cli) == "__main__ old ['--lr', '0.5']\n"
 
 
 def test_an_archive_is_unpacked_over_what_the_image_has(queue, tmp_path, monkeypatch):
@@ -146,7 +148,8 @@ def test_an_archive_is_unpacked_over_what_the_image_has(queue, tmp_path, monkeyp
         monkeypatch.chdir(tmp_path / "image")
         distcore.Snapshot.enter(queue / job.id / "archive", tmp_path / "node")
         assert [Path(name).read_text() for name in ("conf/a", "conf/b", "data/c")] == ["snapshot", "image", "image"]
-    assert (Path.cwd(), os.environ["PYTHONPATH"].split(":")[0]) == (tmp_path / "node/sub", str(tmp_path / "node"))
+    assert Path.cwd() == tmp_path / "node/sub"
+    assert os.environ["PYTHONPATH"].split(":")[0] == str(tmp_path / "node")
 
 
 def test_a_volume_replaces_a_placeholder_folder_but_never_code(queue, tmp_path, monkeypatch):
@@ -158,7 +161,8 @@ def test_a_volume_replaces_a_placeholder_folder_but_never_code(queue, tmp_path, 
     for name in ("bin", "saves"):
         os.symlink(tmp_path / "volume", name)
     distcore.Snapshot.enter(queue / job.id / "archive", tmp_path / "node")
-    assert (Path("bin/train.py").read_text(), Path("saves").resolve()) == ("code", tmp_path / "volume")
+    assert Path("bin/train.py").read_text() == "code"
+    assert Path("saves").resolve() == tmp_path / "volume"
 
 
 def test_a_snapshot_never_holds_an_earlier_one():
@@ -194,7 +198,8 @@ def test_a_mistake_is_refused_before_anything_is_sent(queue, script, keywords, w
     git("init", "-q")
     with pytest.raises(distcore.ConfigError, match=words):
         distcore.submit(script, **{"to": "folder", "snapshot": True} | keywords)
-    assert ((queue / "queue").exists(), records_folder().exists()) == (False, False)
+    assert not (queue / "queue").exists()
+    assert not records_folder().exists()
 
 
 def test_a_large_snapshot_is_refused_with_its_largest_files():
@@ -215,5 +220,6 @@ def test_a_dry_run_writes_nothing(cli, tmp_path):
     before = everything()
     arguments = ("--to=folder", "--snapshot", "--dry-run", "--json", "train.py")
     report = json.loads(cli("submit", *arguments, env={"PYTHONDONTWRITEBYTECODE": "1"}).stdout)
-    assert (report["id"], f"{report['snapshot']['folder']}/train.py" in report["text"]) == (None, True)
+    assert report["id"] is None
+    assert f"{report['snapshot']['folder']}/train.py" in report["text"]
     assert everything() == before

@@ -7,5 +7,5 @@ def read_captured(path):
     for block in path.read_text().split("\n[")[1:]:
         name, _, text = block.partition("]")
         shared, *own = text.split("\n-")
-        contexts[name] = [dict(word.split("=", 1) for word in f"{shared} {each}".split()) for each in own]
+        contexts[name] = [dict(word.split("=", 1) for word in f"{shared} {line}".split()) for line in own]
     return contexts

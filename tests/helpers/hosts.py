@@ -69,7 +69,7 @@ def run_on_two_hosts(hosts, folder, cwd=None):
             environ = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
             processes.append(stack.enter_context(running([*isolate, *enter, *command], log, env=environ, cwd=cwd)))
         deadline = time.monotonic() + 400
-        while None in (codes := [each.poll() for each in processes]) and not any(codes):
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
             if time.monotonic() > deadline:
                 break
             time.sleep(0.1)

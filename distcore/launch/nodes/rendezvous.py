@@ -54,7 +54,6 @@ class JoinRequest:
         """Each config key is sent as a digest, so that a difference can be named without revealing a secret."""
         values = {name: value for name, value in self.config.to_dict().items() if value not in ({}, None)}
         values["resources"] = (self.placement.num_nodes, self.config.resources.accelerator)  # workers may differ
-        values |= {"--max-restarts": self.settings.max_restarts, "--hang-timeout": self.settings.hang_timeout}
         texts = {name: json.dumps(value, sort_keys=True, default=str) for name, value in values.items()}
         return {
             "protocol": PROTOCOL,
@@ -63,6 +62,7 @@ class JoinRequest:
             "host": socket.gethostname(),
             "address": self.placement.local_address,
             "config": {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()},
+            "flags": {"--max-restarts": self.settings.max_restarts, "--hang-timeout": self.settings.hang_timeout},
             "command": fingerprint(self.script, self.placement.node_rank, self._own_names()),
             "workers": self.workers,
             "ports": list(self.ports),

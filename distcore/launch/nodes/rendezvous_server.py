@@ -145,7 +145,7 @@ class RendezvousServer:
         connection.host = hello["host"][:255]
         if reason := self._why_another_job(hello):
             return self._turn_away(connection, reason)
-        if differing := self._differing_keys(hello):
+        if differing := self._differences(hello, "config") or self._differences(hello, "flags"):
             problem = f"node {node} ({connection.host}) and node 0 have different configs, in {differing}"
             self._abort(f"{problem}; give every node the same one", connection)
         if node in self._replacements or not 0 < node < self._num_nodes:
@@ -161,7 +161,7 @@ class RendezvousServer:
             self._members[node] = member
 
     def _why_another_job(self, hello: Message) -> str | None:
-        """Jobs are told apart by their ids. Where neither has one, they are told apart by all that they were given."""
+        """Jobs are told apart by their ids. Where neither has one, they are told apart by command and config."""
         ours = self._request.hello
         if hello.get("job") != ours["job"]:
             return "the two have different job ids; give each job its own --main-port"
@@ -172,16 +172,17 @@ class RendezvousServer:
                 f"the two commands differ in {difference}; give each job its own --main-port, "
                 "or, if this is one job, give all of its nodes the same --job-id"
             )
-        if differing := self._differing_keys(hello):
+        if differing := self._differences(hello, "config"):
             return (
                 f"the two have different configs, in {differing}; give each job its own --main-port, "
                 "or, if this is one job, give all of its nodes the same config"
             )
         return None
 
-    def _differing_keys(self, hello: Message) -> str:
-        ours = self._request.hello["config"]
-        theirs = hello["config"]
+    def _differences(self, hello: Message, part: str) -> str:
+        """The keys in which that part of another node's hello differs from ours."""
+        ours = self._request.hello[part]
+        theirs = hello[part]
         return ", ".join(sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)))[:200]
 
     def _turn_away(self, connection: Connection, reason: str) -> None:
@@ -206,7 +207,16 @@ class RendezvousServer:
 
 
 def _is_hello(message: Message) -> bool:
-    shape = {"protocol": str, "node": int, "host": str, "config": dict, "command": list, "workers": int, "ports": list}
+    shape = {
+        "protocol": str,
+        "node": int,
+        "host": str,
+        "config": dict,
+        "flags": dict,
+        "command": list,
+        "workers": int,
+        "ports": list,
+    }
     return (
         all(type(message.get(key)) is kind for key, kind in shape.items())
         and message["protocol"] == PROTOCOL

@@ -53,7 +53,7 @@ def pods_of(manifest, first_address="10.0.0.1"):
                 "PET_NNODES": f"{policy['minReplicas']}:{policy['maxReplicas']}",
                 "PET_RDZV_ENDPOINT": f"{first}:23456",
                 "PET_RDZV_BACKEND": "c10d",
-                "PET_RDZV_CONF": ",".join(f"{each['key']}={each['value']}" for each in policy["rdzvConf"]),
+                "PET_RDZV_CONF": ",".join(f"{pair['key']}={pair['value']}" for pair in policy["rdzvConf"]),
                 "PET_MAX_RESTARTS": policy["maxRestarts"],
             }
         else:
@@ -62,9 +62,9 @@ def pods_of(manifest, first_address="10.0.0.1"):
             injected["WORLD_SIZE"] = count * (int(procs) if procs.isdigit() else 1)
         fields = {"metadata.labels['training.kubeflow.org/replica-index']": str(index)}
         variables = {"KUBERNETES_SERVICE_HOST": "10.96.0.1", "HOSTNAME": host.partition(".")[0]}
-        for each in container.get("env", []):
-            field = each.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
-            variables[each["name"]] = fields[field] if field else expand(each["value"], variables)
+        for variable in container.get("env", []):
+            field = variable.get("valueFrom", {}).get("fieldRef", {}).get("fieldPath")
+            variables[variable["name"]] = fields[field] if field else expand(variable["value"], variables)
         variables |= {key: str(value) for key, value in injected.items()}
         pods.append((host, [expand(word, variables) for word in container["command"] + container["args"]], variables))
     return pods
@@ -146,7 +146,8 @@ def cluster(require_programs, test_data, tmp_path_factory):
         inside = [shutil.which("ip"), "netns", "exec", name]
         for command in (etcd, api):
             stack.enter_context(running([*inside, *command], folder / f"{command[0]}.log", cwd=folder))
-        (wrapper := folder / "bin" / "kubectl").parent.mkdir()
+        wrapper = folder / "bin" / "kubectl"
+        wrapper.parent.mkdir()
         wrapper.write_text(f'#!/bin/sh\nexec {shlex.join([*inside, shutil.which("kubectl")])} "$@"\n')
         wrapper.chmod(0o755)
         variables = {"KUBECONFIG": f"{folder}/config", "KUBECACHEDIR": f"{folder}/cache"}

@@ -89,7 +89,8 @@ def test_sweeps_share_one_snapshot_and_are_found_from_another_shell(kind, cluste
     options = {"env": environ, "cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
     sweeps = [subprocess.Popen([sys.executable, "sweep.py", kind], **options) for _ in range(2)]
     ids = [job_id for sweep in sweeps for job_id in sweep.communicate(timeout=200)[0].split()]
-    assert (len(set(ids)), f"{kind.lower()}/sweep" in ids) == (4, True)
+    assert len(set(ids)) == 4
+    assert f"{kind.lower()}/sweep" in ids
 
     other_shell = environ | {"KUBECONFIG": str(tmp_path / "another-cluster")}
     details = {"reason": "Test", "message": "the reason", "lastTransitionTime": "2026-01-01T00:00:00Z"}

@@ -64,8 +64,14 @@ class TestTrainJob(EnvironmentSuite):
 )
 def test_the_last_of_three_pods_in_each_dialect(environ, is_rank, procs):
     pod = read(environ)
-    assert (pod.name, pod.node_rank, pod.num_nodes, pod.job_id, pod.procs_per_node) == ("kubeflow", 2, 3, "job", procs)
-    assert (pod.creates_processes_externally, pod.elastic, pod.launch_refusal()) == (is_rank, False, None)
+    assert pod.name == "kubeflow"
+    assert pod.node_rank == 2
+    assert pod.num_nodes == 3
+    assert pod.job_id == "job"
+    assert pod.procs_per_node == procs
+    assert pod.creates_processes_externally == is_rank
+    assert not pod.elastic
+    assert pod.launch_refusal() is None
     assert (pod.global_rank, pod.world_size, pod.local_rank) == ((2, 3, 0) if is_rank else (0, 1, 0))
 
 
@@ -73,8 +79,13 @@ def test_forced_by_name_four_variables_suffice():
     environ = {"MASTER_ADDR": "1.2.3.4", "MASTER_PORT": "500", "WORLD_SIZE": "20", "RANK": "1"}
     assert read(environ).name == "variables"
     for pod in (read(environ, "kubeflow"), read(environ | {"DISTCORE_ENVIRONMENT": "kubeflow"})):
-        assert (pod.global_rank, pod.world_size, pod.local_rank, pod.node_rank) == (1, 20, 0, 1)
-        assert (pod.main_address, pod.main_port, pod.creates_processes_externally) == ("1.2.3.4", 500, True)
+        assert pod.global_rank == 1
+        assert pod.world_size == 20
+        assert pod.local_rank == 0
+        assert pod.node_rank == 1
+        assert pod.main_address == "1.2.3.4"
+        assert pod.main_port == 500
+        assert pod.creates_processes_externally
     for name in environ:
         with pytest.raises(distcore.DetectionError, match=f"without {name}"):
             read({key: value for key, value in environ.items() if key != name}, "kubeflow")
@@ -89,7 +100,10 @@ def test_a_pod_of_no_training_job_is_local():
 def test_a_launcher_in_the_pod_wins(extra, name, rank):
     rank_variables = {"RANK": str(rank), "WORLD_SIZE": "12", "LOCAL_RANK": "1"}
     reading = read(current(rank // 4, 4) | rank_variables | extra)
-    assert (reading.name, reading.global_rank, reading.world_size, reading.job_id) == (name, rank, 12, "job")
+    assert reading.name == name
+    assert reading.global_rank == rank
+    assert reading.world_size == 12
+    assert reading.job_id == "job"
 
 
 @pytest.mark.parametrize(
@@ -97,13 +111,18 @@ def test_a_launcher_in_the_pod_wins(extra, name, rank):
 )
 def test_an_elastic_policy_is_never_a_rank(environ, pods):
     pod = read(environ)
-    assert (pod.name, pod.elastic, pod.creates_processes_externally, pod.num_nodes) == ("kubeflow", True, False, pods)
-    assert (pod.main_address, pod.main_port) == ("job-worker-0", 23456)
+    assert pod.name == "kubeflow"
+    assert pod.elastic
+    assert not pod.creates_processes_externally
+    assert pod.num_nodes == pods
+    assert pod.main_address == "job-worker-0"
+    assert pod.main_port == 23456
 
 
 @pytest.mark.parametrize(("environ", "fix"), [(PADDLE, "PADDLE_RANK"), (POD | {"PET_NNODES": "3"}, "a Master")])
 def test_a_pod_without_an_index_says_how_to_get_one(environ, fix, cli):
-    assert (read(environ).node_rank, read(environ).num_nodes) == (None, 3)
+    assert read(environ).node_rank is None
+    assert read(environ).num_nodes == 3
     assert fix in cli("run", __file__, env=environ, code=1).stderr
 
 
@@ -113,12 +132,15 @@ def test_a_pod_without_an_index_says_how_to_get_one(environ, fix, cli):
 )
 def test_the_first_paddle_pod_has_its_own_address(endpoint, address):
     pod = read(PADDLE | {"PADDLE_MASTER": endpoint})
-    assert (pod.main_address, pod.main_port, pod.job_id) == (address, 36543, "job")
+    assert pod.main_address == address
+    assert pod.main_port == 36543
+    assert pod.job_id == "job"
 
 
 def test_the_oldest_operators_master_is_not_left_on_localhost():
     master = read(old(0) | {"MASTER_ADDR": "localhost", "HOSTNAME": "job-master-0"})
-    assert (master.main_address, master.job_id) == (read(old(1)).main_address, read(old(1)).job_id)
+    assert master.main_address == read(old(1)).main_address
+    assert master.job_id == read(old(1)).job_id
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,8 @@ WORDS = st.sampled_from(["no", "Y", "null", "1_0", "12:00", "0o7", "1e3", "~", "
 def test_any_text_arrives_as_typed(kind, texts, load, operator):
     config = json.dumps({"env": {"A": texts[0]}})
     _, command, variables = operator(load(render(kind=kind, arguments=texts, config=config)))[-1]
-    assert (command, variables["DISTCORE_CONFIG"]) == (["python", *texts], config)
+    assert command == ["python", *texts]
+    assert variables["DISTCORE_CONFIG"] == config
 
 
 def test_the_template_is_kept_and_added_to(load):
@@ -63,9 +64,12 @@ def test_the_template_is_kept_and_added_to(load):
     assert manifest["spec"]["runPolicy"] == {"backoffLimit": 2}
     for replica in manifest["spec"]["pytorchReplicaSpecs"].values():
         pod = replica["template"]["spec"]
-        assert (replica["restartPolicy"], pod["nodeSelector"]) == ("OnFailure", {"pool": "a"})
+        assert replica["restartPolicy"] == "OnFailure"
+        assert pod["nodeSelector"] == {"pool": "a"}
         first, second = pod["containers"]
-        assert (first, second["name"], second["env"][0]) == (sidecar, "pytorch", own["env"][0])
+        assert first == sidecar
+        assert second["name"] == "pytorch"
+        assert second["env"][0] == own["env"][0]
         assert second["resources"]["limits"] == {"memory": "4Gi", "rdma/hca": 1, "nvidia.com/gpu": 2}
 
 
@@ -104,13 +108,15 @@ def test_pods_get_shared_memory_and_no_istio_unless_the_template_says_otherwise(
     pod = pod_template_of(load(render(kind=kind)))
     (mount,) = pod["spec"]["containers"][0]["volumeMounts"]
     (volume,) = pod["spec"]["volumes"]
-    assert (mount["mountPath"], volume) == ("/dev/shm", {"name": mount["name"], "emptyDir": {"medium": "Memory"}})
+    assert mount["mountPath"] == "/dev/shm"
+    assert volume == {"name": mount["name"], "emptyDir": {"medium": "Memory"}}
     assert pod["metadata"] == {"annotations": {"sidecar.istio.io/inject": "false"}}
 
     spec = {"containers": [{"volumeMounts": [{"name": "a", "mountPath": "/dev/shm/"}]}], "volumes": [{"name": "a"}]}
     metadata = {"annotations": {"sidecar.istio.io/inject": "true"}}
     pod = pod_template_of(load(render(kind=kind, pod_template={"metadata": metadata, "spec": spec})))
-    assert (pod["metadata"], pod["spec"]["volumes"]) == (metadata, [{"name": "a"}])
+    assert pod["metadata"] == metadata
+    assert pod["spec"]["volumes"] == [{"name": "a"}]
 
 
 def test_a_long_grace_is_given_to_the_kubelet_too(cli, load):
@@ -184,7 +190,7 @@ def test_the_longest_name_still_names_every_pod(load, operator):
 def test_check_reports_a_reserved_variable_and_a_likely_sidecar():
     section = {"image": "a", **containers({"name": "logger", "image": "b"})}
     findings = distcore.check({"env": {"PET_NODE_RANK": 0}, "kubeflow": section})
-    assert [(each.severity, each.code) for each in findings] == [
+    assert [(finding.severity, finding.code) for finding in findings] == [
         ("error", "reserved-variable"),
         ("warning", "container-name"),
     ]

@@ -89,13 +89,16 @@ def test_wait_keeps_the_end_of_a_job_that_the_operator_deletes_at_once(cli, kube
     (kubectl / "polls").write_text("." * 5)
     (kubectl / "no-time-to-live").touch()
     cli(*SUBMIT, "--wait", "train.py")
-    assert ((kubectl / "deleted").exists(), distcore.find_job("pytorchjob/train").status().state) == (True, "succeeded")
+    assert (kubectl / "deleted").exists()
+    assert distcore.find_job("pytorchjob/train").status().state == "succeeded"
 
 
 def test_the_log_of_a_cancelled_job_outlives_its_pods(kubectl):
     assert submit().cancel()
     job = distcore.find_job("pytorchjob/train")
-    assert ((kubectl / "deleted").exists(), job.status().state, job.logs()) == (True, "cancelled", "".join(LINES))
+    assert (kubectl / "deleted").exists()
+    assert job.status().state == "cancelled"
+    assert job.logs() == "".join(LINES)
 
 
 def test_a_job_whose_snapshot_is_refused_is_withdrawn(kubectl, tmp_path):
@@ -129,7 +132,8 @@ def test_an_evicted_pod_exits_with_a_code_that_the_operator_retries(cli, load, o
     with subprocess.Popen([sys.executable, *command[1:]], **options) as pod:
         assert pod.stdout.readline() == "ready\n"
         pod.send_signal(signal.SIGTERM)
-        assert (pod.communicate(timeout=100)[0], pod.returncode) == ("saved\n", 143)
+        assert pod.communicate(timeout=100)[0] == "saved\n"
+        assert pod.returncode == 143
 
 
 @pytest.mark.cluster
@@ -160,7 +164,8 @@ def test_a_pod_runs_the_snapshot_and_still_writes_to_its_volume(
     done = subprocess.run(["unshare", "--mount", "sh", "-c", script, "sh", *command], **options)
     if any(os.path.ismount(folder) for folder in tmp_path.parents if folder != folder.parent):
         config_from = "image"  # this machine's temporary folder is itself a volume
-    assert (done.stdout.split()[:2], "model" in done.stdout) == ([config_from, "data"], True), done.stderr
+    assert done.stdout.split()[:2] == [config_from, "data"], done.stderr
+    assert "model" in done.stdout, done.stderr
 
 
 def test_a_train_jobs_pod_is_told_from_its_initializer_and_is_then_asked_for_alone(monkeypatch):

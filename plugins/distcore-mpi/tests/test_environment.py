@@ -40,10 +40,17 @@ def test_captured_ranks(context):
     assert len(CAPTURED[context]) == 2 * nodes
     for rank in range(2 * nodes):
         reading = read(context, rank)
-        assert (reading.name, reading.global_rank, reading.world_size) == ("mpi", rank, 2 * nodes)
-        assert (reading.local_rank, reading.local_world_size, reading.device_index) == (rank % 2, 2, rank % 2)
-        assert (reading.node_rank, reading.num_nodes) == (rank // 2, nodes)
-        assert (reading.main_address, reading.main_port, reading.job_id) == (address, read(context).main_port, job)
+        assert reading.name == "mpi"
+        assert reading.global_rank == rank
+        assert reading.world_size == 2 * nodes
+        assert reading.local_rank == rank % 2
+        assert reading.local_world_size == 2
+        assert reading.device_index == rank % 2
+        assert reading.node_rank == rank // 2
+        assert reading.num_nodes == nodes
+        assert reading.main_address == address
+        assert reading.main_port == read(context).main_port
+        assert reading.job_id == job
         assert "one rank on each node" in reading.launch_refusal()
 
 
@@ -55,7 +62,8 @@ def test_two_jobs_have_ports_of_their_own():
 @pytest.mark.parametrize("context", CAPTURED)
 def test_master_addr_and_port_win(context):
     reading = read(context, 1, MASTER_ADDR="head", MASTER_PORT="1234")
-    assert (reading.main_address, reading.main_port) == ("head", 1234)
+    assert reading.main_address == "head"
+    assert reading.main_port == 1234
 
 
 @pytest.mark.parametrize(
@@ -68,7 +76,7 @@ def test_master_addr_and_port_win(context):
 )
 def test_open_mpi_meets_on_the_host_of_mpirun(uri, address):
     readings = [outside_slurm("openmpi-in-slurm", rank, OMPI_MCA_orte_hnp_uri=uri) for rank in range(4)]
-    assert {each.main_address for each in readings} == {address}
+    assert {reading.main_address for reading in readings} == {address}
 
 
 @pytest.mark.parametrize(
@@ -85,9 +93,11 @@ def test_open_mpi_started_from_a_host_without_ranks(hosts, address):
     changes = {"OMPI_MCA_ess_base_num_procs": "3", "OMPI_MCA_orte_local_daemon_uri": "7.2;tcp://10.77.0.12:1"}
     changes["OMPI_MCA_orte_node_regex"] = hosts
     reading = outside_slurm("openmpi-in-slurm", 3, **changes)
-    assert (reading.main_address, reading.node_rank) == (address, 1)
+    assert reading.main_address == address
+    assert reading.node_rank == 1
     with_free_slots = outside_slurm("openmpi-in-slurm", 3, **changes, OMPI_UNIVERSE_SIZE="6")
-    assert (with_free_slots.main_address, with_free_slots.node_rank) == (address, None)
+    assert with_free_slots.main_address == address
+    assert with_free_slots.node_rank is None
 
 
 def test_open_mpi_with_a_spare_host_asks_for_the_address():
@@ -97,7 +107,10 @@ def test_open_mpi_with_a_spare_host_asks_for_the_address():
 
 def test_mpich_on_several_hosts_does_not_guess():
     reading = outside_slurm("mpich-in-slurm", 3)
-    assert (reading.global_rank, reading.main_address, reading.node_rank, reading.num_nodes) == (3, None, None, None)
+    assert reading.global_rank == 3
+    assert reading.main_address is None
+    assert reading.node_rank is None
+    assert reading.num_nodes is None
     assert outside_slurm("mpich-in-slurm", 3, MASTER_ADDR="head").main_port == 29500
 
 
@@ -136,8 +149,11 @@ class TestPALS(EnvironmentSuite):
 )
 def test_other_launchers(environ):
     reading = distcore.get_environment(environ=environ | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
-    assert (reading.global_rank, reading.world_size) == (5, 8)
-    assert (reading.local_rank, reading.device_index, reading.main_address) == (1, 1, None)
+    assert reading.global_rank == 5
+    assert reading.world_size == 8
+    assert reading.local_rank == 1
+    assert reading.device_index == 1
+    assert reading.main_address is None
 
 
 @pytest.mark.parametrize("rank", [0, 5])
@@ -155,7 +171,8 @@ def test_a_schedulers_own_plugin_comes_before_its_tasks_variables():
 def test_pals_leaves_a_lone_rank_and_a_wrappers_numbering_alone():
     assert distcore.get_environment(environ=pals(0, PALS_LOCAL_SIZE="1")).world_size == 1
     reading = distcore.get_environment(environ=pals(1, RANK="6", WORLD_SIZE="16"))
-    assert (reading.name, reading.global_rank) == ("variables", 6)
+    assert reading.name == "variables"
+    assert reading.global_rank == 6
 
 
 def test_run_needs_every_rank_to_be_alone_on_its_node():

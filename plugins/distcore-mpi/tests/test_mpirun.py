@@ -40,7 +40,8 @@ def test_two_ranks_end_with_the_weights_of_plain_pytorch(mpirun, python_with):
     done = mpirun(python_with("torch"), Path(__file__).with_name("train.py"))
     assert done.returncode == 0, done.stderr
     ((name, ranks, moved, apart),) = re.findall(r"RESULT (\S+) (\S+) (\S+) (\S+)", done.stdout)
-    assert (name, ranks) == ("mpi", "2")
+    assert name == "mpi"
+    assert ranks == "2"
     assert float(moved) > 0.01
     assert float(apart) < 1e-6
 

@@ -54,7 +54,8 @@ def provision(tmp_path):
             kind = group["InstanceType"]
             groups.append({"instance_group_name": name, "instance_type": kind, "hosts": own})
             hosts += own
-        for host, group in {host: each for each in groups for host in each["hosts"]}.items():
+        group_of = {host: group for group in groups for host in group["hosts"]}
+        for host, group in group_of.items():
             for folder in ("input/config", "code", "model", "output/data"):
                 (tmp_path / host / folder).mkdir(parents=True)
             (tmp_path / host / "code" / "train.py").write_bytes((EXAMPLES.parent / "ddp/train.py").read_bytes())

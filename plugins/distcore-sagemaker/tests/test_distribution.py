@@ -60,7 +60,8 @@ def test_torch_distributed_has_its_own_flag_and_may_have_groups():
 )
 def test_a_mistake_is_named_with_its_fix(distribution, code, key, hint):
     finding = refusal(distribution)
-    assert (finding.code, finding.key) == (code, key)
+    assert finding.code == code
+    assert finding.key == key
     assert hint in finding.hint
 
 

@@ -41,15 +41,25 @@ def assert_reads_as_named(name, environ):
     context, host, rank = re.fullmatch(r"(.*)-algo-(\d)-r(\w+)", name).groups()
     reading = read(environ)
     nodes = 1 if context.startswith(("v3", "generic")) else 2
-    assert (reading.main_address, reading.network_interface) == ("algo-1", "lo")
+    assert reading.main_address == "algo-1"
+    assert reading.network_interface == "lo"
     assert reading.main_port == int(environ.get("MASTER_PORT", 7777))
     if rank == "none":
-        assert (reading.name, reading.creates_processes_externally, reading.world_size) == ("sagemaker", False, 1)
+        assert reading.name == "sagemaker"
+        assert not reading.creates_processes_externally
+        assert reading.world_size == 1
     else:
-        assert (reading.name, reading.creates_processes_externally) == (context.removeprefix("v3-"), True)
-        assert (reading.global_rank, reading.local_rank, reading.world_size) == (int(rank), int(rank) % 2, 2 * nodes)
+        assert reading.name == context.removeprefix("v3-")
+        assert reading.creates_processes_externally
+        assert reading.global_rank == int(rank)
+        assert reading.local_rank == int(rank) % 2
+        assert reading.world_size == 2 * nodes
     # Under MPI no variable tells the node for certain, and SM_CURRENT_HOST tells the wrong one.
-    assert (reading.node_rank, reading.num_nodes) in [(int(host) - 1, nodes), *[(None, None)] * (context == "mpi")]
+    if context != "mpi" or reading.num_nodes is not None:  # mpirun may hide the nodes
+        assert reading.node_rank == int(host) - 1
+        assert reading.num_nodes == nodes
+    else:
+        assert reading.node_rank is None
 
 
 @pytest.mark.parametrize("name", CAPTURED)
@@ -67,7 +77,9 @@ def test_so_does_each_whole_capture(test_data):
 
 def test_under_mpi_the_current_host_is_not_believed():
     reading = read(CAPTURED["mpi-algo-2-r3"], "sagemaker")
-    assert (reading.node_rank, reading.num_nodes, reading.procs_per_node) == (None, 2, 2)
+    assert reading.node_rank is None
+    assert reading.num_nodes == 2
+    assert reading.procs_per_node == 2
     assert "SM_CURRENT_HOST" in reading.launch_refusal()
 
 
@@ -79,12 +91,12 @@ def test_under_mpi_the_main_host_is_the_one_that_has_rank_0():
 def test_hosts_are_in_the_order_of_their_numbers():
     hosts = [f"algo-{number}" for number in range(1, 13)]
     readings = [read({"SM_HOSTS": json.dumps(sorted(hosts)[::-1]), "SM_CURRENT_HOST": host}) for host in hosts]
-    assert [(each.node_rank, each.main_address) for each in readings] == [(n, "algo-1") for n in range(12)]
+    assert [(reading.node_rank, reading.main_address) for reading in readings] == [(n, "algo-1") for n in range(12)]
 
 
 def test_only_the_distributions_groups_are_nodes():
     readings = [read(in_groups(host)) for host in ("algo-2", "algo-9", "algo-10")]
-    assert [(each.node_rank, each.num_nodes, each.main_address) for each in readings] == [
+    assert [(reading.node_rank, reading.num_nodes, reading.main_address) for reading in readings] == [
         (n, 3, "algo-2") for n in range(3)
     ]
     assert read(in_groups("algo-11", chosen=[])).node_rank == 4
@@ -92,7 +104,10 @@ def test_only_the_distributions_groups_are_nodes():
 
 def test_a_host_of_another_group_is_no_worker(cli):
     host = read(in_groups("algo-11"))
-    assert (host.role, host.role_rank, host.global_rank, host.node_rank) == ("auxiliary", 1, None, None)
+    assert host.role == "auxiliary"
+    assert host.role_rank == 1
+    assert host.global_rank is None
+    assert host.node_rank is None
     assert "outside the instance groups" in cli("run", __file__, env=in_groups("algo-11"), code=1).stderr
 
 

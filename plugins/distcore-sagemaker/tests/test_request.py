@@ -99,9 +99,13 @@ def test_a_job_gets_efa_and_its_failure_becomes_the_reason(dry_run, provision):
     program = f"import os, sys\nprint(*map(os.environ.get, {names}))\nprint('noise\\n' * 999, file=sys.stderr)\n1 / 0"
     (base / "code" / "fail.py").write_text(program)
     done = start(request, base)
-    assert (done.returncode, done.stdout, done.stderr.count("noise") >= 999) == (1, "efa 1 0 algo-1 eth0\n", True)
+    assert done.returncode == 1
+    assert done.stdout == "efa 1 0 algo-1 eth0\n"
+    assert done.stderr.count("noise") >= 999
     reason = (base / "output" / "failure").read_text()
-    assert ("ZeroDivisionError" in reason, reason.endswith("exit code: 1"), len(reason) < 1000) == (True, True, True)
+    assert "ZeroDivisionError" in reason
+    assert reason.endswith("exit code: 1")
+    assert len(reason) < 1000
 
 
 @pytest.mark.slow
@@ -116,7 +120,8 @@ def test_term_reaches_the_script_which_has_most_of_sagemakers_time_to_save(dry_r
     with subprocess.Popen(**entry_point(request, base), stdout=subprocess.PIPE) as container:
         assert container.stdout.readline() == "ready\n"
         container.send_signal(signal.SIGTERM)
-        assert (container.communicate(timeout=100)[0], container.returncode) == ("saved\n", 0)
+        assert container.communicate(timeout=100)[0] == "saved\n"
+        assert container.returncode == 0
     assert not (base / "output" / "failure").exists()
 
 
@@ -140,7 +145,9 @@ def test_the_entry_point_refuses_another_releases_job_and_a_laptop(dry_run, prov
     request["HyperParameters"]["sagemaker_distcore_version"] = "3"
     for base, message in ((provision(request)[0], "jobs of version 1"), (tmp_path, "only in a SageMaker container")):
         done = start(request, base)
-        assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+        assert done.returncode == 1
+        assert message in done.stderr
+        assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

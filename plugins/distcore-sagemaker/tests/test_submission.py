@@ -56,7 +56,8 @@ def test_it_sends_exactly_the_dry_run(aws, submit, tmp_path):
     section = {"request": extra, "inputs": {"train": "s3://bucket/data"}, "distribution": {"mpi": {"enabled": True}}}
     (tmp_path / "extra.json").write_text(json.dumps({"env": {"LONG": "x" * 9000}, "sagemaker": section}))
     dry_run = submit("-c", tmp_path / "extra.json", "--dry-run")
-    assert (dry_run.exit_code, aws) == (0, [])
+    assert dry_run.exit_code == 0
+    assert aws == []
     request = json.loads(dry_run.stdout)
     assert request["ResourceConfig"].keys() >= {"InstanceType", "KeepAlivePeriodInSeconds"}
 
@@ -86,7 +87,8 @@ def test_it_sends_exactly_the_dry_run(aws, submit, tmp_path):
 )
 def test_what_the_service_model_forbids_is_not_sent(setting, key, words, aws, submit):
     (finding,) = submit(f"--set=sagemaker.{setting}").exception.findings
-    assert (finding.key, aws) == (f"sagemaker.{key}", [])
+    assert finding.key == f"sagemaker.{key}"
+    assert aws == []
     assert words in str(finding)
 
 
@@ -95,7 +97,8 @@ def test_a_sweep_uploads_one_snapshot_which_the_hosts_run(aws, examples, provisi
 
     s3 = boto3.client("s3", "us-east-1")
     s3.create_bucket(Bucket="example-bucket")
-    (project := tmp_path / "project").mkdir()
+    project = tmp_path / "project"
+    project.mkdir()
     monkeypatch.chdir(project)
     (project / "train.py").write_text(
         "import sys\nprint(open('note.txt').read(), open('in-image').read(), sys.argv[1])"
@@ -108,7 +111,8 @@ def test_a_sweep_uploads_one_snapshot_which_the_hosts_run(aws, examples, provisi
     assert s3.list_objects_v2(Bucket="example-bucket")["KeyCount"] == 0
 
     jobs = [distcore.submit("train.py", rate, config=config, to="sagemaker", snapshot=True) for rate in (1, 2, 3)]
-    assert (len({job.id for job in jobs}), [job.wait() for job in jobs]) == (3, [0, 0, 0])
+    assert len({job.id for job in jobs}) == 3
+    assert [job.wait() for job in jobs] == [0, 0, 0]
     (stored,) = s3.list_objects_v2(Bucket="example-bucket")["Contents"]
     request = json.loads(aws[1])
     data, code = request["InputDataConfig"]
@@ -117,7 +121,8 @@ def test_a_sweep_uploads_one_snapshot_which_the_hosts_run(aws, examples, provisi
 
     (base,) = provision(request)  # the image has an older train.py
     (base / "code" / "in-image").write_text("data")
-    (channel := base / "input" / "data" / code["ChannelName"]).mkdir(parents=True)
+    channel = base / "input" / "data" / code["ChannelName"]
+    channel.mkdir(parents=True)
     s3.download_file("example-bucket", stored["Key"], channel / stored["Key"].rpartition("/")[2])
     entry = [sys.executable, *request["AlgorithmSpecification"]["ContainerEntrypoint"][1:]]
     environ = {**os.environ, "SAGEMAKER_BASE_DIR": str(base)}
@@ -146,7 +151,8 @@ def test_a_job_is_found_again_in_its_own_region(submit, monkeypatch):
     state = {"TrainingJobStatus": "InProgress", "SecondaryStatus": "Downloading"}
 
     def stop(self):
-        assert (self.region, json.loads(self.body)) == ("eu-west-1", {"TrainingJobName": "job"})
+        assert self.region == "eu-west-1"
+        assert json.loads(self.body) == {"TrainingJobName": "job"}
         state.update(TrainingJobStatus="Stopped", SecondaryStatus="Stopped")
         return "{}"
 

@@ -55,6 +55,9 @@ _ASK_FOR_REQUEUES = f"export DISTCORE_STOPPED_CODE={_STOPPED} DISTCORE_NODE_LOST
 _REQUEUE = f"""\
 reason=
 if [ "$status" = {_STOPPED} ]; then reason="stopped before its end"; fi
+# srun gives 137 for a launcher that was killed, and so does a launcher for a rank. Only the log tells them apart.
+killed='/^distcore: job .* ended with/ {{ seen = 0 }} /^srun: error: .*: Killed$/ {{ seen = 1 }} END {{ exit !seen }}'
+if [ "$status" = 137 ] && [ -f /proc/$$/fd/2 ] && awk "$killed" /proc/$$/fd/2; then status={_NODE_LOST}; fi
 if [ "$status" = {_NODE_LOST} ]; then
   status=1 lost=${{SLURM_RESTART_COUNT:-0}}
   # That counts every requeue. The log, which is appended to, shows how many were for a lost launcher.

@@ -48,7 +48,8 @@ def test_the_log_says_how_a_forgotten_job_ended(programs, tmp_path, log, state, 
     (tmp_path / "a [b]-0042-n1.log").write_text(log)
     details = {"name": "a [b]", "user": "me", "directory": str(tmp_path), "output": "%x-%4j-%N.log"}
     status = SlurmTarget().status(distcore.JobReference(id="42", details=details))
-    assert (status.state, status.exit_code) == (state, code)
+    assert status.state == state
+    assert status.exit_code == code
 
 
 def test_a_reused_id_is_not_cancelled(programs, tmp_path):

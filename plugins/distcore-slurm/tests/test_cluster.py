@@ -31,10 +31,14 @@ def assert_true_to_the_hosts(output, name, hosts):
     for number, rank in enumerate(ranks):
         host = rank["host"]
         nodes = sorted(set(hosts))
-        assert (rank["name"], rank["world_size"]) == (name, len(hosts))
-        assert (rank["local_rank"], rank["local_world_size"]) == (hosts[:number].count(host), hosts.count(host))
-        assert (rank["node_rank"], rank["num_nodes"]) == (nodes.index(host), len(nodes))
-        assert (rank["main_address"], rank["main_port"]) == (hosts[0], ranks[0]["main_port"])
+        assert rank["name"] == name
+        assert rank["world_size"] == len(hosts)
+        assert rank["local_rank"] == hosts[:number].count(host)
+        assert rank["local_world_size"] == hosts.count(host)
+        assert rank["node_rank"] == nodes.index(host)
+        assert rank["num_nodes"] == len(nodes)
+        assert rank["main_address"] == hosts[0]
+        assert rank["main_port"] == ranks[0]["main_port"]
     return ranks
 
 
@@ -62,7 +66,7 @@ def test_the_steps_of_one_job(login):
     steps["-N1 -n1 --ntasks-per-node=1 -w node02"] = "2"
     body = "; echo NEXT; ".join([REPORT, *(f"srun {flags} {REPORT}" for flags in steps)])
     first, *outputs = batch(login, body, "-N2", "--ntasks-per-node=2", "--gres=gpu:2", "-Jinteractive").split("NEXT")
-    assert [(each["creates_processes_externally"], each["num_nodes"]) for each in reports(first)] == [(False, 2)]
+    assert [(report["creates_processes_externally"], report["num_nodes"]) for report in reports(first)] == [(False, 2)]
     ranks = [
         assert_true_to_the_hosts(text, "slurm", hosts) for text, hosts in zip(outputs, steps.values(), strict=True)
     ]
@@ -79,7 +83,8 @@ def test_a_heterogeneous_step(login):
 def test_the_body_of_a_job_that_a_task_submitted_is_no_rank(login):
     login.run("srun", "-n1", "sbatch", "--wait", "-N2", "--ntasks-per-node=1", "--output=log", "--wrap", REPORT)
     (body,) = reports((login.folder / "log").read_text())
-    assert (body["creates_processes_externally"], body["num_nodes"]) == (False, 2)
+    assert not body["creates_processes_externally"]
+    assert body["num_nodes"] == 2
 
 
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi", "mpirun.mpich"])

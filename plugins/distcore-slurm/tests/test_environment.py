@@ -63,11 +63,16 @@ def test_a_step(context, hosts):
     nodes = sorted(set(hosts))
     for rank, host in enumerate(hosts):
         reading = read(context, rank)
-        assert (reading.name, reading.creates_processes_externally) == ("slurm", True)
-        assert (reading.global_rank, reading.world_size) == (rank, len(hosts))
-        assert (reading.local_rank, reading.local_world_size) == (hosts[:rank].count(host), hosts.count(host))
-        assert (reading.node_rank, reading.num_nodes) == (nodes.index(host), len(nodes))
-        assert (reading.main_address, reading.main_port) == (f"node0{hosts[0]}", read(context).main_port)
+        assert reading.name == "slurm"
+        assert reading.creates_processes_externally
+        assert reading.global_rank == rank
+        assert reading.world_size == len(hosts)
+        assert reading.local_rank == hosts[:rank].count(host)
+        assert reading.local_world_size == hosts.count(host)
+        assert reading.node_rank == nodes.index(host)
+        assert reading.num_nodes == len(nodes)
+        assert reading.main_address == f"node0{hosts[0]}"
+        assert reading.main_port == read(context).main_port
         assert reading.job_id == CAPTURED[context][rank]["SLURM_JOB_ID"]
         assert reading.restart_count == (context == "requeued")
         assert (reading.launch_refusal() is None) == (len(nodes) == len(hosts))
@@ -76,7 +81,9 @@ def test_a_step(context, hosts):
 @pytest.mark.parametrize(("context", "node"), SHELLS.items())
 def test_a_body_or_a_shell_is_not_a_rank(context, node):
     reading = read(context)
-    assert (reading.name, reading.creates_processes_externally, reading.world_size) == ("slurm", False, 1)
+    assert reading.name == "slurm"
+    assert not reading.creates_processes_externally
+    assert reading.world_size == 1
     assert (reading.node_rank, reading.num_nodes, reading.main_address) == (*node, "node01")
     assert ("srun --ntasks-per-node=1" in (reading.launch_refusal() or "")) == (reading.num_nodes > 1)
 
@@ -90,13 +97,17 @@ def test_an_interactive_step_is_not_a_rank(changes):
 def test_the_negative_step_ids_of_slurm_26_05_are_shells(step):
     reading = read("sbatch-body", SLURM_STEP_ID=step, SLURM_STEPID=step)
     assert reading == read("sbatch-body")
-    assert (reading.name, reading.creates_processes_externally) == ("slurm", False)
+    assert reading.name == "slurm"
+    assert not reading.creates_processes_externally
 
 
 def test_workers_that_the_only_task_started_itself_are_the_ranks():
     reading = read("array-3", RANK="1", WORLD_SIZE="2", LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
-    assert (reading.global_rank, reading.world_size, reading.device_index) == (1, 2, 1)
-    assert (reading.main_address, reading.main_port) == (read("array-3").main_address, read("array-3").main_port)
+    assert reading.global_rank == 1
+    assert reading.world_size == 2
+    assert reading.device_index == 1
+    assert reading.main_address == read("array-3").main_address
+    assert reading.main_port == read("array-3").main_port
 
 
 @pytest.mark.parametrize("variable", ["ZE_AFFINITY_MASK", "XPU_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"])
@@ -112,8 +123,8 @@ def test_repeated_task_counts():
         "SLURM_STEP_NODELIST": "gpu-[007-009]-ib,cpu3",
     }
     readings = [read("srun-step", **step, SLURM_NODEID=str(node), SLURM_PROCID=str(2 * node)) for node in range(4)]
-    assert [each.local_world_size for each in readings] == [2, 2, 2, 1]
-    assert {each.main_address for each in readings} == {"gpu-007-ib"}
+    assert [reading.local_world_size for reading in readings] == [2, 2, 2, 1]
+    assert {reading.main_address for reading in readings} == {"gpu-007-ib"}
 
 
 def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
@@ -129,8 +140,10 @@ def test_neighbouring_jobs_and_steps_have_ports_of_their_own():
 
 def test_master_addr_and_port_win():
     reading = read("srun-step", MASTER_ADDR="node01-ib", MASTER_PORT="1234")
-    assert (reading.main_address, reading.main_port) == ("node01-ib", 1234)
-    assert (reading.sources["main_address"], reading.sources["main_port"]) == ("MASTER_ADDR", "MASTER_PORT")
+    assert reading.main_address == "node01-ib"
+    assert reading.main_port == 1234
+    assert reading.sources["main_address"] == "MASTER_ADDR"
+    assert reading.sources["main_port"] == "MASTER_PORT"
 
 
 def test_an_arbitrary_distribution_hides_the_main_address():
@@ -146,7 +159,10 @@ def test_the_device_index_counts_the_visible_devices():
 
 def test_a_rank_launcher_in_a_step_wins_and_keeps_the_job():
     reading = read("requeued", 1, TORCHELASTIC_RUN_ID="none", RANK="5", WORLD_SIZE="8")
-    assert (reading.name, reading.global_rank, reading.job_id, reading.restart_count) == ("torchrun", 5, "22", 1)
+    assert reading.name == "torchrun"
+    assert reading.global_rank == 5
+    assert reading.job_id == "22"
+    assert reading.restart_count == 1
 
 
 @pytest.mark.parametrize("variable", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID"])

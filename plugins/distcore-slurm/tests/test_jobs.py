@@ -124,15 +124,16 @@ if attempt < 2:
     if os.environ["RANK"] == "1":
         psutil.Process().parents()[attempt].kill()  # each of the two processes of this rank's own launcher
     time.sleep(60)
+os.kill(os.getpid(), 9)  # as for want of memory, which is the script's own failure
 """
 
 
-def test_a_job_whose_launcher_is_killed_on_one_node_is_requeued(login):
+def test_a_job_is_requeued_when_a_launcher_is_killed_but_not_when_a_rank_is(login):
     (login.folder / "job.py").write_text(KILL_A_LAUNCHER)
     _, process = login.submit("--nodes=2", "-n1", "--set=slurm.requeue=true", "job.py")
-    output = login.finish(process)
+    output = login.finish(process, code=137)
     assert output.count("lost a launcher, and is requeued") == 2
-    assert output.count("attempt 2 has 30 s to save") == 2
+    assert "attempt 2 has 30 s to save" in output
 
 
 @pytest.mark.parametrize(

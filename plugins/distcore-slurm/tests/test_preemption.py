@@ -54,5 +54,6 @@ def test_a_job_saves_at_the_time_limits_signal_and_at_a_requeue_and_goes_on_with
         *("starting at step 6 on 2", "saved step 19"),
         *("starting at step 19 on 1", "saved step 42"),
     ], text
-    assert (re.findall(r"srun gave (\d+)", text)[0], "Traceback" in text) == ("75", False), text
+    assert re.findall(r"srun gave (\d+)", text)[0] == "75", text
+    assert "Traceback" not in text, text
     assert float(re.search(r"difference (\S+)", text)[1]) < 1e-6

@@ -228,9 +228,11 @@ def test_text_arrives_as_typed(programs, arguments, config):
 def test_setup_is_shell_code_and_its_failure_ends_the_job(programs):
     programs(srun='echo "$GREETING"; exit 3')
     done = bash(render({"setup": "export GREETING=$(echo hello)"}).text)
-    assert (done.stdout, done.returncode) == (b"hello\n", 3)
+    assert done.stdout == b"hello\n"
+    assert done.returncode == 3
     done = bash(render({"setup": ["(exit 4)", "echo unreached"]}).text)
-    assert (done.stdout, done.returncode) == (b"", 4)
+    assert done.stdout == b""
+    assert done.returncode == 4
 
 
 def test_submit_sends_the_dry_run_and_prints_the_commands(cli, programs, tmp_path):

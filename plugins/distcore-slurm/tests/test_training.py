@@ -35,10 +35,11 @@ def test_every_backend_trains_through_submit(example, login, python_with):
     # Under plain srun these two make their frameworks' own variables, and MindSpore starts its scheduler. Both jobs
     # run at once, since joining is mostly waiting.
     if example in (PADDLE, MINDSPORE):
-        (folder := login.folder / "plain").mkdir()
+        folder = login.folder / "plain"
+        folder.mkdir()
         config = {"DISTCORE_CONFIG": str(example.config)}
         processes.append(login.start("srun", "-K", "-N2", python, *command, env=config, cwd=folder))
-    outputs = [login.finish(each) for each in processes]
+    outputs = [login.finish(process) for process in processes]
     assert " NodeList=node[01-02]" in login.show(job)
     example.assert_trained(outputs, python, login.folder)
 

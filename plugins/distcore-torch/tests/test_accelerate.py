@@ -152,7 +152,8 @@ def test_accelerate_reads_the_flags_that_were_given_to_run(launch):
         variables, warnings = launch(config, *(f"--set={setting}" for setting in settings))
         read = as_accelerate_reads(variables)
         assert read["variables"][0] == "bf16"
-        assert (read["deepspeed"]["gradient_accumulation_steps"], read["deepspeed"]["gradient_clipping"]) == (4, 0)
+        assert read["deepspeed"]["gradient_accumulation_steps"] == 4
+        assert read["deepspeed"]["gradient_clipping"] == 0
         assert read["deepspeed"]["zero_optimization"]["stage"] == 1
         assert "script-ignores-setting" not in warnings
     assert read["deepspeed"]["train_batch_size"] == 8
@@ -161,13 +162,15 @@ def test_accelerate_reads_the_flags_that_were_given_to_run(launch):
 def test_with_deepspeed_a_script_imports_from_the_working_folder(launch, tmp_path):
     (tmp_path / "own_library.py").touch()
     variables, warnings = launch(DEEPSPEED, "--set=env.ACCELERATE_GRADIENT_CLIPPING=3", source="import own_library")
-    assert (variables["ACCELERATE_GRADIENT_CLIPPING"], warnings) == ("3", "")
+    assert variables["ACCELERATE_GRADIENT_CLIPPING"] == "3"
+    assert warnings == ""
 
 
 @pytest.mark.filterwarnings("ignore::distcore.DistcoreWarning")
 @pytest.mark.parametrize("data", [data for data, _ in LAYOUTS])
 def test_a_file_by_itself_loses_no_setting(data, tmp_path):
-    (script := tmp_path / "train.py").write_text("import accelerate")
+    script = tmp_path / "train.py"
+    script.write_text("import accelerate")
     assert check_script(plan(data), str(script), [], []) == []
 
 
@@ -213,7 +216,8 @@ def test_under_torchrun_every_change_to_the_file_is_a_warning(cli, tmp_path, fla
 def test_the_engine_gets_the_units_and_their_recomputation():
     fsdp = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_layer_cls_to_wrap": "A, B"}
     options = plan(file(fsdp_config={**fsdp, "activation_checkpointing": "yes"})).options
-    assert (options.units, options.recompute) == (("A", "B"), True)
+    assert options.units == ("A", "B")
+    assert options.recompute
 
 
 @pytest.mark.parametrize(
@@ -247,12 +251,14 @@ def test_the_engine_gets_the_units_and_their_recomputation():
     ],
 )
 def test_names_what_is_wrong_or_left_out(data, severity, code, key):
-    assert [(each.severity, each.code, each.key) for each in distcore.check(data)] == [(severity, code, key)]
+    assert [(finding.severity, finding.code, finding.key) for finding in distcore.check(data)] == [
+        (severity, code, key)
+    ]
 
 
 def test_a_deepspeed_file_excludes_the_keys_that_it_holds():
     found = distcore.check(file("DEEPSPEED", deepspeed_config={"deepspeed_config_file": "ds.json", "zero_stage": 3}))
-    assert [(each.severity, each.key) for each in found] == [
+    assert [(finding.severity, finding.key) for finding in found] == [
         ("error", "deepspeed_config.zero_stage"),
         ("warning", "deepspeed_config.deepspeed_config_file"),
     ]
@@ -261,13 +267,24 @@ def test_a_deepspeed_file_excludes_the_keys_that_it_holds():
 def test_reads_values_as_people_write_them_and_gives_lines(tmp_path):
     path = tmp_path / "default_config.yaml"
     path.write_text('distributed_type: NO\nnum_processes: "1"\nmixed_precision: BF16\nuse_cpu: yes\nfsdp_config:\n')
-    assert (plan(path).precision, plan(path).resources.accelerator) == ("bf16", "cpu")
+    assert plan(path).precision == "bf16"
+    assert plan(path).resources.accelerator == "cpu"
     path.write_text("distributed_type: fsdp\nnum_processes: 2\nfsdp_config:\n  fsdp_sharding_strategy: FULL_SHRAD\n")
     [finding] = distcore.check(path)
-    assert (finding.line, "did you mean 'FULL_SHARD'" in finding.message) == (4, True)
+    assert finding.line == 4
+    assert "did you mean 'FULL_SHARD'" in finding.message
 
 
 def test_every_file_of_the_corpus_passes(test_data):
     files = sorted((test_data / "configs" / "accelerate").iterdir())
     assert files
-    assert [finding for each in files for finding in distcore.check(each) if finding.severity == "error"] == []
+    assert [finding for path in files for finding in distcore.check(path) if finding.severity == "error"] == []
+
+
+def test_several_ranks_on_accelerate_with_no_backend_get_a_warning(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import accelerate")
+    two_ranks = {"resources": {"procs_per_node": 2}}
+    (finding,) = check_script(plan(two_ranks), str(script), [], [])
+    assert finding.code == "unwatched-script"
+    assert check_script(plan({"backend": "torch", **two_ranks}), str(script), [], []) == []

@@ -59,7 +59,8 @@ def test_a_preloaded_rank_has_a_fresh_ones_threads_although_its_parent_computed(
     environ = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")} | variables
     fresh = subprocess.check_output([sys.executable, "-c", "import torch; print(torch.get_num_threads())"], env=environ)
     [rank] = run(*RUN, "-n", "1", "--preload", "busy", PYTHONPATH=str(tmp_path), **variables)
-    assert (rank["threads"], rank["parallel_sum"]) == (int(fresh), 256 * 256)
+    assert rank["threads"] == int(fresh)
+    assert rank["parallel_sum"] == 256 * 256
 
 
 def test_preloading_keeps_a_modules_seed_and_the_configs_variables(run, tmp_path):
