@@ -33,6 +33,20 @@ def test_listens_only_on_loopback_times_out_in_every_group_and_is_destroyed_at_e
     assert done.stdout.count("initialised at exit: False") == 2
 
 
+def test_seven_ranks_that_connect_lazily_exchange_in_few_hops_and_bounded_memory(cli, scripts, tmp_path):
+    cli("run", "-n", 7, "--preload", "torch", scripts / "exchanges.py", tmp_path, env={"TORCH_GLOO_LAZY_INIT": "1"})
+    ranks = results(tmp_path, 7)
+    for rank in ranks:
+        assert rank["sums"] == ranks[0]["sums"]
+        assert rank["sums"] == pytest.approx([7, 127, 2.1])
+        assert rank["sends"] <= 3
+        assert rank["min"] == -1.5
+        assert rank["max"] == 4.5
+        assert rank["received_mebibytes"] == 20
+        assert rank["grown_mebibytes"] < 5 * 20
+        assert rank["open_files"] > 1024
+
+
 def test_a_lone_process_trains_locally(scripts, tmp_path):
     subprocess.run([sys.executable, scripts / "group.py", tmp_path, "twice", "stop"], check=True, timeout=300)
     assert results(tmp_path, 1) == [{"twice": [[[0], 0.5, 1], False] * 2, "stop": [2, 2]}]

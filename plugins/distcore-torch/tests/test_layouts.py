@@ -1,6 +1,7 @@
 """Every layout, on real ranks, against one process of plain PyTorch."""
 
 import json
+import os
 
 import pytest
 
@@ -45,7 +46,7 @@ def trained(launch):
     def results_of(name):
         if name not in results:
             ranks = LAYOUTS[name][0]
-            cases = {each: layout[1] for each, layout in LAYOUTS.items() if layout[0] == ranks}
+            cases = {other: layout[1] for other, layout in LAYOUTS.items() if layout[0] == ranks}
             results.update(dict.fromkeys(cases))  # a launch that fails is not repeated
             results.update(launch("layouts.py", ranks, json.dumps(cases)))
         assert results[name], "the launch failed in an earlier test"
@@ -56,9 +57,23 @@ def trained(launch):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_trains_as_plain_torch_does(trained, name):
-    main, *others = ranks = trained(name)
+    assert_same_answer(trained(name))
+
+
+@pytest.mark.skipif("DISTCORE_TEST_GPUS" in os.environ, reason="on GPUs, every job has side groups")
+def test_trains_alike_with_the_side_groups_that_gpu_jobs_use(launch, monkeypatch):
+    monkeypatch.setenv("DISTCORE_TEST_SIDE_GROUPS", "1")
+    cases = {name: case for name, (ranks, case, *_) in LAYOUTS.items() if ranks == 2}
+    for ranks in launch("layouts.py", 2, json.dumps(cases)).values():
+        assert ranks[0]["host_backend"] == "gloo"
+        assert ranks[0]["default_backend"] == "device"
+        assert_same_answer(ranks)
+
+
+def assert_same_answer(ranks):
+    main, *others = ranks
     assert main["distance"] < 1e-6
-    assert [each["distance"] for each in others] == [0] * len(others), "only the main rank holds the full state"
+    assert [rank["distance"] for rank in others] == [0] * len(others), "only the main rank holds the full state"
     for rank in ranks:
         assert rank["log"][0] == pytest.approx(rank["log"][1], rel=2e-6)
         assert rank["evaluation"][0] == pytest.approx(rank["evaluation"][1], rel=2e-6)
@@ -73,9 +88,9 @@ def test_is_really_split(trained, name):
     if weight:
         assert ranks[0]["up"] == 96 * weight
     if moments:
-        assert [each["moments"] for each in ranks] == pytest.approx([moments] * len(ranks), abs=0.03)
+        assert [rank["moments"] for rank in ranks] == pytest.approx([moments] * len(ranks), abs=0.03)
     else:
-        assert max(each["moments"] for each in ranks) < 0.8
+        assert max(rank["moments"] for rank in ranks) < 0.8
     if "pipeline_stage" in case["parallel"]:
         assert ranks[-1]["up"] == 0
     for rank in ranks:

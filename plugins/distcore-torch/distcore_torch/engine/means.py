@@ -69,7 +69,7 @@ class DivisorWatcher(TorchFunctionMode):
     def __init__(self, samples: int) -> None:
         super().__init__()
         self._samples = samples
-        self._label_counts: list[torch.Tensor] = []
+        self.label_counts: list[torch.Tensor] = []
         self._sums: list[torch.Tensor] = []
         self._quotients: list[tuple[torch.Tensor, torch.Tensor]] = []
         #: Whether some divisor may be other than the number of samples even in a batch with no padding.
@@ -108,7 +108,7 @@ class DivisorWatcher(TorchFunctionMode):
         counts = target != call["ignore_index"]
         if call["weight"] is not None:
             counts = call["weight"][(target * counts).long()] * counts
-        self._label_counts.append(counts.sum())
+        self.label_counts.append(counts.sum())
         is_usual = call["weight"] is None and call["ignore_index"] == IGNORED_LABEL
         self.is_needed |= not is_usual or target.numel() != self._samples
 
@@ -118,8 +118,8 @@ class DivisorWatcher(TorchFunctionMode):
             if quotient is loss:
                 self.is_needed = True
                 return distcore.Mean(divisor)
-        if self._label_counts:
-            return distcore.Mean(_stacked(self._label_counts).sum().float())
+        if self.label_counts:
+            return distcore.Mean(_stacked(self.label_counts).sum().float())
         return distcore.Mean()
 
 
@@ -130,23 +130,28 @@ class Means:
         self._tensors_in = tensors_in
         #: Watching slows every operation, so it ends once a micro-batch has shown that there is nothing to see.
         self._watches = True
-        self._has_label_loss = False
-        self._watcher: DivisorWatcher | None = None
+        #: The number of labels in a sample, where a batch without padding need not be watched to know it.
+        self._labels_per_sample = 0
+        self._evaluated: distcore.Mean | None = None
 
     def evaluate(self, call: Callable[[], object], micro: distcore.MicroBatch) -> object:
         """Return ``call()``, which runs the loss function without gradients."""
-        self._watcher = None
-        if not (self._watches or (self._has_label_loss and count_padding(self._tensors_in(micro.values)))):
-            return call()
-        with DivisorWatcher(micro.rows) as self._watcher:
-            return call()
+        self._evaluated = None
+        if self._watches or (self._labels_per_sample and count_padding(self._tensors_in(micro.values))):
+            with DivisorWatcher(micro.rows) as watcher:
+                loss = call()
+            self._evaluated = watcher.mean(loss)
+            self._watches = watcher.is_needed
+            self._labels_per_sample = len(watcher.label_counts)
+            return loss
+        loss = call()
+        labels = self._labels_per_sample * micro.rows
+        self._evaluated = distcore.Mean(torch.tensor(labels) if labels else None)
+        return loss
 
     def inspect(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
-        watcher = self._watcher
-        self._watcher = None
-        if watcher is None or loss.grad_fn is not None:
-            return inspect_mean(loss, lambda: self._tensors_in(batch))
-        mean = watcher.mean(loss)
-        self._watches = watcher.is_needed
-        self._has_label_loss = mean.divisor is not None
-        return mean
+        evaluated = self._evaluated
+        self._evaluated = None
+        if evaluated is not None and loss.grad_fn is None:
+            return evaluated
+        return inspect_mean(loss, lambda: self._tensors_in(batch))

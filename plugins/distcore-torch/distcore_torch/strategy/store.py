@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import ipaddress
 import itertools
 import os
 import socket
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 import distcore
 
+_BACKLOG = 4096
 _setup_count = itertools.count()
 
 
@@ -49,11 +51,14 @@ def wait_for_all_ranks(environment: distcore.ClusterEnvironment, seconds: float)
 @functools.cache
 def _tcp_store(host: str, port: int, is_server: bool, seconds: float) -> dist.TCPStore:
     """Keep one store for the life of the process, or in a second ``setup()`` a fast rank could reach the old one."""
-    # By default the store listens on every interface, though no other host can be in a job that meets on loopback.
+    # By default the store listens on every interface. A name may mean another address to other nodes, so then it must.
     listener = None
-    if is_server and host == "127.0.0.1":
-        with contextlib.suppress(OSError):  # the script's own earlier store may have the port, and is then shared
-            listener = socket.create_server((host, port), backlog=1024).detach()
+    if is_server:
+        # An address that is not this host's, as behind NAT, cannot be bound. And the script's own earlier store may
+        # have the port, which is then shared.
+        with contextlib.suppress(ValueError, OSError):
+            family = socket.AF_INET if ipaddress.ip_address(host).version == 4 else socket.AF_INET6
+            listener = socket.create_server((host, port), family=family, backlog=_BACKLOG).detach()
     timeout = timedelta(seconds=seconds)
     return dist.TCPStore(
         host, port, None, is_server, timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener

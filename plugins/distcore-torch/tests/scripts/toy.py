@@ -126,9 +126,17 @@ def refusal(action):
     return None
 
 
+def disguise_gloo():
+    """Give the default group another backend's name, so that the job makes side groups, as it does on GPUs."""
+    torch.distributed.Backend.register_backend("device", torch.distributed.ProcessGroupGloo, devices=["cpu"])
+    torch.distributed.Backend.default_device_backend_map["cpu"] = "device"
+
+
 def report(cases):
     """Run each case in one process group, and write this rank's results into the folder that argv names."""
     results = {}
+    if os.environ.get("DISTCORE_TEST_SIDE_GROUPS"):
+        disguise_gloo()
     with distcore.get_strategy("torch", {}):
         for name, case in cases.items():
             try:
