@@ -44,7 +44,7 @@ class LossBackend(Protocol[Tensor]):
 
     def call_function(self, function: Callable[..., object], model: object, micro: MicroBatch) -> object: ...
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> Mean: ...
+    def inspect_mean(self, loss: Tensor, micro: MicroBatch) -> Mean: ...
 
     def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None: ...
 
@@ -146,7 +146,7 @@ class Losses(Generic[Tensor]):
             self._terms[key] = _Term(backend.detach(number), weight, 0, "sum", share, samples)
             scaled = number * self.multiplier
             return scaled
-        divisor, other_count = backend.inspect_mean(value, micro.values if micro else ())
+        divisor, other_count = backend.inspect_mean(value, micro or MicroBatch((), share))
         if divisor is None:
             self._terms[key] = _Term(backend.detach(number), share, other_count, "mean over samples", share, samples)
             scaled = number * (share * self.multiplier)

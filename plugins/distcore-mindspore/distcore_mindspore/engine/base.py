@@ -119,8 +119,10 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             gradients = [total + more for total, more in zip(self._gradients, gradients, strict=True)]
         self._gradients = list(gradients)
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
-        labels = [tensor for tensor in self.tensors_in(batch) if tensor.dtype in (mindspore.int32, mindspore.int64)]
+    def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
+        labels = [
+            tensor for tensor in self.tensors_in(micro.values) if tensor.dtype in (mindspore.int32, mindspore.int64)
+        ]
         return distcore.Mean(other_count=sum(int((tensor.asnumpy() == _IGNORED_LABEL).sum()) for tensor in labels))
 
     def add_gradients(self, loss: Tensor) -> None:

@@ -52,8 +52,8 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
-        labels = [tensor for tensor in self.tensors_in(batch) if tensor.dtype in (paddle.int32, paddle.int64)]
+    def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
+        labels = [tensor for tensor in self.tensors_in(micro.values) if tensor.dtype in (paddle.int32, paddle.int64)]
         return distcore.Mean(other_count=sum(paddle.count_nonzero(tensor == _IGNORED_LABEL) for tensor in labels))
 
     def is_in_eval_mode(self) -> bool:

@@ -180,7 +180,7 @@ class FleetSteppedBackend(PreparedBackend):
             micro_batches = micro_batches[-1:]
         super().run_micro_batches(micro_batches, is_training)
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> distcore.Mean:
+    def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         """fleet's wrappers cannot weigh gradients afterwards, so each mean counts by its samples."""
         return distcore.Mean()
 

@@ -33,7 +33,8 @@ class Terms:
     unknown: int = 0
 
 
-def terms_of(loss: torch.Tensor) -> Terms:
+def terms_of(loss: torch.Tensor, samples: int | None = None) -> Terms:
+    """Walk back from the loss to its reductions. A sum that is divided by ``samples`` is a plain mean."""
     terms = Terms()
     seen: set[Node] = set()
     waiting: list[Node | None] = [loss.grad_fn]
@@ -52,7 +53,7 @@ def terms_of(loss: torch.Tensor) -> Terms:
         elif _is_sum(node):
             terms.sums += 1
         elif name == "Div" and (summed := _sum_before(node)) is not None:
-            _add_quotient(terms, node, summed)
+            _add_quotient(terms, node, summed, samples)
         elif name in _LINEAR:
             waiting += _inputs(node)
         else:
@@ -65,12 +66,16 @@ def is_product(loss: torch.Tensor) -> bool:
     return loss.grad_fn is not None and _operation(loss.grad_fn) == "Mul"
 
 
-def _add_quotient(terms: Terms, division: Node, summed: Node) -> None:
+def _add_quotient(terms: Terms, division: Node, summed: Node, samples: int | None) -> None:
     """A sum over a tensor such as ``mask.sum()`` is a mean over labels. A Python number could stand for anything."""
     divisor = getattr(division, "_saved_other", None)
-    if isinstance(divisor, torch.Tensor) and not divisor.requires_grad and not _was_python_number(divisor):
+    if isinstance(divisor, torch.Tensor) and _was_python_number(divisor):
+        divisor = divisor.item()
+    if isinstance(divisor, torch.Tensor) and not divisor.requires_grad:
         terms.divisors.append(divisor.reshape(()))
         terms.sizes.append(_size_of(summed))
+    elif isinstance(divisor, int | float) and divisor == samples:
+        terms.plain_means += 1
     else:
         terms.unknown += 1
 

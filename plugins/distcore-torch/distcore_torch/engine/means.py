@@ -21,9 +21,9 @@ _DIVISIONS = (torch.Tensor.div, torch.Tensor.__truediv__, torch.div)
 _SUMS = (torch.Tensor.sum, torch.sum)
 
 
-def inspect_mean(loss: torch.Tensor, batch: Callable[[], Sequence[torch.Tensor]]) -> distcore.Mean:
+def inspect_mean(loss: torch.Tensor, samples: int, batch: Callable[[], Sequence[torch.Tensor]]) -> distcore.Mean:
     """Describe a loss that has a graph. ``batch`` returns the tensors from which it was computed."""
-    terms = loss_graph.terms_of(loss)
+    terms = loss_graph.terms_of(loss, samples)
     if terms.divisors and terms.plain_means:
         # The terms need different weights, unless every micro-batch is padded alike.
         return distcore.Mean(other_count=sum(terms.sizes) - _stacked(terms.divisors).sum())
@@ -149,9 +149,9 @@ class Means:
         self._evaluated = distcore.Mean(torch.tensor(labels) if labels else None)
         return loss
 
-    def inspect(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
+    def inspect(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         evaluated = self._evaluated
         self._evaluated = None
         if evaluated is not None and loss.grad_fn is None:
             return evaluated
-        return inspect_mean(loss, lambda: self._tensors_in(batch))
+        return inspect_mean(loss, micro.rows, lambda: self._tensors_in(micro.values))

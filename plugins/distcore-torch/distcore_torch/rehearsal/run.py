@@ -93,7 +93,7 @@ class _RehearsedBackend(TorchBackend):
         with self.fake_device.allocating(None if self._is_offloaded else "optimizer"):
             return super().apply_gradients(scale)
 
-    def inspect_mean(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
+    def inspect_mean(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         """Fake counts would say nothing of padding."""
         return distcore.Mean()
 
