@@ -52,6 +52,7 @@ def test_an_unsplit_matrix_that_feeds_split_layers_is_named_before_the_weights_c
     [
         *((f"stage {stage}, {how}", unit) for how, unit in DIFFERENCES.items() for stage in (2, 3)),
         ("at once", 1),
+        ("hybrid", 1),
         ("in evaluation", 1),
     ],
 )
@@ -69,9 +70,9 @@ def test_ranks_may_change_their_calls_together(cases, stage):
         assert rank["distance"] < 1e-6
 
 
-def test_a_model_that_keeps_to_one_order_is_checked_once_in_each_pass(cases):
-    # Every step has two other collectives on the host. The first two passes also compare each of their four calls.
-    assert cases["branching, comparisons"] == [[7, 7, 3, 3]] * 2
+@pytest.mark.parametrize(("layout", "count"), [("ddp", 1), ("fsdp", 2), ("pipeline", 2)])
+def test_a_steps_exchanges_do_not_grow_with_its_accumulation(cases, layout, count):
+    assert set(cases[f"exchanges, {layout}"]) == {count}
 
 
 @pytest.mark.parametrize("case", ["after_a_failed_step, ddp", "after_a_failed_step, fsdp", "sparse_table_on_one_rank"])

@@ -68,6 +68,8 @@ class TorchBackend(Backend):
                 autocast=self.autocast if placement.casts_parameters else None,
                 tensors_in=self.tensors_in,
             )
+            is_hybrid = plan.layout.size("replicate") > 1
+            self._fsdp.compare_once_a_step(placement.mesh.get_group("replicate") if is_hybrid else None)
             self.communicates_in_forward = True
         if plan.parallel.model_parallel > 1:
             self._unsplit = UnsplitParameters(self.model, self.strategy, placement.mesh["model"], placement.root)
@@ -88,13 +90,9 @@ class TorchBackend(Backend):
     def run_micro_batches(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> None:
         with self._fsdp.running() if self._fsdp else nullcontext():
             if self._pipeline is not None:
-                count = self.strategy.plan.parallel.micro_batch_num
-                for start in range(0, len(micro_batches), count):
-                    self._pipeline.run(micro_batches[start : start + count], is_training)
+                self._pipeline.run(micro_batches, is_training)
             elif is_training:
-                micro_batches = self.arrange_fillers(micro_batches)
-                for number, micro in enumerate(micro_batches, 1):
-                    self._train_on(micro, is_last=number == len(micro_batches))
+                self._train(self.arrange_fillers(micro_batches))
             else:
                 super().run_micro_batches(micro_batches, is_training)
 
@@ -116,6 +114,11 @@ class TorchBackend(Backend):
     def _clear_gradients(self) -> None:
         for parameter in self._placement.parameters:
             parameter.grad = None
+
+    def _train(self, micro_batches: Sequence[MicroBatch]) -> None:
+        with self._fsdp.checking_step(len(micro_batches)) if self._fsdp else nullcontext():
+            for number, micro in enumerate(micro_batches, 1):
+                self._train_on(micro, is_last=number == len(micro_batches))
 
     def _train_on(self, micro: MicroBatch, is_last: bool) -> None:
         if self._fsdp:
@@ -152,11 +155,9 @@ class TorchBackend(Backend):
         self._used = used
         if self.strategy.plan.world_size == 1:
             return values
-        checksums = self._fsdp.checksums() if self._fsdp else []
+        add_up = partial(self._fsdp.sum_step, reached=used) if self._fsdp else self.sum_over_ranks
         flags = [index in used for index in range(len(placement.names))]
-        sums, checksum_sums, counts = distcore.sum_groups(self.sum_over_ranks, values, checksums, flags)
-        if self._fsdp:
-            self._fsdp.require_same_path(checksum_sums, used)
+        sums, counts = distcore.sum_groups(add_up, values, flags)
         self._used = {index for index, count in enumerate(counts) if count}
         return sums
 

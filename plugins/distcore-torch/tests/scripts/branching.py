@@ -32,11 +32,11 @@ class Routed(nn.Module):
         return self.head(x) + 0  # FSDP2 warns of a view
 
 
-def train(stage, steps, evaluations=0):
+def train(stage, steps, evaluations=0, **parallel):
     """Each step is a pair of routes, one for each rank. One plain process skips the steps whose routes differ."""
     expected = Routed()
     messages = []
-    config = {"parallel": {"zero_stage": stage}, "batch": {"global_size": 8, "micro_size": 2}}
+    config = {"parallel": {"zero_stage": stage, **parallel}, "batch": {"global_size": 8, "micro_size": 2}}
     with distcore.get_strategy("torch", config) as strategy:
         engine = strategy.engine(Routed, sgd, energy, units=nn.Sequential)
         for number, routes in enumerate(steps):
@@ -50,16 +50,20 @@ def train(stage, steps, evaluations=0):
         return {"messages": messages, "distance": against(engine, expected, Routed())}
 
 
-def comparisons():
-    """Count the collectives on the host in each of four steps of one micro-batch."""
-    counts = []
-    with distcore.get_strategy("torch", {"strategy": "fsdp"}) as strategy:
-        engine = strategy.engine(Routed, sgd, energy, units=nn.Sequential)
-        for number in range(4):
-            with mock.patch.object(strategy, "sum_over_ranks", wraps=strategy.sum_over_ranks) as sums:
-                engine.step(rows(number))
-            counts.append(sums.call_count)
-    return counts
+def exchanges(parallel, accumulation):
+    """Count the exchanges on the host in the last of five steps, with the stop flag."""
+    config = {"parallel": parallel, "batch": {"global_size": 16, "accumulation": accumulation}}
+    with distcore.get_strategy("torch", config) as strategy:
+        engine = strategy.engine(toy.seeded, sgd, toy.loss_fn, **toy.KEYWORDS)
+        batch = toy.share(strategy, toy.global_batch(0))
+        for _ in range(5):
+            with (
+                mock.patch.object(strategy, "_reduce", wraps=strategy._reduce) as reductions,
+                mock.patch.object(strategy, "all_gather", wraps=strategy.all_gather) as gathers,
+            ):
+                engine.step(batch)
+                strategy.should_stop()
+    return reductions.call_count + gathers.call_count
 
 
 SETTLED = [(USUAL, USUAL)] * 2
@@ -69,6 +73,7 @@ CASES = {
         for name, route in DIFFERENCES.items()
         for stage in (2, 3)
     },
+    "branching, hybrid": partial(train, 3, [*SETTLED, (USUAL, [0, 2]), (USUAL, USUAL)], shard_size=1),
     "branching, at once": partial(train, 3, [(USUAL, [0, 2]), (USUAL, USUAL)]),
     "branching, in evaluation": partial(train, 3, [*SETTLED, (USUAL, [0, 2]), (USUAL, USUAL)], evaluations=3),
     **{
@@ -77,5 +82,8 @@ CASES = {
         )
         for stage in (2, 3)
     },
-    "branching, comparisons": comparisons,
+    **{
+        f"exchanges, {name}": partial(exchanges, parallel, 4)
+        for name, parallel in {"ddp": {}, "fsdp": {"zero_stage": 3}, "pipeline": {"pipeline_stage": 2}}.items()
+    },
 }
