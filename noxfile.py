@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import itertools
 import logging
 import re
 import sys
@@ -35,10 +36,12 @@ NO_FRAMEWORK = "not (framework or parameter_server or cluster or packaging)"
 task = functools.partial(nox.session, venv_params=["--without-pip"])
 
 
-def install(session: nox.Session, *requirements: str, projects: Sequence[str] = PROJECTS) -> None:
+def install(
+    session: nox.Session, *requirements: str, projects: Sequence[str] = PROJECTS, pins: str = "tests/constraints.txt"
+) -> None:
     """Install the requirements and our own projects, unless this virtualenv already has exactly these."""
     folder = Path(session.virtualenv.location)
-    files = ["tests/constraints.txt", *(f"{project}/pyproject.toml" for project in projects), *requirements]
+    files = [pins, *(f"{project}/pyproject.toml" for project in projects), *requirements]
     recipe = [
         str(Path.cwd()),
         *(Path(name).read_text() if name.endswith((".txt", ".toml")) else name for name in files),
@@ -48,13 +51,14 @@ def install(session: nox.Session, *requirements: str, projects: Sequence[str] = 
     with open(folder / "installed", "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)  # a cluster's session may be preparing the same backend
         stamp.seek(0)
-        if (before := stamp.read()) == digest:
+        before = stamp.read()
+        if before == digest:
             return
         pip = (sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--compile")
         wheels = [editable_wheel(project, folder.resolve()) for project in projects]
         if before:  # pip would keep the old metadata of a version that it already has
             session.run_install(*pip, "--force-reinstall", "--no-deps", *wheels, external=True, silent=True)
-        arguments = ("--constraint", "tests/constraints.txt", *requirements, *wheels)
+        arguments = ("--constraint", pins, *requirements, *wheels)
         session.run_install(*pip, *arguments, external=True, silent=True)
         stamp.truncate(0)
         stamp.write(digest)
@@ -159,6 +163,32 @@ def matrix(session: nox.Session) -> None:
     pytest(session, "matrix", "plugins", backends=BACKENDS)
 
 
+@task(default=False, reuse_venv=False)
+@nox.parametrize("age", ["oldest", "newest"], ids=["oldest", "newest"])
+def releases(session: nox.Session, age: str) -> None:
+    """The backends on PyTorch, with the oldest or the newest frameworks. pip downloads several gigabytes for it."""
+    folders = [f"plugins/distcore-{plugin}/tests" for plugin in ("torch", "deepspeed", "lightning")]
+    install(session, *TEST_TOOLS, *unpinned(folders), pins=f"tests/releases/{age}.txt")
+    session.run("python", "tests/releases/show.py")
+    for folder in folders:
+        pytest(session, "framework", folder)
+
+
+@task(default=False, reuse_venv=False)
+def newest_mindspore(session: nox.Session) -> None:
+    """MindSpore's backend on its newest release."""
+    folder = "plugins/distcore-mindspore/tests"
+    install(session, *TEST_TOOLS, "mindspore", "numpy<2", pins="tests/releases/newest.txt")
+    session.run("python", "tests/releases/show.py")
+    pytest(session, "framework", folder)
+
+
+def unpinned(folders: Sequence[str]) -> list[str]:
+    """The names of the packages that these folders' tests need."""
+    text = "\n".join(Path(folder, "requirements.txt").read_text() for folder in folders)
+    return sorted(set(re.findall(r"^([\w.\[\]-]+)==", text, re.M)))
+
+
 @task(default=False)
 def gpu(session: nox.Session) -> None:
     """The torch backend's comparisons with one plain process, on NCCL. One GPU is enough."""
@@ -184,8 +214,8 @@ def packaging(session: nox.Session) -> None:
 def minimums(session: nox.Session) -> None:
     """The oldest Python, with the lowest version of each dependency that we declare."""
     declared = [nox.project.load_toml(f"{project}/pyproject.toml")["project"]["dependencies"] for project in PROJECTS]
-    bounds = [re.match(r"([\w.-]+)>=([\w.]+)", each) for group in declared for each in group]
-    install(session, *TEST_TOOLS, *(f"{b[1]}=={b[2]}" for b in bounds if b and not b[1].startswith("distcore")))
+    bounds = re.findall(r"^(?!distcore)([\w.-]+)>=([\w.]+)", "\n".join(itertools.chain(*declared)), re.M)
+    install(session, *TEST_TOOLS, *(f"{name}=={version}" for name, version in bounds))
     pytest(session, f"{NO_FRAMEWORK} and not slow", "tests/together", "plugins")
     disabled = ",".join(plugin.partition("-")[2] for plugin in PLUGINS)
     session.env["DISTCORE_TEST_DISABLE_PLUGINS"] = disabled
@@ -227,7 +257,7 @@ def demo(session: nox.Session) -> None:
 @task(default=False, venv_backend="none")
 def bench(session: nox.Session) -> None:
     """Run the benchmarks that are named, or all. Keep the machine quiet meanwhile."""
-    everything = sorted(path.stem for path in Path("benchmarks").glob("*.py") if path.stem != "measure")
+    everything = sorted({path.stem for path in Path("benchmarks").glob("*.py")} - {"measure", "in_turn"})
     for name in session.posargs or everything:
         # A benchmark runs on torch, unless its name has another backend's in it, as engine_deepspeed does.
         python = backend_python(session, next((word for word in name.split("_") if word in BACKENDS), "torch"))
