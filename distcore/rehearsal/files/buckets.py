@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ _WRITING = (
 )
 _READING = (
     *("ls", "walk", "find", "glob", "du", "expand_path", "info", "exists", "isdir", "isfile", "size", "sizes"),
-    *("cat", "cat_file", "cat_ranges", "get", "get_file"),
+    *("cat", "cat_file", "cat_ranges", "get", "get_file", "modified"),
 )
 
 
@@ -99,6 +100,12 @@ class _Changes(AbstractFileSystem):  # type: ignore[misc]
         if self._is_deleted(entry):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         return entry
+
+    def modified(self, path: str) -> Any:
+        local = self.keys.content(self._strip_protocol(path))
+        if local.exists():
+            return datetime.fromtimestamp(local.stat().st_mtime, timezone.utc)
+        return self._remote.modified(self.info(path)["name"])
 
     def _is_deleted(self, entry: dict[str, Any]) -> bool:
         if entry["type"] != "directory":

@@ -28,7 +28,14 @@ assert open("local").read() == "new"
 with pytest.raises(FileExistsError):
     bucket.pipe_file("runs/one/log", b"", mode="create")
 
-import boto3, distcore
+import boto3, distcore, torch
+
+with distcore.get_strategy("torch") as strategy:
+    engine = strategy.engine(torch.nn.Linear(2, 1), lambda model: torch.optim.SGD(model.parameters()))
+    for number in range(3):
+        engine.save("s3://runs/checkpoint", extra=number, keep=1)
+    assert engine.load("s3://runs/checkpoint") == 2
+    assert len(bucket.glob("runs/checkpoint/save-*")) == 1
 
 client = boto3.client("s3")
 large = bytes(range(256)) * 40_000  # enough to go in parts
