@@ -52,14 +52,16 @@ if TYPE_CHECKING:
     from distcore.rehearsal.patching import after_import
     from distcore.supervision.watcher import ScriptWatcher
     from distcore.training.backend import Backend
+    from distcore.training.batching.loaders import DatasetStandIn, Loaders
     from distcore.training.checkpoint.exporting import Export
     from distcore.training.checkpoint.files import NewSave, OpenSave
-    from distcore.training.checkpoint.pickles import DataUnpickler
     from distcore.training.engine import Engine
+    from distcore.training.loop import Step
     from distcore.training.loss_scale import LossScale
     from distcore.training.losses import Mean
     from distcore.training.metrics import Metrics
     from distcore.training.micro_batches import MicroBatch
+    from distcore.training.pickles import DataUnpickler
     from distcore.training.randomness import RandomGenerator
     from distcore.training.sums import sum_groups
     from distcore.training.updates import UpdateLog
@@ -76,7 +78,7 @@ else:
         find_job="jobs.handle",
         submit="jobs.submission",
         Backend="training.backend",
-        DataUnpickler="training.checkpoint.pickles",
+        DataUnpickler="training.pickles",
         Export="training.checkpoint.exporting",
         NewSave="training.checkpoint.files",
         OpenSave="training.checkpoint.files",
@@ -88,6 +90,9 @@ else:
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
+        Loaders="training.batching.loaders",
+        DatasetStandIn="training.batching.loaders",
+        Step="training.loop",
         FileFunction="interfaces.rehearsal",
         Framework="interfaces.rehearsal",
         Rehearsal="interfaces.rehearsal",
@@ -109,6 +114,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataUnpickler",
+    "DatasetStandIn",
     "DetectionError",
     "DistcoreError",
     "DistcoreWarning",
@@ -123,6 +129,7 @@ __all__ = [
     "JobStatus",
     "LaunchError",
     "Layout",
+    "Loaders",
     "LossScale",
     "Mean",
     "Metrics",
@@ -143,6 +150,7 @@ __all__ = [
     "ScriptWatcher",
     "Secret",
     "Snapshot",
+    "Step",
     "Strategy",
     "SubmitError",
     "SubmittedJob",

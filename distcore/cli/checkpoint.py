@@ -18,8 +18,8 @@ from distcore.training.checkpoint import checksums, folder, loading, sharing
 from distcore.training.checkpoint.exporting import DTYPES, Export, dtype_name
 from distcore.training.checkpoint.files import OpenSave
 from distcore.training.checkpoint.folder import Save
-from distcore.training.checkpoint.pickles import DataUnpickler
 from distcore.training.checkpoint.storage import Location, locate
+from distcore.training.pickles import DataUnpickler
 
 _SHOWN_FIELDS = ("steps", "time", "backend", "world_size", "layout", "precision", "model", "optimizer", "version")
 

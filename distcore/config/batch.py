@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from distcore.config.section import Key, Section
-from distcore.config.values import POSITIVE_OR_UNSET
+from distcore.config.values import BOOLEAN, POSITIVE_OR_UNSET
+from distcore.errors import ConfigError
 from distcore.findings import Finding
 
 
@@ -17,6 +18,19 @@ class BatchConfig(Section):
     global_size = Key[int | None](POSITIVE_OR_UNSET, None, "Samples in one optimizer step, over all ranks.")
     micro_size = Key[int | None](POSITIVE_OR_UNSET, None, "Samples in one forward pass on one rank.")
     accumulation = Key[int | None](POSITIVE_OR_UNSET, None, "Passes whose gradients add up to one step.")
+    reseed = Key[bool](BOOLEAN, True, "Give each micro-batch random numbers of its own, the same on any rank.")
+
+    def steps_for(self, samples: int) -> int:
+        """The steps of one epoch, for a learning rate schedule. A short last batch counts as one.
+
+        Args:
+            samples: The size of the dataset.
+        """
+        if self.global_size is None:
+            raise ConfigError.of(
+                "batch.global_size", "the batch size is unknown", "set batch.global_size in the config"
+            )
+        return -(-samples // self.global_size)
 
 
 def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | None:
@@ -48,7 +62,8 @@ def solve_batch(batch: BatchConfig, micro_batch_num: int, data_parallel: int) ->
     else:
         micro = micro or total // step
         accumulation = accumulation or total // step
-    return BatchConfig._parse({"global_size": total, "micro_size": micro, "accumulation": accumulation})
+    solved = {"global_size": total, "micro_size": micro, "accumulation": accumulation}
+    return BatchConfig._parse(batch.to_dict() | solved)
 
 
 def nearest_multiples(value: int, step: int) -> str:

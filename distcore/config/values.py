@@ -128,6 +128,7 @@ AUTO: Literal["auto"] = "auto"
 POSITIVE = integer(1)
 POSITIVE_OR_AUTO: Kind[int | Literal["auto"]] = or_auto(POSITIVE, AUTO)
 POSITIVE_OR_UNSET = or_auto(POSITIVE, None)
+BOOLEAN = Kind(as_boolean, "true or false", {"type": "boolean"})
 NAME = Kind(_read_name, "a name", {"type": "string"})
 SECONDS = Kind(_read_positive, "a positive number of seconds", {"type": "number", "exclusiveMinimum": 0})
 NORM = Kind(_read_positive, "a positive number, or null for no clipping", {"type": "number", "exclusiveMinimum": 0})

@@ -23,6 +23,7 @@ from distcore.supervision import rank
 from distcore.supervision.progress import STOP_FILE
 from distcore.supervision.stop_signals import StopTrap
 from distcore.supervision.stop_vote import StopVote
+from distcore.training.batching.readings import Readings
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -102,6 +103,7 @@ class Strategy(ABC):
         self._environ_before_setup: dict[str, str] | None = None
         self._trap = StopTrap()
         self._stop_vote = StopVote()
+        self._readings = Readings()
         self._is_stopping = False
         self._exit_error: BaseException | None = None
         #: What must finish while the ranks can still reach each other, such as a save in the background.

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Generic, Literal, SupportsFloat, TypeVar
 
 from distcore.errors import DistcoreWarning
 from distcore.training import micro_batches
+from distcore.training.batching.loaders import Loaders
 from distcore.training.checkpoint.hooks import CheckpointHooks
 from distcore.training.losses import Losses, Mean
 from distcore.training.metrics import peak_resident_bytes
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.optimizers import require_one, sort_optimizers
-from distcore.training.randomness import RandomGenerator
+from distcore.training.randomness import PassSeeds, RandomGenerator, Seeds
 from distcore.training.together import together
 from distcore.training.workers import Workers
 
@@ -40,6 +41,8 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
     steps_several_optimizers: ClassVar[bool] = False
     #: Whether tensors have values that can be checked. In a rehearsal they have only shapes.
     has_values: ClassVar[bool] = True
+    #: The framework's data loader.
+    loaders: ClassVar[Loaders]
     #: The user's model, under its own names.
     model: Model
     #: The framework's own training object, where it has one.
@@ -55,6 +58,8 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
         self.optimizers: list[Optimizer] = []
         #: The learning rate schedulers that it returned.
         self.schedulers: list[Any] = []
+        #: The random numbers of the passes that are under way.
+        self.seeds = PassSeeds(Seeds())
         self._warnings_given: set[str] = set()
 
     @property
@@ -92,6 +97,10 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
     def to_device(self, tensor: Tensor) -> Tensor:
         """The tensor on this rank's device."""
         return tensor
+
+    def object_to_device(self, value: Any) -> object:
+        """A part of a batch that is no tensor but has a ``to`` method, such as a graph, on this rank's device."""
+        return value
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """A copy in host memory, which can be pickled and sent to another rank."""
@@ -151,7 +160,17 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
 
     def call_function(self, function: Callable[..., object], model: object, micro: MicroBatch) -> object:
         """Call the user's loss or prediction function. A backend can keep a filler from it here."""
-        return function(model, *self.map_tensors(self.to_device, micro.values))
+        values = micro_batches.map_tensors(self._move, micro.values, self._is_movable)
+        return self.seeds.call(micro.number, function, model, *values)
+
+    def _is_movable(self, value: object) -> bool:
+        return self.is_tensor(value) or (hasattr(value, "to") and not isinstance(value, Mapping))
+
+    def _move(self, value: Any) -> object:
+        if self.is_tensor(value):
+            return self.to_device(value)
+        moved = self.object_to_device(value)
+        return value if moved is None else moved  # some objects move in place
 
     @abstractmethod
     def add_gradients(self, loss: Tensor) -> None:
@@ -172,6 +191,10 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
         not a float lets the host go on without the device. It is converted only when it is needed, by which time the
         scheduler has stepped: the conversion must undo that if the update was skipped.
         """
+
+    def learning_rate(self) -> float | None:
+        """The rate of the next update, for the log: that of the first group, where there are several."""
+        return None
 
     def step_scheduler(self) -> None:
         """Advance each of ``schedulers`` after an update."""
@@ -201,21 +224,6 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
         return peak_resident_bytes()
 
     # Data
-
-    def is_stream(self, dataset: object) -> bool:
-        """Whether the dataset can only be iterated over, as against indexed."""
-        return not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
-
-    @abstractmethod
-    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
-        """The framework's loader, which yields one collated batch for each list in ``indices``, in order.
-
-        ``seed`` is for its workers. It must not draw from a global generator, or a resumed job would differ.
-        """
-
-    @abstractmethod
-    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
-        """The framework's loader over a stream. With no ``batch_size``, the stream's items are whole batches."""
 
     def random_generators(self) -> Mapping[str, RandomGenerator]:
         """The generators to save, by name. A backend adds its framework's."""

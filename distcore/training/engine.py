@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Literal, SupportsFloat, TypeVar, overload
 
-from distcore.config.values import as_integer
 from distcore.errors import ConfigError, DistcoreError
 from distcore.supervision import rank
-from distcore.training import evaluation, randomness
+from distcore.training import randomness
 from distcore.training.backend import Backend, Model, Optimizer, Tensor
+from distcore.training.batching import readings
+from distcore.training.batching.division import Division
+from distcore.training.batching.items import Item
+from distcore.training.batching.readings import Handout
 from distcore.training.checkpoint.checkpoints import Checkpoints
-from distcore.training.data.reader import DataReader
-from distcore.training.lockstep import borrow
+from distcore.training.data.reader import Batches, DataReader
+from distcore.training.data.request import at_least
+from distcore.training.evaluation import Evaluation
+from distcore.training.lockstep import Passes
+from distcore.training.loop import Settings, Training, Vote
 from distcore.training.metrics import Metrics, StepTimer
-from distcore.training.micro_batches import MicroBatch, count_rows, split
+from distcore.training.micro_batches import MicroBatch
 from distcore.training.observer import observers
+from distcore.training.randomness import PassSeeds, Seeds
 from distcore.training.sums import LoggedValues, LossSums, sum_groups
 from distcore.training.updates import UpdateLog
 
@@ -53,12 +62,24 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._timer = StepTimer()
         self._updates = UpdateLog(self.strategy)
         self._logged = LoggedValues()
-        self._data = DataReader(backend, self._timer)
+        self._division = Division(self.strategy.plan, self.strategy.data_rank or 0)
+        self._passes = Passes(backend, self._division)
+        self._save_vote = Vote()
+        #: The folders that ``train`` has resumed from.
+        self._resumed_from: set[str] = set()
+        #: The loader's batches that the step under way trains on, and the script's own backward passes in it.
+        self._handouts: list[Handout] = []
+        self._backward_calls = 0
+        #: The calls of ``predict`` since the last step.
+        self._predictions = 0
         self._is_in_step = False
-        self._step_argument_count: int | None = None
         with rank.activity("building the model"):
             backend.build(model, make_optimizer)
         self._checkpoints = Checkpoints(backend)
+        generators = backend.random_generators()
+        run_seed = self.strategy.broadcast(randomness.run_seed_from(generators))
+        seeds = Seeds(tuple(generators.values()) if self.strategy.plan.batch.reseed else (), run_seed)
+        self._data = DataReader(backend, self._division, self._timer, seeds)
         for observer in observers:
             observer.after_build(self)
 
@@ -110,11 +131,59 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """The speed of the recent steps, and the peak memory. Reading it is no collective."""
         return self._timer.metrics(self._backend.peak_memory())
 
+    def train(
+        self,
+        dataset: object,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        checkpoints: str | os.PathLike[str] | None = None,
+        save_every: int | None = None,
+        keep: int = 2,
+        log: Callable[..., object] | None = None,
+        progress: bool = True,
+        trusted: bool = False,
+        **options: Any,
+    ) -> Training:
+        """The whole training loop, which yields a ``Step`` after each update. Each micro-batch is collated by itself.
+
+        Args:
+            dataset: Anything that ``batches`` takes.
+            epochs: End after so many epochs in all. With neither this nor ``steps``, it trains for one more.
+            steps: End after so many steps in all, if that comes first.
+            checkpoints: A folder to resume from and to save in. On a stop signal, it saves and ends the script.
+            save_every: The steps between saves; by default, it saves every 30 minutes. It also saves at the end.
+            keep: The number of saves to keep.
+            log: Called on the main rank after each step, as ``log(values, step=number)``.
+            progress: Whether the main rank shows a bar, or prints a line every 30 seconds.
+            trusted: As in ``load``.
+            **options: Those of ``batches``.
+        """
+        self._require_optimizer("train()")
+        settings = Settings.checked(epochs, steps, checkpoints, save_every, keep, log, progress)
+        request = self._data.request(dataset, options)
+        if checkpoints is not None and os.fspath(checkpoints) not in self._resumed_from:
+            self.load(checkpoints, missing_ok=True, trusted=trusted)
+            self._resumed_from.add(os.fspath(checkpoints))
+        return Training(self, request, settings)
+
     def batches(
-        self, dataset: object, *, epochs: int = 1, shuffle: bool = True, seed: int = 0, **loader_options: Any
+        self, dataset: object, *, epochs: int = 1, shuffle: bool = True, seed: int = 0, **options: Any
     ) -> Iterator[Any]:
-        """This data rank's share of each global batch, from the position that training has reached."""
-        return self._data.batches(dataset, _at_least(0, "epochs", epochs), shuffle, seed, loader_options)
+        """This data rank's share of each global batch, from the position that training has reached.
+
+        Args:
+            dataset: One that can be indexed, of which every rank has the whole; or a stream.
+            epochs: The epochs that this call covers. They follow those of earlier calls.
+            shuffle: Whether each epoch of an indexed dataset has an order of its own.
+            seed: The seed of those orders.
+            **options: ``epoch``, the one that this call starts at; ``sampler``, which gives indices into the whole
+                dataset; ``drop_last``; ``split_stream``, for a stream that is the same on every rank;
+                ``exact_resume=False``, to accept a resume that may repeat or skip samples; ``batch_size=None``, for a
+                stream of whole batches; and the loader's own, such as ``collate_fn`` and ``num_workers``.
+        """
+        request = self._data.request(dataset, {"shuffle": shuffle, "seed": seed, **options})
+        return Batches(self._data, request, at_least(0, "epochs", epochs))
 
     def log(self, **values: SupportsFloat) -> None:
         """Report numbers, which ``train`` passes to its ``log`` function.
@@ -146,31 +215,24 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """
         self._require_optimizer("step()")
         self._timer.begin_step()
-        backend = self._backend
-        plan = self.strategy.plan
-        count = plan.micro_batches_per_step
-        whole = MicroBatch(batch, count_rows(batch, backend.is_tensor))
-        if plan.batch.micro_size and whole.rows > plan.batch.micro_size * count and backend.limits_share:
-            raise DistcoreError(
-                f"step() got {whole.rows} samples, but a data rank's share of batch.global_size "
-                f"({plan.batch.global_size}) is {plan.batch.micro_size * count}; pass that many, or change the config"
-            )
-        self._step_argument_count = len(batch)
-        parts = split(whole, count, backend.is_tensor)
-        last = parts[-1] if parts else None
-        if any(item.has_empty_shares for item in self._data.current_items()):
-            last = borrow(backend, last, lender=self.strategy.all_gather(bool(parts)).index(True))
-        if last is None:
-            raise DistcoreError("this rank's batch is empty; give each rank a sample, or use engine.batches()")
-        # A rank with no samples still runs one pass, to join the gradients' reduction.
-        passes = count if backend.needs_fillers else max(len(parts), 1)
-        fillers = [last.filler()] * (passes - len(parts))
-        return self._train_on(parts + fillers)
+        self._handouts = self.strategy._readings.choose(batch)
+        self._passes.prefers_unpacking = len(batch) != 1
+        notes = [handout.note for handout in self._handouts]
+        parts = self._passes.of_share(batch, notes[0] if notes else None)
+        return self._train_on(self._passes.with_fillers(parts, any(note.has_empty_shares for note in notes)))
+
+    def _step_on(self, item: Item, handout: Handout) -> float:
+        """A step of ``train``, whose micro-batches come straight from the loader."""
+        self._timer.begin_step()
+        self._handouts = [handout]
+        return self._train_on(self._passes.with_fillers(self._passes.of_item(item), item.note.has_empty_shares))
 
     def _train_on(self, micro_batches: Sequence[MicroBatch]) -> float:
         for observer in observers:
             observer.before_passes(self, micro_batches)
-        with self._in_step():
+        seeds = self._data.seeds.within(f"step {self.steps}")
+        self._backend.seeds = PassSeeds(seeds)
+        with self._in_step(), seeds.remembered():
             self._backend.run_micro_batches(micro_batches, is_training=True)
         return self._finish_step()
 
@@ -188,6 +250,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
     def _begin_step(self) -> None:
         self._is_in_step = True
+        self._backward_calls = 0
         if self._backend.is_in_eval_mode():
             self._backend.warn_once(
                 "the model is being trained in eval mode, so dropout is off and batch normalisation's statistics are "
@@ -204,15 +267,17 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         # The step's one exchange carries everything on which the ranks must agree.
         own_sums = LossSums()
         own_logged = losses.take(into=own_sums)
-        loss_numbers, stop_votes, logged_numbers = sum_groups(
+        loss_numbers, votes, outlooks, logged_numbers = sum_groups(
             backend.sum_step,
             own_sums.numbers(),
-            [self.strategy._stop_vote.cast()],
+            [self.strategy._stop_vote.cast(), float(self._save_vote.own)],
+            readings.outlook_numbers(self._handouts),
             self._logged.numbers(own_logged),
         )
         sums = LossSums(*(number / backend.ranks_per_loss for number in loss_numbers))
         sums.require_exact()
-        self.strategy._stop_vote.record(stop_votes[0])
+        self.strategy._stop_vote.record(votes[0])
+        self._save_vote.result = bool(votes[1])
         self._logged.add_means(self.strategy, own_logged, logged_numbers)
 
         # The losses were divided by the weight that was expected, and the real one is known only now.
@@ -224,7 +289,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             losses.expected = sums.weight
 
         self.steps += 1
-        self._data.mark_trained()
+        self._predictions = 0
+        readings.mark_trained(self._handouts, outlooks, passes=max(self._backward_calls, 1))
         self._timer.end_step(sums.samples, sums.weight)
         rank.report_progress(self.steps)
         was_applied = self._updates.add(self.steps, norm)
@@ -250,9 +316,10 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             raise DistcoreError("with parallel.pipeline_stage, the schedule runs backward; use step()")
         self._timer.begin_step()
         # The ranks' shares of an epoch's last batch may differ, and may be empty.
-        items = self._data.current_items()
-        share = items[0].rows if len(items) == 1 else 1
+        self._handouts = self.strategy._readings.choose(())
+        share = self._handouts[0].note.forms[0].rows if len(self._handouts) == 1 else 1
         with self._in_step():
+            self._backward_calls += 1
             self._backend.add_gradients(self._backend.losses.count(loss, share=share))
 
     def update(self) -> float:
@@ -269,24 +336,30 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         Args:
             batches: This data rank's batches. Each rank may have any number.
         """
-        with self._between_steps("evaluate()", "evaluating"), self._data.from_the_start():
-            return evaluation.evaluate(self._backend, batches, prefer_unpacking=self._step_argument_count != 1)
+        seeds = self._data.seeds.within(f"evaluation {self.steps}")
+        with self._between_steps("evaluate()", "evaluating"):
+            return Evaluation(self._backend, self._division, seeds, self._passes.prefers_unpacking).evaluate(batches)
 
     @overload
-    def predict(self, batches: Iterable[object], function: None = None) -> list[Any]: ...
+    def predict(self, batches: Iterable[object], function: None = None, *, gather: bool = False) -> list[Any]: ...
 
     @overload
-    def predict(self, batches: Iterable[object], function: Callable[..., T]) -> list[T]: ...
+    def predict(self, batches: Iterable[object], function: Callable[..., T], *, gather: bool = False) -> list[T]: ...
 
-    def predict(self, batches: Iterable[object], function: Callable[..., object] | None = None) -> list[Any]:
-        """A result for each batch, in eval mode.
+    def predict(
+        self, batches: Iterable[object], function: Callable[..., object] | None = None, *, gather: bool = False
+    ) -> list[Any]:
+        """A result for each batch, in eval mode. From ``batches``, there is one for each micro-batch.
 
         Args:
             batches: This data rank's batches. Each rank may have any number.
             function: Takes ``(model, *batch)``. By default the result is the model's output.
+            gather: Whether every rank gets all the results, in host memory and in the dataset's order.
         """
-        with self._between_steps("predict()", "evaluating"), self._data.from_the_start():
-            return evaluation.predict(self._backend, batches, function)
+        self._predictions += 1  # a script that samples from its model twice wants two samples
+        seeds = self._data.seeds.within(f"prediction {self.steps}/{self._predictions}")
+        with self._between_steps("predict()", "evaluating"):
+            return Evaluation(self._backend, self._division, seeds).predict(batches, function, gather)
 
     # Checkpoints
 
@@ -310,7 +383,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             overwrite: Replace saves that this Engine has neither written nor resumed from. Without it they are
                 kept, this save is put beside them, and an error says where.
         """
-        keep = None if keep is None else _at_least(1, "keep", keep)
+        keep = None if keep is None else at_least(1, "keep", keep)
         with self._between_steps("save()", "saving"):
             record = {
                 "grad_norm": self.grad_norm,  # first, since learning of a skipped update changes the scheduler
@@ -321,6 +394,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
                     name: generator.get_state() for name, generator in self._backend.random_generators().items()
                 },
                 "data": {self.strategy.data_rank: self._data.state()},
+                "seed": self._data.seeds.family,
             }
             self._checkpoints.save(path, self.steps, record, keep, wait, overwrite)
         for observer in observers:
@@ -358,7 +432,12 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self.steps = save.manifest["steps"]
         self._updates.restart(record["grad_norm"])
         self._backend.losses.expected = record["weight"]
-        self._data.restore(record.get("data", {}), save.manifest["parallel"]["data_parallel"])
+        unpickler = pickle.Unpickler if trusted else self._backend.unpickler
+        self._data.restore(
+            record.get("data", {}), save.manifest["parallel"]["data_parallel"], record["extra"], unpickler
+        )
+        self._data.seeds = replace(self._data.seeds, family=record.get("seed", self._data.seeds.family))
+        self._predictions = 0
         seed = f"{self.steps}/{self.strategy.data_rank}"
         randomness.restore(self._backend.random_generators(), record["random"], record.get("unshared", ()), seed)
         for observer in observers:
@@ -379,6 +458,10 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         with rank.activity("exporting"), self._timer.paused():
             return self._checkpoints.export(path, dtype)
 
+    def _wait_for_save(self) -> None:
+        with rank.activity("saving"):
+            self._checkpoints.wait()
+
     def _require_optimizer(self, method: str) -> None:
         if self.optimizer is None:
             raise DistcoreError(f"{method} needs an optimizer, and this engine is for inference; pass make_optimizer")
@@ -389,12 +472,3 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             raise DistcoreError(f"{method} was called between backward() and update(); update first")
         with rank.activity(activity), self._timer.paused():
             yield
-
-
-def _at_least(minimum: int, name: str, value: object) -> int:
-    try:
-        if (number := as_integer(value)) >= minimum:
-            return number
-    except ValueError:
-        pass
-    raise ConfigError.of(name, f"got {value!r}", f"pass a whole number, {minimum} or more")

@@ -1,43 +1,102 @@
-"""Keep ranks that have different amounts of data running the same number of passes."""
+"""Turn a rank's data into micro-batches, with fillers, so that ranks with less data still join every collective."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+from distcore.errors import DistcoreError
 from distcore.training.backend import AnyBackend
+from distcore.training.batching.division import Division
+from distcore.training.batching.items import Item, Note
+from distcore.training.batching.splitting import Form, count_rows, split
 from distcore.training.micro_batches import MicroBatch
 
 T = TypeVar("T")
-AnyEngine = AnyBackend
 
 
-def borrow(engine: AnyEngine, own: T | None, lender: int) -> T:
-    """``own``, or on a rank that has none, a copy of the one that the rank ``lender`` has. It is a collective."""
-    is_lender = engine.strategy.environment.global_rank == lender
-    lent = engine.strategy.broadcast(engine.map_tensors(engine.to_host, own) if is_lender else None, lender)
+def borrow(backend: AnyBackend, own: T | None) -> T:
+    """``own``, or on a rank that has none, a copy of the first rank's that has one. It is a collective."""
+    strategy = backend.strategy
+    own_rank = strategy.environment.global_rank or 0
+    lender = int(strategy.all_reduce(strategy.plan.world_size if own is None else own_rank, "min"))
+    if lender == strategy.plan.world_size:
+        raise DistcoreError("no rank has a sample in this batch")
+    lent = strategy.broadcast(backend.map_tensors(backend.to_host, own) if own_rank == lender else None, lender)
     found = lent if own is None else own
     assert found is not None
     return found
 
 
-def in_lockstep(engine: AnyEngine, micro_batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
-    """The micro-batches of one pass at a time, with fillers for this rank until every rank has run out."""
-    count = engine.strategy.plan.parallel.micro_batch_num
-    remaining = iter(micro_batches)
-    last: MicroBatch | None = None
-    while True:
-        taken = list(itertools.islice(remaining, count))
-        if not engine.needs_fillers:
-            if not taken:
-                return
-            yield taken
-            continue
-        states = engine.strategy.all_gather((bool(taken), bool(taken or last)))
-        if not any(has_more for has_more, _ in states):
-            return
-        last = taken[-1] if taken else last
-        if last is None or not all(has_sample for _, has_sample in states):
-            last = borrow(engine, last, lender=states.index((True, True)))
-        yield [*taken, *[last.filler()] * (count - len(taken))]
+class Passes:
+    """Makes the micro-batches of one step after another, or of one evaluation's batches."""
+
+    def __init__(self, backend: AnyBackend, division: Division) -> None:
+        self._backend = backend
+        self._division = division
+        #: Whether a tuple or a list that could be either is taken for several arguments, as against one.
+        self.prefers_unpacking = True
+        #: What this rank's fillers repeat, for as long as some rank has no samples.
+        self._stand_in: MicroBatch | None = None
+        self._takes: dict[int, bool] = {}
+
+    def of_share(self, values: tuple[Any, ...], note: Note | None) -> list[MicroBatch]:
+        """Split a share that has been collated whole. ``note`` is that of the loader's batch that it came from."""
+        division = self._division
+        form = note.forms[0] if note else None
+        rows = count_rows(values, form, division.full_share)
+        if division.full_share and rows > division.full_share and self._backend.limits_share:
+            raise DistcoreError(
+                f"step() got {rows} samples, but a data rank's share of batch.global_size "
+                f"({self._backend.strategy.plan.batch.global_size}) is {division.full_share}; "
+                "pass that many, or change the config"
+            )
+        first = note.first if note else division.data_rank * division.passes
+        return self.parts(values, division.sizes_in(rows), form, first)
+
+    def parts(self, values: tuple[Any, ...], sizes: Sequence[int], form: Form | None, first: int) -> list[MicroBatch]:
+        parts = zip(split(values, sizes, form), sizes, strict=True)
+        return [MicroBatch(part, rows, number=number) for number, (part, rows) in enumerate(parts, first)]
+
+    def of_item(self, item: Item) -> list[MicroBatch]:
+        """The micro-batches of a loader's item, as arguments of the user's function."""
+        if item.is_whole:
+            return self.of_share(self.as_arguments(item.batches[0]), item.note)
+        loaded = enumerate(zip(item.batches, item.note.forms, strict=True), item.note.first)
+        return [
+            MicroBatch(self.as_arguments(batch, form), form.rows, number=number)
+            for number, (batch, form) in loaded
+            if form.rows
+        ]
+
+    def as_arguments(self, batch: object, form: Form | None = None) -> tuple[Any, ...]:
+        """A tuple or a list is several arguments if the user's function takes that many."""
+        if not isinstance(batch, tuple | list) or not self._function_takes(len(batch)):
+            return (batch,)
+        if self._function_takes(1):
+            is_list_of_samples = form is not None and form.is_list_of_samples
+            if is_list_of_samples or (len(batch) > 1 and not self.prefers_unpacking):
+                return (batch,)
+        return tuple(batch)
+
+    def _function_takes(self, count: int) -> bool:
+        if count not in self._takes:
+            self._takes[count] = self._backend.losses.takes(count)
+        return self._takes[count]
+
+    def with_fillers(self, parts: list[MicroBatch], has_empty_shares: bool, count: int = 0) -> list[MicroBatch]:
+        """Pad to ``count``, by default a full step's number, where passes hold collectives."""
+        if not has_empty_shares:
+            self._stand_in = None
+        elif self._stand_in is None:
+            self._stand_in = borrow(self._backend, parts[-1] if parts else None)
+        last = parts[-1] if parts else self._stand_in
+        if last is None:
+            raise DistcoreError("this rank's batch is empty; give each rank a sample, or use engine.batches()")
+        # A rank with no samples still runs one pass, to join the gradients' reduction.
+        passes = max(len(parts), 1)
+        if self._backend.needs_fillers:
+            per_schedule = self._backend.strategy.plan.parallel.micro_batch_num
+            passes = math.ceil((count or self._division.passes) / per_schedule) * per_schedule
+        return parts + [last.filler()] * (passes - len(parts)) if passes > len(parts) else parts

@@ -9,6 +9,7 @@ from typing import ClassVar, Protocol, TypeVar
 from distcore.cluster.environment import ClusterEnvironment
 from distcore.plan.resolved import Plan
 from distcore.supervision.stop_vote import StopVote
+from distcore.training.batching.readings import Readings
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ class Workers(Protocol):
     environment: ClusterEnvironment
     is_failing: bool
     _stop_vote: StopVote
+    _readings: Readings
     _before_teardown: ExitStack
 
     @property

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import distcore
 from distcore.testing import weight_difference
-from distcore.training.data.order import IndexBatches, Permutation
+from distcore.training.data.order import Permutation
 from distcore.training.updates import UpdateLog
 
 
@@ -30,18 +30,6 @@ def test_a_shuffle_is_unbiased():
     counts = collections.Counter((order[0], order[1]) for order in orders)
     assert len(counts) == 20
     assert sum((count - 150) ** 2 / 150 for count in counts.values()) < 44  # chi-squared, 19 degrees, p = 0.001
-
-
-@given(st.integers(1, 60), st.integers(1, 4), st.integers(1, 3), st.integers(0, 59), st.booleans())
-def test_the_ranks_shares_make_up_the_rest_of_each_epoch(size, ranks, share, offset, drop_last):
-    common = {"size": size, "shuffle": True, "seed": 1, "global_size": ranks * share, "drop_last": drop_last}
-    common |= {"epochs": range(2, 4), "offset": offset % size}
-    whole = list(IndexBatches(**common, data_rank=0, data_ranks=1))
-    shares = [IndexBatches(**common, data_rank=rank, data_ranks=ranks) for rank in range(ranks)]
-    assert [{index for part in parts for index in part} for parts in zip(*shares, strict=True)] == list(map(set, whole))
-    assert len(shares[-1]) == len(whole)
-    if not drop_last:
-        assert sum(map(len, whole)) == 2 * size - offset % size
 
 
 @pytest.mark.filterwarnings("ignore:step .* was skipped")

@@ -138,7 +138,7 @@ class Checkpoints:
         has_optimizer = bool(backend.optimizers)
         if has_optimizer:
             loading.require_same_optimizer(save, self._class_names(), self._settings)
-            loading.warn_of_another_batch_size(backend, save)
+            loading.check_batch_size(backend, save)
         opened = OpenSave(save, backend.unpickler, trusted=trusted, only_model=not has_optimizer)
         with contextlib.closing(opened):
             record = loading.read_record(backend, save, merge, opened.unpickler)

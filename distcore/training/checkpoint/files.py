@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 from distcore.training.checkpoint import checksums
 from distcore.training.checkpoint.checksums import Bytes
 from distcore.training.checkpoint.folder import Save
-from distcore.training.checkpoint.pickles import DataUnpickler, UntrustedValue
 from distcore.training.checkpoint.storage import LocalLocation, Location
+from distcore.training.pickles import DataUnpickler, UntrustedValue
 
 _STATE = "state"
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, ClassVar
 
 from distcore.training.checkpoint.exporting import Export
 from distcore.training.checkpoint.files import NewSave, OpenSave
-from distcore.training.checkpoint.pickles import DataUnpickler
+from distcore.training.pickles import DataUnpickler
 from distcore.training.together import Ranks
 from distcore.training.workers import Workers
 

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distcore.errors import DistcoreError
+from distcore.errors import ConfigError, DistcoreError
 from distcore.training.checkpoint import checksums, folder, sharing
 from distcore.training.checkpoint.folder import INDEX, MANIFEST, SAVE_NAME, Contents, Save
 from distcore.training.checkpoint.hooks import CheckpointHooks
@@ -145,12 +145,20 @@ def require_same_optimizer(save: Save, classes: Mapping[str, str | None], settin
             )
 
 
-def warn_of_another_batch_size(backend: CheckpointHooks, save: Save) -> None:
+def check_batch_size(backend: CheckpointHooks, save: Save) -> None:
+    """The global batch may change only where the config asks for that."""
     plan = backend.strategy.plan
     saved = save.manifest.get("global_size")
     saved_ranks = save.manifest["parallel"]["data_parallel"]
     ranks = plan.layout.size("data")
     if saved and plan.batch.global_size and saved != plan.batch.global_size:
+        if not plan.is_set("batch.global_size"):
+            raise ConfigError.of(
+                "batch.global_size",
+                f"the checkpoint was trained with a global batch of {saved}, and on {ranks} data ranks this job's "
+                f"batch.micro_size makes that {plan.batch.global_size}",
+                f"set batch.global_size to {saved} to keep it, or to {plan.batch.global_size} to change it",
+            )
         backend.warn_once(
             f"the checkpoint was trained with a global batch of {saved}, and this job's is {plan.batch.global_size}; "
             f"set batch.global_size to {saved} to keep it"

@@ -16,8 +16,8 @@ from distcore.training.checkpoint import sharing
 from distcore.training.checkpoint.commit import Commit, History
 from distcore.training.checkpoint.files import NewSave
 from distcore.training.checkpoint.hooks import CheckpointHooks
-from distcore.training.checkpoint.pickles import UntrustedValue
 from distcore.training.checkpoint.storage import LocalLocation, Location
+from distcore.training.pickles import UntrustedValue
 from distcore.training.together import Ranks, together
 
 _NEARLY_FULL_BYTES = 2**20

@@ -1,182 +1,260 @@
-"""What ``engine.batches`` runs: it yields batches, and keeps the position that training has reached."""
+"""What ``engine.batches`` and ``engine.train`` read through, and the position that training has reached in each."""
 
 from __future__ import annotations
 
 import itertools
+import pickle
+import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NoReturn
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
 
-from distcore.errors import ConfigError, DistcoreError
-from distcore.findings import Finding
-from distcore.training.data.indexed import read_indexed
-from distcore.training.data.order import IndexBatches
-from distcore.training.data.position import Item, Position
-from distcore.training.data.streams import Stream
-from distcore.training.lockstep import AnyEngine
+from distcore.errors import DistcoreError
+from distcore.training.backend import AnyBackend
+from distcore.training.batching import position as names
+from distcore.training.batching.division import Division
+from distcore.training.batching.items import Item, Note
+from distcore.training.batching.position import Entry, Position
+from distcore.training.batching.readings import Reading
+from distcore.training.data import agreement, counters
+from distcore.training.data.indexed import IndexedSource
+from distcore.training.data.request import Request
+from distcore.training.data.source import Memories, Source
+from distcore.training.data.streams import StreamSource
 from distcore.training.metrics import StepTimer
+from distcore.training.randomness import Seeds
 
-_OWN_STREAM = "a stream for each data rank"
-#: From the position to start at, and the epoch to stop before, to the batches.
-Source = Callable[[Position, int], Iterator[Item]]
-#: A position, as a dict, for the description of each dataset.
+#: What a checkpoint stores for one data rank: a record under each dataset's name.
 State = Mapping[str, Mapping[str, Any]]
-_READERS: weakref.WeakSet[DataReader] = weakref.WeakSet()
+
+
+@dataclass
+class Call:
+    """One call's stretch of a dataset."""
+
+    source: Source
+    name: str
+    start: Position
+    end_epoch: int
+    other_world: int | None
+    #: Whether every batch has been read.
+    has_ended: bool = False
 
 
 class DataReader:
     """A position moves only when the weights are updated, so a batch that was read and not trained on comes again."""
 
-    def __init__(self, engine: AnyEngine, timer: StepTimer) -> None:
-        self._engine = engine
+    def __init__(self, backend: AnyBackend, division: Division, timer: StepTimer, seeds: Seeds) -> None:
+        self._backend = backend
+        self._division = division
         self._timer = timer
-        #: The position in each dataset, under a description of the dataset and its order.
-        self._positions: dict[str, Position] = {}
-        #: The epochs that finished calls of ``batches`` have covered. The next call's epochs follow those.
-        self._epochs_covered: dict[str, int] = {}
-        #: For each running iteration, its dataset and the batch that the script now holds.
-        self._held: dict[object, tuple[str, Item]] = {}
-        #: The datasets of the loaded checkpoint that the script has not asked for yet.
-        self._unclaimed: set[str] = set()
-        #: The number of data ranks that saved the positions, where this job has another.
-        self._other_world: int | None = None
+        #: The run's seeds, which a load replaces.
+        self.seeds = seeds
+        self._readings = backend.strategy._readings
+        self._entries: dict[str, Entry] = {}
+        self._memories = Memories()
+        self._names_in_use: set[str] = set()
+        #: The whole numbers in the loaded ``extra``, of which one may be the script's own count of epochs.
+        self._counters: set[int] = set()
         self._loads = 0
-        self._is_evaluating = False
-        _READERS.add(self)
+        self._thread = threading.current_thread()
 
-    def current_items(self) -> list[Item]:
-        """The batches that the script now holds. One Engine's batches may feed another, as in a GAN."""
-        readers = (
-            [self] if self._held else [each for each in _READERS if each._engine.strategy is self._engine.strategy]
-        )
-        return [item for reader in readers for _, item in reader._held.values()]
+    def request(self, dataset: object, options: Mapping[str, Any]) -> Request:
+        return Request.of(dataset, options, self._backend.loaders, self._backend.strategy.plan)
 
-    def mark_trained(self) -> None:
-        for name, item in self._held.values():
-            if name not in self._positions and self._unclaimed:
-                self._engine.warn_once(
-                    f"the checkpoint has a position in {min(self._unclaimed)}, but this job trains on {name}, "
-                    "and so starts at its beginning; use the same dataset, shuffle and seed to go on from there"
-                )
-            self._positions[name] = item.after
-            self._other_world = None if name.startswith(_OWN_STREAM) else self._other_world
+    # Checkpoints
 
     def state(self) -> State:
-        return {name: position._asdict() for name, position in self._positions.items()}
+        return {name: entry.as_record() for name, entry in self._entries.items()}
 
-    def restore(self, by_data_rank: Mapping[int | None, State], saved_data_ranks: int) -> None:
-        state = by_data_rank.get(self._engine.strategy.data_rank) or next(iter(by_data_rank.values()), {})
-        self._positions = {name: Position(**position) for name, position in state.items()}
-        self._unclaimed = set(state)
-        is_same_world = saved_data_ranks == self._engine.strategy.plan.layout.size("data")
-        self._other_world = None if is_same_world else saved_data_ranks
-        self._epochs_covered.clear()
-        self._held.clear()
+    def restore(
+        self,
+        by_data_rank: Mapping[int | None, State],
+        saved_data_ranks: int,
+        extra: object,
+        unpickler: type[pickle.Unpickler],
+    ) -> None:
+        state = by_data_rank.get(self._division.data_rank) or next(iter(by_data_rank.values()), {})
+        self._entries = {name: Entry.from_record(record, unpickler) for name, record in state.items()}
+        if saved_data_ranks != self._division.data_ranks:
+            for entry in self._entries.values():
+                entry.other_world = saved_data_ranks
+        self._counters = counters.counters_in(extra, self._backend.strategy)
         self._loads += 1
 
-    @contextmanager
-    def from_the_start(self) -> Iterator[None]:
-        """An evaluation reads its dataset whole, even one that training is in the middle of."""
-        self._is_evaluating = True
-        try:
-            yield
-        finally:
-            self._is_evaluating = False
+    # Reading
 
-    def batches(self, dataset: Any, epochs: int, shuffle: bool, seed: int, options: dict[str, Any]) -> Iterator[Any]:
-        engine = self._engine
-        strategy = self._engine.strategy
-        global_size = strategy.plan.batch.global_size
-        data_ranks = strategy.plan.layout.size("data")
-        is_stream = engine.is_stream(dataset)
-        drop_last = bool(options.pop("drop_last", False))
-        is_split = bool(options.pop("split_stream", False))
-        is_batched = is_stream and options.get("batch_size", 0) is None
-        for option in sorted(options.keys() & {"sampler", "batch_sampler", *([] if is_batched else ["batch_size"])}):
-            _refuse(option, "batches() chooses the samples of each batch", "remove it, and set batch.global_size")
-        if global_size is None and not is_batched:
-            _refuse("batch.global_size", "batches() needs the batch size", "set batch.global_size in the config")
-        if is_stream:
-            options.pop("batch_size", None)
-            stream = Stream(
-                engine=engine,
-                dataset=dataset,
-                batch_size=None if is_batched else (global_size or 0) // (1 if is_split else data_ranks),
-                is_split=is_split,
-                drop_last=drop_last,
-                seed=seed,
-                options=options,
+    def _source(self, request: Request, seeds: Seeds, whole: bool) -> Source:
+        kind = StreamSource if request.is_stream else IndexedSource
+        return kind(self._backend, request, self._division, seeds.on_host(), self._memories, whole)
+
+    def whole_pass(self, request: Request, epochs: int, seeds: Seeds, whole: bool) -> Iterator[Item]:
+        """For an evaluation: the data from its start, which moves no position."""
+        source = self._source(request, seeds.within("loading"), whole)
+        first = request.epoch or 0
+        with source.from_the_start():
+            yield from source.read(Position(first), first + epochs, source.name)
+
+    def begin(self, request: Request, epochs: int, whole: bool, is_total: bool = False) -> Call:
+        """Work out where a call starts and ends. If ``is_total``, ``epochs`` includes those of earlier calls."""
+        # Datasets that are read at the same time, as by zip(), must not draw the same numbers.
+        source = self._source(request, self.seeds.within(f"loading/{len(self._names_in_use)}"), whole)
+        free = {name: entry for name, entry in self._entries.items() if name not in self._names_in_use}
+        name = source.recognise(free)
+        if name is None:
+            name = self._unused_name(source.name)
+            self._inherit(source, name, free, request, epochs)
+        entry = self._entries.get(name) or Entry(Position(), None)
+        entry.is_claimed = True
+        first = request.epoch
+        if first is None:
+            first = 0 if is_total else entry.epochs_covered
+        end_epoch = first + epochs
+        start = entry.position
+        is_repeated = request.epoch is not None and start.epoch >= end_epoch and not entry.is_loaded
+        if start.epoch < first or is_repeated:
+            start = Position(first)
+        if entry.is_loaded and request.epoch is None and epochs:
+            counters.check(self._backend, entry, epochs, end_epoch, set() if is_total else self._counters)
+        elif epochs and start.epoch >= end_epoch and not entry.is_loaded:
+            self._backend.warn_once(
+                f"train() ends at {epochs} epochs in all, which this data has had; leave out epochs= for one more"
             )
-            name = f"one stream in batches of {stream.batch_size}" if is_split else _OWN_STREAM
-            return self._iterate(f"{name}, with seed {seed}" if seed else name, epochs, stream.read)
+        if entry.is_loaded and not entry.is_certain and request.exact_resume and start.epoch < end_epoch:
+            raise DistcoreError(f"{_READ_AHEAD}. To go on from this checkpoint, pass exact_resume=False")
+        return Call(source, name, start, end_epoch, entry.other_world)
 
-        def read(start: Position, end_epoch: int) -> Iterator[Item]:
-            order = IndexBatches(
-                size=len(dataset),
-                shuffle=shuffle,
-                seed=seed,
-                global_size=global_size or 0,
-                drop_last=drop_last,
-                data_rank=strategy.data_rank or 0,
-                data_ranks=data_ranks,
-                epochs=range(start.epoch, end_epoch),
-                offset=start.offset,
-            )
-            return read_indexed(engine, dataset, order, options)
+    def _unused_name(self, name: str) -> str:
+        numbered = (names.NUMBERED.format(name=name, number=number) for number in itertools.count(2))
+        taken = self._entries.keys() | self._names_in_use
+        return next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
 
-        return self._iterate(
-            f"{len(dataset)} samples {f'shuffled with seed {seed}' if shuffle else 'in order'}", epochs, read
-        )
-
-    def _iterate(self, name: str, epochs: int, read: Source) -> Iterator[Any]:
-        if self._is_evaluating:
-            yield from (item.batch for item in read(Position(), epochs))
+    def _inherit(self, source: Source, name: str, free: Mapping[str, Entry], request: Request, epochs: int) -> None:
+        """A dataset that has grown since the checkpoint goes on from its position there."""
+        grown = source.grown_from({name: entry for name, entry in free.items() if not entry.is_claimed})
+        if grown is None:
             return
-        name = self._unused_name(name)
-        end_epoch = self._epochs_covered.get(name, 0) + epochs
-        iteration = object()
-        loads = None
-        try:
-            while loads != self._loads:  # a load() inside the script's loop goes back to the checkpoint's position
-                loads = self._loads
-                start = self._start_of(name, end_epoch)
-                asked = time.perf_counter()
-                for item in read(start, end_epoch):
-                    self._timer.waited_since(asked)
-                    self._held[iteration] = name, item
-                    yield item.batch
+        old_name, position = grown
+        if request.epoch is None and not position.offset and position.epoch >= epochs:
+            raise DistcoreError(
+                f"the dataset has grown since the checkpoint, which had finished {position.epoch} epochs of it; "
+                "pass epoch= to say which epoch this call starts at, or another seed= to start it as new data"
+            )
+        self._entries[name] = replace(self._entries.pop(old_name), position=position, identity=source.identity())
+
+    def read(self, call: Call, request: Request, whole: bool) -> Generator[tuple[Item, Reading], None, None]:
+        """The call's batches. A ``load`` inside the script's loop goes back to the checkpoint's position."""
+        while True:
+            loads = self._loads
+            with closing(self._read(call)) as items:
+                for item in items:
+                    yield item
                     if loads != self._loads:
                         break
-                    asked = time.perf_counter()
+                else:
+                    return
+            call = self.begin(replace(request, epoch=None), call.end_epoch, whole, is_total=True)
+
+    def _read(self, call: Call) -> Generator[tuple[Item, Reading], None, None]:
+        loads = self._loads
+
+        def on_trained(reading: Reading, note: Note) -> None:
+            if loads == self._loads:
+                self._move(call, reading, note)
+
+        reading = Reading(on_trained, is_resumed=call.start.is_under_way)
+        self._names_in_use.add(call.name)
+        self._readings.add(reading)
+        try:
+            asked = time.perf_counter()
+            for number, item in enumerate(call.source.read(call.start, call.end_epoch, call.name, call.other_world)):
+                if number < agreement.CHECKED_BATCHES:
+                    agreement.require_one_batch_for_one_model(self._backend, item)
+                self._timer.waited_since(asked)
+                yield item, reading
+                asked = time.perf_counter()
         finally:
-            was_empty = self._held.pop(iteration, None) is None
+            reading.is_running = False
+            self._names_in_use.discard(call.name)
+        call.has_ended = True
         # An iteration that trained on nothing, such as the script's own validation, leaves no trace.
-        if name in self._positions and (was_empty or self._positions[name] is not start):
-            self._epochs_covered[name] = end_epoch
-            if self._positions[name].epoch < end_epoch:
-                self._positions[name] = Position(end_epoch)
+        if call.name in self._entries and (reading.trained or not reading.count):
+            self._finish(call, has_passed_all=not reading.reads_ahead)
 
-    def _unused_name(self, description: str) -> str:
-        """Datasets that are read at the same time, as by ``zip`` or a nested loop, need positions of their own."""
-        in_use = {name for name, _ in self._held.values()}
-        names = itertools.chain([description], (f"{description} (number {number})" for number in itertools.count(2)))
-        return next(name for name in names if name not in in_use)
+    def _move(self, call: Call, reading: Reading, note: Note) -> None:
+        entry = self._entries.get(call.name)
+        if entry is None:
+            self._warn_of_unclaimed()
+            entry = self._entries[call.name] = Entry(note.after, None)
+        if reading.steps == 1:
+            entry.identity = call.source.identity()
+            entry.end_epoch = call.end_epoch
+            entry.is_loaded = False
+            entry.other_world = None
+        entry.position = note.after
+        entry.is_certain = not reading.doubt
+        if reading.doubt and reading.steps > 1:
+            self._backend.warn_once(_READ_AHEAD)
+        if call.has_ended:
+            self._finish(call, has_passed_all=reading.trained == reading.count)
 
-    def _start_of(self, name: str, end_epoch: int) -> Position:
-        start = self._positions.get(name, Position())
-        data_ranks = self._engine.strategy.plan.layout.size("data")
-        is_under_way = start.epoch < end_epoch and (start.offset or start.is_exhausted)
-        if name.startswith(_OWN_STREAM) and is_under_way and self._other_world:
-            raise DistcoreError(
-                f"the checkpoint holds the positions of {self._other_world} streams, one for each data rank, and "
-                f"this job has {data_ranks} data ranks; resume with {self._other_world}. "
-                "A job that passes split_stream=True to batches() can resume on any number"
+    def _finish(self, call: Call, has_passed_all: bool) -> None:
+        entry = self._entries[call.name]
+        entry.epochs_covered = call.end_epoch
+        if has_passed_all and entry.position.epoch < call.end_epoch:
+            entry.position = Position(call.end_epoch)
+
+    def _warn_of_unclaimed(self) -> None:
+        if any(not entry.is_claimed for entry in self._entries.values()):
+            self._backend.warn_once(
+                "this job trains on other data than the checkpoint has a position in, or in another order, and so "
+                "starts at its beginning; use the same dataset, shuffle and seed to go on from there"
             )
-        self._unclaimed.discard(name)
-        return start
+
+    def batches(self, request: Request, epochs: int) -> Generator[Any, None, None]:
+        """Each of this rank's shares, collated whole."""
+        self._require_own_thread()
+        if self._readings.is_evaluating:
+            for item in self.whole_pass(request, epochs, self.seeds.within("evaluating"), whole=True):
+                self._readings.evaluated = item.note
+                yield item.batches[0]
+            return
+        call = self.begin(request, epochs, whole=True)
+        for item, reading in self.read(call, request, whole=True):
+            reading.hand_out(item.batches[0], item.note)
+            yield item.batches[0]
+            self._require_own_thread()
+
+    def _require_own_thread(self) -> None:
+        if threading.current_thread() is not self._thread:
+            raise DistcoreError(
+                "batches() seeds the generators and talks to the other ranks, so it cannot be read in a background "
+                "thread; pass num_workers= and pin_memory=True to load ahead"
+            )
 
 
-def _refuse(key: str, message: str, hint: str) -> NoReturn:
-    raise ConfigError(Finding.error("invalid-value", key, message, hint))
+_READ_AHEAD = (
+    "the script reads batches() ahead of its steps and changes them on the way, so a checkpoint cannot tell which "
+    "have been trained on; remove the prefetcher, and pass num_workers= and pin_memory=True"
+)
+
+
+class Batches(Iterator[Any]):
+    """What ``engine.batches`` returns. ``evaluate`` and ``predict`` read one that is unread by its micro-batches."""
+
+    def __init__(self, reader: DataReader, request: Request, epochs: int) -> None:
+        self.reader = reader
+        self.request = request
+        self.epochs = epochs
+        self.is_unread = True
+        self._shares = reader.batches(request, epochs)
+
+    def __next__(self) -> Any:
+        self.is_unread = False
+        return next(self._shares)
+
+    def close(self) -> None:
+        self.is_unread = False
+        self._shares.close()

@@ -3,111 +3,356 @@
 from __future__ import annotations
 
 import copy
-import itertools
+import pickle
 import random
-import zlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from distcore.errors import DistcoreError
-from distcore.training.data.position import Item, Position
-from distcore.training.lockstep import AnyEngine, borrow
-from distcore.training.micro_batches import count_rows, take_rows
+from distcore.supervision import rank
+from distcore.training.batching import content, copies
+from distcore.training.batching import position as names
+from distcore.training.batching.copies import Likeness
+from distcore.training.batching.items import Item, Note, Outlook
+from distcore.training.batching.position import Entry, Position, StreamPlace
+from distcore.training.batching.pulling import Puller, Pulling, unchanged
+from distcore.training.batching.splitting import Form, emptied
+from distcore.training.data.open_stream import Loaded, OpenStream
+from distcore.training.data.source import Memory, Source, has_name
+from distcore.training.lockstep import borrow
+from distcore.training.randomness import Seeds
+
+#: How far to look for a sample that the stream began with, to tell another order from other data.
+_SEARCHED_SAMPLES = 10_000
+_INEXACT = "pass exact_resume=False, if it may repeat and skip samples, as an endless stream may"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Stream:
-    """Each data rank reads a stream of its own; or with ``is_split``, all read the same and keep their shares."""
+class StreamSource(Source):
+    """Each data rank reads a stream of its own; or with ``split_stream``, all read the same and keep their shares."""
 
-    engine: AnyEngine
-    dataset: Any
-    batch_size: int | None
-    is_split: bool
-    drop_last: bool
-    seed: int
-    options: Mapping[str, Any]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        request = self._request
+        self._stream = request.dataset
+        self._is_split = request.split_stream
+        self._batch_size = self._strategy.plan.batch.global_size if self._is_split else self._division.full_share
+        if request.is_batched:
+            self._batch_size = None
+        self.name = names.SPLIT_STREAM.format(size=self._batch_size) if self._is_split else names.OWN_STREAM
+        if request.seed:
+            self.name = names.WITH_SEED.format(name=self.name, seed=request.seed)
+        self._kind = type(self._stream).__qualname__
+        self._can_start_again = not isinstance(self._stream, Iterator)
+        self._memory = self._memories.of(self._stream)
+        if self._memory.first_state is None and hasattr(self._stream, "load_state_dict"):
+            self._memory.first_state = pickle.dumps(self._stream.state_dict())
+        #: A pass that was opened to look at the stream, of which nothing has been taken.
+        self._spare: OpenStream | None = None
 
-    def read(self, start: Position, end_epoch: int) -> Iterator[Item]:
-        for epoch in range(start.epoch, end_epoch):
-            yield from self._read_epoch(start if epoch == start.epoch else Position(epoch))
+    # Which data it is
 
-    def _read_epoch(self, position: Position) -> Iterator[Item]:
-        """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
-        engine = self.engine
-        own_batches = self._own_batches(position)
-        empty = None
-        for number in itertools.count():
-            batch, position = next(own_batches, (None, position._replace(is_exhausted=True)))
-            rows = 0 if batch is None else count_rows(batch, engine.is_tensor)
-            if batch is not None and empty is None:
-                empty = take_rows(batch, slice(0, 0), rows, engine.is_tensor)
-            states = engine.strategy.all_gather((rows > 0, empty is not None, position.offset > 0))
-            if not any(has_rows for has_rows, _, _ in states):
-                if not any(has_begun for _, _, has_begun in states):
+    def identity(self) -> Mapping[str, Any] | None:
+        return self._memory.identity
+
+    def recognise(self, entries: Mapping[str, Entry]) -> str | None:
+        candidates = {name: entry for name, entry in entries.items() if has_name(name, self.name)}
+        if not candidates:
+            return None
+        known = [name for name, entry in candidates.items() if entry.identity is self._memory.identity is not None]
+        if not self._is_true_everywhere(not known):
+            return self._strategy.broadcast(next(iter(known), None))
+        for is_the_same in (self._is_the_same, self._may_be_the_same):
+            for name, entry in candidates.items():
+                if entry.identity is None or (entry.identity["kind"] == self._kind and is_the_same(entry)):
+                    self._memory.identity = entry.identity
+                    return name
+        return None
+
+    def _is_the_same(self, entry: Entry) -> bool:
+        """Whether it gives the batch that was to come next, or else the one that it began with."""
+        assert entry.identity is not None
+        if entry.other_world and not self._is_split:
+            return False
+        position = entry.position
+        is_proved = False
+        if position.stream and position.stream.next_digest is not None and self._has_same_loader(position):
+            self._spare = self._open_from_state(position)
+            is_proved = self._spare is not None
+        if self._is_true_everywhere(is_proved):
+            return True
+        first_digest = self._first_digest(entry.identity["epoch"])
+        return self._is_true_everywhere(first_digest == entry.identity["digest"])
+
+    def _may_be_the_same(self, entry: Entry) -> bool:
+        """For a stream that starts otherwise than the checkpoint's did: whether only its order may have changed."""
+        assert entry.identity is not None
+        if entry.is_claimed:
+            return False
+        if (entry.other_world and not self._is_split) or not self._request.exact_resume:
+            return True
+        if not self._can_start_again:
+            return entry.position.is_under_way
+        epoch = entry.identity["epoch"]
+        first_digest = self._first_digest(epoch)
+        self._spare = None
+        is_repeatable = self._first_digest(epoch) == first_digest
+        if not self._is_true_everywhere(is_repeatable):
+            return True
+        is_found, has_seen_all = self._search(epoch, set(entry.identity["samples"]))
+        if not self._is_true_everywhere(not is_found):
+            return True
+        return entry.position.is_under_way and not self._is_true_everywhere(has_seen_all)
+
+    def _first_digest(self, epoch: int) -> int | None:
+        if not self._can_start_again or self._memory.first_state is not None:
+            return self._look_at_start(epoch).next_digest
+        start = self._start_of(epoch)
+        return OpenStream(self._loader(self._expendable(), start), start, checks_workers=False).next_digest
+
+    def _expendable(self) -> object:
+        """A stream may remember how far it has been read. One that cannot be rewound is looked at through a copy."""
+        return copy.copy(self._stream) if self._memory.first_state is None else self._stream
+
+    def _search(self, epoch: int, digests: set[int]) -> tuple[bool, bool]:
+        """Whether one of these samples is near the stream's start, and whether that was the whole stream."""
+        self._spare = None
+        self._rewind()
+        seen = 0
+        for _, sealed in self._loader(self._expendable(), self._start_of(epoch), is_searching=True):
+            rank.report_progress()
+            seen += len(sealed.value)
+            if digests.intersection(sealed.value) or seen > _SEARCHED_SAMPLES:
+                return bool(digests.intersection(sealed.value)), False
+        return False, True
+
+    # Opening it
+
+    def _start_of(self, epoch: int, is_seeded: bool = True) -> Position:
+        return Position(epoch, stream=StreamPlace(self._request.workers, self._batch_size, {}, is_seeded=is_seeded))
+
+    def _loader(self, stream: Any, start: Position, is_searching: bool = False) -> Iterable[Any]:
+        assert start.stream is not None
+        request = self._request
+        loaders = self._backend.loaders
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(start.epoch)
+        seeds = self._seeds.within(f"{request.seed}/{start.epoch}") if start.stream.is_seeded else Seeds()
+        if start.offset and not start.stream.marks:  # an inexact resume should at least draw other numbers
+            seeds = seeds.within(start.offset)
+        puller = Puller(
+            loaders=loaders,
+            collator=request.collator(loaders),
+            division=self._division,
+            seeds=seeds,
+            place=start.stream._replace(batch_size=self._batch_size),
+            is_split=self._is_split,
+            drop_last=request.drop_last,
+            wants_whole=self._wants_whole,
+            is_searching=is_searching,
+        )
+        self._memory.is_part_read = True
+        seed = random.Random(f"{request.seed}/{start.epoch}/{0 if self._is_split else self._division.data_rank}")
+        options = {**request.loader_options, "collate_fn": unchanged}
+        return loaders.stream(Pulling(stream, puller), seed.getrandbits(32), options)
+
+    def _open(self, start: Position) -> OpenStream:
+        return OpenStream(self._loader(self._stream, start), start, checks_workers=self._backend.has_values)
+
+    def _rewind(self) -> None:
+        if self._memory.first_state is not None and not self._request.workers:
+            self._stream.load_state_dict(pickle.loads(self._memory.first_state))
+
+    def _look_at_start(self, epoch: int, is_seeded: bool = True) -> OpenStream:
+        spare = self._spare
+        if spare is None or spare.offset or (spare.position.epoch != epoch and self._can_start_again):
+            if self._memory.is_part_read:
+                self._rewind()
+            spare = self._spare = self._open(self._start_of(epoch, is_seeded))
+        return spare
+
+    def _has_same_loader(self, position: Position) -> bool:
+        assert position.stream is not None
+        has_same_workers = max(position.stream.workers, 1) == max(self._request.workers, 1)
+        return has_same_workers and position.stream.batch_size in (None, self._batch_size)
+
+    def _open_from_state(self, position: Position) -> OpenStream | None:
+        """The stream after ``load_state_dict``, if it then gives the batch that was to come."""
+        place = position.stream
+        assert place is not None
+        if self._spare is not None and (self._spare.offset, self._spare.next_digest) == (
+            position.offset,
+            place.next_digest,
+        ):
+            return self._spare
+        has_states = any(mark.state is not None for mark in place.marks.values())
+        if not has_states or not hasattr(self._stream, "load_state_dict"):
+            return None
+        self._spare = None
+        is_checked = place.next_digest is not None and self._request.exact_resume
+        opened = self._open(position._replace(stream=place._replace(workers=self._request.workers)))
+        return None if is_checked and opened.next_digest != place.next_digest else opened
+
+    def _resume(self, start: Position, other_world: int | None) -> OpenStream:
+        place = start.stream
+        assert place is not None
+        problem = self._obstacle(start, other_world)
+        if problem and self._request.exact_resume:
+            raise DistcoreError(f"{problem}; or {_INEXACT}")
+        if place.is_exhausted and not problem:
+            self._rewind()
+            return OpenStream((), start, checks_workers=False)
+        opened = None if problem else self._open_from_state(start)
+        if opened is not None:
+            return opened
+        if not self._request.exact_resume:
+            self._rewind()
+            return self._open(self._start_of(start.epoch)._replace(offset=start.offset))
+        reason = "it has no state_dict() and load_state_dict()"
+        if hasattr(self._stream, "load_state_dict"):
+            reason = "its state_dict() leaves something out, such as a shuffle buffer"
+        self._backend.warn_once(f"the stream is read again up to batch {start.offset} to resume, since {reason}")
+        opened = self._look_at_start(start.epoch, place.is_seeded)
+        opened.skip_to(start.offset)
+        return opened
+
+    def _obstacle(self, start: Position, other_world: int | None) -> str | None:
+        assert start.stream is not None
+        if other_world and not self._is_split:
+            return (
+                f"the checkpoint holds the positions of {other_world} streams, one for each data rank, and this job "
+                f"has {self._division.data_ranks} data ranks. A job that passes split_stream=True can resume on any "
+                f"number; resume this one with {other_world}"
+            )
+        if not self._has_same_loader(start):
+            return (
+                f"the checkpoint is in the middle of a stream, whose order depends on how it is read; pass "
+                f"num_workers={start.stream.workers}, and keep the batch size"
+            )
+        return None
+
+    def _open_epoch(self, start: Position, other_world: int | None) -> OpenStream:
+        if not start.is_under_way:
+            opened = self._look_at_start(start.epoch)
+        else:
+            assert start.stream is not None
+            with rank.activity("loading"), self._backend.together("resume the stream"):
+                opened = self._resume(start, other_world)
+                expected = start.stream.next_digest
+                if self._request.exact_resume and expected is not None and opened.next_digest != expected:
                     raise DistcoreError(
-                        f"the stream gave no batch in epoch {position.epoch}; it must start again each time that it is "
-                        "iterated over, which a generator object does not"
+                        f"after {start.offset} batches of epoch {start.epoch}, it gives other samples than it did "
+                        "before; seed its shuffling and any generator of its own. If it is meant to be other data, "
+                        f"pass another seed= to start it from its beginning. Or {_INEXACT}"
                     )
-                return
-            if not all(has_example for _, has_example, _ in states):
-                empty = borrow(engine, empty, lender=[has_rows for has_rows, _, _ in states].index(True))
-            if number == 0 and not self.is_split:
-                self._warn_if_ranks_read_the_same(batch)
-            has_empty_shares = not all(has_rows for has_rows, _, _ in states)
-            yield Item(empty if batch is None else batch, rows, position, has_empty_shares)
+        self._spare = None
+        if self._memory.identity is None and not start.is_under_way:
+            samples = [content.digest_of_sketch(sketch) for sketch in opened.sketches[0]]
+            identity = {"kind": self._kind, "epoch": start.epoch, "digest": opened.next_digest, "samples": samples}
+            self._memory.identity = identity
+        return opened
 
-    def _own_batches(self, start: Position) -> Iterator[tuple[Any, Position]]:
-        if start.is_exhausted:
-            return
-        engine = self.engine
-        data_rank = self.engine.strategy.data_rank or 0
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(start.epoch)
-        seed = random.Random(f"{self.seed}/{start.epoch}/{0 if self.is_split else data_rank}").getrandbits(32)
-        loader = engine.stream_loader(self.dataset, self.batch_size, seed, **self.options)
-        workers = self.options.get("num_workers") or 0
-        if start.offset and max(workers, 1) != max(start.workers, 1):
-            raise DistcoreError(
-                f"the checkpoint is in the middle of a stream that {start.workers} loader workers read, and the order "
-                f"of its samples depends on their number; pass num_workers={start.workers}"
-            )
-        # Workers advance copies of the dataset, so its own state says nothing when there are any.
-        owner: Any = loader if workers else self.dataset
-        is_stateful = hasattr(owner, "state_dict")
-        is_restored = is_stateful and start.state is not None and start.workers == workers
-        if is_restored:
-            owner.load_state_dict(copy.deepcopy(start.state))
-        elif start.offset:
-            engine.warn_once(
-                f"the stream is read again up to batch {start.offset} to resume; to avoid that, give it "
-                "state_dict() and load_state_dict()" + (", and read it without workers" if workers else "")
-            )
-        batches = itertools.islice(loader, 0 if is_restored else start.offset, None)
-        read_ahead: list[Any] = []
-        for offset in itertools.count(start.offset + 1):
-            if (batch := read_ahead.pop() if read_ahead else next(batches, None)) is None:
-                return
-            rows = count_rows(batch, engine.is_tensor)
-            is_short = rows < (self.batch_size or 0)
-            if is_short and self.drop_last:
-                continue
-            if self.is_split:
-                share = slice(data_rank, None, engine.strategy.plan.layout.size("data"))
-                batch = take_rows(batch, share, rows, engine.is_tensor)
-            state = copy.deepcopy(owner.state_dict()) if is_stateful else None
-            # If a short batch is the last, the loader has run the stream out, which may have reset the stream's state.
-            # But a collate function that drops or packs samples also makes short batches, so look for another.
-            may_be_last = is_short and not workers
-            read_ahead += itertools.islice(batches, 1) if may_be_last else ()
-            yield batch, Position(start.epoch, offset, state, workers, is_exhausted=may_be_last and not read_ahead)
+    @contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        memory = self._memory
+        self._memory = Memory(first_state=memory.first_state)
+        has_moved = memory.first_state is not None and not self._request.workers
+        state = pickle.dumps(self._stream.state_dict()) if has_moved else None
+        self._rewind()
+        try:
+            yield
+        finally:
+            if state is not None:
+                self._stream.load_state_dict(pickle.loads(state))
 
-    def _warn_if_ranks_read_the_same(self, batch: object) -> None:
-        strategy = self.engine.strategy
-        if strategy.plan.layout.size("data") > 1:
-            values = [tensor.tolist() for tensor in self.engine.tensors_in(batch)]
-            if len(set(strategy.all_gather(zlib.crc32(repr(values).encode())))) == 1:
-                self.engine.warn_once(
-                    "every data rank got the same first batch from the stream, so the job may train on each sample "
-                    "several times; shard the stream by strategy.data_rank, or pass split_stream=True to batches()"
+    # Its batches
+
+    def read(self, start: Position, end_epoch: int, name: str, other_world: int | None = None) -> Iterator[Item]:
+        for epoch in range(start.epoch, end_epoch):
+            position = start if epoch == start.epoch else Position(epoch)
+            opened = self._open_epoch(position, other_world)
+            is_checked = epoch == start.epoch and self._strategy.plan.world_size > 1 and self._backend.has_values
+            read = self._read_split if self._is_split else self._read_own
+            has_given = position.is_under_way
+            for item in read(opened, epoch, is_checked):
+                has_given = True
+                yield item
+            self._memory.is_part_read = False
+            if not has_given:
+                raise DistcoreError(
+                    f"the stream gave no batch in epoch {epoch}; it must start again each time that it is iterated "
+                    "over, which a generator object does not"
                 )
+
+    def _item(self, loaded: Loaded, note: Note) -> Item:
+        batches, forms = self._without_dropped(loaded.batches, loaded.pulled.forms)
+        return Item(batches, self._wants_whole or self._request.is_batched, note._replace(forms=forms))
+
+    def _read_split(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:
+        if is_checked:
+            self._require_the_same_everywhere(opened)
+        while (loaded := opened.take()) is not None:
+            share = self._division.share_of(loaded.pulled.samples)
+            yield self._item(loaded, Note([], share.first, share.has_empty_shares, epoch, opened.position))
+
+    def _read_own(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:
+        """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
+        first = self._division.data_rank * self._division.passes
+        is_checked = is_checked and self._division.data_ranks > 1 and self._is_true_everywhere(not opened.offset)
+        outlook = Outlook(opened.ahead is not None)
+        empty = None
+        while True:
+            ranks_with, ranks_without = outlook.sums or self._strategy.sum_over_ranks(outlook.numbers())
+            if is_checked:
+                is_checked = self._check_ranks(opened, has_ended=not ranks_with) == Likeness.UNDECIDED
+            if not ranks_with:
+                return
+            if ranks_without and empty is None:
+                empty = self._empty_batches(opened)
+            loaded = opened.take()
+            outlook = Outlook(opened.ahead is not None)
+            note = Note([], first, bool(ranks_without), epoch, opened.position, outlook)
+            if loaded is not None:
+                yield self._item(loaded, note)
+            else:
+                forms = [Form(0, is_by_sample=False) for _ in empty or ()]
+                yield Item(list(empty or ()), self._wants_whole, note._replace(forms=forms))
+
+    def _empty_batches(self, opened: OpenStream) -> list[object]:
+        """What a rank yields once it has run out."""
+        if not self._wants_whole:
+            return []
+        own = None
+        if opened.ahead is not None:
+            own = [emptied(opened.ahead.batches[0], opened.ahead.pulled.forms[0].rows)]
+        return borrow(self._backend, own)
+
+    def _check_ranks(self, opened: OpenStream, has_ended: bool) -> Likeness:
+        own = opened.sketches[0]
+        mains = self._strategy.broadcast(own)
+        likeness = Likeness.DIFFERENT
+        if self._division.data_rank and own and mains:
+            likeness = copies.compare(mains, own, has_ended)
+        likeness = Likeness(int(self._strategy.all_reduce(float(likeness), "max")))
+        advice = "shard the stream by strategy.data_rank, or pass split_stream=True"
+        if likeness == Likeness.COPIES:
+            raise DistcoreError(
+                f"the data ranks read the same samples from the stream, so each would be trained on "
+                f"several times; {advice}"
+            )
+        if likeness == Likeness.SAME_START:
+            self._backend.warn_once(
+                "the data ranks' streams differ only by the random numbers that they draw; unless the stream makes "
+                f"its samples up, {advice}"
+            )
+        return likeness
+
+    def _require_the_same_everywhere(self, opened: OpenStream) -> None:
+        own = opened.sketches[0]
+        mains_digest, mains = self._strategy.broadcast((opened.next_digest, own))
+        is_the_same = own == mains if own else opened.next_digest == mains_digest or not self._request.exact_resume
+        if not self._is_true_everywhere(is_the_same or copies.are_aligned(mains, own)):
+            raise DistcoreError(
+                "split_stream=True needs the same stream on every rank, and the ranks' first samples differ; seed its "
+                "shuffling, or remove split_stream if it is sharded by rank already"
+            )

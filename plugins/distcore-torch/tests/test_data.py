@@ -39,7 +39,8 @@ def test_the_global_batches_depend_on_neither_the_world_nor_a_resume(worlds, ord
 
 def test_what_a_resume_skips_is_not_loaded(worlds):
     # The rank that has no share of an epoch's last batch loads one sample, to have something to collate.
-    assert worlds[2]["indexed"][0]["loaded"] == 2 * SIZE - 24 + 2
+    # Each rank also loads eight samples, by which it knows the dataset.
+    assert worlds[2]["indexed"][0]["loaded"] == 2 * SIZE - 24 + 2 + 2 * 8
     assert worlds[2]["uneven"][0]["loaded"] == 2 * 36 - 12
 
 

@@ -5,19 +5,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mindspore
-import numpy
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 import distcore
 from distcore_mindspore.cluster import collectives
-from distcore_mindspore.engine import checkpoint, loaders, precision, schedulers, update
+from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, schedulers, update
 from distcore_mindspore.engine.execution import Execution
 from distcore_mindspore.engine.surprises import batch_norm_warning, is_batch_norm
 from distcore_mindspore.runtime.tensors import StableMemory
@@ -33,6 +32,8 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     strategy: distcore.Strategy
     train_mode_method = "set_train"
+
+    loaders = loaders.MindSporeLoaders()
 
     def build(self, model: nn.Cell | Callable[[], nn.Cell], make_optimizer: MakeOptimizer | None) -> None:
         self.model = model if isinstance(model, nn.Cell) else model()
@@ -176,17 +177,6 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             return super().peak_memory()
         return int(mindspore.runtime.max_memory_allocated())
 
-    # Data
-
-    def is_stream(self, dataset: object) -> bool:
-        return loaders.is_stream(dataset) or super().is_stream(dataset)
-
-    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.indexed_loader(dataset, indices, seed, options)
-
-    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.stream_loader(dataset, batch_size, seed, options)
-
     # Checkpoints
 
     def write_state(self, folder: Path) -> Iterable[Path]:
@@ -222,9 +212,9 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         schedulers.restore(self.scheduler, state)
 
     def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
-        own = distcore.RandomGenerator(
-            get_state=lambda: bytes(mindspore.get_rng_state().asnumpy()),
-            set_state=lambda state: mindspore.set_rng_state(Tensor(numpy.frombuffer(state, numpy.uint8).copy())),
-            seed=mindspore.manual_seed,
-        )
-        return {**super().random_generators(), "mindspore": own}
+        return {**super().random_generators(), **randomness.generators()}
+
+    def learning_rate(self) -> float | None:
+        optimizer: Any = self.optimizer
+        rate = optimizer.param_groups[0]["lr"] if hasattr(optimizer, "param_groups") else optimizer.get_lr()
+        return float(rate[0] if isinstance(rate, tuple) else rate)

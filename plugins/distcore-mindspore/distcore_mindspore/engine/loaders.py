@@ -1,62 +1,62 @@
-"""MindSpore's DataLoader, set up so that a resumed job reads and draws what an uninterrupted one would."""
+"""MindSpore's DataLoader, as the Engine needs it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import mindspore.dataset
 import numpy
-from mindspore.dataset.dataloader import DataLoader, IterableDataset
+from mindspore.dataset.dataloader import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
 
 import distcore
 
 
-def is_stream(dataset: object) -> bool:
-    """A ``mindspore.dataset`` pipeline may have ``__getitem__``, but shuffles, maps and batches only when iterated."""
-    return isinstance(dataset, IterableDataset | mindspore.dataset.Dataset)
+class MindSporeLoaders(distcore.Loaders):
+    def is_stream(self, dataset: object) -> bool:
+        """A ``mindspore.dataset`` pipeline may have ``__getitem__``, but shuffles and maps only when iterated over."""
+        return isinstance(dataset, IterableDataset | mindspore.dataset.Dataset) or super().is_stream(dataset)
 
-
-def indexed_loader(
-    dataset: Any, indices: Collection[list[int]], seed: int, options: Mapping[str, Any]
-) -> Iterable[Any]:
-    return _loader(dataset, seed, {"batch_sampler": indices, **options})
-
-
-def stream_loader(dataset: Any, batch_size: int | None, seed: int, options: Mapping[str, Any]) -> Iterable[Any]:
-    if isinstance(dataset, DataLoader):
-        raise distcore.DistcoreError("batches() makes the DataLoader; pass loader.dataset, and its options as keywords")
-    if isinstance(dataset, mindspore.dataset.Dataset):
-        if options.get("num_workers"):
+    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
+        if isinstance(dataset, DataLoader):
+            raise distcore.DistcoreError(
+                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
+            )
+        if not isinstance(dataset, mindspore.dataset.Dataset):
+            return
+        if workers:
             raise distcore.DistcoreError(
                 "a mindspore.dataset pipeline has workers of its own; remove num_workers, and set num_parallel_workers"
             )
-        if batch_size is not None and dataset.get_batch_size() != 1:
+        if not is_batched and dataset.get_batch_size() != 1:
             raise distcore.DistcoreError(
                 "this mindspore.dataset pipeline makes batches already; remove its batch(), or pass batch_size=None"
             )
-    if not isinstance(dataset, IterableDataset):
-        if options.get("num_workers", 0) > 1:
-            raise distcore.DistcoreError(
-                "each loader worker would read this whole stream; make it an IterableDataset that shards itself by "
-                "get_worker_info(), or pass num_workers=1"
-            )
-        dataset = _Stream(dataset)
-    return _loader(dataset, seed, {"batch_size": batch_size, **options})
+
+    def collate(self, samples: list[Any]) -> object:
+        return default_collate(samples)
+
+    def convert(self, batch: object) -> object:
+        return default_convert(batch)
+
+    def worker_number(self) -> int | None:
+        worker = get_worker_info()
+        return None if worker is None else int(worker.id)
+
+    def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        return _loader(dataset, seed, {"batch_sampler": keys, **options})
+
+    def stream(self, items: Iterable[Any], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        return _loader(_Stream(items), seed, {"batch_size": None, **options})
 
 
-def _loader(dataset: Any, seed: int, options: Mapping[str, Any]) -> Iterable[Any]:
-    if options.get("in_order") is False:
-        raise distcore.DistcoreError("with in_order=False, a checkpoint cannot tell what has been read; remove it")
+def _loader(dataset: Any, seed: int, options: dict[str, Any]) -> Iterable[Any]:
     loader: Iterable[Any] = DataLoader(dataset, **{"generator": numpy.random.default_rng(seed), **options})
     return loader
 
 
-class _Stream(IterableDataset[Any]):
-    """DataLoader takes anything else for a dataset that can be indexed."""
-
-    def __init__(self, samples: Iterable[Any]) -> None:
-        self._samples = samples
+class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+    """DataLoader assumes that a dataset of any other class can be indexed."""
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._samples  # a generator, since DataLoader goes on asking for samples after the last
+        return iter(self._dataset)

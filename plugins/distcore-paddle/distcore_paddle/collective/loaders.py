@@ -1,47 +1,58 @@
-"""Paddle's DataLoader, as ``engine.batches`` needs it.
+"""Paddle's DataLoader, as the Engine needs it.
 
 With no workers, a DataLoader still reads ahead in a thread. That moves a stream's state and the random generators past
-the batch in hand, and an error in the dataset stalls the loop. So those batches are collated in the caller's thread.
+the batch in hand, and an error in the dataset stalls the loop. So those batches are loaded in the caller's thread.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.io import DataLoader, IterableDataset
+from paddle.io import DataLoader, IterableDataset, get_worker_info
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
 import distcore
 
 
-def indexed(dataset: Any, indices: Collection[list[int]], seed: int, options: dict[str, Any]) -> Iterator[object]:
-    loader = _loader(dataset, options, batch_sampler=indices)
-    if loader.num_workers:
-        return _start_workers(loader, seed)
-    return _collated(
-        ([dataset[index] for index in batch] for batch in indices), loader.collate_fn or default_collate_fn
-    )
+class PaddleLoaders(distcore.Loaders):
+    def is_stream(self, dataset: object) -> bool:
+        return isinstance(dataset, IterableDataset) or super().is_stream(dataset)
+
+    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
+        if isinstance(dataset, DataLoader):
+            raise distcore.DistcoreError(
+                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
+            )
+
+    def collate(self, samples: list[Any]) -> object:
+        return default_collate_fn(samples)
+
+    def convert(self, batch: object) -> object:
+        return default_convert_fn(batch)
+
+    def worker_number(self) -> int | None:
+        worker = get_worker_info()
+        return None if worker is None else int(worker.id)
+
+    def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        loader = _loader(dataset, options, batch_sampler=keys)
+        if loader.num_workers:
+            return _start_workers(loader, seed)
+        return (_with_tensors(dataset[key]) for (key,) in keys)
+
+    def stream(self, items: Iterable[Any], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        loader = _loader(_Stream(items), options, batch_size=None)
+        return _start_workers(loader, seed) if loader.num_workers else map(_with_tensors, items)
 
 
-def stream(dataset: Any, batch_size: int | None, seed: int, options: dict[str, Any]) -> Iterator[object]:
-    """A generator, so that the stream's state can still be restored before its first batch is asked for."""
-    loader = _loader(dataset, options, batch_size=None)
-    if loader.num_workers:
-        if not isinstance(dataset, IterableDataset):
-            message = "loader workers can read a stream only if it is a paddle.io.IterableDataset"
-            hint = "subclass that, and share out the samples with paddle.io.get_worker_info(); or remove num_workers"
-            raise distcore.ConfigError(distcore.Finding.error("invalid-value", "num_workers", message, hint))
-        yield from _start_workers(_loader(dataset, options, batch_size=batch_size), seed)
-    elif batch_size is None:
-        yield from _collated(dataset, loader.collate_fn or default_convert_fn)
-    else:
-        samples = iter(dataset)
-        batches = iter(lambda: list(itertools.islice(samples, batch_size)), [])
-        yield from _collated(batches, loader.collate_fn or default_collate_fn)
+class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+    """DataLoader assumes that a dataset of any other class can be indexed."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._dataset)
 
 
 def _loader(dataset: Any, options: dict[str, Any], **batching: Any) -> DataLoader:
@@ -59,9 +70,8 @@ def _start_workers(loader: DataLoader, seed: int) -> Iterator[object]:
         np.random.set_state(state)
 
 
-def _collated(batches: Iterable[object], collate: Callable[[Any], object]) -> Iterator[object]:
-    for samples in batches:
-        yield paddle.utils.map_structure(_as_tensor, collate(samples))
+def _with_tensors(value: object) -> object:
+    return paddle.utils.map_structure(_as_tensor, value)
 
 
 def _as_tensor(value: object) -> object:

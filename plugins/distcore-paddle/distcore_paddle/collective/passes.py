@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -13,7 +12,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineParallel
 from paddle.optimizer import Optimizer
 
 import distcore
-from distcore_paddle.collective import group, layout, loaders
+from distcore_paddle.collective import group, layout, loaders, randomness
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.workarounds import pipeline
 
@@ -25,6 +24,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     """The subclass builds the model, updates it and saves it."""
 
     strategy: distcore.Strategy
+    loaders = loaders.PaddleLoaders()
     _groups: DataParallelGroups
     #: fleet's schedule, if the model is a pipeline of several stages.
     _pipeline: PipelineParallel | None = None
@@ -48,6 +48,9 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     def to_device(self, tensor: Tensor) -> Tensor:
         device = paddle.get_device()
         return tensor if device == "cpu" else tensor.to(device)
+
+    def object_to_device(self, value: Any) -> object:
+        return value if isinstance(value, nn.Layer) else value.to(paddle.get_device())
 
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
@@ -110,26 +113,8 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
             return int(paddle.device.cuda.max_memory_allocated())
         return super().peak_memory()
 
-    def is_stream(self, dataset: object) -> bool:
-        return isinstance(dataset, paddle.io.IterableDataset) or super().is_stream(dataset)
-
-    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.indexed(dataset, indices, seed, options)
-
-    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.stream(dataset, batch_size, seed, options)
-
     def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
-        kind, _, number = paddle.get_device().partition(":")
-        index = int(number or 0)
+        return {**super().random_generators(), **randomness.generators()}
 
-        def get_state() -> bytes:
-            return pickle.dumps(paddle.get_rng_state()[index])
-
-        def set_state(state: bytes) -> None:
-            states = list(paddle.get_rng_state())
-            states[index] = pickle.loads(state)
-            paddle.set_rng_state(states)
-
-        own = distcore.RandomGenerator(get_state, set_state, paddle.seed)
-        return {**super().random_generators(), f"paddle_{kind}": own}
+    def learning_rate(self) -> float | None:
+        return None if self.optimizer is None else float(self.optimizer.get_lr())

@@ -1,50 +1,50 @@
-"""torch's DataLoader, set up so that a resumed job reads and draws what an uninterrupted one would."""
+"""torch's DataLoader, as the Engine needs it."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate, default_convert, get_worker_info
 
 import distcore
-from distcore_torch.data.resumable_loader import ResumableLoader
 
 
-def indexed_loader(
-    dataset: Any, indices: Collection[list[int]], seed: int, options: Mapping[str, Any]
-) -> Iterable[Any]:
-    return DataLoader(dataset, batch_sampler=indices, **_seeded(options, seed))
+class TorchLoaders(distcore.Loaders):
+    def is_stream(self, dataset: object) -> bool:
+        return isinstance(dataset, IterableDataset) or super().is_stream(dataset)
 
-
-def stream_loader(dataset: Any, batch_size: int | None, seed: int, options: Mapping[str, Any]) -> Iterable[Any]:
-    if isinstance(dataset, DataLoader):
-        raise distcore.DistcoreError("batches() makes the DataLoader; pass loader.dataset, and its options as keywords")
-    if not isinstance(dataset, IterableDataset):
-        dataset = _Iterable(dataset)
-        if options.get("num_workers", 0) > 1:
+    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
+        if isinstance(dataset, DataLoader):
             raise distcore.DistcoreError(
-                "each loader worker would read this whole stream; make it an IterableDataset that shards itself by "
-                "get_worker_info(), or pass num_workers=1"
+                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
             )
-    if options.get("num_workers") and hasattr(dataset, "state_dict"):
-        return ResumableLoader(dataset, batch_size, _seeded(options, seed))
-    return DataLoader(dataset, batch_size, **_seeded(options, seed))
+
+    def collate(self, samples: list[Any]) -> object:
+        return default_collate(samples)
+
+    def convert(self, batch: object) -> object:
+        return default_convert(batch)  # type: ignore[no-untyped-call]
+
+    def worker_number(self) -> int | None:
+        worker = get_worker_info()
+        return None if worker is None else worker.id
+
+    def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        return DataLoader(dataset, batch_sampler=keys, **_seeded(options, seed))
+
+    def stream(self, items: Iterable[Any], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        return DataLoader(_Stream(items), batch_size=None, **_seeded(options, seed))
 
 
-def _seeded(options: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    """Without a generator of its own, a DataLoader draws its workers' seed from the one that dropout uses."""
-    if options.get("in_order") is False:
-        raise distcore.DistcoreError("with in_order=False, a checkpoint cannot tell what has been read; remove it")
+def _seeded(options: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Without a generator of its own, a DataLoader draws its workers' seed from the script's."""
     return {"generator": torch.Generator().manual_seed(seed), **options}
 
 
-class _Iterable(IterableDataset[Any]):
-    """DataLoader assumes that any dataset of another class can be indexed."""
-
-    def __init__(self, samples: Iterable[Any]) -> None:
-        self._samples = samples
+class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+    """DataLoader assumes that a dataset of any other class can be indexed."""
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._samples)
+        return iter(self._dataset)

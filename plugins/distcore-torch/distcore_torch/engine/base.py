@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import distcore
 from distcore_torch.checkpoint.checkpointer import Checkpointer, non_finite
 from distcore_torch.checkpoint.internals import TensorUnpickler, torch_load
-from distcore_torch.data import loaders, randomness
+from distcore_torch.data import randomness
+from distcore_torch.data.loaders import TorchLoaders
 from distcore_torch.engine import means, readback
 from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
@@ -39,6 +40,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     """
 
     strategy: ProcessGroupStrategy
+    loaders = TorchLoaders()
     unpickler = TensorUnpickler
     #: Whether the layout puts collectives into the model's forward pass, as sharded weights do. ``lay_out`` sets it.
     communicates_in_forward = False
@@ -183,6 +185,13 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         tensor = tensor.to(device, non_blocking=device.type != "cpu")
         return precision.widened(tensor) if self._widens_inputs else tensor
 
+    def object_to_device(self, value: Any) -> object:
+        return value if isinstance(value, nn.Module) else value.to(self.strategy.device)
+
+    def learning_rate(self) -> float | None:
+        rates = [group["lr"] for optimizer in self.optimizers for group in optimizer.param_groups if "lr" in group]
+        return None if not rates or rates[0] is None else float(rates[0])
+
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to("cpu", copy=True)  # a view would be pickled with its whole storage
 
@@ -214,15 +223,6 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         if device.type == "cpu":
             return super().peak_memory()
         return int(torch.get_device_module(device).max_memory_allocated(device))
-
-    def is_stream(self, dataset: object) -> bool:
-        return isinstance(dataset, torch.utils.data.IterableDataset) or super().is_stream(dataset)
-
-    def indexed_loader(self, dataset: Any, indices: Collection[list[int]], seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.indexed_loader(dataset, indices, seed, options)
-
-    def stream_loader(self, dataset: Any, batch_size: int | None, seed: int, **options: Any) -> Iterable[Any]:
-        return loaders.stream_loader(dataset, batch_size, seed, options)
 
     def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
         return randomness.generators(self.strategy.device)

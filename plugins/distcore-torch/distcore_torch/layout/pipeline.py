@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -155,14 +155,29 @@ class Pipeline:
             micro, inputs = self._queue.pop(0)
         with backend.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
             received = () if self._is_first else received
+            own_numbers = backend.seeds.in_stage(micro.number, self._placement.stage)
             if not isinstance(self._stage, ModelStage):
-                output = self._layers(*(received or inputs))
+                with own_numbers:
+                    output = self._layers(*(received or inputs))
             elif self._is_last and not micro.is_filler:
-                return self._layers(partial(backend.losses.of, backend.model, micro), *received).float()
+                with _around_call(backend.model, own_numbers):
+                    return self._layers(partial(backend.losses.of, backend.model, micro), *received).float()
             else:
-                output = self._layers(partial(backend.model, *inputs[0], **inputs[1]), *received)
+                with own_numbers:
+                    output = self._layers(partial(backend.model, *inputs[0], **inputs[1]), *received)
             if not self._is_last:
                 return output
             if micro.is_filler:
                 return zero_loss(backend.tensors_in(output), self._strategy.device)
             return backend.losses.of_output(backend.model, output, micro).float()
+
+
+@contextmanager
+def _around_call(model: torch.nn.Module, context: AbstractContextManager[None]) -> Iterator[None]:
+    """Be in ``context`` only while the block's code is calling the model."""
+    with (
+        ExitStack() as entered,
+        model.register_forward_pre_hook(lambda *_: entered.enter_context(context)),
+        model.register_forward_hook(lambda *_: entered.close()),
+    ):
+        yield

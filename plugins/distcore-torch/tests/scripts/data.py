@@ -242,8 +242,10 @@ def messages():
         engine.load(ROOT / "indexed")
         return {
             "so starts at its beginning": warnings_of(lambda: train(engine, engine.batches(Samples(), seed=5))),
-            "split_stream=True": warnings_of(lambda: list(engine.batches(Stream(range(12))))),
-            "a generator object": toy.refusal(lambda: list(engine.batches(map(sample, range(6)), epochs=2))),
+            "split_stream=True": toy.refusal(lambda: list(engine.batches(Stream(range(12))))),
+            "a generator object": toy.refusal(
+                lambda: list(engine.batches(map(sample, range(strategy.data_rank, 12, 2)), epochs=2))
+            ),
             "set batch.global_size": toy.refusal(lambda: engine.batches(Samples(), batch_size=3)),
             "the whole dataset": toy.refusal(lambda: list(engine.batches(Samples(5 + strategy.data_rank)))),
             "gives no batch": toy.refusal(lambda: list(engine.batches(Samples(5), drop_last=True))),

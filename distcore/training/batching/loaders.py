@@ -1,0 +1,70 @@
+"""The framework's data loader, as the Engine needs it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from distcore.training.randomness import Seeds
+
+
+class Loaders(ABC):
+    """The part of a backend that loads data. Loader workers get a pickled copy, so it holds no state.
+
+    The Engine chooses, seeds and collates the samples. The framework's loader runs that in its workers, and pins the
+    result. ``options`` are the script's, such as ``num_workers``, with a ``collate_fn`` of the Engine's own.
+    """
+
+    def is_stream(self, dataset: object) -> bool:
+        """Whether the dataset can only be iterated over, as against indexed."""
+        return not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
+
+    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:  # noqa: B027
+        """Refuse a stream that cannot be read like this. If it ``is_batched``, its items are whole batches."""
+
+    @abstractmethod
+    def collate(self, samples: list[Any]) -> object:
+        """The framework's default way to make a batch."""
+
+    @abstractmethod
+    def convert(self, batch: object) -> object:
+        """The framework's default way to make tensors of a stream's item that is a batch already."""
+
+    @abstractmethod
+    def worker_number(self) -> int | None:
+        """The number of the loader worker that calls it; None outside a worker."""
+
+    @abstractmethod
+    def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        """The framework's loader, with ``keys`` as its batch sampler.
+
+        ``seed`` is for its workers. It must not draw from a global generator, or a resumed job would differ.
+        """
+
+    @abstractmethod
+    def stream(self, items: Iterable[Any], seed: int, options: dict[str, Any]) -> Iterable[Any]:
+        """The framework's loader, in which each worker iterates over ``items``, and nothing is batched."""
+
+
+class DatasetStandIn:
+    """Takes a dataset's place in a loader. A ``worker_init_fn`` still reaches the dataset's attributes through it."""
+
+    _dataset: Any
+
+    def __init__(self, dataset: object) -> None:
+        vars(self)["_dataset"] = dataset
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._dataset, name, value)
+
+
+def restoring(seeds: Seeds, loaders: Loaders) -> AbstractContextManager[None]:
+    """A block that leaves the script's generators as they were. A worker's are not the script's."""
+    return seeds.remembered() if loaders.worker_number() is None else nullcontext()

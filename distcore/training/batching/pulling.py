@@ -1,0 +1,181 @@
+"""Pull a stream's samples, and collate them. This runs in the loader's workers, where there are any."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distcore.training.batching import content, copies
+from distcore.training.batching.collating import Collator
+from distcore.training.batching.content import Sketch
+from distcore.training.batching.division import Division
+from distcore.training.batching.fetching import Sealed
+from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
+from distcore.training.batching.position import Mark, StreamPlace
+from distcore.training.batching.splitting import Form, arrays_in, emptied, first_size, split
+from distcore.training.randomness import Seeds
+
+#: Copying a stream's state may take this many seconds, and beyond that, this share of the time.
+_FREE_SECONDS = 0.01
+_SHARE_OF_TIME = 0.02
+
+
+class Pulled(NamedTuple):
+    """What comes with each of a stream's batches."""
+
+    worker: int
+    #: The worker's mark just after the batch.
+    mark: Mark
+    forms: list[Form]
+    #: The samples that were pulled for it: with a split stream, those of all ranks.
+    samples: int
+    #: It tells this batch from others, on any number of ranks.
+    digest: int
+    #: The batch's samples, if it is among the worker's first.
+    sketches: list[Sketch]
+
+
+@dataclass(kw_only=True)
+class Puller:
+    """Reads one epoch of a stream from a place."""
+
+    loaders: Loaders
+    collator: Collator
+    division: Division
+    seeds: Seeds
+    place: StreamPlace
+    #: Whether every rank reads the same stream, and keeps its share of each batch.
+    is_split: bool
+    drop_last: bool
+    wants_whole: bool
+    #: Whether to give each sample's digest in place of a batch.
+    is_searching: bool = False
+
+    def __call__(self, stream: Any) -> Iterator[list[object]]:
+        worker = self.loaders.worker_number() or 0
+        mark = self.place.marks.get(worker, Mark())
+        if mark.has_ended:
+            return
+        if worker < self.place.next_worker:
+            yield [[], Sealed(None)]  # a loader always starts with worker 0, so those before the next skip a turn
+        if mark.state is not None:
+            stream.load_state_dict(pickle.loads(mark.state))
+        size = self.place.batch_size or 1
+        reader = worker if self.is_split else f"{worker}/{self.division.data_rank}"
+        samples = _lazily(stream)
+        states = _StateCopier(stream)
+        for number in itertools.count(mark.batches_before_state):
+            with restoring(self.seeds, self.loaders):
+                taken = []
+                if number == 0:
+                    # A stream may shuffle its files as it starts, and then take this rank's or this worker's.
+                    self.seeds.start("opening")
+                    taken += itertools.islice(samples, 1)
+                self.seeds.start(f"{reader}/{number}")
+                taken += itertools.islice(samples, size - len(taken))
+                is_short = len(taken) < size
+                if not taken or (is_short and self.drop_last):
+                    return
+                if number < mark.batches:
+                    continue
+                # A short batch has run the stream out, which may have reset the stream's state.
+                state = None if is_short else states.copy_if_cheap()
+                if state is None:
+                    mark = Mark(number + 1, mark.state, mark.batches_before_state, is_short)
+                else:
+                    mark = Mark(number + 1, state, number + 1)
+                item = self._item(taken, worker, mark)
+            yield item
+
+    def _item(self, taken: list[Any], worker: int, mark: Mark) -> list[object]:
+        if self.is_searching:
+            return [[], Sealed([content.digest(sample) for sample in taken])]
+        digest = content.digest(taken[0], taken[-1])
+        is_early = (mark.batches - 1) * len(taken) < copies.ENOUGH
+        sketches = [content.sketch(sample) for sample in taken[: copies.ENOUGH]] if is_early else []
+        samples = len(taken)
+        if self.place.batch_size is None:
+            loaded, samples = self._converted(taken[0])
+        else:
+            loaded = self._collated(taken, f"{worker}/{mark.batches}")
+        pulled = Pulled(worker, mark, [form for _, form in loaded], samples, digest, sketches)
+        return [[batch for batch, _ in loaded], Sealed(pulled)]
+
+    def _collated(self, taken: list[Any], place: str) -> list[tuple[object, Form]]:
+        sizes = self.division.sizes_in(len(taken))
+        first = self.division.data_rank * self.division.passes
+        own = taken
+        if self.is_split:
+            share = self.division.share_of(len(taken))
+            sizes = share.sizes
+            first = share.first
+            own = taken[share.start : share.stop]
+        if self.wants_whole and not own:
+            example, _ = self.collator(taken[:1], 1)
+            return [(emptied(example, 1), Form(0, is_by_sample=False))]
+        parts = [len(own)] if self.wants_whole else sizes
+        loaded = []
+        for number, (start, stop) in enumerate(itertools.pairwise(itertools.accumulate(parts, initial=0)), first):
+            self.seeds.start(f"collating/{place}/{number}")
+            loaded.append(self.collator(own[start:stop], stop - start, will_be_split=len(parts) < len(sizes)))
+        return loaded
+
+    def _converted(self, item: object) -> tuple[list[tuple[object, Form]], int]:
+        """The stream has made this batch itself, so only its first dimension can tell how many samples it has."""
+        batch = self.collator.function(item)
+        arrays = arrays_in(batch)
+        rows = int(arrays[0].shape[0]) if arrays else 1
+        if not self.is_split or batch is None:
+            return [(batch, Form(rows, bool(arrays), first_size(arrays)))], rows
+        share = self.division.share_of(rows)
+        if not share.sizes:
+            return [(emptied(batch, rows), Form(0, is_by_sample=False))], rows
+        (own,) = split([batch], [share.start, share.stop - share.start, rows - share.stop])[1]
+        return [(own, Form(share.stop - share.start))], rows
+
+
+def _lazily(stream: Any) -> Iterator[Any]:
+    """It opens the stream with the first sample, under that sample's seeds, and never asks again after the last."""
+    for sample in stream:  # noqa: UP028  # "yield from" would close a generator that the script may still want
+        yield sample
+
+
+class _StateCopier:
+    """Some streams take longer to copy their state than to give a batch, so it is copied only now and then."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._is_possible = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        self._started = time.perf_counter()
+        self._spent = 0.0
+
+    def copy_if_cheap(self) -> bytes | None:
+        allowed = _FREE_SECONDS + _SHARE_OF_TIME * (time.perf_counter() - self._started)
+        if not self._is_possible or self._spent > allowed:
+            return None
+        before = time.thread_time()
+        state = pickle.dumps(self._stream.state_dict())
+        self._spent += time.thread_time() - before
+        return state
+
+
+class Pulling(DatasetStandIn):
+    """The stream that the loader sees, in which each item is a whole batch."""
+
+    _puller: Puller
+
+    def __init__(self, stream: object, puller: Puller) -> None:
+        super().__init__(stream)
+        vars(self)["_puller"] = puller
+
+    def __iter__(self) -> Iterator[list[object]]:
+        return self._puller(self._dataset)
+
+
+def unchanged(item: object) -> object:
+    """The loader's own collate function."""
+    return item
