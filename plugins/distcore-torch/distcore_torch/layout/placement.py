@@ -18,7 +18,7 @@ from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
-from distcore_torch.layout import compiling, sharding, weights
+from distcore_torch.layout import compiling, moving, sharding, weights
 from distcore_torch.layout.parts import ModelSource, Parts, Stage, balance
 from distcore_torch.options import TorchOptions
 from distcore_torch.strategy import shared_groups
@@ -51,6 +51,7 @@ class Placement:
         self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
         self.casts_parameters = self.options.casts_parameters(plan)
         self.model, values = self._build(source)
+        moving.to_device(self.model, device, with_parameters=not self.is_split)
         stages = self._cut(parts) if parallel.pipeline_stage > 1 else [self.model]
         self.stage: int = self.mesh.get_local_rank("pipeline")
         #: What this rank runs: the model, or its stage of it.
@@ -64,8 +65,8 @@ class Placement:
             weights.fill(by_name, holdings[self.stage], values, device, shard_device)
         for module in self.root.modules():
             _move(module, device)
-        for module in self.model.modules() if isinstance(self.root, model_stages.ModelStage) else ():
-            _move_buffers(module, device)  # such a stage also runs the code around its layers
+        if not self.is_fsdp:
+            moving.pack_recurrent_weights(self.root)
         self.names = list(by_name)
         self.parameters = list(by_name.values())
         self.name_of = dict(zip(self.parameters, self.names, strict=True))
