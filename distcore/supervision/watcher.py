@@ -18,6 +18,8 @@ from distcore.supervision.reporter import Reporter
 #: The seconds between looks at the script: while it takes steps, and while it does not.
 _INTERVAL = 0.5
 _INTERVAL_BETWEEN_STEPS = 0.1
+#: Frameworks import much of themselves on first use, which can take minutes on a shared file system.
+_IMPORT_FUNCTION = "importlib._bootstrap._find_and_load"
 
 
 class ScriptWatcher(ABC):
@@ -95,6 +97,8 @@ class ScriptWatcher(ABC):
             return
         if self._is_joining:
             self._end_joining(reporter)
+        if self._activity:  # it has ended since the last look, and a rank that froze now would seem to be in it
+            self._set_activity(reporter, None)
         if not counts_earlier_attempts:
             reporter.count_steps_from_here()
         self._last_step_at = time.monotonic()
@@ -134,7 +138,8 @@ class ScriptWatcher(ABC):
                 is_between_steps = time.monotonic() - self._last_step_at > _INTERVAL
                 with contextlib.suppress(Exception):  # such as a group that is being destroyed
                     self._look(is_between_steps)
-                time.sleep(_INTERVAL_BETWEEN_STEPS if is_between_steps and self._reporter else _INTERVAL)
+                looks_often = self._reporter is not None and (is_between_steps or self._activity is not None)
+                time.sleep(_INTERVAL_BETWEEN_STEPS if looks_often else _INTERVAL)
 
     def _look(self, is_between_steps: bool) -> None:
         # From the outermost inwards.
@@ -152,13 +157,19 @@ class ScriptWatcher(ABC):
         if self._is_joining and not is_joining:
             self._end_joining(reporter)
         activity = next((self.slow_functions[name] for name, _ in calls if name in self.slow_functions), None)
-        if activity != self._activity:
+        self._set_activity(reporter, activity)
+        working = [frame for name, frame in calls if name in self.working_functions or name == _IMPORT_FUNCTION]
+        if is_between_steps and self._has_worked(working):
+            reporter.still_alive()
+
+    def _set_activity(self, reporter: Reporter, activity: str | None) -> None:
+        with self._lock:
+            if activity == self._activity:
+                return
             self._activity = activity
             self._activity_context.close()
             if activity:
                 self._activity_context.enter_context(reporter.activity(activity, False, None))
-        if is_between_steps and self._has_worked([frame for name, frame in calls if name in self.working_functions]):
-            reporter.still_alive()
 
     def _has_worked(self, working_frames: Sequence[FrameType]) -> bool:
         """Whether a working function has been called, or a collective has finished, since the last look."""

@@ -1,10 +1,14 @@
-"""Fit a small network, and carry on where it stopped when Slurm requeues the job.
+"""Fit a small network, and carry on where it stopped when the cluster starts the job again.
 
 distcore submit --to slurm --wait -c examples/slurm/job.yaml examples/slurm/resumable.py runs/demo
+
+Where the nodes share no disk, the folder is a bucket, and the image also needs distcore[buckets] and s3fs:
+
+distcore submit --to kubeflow -c examples/kubeflow/job.yaml resumable.py s3://example-bucket/demo
+distcore submit --to sagemaker -c examples/sagemaker/job.yaml resumable.py s3://example-bucket/demo
 """
 
 import argparse
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -13,10 +17,10 @@ from torch.utils.data import TensorDataset
 import distcore
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("folder", type=Path, help="for the checkpoint and the weights; every node must see it")
+parser.add_argument("folder", help="for the checkpoint and the weights: a folder that every node sees, or a URL")
 parser.add_argument("--steps", type=int, default=2000)
 arguments = parser.parse_args()
-checkpoint = arguments.folder / "checkpoint"
+checkpoint = f"{arguments.folder}/checkpoint"
 
 torch.manual_seed(0)
 points = torch.randn(4096, 8)

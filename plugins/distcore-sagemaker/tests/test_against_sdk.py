@@ -83,7 +83,7 @@ def test_every_combination_agrees(sdk):
         if result is None:
             refusals += 1
     assert cases == 38_880
-    assert cases / 4 < refusals < cases * 0.9
+    assert cases / 4 < refusals < cases * 3 / 4
 
 
 def test_torch_distributed_has_the_key_that_the_pytorch_estimator_gives_it():

@@ -28,8 +28,11 @@ class SlowLayer(torch.nn.Module):
 
 
 class SlowToSave:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
     def __reduce__(self):
-        time.sleep(6)
+        time.sleep(self.seconds)
         return int, ()
 
 
@@ -40,12 +43,14 @@ while step < (10**6 if fault == "slow rank" else 12):
     time.sleep(0.15 if fault == "slow rank" and rank == 1 else 0.02)
     model(torch.randn(2, 4)).sum().backward()
     optimizer.step()
+    if fault == "hang" and step == 7 and rank == 1:
+        torch.save(SlowToSave(0.6), "other.pt")  # the hang that follows is no part of this save
     if fault == "hang" and step == 3 and rank == 0:
         torch.save((step, optimizer.state_dict()), "saved.pt")
     if fault == "slow work" and step == 4 and rank == 0:
         for _ in range(30):
             SlowLayer()()
     if fault == "slow work" and step == 8 and rank == 0:
-        torch.save(SlowToSave(), "other.pt")
+        torch.save(SlowToSave(6), "other.pt")
 dist.destroy_process_group()
 print("finished")
