@@ -1,7 +1,7 @@
 import torch
 from page import run
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, LlamaConfig, default_data_collator
+from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, default_data_collator
 
 import distcore
 
@@ -19,3 +19,8 @@ with distcore.get_strategy() as job:
     base = AutoModelForCausalLM.from_pretrained(name)
     assert not torch.equal(AutoModelForCausalLM.from_pretrained("tuned").lm_head.weight, base.lm_head.weight)
     assert PeftModel.from_pretrained(base, "adapter").model.model.layers[0].mlp.up_proj.lora_B["default"].weight.any()
+
+    arguments = TrainingArguments("trainer", max_steps=2, use_cpu=True, report_to="none")
+    rows = [{**row, "labels": row["input_ids"]} for row in dataset]
+    trainer = Trainer(AutoModelForCausalLM.from_pretrained(name), arguments, train_dataset=rows)
+    assert run("migrating.md", 0)["last_checkpoint"]("trainer") == "trainer/checkpoint-2"
