@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import distcore
@@ -113,6 +114,21 @@ class MindSporeStrategy(distcore.Strategy):
 
         membership.leave(0 if self.is_failing else self.join_timeout)
         self._undo.close()
+
+    @classmethod
+    def export_save(cls, save: distcore.OpenSave, export: distcore.Export) -> Path:
+        from distcore_mindspore.engine import checkpoint
+
+        return checkpoint.export_save(save, export)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if self.plan.world_size == 1 or os.environ.get(SIMULATION):
+            return value
+        self.require_setup("a collective")
+        from distcore_mindspore.cluster import collectives
+
+        source %= self.plan.world_size
+        return collectives.broadcast(value, source, is_source=self.environment.global_rank == source)
 
     def all_gather(self, value: T) -> list[T]:
         if self.plan.world_size == 1:

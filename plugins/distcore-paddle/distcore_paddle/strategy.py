@@ -9,6 +9,7 @@ import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import distcore
@@ -218,6 +219,20 @@ class PaddleStrategy(distcore.Strategy):
             from distcore_paddle.collective import group
 
             group.leave(self.is_failing)
+
+    @classmethod
+    def export_save(cls, save: distcore.OpenSave, export: distcore.Export) -> Path:
+        from distcore_paddle.collective import exporting
+
+        return exporting.write_from_save(save, export)
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        if _uses_servers(self.plan) or self.environment.world_size == 1:
+            return super().broadcast(value, source)
+        self.require_setup("a collective")
+        from distcore_paddle.collective import group
+
+        return group.broadcast(value, source % self.environment.world_size)
 
     def all_gather(self, value: T) -> list[T]:
         if not self.is_worker:

@@ -34,6 +34,17 @@ def all_gather(value: T) -> list[T]:
     return [pickle.loads(block[_WORD:] + rest) for block, rest in zip(blocks, rests, strict=True)]
 
 
+def broadcast(value: T, source: int, is_source: bool) -> T:
+    """A small value travels with its length, and a larger one in a broadcast of its own."""
+    payload = pickle.dumps(value) if is_source else b""
+    length, start = all_gather((len(payload), payload[: _FIRST_BLOCK // 2]))[source]
+    if length > len(start):
+        (words,) = ops.Broadcast(source, group=world_group())((_as_words(payload, length),))
+        start = words.asnumpy().tobytes()
+    received: T = pickle.loads(start)
+    return received
+
+
 def has_peers(strategy: distcore.Strategy) -> bool:
     """Whether there are other ranks to talk to. Those of a dry run do not exist."""
     return strategy.plan.world_size > 1 and not os.environ.get(SIMULATION)

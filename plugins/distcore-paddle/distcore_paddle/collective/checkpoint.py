@@ -3,7 +3,7 @@
 ::
 
     index.json      the format's version, and for each tensor its file and shape
-    rank-N.pdstate  what ``paddle.save`` wrote on that rank: its stage's weights, and its shard of the optimizer's state
+    rank-N.pdstate  a pickle of NumPy arrays: that rank's stage's weights, and its shard of the optimizer's state
 
 The Engine adds optimizer.pdstate, with the learning rate or its schedule and the loss scale.
 """
@@ -11,7 +11,7 @@ The Engine adds optimizer.pdstate, with the learning rate or its schedule and th
 from __future__ import annotations
 
 import json
-import os
+import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -27,48 +27,62 @@ from distcore_paddle.collective.workarounds.tensors import has_values
 
 _VERSION = 1
 _INDEX = "index.json"
+#: The prefix for the name of a parameter that is in the optimizer but not the model, such as a temperature.
+OUTSIDE = "(outside the model) "
 #: The slot of the weight itself. A parameter's other slots are its optimizer's accumulators, such as ``moment1``.
 WEIGHT = "weight"
 #: Tensors by the parameter's name, and then by slot.
 State = Mapping[str, Mapping[str, Tensor]]
 
 
-def write(engine: distcore.Backend[Any, Any, Any], folder: Path, state: State, trained: list[str]) -> list[Path]:
-    """Write this rank's part. ``trained`` names its parameters that have had a gradient."""
-    strategy = engine.strategy
-    file = folder / f"rank-{engine.strategy.environment.global_rank}.pdstate"
+class Unpickler(distcore.DataUnpickler):
+    """Also reads Paddle's tensors, which an ``extra`` may hold."""
+
+    allowed = distcore.DataUnpickler.allowed | {
+        "paddle.base.dygraph.tensor_patch_methods._rebuild_tensor",
+    }
+
+
+def write(strategy: distcore.Strategy, save: distcore.NewSave, state: State, trained: list[str]) -> None:
+    """Add this rank's part. ``trained`` names its parameters that have had a gradient."""
+    file = f"rank-{strategy.environment.global_rank}.pdstate"
     entries = {
-        name: {slot: {"file": file.name, "shape": list(tensor.shape)} for slot, tensor in slots.items()}
+        name: {slot: {"file": file, "shape": list(tensor.shape)} for slot, tensor in slots.items()}
         for name, slots in state.items()
     }
     everyones = strategy.all_gather((entries, trained))
-    written = []
-    with engine.together(f"write {folder}"):
-        if any(state.values()):
-            arrays: dict[str, Any] = {
-                name: {slot: tensor.numpy() for slot, tensor in slots.items()} for name, slots in state.items()
-            }
-            paddle.save(arrays, str(file))
-            written.append(file)
-        if strategy.is_main:
-            tensors: dict[str, dict[str, object]] = defaultdict(dict)
-            for ranks_entries, _ in everyones:
-                for name, slots in ranks_entries.items():
-                    tensors[name].update(slots)
-            all_trained = sorted({name for _, names in everyones for name in names})
-            (folder / _INDEX).write_text(json.dumps({"version": _VERSION, "tensors": tensors, "trained": all_trained}))
-            written.append(folder / _INDEX)
-    return written
+    if any(state.values()):
+        save.add_file(file, _pickled(state))
+    if strategy.is_main:
+        tensors: dict[str, dict[str, object]] = defaultdict(dict)
+        for ranks_entries, _ in everyones:
+            for name, slots in ranks_entries.items():
+                tensors[name].update(slots)
+        all_trained = sorted({name for _, names in everyones for name in names})
+        save.add_file(_INDEX, [json.dumps({"version": _VERSION, "tensors": tensors, "trained": all_trained}).encode()])
+
+
+def _pickled(state: State) -> Iterator[bytes]:
+    """It runs while the file is written, where a failure such as a lack of memory is raised on every rank."""
+    arrays = {name: {slot: tensor.numpy() for slot, tensor in slots.items()} for name, slots in state.items()}
+    yield pickle.dumps(arrays, protocol=4)
+
+
+def read_pickle(save: distcore.OpenSave, name: str) -> Any:
+    """What ``paddle.load`` would give, without running any code that the file names."""
+    with save.open(name) as file:
+        return save.unpickler(file).load()
 
 
 class SavedState:
     """The state in a save. It reads only the files that hold what a rank asks for."""
 
-    def __init__(self, folder: Path) -> None:
-        index = json.loads((folder / _INDEX).read_text())
+    def __init__(self, save: distcore.OpenSave) -> None:
+        with save.open(_INDEX) as file:
+            index = json.load(file)
         if index["version"] != _VERSION:
             raise distcore.DistcoreError(f"its state has format version {index['version']}; upgrade distcore-paddle")
-        self._folder = folder
+        self._save = save
         #: For each name and slot, the ``file`` and the ``shape``. A buffer that had no values has no slot.
         self.tensors: dict[str, dict[str, Any]] = index["tensors"]
         #: The names of the parameters that have had a gradient.
@@ -92,7 +106,7 @@ class SavedState:
         for name, slot in wanted:
             by_file[self.tensors[name][slot]["file"]].append((name, slot))
         for file, keys in by_file.items():
-            arrays = paddle.load(str(self._folder / file), return_numpy=True)
+            arrays = read_pickle(self._save, file)
             yield from ((name, slot, arrays[name][slot]) for name, slot in keys)
 
 
@@ -122,17 +136,3 @@ def _shape_and_type(tensor: Tensor) -> tuple[list[int], Any]:
 
 def _copy_to_cpu(tensor: Tensor) -> Tensor:
     return paddle.to_tensor(tensor.numpy(), place=paddle.CPUPlace())
-
-
-def export(state: dict[str, Tensor], file: Path) -> None:
-    """Replace the file atomically, so that a kill leaves the earlier one intact."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        if file.suffix == ".safetensors":
-            paddle.save(state, str(partial), safetensors=True)  # type: ignore[call-arg]
-        else:
-            paddle.save(state, str(partial))
-        os.replace(partial, file)
-    finally:
-        partial.unlink(missing_ok=True)

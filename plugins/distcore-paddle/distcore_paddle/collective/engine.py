@@ -14,7 +14,7 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import ReduceOnPlateau
 
 import distcore
-from distcore_paddle.collective import checkpoint, group, layout, script_checks
+from distcore_paddle.collective import checkpoint, exporting, group, layout, script_checks
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.passes import BackendBase
 from distcore_paddle.collective.update import Updater
@@ -23,13 +23,13 @@ from distcore_paddle.workarounds import sparse
 
 #: The file for the optimizer's other state: the learning rate or its schedule, and the loss scale.
 _SETTINGS = "optimizer.pdstate"
-#: The prefix for the name of a parameter that is in the optimizer but not the model, such as a temperature.
-_OUTSIDE = "(outside the model) "
 
 
 class PaddleBackend(BackendBase):
     """What ``strategy.engine()`` drives in a collective job. In a pipeline, ``model`` is this rank's stage."""
 
+    unpickler = checkpoint.Unpickler
+    export_suffixes = exporting.SUFFIXES
     _steps_begun = 0
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
     _layer_names: dict[str, str]
@@ -132,9 +132,9 @@ class PaddleBackend(BackendBase):
         weights = self._model_state()
         known = {id(tensor) for tensor in weights.values()}
         outside = [param for param in self._updater.parameters() if id(param) not in known] if self.optimizer else []
-        return weights | {f"{_OUTSIDE}{number}": parameter for number, parameter in enumerate(outside)}
+        return weights | {f"{checkpoint.OUTSIDE}{number}": parameter for number, parameter in enumerate(outside)}
 
-    def write_state(self, folder: Path) -> list[Path]:
+    def save_state(self, save: distcore.NewSave) -> None:
         weights = self._weights()
         state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in weights.items():
@@ -143,33 +143,32 @@ class PaddleBackend(BackendBase):
             if self.optimizer and self._groups.is_first_replica and self._updater.owns(tensor):
                 state[name].update(optimizers.state_of(self.optimizer, tensor))
         trained = [name for name, param in weights.items() if self.optimizer and self._updater.has_been_used(param)]
-        written = checkpoint.write(self, folder, state, trained)
-        with self.together(f"write {folder}"):
-            if self.optimizer and self.strategy.is_main:
-                scheduler = optimizers.scheduler_of(self.optimizer)
-                scale = self.losses.scale
-                settings: dict[str, Any] = {
-                    "learning_rate": scheduler.state_dict() if scheduler else self.optimizer.get_lr(),
-                    "loss_scale": {"value": scale.value, "good_steps": scale.good_steps} if scale.is_dynamic else None,
-                }
-                paddle.save(settings, str(folder / _SETTINGS))
-                written.append(folder / _SETTINGS)
-        return written
+        checkpoint.write(self.strategy, save, state, trained)
+        if self.optimizer and self.strategy.is_main:
+            scheduler = optimizers.scheduler_of(self.optimizer)
+            scale = self.losses.scale
+            settings = {
+                "learning_rate": scheduler.state_dict() if scheduler else self.optimizer.get_lr(),
+                "loss_scale": {"value": scale.value, "good_steps": scale.good_steps} if scale.is_dynamic else None,
+            }
+            save.add_file(_SETTINGS, [save.pickle(settings)])
 
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        weights = self._weights()
-        action = f"load {folder.parent.parent}"
+    def load_state(self, save: distcore.OpenSave) -> None:
+        optimizer = None if save.only_model else self.optimizer
+        weights = self._weights() if optimizer else self._model_state()
+        action = f"load {save}"
         names = {name for part in self.strategy.all_gather(list(weights)) for name in part}
         with self.together(action):  # before any rank changes anything
-            saved = checkpoint.SavedState(folder)
+            saved = checkpoint.SavedState(save)
             saved.require_shapes(weights)
+            settings = checkpoint.read_pickle(save, _SETTINGS) if optimizer else {}
             for name in sorted(saved.tensors.keys() - names):
-                if self.optimizer or not name.startswith(_OUTSIDE):
+                if optimizer or not name.startswith(checkpoint.OUTSIDE):
                     raise distcore.DistcoreError(
                         f"it has {name}, and this job does not; build the model that was saved"
                     )
         trained = {}
-        if self.optimizer:
+        if optimizer:
             trained = {name: tensor for name, tensor in weights.items() if name in saved.trained}
             self._updater.restart(list({id(tensor): tensor for tensor in trained.values()}.values()))
         wanted = {(name, checkpoint.WEIGHT) for name in weights if saved.tensors[name]}
@@ -188,10 +187,10 @@ class PaddleBackend(BackendBase):
                     weights[name].set_value(value.astype(weights[name].dtype))
                 else:
                     accumulators[id(weights[name])][slot] = value
-            if self.optimizer:
+            if optimizer:
                 for tensor in weights.values():
-                    optimizers.set_state(self.optimizer, tensor, accumulators[id(tensor)])
-                self._restore_settings(self.optimizer, paddle.load(str(folder / _SETTINGS), return_numpy=True))
+                    optimizers.set_state(optimizer, tensor, accumulators[id(tensor)])
+                self._restore_settings(optimizer, settings)
 
     def _restore_settings(self, optimizer: Optimizer, settings: Mapping[str, Any]) -> None:
         rate = settings["learning_rate"]
@@ -208,8 +207,16 @@ class PaddleBackend(BackendBase):
         if scale:
             self.losses.scale.restore((scale["value"], scale["good_steps"]))
 
+    def optimizer_settings(self) -> Mapping[str, object]:
+        assert self.optimizer is not None
+        return optimizers.settings_of(self.optimizer)
+
+    def non_finite_weights(self) -> list[str]:
+        parameters = {name: value for name, value in self._weights().items() if not value.stop_gradient}
+        return [name for name, value in parameters.items() if not paddle.isfinite(value.detach()).all()]
+
     def scheduler_state(self) -> None:
-        """Paddle's scheduler is part of the optimizer, so ``write_state`` saves it, whoever steps it."""
+        """Paddle's scheduler is part of the optimizer, so ``save_state`` saves it, whoever steps it."""
 
     def restore_scheduler(self, state: None) -> None:
         pass
@@ -218,11 +225,10 @@ class PaddleBackend(BackendBase):
         filled = {name: tensor for name, tensor in self._model_state().items() if tensors.has_values(tensor)}
         return checkpoint.gather_stages(self.strategy, filled)
 
-    def write_export(self, path: Path) -> Path:
-        """Write to ``path`` if it ends in .pdparams or .safetensors, or else to model.pdparams in that folder."""
-        file = path if path.suffix in (".pdparams", ".safetensors") else path / "model.pdparams"
+    def export_weights(self, export: distcore.Export) -> Path:
         state = self.full_state()
-        with self.together(f"export {file}"):
+        written = export.path
+        with self.together(f"export {export.destination}"):
             if self.strategy.is_main:
-                checkpoint.export(state, file)
-        return file
+                written = exporting.write(state, export)
+        return written

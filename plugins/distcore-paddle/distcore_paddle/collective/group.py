@@ -98,6 +98,13 @@ def all_gather(value: T) -> list[T]:
     return values
 
 
+def broadcast(value: T, source: int) -> T:
+    wait_for_slow_ranks()
+    carried = [value]
+    paddle.distributed.broadcast_object_list(carried, source)
+    return carried[0]
+
+
 def leave(is_failing: bool) -> None:
     if is_failing:
         groups.release_waiting_ranks()

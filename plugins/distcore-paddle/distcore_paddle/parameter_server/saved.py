@@ -32,6 +32,8 @@ def write_arrays(folder: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     with open(f"{path}.partial", "wb") as file:
         entries: dict[str, Any] = {**arrays, _VERSION_KEY: _VERSION}
         np.savez(file, **entries)
+        file.flush()
+        os.fsync(file.fileno())
     os.replace(f"{path}.partial", path)
 
 

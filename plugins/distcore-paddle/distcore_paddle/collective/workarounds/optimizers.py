@@ -33,6 +33,14 @@ def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
     return rate if isinstance(rate, LRScheduler) else None
 
 
+def settings_of(optimizer: Optimizer) -> dict[str, object]:
+    """The settings that loading would overwrite. Weight decay and the like are not stored, so the script's own apply."""
+    scheduler = scheduler_of(optimizer)
+    if scheduler is None:
+        return {"learning rate": optimizer.get_lr(), "schedule": None}
+    return {"learning rate": scheduler.base_lr, "schedule": type(scheduler).__name__}
+
+
 def step(optimizer: Optimizer) -> None:
     """``step()`` fails on a rank that has no parameters, which must still take part in fleet's clipping."""
     if parameters_of(optimizer):
