@@ -13,7 +13,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("example_jobs", "hosts")
+pytest.register_assert_rewrite("checkpoint_promises", "example_jobs", "hosts")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )

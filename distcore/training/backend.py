@@ -112,8 +112,8 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
 
     # Losses
 
-    def inspect_mean(self, loss: Tensor, batch: object) -> Mean:
-        """What is known of a mean that the loss function has returned for ``batch``, without waiting for the device."""
+    def inspect_mean(self, loss: Tensor, micro: MicroBatch) -> Mean:
+        """What is known of a mean that the loss function has returned, without waiting for the device."""
         return Mean()
 
     def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None:

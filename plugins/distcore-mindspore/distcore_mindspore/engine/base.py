@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,8 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     strategy: distcore.Strategy
     train_mode_method = "set_train"
+    unpickler = checkpoint.Unpickler
+    export_suffixes = checkpoint.EXPORT_SUFFIXES
 
     loaders = loaders.MindSporeLoaders()
 
@@ -179,15 +181,21 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     # Checkpoints
 
-    def write_state(self, folder: Path) -> Iterable[Path]:
-        with self.together(f"save {folder.parents[1]}"):
+    def save_state(self, save: distcore.NewSave) -> None:
+        with self.together("save the state"):
             if self.strategy.is_main:
-                checkpoint.write(folder, self.model, self.optimizer, self.losses.scale)
-        return list(folder.iterdir()) if self.strategy.is_main else []
+                checkpoint.write(save, self.model, self.optimizer, self.losses.scale)
 
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        with self.together(f"load {folder.parents[1]}"):
-            checkpoint.read(folder, self.model, self.optimizer, self.losses.scale)
+    def load_state(self, save: distcore.OpenSave) -> None:
+        with self.together(f"load {save}"):
+            checkpoint.read(save, self.model, self.optimizer, self.losses.scale)
+
+    def optimizer_settings(self) -> Mapping[str, object]:
+        assert self.optimizer is not None
+        return checkpoint.optimizer_settings(self.model, self.optimizer)
+
+    def non_finite_weights(self) -> list[str]:
+        return checkpoint.non_finite({parameter.name: parameter for parameter in self._trained_parameters()})
 
     def full_state(self) -> dict[str, Any]:
         if not self.strategy.is_main:
@@ -197,13 +205,12 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             for name, value in self.model.state_dict().items()
         }
 
-    def write_export(self, path: Path) -> Path:
-        """Write the weights to ``path`` if it ends in .ckpt or .safetensors, or else to model.ckpt in it."""
-        file = path if path.suffix in (".ckpt", ".safetensors") else path / "model.ckpt"
-        with self.together(f"export {file}"):
+    def export_weights(self, export: distcore.Export) -> Path:
+        written = export.path
+        with self.together(f"export {export.destination}"):
             if self.strategy.is_main:
-                checkpoint.export(self.model, file)
-        return file
+                written = checkpoint.export_model(self.model, export)
+        return written
 
     def scheduler_state(self) -> object:
         return schedulers.state_of(self.scheduler)

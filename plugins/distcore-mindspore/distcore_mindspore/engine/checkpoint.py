@@ -29,6 +29,7 @@ class Unpickler(distcore.DataUnpickler):
 
     allowed = distcore.DataUnpickler.allowed | {
         "mindspore.common.tensor.Tensor",
+        "mindspore.common.parameter.Parameter",
     }
 
 
@@ -55,9 +56,7 @@ def _optimizer_tensors(optimizer: nn.Cell, model: nn.Cell) -> dict[str, Tensor]:
         skipped |= {id(param) for param in optimizer.learning_rate.get_parameters()}
     elif isinstance(optimizer, nn.Optimizer):
         rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate] * optimizer.param_length
-        tensors |= {
-            f"{_RATE}{param.name}": rate for param, rate in zip(optimizer.parameters, rates, strict=True)
-        }
+        tensors |= {f"{_RATE}{param.name}": rate for param, rate in zip(optimizer.parameters, rates, strict=True)}
     skipped |= {id(tensor) for tensor in tensors.values()}
     return tensors | {name: param for name, param in optimizer.parameters_and_names() if id(param) not in skipped}
 
@@ -69,7 +68,7 @@ def tensors_by_part(model: nn.Cell, optimizer: nn.Cell | None) -> dict[str, dict
 
 
 def optimizer_settings(model: nn.Cell, optimizer: nn.Cell) -> dict[str, list[float]]:
-    """The settings that loading would overwrite. Weight decay and schedules are not stored, so the script's own apply."""
+    """The settings that loading would overwrite. Weight decay and schedules are the script's own."""
     tensors = _optimizer_tensors(optimizer, model)
     rates = {id(tensor): tensor for name, tensor in tensors.items() if name.startswith(_RATE)}
     settings = {"learning rate": sorted({float(rate) for rate in rates.values()})}
@@ -114,7 +113,7 @@ def read(save: distcore.OpenSave, model: nn.Cell, optimizer: nn.Cell | None, los
 
 
 def _require_same_tensors(part: str, saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
-    fix = f"build the {part} as the saving job did, or take just the weights with only=\"model\""
+    fix = f'build the {part} as the saving job did, or take just the weights with only="model"'
     for name in sorted(saved.keys() ^ own.keys()):
         holder = "the save" if name in saved else "this job"
         raise distcore.DistcoreError(f"only {holder} has the {part}'s {name}; {fix}")

@@ -14,7 +14,6 @@ import json
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,10 +35,11 @@ State = Mapping[str, Mapping[str, Tensor]]
 
 
 class Unpickler(distcore.DataUnpickler):
-    """Also reads Paddle's tensors, which an ``extra`` may hold."""
+    """Also reads Paddle's tensors, which an ``extra`` may hold, and its generators' states."""
 
     allowed = distcore.DataUnpickler.allowed | {
-        "paddle.base.dygraph.tensor_patch_methods._rebuild_tensor",
+        "paddle.base.dygraph.math_op_patch._rebuild_tensor",
+        "paddle.base.libpaddle.GeneratorState",
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import paddle
 
 import distcore
+from distcore_paddle.collective.checkpoint import Unpickler
 
 
 def generators() -> dict[str, distcore.RandomGenerator]:
@@ -25,7 +27,7 @@ def _get_state(index: int) -> bytes:
 
 def _set_state(index: int, state: bytes) -> None:
     states = list(paddle.get_rng_state())
-    states[index] = pickle.loads(state)
+    states[index] = Unpickler(io.BytesIO(state)).load()
     paddle.set_rng_state(states)
 
 

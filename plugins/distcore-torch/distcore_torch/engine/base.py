@@ -127,8 +127,8 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
                 return call()
         return self.loss_of_empty_share()
 
-    def inspect_mean(self, loss: torch.Tensor, batch: object) -> distcore.Mean:
-        mean = self._means.inspect(loss, batch)
+    def inspect_mean(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
+        mean = self._means.inspect(loss, micro)
         return mean if mean.divisor is None else mean._replace(divisor=self.detach(mean.divisor))
 
     def reduction_of(self, loss: torch.Tensor) -> Literal["mean", "sum"] | None:

@@ -34,7 +34,7 @@ def scheduler_of(optimizer: Optimizer) -> LRScheduler | None:
 
 
 def settings_of(optimizer: Optimizer) -> dict[str, object]:
-    """The settings that loading would overwrite. Weight decay and the like are not stored, so the script's own apply."""
+    """The settings that loading would overwrite. Weight decay is not stored, so the script's own applies."""
     scheduler = scheduler_of(optimizer)
     if scheduler is None:
         return {"learning rate": optimizer.get_lr(), "schedule": None}
