@@ -80,8 +80,8 @@ class PipelineBackend(DeepSpeedBackend):
 
     def _fill_empty_groups(self) -> None:
         # DeepSpeed sums each group's norm over the stages, and hangs where a stage has dropped an empty group.
-        assert self.optimizer
-        for index, group in enumerate(self.optimizer.param_groups):
+        assert self._groups
+        for index, group in enumerate(self._groups.optimizer.param_groups):
             placeholder = None
             if not group["params"]:
                 placeholder = nn.Parameter(torch.zeros(_PLACEHOLDER_SIZE, device=self.strategy.device))

@@ -64,7 +64,10 @@ class DeepSpeedBackend(distcore_torch.Backend):
         else:
             if self.scheduler is not None and "scheduler" in self._config:
                 refuse("deepspeed.config.scheduler", "make_optimizer returns a scheduler as well", "remove one of them")
-            self._groups = Groups(optimizer, self._names)
+            if len(self.optimizers) > 1 and self.strategy.plan.parallel.offload == "nvme":
+                message = "it returns several optimizers, and offload to NVMe swaps the state of one"
+                refuse("make_optimizer", message, "return one optimizer with several groups, or offload to cpu")
+            self._groups = Groups(self.optimizers, self._names)
             trainable = self._groups.find_new()
             if not trainable:
                 message = "its optimizer has nothing to train"
@@ -103,7 +106,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
         self._zero_rescales = updates.has_loss_scale(self._config)
         config = self._config if self._zero_rescales else self._config | {"gradient_clipping": 0.0}
         with self._groups.handing_over():
-            self.native = lifecycle.initialize(self._module, self.optimizer, config)
+            self.native = lifecycle.initialize(self._module, self._groups.optimizer, config)
             self._guard = ZeroGuard(
                 self.native, self.strategy, names=self._groups.trained, given_groups=self._groups.given
             )

@@ -11,14 +11,16 @@ import torch
 from torch import nn
 
 import distcore
+from distcore_deepspeed.guard.joined import JoinedOptimizer
 from distcore_deepspeed.internals.slices import shape_of
 
 
 class Groups:
     """Remembers which parameters are in each of the optimizer's groups, and which of them DeepSpeed trains."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, names: Mapping[nn.Parameter, str]) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], names: Mapping[nn.Parameter, str]) -> None:
+        #: The one that DeepSpeed is given.
+        self.optimizer = optimizers[0] if len(optimizers) == 1 else JoinedOptimizer(optimizers)
         self._names = names
         #: The parameters that the script has put in each group, on whichever stage of a pipeline and frozen or not.
         self.members: list[list[nn.Parameter]] = []
@@ -31,7 +33,9 @@ class Groups:
 
     def find_new(self, also: Collection[str] = ()) -> list[nn.Parameter]:
         """The members that have no master weights yet, and are trainable or are named in ``also``."""
-        groups = self._optimizer.param_groups
+        if isinstance(self.optimizer, JoinedOptimizer):
+            self.optimizer.follow_members()
+        groups = self.optimizer.param_groups
         if len(groups) < len(self.members):
             raise distcore.DistcoreError("a group was removed from the optimizer; freeze its parameters instead")
         self.members += [[] for _ in groups[len(self.members) :]]
@@ -43,8 +47,8 @@ class Groups:
                     self.members[index].append(parameter)
                 elif self._group_of[parameter] != index:
                     raise distcore.DistcoreError(
-                        f"{self._names.get(parameter, 'a parameter')} is in two of the optimizer's groups; "
-                        "if it was there while it was frozen, thaw it and leave out add_param_group"
+                        f"{self._names.get(parameter, 'a parameter')} is in two optimizers or groups; "
+                        "give it to one, and if it was there while it was frozen, thaw it and leave out add_param_group"
                     )
         return [
             parameter
@@ -65,15 +69,15 @@ class Groups:
         """Put in each group the parameters that this rank is to train, which now include ``new``."""
         trained = {*self.trained, *new}
         self.trained = {parameter: name for parameter, name in self._names.items() if parameter in trained}
-        for members, group in zip(self.members, self._optimizer.param_groups, strict=True):
+        for members, group in zip(self.members, self.optimizer.param_groups, strict=True):
             group["params"] = [parameter for parameter in members if parameter in trained and parameter in local]
-        self._optimizer.state.clear()  # Adagrad makes its state at once
+        self.optimizer.state.clear()  # Adagrad makes its state at once
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:
         """The block in which DeepSpeed takes the optimizer. It passes over what is frozen at that moment."""
         frozen = [parameter for parameter in self.trained if not parameter.requires_grad]
-        self._given = [index for index, group in enumerate(self._optimizer.param_groups) if group["params"]]
+        self._given = [index for index, group in enumerate(self.optimizer.param_groups) if group["params"]]
         for parameter in frozen:
             parameter.requires_grad_(True)
         with self.as_given():
@@ -81,29 +85,29 @@ class Groups:
         for parameter in frozen:
             parameter.requires_grad_(False)
         self._group_of = {}
-        for index, group in enumerate(self._optimizer.param_groups):
+        for index, group in enumerate(self.optimizer.param_groups):
             self._group_of |= dict.fromkeys([*self.members[index], *group["params"]], index)
 
     def given(self) -> list[dict[str, Any]]:
         """The groups that DeepSpeed was given. Call it outside ``as_given``."""
-        return [self._optimizer.param_groups[index] for index in self._given]
+        return [self.optimizer.param_groups[index] for index in self._given]
 
     @contextmanager
     def as_given(self) -> Iterator[None]:
         """Outside this block the optimizer has all its groups, whose indices the script and its scheduler count on."""
-        groups = self._optimizer.param_groups
-        self._optimizer.param_groups = self.given()
+        groups = self.optimizer.param_groups
+        self.optimizer.param_groups = self.given()
         try:
             yield
         finally:
-            self._optimizer.param_groups = groups
+            self.optimizer.param_groups = groups
 
     def settings(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups
+        groups = self.optimizer.param_groups
         return [{key: group[key] for key in group.keys() - {"params", "param_names"}} for group in groups]
 
     def restore_settings(self, settings: Sequence[Mapping[str, Any]]) -> None:
-        for group, values in zip(self._optimizer.param_groups, settings, strict=True):
+        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
             group.update({key: value for key, value in values.items() if key != "param_names"})
 
     def member_names(self) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 
@@ -13,13 +14,14 @@ from torch import nn
 import distcore
 from distcore_deepspeed.guard.call_order import check_call_order
 from distcore_deepspeed.guard.edits import WeightEditTracker
+from distcore_deepspeed.guard.joined import JoinedOptimizer
 from distcore_deepspeed.guard.state import WEIGHTS, FlatOptimizerState, Group, ParameterState, State
 from distcore_deepspeed.internals import updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
-from distcore_deepspeed.internals.patching import require_tested_release
+from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
 from distcore_deepspeed.internals.shards import Shards
-from distcore_deepspeed.internals.slices import find_masters, is_on_nvme, is_partitioned, shape_of
+from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy
 
 #: Optimizers whose update of one element depends on the rest of its tensor.
@@ -54,8 +56,11 @@ class ZeroGuard:
         self._engine = engine
         self._strategy = strategy
         self._is_on_nvme = is_on_nvme(engine)
-        self.masters = find_masters(engine)
-        if self.masters[0].is_flat and (kind := type(engine.basic_optimizer).__name__) in _NEED_SHAPES:
+        masters = find_masters(engine)
+        self._optimizer: torch.optim.Optimizer = require(engine, "basic_optimizer")
+        self.masters = [_with_own_optimizer(master) for master in masters]
+        kinds = {type(master.optimizer).__name__ for master in self.masters if master.is_flat}
+        for kind in kinds.intersection(_NEED_SHAPES):
             message = (
                 f"DeepSpeed gives the optimizer flat slices of the parameters, on which {kind} would update wrongly"
             )
@@ -70,18 +75,22 @@ class ZeroGuard:
         self.reduction = _REDUCTIONS[stage](engine, strategy, list(self._names))
         self.shards = Shards(engine) if stage == 3 else None
         self._call_order = check_call_order(engine, strategy)
-        self.state = FlatOptimizerState(self.masters)
+        self.state = FlatOptimizerState(self.masters, stepped={master.optimizer for master in masters})
         self._edits = WeightEditTracker([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
         updates.skip_non_finite_steps(engine)
         updates.skip_scaling_by_one(engine)
         updates.copy_back_only_if(engine, self.state.is_stepped_whole)
         self._next_scale = 1.0
         self._take_step = updates.replace_update(engine, self._step)
-        self._optimizer = self.masters[0].optimizer
         self._given_groups = given_groups or (lambda: self._optimizer.param_groups)
-        self._mode_methods = [name for name in ("train", "eval") if callable(getattr(self._optimizer, name, None))]
-        for name in self._mode_methods:
-            setattr(self._optimizer, name, functools.partial(self._switch_mode, getattr(self._optimizer, name)))
+        self._mode_methods = [
+            (optimizer, name)
+            for optimizer in {master.optimizer for master in self.masters}
+            for name in ("train", "eval")
+            if callable(getattr(optimizer, name, None))
+        ]
+        for optimizer, name in self._mode_methods:
+            setattr(optimizer, name, functools.partial(self._switch_mode, getattr(optimizer, name)))
 
     def scale_next_update(self, factor: float) -> None:
         """Have the next update multiply the accumulated gradients by ``factor``, before it clips them."""
@@ -132,8 +141,8 @@ class ZeroGuard:
         """Remove what is attached to the model and the optimizer, which another engine is to take over."""
         self.reduction.detach()
         self.state.remove_hooks()
-        for name in self._mode_methods:
-            delattr(self._optimizer, name)
+        for optimizer, name in self._mode_methods:
+            delattr(optimizer, name)
 
     def keep_edits(self) -> None:
         """Copy edits of the weights to the master weights, as each update does. At stage 3 it frees the parameters."""
@@ -233,6 +242,13 @@ class ZeroGuard:
         scalars = {parameter: saved[name] for parameter, name in self._names.items() if name in saved}
         for master in self.masters:
             self.state.restore_scalars(master, scalars)
+
+
+def _with_own_optimizer(master: Master) -> Master:
+    """The master with the optimizer that keeps its state, where DeepSpeed was given several as one."""
+    if not isinstance(master.optimizer, JoinedOptimizer):
+        return master
+    return dataclasses.replace(master, optimizer=master.optimizer.owner_of(master.optimizer.param_groups[master.group]))
 
 
 def _on_host(scalars: State | None) -> State | None:

@@ -62,7 +62,7 @@ class ParameterState:
 class FlatOptimizerState:
     """Hooks around the optimizer's ``step`` that make it treat master tensors as plain PyTorch treats parameters."""
 
-    def __init__(self, masters: Sequence[Master]) -> None:
+    def __init__(self, masters: Sequence[Master], stepped: Collection[torch.optim.Optimizer]) -> None:
         self._masters = {master.tensor: master for master in masters}
         #: Called with the masters once their gradients are final. Only outside ZeRO is that once in a step.
         self.before_update: Callable[[Sequence[Master]], None] | None = None
@@ -76,7 +76,7 @@ class FlatOptimizerState:
         #: By its id, each group as it was when this update began.
         self._groups_before: dict[int, Group] = {}
         self._hooks = []
-        for optimizer in {master.optimizer for master in masters}:
+        for optimizer in stepped:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
 

@@ -278,3 +278,49 @@ def a_short_window(config):
             return weight_difference(model.state_dict(), plain.state_dict()) / weight_difference(
                 initial, plain.state_dict()
             )
+
+
+def several_optimizers(config, resumed_config, path, first="SGD"):
+    """Each has its own scheduler, and one gains a group. Gives the distance after a resume in another layout."""
+
+    def make_model():
+        model = nn.Sequential(*small_model(0, 4, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 2))
+        model[4].bias.requires_grad_(False)
+        return model
+
+    def make_optimizers(model):
+        matrices = getattr(torch.optim, first)([model[0].weight, model[2].weight], lr=0.05, momentum=0.9)
+        others = torch.optim.AdamW([model[0].bias, model[2].bias, model[4].weight], lr=0.01, eps=1e-3)
+        decay = torch.optim.lr_scheduler.ExponentialLR
+        return [matrices, others], [decay(matrices, 0.9), decay(others, 0.6)]
+
+    def add_the_bias(model, optimizers):
+        optimizers[0 if first == "SGD" else 1].add_param_group({"params": [model[4].bias.requires_grad_(True)]})
+
+    def train(engine, steps):
+        for x, y in map(batch, steps):
+            engine.step(share(engine, x), share(engine, y))
+            plain.zero_grad()
+            loss_fn(plain, x, y).backward()
+            assert nn.utils.clip_grad_norm_(plain.parameters(), 0.2) > 0.2
+            for part in (*optimizers, *schedulers):
+                part.step()
+
+    plain = make_model()
+    optimizers, schedulers = make_optimizers(plain)
+    with distcore.get_strategy("deepspeed", config | {"gradient_clipping": 0.2}) as strategy:
+        engine = strategy.engine(make_model, make_optimizers, loss_fn)
+        train(engine, range(2))
+        add_the_bias(engine.model, engine.optimizers)
+        add_the_bias(plain, optimizers)
+        train(engine, range(2, 4))
+        distances = {"trained": distance(engine, plain.state_dict())}
+        if not path:
+            return distances
+        engine.save(path)
+    with distcore.get_strategy("deepspeed", resumed_config | {"gradient_clipping": 0.2}) as strategy:
+        engine = strategy.engine(make_model, make_optimizers, loss_fn)
+        add_the_bias(engine.model, engine.optimizers)
+        engine.load(path)
+        train(engine, range(4, 6))
+        return distances | {"resumed": distance(engine, plain.state_dict())}
