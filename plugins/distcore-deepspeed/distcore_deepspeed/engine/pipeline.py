@@ -22,6 +22,7 @@ from distcore_deepspeed.engine.zero import DeepSpeedBackend
 from distcore_deepspeed.internals import passes
 from distcore_deepspeed.internals.patching import replace, require
 from distcore_deepspeed.internals.slices import Master
+from distcore_torch.guards import copy_from_main
 
 #: What one stage sends to the next.
 Activations = torch.Tensor | tuple[torch.Tensor, ...]
@@ -49,12 +50,11 @@ class PipelineBackend(DeepSpeedBackend):
         for index, stage in enumerate(self._stages):
             for parameter in stage.parameters():
                 self._owners.setdefault(parameter, []).append(index)
-        for buffer in model.buffers():
-            weights.copy_from_main(buffer, strategy.device)
+        weights.place_buffers(model, strategy.device)
         for parameter in model.parameters():
             if parameter.is_floating_point() and self._dtype != torch.float32:  # before it takes the device's memory
                 parameter.data = parameter.data.to(self._dtype)
-            weights.copy_from_main(parameter, strategy.device)
+            copy_from_main([parameter], strategy.device)
             if self._stage not in self._owners[parameter]:
                 self.replace_data(parameter, torch.empty_like(parameter, device="meta"))
         self._layer = _Layer(self._stages[self._stage], self._run_stage)

@@ -15,6 +15,7 @@ from distcore_deepspeed.config import settings
 from distcore_deepspeed.config.build import NVME_BUFFER_SIZE
 from distcore_deepspeed.internals import shards
 from distcore_deepspeed.internals.slices import Master, shape_of, shard_slices
+from distcore_torch.guards import copy_from_main
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 #: The parameters whose values are still in the files of a pretrained model.
@@ -103,29 +104,26 @@ def unrounded_weights(
     }
 
 
-def copy_from_main(tensor: torch.Tensor, device: torch.device) -> None:
-    """Move a tensor to the device, with rank 0's values."""
-    tensor.data = tensor.data.to(device).contiguous()
-    dist.broadcast(tensor.data.view(-1).view(torch.uint8), 0)
+def place_buffers(model: nn.Module, device: torch.device) -> None:
+    """Move every buffer to the device, with rank 0's values."""
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device).contiguous()
+    copy_from_main(model.buffers(), device)
 
 
-def share_buffers(module: nn.Module, group: dist.ProcessGroup) -> None:
+def share_buffers(module: nn.Module, device: torch.device, group: dist.ProcessGroup) -> None:
     """Give every rank of ``group`` the first one's values of the buffers that belong to the model's state."""
     buffers = set(module.buffers())
-    if not buffers or group.size() == 1:
-        return
-    for value in module.state_dict(keep_vars=True).values():
-        if isinstance(value, torch.Tensor) and value in buffers:
-            value.data = value.data.contiguous()
-            dist.broadcast(value.data.view(-1).view(torch.uint8), group=group, group_src=0)
+    if buffers:
+        tensors = [value for value in module.state_dict(keep_vars=True).values() if isinstance(value, torch.Tensor)]
+        copy_from_main([tensor for tensor in tensors if tensor in buffers], device, group)
 
 
 def place(
     strategy: distcore_torch.ProcessGroupStrategy, model: nn.Module, config: dict[str, Any], dtype: torch.dtype
 ) -> None:
     """Prepare a model that is not a pipeline for ``deepspeed.initialize``. At stage 3 it shards the weights."""
-    for buffer in model.buffers():
-        copy_from_main(buffer, strategy.device)
+    place_buffers(model, strategy.device)
     if dtype != torch.float32:
         model.register_forward_pre_hook(lambda _, *inputs: cast_floats(inputs, dtype), with_kwargs=True)
     if strategy.plan.parallel.zero_stage < 3:

@@ -207,7 +207,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
     def evaluating(self) -> Iterator[None]:
         assert self.native.data_parallel_group is not None
         # Each data rank has gathered statistics of its own, and the first one's are those that are saved and exported.
-        weights.share_buffers(self._module, self.native.data_parallel_group)
+        weights.share_buffers(self._module, self.strategy.device, self.native.data_parallel_group)
         with super().evaluating():
             yield
         if self._shards:
