@@ -11,7 +11,7 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import in_turn
 from measure import DISTCORE, print_table
@@ -19,17 +19,29 @@ from measure import DISTCORE, print_table
 LAYOUTS = {
     "stage 0": {"zero_stage": 0},
     "stage 1": {"zero_stage": 1},
+    "stage 2": {"zero_stage": 2},
     "stage 2, cpu offload": {"zero_stage": 2, "offload": "cpu"},
     "stage 3": {"zero_stage": 3},
     "pipeline": {"pipeline_stage": 2, "micro_batch_num": 4},
 }
-LAYERS = 6
-WIDTH = 1024
-ROWS = 512
-PAIRS = 200
 
 
-def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
+class Size(NamedTuple):
+    layers: int
+    width: int
+    rows: int
+    #: How many steps of each side are timed.
+    pairs: int
+
+
+SIZES = {
+    "large": Size(layers=6, width=1024, rows=512, pairs=200),
+    "small": Size(layers=4, width=32, rows=32, pairs=60),
+    "600 tensors": Size(layers=300, width=16, rows=32, pairs=10),
+}
+
+
+def trainer(side: str, parallel: dict[str, Any], size: Size) -> Callable[[], float]:
     """A function that takes one step and gives the global loss."""
     import deepspeed
     import torch
@@ -38,12 +50,12 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
     import distcore
 
     is_pipeline = "pipeline_stage" in parallel
-    sizes = {"global_size": ROWS, "accumulation": 1 if is_pipeline else 2}
+    sizes = {"global_size": size.rows, "accumulation": 1 if is_pipeline else 2}
     strategy = distcore.get_strategy("deepspeed", {"parallel": parallel, "batch": sizes, "gradient_clipping": 1.0})
     strategy.setup()
     torch.manual_seed(0)
-    layers = [torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh()) for _ in range(LAYERS)]
-    inputs, targets = torch.randn(2, ROWS // strategy.plan.parallel.data_parallel, WIDTH)
+    layers = [torch.nn.Sequential(torch.nn.Linear(size.width, size.width), torch.nn.Tanh()) for _ in range(size.layers)]
+    inputs, targets = torch.randn(2, size.rows // strategy.plan.parallel.data_parallel, size.width)
 
     def adam(model: Any) -> Any:
         return torch.optim.Adam(model.parameters(), lr=1e-4)
@@ -58,8 +70,8 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
         else torch.nn.Sequential(*layers)
     )
     direct = deepspeed.initialize(model=model, optimizer=adam(model), config=strategy.native)[0]
-    size = strategy.plan.batch.micro_size
-    micro_batches = list(zip(inputs.split(size), targets.split(size), strict=True))
+    micro_size = strategy.plan.batch.micro_size
+    micro_batches = list(zip(inputs.split(micro_size), targets.split(micro_size), strict=True))
     if is_pipeline:
         return lambda: direct.train_batch(iter(micro_batches)).item()
 
@@ -74,12 +86,12 @@ def trainer(side: str, parallel: dict[str, Any]) -> Callable[[], float]:
     return step
 
 
-def step_times(parallel: dict[str, Any]) -> in_turn.Times:
-    return in_turn.step_times({side: trainer(side, parallel) for side in ("direct", "engine")}, PAIRS)
+def step_times(parallel: dict[str, Any], size: Size) -> in_turn.Times:
+    return in_turn.step_times({side: trainer(side, parallel, size) for side in ("direct", "engine")}, size.pairs)
 
 
 def peak_memory(side: str, parallel: dict[str, Any]) -> float:
-    step = trainer(side, parallel)
+    step = trainer(side, parallel, SIZES["large"])
     for _ in range(3):
         step()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
@@ -94,7 +106,9 @@ def on_ranks(*task: str, **variables: str) -> list[Any]:
 
 
 def main() -> None:
-    in_turn.print_times(on_ranks("time")[0])
+    for size in SIZES:
+        print(f"\n{size}")
+        in_turn.print_times(on_ranks("time", size)[0])
     rows = []
     for name in LAYOUTS:
         # With a fixed threshold, freed tensors go back to the system, and the peak no longer depends on chance.
@@ -107,6 +121,7 @@ if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
     elif sys.argv[1] == "time":
-        print("result", json.dumps({name: step_times(parallel) for name, parallel in LAYOUTS.items()}))
+        size = SIZES[sys.argv[2]]
+        print("result", json.dumps({name: step_times(parallel, size) for name, parallel in LAYOUTS.items()}))
     else:
         print("result", peak_memory(sys.argv[1], LAYOUTS[sys.argv[2]]))
