@@ -115,11 +115,11 @@ def test_the_table_of_keys_is_deepspeeds():
 def test_deepspeeds_examples_mean_the_same_through_distcore(test_data):
     compared = 0
     for file in (test_data / "configs" / "deepspeed").iterdir():
-        if {"syntax", "auto-values", "removed-feature"} & {each.code for each in distcore.check(file)}:
+        if {"syntax", "auto-values", "removed-feature"} & {finding.code for finding in distcore.check(file)}:
             continue
         strategy = distcore.get_strategy(config=file)
         before, after = (
-            theirs(each, strategy.plan.world_size) for each in (json.loads(file.read_text()), strategy.native)
+            theirs(config, strategy.plan.world_size) for config in (json.loads(file.read_text()), strategy.native)
         )
         for name in (
             *TERMS,

@@ -14,7 +14,7 @@ def describe(**config):
 
 
 def findings(**config):
-    return [(each.severity, each.code, each.key) for each in distcore.check(config, "deepspeed")]
+    return [(finding.severity, finding.code, finding.key) for finding in distcore.check(config, "deepspeed")]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_compiling_is_refused():
 
 def test_a_key_in_the_wrong_block_is_told_where_it_belongs():
     config = {"offload_optimizer": {"device": "cpu"}, "zero_optimization": {"steps_per_print": 1}}
-    hints = {each.hint for each in distcore.check({"deepspeed": {"config": config}}, "deepspeed")}
+    hints = {finding.hint for finding in distcore.check({"deepspeed": {"config": config}}, "deepspeed")}
     assert hints == {"move it into zero_optimization", "move it to the top level"}
 
 

@@ -16,7 +16,8 @@ def read(**keys):
 
 def findings(**keys):
     return [
-        (each.severity, each.code, each.key.removeprefix("deepspeed.config.")) for each in distcore.check(BASE | keys)
+        (finding.severity, finding.code, finding.key.removeprefix("deepspeed.config."))
+        for finding in distcore.check(BASE | keys)
     ]
 
 
@@ -151,23 +152,23 @@ def test_findings_come_together_with_their_lines(tmp_path):
     lines = ['{"train_batch_size": 9,', '"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0,']
     lines += ['"pipeline": {"stages": 2},', '"zero_optimization": {', '"stage": 2,', '"overlap_com": true}}']
     (tmp_path / "ds.json").write_text("\n".join(lines))
-    found = {each.code: each.line for each in distcore.check(tmp_path / "ds.json")}
+    found = {finding.code: finding.line for finding in distcore.check(tmp_path / "ds.json")}
     assert found == {"batch-mismatch": 1, "conflicting-keys": 5, "unknown-key": 6}
 
 
 def test_a_training_scripts_own_arguments_are_not_claimed(tmp_path):
     arguments = {"gradient_accumulation_steps": 2, "learning_rate": 1e-4, "output_dir": "out", "model_name": "gpt2"}
     (tmp_path / "arguments.json").write_text(json.dumps(arguments))
-    assert [each.code for each in distcore.check(tmp_path / "arguments.json")] == ["unrecognised-format"]
+    assert [finding.code for finding in distcore.check(tmp_path / "arguments.json")] == ["unrecognised-format"]
 
 
 def test_deepspeeds_examples_pass_and_lose_no_key(test_data):
     files = sorted((test_data / "configs" / "deepspeed").iterdir())
     assert len(files) > 40
     for file in files:
-        errors = [each for each in distcore.check(file) if each.severity == "error"]
+        errors = [finding for finding in distcore.check(file) if finding.severity == "error"]
         if "TEMPLATE" in file.name:
-            assert [(each.code, bool(each.line)) for each in errors] == [("syntax", True)], file
+            assert [(finding.code, bool(finding.line)) for finding in errors] == [("syntax", True)], file
             continue
         assert errors == []
         ours = dict(leaves(distcore.get_strategy(config=file).describe()))

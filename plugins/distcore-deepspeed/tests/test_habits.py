@@ -98,6 +98,7 @@ def results(launch, tmp_path_factory):
     cases["modules, stage 2"] = ["expert_modules", {"config": layout(2)}]
     for stage in (2, 3):
         cases[f"recurrent {stage}"] = ["recurrent", {"config": layout(stage, reduce_bucket_size=100)}]
+    cases["recomputed"] = ["recomputed_in_a_pipeline", {"config": layout(1, pipeline=2)}]
     cases["penalty"] = ["refusal", {"action": "recurrent", "config": layout(3), "has_penalty": True}]
     cases["modules, leaf"] = ["expert_modules", {"config": LEAF}]
     for kind, stage in (("outside", 2), ("late", 3)):
@@ -132,7 +133,8 @@ def test_a_rank_with_no_sample_adds_nothing_in_bf16(results, name):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_smallest_edit_of_a_large_layer_is_kept(results, precision):
-    assert results[f"large edits, {precision}"] == [[], []]
+    for undone_edits in results[f"large edits, {precision}"]:
+        assert undone_edits == []
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -169,19 +171,21 @@ def test_the_guard_corrects_an_engine_that_the_script_drives(results, stage):
 
 @pytest.mark.parametrize(("stage", "held"), [(2, 36), (3, 18)])
 def test_a_teacher_and_a_moving_average_need_no_optimizer(results, stage, held):
-    assert results[f"teacher {stage}"] == [{"distance": pytest.approx(0, abs=1e-6), "held": held}] * 2
+    for rank in results[f"teacher {stage}"]:
+        assert rank == {"distance": pytest.approx(0, abs=1e-6), "held": held}
 
 
 @pytest.mark.parametrize("name", ["stage 3", "pipeline"])
 def test_an_engine_with_no_optimizer_loads_a_training_checkpoint(results, name):
-    assert results[f"inference, {name}"] == [0, 0]
+    for distance in results[f"inference, {name}"]:
+        assert distance == 0
 
 
 @pytest.mark.parametrize("name", ["stage 2", "stage 3", "pipeline"])
 def test_batch_norm_counts_real_passes_and_evaluates_as_exported(results, name):
-    passes, live, exported = results[f"batch norm, {name}"][0]
-    assert passes == [3, 3]
-    assert live == pytest.approx(exported, rel=1e-6)
+    main = results[f"batch norm, {name}"][0]
+    assert main["passes"] == [3]
+    assert main["live loss"] == pytest.approx(main["exported loss"], rel=1e-6)
 
 
 @pytest.mark.parametrize("name", ["stage 2", "leaf"])
@@ -199,6 +203,10 @@ def test_stage_3_names_the_modules_that_differ(results, steps):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_gradient_may_arrive_twice(results, stage):
     assert results[f"recurrent {stage}"][0] < 1e-6
+
+
+def test_a_pipeline_trains_under_reentrant_checkpointing(results):
+    assert results["recomputed"][0] < 1e-6
 
 
 def test_stage_3_explains_a_loss_that_uses_a_shard(results):

@@ -76,7 +76,7 @@ def train(is_own_loop=False, **keywords):
         getattr(toy, keywords.get("optimizer", "adam")), keywords.get("hidden", 11), clips
     )
     tests = [toy.global_batch(10 + number, rows=3 + number) for number in range(3)]
-    sums = torch.tensor([[each.item() for each in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
+    sums = torch.tensor([[number.item() for number in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
     with prepared(**keywords) as engine:
         strategy = engine.strategy
         native = engine.native
@@ -123,7 +123,7 @@ def save(path, **keywords):
         for batch in toy.BATCHES[:2]:
             engine.step(share(engine, batch))
         engine.save(path, extra={"position": 2})
-    return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+    return [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
 
 
 def die_while_saving(path, **keywords):
@@ -175,7 +175,7 @@ def from_json(config):
         for batch in toy.BATCHES[:3]:
             engine.step(share(engine, batch))
             rates.append(engine.optimizer.param_groups[0]["lr"])
-    return rates, [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+    return rates, [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
 
 
 def fail_to_write(path, rank, **keywords):

@@ -68,7 +68,7 @@ def seeded(seed=0, hidden=11):
 def adam(model):
     """The first group is empty on a pipeline's last stage."""
     first = list(model.blocks[0].parameters())
-    others = [each for each in model.parameters() if each not in set(first)]
+    others = [parameter for parameter in model.parameters() if parameter not in set(first)]
     groups = [{"params": first, "weight_decay": 0.1, "lr": 0.005}, {"params": others}]
     # The usual eps would turn the rounding of a gradient near zero into a whole step.
     optimizer = torch.optim.AdamW(groups, lr=0.01, eps=1e-3)
@@ -81,7 +81,10 @@ def sgd(model):
 
 def by_shape(model):
     """Only matrices decay. Adagrad also makes its state before the first step."""
-    groups = [[each for each in model.parameters() if (each.ndim > 1) == is_matrix] for is_matrix in (True, False)]
+    groups = [
+        [parameter for parameter in model.parameters() if (parameter.ndim > 1) == is_matrix]
+        for is_matrix in (True, False)
+    ]
     groups = [{"params": groups[0], "weight_decay": 0.5}, {"params": groups[1]}]
     return torch.optim.Adagrad(groups, lr=0.01, initial_accumulator_value=0.01), None
 

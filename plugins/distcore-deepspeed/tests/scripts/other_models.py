@@ -84,7 +84,7 @@ def teacher_and_average(config, path):
         teachers.load(path)
         weight = teachers.model[0].weight
         distances = [distance(students, student.state_dict()), (output - average(x)).abs().max().item()]
-        distances += [distance(each, average.state_dict()) for each in (averages, teachers)]
+        distances += [distance(engine, average.state_dict()) for engine in (averages, teachers)]
         return {"distance": max(distances), "held": weight.numel()}
 
 
@@ -93,7 +93,7 @@ def batch_norm(config):
 
     def make():
         torch.manual_seed(0)
-        layers = [each for _ in range(2) for each in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))]
+        layers = [layer for _ in range(2) for layer in (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))]
         return nn.Sequential(*layers)
 
     def loss(model, x):
@@ -110,7 +110,8 @@ def batch_norm(config):
     if not state:
         return None
     exported.load_state_dict(state)
-    return [int(state[f"{index}.num_batches_tracked"]) for index in (1, 3)], live, loss(exported, x).item()
+    passes = {int(state[f"{index}.num_batches_tracked"]) for index in (1, 3)}
+    return {"passes": sorted(passes), "live loss": live, "exported loss": loss(exported, x).item()}
 
 
 class Recurrent(nn.Module):
@@ -147,6 +148,31 @@ def recurrent(config, has_penalty=False):
         return distance(engine, plain.state_dict())
 
 
+class Recomputed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(super().forward, x.tanh(), use_reentrant=True)
+
+
+def recomputed_in_a_pipeline(config):
+    """The second stage begins with a layer under re-entrant checkpointing."""
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(
+            nn.Linear(4, WIDTH), Recomputed(WIDTH, WIDTH), Recomputed(WIDTH, WIDTH), Recomputed(WIDTH, 2)
+        )
+
+    plain = make()
+    with distcore.get_strategy("deepspeed", config | {"batch": {"accumulation": 2}}) as strategy:
+        engine = strategy.engine(make, sgd, loss_fn)
+        for x, y in map(batch, range(3)):
+            engine.step(x, y)
+            plain.zero_grad()
+            loss_fn(plain, x, y).backward()
+            sgd(plain).step()
+        return distance(engine, plain.state_dict())
+
+
 def edits_of_a_large_layer(config):
     """Gives the edits that an update with no learning rate has undone. The layer fills over 32 fingerprint rows."""
     edits = {
@@ -163,8 +189,9 @@ def edits_of_a_large_layer(config):
         for name, edit in edits.items():
             edit(model[1].weight.data)
             expected = model[1].weight.detach().clone()
-            engine.step(*(each.to(expected.dtype) for each in batch(0)))
-            undone += [] if torch.equal(model[1].weight, expected) else [name]
+            engine.step(*(tensor.to(expected.dtype) for tensor in batch(0)))
+            if not torch.equal(model[1].weight, expected):
+                undone.append(name)
     return undone
 
 

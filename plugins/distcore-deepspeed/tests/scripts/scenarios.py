@@ -32,9 +32,8 @@ class Experts(nn.Module):
 
     def __init__(self, as_modules):
         super().__init__()
-        self.left, self.right = (
-            nn.Linear(4, WIDTH) if as_modules else nn.Parameter(torch.randn(4, WIDTH) / 2) for _ in "lr"
-        )
+        for name in ("left", "right"):
+            setattr(self, name, nn.Linear(4, WIDTH) if as_modules else nn.Parameter(torch.randn(4, WIDTH) / 2))
 
     def forward(self, x):
         output = 0
@@ -47,7 +46,7 @@ class Experts(nn.Module):
 def make_model(seed=0, as_modules=False):
     """Layer 2 is frozen in the optimizer, and layer 4 outside it. Layer 6 is outside it too, with a trainable bias."""
     torch.manual_seed(seed)
-    layers = [each for _ in range(4) for each in (nn.Tanh(), nn.Linear(WIDTH, WIDTH))]
+    layers = [layer for _ in range(4) for layer in (nn.Tanh(), nn.Linear(WIDTH, WIDTH))]
     model = nn.Sequential(Experts(as_modules), *layers, nn.Tanh(), nn.Linear(WIDTH, 2))
     model[2].requires_grad_(False)
     model[4].requires_grad_(False)
@@ -94,7 +93,7 @@ class Plain:
         self.steps += 1
         self.model.zero_grad()
         loss_fn(self.model, x, y).backward()
-        parameters = [each for group in self.optimizer.param_groups for each in group["params"]]
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         if nn.utils.clip_grad_norm_(parameters, self.clipping or math.inf).isfinite():
             self.optimizer.step()
             self.scheduler.step()
@@ -107,7 +106,7 @@ def share(trainer, tensor):
 
 
 def step(trainer, signs=None):
-    trainer.step(*(share(trainer, each) for each in batch(trainer.steps, signs)))
+    trainer.step(*(share(trainer, tensor) for tensor in batch(trainer.steps, signs)))
 
 
 def one_expert_on_each_rank(trainer):
@@ -125,7 +124,7 @@ def an_unused_expert(trainer):
 def short_batches(trainer):
     """First one rank is short of a micro-batch, and then both are."""
     for rows in (3, 2):
-        trainer.step(*(share(trainer, each[:rows]) for each in batch(trainer.steps)))
+        trainer.step(*(share(trainer, tensor[:rows]) for tensor in batch(trainer.steps)))
 
 
 def clamp(trainer):
@@ -259,7 +258,7 @@ def one_habit(config, habit):
 def empty_share(config):
     """An epoch's last batch is one sample, which leaves a rank with none and an expert unused."""
     plain = Plain("momentum", None)
-    x, y = (torch.cat(each)[: ROWS + 1] for each in zip(batch(0), batch(1), strict=True))
+    x, y = (torch.cat(parts)[: ROWS + 1] for parts in zip(batch(0), batch(1), strict=True))
     with engine_for(config, "momentum") as engine:
         for values in engine.batches(torch.utils.data.TensorDataset(x, y), epochs=2, shuffle=False):
             engine.step(*values)
@@ -289,10 +288,10 @@ def in_half_precision(config, path):
 
     with engine_for(config, "adamw") as engine:
         results = {"rounded": changed(engine.full_state(), make_model().state_dict())}
-        results |= {each.__name__: run(each) for each in (step, a_nan_on_one_rank, an_unused_expert, thaw)}
+        results |= {habit.__name__: run(habit) for habit in (step, a_nan_on_one_rank, an_unused_expert, thaw)}
         one_expert_on_each_rank(engine)
         clamp_data(engine)
-        results["largest"] = max((each.max().item() for each in engine.full_state().values()), default=0)
+        results["largest"] = max((weights.max().item() for weights in engine.full_state().values()), default=0)
         engine.save(path)
         step(engine)
         expected = engine.full_state()
@@ -318,7 +317,7 @@ def load_for_inference(config, path):
         step(trained)
         trained.save(path)
         engine.load(path)
-        losses = [each.evaluate([batch(5)]) for each in (trained, engine)]
+        losses = [trainer.evaluate([batch(5)]) for trainer in (trained, engine)]
         return max(distance(engine, trained.full_state()), abs(losses[0] - losses[1]))
 
 
@@ -339,7 +338,7 @@ def under_a_loop_of_deepspeeds(config):
     with distcore.get_strategy("deepspeed", {"batch": {"global_size": ROWS, "accumulation": 2}, **config}) as strategy:
         model = make_model()
         optimizer, _ = make_optimizer("adamw")(model)
-        members = [each for group in optimizer.param_groups for each in group["params"]]
+        members = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         optimizer.param_groups[0]["params"] = []
         native = deepspeed.initialize(model=model, optimizer=optimizer, config=strategy.native)[0]
         guard = distcore_deepspeed.ZeroGuard(native, strategy, members)
@@ -350,8 +349,8 @@ def under_a_loop_of_deepspeeds(config):
             for part in range(2 * strategy.data_rank, 2 * strategy.data_rank + 2):
                 native.backward(loss_fn(native, x.chunk(4)[part], y.chunk(4)[part]))
                 native.step()
-            for each in (model, plain.model):
-                each[10].bias.data.add_(0.1)
+            for edited in (model, plain.model):
+                edited[10].bias.data.add_(0.1)
         guard.require_no_new_parameters()
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
             difference = weight_difference(model.state_dict(), plain.model.state_dict())
