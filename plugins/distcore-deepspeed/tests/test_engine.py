@@ -226,7 +226,7 @@ def test_a_trainers_json_file_drives_the_engine(two):
 
 def test_the_engine_refuses_by_name(two):
     assert "parallel.model_parallel" in two["tensor"][0]
-    assert "Adafactor would update wrongly" in two["adafactor"][0]
+    assert "a flat slice of the parameters" in two["adafactor"][0]
     assert "deepspeed.config.zero_optimization.zenflow" in two["zenflow"][0]
 
 

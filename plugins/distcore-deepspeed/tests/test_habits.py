@@ -63,6 +63,13 @@ SHORT_WINDOWS = {
     **{f"stage {stage}": (layout(stage), 1e-5) for stage in range(4)},
     **{f"bf16, {name}": (config | {"precision": "bf16"}, 0.05) for name, config in BF16_WITH_NO_FILLERS.items()},
 }
+#: A layout for two optimizers, and the one that resumes it.
+SEVERAL = {
+    "stage 0": (layout(0), layout(3)),
+    "stage 2, cpu": (layout(2, "cpu"), layout(1, pipeline=2)),
+    "stage 3": (layout(3), layout(0)),
+    "pipeline": (layout(1, pipeline=2), layout(2)),
+}
 LEAF = layout(3, leaf_module={"classes": ["scenarios.Experts"]})
 
 
@@ -99,6 +106,14 @@ def results(launch, tmp_path_factory):
     for stage in (2, 3):
         cases[f"recurrent {stage}"] = ["recurrent", {"config": layout(stage, reduce_bucket_size=100)}]
     cases["recomputed"] = ["recomputed_in_a_pipeline", {"config": layout(1, pipeline=2)}]
+    for name, (config, resumed_config) in SEVERAL.items():
+        cases[f"several, {name}"] = [
+            "several_optimizers",
+            {"config": config, "resumed_config": resumed_config} | path(),
+        ]
+    with_muon = {"resumed_config": layout(0), "first": "Muon"}
+    cases["muon, stage 0"] = ["several_optimizers", {"config": layout(0)} | with_muon | path()]
+    cases["muon, stage 2"] = ["refusal", {"action": "several_optimizers", "config": layout(2)} | with_muon | path()]
     cases["penalty"] = ["refusal", {"action": "recurrent", "config": layout(3), "has_penalty": True}]
     cases["modules, leaf"] = ["expert_modules", {"config": LEAF}]
     for kind, stage in (("outside", 2), ("late", 3)):
@@ -207,6 +222,20 @@ def test_a_gradient_may_arrive_twice(results, stage):
 
 def test_a_pipeline_trains_under_reentrant_checkpointing(results):
     assert results["recomputed"][0] < 1e-6
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_two_optimizers_share_one_norm_and_resume_in_another_layout(results, name):
+    near_zero = pytest.approx(0, abs=1e-6)
+    assert results[f"several, {name}"][0] == {"trained": near_zero, "resumed": near_zero}
+
+
+def test_muon_trains_beside_adamw_at_stage_0_and_is_refused_under_zero(results):
+    # Muon rounds to bf16, so a gradient's last bit can change its update by a part in 256.
+    assert results["muon, stage 0"][0]["resumed"] < 1e-3
+    for message in results["muon, stage 2"]:
+        assert "a flat slice of the parameters" in message
+        assert "Muon" in message
 
 
 def test_stage_3_explains_a_loss_that_uses_a_shard(results):

@@ -32,6 +32,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     #: What ``deepspeed.initialize`` returned. It is replaced when parameters are thawed or added to the optimizer.
     native: deepspeed.DeepSpeedEngine
+    steps_several_optimizers = True
     _guard: ZeroGuard | None = None
     _groups: Groups | None = None
     _shards: Shards | None = None
@@ -55,18 +56,14 @@ class DeepSpeedBackend(distcore_torch.Backend):
         unrounded = weights.unrounded_weights(self.strategy, self.model, self._dtype, unread)
         self._module = self._place()
         weights.read_shards(unread)
-        with showing_shapes(self.model):
-            optimizer = self.create_optimizer(self.model)
-        if optimizer is None:
+        with showing_shapes(self.model.parameters()):
+            self.create_optimizer(self.model)
+        if not self.optimizers:
             self.native = lifecycle.initialize(self._module, None, inference_config(self._config))
             self._shards = Shards(self.native) if self.strategy.plan.parallel.zero_stage == 3 else None
             check_call_order(self.native, self.strategy)
         else:
-            if self.scheduler is not None and "scheduler" in self._config:
-                refuse("deepspeed.config.scheduler", "make_optimizer returns a scheduler as well", "remove one of them")
-            if len(self.optimizers) > 1 and self.strategy.plan.parallel.offload == "nvme":
-                message = "it returns several optimizers, and offload to NVMe swaps the state of one"
-                refuse("make_optimizer", message, "return one optimizer with several groups, or offload to cpu")
+            self._check_optimizers()
             self._groups = Groups(self.optimizers, self._names)
             trainable = self._groups.find_new()
             if not trainable:
@@ -83,6 +80,20 @@ class DeepSpeedBackend(distcore_torch.Backend):
             self.model.register_forward_pre_hook(
                 torch.compiler.disable(lambda *_: self._before_forward()), prepend=True
             )
+
+    def _check_optimizers(self) -> None:
+        parallel = self.strategy.plan.parallel
+        if self.schedulers and "scheduler" in self._config:
+            refuse("deepspeed.config.scheduler", "make_optimizer returns a scheduler as well", "remove one of them")
+        if len(self.optimizers) > 1 and parallel.offload == "nvme":
+            message = "it returns several optimizers, and offload to NVMe swaps the state of one"
+            refuse("make_optimizer", message, "return one optimizer with several groups, or offload to cpu")
+        is_pipeline = parallel.pipeline_stage > 1
+        for optimizer in self.optimizers:
+            if parallel.zero_stage > 0 or (is_pipeline and self._dtype == torch.bfloat16):
+                ZeroGuard.require_elementwise(optimizer, self.strategy)
+            elif is_pipeline:
+                distcore_torch.require_same_update(optimizer, self.strategy, "parameters")
 
     def _before_forward(self) -> None:
         """Keep the script's edits where it calls the model itself. A pass without gradients leaves whole copies."""

@@ -71,7 +71,8 @@ class Groups:
         self.trained = {parameter: name for parameter, name in self._names.items() if parameter in trained}
         for members, group in zip(self.members, self.optimizer.param_groups, strict=True):
             group["params"] = [parameter for parameter in members if parameter in trained and parameter in local]
-        self.optimizer.state.clear()  # Adagrad makes its state at once
+        for tensor in [key for key in self.optimizer.state if isinstance(key, torch.Tensor)]:
+            del self.optimizer.state[tensor]  # Adagrad makes its state at once
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:

@@ -20,12 +20,10 @@ from distcore_deepspeed.internals import updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
 from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
-from distcore_deepspeed.internals.shards import Shards
+from distcore_deepspeed.internals.shards import Shards, showing_shapes
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
-from distcore_torch import ProcessGroupStrategy
+from distcore_torch import ProcessGroupStrategy, require_same_update
 
-#: Optimizers whose update of one element depends on the rest of its tensor.
-_NEED_SHAPES = ("Adafactor", "Muon", "Lamb", "LAMB", "LARS", "Lars", "Shampoo")
 _REDUCTIONS: dict[int, type[Reduction]] = {0: StepReduction, 1: StepReduction, 2: Stage2Reduction, 3: Stage3Reduction}
 
 
@@ -59,13 +57,6 @@ class ZeroGuard:
         masters = find_masters(engine)
         self._optimizer: torch.optim.Optimizer = require(engine, "basic_optimizer")
         self.masters = [_with_own_optimizer(master) for master in masters]
-        kinds = {type(master.optimizer).__name__ for master in self.masters if master.is_flat}
-        for kind in kinds.intersection(_NEED_SHAPES):
-            message = (
-                f"DeepSpeed gives the optimizer flat slices of the parameters, on which {kind} would update wrongly"
-            )
-            hint = "use an element-wise optimizer such as AdamW, or zero_stage 0 in fp32"
-            raise distcore.ConfigError(distcore.Finding.error("unsupported-setting", "make_optimizer", message, hint))
         self._master_of = {parameter: master for master in self.masters for parameter in master.slices}
         self._left_out = [parameter for parameter in members if parameter not in self._master_of]
         self._names = names or {
@@ -91,6 +82,12 @@ class ZeroGuard:
         ]
         for optimizer, name in self._mode_methods:
             setattr(optimizer, name, functools.partial(self._switch_mode, getattr(optimizer, name)))
+
+    @staticmethod
+    def require_elementwise(optimizer: torch.optim.Optimizer, strategy: ProcessGroupStrategy) -> None:
+        """Refuse an optimizer that would update ZeRO's flat slices wrongly. Call it before ``deepspeed.initialize``."""
+        with showing_shapes(parameter for group in optimizer.param_groups for parameter in group["params"]):
+            require_same_update(optimizer, strategy, "flat")
 
     def scale_next_update(self, factor: float) -> None:
         """Have the next update multiply the accumulated gradients by ``factor``, before it clips them."""

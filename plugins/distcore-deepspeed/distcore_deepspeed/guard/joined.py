@@ -48,6 +48,6 @@ class _JoinedState(ChainMap[torch.Tensor, Any]):
     def __getitem__(self, tensor: torch.Tensor) -> Any:
         return next((state[tensor] for state in self.maps if tensor in state), {})
 
-    def clear(self) -> None:
+    def __delitem__(self, tensor: torch.Tensor) -> None:
         for state in self.maps:
-            state.clear()
+            state.pop(tensor, None)

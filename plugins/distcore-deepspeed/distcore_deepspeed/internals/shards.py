@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import deepspeed
@@ -175,11 +175,11 @@ def _watch_freeing() -> None:
 
 
 @contextmanager
-def showing_shapes(model: nn.Module) -> Iterator[None]:
+def showing_shapes(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
     """Give each empty parameter its shape, but no memory, so that ``make_optimizer`` can group by ``ndim``."""
     emptied = {
         parameter: parameter.data
-        for parameter in model.parameters()
+        for parameter in parameters
         if hasattr(parameter, "ds_shape") and not parameter.numel()
     }
     for parameter, data in emptied.items():
