@@ -58,6 +58,16 @@ SAVED = [
     "pipeline",
     "pipeline, stage 1, factory",
 ]
+#: Its matrices are sharded as a real model's are, at places that are not the ends of rows.
+ZERO_3 = layout(3, deepspeed={"config": {"zero_optimization": {"stage3_param_persistence_threshold": 10}}})
+FSDP2 = {"backend": "torch", "parallel": {"zero_stage": 3}}
+#: The layout that saves on two ranks, and the one on another backend that resumes on two and on four.
+ACROSS = {
+    "FSDP2 as ZeRO-3": (FSDP2, ZERO_3),
+    "ZeRO-3 as FSDP2": (ZERO_3, FSDP2),
+    "ZeRO-2 as DDP": (layout(2, "cpu"), {"backend": "torch"}),
+    "FSDP2 as a pipeline": (FSDP2, layout(1, pipeline=2)),
+}
 SGD = layout(2, optimizer="sgd")
 JSON = {
     **dict.fromkeys(["train_batch_size", "gradient_accumulation_steps", "gradient_clipping"], "auto"),
@@ -100,6 +110,14 @@ def two(launch, folder):
         cases[f"resume {name}"] = ["resume", keywords | at(name) | {"is_used": True}]
     for name, (saved, keywords) in MOVED.items():
         cases[f"resume {name}"] = ["resume", keywords | at(saved)]
+    for name, (saving, resuming) in ACROSS.items():
+        cases[f"save {name}"] = ["save", saving | at(name) | {"in_background": True}]
+        cases[f"resume {name}"] = ["resume", resuming | at(name)]
+    cases["only the model"] = ["start_from_the_weights", ZERO_3 | at("stage 2")]
+    cases["loss scale"] = ["loss_scale_across_backends", at("loss scale")]
+    cases["own state"] = ["an_optimizers_own_state", at("own state")]
+    cases["changed decay"] = ["a_changed_decay", at("changed decay")]
+    cases["not finite"] = ["refusal", {"action": "weights_that_are_not_finite"} | at("not finite")]
     for name, keywords in STORED.items():
         cases[f"version 1, {name}"] = ["resume", keywords | at(f"version 1/{name}")]
         cases[f"version 2, {name}"] = ["finish_the_epoch", keywords | at(f"version 2/{name}")]
@@ -124,6 +142,8 @@ def four(launch, folder, two):
     for name, keywords in STORED.items():
         cases[f"version 1, {name}"] = ["resume", keywords | {"path": str(folder / "version 1" / name)}]
         cases[f"version 2, {name}"] = ["finish_the_epoch", keywords | {"path": str(folder / "version 2" / name)}]
+    for name, (_, resuming) in ACROSS.items():
+        cases[f"resume {name}"] = ["resume", resuming | {"path": str(folder / name)}]
     cases["resume sgd"] = ["resume", {"path": str(folder / "sgd")} | SGD]
     killed = layout(3, path=str(folder / "killed"))
     launch(2, {"killed": ["die_while_saving", killed]}, code=128 + signal.SIGKILL)
@@ -156,15 +176,21 @@ def test_state_is_really_sharded(two, four):
     assert [rank["moments"] for rank in two["stage 0"]] == [PARAMETERS] * 2
     for name in ("stage 1", "stage 2", "stage 3"):
         assert [rank["moments"] for rank in two[name]] == pytest.approx([PARAMETERS / 2] * 2, abs=8)
-    assert [rank["held"] for rank in two["stage 2"]] == [88, 88]
-    assert [rank["held"] for rank in two["stage 3"]] == [44, 44]
-    assert [rank["held"] for rank in four["stage 3 on four"]] == [22] * 4
-    assert [rank["held"] for rank in four["pipeline x data"]] == [88, 88, 0, 0]
+    matrix = 11 * 8  # of the first block
+    assert {rank["held"] for rank in two["stage 2"]} == {matrix}
+    assert {rank["held"] for rank in two["stage 3"]} == {matrix // 2}
+    assert {rank["held"] for rank in four["stage 3 on four"]} == {matrix // 4}
+    first_stage = four["pipeline x data"][:2]
+    last_stage = four["pipeline x data"][2:]
+    assert {rank["held"] for rank in first_stage} == {matrix}
+    assert {rank["held"] for rank in last_stage} == {0}
 
 
 def test_offload_and_recompute_take_effect(two):
     assert {name for name in ON_TWO if two[name][0]["is_offloaded"]} == {name for name in ON_TWO if "cpu" in name}
-    assert (two["stage 3"][0]["calls"], two["stage 3, factory, recompute"][0]["calls"]) == (2, 4)
+    micro_batches = 2
+    assert two["stage 3"][0]["calls"] == micro_batches
+    assert two["stage 3, factory, recompute"][0]["calls"] == 2 * micro_batches
 
 
 @pytest.mark.parametrize("name", HALF)
@@ -179,12 +205,12 @@ def test_an_overflow_is_reported_as_an_infinite_norm(two):
     assert two["overflow"][0]["log"][0][1::2] == [float("inf")] * 4
 
 
-@pytest.mark.parametrize("name", [*SAVED, "sgd", "adagrad", *MOVED])
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "adagrad", *MOVED, *ACROSS])
 def test_resuming_gives_the_uninterrupted_weights(two, name):
     assert two[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
 
-@pytest.mark.parametrize("name", [*SAVED, "sgd", "killed"])
+@pytest.mark.parametrize("name", [*SAVED, "sgd", "killed", *ACROSS])
 def test_two_ranks_resume_on_four(four, name):
     assert four[f"resume {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4}
 
@@ -201,8 +227,29 @@ def test_the_second_releases_checkpoints_finish_their_epoch_exactly(two, four, n
         assert results[f"version 2, {name}"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 4, "saved on": 2}
 
 
+def test_only_the_model_starts_a_new_run(two):
+    assert two["only the model"][0] == {"distance": pytest.approx(0, abs=1e-6), "steps": 1}
+
+
+def test_the_loss_scale_goes_to_another_backend_and_back(two):
+    assert two["loss scale"][0] == {"saved": 2**9, "after the round trip": 2**9}
+
+
+def test_what_an_optimizer_adds_to_its_state_dict_is_restored(two):
+    assert two["own state"][0] < 1e-6
+
+
+def test_a_decay_that_the_script_has_changed_is_applied(two):
+    assert two["changed decay"][0] == 0.3
+
+
+def test_weights_that_are_not_finite_do_not_replace_a_good_save(two):
+    for message in two["not finite"]:
+        assert "0.weight is no longer finite" in message
+
+
 def test_another_model_is_refused_on_every_rank(two):
-    assert all("the parameter blocks.0." in message for message in two["another model"])
+    assert all("blocks.0.up.weight has the shape [11, 8] in it" in message for message in two["another model"])
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -234,6 +281,8 @@ def test_nvme_trains_through_swap_files_and_refuses_to_resume(launch, nvme_path,
     keywords = layout(3, "nvme", hidden=70_000, deepspeed={"nvme_path": str(nvme_path)})
     saved = keywords | {"path": str(tmp_path)}
     cases = {"train": ["train", keywords], "save": ["save", saved], "resume": ["refusal", {"action": "resume"} | saved]}
+    cases["only the model"] = ["start_from_the_weights", saved]
+    cases["resume on cpu"] = ["refusal", {"action": "resume"} | layout(3, hidden=70_000, path=str(tmp_path))]
     config = {"parallel": keywords["parallel"], "deepspeed": keywords["deepspeed"]}
     for habit in ("clamp", "thaw"):
         cases[habit] = ["refusal", {"action": "one_habit", "config": config, "habit": habit}]
@@ -242,7 +291,9 @@ def test_nvme_trains_through_swap_files_and_refuses_to_resume(launch, nvme_path,
     results = launch(2, cases)
     assert_same_training(results["train"])
     assert results["train"][0]["swap_files"] == ["float32params", "optimizer"]
-    assert "load() will refuse" in results["save"][0][0]
+    assert "has only the weights" in results["save"][0][0]
+    assert results["only the model"][0]["distance"] < 1e-6
+    assert all("only='model'" in message for message in results["resume on cpu"])
     assert all("NVMe" in message for message in results["resume"])
     assert all("8.weight was changed in place" in message for message in results["clamp"])
     assert all("2.weight was thawed" in message for message in results["thaw"])

@@ -1,1 +1,1 @@
-"""Save in DeepSpeed's own format, and resume from it in any layout."""
+"""Save and load ZeRO's partitions in the format that all backends on PyTorch share."""

@@ -45,6 +45,7 @@ class PipelineBackend(DeepSpeedBackend):
         count = strategy.plan.parallel.pipeline_stage
         self._stages = self.parts.split(model, count)
         self._stage = strategy.plan.layout.coordinates(strategy.environment.global_rank or 0)["pipeline"]
+        self._modules_by_stage = [set(map(id, stage.modules())) for stage in self._stages]
         #: For each parameter, the stages that use it.
         self._owners: dict[nn.Parameter, list[int]] = {}
         for index, stage in enumerate(self._stages):
@@ -153,24 +154,13 @@ class PipelineBackend(DeepSpeedBackend):
                     aliases[f"{index}.stage.{key}"] = tensors[id(value)]
         return aliases
 
-    def _whole(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        owner = self._owners[parameter][0]
-        is_sender = self._stage == owner and self.strategy.data_rank == 0
-        return self._to_main(self._gather(parameter, is_sender) if self._stage == owner else None, owner)
-
-    def _whole_buffer(self, buffer: torch.Tensor) -> torch.Tensor | None:
-        owners = [index for index, stage in enumerate(self._stages) if buffer in set(stage.buffers())]
-        return self._to_main(super()._whole_buffer(buffer), max(owners, default=0))
-
-    def _to_main(self, value: torch.Tensor | None, stage: int) -> torch.Tensor | None:
-        sender = self.strategy.plan.layout.groups("pipeline")[0][stage]
-        rank = self.strategy.environment.global_rank
-        carried = [value]
-        if sender and rank == sender:
-            dist.send_object_list(carried, dst=0)
-        elif sender and rank == 0:
-            dist.recv_object_list(carried, src=sender)
-        return carried[0]
+    def _is_saved_here(self, name: str, value: object) -> bool:
+        if isinstance(value, nn.Parameter):
+            return self._stage == self._owners[value][0]
+        # A buffer, or a module's extra state, is saved by the last stage that runs its module.
+        module = self.model.get_submodule(name.rpartition(".")[0])
+        stages = [index for index, modules in enumerate(self._modules_by_stage) if id(module) in modules]
+        return self._stage == max(stages, default=0) and super()._is_saved_here(name, value)
 
 
 class _Module(PipelineModule):

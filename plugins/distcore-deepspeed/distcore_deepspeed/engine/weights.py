@@ -14,7 +14,7 @@ import distcore_torch
 from distcore_deepspeed.config import settings
 from distcore_deepspeed.config.build import NVME_BUFFER_SIZE
 from distcore_deepspeed.internals import shards
-from distcore_deepspeed.internals.slices import Master, shape_of, shard_slices
+from distcore_deepspeed.internals.slices import Master, shape_of
 from distcore_torch.guards import copy_from_main
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -70,8 +70,7 @@ def read_shards(unread: Unread) -> None:
     """Once the parameters are sharded, fill this rank's shards from the files."""
     for parameter, stored in unread.items():
         sharded: Any = parameter  # DeepSpeed has given it more attributes
-        group = sharded.ds_process_group
-        (piece,) = shard_slices([stored.shape.numel()], dist.get_rank(group), dist.get_world_size(group))
+        piece = shards.slice_of(parameter)
         _read_into(piece.of(sharded.ds_tensor), stored, piece.start)
 
 

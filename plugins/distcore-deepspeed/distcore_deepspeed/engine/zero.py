@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -14,7 +13,8 @@ from torch import nn
 
 import distcore
 import distcore_torch
-from distcore_deepspeed.checkpoint.checkpointer import Checkpointer
+from distcore_deepspeed.checkpoint.checkpointer import ZeroCheckpointer
+from distcore_deepspeed.checkpoint.weights import LocalWeights
 from distcore_deepspeed.config.build import build_config
 from distcore_deepspeed.engine import weights
 from distcore_deepspeed.engine.config import engine_config, inference_config, refuse
@@ -23,8 +23,9 @@ from distcore_deepspeed.guard.groups import Groups
 from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.internals import lifecycle, passes, updates
 from distcore_deepspeed.internals.patching import require_tested_release
-from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
-from distcore_deepspeed.internals.slices import Master, is_on_nvme
+from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, own_shard, showing_shapes
+from distcore_deepspeed.internals.slices import Master
+from distcore_torch.checkpoint import BackgroundRanks, full_state, non_finite
 
 
 class DeepSpeedBackend(distcore_torch.Backend):
@@ -32,6 +33,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     #: What ``deepspeed.initialize`` returned. It is replaced when parameters are thawed or added to the optimizer.
     native: deepspeed.DeepSpeedEngine
+    checkpoint_format = "torch"
     steps_several_optimizers = True
     _guard: ZeroGuard | None = None
     _groups: Groups | None = None
@@ -136,13 +138,12 @@ class DeepSpeedBackend(distcore_torch.Backend):
         """Start DeepSpeed again with the same state, since it lays out its master weights only once."""
         assert self._groups
         assert self._guard
-        if is_on_nvme(self.native):
+        if self._guard.is_on_nvme:
             raise distcore.DistcoreError(
                 f"{self._reason_to_restart(new)}, which offload to NVMe does not allow; offload to cpu instead"
             )
         self._guard.keep_edits()
-        with self._groups.as_given():
-            progress = lifecycle.read_progress(self.native)
+        progress = lifecycle.read_progress(self.native)
         states = self._guard.state.own_states()
         group_settings = self._groups.settings()
         self._guard.detach()
@@ -269,49 +270,40 @@ class DeepSpeedBackend(distcore_torch.Backend):
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         return float(nn.utils.get_total_norm(dense))
 
-    def _checkpointer(self) -> Checkpointer:
-        return Checkpointer(self, self.native, self._guard, self._groups, self._shards, self._aliases())
+    def _local_weights(self) -> LocalWeights:
+        return LocalWeights(self.model, self._guard, self._shards, self._is_saved_here)
+
+    def _is_saved_here(self, name: str, value: object) -> bool:
+        # Each data rank has gathered statistics of its own.
+        return isinstance(value, nn.Parameter) or self.strategy.data_rank == 0
+
+    def _zero_checkpointer(self) -> ZeroCheckpointer:
+        return ZeroCheckpointer(self, self.native, self._local_weights(), self._groups)
 
     def _aliases(self) -> dict[str, str]:
-        """The model's name for each entry that DeepSpeed saves under another."""
+        """The model's name for each entry that DeepSpeed's own files have under another."""
         return {}
 
-    def write_state(self, folder: Path) -> None:
-        self._checkpointer().save(folder)
+    def save_state(self, save: distcore.NewSave) -> None:
+        self._zero_checkpointer().save(save)
 
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        saved = self._checkpointer().read(folder, manifest)
-        if self._groups and (new := self._groups.find_new(also=saved.trained)):
+    def background_ranks(self) -> BackgroundRanks:
+        return self.checkpointer.background_ranks
+
+    def load_state(self, save: distcore.OpenSave) -> None:
+        opened = self._zero_checkpointer().open(save, self._aliases())
+        if self._groups and (new := self._groups.find_new(also=opened.trained)):
             self._restart(new)
-        self._group_order = self._checkpointer().restore(saved)
+        self._zero_checkpointer().restore(save, opened)
 
-    def restore_scheduler(self, state: Any) -> None:
-        super().restore_scheduler(distcore_torch.reorder_scheduler_state(state, self._group_order))
+    def non_finite_weights(self) -> Collection[str]:
+        shown = dict(self.model.named_parameters())
+        # A parameter that is offloaded is empty between steps.
+        hidden = {name: shard[1] for name, parameter in shown.items() if (shard := own_shard(parameter))}
+        return non_finite([*shown.items(), *hidden.items()])
+
+    def weights_for_export(self) -> Mapping[str, Any]:
+        return self._local_weights().to_save()
 
     def full_state(self) -> dict[str, Any]:
-        if self._guard:
-            self._guard.keep_edits()
-        elif self._shards:
-            self._shards.release()
-        values = {id(parameter): self._whole(parameter) for parameter in self.model.parameters()}
-        if self._shards:
-            self._shards.gather_small()
-        state = self.model.state_dict(keep_vars=True)
-        for name, value in state.items():
-            if isinstance(value, torch.Tensor):
-                state[name] = values[id(value)] if id(value) in values else self._whole_buffer(value)
-        return dict(state) if self.strategy.is_main else {}
-
-    def _whole(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        return self._gather(parameter, keep=self.strategy.is_main)
-
-    def _gather(self, parameter: nn.Parameter, keep: bool) -> torch.Tensor | None:
-        """A copy on the CPU where ``keep``, in full precision where the optimizer has that. It is a collective."""
-        is_rounded = parameter.dtype.itemsize < 4
-        if self._guard and is_rounded and (master := self._guard.master_weights(parameter)) is not None:
-            return self.to_host(master) if keep else None
-        with deepspeed.zero.GatheredParameters([parameter]):
-            return self.to_host(parameter) if keep else None
-
-    def _whole_buffer(self, buffer: torch.Tensor) -> torch.Tensor | None:
-        return self.to_host(buffer)
+        return full_state(self.strategy, self.model, self.weights_for_export())

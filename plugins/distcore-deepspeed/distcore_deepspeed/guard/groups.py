@@ -109,7 +109,9 @@ class Groups:
 
     def restore_settings(self, settings: Sequence[Mapping[str, Any]]) -> None:
         for group, values in zip(self.optimizer.param_groups, settings, strict=True):
-            group.update({key: value for key, value in values.items() if key != "param_names"})
+            group.update(values)
 
-    def member_names(self) -> list[list[str]]:
-        return [[self._names[parameter] for parameter in members] for members in self.members]
+    def member_names(self, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+        """The names in each group of one of the script's optimizers."""
+        by_group = dict(zip(map(id, self.optimizer.param_groups), self.members, strict=True))
+        return [[self._names[parameter] for parameter in by_group[id(group)]] for group in optimizer.param_groups]

@@ -53,7 +53,7 @@ class ZeroGuard:
         require_tested_release()
         self._engine = engine
         self._strategy = strategy
-        self._is_on_nvme = is_on_nvme(engine)
+        self.is_on_nvme = is_on_nvme(engine)
         masters = find_masters(engine)
         self._optimizer: torch.optim.Optimizer = require(engine, "basic_optimizer")
         self.masters = [_with_own_optimizer(master) for master in masters]
@@ -67,7 +67,7 @@ class ZeroGuard:
         self.shards = Shards(engine) if stage == 3 else None
         self._call_order = check_call_order(engine, strategy)
         self.state = FlatOptimizerState(self.masters, stepped={master.optimizer for master in masters})
-        self._edits = WeightEditTracker([] if self._is_on_nvme else self.masters, is_sharded=self.shards is not None)
+        self._edits = WeightEditTracker([] if self.is_on_nvme else self.masters, is_sharded=self.shards is not None)
         updates.skip_non_finite_steps(engine)
         updates.skip_scaling_by_one(engine)
         updates.copy_back_only_if(engine, self.state.is_stepped_whole)
@@ -111,7 +111,7 @@ class ZeroGuard:
 
     def _switch_mode(self, method: Callable[..., object], *arguments: object, **keywords: object) -> object:
         """Call ``train`` or ``eval``, by which a schedule-free optimizer swaps in other weights. It is a collective."""
-        if self._is_on_nvme:
+        if self.is_on_nvme:
             raise distcore.DistcoreError(
                 "the optimizer's train() and eval() change the weights, which offload to NVMe does not allow; "
                 "offload to cpu instead"
@@ -168,7 +168,7 @@ class ZeroGuard:
                 continue
             whole = values.pop(parameter).to(self._strategy.device, torch.float32).contiguous()
             dist.broadcast(whole, 0)
-            if self._is_on_nvme:
+            if self.is_on_nvme:
                 padding = -whole.numel() % dist.get_world_size()
                 padded = nn.functional.pad(whole.view(-1), (0, padding))
                 deepspeed.utils.safe_set_local_fp32_param(
@@ -178,17 +178,9 @@ class ZeroGuard:
                 self.state.restore_tensors(master, parameter, ParameterState({0: {WEIGHTS: whole.view(-1)}}))
         values.clear()
 
-    def master_weights(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        """A parameter's whole master weights, or None if it has none. It is a collective over the data ranks."""
-        master = self._master_of.get(parameter)
-        if master is None:
-            return None
-        if self._is_on_nvme:
-            whole: torch.Tensor | None = deepspeed.utils.safe_get_full_fp32_param(parameter)
-            return whole
-        own = ParameterState()
-        own.add(master.slices[parameter], master.tensor, {})
-        return self._assemble(parameter, own, WEIGHTS).view(shape_of(parameter))
+    def master_of(self, parameter: nn.Parameter) -> Master | None:
+        """The master tensor in which a parameter lies, if it is trained here."""
+        return self._master_of.get(parameter)
 
     def _assemble(self, parameter: nn.Parameter, own: ParameterState, key: str) -> torch.Tensor:
         dtype = torch.promote_types(parameter.dtype, torch.float32)
@@ -215,15 +207,6 @@ class ZeroGuard:
                     whole = {key: self._assemble(parameter, states[parameter], key) for key in keys}
                     self.state.restore_tensors(master, parameter, ParameterState({0: whole}, scalars[parameter]))
             self.state.restore_scalars(master, scalars)
-
-    def restore(self, saved: Mapping[nn.Parameter, ParameterState]) -> None:
-        """Set the master weights and the optimizer's state. The model's own weights must already be those."""
-        for master in self.masters:
-            states = {parameter: saved.get(parameter, ParameterState()) for parameter in master.slices}
-            for parameter, state in states.items():
-                self.state.restore_tensors(master, parameter, state)
-            self.state.restore_scalars(master, {parameter: state.scalars for parameter, state in states.items()})
-        self._edits.note_weights()
 
     def state_dict(self) -> dict[str, State | None]:
         """The step counts that DeepSpeed's checkpoint lacks, where parameters have been unused. It is a collective."""

@@ -25,7 +25,7 @@ Group = dict[str, Any]
 #: The key under which a piece has the weights themselves.
 WEIGHTS = ""
 #: Entries of torch's optimizers that are one number, even where the parameter is one number as well.
-_SCALARS = ("step", "mu", "mu_product", "eta")
+SCALARS = ("step", "mu", "mu_product", "eta")
 
 
 @dataclass
@@ -158,7 +158,7 @@ class FlatOptimizerState:
             scalars = {key: value for key, value in state.items() if key not in tensors}
             self._scalars[master][parameter] = scalars
             for key, value in tensors.items():
-                target = master.slices[parameter].of(_flat_state(master, key))
+                target = master.slices[parameter].of(self.flat(master, key))
                 if target.data_ptr() != value.data_ptr():  # the optimizer has only now made it
                     target.copy_(value)
             for key, value in scalars.items():  # DeepSpeed's tools expect a step count
@@ -178,6 +178,15 @@ class FlatOptimizerState:
         self._scalars[master] = {
             parameter: _placed(state, master) for parameter, state in scalars.items() if state is not None
         }
+
+    @staticmethod
+    def flat(master: Master, key: str, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """An entry of a master tensor's state that has its shape. A new one has ``dtype``, unless that is a float."""
+        state: dict[str, torch.Tensor] = master.optimizer.state[master.tensor]
+        if key not in state:
+            is_float = dtype is None or dtype.is_floating_point
+            state[key] = torch.zeros_like(master.tensor, dtype=None if is_float else dtype)
+        return state[key]
 
     def own_states(self) -> dict[nn.Parameter, ParameterState]:
         """Views of what this rank holds."""
@@ -200,10 +209,10 @@ class FlatOptimizerState:
         saved.copy_to(piece.of(master.tensor), piece.start)
         if piece.size and saved.scalars is not None:
             for key in set(saved.keys) - {WEIGHTS}:
-                saved.copy_to(piece.of(_flat_state(master, key)), piece.start, key)
+                saved.copy_to(piece.of(self.flat(master, key)), piece.start, key)
 
     def restore_scalars(self, master: Master, saved: Mapping[nn.Parameter, State | None]) -> None:
-        """Call it after ``restore_tensors``. A parameter that is not in ``saved`` keeps its own."""
+        """Call it once the tensors are restored. A parameter that is not in ``saved`` keeps its own."""
         states = self._states_in(master)
         own = {parameter: saved.get(parameter, state.scalars) for parameter, state in states.items() if state.pieces}
         known = [state for state in own.values() if state is not None]
@@ -217,17 +226,10 @@ class FlatOptimizerState:
 
 
 def _is_elementwise(key: str, value: object, weights: torch.Tensor) -> bool:
-    if not isinstance(value, torch.Tensor) or key in _SCALARS:
+    if not isinstance(value, torch.Tensor) or key in SCALARS:
         return False
     # DeepSpeed saves the weights of a flat tensor without their padding, and its state with it.
     return value.shape == weights.shape or (value.ndim == weights.ndim == 1 and len(value) > len(weights))
-
-
-def _flat_state(master: Master, key: str) -> torch.Tensor:
-    state: dict[str, torch.Tensor] = master.optimizer.state[master.tensor]
-    if key not in state:
-        state[key] = torch.zeros_like(master.tensor)
-    return state[key]
 
 
 def _placed(scalars: State, master: Master) -> State:

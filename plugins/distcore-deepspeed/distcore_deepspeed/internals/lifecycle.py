@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -14,7 +13,6 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.utils import groups
 from torch import nn
 
-from distcore_deepspeed.config.secrets import hide_secrets, map_secrets
 from distcore_deepspeed.internals.patching import do_nothing, overriding, replace, require
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
@@ -69,14 +67,3 @@ def restore_progress(engine: deepspeed.DeepSpeedEngine, progress: Mapping[str, A
     if _has_dynamic_scale(engine):
         for name, value in progress.get("loss_scaler", {}).items():
             replace(loss_scaler(engine), name, value)
-
-
-def write_checkpoint(engine: deepspeed.DeepSpeedEngine, folder: Path, tag: str) -> None:
-    """``save_checkpoint`` without its later collectives, which a rank whose write has failed would not reach."""
-    is_zero = hasattr(engine.optimizer, "checkpoint_event_epilogue")
-    with (
-        overriding(deepspeed.comm, "barrier", do_nothing),
-        overriding(engine, "config", map_secrets(hide_secrets(engine.config), is_revealed=False)),  # it is saved too
-        overriding(engine.optimizer, "checkpoint_event_epilogue", do_nothing) if is_zero else nullcontext(),
-    ):
-        engine.save_checkpoint(str(folder), tag=tag)

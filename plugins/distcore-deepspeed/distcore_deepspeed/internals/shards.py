@@ -38,7 +38,7 @@ class Shards:
         self._is_on_nvme = is_on_nvme(engine) or self._offload.offload_device == "nvme"
         for parameter in self._names:
             is_plain = not self._is_on_nvme and parameter.ds_tensor.dtype == parameter.dtype  # and so not quantised
-            parameter.distcore_slice = _slice_of(parameter) if is_plain else None
+            parameter.distcore_slice = slice_of(parameter) if is_plain else None
             parameter.distcore_shows_shard = False
             # DeepSpeed would otherwise free the small parameters too, until it has recorded the order of the modules.
             parameter.is_external_param |= parameter.ds_persist
@@ -56,19 +56,11 @@ class Shards:
         self.gather_small()
 
     def hide(self) -> None:
-        """Make every parameter empty, as DeepSpeed expects when it starts and when it saves."""
+        """Make every parameter empty, as DeepSpeed expects when it starts."""
         self.release()
         for parameter in self._names:
             parameter.distcore_shows_shard = False
             parameter.data = parameter.data.new_empty(0)
-
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        self.hide()
-        try:
-            yield
-        finally:
-            self.show()
 
     def gather_small(self) -> None:
         small = [parameter for parameter in self._offload.persistent_parameters if not _is_whole(parameter)]
@@ -146,7 +138,8 @@ def _gather_before_other_hooks(model: nn.Module, offload: object) -> None:
             hooks[key] = hooks.pop(key)
 
 
-def _slice_of(parameter: nn.Parameter) -> Slice:
+def slice_of(parameter: nn.Parameter) -> Slice:
+    """The elements of a parameter that are in this rank's shard."""
     group = parameter.ds_process_group
     return next(shard_slices([parameter.ds_numel], dist.get_rank(group), dist.get_world_size(group)))
 

@@ -51,7 +51,7 @@ class Master:
     is_flat: bool = True
 
 
-def shape_of(parameter: nn.Parameter) -> torch.Size:
+def shape_of(parameter: torch.Tensor) -> torch.Size:
     """The shape of the whole parameter, even at stage 3."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -1,5 +1,6 @@
 """Run the cases that argv gives as JSON, in one process group, and write this rank's results into argv's folder."""
 
+import errno
 import gc
 import json
 import math
@@ -7,14 +8,16 @@ import os
 import signal
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import agreement
 import model as toy
 import other_models
 import patches
+import saved_state
 import scenarios
 import torch
 import torch.distributed as dist
@@ -22,6 +25,7 @@ from deepspeed.accelerator import get_accelerator
 
 import distcore
 from distcore.testing.weights import weight_difference
+from distcore.training.checkpoint import checksums
 
 
 def after_a_trial_pass(build):
@@ -34,14 +38,16 @@ def after_a_trial_pass(build):
 @contextmanager
 def prepared(parallel=(), factory=False, hidden=11, optimizer="adam", seed=0, recompute=False, tried=False, **config):
     defaults = {"gradient_clipping": toy.CLIP, "batch": {"global_size": toy.ROWS, "accumulation": 2}}
-    with distcore.get_strategy("deepspeed", {"parallel": dict(parallel), **defaults, **config}) as strategy:
+    backend = config.pop("backend", "deepspeed")
+    with distcore.get_strategy(backend, {"parallel": dict(parallel), **defaults, **config}) as strategy:
         build = partial(toy.seeded, seed + dist.get_rank(), hidden)  # only rank 0 draws the reference's weights
         build = partial(after_a_trial_pass, build) if tried else build
         model = build if factory else build()
         keywords = {"stages": toy.Model.layers, "recompute": recompute}
-        engine = strategy.prepare(model, getattr(toy, optimizer), toy.loss_fn, **keywords)
+        engine = strategy.engine(model, getattr(toy, optimizer), toy.loss_fn, **keywords)
         yield engine
-        engine.native.destroy()
+        if backend == "deepspeed":
+            engine.native.destroy()
 
 
 def share(engine, batch):
@@ -81,8 +87,9 @@ def train(is_own_loop=False, **keywords):
         strategy = engine.strategy
         native = engine.native
         log = []
+        take_step = partial(own_loop, engine) if is_own_loop else engine.step
         for number, batch in enumerate(toy.BATCHES):
-            log += [(partial(own_loop, engine) if is_own_loop else engine.step)(share(engine, batch)), engine.grad_norm]
+            log += [take_step(share(engine, batch)), engine.grad_norm]
             if number == 0:
                 calls = engine.model.blocks[0].calls
                 engine.evaluate([toy.global_batch(9)])
@@ -117,29 +124,31 @@ def train(is_own_loop=False, **keywords):
         }
 
 
-def save(path, **keywords):
+def save(path, in_background=False, **keywords):
     with prepared(**keywords) as engine, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for batch in toy.BATCHES[:2]:
             engine.step(share(engine, batch))
-        engine.save(path, extra={"position": 2})
+        engine.save(path, extra={"position": 2}, wait=not in_background)
+        if in_background:  # the save must not see this step
+            engine.step(share(engine, toy.BATCHES[2]))
     return [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
 
 
 def die_while_saving(path, **keywords):
-    """Save, go on, and be killed once DeepSpeed has written the first file of the next save."""
+    """Save, go on, and be killed once this rank has written the first file of the next save."""
     with prepared(**keywords) as engine:
         for batch in toy.BATCHES[:2]:
             engine.step(share(engine, batch))
         engine.save(path, extra={"position": 2})
         engine.step(share(engine, toy.BATCHES[2]))
-        write = engine.native.checkpoint_engine.save
+        write = checksums.write
 
         def write_and_die(*arguments, **options):
             write(*arguments, **options)
             os.kill(os.getpid(), signal.SIGKILL)
 
-        engine.native.checkpoint_engine.save = write_and_die
+        checksums.write = write_and_die
         engine.save(path, extra={"position": 3})
 
 
@@ -151,6 +160,21 @@ def resume(path, is_used=False, **keywords):
             engine.step(share(engine, toy.BATCHES[0]))
         for batch in toy.BATCHES[engine.load(path)["position"] :]:
             engine.step(share(engine, batch))
+        return {"distance": distance(engine, expected), "steps": engine.steps}
+
+
+def start_from_the_weights(path, **keywords):
+    """Gives the distance from a new plain optimizer that has taken one step from the saved weights."""
+    hidden = keywords.get("hidden", 11)
+    expected, _ = toy.plain(hidden=hidden, clips=[toy.CLIP] * 2, batches=toy.BATCHES[:2])
+    optimizer, _ = toy.adam(expected)
+    total, count = toy.loss_fn(expected, toy.BATCHES[2])
+    (total / count).backward()
+    torch.nn.utils.clip_grad_norm_(expected.parameters(), toy.CLIP)
+    optimizer.step()
+    with prepared(seed=100, **keywords) as engine:
+        engine.load(path, only="model")
+        engine.step(share(engine, toy.BATCHES[2]))
         return {"distance": distance(engine, expected), "steps": engine.steps}
 
 
@@ -167,10 +191,10 @@ def finish_the_epoch(path, **keywords):
 
 
 def from_json(config):
-    """Train from a file of DeepSpeed's own. Gives the learning rates, and the warnings of prepare()."""
+    """Train from a file of DeepSpeed's own. Gives the learning rates, and the warnings of engine()."""
     with warnings.catch_warnings(record=True) as caught, distcore.get_strategy(config=config) as strategy:
         caught.clear()
-        engine = strategy.prepare(toy.Model, toy.sgd, toy.loss_fn)
+        engine = strategy.engine(toy.Model, toy.sgd, toy.loss_fn)
         rates = []
         for batch in toy.BATCHES[:3]:
             engine.step(share(engine, batch))
@@ -183,14 +207,12 @@ def fail_to_write(path, rank, **keywords):
     with prepared(**keywords) as engine:
         for batch in toy.BATCHES[:2]:
             engine.step(share(engine, batch))
-        writer = engine.native.checkpoint_engine
-        if dist.get_rank() == rank:
-            writer.save = lambda *_, **__: Path("/dev/full").write_text("weights")
+        full_disk = mock.patch.object(checksums, "write", side_effect=OSError(errno.ENOSPC, "No space left on device"))
         try:
-            engine.save(path)
+            with full_disk if dist.get_rank() == rank else nullcontext():
+                engine.save(path)
         except distcore.DistcoreError as error:
             message = str(error)
-        vars(writer).pop("save", None)
         engine.step(share(engine, toy.BATCHES[2]))
         engine.save(path, extra={"position": 3})
     return message, resume(path, **keywords)["distance"]
@@ -205,7 +227,7 @@ def timeouts():
 
 
 def find(name):
-    modules = (sys.modules[__name__], scenarios, other_models, agreement, patches)
+    modules = (sys.modules[__name__], scenarios, other_models, saved_state, agreement, patches)
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
