@@ -111,8 +111,11 @@ class PipelineBackend(DeepSpeedBackend):
             else:
                 inputs = weights.cast_floats(self.losses.inputs_for(self.model, micro), self._dtype)
                 self._inputs = inputs
-            # For a filler, call_function keeps the buffers as they were.
-            output = self.call_function(lambda *_: stage(*inputs), stage, micro) if micro.is_filler else stage(*inputs)
+            if micro.is_filler:  # call_function keeps the buffers as they were
+                output = self.call_function(lambda *_: stage(*inputs), stage, micro)
+            else:
+                with self.seeds.in_stage(micro.number, self._stage):
+                    output = stage(*inputs)
         if self.native.is_last_stage():
             return output
         return tuple(map(_sendable, output)) if isinstance(output, tuple | list) else _sendable(output)
