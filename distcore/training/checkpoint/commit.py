@@ -7,7 +7,7 @@ import json
 import shutil
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -176,10 +176,11 @@ def _delete(folder: Location) -> None:
         if names and DELETING not in names:
             with contextlib.suppress(OSError):  # the disk may be full
                 (folder / DELETING).mark()
-        for name in _manifest_first(names):
-            (folder / name).delete()
-        folder.delete()
-
-
-def _manifest_first(names: Collection[str]) -> list[str]:
-    return sorted((name for name in names if name != DELETING), key=lambda name: name != MANIFEST)
+        (folder / MANIFEST).delete()
+        for name, is_folder in names.items():
+            if is_folder:
+                (folder / name).delete_folder()
+            elif name not in (MANIFEST, DELETING):
+                (folder / name).delete()
+        if not folder.entries().keys() & (names.keys() - {DELETING}):
+            folder.delete_folder()

@@ -89,5 +89,4 @@ def _remove_abandoned(folder: Location) -> None:
     for name in folder.entries():
         match = _SCRATCH.fullmatch(name)
         if match and owners.is_abandoned(folder / name, match[1]):
-            with contextlib.suppress(OSError):
-                (folder / name).delete()
+            (folder / name).delete_folder()

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from distcore.training.checkpoint import checksums
 from distcore.training.checkpoint.checksums import Bytes
 from distcore.training.checkpoint.folder import Save
-from distcore.training.checkpoint.storage import LocalLocation, Location
+from distcore.training.checkpoint.storage import LocalLocation, Location, locate
 from distcore.training.pickles import DataUnpickler, UntrustedValue
 
 _STATE = "state"
@@ -71,7 +71,7 @@ class NewSave:
 
     def _discard_scratch(self) -> None:
         if self._scratch is not None:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            locate(self._scratch).delete_folder()
 
 
 class OpenSave:

@@ -97,7 +97,11 @@ class Location(ABC):
 
     @abstractmethod
     def delete(self) -> None:
-        """Delete the file, or the folder with all that it holds."""
+        """Delete the file, if it is there."""
+
+    @abstractmethod
+    def delete_folder(self) -> None:
+        """Delete the folder and all that it holds, as far as that can be done."""
 
     def flush(self) -> None:  # noqa: B027
         """Wait until the names in this folder are safely stored."""
@@ -199,10 +203,12 @@ class LocalLocation(Location):
                 self.path.unlink()
 
     def delete(self) -> None:
-        if self.path.is_dir() and not self.path.is_symlink():
-            shutil.rmtree(self.path)
-        else:
-            self.path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
+
+    def delete_folder(self) -> None:
+        for _ in range(3):  # a program that uploads the files may be adding markers of its own beside them
+            if os.path.lexists(self.path):
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def flush(self) -> None:
         with contextlib.suppress(OSError):  # some network file systems cannot flush a folder
@@ -320,11 +326,15 @@ class RemoteLocation(Location):
             self.system.makedirs(self.parent.path, exist_ok=True)
 
     def delete(self) -> None:
-        entries = self.entries()
-        for name in entries:
-            (self / name).delete()
-        if not entries and self.is_file():
+        with contextlib.suppress(FileNotFoundError):
             self.system.rm_file(self.path)
-        elif self.path.startswith("/"):
-            with contextlib.suppress(FileNotFoundError):
+
+    def delete_folder(self) -> None:
+        for name, is_folder in self.entries().items():
+            if is_folder:
+                (self / name).delete_folder()
+            else:
+                (self / name).delete()
+        if self.path.startswith("/"):
+            with contextlib.suppress(OSError):
                 self.system.rmdir(self.path)

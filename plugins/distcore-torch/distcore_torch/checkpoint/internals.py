@@ -66,7 +66,10 @@ def torch_load(file: BinaryIO, unpickler: type[pickle.Unpickler]) -> Any:
         is_plain = is_zip and not any("constants.pkl" in name for name in zipfile.ZipFile(file).namelist())
         file.seek(start)
         if not is_plain:
-            return torch.load(file, map_location="cpu", weights_only=True)
+            raise distcore.DistcoreError(
+                "one of its files is not as save() writes it, and reading that could run any code; "
+                "pass trusted=True to load() if you trust whoever wrote it"
+            )
     module = types.ModuleType("distcore_pickle")
     vars(module).update(Unpickler=unpickler, load=pickle.load)
     return torch.load(file, map_location="cpu", pickle_module=module, weights_only=False)
