@@ -16,6 +16,7 @@ nav:
   - rehearsal.md
   - verify.md
   - training-loop.md
+  - checkpoints.md
   - huggingface.md
   - migrating.md
   - upgrading.md

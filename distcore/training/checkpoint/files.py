@@ -116,15 +116,6 @@ class OpenSave:
                 shutil.copyfileobj(source, target)
         return file
 
-    def local_folder(self) -> Path:
-        """The folder of all the backend's files. From a bucket, this rank downloads every one."""
-        if isinstance(self._state, LocalLocation):
-            return self._state.path
-        for name in self._state.files():
-            self.local_file(name)
-        assert self._downloads is not None
-        return Path(self._downloads.name)
-
     def close(self) -> None:
         """Delete what was downloaded."""
         if self._downloads is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -33,26 +33,17 @@ class CheckpointHooks(ABC):
     @abstractmethod
     def warn_once(self, message: str) -> None: ...
 
+    @abstractmethod
     def save_state(self, save: NewSave) -> None:
-        """Add this rank's files of the model, the optimizer and any loss scale."""
-        folder = save.local_file("probe").parent
-        save._local_names.clear()
-        self.write_state(folder)
-        save._local_names += [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-
-    def write_state(self, folder: Path) -> Iterable[Path] | None:
-        raise NotImplementedError
+        """Add this rank's files of the model, the optimizer and any loss scale. A failure is raised on every rank."""
 
     def background_ranks(self) -> Ranks | None:
         """The ranks, over a group that training does not use; None if the backend cannot save in the background."""
         return None
 
+    @abstractmethod
     def load_state(self, save: OpenSave) -> None:
         """Read back what ``save_state`` wrote, on any layout; or refuse on every rank, before anything is changed."""
-        self.read_state(save.local_folder(), save.manifest)
-
-    def read_state(self, folder: Path, manifest: Mapping[str, Any]) -> None:
-        raise NotImplementedError
 
     def model_name(self) -> str:
         """What ``distcore checkpoint show`` calls the model."""
@@ -92,12 +83,9 @@ class CheckpointHooks(ABC):
     def full_state(self) -> dict[str, Any]:
         """The whole model's state on the CPU under its own names, on the main rank; empty on the others."""
 
+    @abstractmethod
     def export_weights(self, export: Export) -> Path:
         """On the main rank, write the weights at ``export.path`` for use without distcore, and return their file.
 
         A failure must be raised on every rank. What the other ranks return is not used.
         """
-        return self.write_export(export.path)
-
-    def write_export(self, path: Path) -> Path:
-        raise NotImplementedError
