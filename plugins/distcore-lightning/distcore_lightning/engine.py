@@ -15,29 +15,30 @@ import torch
 from torch import nn
 
 import distcore
-from distcore_lightning import internals, packages
+from distcore_lightning import packages
+from distcore_lightning.build import build_strategy, keywords_for
+from distcore_lightning.internals.strategies import attach_to_fabric
+from distcore_lightning.job import LightningJob
 from distcore_torch import Backend, TorchBackend
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
 
-    from distcore_lightning.strategy import LightningStrategy
-
 
 class FabricBackend(Backend):
     """A Backend on a launched Fabric. A model that is a LightningModule is attached to that Fabric."""
 
-    strategy: LightningStrategy
+    strategy: LightningJob
     fabric: Fabric
 
     def build(self, model: nn.Module | Callable[[], nn.Module], make_optimizer: Callable[[Any], Any] | None) -> None:
         package = packages.choose(packages.FABRIC)
-        keywords = self.strategy.fabric_kwargs(package=package)
+        keywords = keywords_for(build_strategy(self.strategy, package))
         self.fabric = importlib.import_module(package).Fabric(**keywords)
         self.fabric.launch()
-        self.strategy._join_on(self.strategy.device)  # on one device, Fabric makes no process group
+        self.strategy.join_on(self.strategy.device)  # on one device, Fabric makes no process group
         super().build(model, make_optimizer)
-        internals.attach_to_fabric(self.model, self.fabric, package)
+        attach_to_fabric(self.model, self.fabric, package)
 
 
 class FabricEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.Tensor]):

@@ -47,6 +47,14 @@ def under_distcore_run(job):
 
 
 @pytest.fixture(scope="session")
+def alone(job):
+    """The results for the cases of alone.py, as those of a job of one rank."""
+    reports = job("alone")
+    assert len(reports) == 1
+    return reports
+
+
+@pytest.fixture(scope="session")
 def extensions(tmp_path_factory):
     """An empty cache of compiled ops, but for the lock that a killed build left."""
     folder = tmp_path_factory.mktemp("extensions")
@@ -73,7 +81,10 @@ def by_case():
         assert results
         for result in results:
             failure = result.get("traceback") if isinstance(result, dict) else None
-            assert error in result["error"] if error else failure is None, failure
+            if error:
+                assert error in result["error"], failure
+            else:
+                assert failure is None, failure
         return results
 
     return pick

@@ -108,6 +108,10 @@ def test_other_ways_to_run_several_backward_passes(case, name):
     assert_exact(case(name))
 
 
+def test_a_norm_between_split_layers_gets_its_whole_gradient(case):
+    assert_exact(case("norm between split layers"))
+
+
 def test_configure_optimizers_may_freeze_and_thaw(case):
     assert_exact(case("chosen with the optimizer"))
 
@@ -135,8 +139,8 @@ def test_a_trainer_warns_of_another_global_batch(case):
         ("missing group", "had 2 groups, and this one has 1"),
         ("compiled layer", "network.left is wrapped by torch.compile()"),
         ("returns none", "returning None in distributed training is not supported"),
-        ("different units", "rank 0 runs network.heads.0 where rank 1 runs network.heads.1"),
-        ("norm between split layers", "layers.1.weight is not split"),
+        ("different units", "the ranks differ in their calls of network.heads.0"),
+        ("split ranks with their own batches", "tensor-parallel group have different losses"),
     ],
 )
 def test_what_cannot_give_the_same_answer_is_refused(case, name, words):

@@ -32,10 +32,8 @@ print(json.dumps([name for name in frameworks if name in sys.modules]))
 
 
 @pytest.fixture(scope="module")
-def case(job, by_case):
-    reports = job("alone")
-    assert len(reports) == 1
-    return lambda name, error=None: by_case(reports, name, error)[0]
+def case(alone, by_case):
+    return lambda name, error=None: by_case(alone, name, error)[0]
 
 
 def test_checking_and_describing_import_no_framework():
@@ -111,6 +109,17 @@ def test_a_fabric_loop_is_warned_of_eval_mode_and_of_settings_that_it_ignores(ca
 
 def test_a_scheduler_waits_while_fp16_finds_its_loss_scale(case):
     assert 0 < case("fp16 overflow")["scheduler steps"] == case("fp16 overflow")["updates"] < 6
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("register_signal_handlers", "_original_handlers", "signal_handlers", "_configure_launcher", "configure_ddp"),
+        *("_load_combined_loader_states", "on_run_start", "_get_monitor_value", "on_load_checkpoint", "pl_load"),
+    ],
+)
+def test_a_lightning_without_a_name_that_is_patched_is_refused(case, name):
+    case(f"without {name}", error=f"has no {name} in this version of Lightning")
 
 
 def test_a_trainer_can_be_pickled(case):

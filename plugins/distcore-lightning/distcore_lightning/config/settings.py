@@ -31,6 +31,15 @@ def loop_keywords(plan: distcore.Plan) -> dict[str, Any]:
     return keywords
 
 
+def placement_keywords(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> dict[str, Any]:
+    """The keywords that a Trainer and Fabric share."""
+    devices, nodes = devices_and_nodes(plan, environment)
+    keywords = {"accelerator": plan.resources.accelerator, "devices": devices, "num_nodes": nodes}
+    if precision(plan) is not None:
+        keywords["precision"] = precision(plan)
+    return keywords
+
+
 def devices_and_nodes(plan: distcore.Plan, environment: distcore.ClusterEnvironment) -> tuple[int, int]:
     """The ranks on this node, and the nodes. If the launcher reports neither, each rank counts as a node."""
     procs = plan.resources.procs_per_node

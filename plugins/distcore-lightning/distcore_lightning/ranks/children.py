@@ -12,9 +12,9 @@ import time
 from dataclasses import dataclass, replace
 
 import distcore
-from distcore_lightning import internals
 from distcore_lightning.config import settings
 from distcore_lightning.environment import PROCS, LightningRank
+from distcore_lightning.internals.strategies import script_launcher
 
 _LOOPBACK = "127.0.0.1"
 _DEFAULT_PORT = 29500
@@ -126,7 +126,7 @@ def start(first: LightningRank, fabric: str, exit_timeout: float) -> None:
     for name in ("RANK", "LOCAL_RANK", "DISTCORE_ENVIRONMENT"):
         os.environ.pop(name, None)
     environment = importlib.import_module(f"{fabric}.plugins.environments").LightningEnvironment()
-    launcher = internals.script_launcher(fabric, environment, first.local_world_size or 1, first.num_nodes or 1)
+    launcher = script_launcher(fabric, environment, first.local_world_size or 1, first.num_nodes or 1)
     launcher.launch(lambda: None)
     _started = _StartedRanks(first, launcher.procs)
     atexit.register(_wait_for_children, _started, os.getpid(), exit_timeout)

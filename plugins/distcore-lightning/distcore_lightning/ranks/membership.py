@@ -39,15 +39,17 @@ class Membership:
     @property
     def forks_ranks(self) -> bool:
         """Whether the ranks are forks that last for one call of the Trainer, while this process only waits."""
+        if self.is_rank:
+            return False
         is_automatic = not presets.is_named(self.plan) and presets.family_of(self.plan) in ("single_device", "ddp")
-        is_notebook = self.plan.strategy == "ddp_notebook" or (is_automatic and children.is_interactive())
-        return is_notebook and not self.is_rank
+        return self.plan.strategy == "ddp_notebook" or (is_automatic and children.is_interactive())
 
     def refresh(self) -> None:
         """Update the plan and the environment, if ranks were started after the Strategy was made."""
         environment = self.environment
         procs = self.plan.resources.procs_per_node
-        if not self.is_rank and (rank := children.own_rank()):
+        rank = None if self.is_rank else children.own_rank()
+        if rank is not None:
             self._become(rank)
         elif isinstance(environment, LightningRank) and environment.global_rank is None:
             if not procs:

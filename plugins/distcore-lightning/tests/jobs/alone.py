@@ -11,6 +11,8 @@ import cases
 import lightning.pytorch
 import lightning_fabric
 import pytorch_lightning as pl
+import renamed
+import resumed
 import torch
 import toy
 from cases import fabric_fit, fit
@@ -140,6 +142,8 @@ CYCLIC = {"global_rank": 5, "local_rank": 2, "node_rank": 1}
 toy.run_cases(
     {
         "plain": plain,
+        **resumed.on_one_device(),
+        **renamed.all_cases(),
         "plain fabric": partial(fabric_fit, **cases.ACCUMULATED),
         "packages": packages,
         "keywords": keywords,
@@ -164,6 +168,7 @@ toy.run_cases(
         "notebook without preset": partial(in_notebook, partial(forked, None)),
         "notebook with ddp": partial(in_notebook, cases.strategy_for("ddp", **TWO).setup),
         "deepspeed_stage_3_offload": partial(in_notebook, partial(fit, "deepspeed_stage_3_offload")),
+        **resumed.on_another_world_size(),
         "still alone": lambda: distcore.get_environment().name,
         "SIGTERM": partial(cases.stop, "SIGTERM"),
     }

@@ -18,8 +18,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from distcore.testing import weight_difference
-from distcore_lightning.callbacks.resuming import Resuming
-from distcore_lightning.strategies import gradients, zero_loops
+from distcore_lightning.layouts.late import LateParameters
+from distcore_lightning.trainer.loaders import IndexedLoader
+from distcore_lightning.trainer.loop import TrainerLoop
+from distcore_lightning.trainer.zero import TrainerZero
 
 sys.path.append(str(Path(__file__).parents[4] / "tests" / "helpers"))
 import habits
@@ -146,7 +148,18 @@ def broken(preset, habit, fault):
 
 def loss_divided_twice():
     """What Lightning's own DeepSpeedStrategy does."""
-    return mock.patch.object(zero_loops.TrainerZero, "backward", zero_loops.TrainerLoop.backward)
+    return mock.patch.object(TrainerZero, "backward", TrainerLoop.backward)
+
+
+def data_read_from_the_start():
+    """What Lightning's own resuming does. The checksum is the right one, so that only the weights can tell."""
+    skip = IndexedLoader._skip
+
+    def skip_nothing(loader, offset, bookmark):
+        skip(loader, 0, bookmark)
+        return bookmark["checksum"]
+
+    return mock.patch.object(IndexedLoader, "_skip", skip_nothing)
 
 
 def all_cases():
@@ -156,7 +169,7 @@ def all_cases():
         **{f"drawn {preset} crowded": partial(crowded, preset) for preset in presets},
         "broken loss scale": partial(broken, "deepspeed_stage_2", "unused", loss_divided_twice),
         "broken gradient average": partial(
-            broken, "ddp", "thaw", partial(mock.patch.object, gradients, "average_gradients")
+            broken, "ddp", "thaw", partial(mock.patch.object, LateParameters, "average")
         ),
-        "broken resume": partial(broken, "ddp", "resume", partial(mock.patch.object, Resuming, "position_loader")),
+        "broken resume": partial(broken, "ddp", "resume", data_read_from_the_start),
     }

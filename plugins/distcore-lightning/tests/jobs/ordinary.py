@@ -7,7 +7,9 @@ from unittest import mock
 import cases
 import drawn
 import interrupted
+import programs
 import pytorch_lightning as pl
+import resumed
 import scripts
 import stored
 import torch
@@ -206,10 +208,23 @@ def norm_between_split_layers():
         def forward(self, hidden):
             return super().forward(hidden.unflatten(-1, (-1, 4))).flatten(-2)
 
-    strategy = cases.strategy_for(**cases.SPLIT)
+    def with_norm(layers):
+        layers[1] = PerHeadNorm(4)
+        return layers
+
+    strategy = cases.strategy_for(**cases.SPLIT, gradient_clipping=0.5)
     model = cases.model_for(strategy)
-    model.layers[1] = PerHeadNorm(4)
+    with_norm(model.layers)
     toy.trainer_for(pl, **strategy.trainer_kwargs()).fit(model)
+    network = toy.network
+    with mock.patch.object(toy, "network", lambda width: with_norm(network(width))):
+        return toy.compare(model, clipping=0.5)
+
+
+def split_ranks_with_their_own_batches():
+    strategy = cases.strategy_for(**cases.SPLIT)
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
+    trainer.fit(cases.model_for(strategy), toy.loader(4, 2, trainer.global_rank))
 
 
 def compiled(preset):
@@ -237,6 +252,7 @@ def timeouts(**config):
 
 def all_cases():
     result = {"launched": train.run, **interrupted.all_cases(), **stored.all_cases(), **drawn.all_cases()}
+    result |= resumed.on_two_ranks() | programs.all_cases()
     for preset in cases.FAMILIES:
         for name in HABITS:
             result[f"trainer {name} {preset}"] = partial(under_trainer, preset, getattr(scripts, name))
@@ -263,6 +279,7 @@ def all_cases():
         "compiled layer": compiled_layer_at_stage_3,
         "different units": different_units,
         "norm between split layers": norm_between_split_layers,
+        "split ranks with their own batches": split_ranks_with_their_own_batches,
         **{f"compiled {preset}": partial(compiled, preset) for preset in ("ddp", "fsdp2")},
         "default timeouts": timeouts,
         "timeouts": partial(timeouts, collective_timeout=1234),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed.checkpoint import CheckpointException
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from distcore.testing import weight_difference
@@ -45,12 +46,11 @@ def loader(micro_size, num_replicas=1, rank=0):
 
 
 def reference(clipping=None, epochs=1, width=16, global_size=GLOBAL_SIZE):
-    """Like Lightning, it divides an epoch's short last window by the size of a full one."""
     model = network(width)
     optimizer = optimizer_for(model.parameters())
     for batch in [*zip(*(each.split(global_size) for each in samples()), strict=True)] * epochs:
         optimizer.zero_grad()
-        (loss_of(model, batch) * len(batch[0]) / global_size).backward()
+        loss_of(model, batch).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), clipping or float("inf"))
         assert norm > 1, "DeepSpeed's default clipping would go unseen"
         optimizer.step()
@@ -134,7 +134,7 @@ def run_cases(cases):
             continue
         try:
             results[name] = case()
-        except Exception as error:
+        except (Exception, CheckpointException) as error:
             results[name] = {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
         gc.freeze()  # DeepSpeed collects garbage many times for each engine
     report(results)

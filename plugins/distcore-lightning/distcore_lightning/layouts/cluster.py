@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from distcore_lightning import internals
 from distcore_lightning.config import settings
+from distcore_lightning.internals import Mixin
 from distcore_lightning.ranks.membership import Membership
 
 
-class EnvironmentAdapter(internals.Mixin):
+class EnvironmentAdapter(Mixin):
     """Reports distcore's ranks. It reads no environment variable, and ignores Lightning's attempts to renumber."""
 
     def __init__(self, membership: Membership) -> None:

@@ -9,37 +9,38 @@ from typing import TYPE_CHECKING
 import torch
 
 import distcore
-from distcore_lightning import internals, packages
+from distcore_lightning import packages
 from distcore_lightning.config import checks, settings
+from distcore_lightning.internals import overrides, replace
+from distcore_lightning.internals.strategies import Connected
+from distcore_lightning.job import LightningJob
 from distcore_lightning.ranks import children
 from distcore_lightning.ranks.membership import Membership
 
 if TYPE_CHECKING:
     from lightning_fabric.plugins import Precision
 
-    from distcore_lightning.strategy import LightningStrategy
-
 
 def set_rank_zero_only(position: distcore.ClusterEnvironment) -> None:
     """Lightning guesses its rank at import, and guesses wrong under MPI and in a pod."""
     from lightning_utilities.core.rank_zero import rank_zero_only
 
-    rank_zero_only.rank = position.global_rank or 0  # type: ignore[attr-defined]
+    replace(rank_zero_only, "rank", position.global_rank or 0)
 
 
-class Configured(internals.Connected):
+class Configured(Connected):
     """Applies the config to a Trainer or Fabric, also where the script passes it only ``native``."""
 
     #: The distcore strategy that built this Lightning strategy.
-    owner: LightningStrategy
+    job: LightningJob
 
     @property
     def membership(self) -> Membership:
-        return self.owner._membership
+        return self.job.membership
 
     @property
     def plan(self) -> distcore.Plan:
-        return self.owner.plan
+        return self.job.plan
 
     @property
     def precision_attribute(self) -> str:
@@ -69,7 +70,7 @@ class Configured(internals.Connected):
         plugin = self.mixed_precision(wanted, device) if wanted != "32-true" else None
         if given != "32-true":
             raise settings.conflict("precision", wanted, "precision", given)
-        setattr(self, self.precision_attribute, plugin)
+        replace(self, self.precision_attribute, plugin)
 
     def mixed_precision(self, precision: str, device: str) -> Precision:
         if precision == "16-mixed" and device == "cpu":
@@ -117,12 +118,14 @@ class OneDevice(Configured):
             self.turn_into(self._make_ddp())
 
     @property
+    @overrides
     def root_device(self) -> torch.device:
         return self.parallel_devices[0] if self.parallel_devices else super().root_device
 
+    @overrides
     def setup_environment(self) -> None:
-        self.owner.device = self.root_device
-        self.owner.setup()
+        self.job.device = self.root_device
+        self.job.setup()
         self.on_joined()
         super().setup_environment()
 
@@ -149,7 +152,7 @@ class Distributed(Configured):
         self.use_script_launcher(procs, self._start_ranks)
 
     def _start_ranks(self) -> list[children.Process]:
-        return self.membership.start_ranks(self.owner.join_timeout)
+        return self.membership.start_ranks(self.job.join_timeout)
 
     def _devices(self, procs: int) -> list[torch.device]:
         if not self.membership.is_rank or self.parallel_devices[0].type == "cpu":
@@ -161,6 +164,7 @@ class Distributed(Configured):
         return list(self.accelerator.get_parallel_devices(self.accelerator.parse_devices([index])) * procs)
 
     @property
+    @overrides
     def root_device(self) -> torch.device:
         device_index = self.membership.position.device_index
         index: int = self.local_rank if device_index is None else device_index
@@ -170,10 +174,11 @@ class Distributed(Configured):
         return device if device.type == "cpu" else torch.device(device.type, index)
 
     def join_job(self) -> None:
-        self.owner._join_on(self.root_device)
+        self.job.join_on(self.root_device)
         set_rank_zero_only(self.membership.position)
         self.on_joined()
 
+    @overrides
     def setup_environment(self) -> None:
         self.join_job()
         super().setup_environment()

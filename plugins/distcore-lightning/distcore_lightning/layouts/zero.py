@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -17,11 +19,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 import distcore
-from distcore_lightning import internals, packages
-from distcore_lightning.config import settings
-from distcore_lightning.strategies.gradients import parameters_of
-from distcore_lightning.strategies.placement import Distributed
-from distcore_lightning.strategies.training import Training
+from distcore_lightning import folders, packages
+from distcore_lightning.config import presets, settings
+from distcore_lightning.internals import overrides
+from distcore_lightning.internals.strategies import call_before_zero_grad, takes_step_hooks
+from distcore_lightning.layouts.base import Closure, Layout, refuse_lbfgs
+from distcore_lightning.layouts.clipping import parameters_of
+from distcore_lightning.layouts.devices import Distributed
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -78,7 +82,9 @@ class ZeroEngine:
             )
 
 
-class Zero(Training, Distributed):
+class Zero(Layout, Distributed):
+    """Leaves the gradients to ZeroGuard, which agrees on each update itself."""
+
     def on_connected(self) -> None:
         #: The keys are DeepSpeed's optimizers, which replace the script's.
         self.engines: dict[object, ZeroEngine] = {}
@@ -106,10 +112,12 @@ class Zero(Training, Distributed):
         return plugin
 
     @property
+    @overrides
     def root_device(self) -> torch.device:
         device = super().root_device
         return torch.device("cpu", 0) if device.type == "cpu" else device  # DeepSpeed needs an index
 
+    @overrides
     def setup_environment(self) -> None:
         """Replaces Lightning's method, which refuses a CPU, and any GPU whose index is not the local rank."""
         import deepspeed
@@ -120,7 +128,7 @@ class Zero(Training, Distributed):
         # DeepSpeed uses this as the index of its device.
         os.environ["LOCAL_RANK"] = str(self.local_rank if self.root_device.type == "cpu" else self.root_device.index)
         # This is the second call, now that the rank is known.
-        distcore_deepspeed.prepare_runtime(self.config, self.root_device.type, timeout=self.owner.group_timeout)
+        distcore_deepspeed.prepare_runtime(self.config, self.root_device.type, timeout=self.job.group_timeout)
         self.accelerator.setup_device(self.root_device)
         importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.seed").reset_seed()
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
@@ -149,40 +157,48 @@ class Zero(Training, Distributed):
         """Call ``deepspeed.initialize`` in this block and append the engine to the list. It then gets a ZeroGuard."""
         import distcore_deepspeed
 
+        refuse_lbfgs(optimizer, "DeepSpeed")
         if self.zero_stage_3:
             _refuse_compiled_modules(model)
         members = parameters_of([optimizer]) if optimizer else list(model.parameters())
         group_members = super().group_members(optimizer) if optimizer else []
         # DeepSpeed would copy its master weights from weights that it has already rounded to half precision.
-        exact = {each: each.data for each in members if each.dtype == torch.float32 and not hasattr(each, "ds_id")}
-        if self.precision_name == "32-true" or self._uses_autocast:
-            exact.clear()
+        exact = {}
+        if self.precision_name != "32-true" and not self._uses_autocast:
+            whole = [parameter for parameter in members if not hasattr(parameter, "ds_id")]
+            exact = {parameter: parameter.data for parameter in whole if parameter.dtype == torch.float32}
         made: list[DeepSpeedEngine] = []
         yield made
         (native,) = made
-        guard = distcore_deepspeed.ZeroGuard(native, self.owner, members)
+        guard = distcore_deepspeed.ZeroGuard(native, self.job, members)
         guard.set_master_weights(exact)
         if guard.shards:
             guard.shards.gather_small()  # every step does this too; it keeps an edit made before the first step
-        engine = self.engines[native.optimizer] = ZeroEngine(native, guard, group_members)
+        engine = ZeroEngine(native, guard, group_members)
+        self.engines[native.optimizer] = engine
+        if optimizer is not None:
+            _refuse_reading_the_loss(optimizer)
         if native.optimizer is not None and not hasattr(native.optimizer, "add_param_group"):
             native.optimizer.add_param_group = _refuse_new_group
         if native.zero_optimization_stage() > 1:
-            internals.call_before_zero_grad(native.optimizer, engine.refuse_to_discard_gradients)
+            call_before_zero_grad(native.optimizer, engine.refuse_to_discard_gradients)
 
     def group_members(self, optimizer: Optimizer) -> list[list[str]]:
         return self.engines[optimizer].group_members if optimizer in self.engines else []
 
     @contextmanager
-    def checking_update(self, optimizer: Optimizer, step: int) -> Iterator[None]:
+    def updating(self, optimizer: Optimizer, step: int, closure: Closure | None) -> Iterator[Closure | None]:
         """Only report a skipped update, since ZeroGuard does the skipping."""
-        yield
+        yield closure
         for engine in self.engines.values():
             if optimizer in (engine.native, engine.native.optimizer):
                 engine.has_gradients = False
                 self.was_update_skipped = not engine.native.was_step_applied()
                 if not engine.native.fp16_enabled():  # in fp16, an overflow is routine
                     self.updates.add(step, float("nan") if self.was_update_skipped else 0.0)
+
+    def scale_gradients(self, optimizer: Optimizer, factor: float) -> None:
+        self.engines[optimizer].guard.scale_next_update(factor)
 
     def require_no_new_parameters(self) -> None:
         for engine in self.engines.values():
@@ -195,6 +211,18 @@ class Zero(Training, Distributed):
     def resume_optimizers(self, checkpoint: dict[str, Any]) -> None:
         for engine, counts in zip(self.engines.values(), checkpoint.pop(STEP_COUNTS, ()), strict=False):
             engine.guard.load_state_dict(counts)
+
+    def require_same_partitions(self, path: str | Path) -> None:
+        """DeepSpeed resumes only from its own checkpoints, and only with each rank's partition as it was."""
+        if folders.is_from_deepspeed(path):
+            is_partitioned = self.config.get("zero_optimization", {}).get("stage", 0) > 0
+            own_layout = (self.world_size if is_partitioned else 0, self.zero_stage_3)
+            if folders.zero_layout(path) == own_layout or self.config.get("checkpoint", {}).get("load_universal"):
+                return
+        elif not folders.is_from_fsdp(path) and not os.path.isfile(path):
+            return  # Lightning explains a wrong path
+        reason = f"this job is {presets.name_of(self.plan)} with a world size of {self.world_size}"
+        raise folders.cannot_resume(path, reason)
 
     def refuse_unsafe_resume(self) -> None:
         import distcore_deepspeed
@@ -210,6 +238,32 @@ def _refuse_compiled_modules(model: nn.Module) -> None:
                 f"{name or 'the model'} is wrapped by torch.compile(), on which ZeRO stage 3 fails; "
                 "leave it uncompiled, or use the preset deepspeed_stage_2 or fsdp2"
             )
+
+
+class _AbsentLoss(torch.Tensor):
+    """What an optimizer's closure returns under DeepSpeed. Most optimizers only hand it back."""
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        raise distcore.DistcoreError(
+            "this optimizer reads the loss, but DeepSpeed neither runs a closure nor gives an optimizer whole "
+            "gradients; use the preset ddp"
+        )
+
+
+def _refuse_reading_the_loss(optimizer: Optimizer) -> None:
+    """DeepSpeed steps the optimizer without a closure. One that needs it would fail obscurely, or guess."""
+    if not takes_step_hooks(optimizer) or "closure" not in inspect.signature(optimizer.step).parameters:
+        return
+    loss = torch.zeros(()).as_subclass(_AbsentLoss)
+
+    def pass_closure(
+        _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        has_closure = len(arguments) > 1 or keywords.get("closure") is not None
+        return None if has_closure else (arguments, keywords | {"closure": lambda: loss})
+
+    optimizer.register_step_pre_hook(pass_closure)
 
 
 def _refuse_new_group(group: object) -> NoReturn:

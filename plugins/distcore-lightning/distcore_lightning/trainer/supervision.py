@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import os
 import shutil
 import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from distcore_lightning import internals, packages
+from distcore_lightning.internals import Mixin, overrides, replace, signals
+from distcore_lightning.job import LightningJob
 from distcore_lightning.ranks import children
+from distcore_lightning.trainer.last_checkpoint import LastCheckpoint
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
-    from distcore_lightning.strategy import LightningStrategy
 
-
-class Supervision(internals.Mixin):
+class Supervision(Mixin):
     """A callback that sends heartbeats, and polls for stop signals after each update."""
 
     #: The copy of Lightning that the class belongs to.
     package: str
 
-    def __init__(self, strategy: LightningStrategy, handles_signals: bool) -> None:
-        self._strategy = strategy
+    def __init__(self, job: LightningJob, handles_signals: bool) -> None:
+        signals.require_known_handler(self.package)
+        self._job = job
+        self.last_checkpoint = LastCheckpoint(job, self.package)
         self._handles_signals = handles_signals
         self._activity = ExitStack()
         self._is_polling = False
-        self._script_polls_before_fit = self._steps_before_batch = 0
+        self._script_polls_before_fit = 0
+        self._steps_before_batch = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_activity": ExitStack()}
@@ -38,44 +40,62 @@ class Supervision(internals.Mixin):
     def begin_activity(self, name: str) -> None:
         """Until the next activity or training batch, give this rank the launcher's extra time for slow work."""
         self._activity.close()
-        self._activity.enter_context(self._strategy.activity(name))
+        self._activity.enter_context(self._job.activity(name))
 
+    @overrides
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        internals.use_lightnings_signal_handlers(trainer, stage != "fit" or not self._handles_signals)
+        signals.use_lightnings_handlers(trainer, stage != "fit" or not self._handles_signals)
 
+    @overrides
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._handles_signals:
             self._is_polling = True
-            self._script_polls_before_fit = self._strategy._script_polls
-            self._strategy._poll_stop_signals()  # installs the handlers; a pending signal stops the first step
+            self._script_polls_before_fit = self._job.script_polls
+            self._job.poll_stop_signals()  # installs the handlers; a pending signal stops the first step
 
+    @overrides
     def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
         self._steps_before_batch = trainer.global_step
         self._activity.close()
 
+    @overrides
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *details: Any) -> None:
-        self._strategy.heartbeat(trainer.global_step)
+        self._job.heartbeat(trainer.global_step)
         if trainer.is_last_batch:
             self.begin_activity("ending an epoch")
-        is_left_to_script = self._strategy._script_polls > self._script_polls_before_fit
+        is_left_to_script = self._job.script_polls > self._script_polls_before_fit
         if self._is_polling and not is_left_to_script and self._can_resume_after(trainer, batch_index=details[-1]):
             self._stop_if_signalled(trainer)
 
+    @overrides
     def on_validation_start(self, *_: object) -> None:
         self.begin_activity("evaluating")
 
+    @overrides
     def on_validation_batch_end(self, *_: object, **__: object) -> None:
-        self._strategy.heartbeat()
+        self._job.heartbeat()
 
-    on_test_start = on_predict_start = on_validation_start
-    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_start = on_validation_start
+    on_predict_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_predict_batch_end = on_validation_batch_end
 
+    @overrides
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.last_checkpoint.note_start(trainer)
+
+    @overrides
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.last_checkpoint.note_end(trainer)
+
+    @overrides
     def teardown(self, *_: object, **__: object) -> None:
         self._activity.close()
-        if self._is_polling and not self._strategy._script_polls:
-            self._strategy.stop_polling()
+        if self._is_polling and not self._job.script_polls:
+            self._job.stop_polling()
         self._is_polling = False
 
+    @overrides
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         children.note_exception(exception)
         self.teardown()
@@ -91,7 +111,7 @@ class Supervision(internals.Mixin):
         return trainer.global_step > self._steps_before_batch
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
-        if not self._strategy._poll_stop_signals():
+        if not self._job.poll_stop_signals():
             return
         self._is_polling = False  # a second signal must not end the process while it exits
         self.begin_activity("saving")
@@ -104,12 +124,13 @@ class Supervision(internals.Mixin):
         raise importlib.import_module(f"{self.package}.utilities.exceptions").SIGTERMException
 
     def _save(self, trainer: Trainer) -> str:
-        path: str = self._strategy.broadcast(self._last_checkpoint_path(trainer) if trainer.is_global_zero else "")
-        if hasattr(callback := trainer.checkpoint_callback, "last_model_path"):
-            callback.last_model_path = path  # type: ignore[union-attr]
+        path: str = self._job.broadcast(self.last_checkpoint.path(trainer) if trainer.is_global_zero else "")
+        if hasattr(trainer.checkpoint_callback, "CHECKPOINT_NAME_LAST"):  # it is a ModelCheckpoint
+            replace(trainer.checkpoint_callback, "last_model_path", path)
+        self.last_checkpoint.note_stop(trainer, path)
         if trainer.is_global_zero and os.path.islink(path):  # save_last="link" points it at another checkpoint
             os.unlink(path)
-        if not self._strategy.broadcast(os.path.isdir(path)):
+        if not self._job.broadcast(os.path.isdir(path)):
             trainer.save_checkpoint(path)
             return path
         # A sharded checkpoint is a folder. Overwriting it in place would ruin it if the grace period ran out.
@@ -118,27 +139,11 @@ class Supervision(internals.Mixin):
         if trainer.is_global_zero:
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)
-        self._strategy.barrier()
+        self._job.barrier()
         trainer.save_checkpoint(new)
         if trainer.is_global_zero:
             os.rename(path, old)
             os.rename(new, path)
             shutil.rmtree(old)
-        self._strategy.barrier()
+        self._job.barrier()
         return path
-
-    def _last_checkpoint_path(self, trainer: Trainer) -> str:
-        """Where ``ckpt_path="last"`` looks. As in ModelCheckpoint, another run's file is not replaced."""
-        callback = trainer.checkpoint_callback
-        folder = str(getattr(callback, "dirpath", None) or trainer.default_root_dir)
-        name = getattr(callback, "CHECKPOINT_NAME_LAST", "last")
-        extension = getattr(callback, "FILE_EXTENSION", ".ckpt")
-        own = {
-            os.path.abspath(each) for each in (getattr(callback, "last_model_path", None), trainer.ckpt_path) if each
-        }
-        cloud_io = importlib.import_module(f"{packages.fabric_of(self.package)}.utilities.cloud_io")
-        versions = itertools.chain([""], (f"-v{number}" for number in itertools.count(1)))
-        paths = (os.path.join(folder, f"{name}{version}{extension}") for version in versions)
-        return next(
-            path for path in paths if os.path.abspath(path) in own or not cloud_io.get_filesystem(path).exists(path)
-        )

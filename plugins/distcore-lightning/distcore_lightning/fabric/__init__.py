@@ -1,0 +1,1 @@
+"""What distcore adds to Fabric, where the training loop is the script's."""

@@ -1,0 +1,1 @@
+"""What each way of laying a model out does under a Trainer and Fabric alike: adapters over the torch guards."""

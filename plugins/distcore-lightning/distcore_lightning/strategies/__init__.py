@@ -1,1 +1,0 @@
-"""Lightning's strategy classes, extended to apply a distcore config."""

@@ -1,0 +1,1 @@
+"""What distcore adds to a Trainer: its strategies, exact resuming, and supervision."""

@@ -1,0 +1,63 @@
+"""What runs on Lightning's own strategies gives one process's result, or an error with the way that works."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+EXACT = 1e-6
+ZERO = ("deepspeed_stage_2", "deepspeed_stage_3")
+PRESETS = ("ddp", "fsdp2", *ZERO)
+
+
+@pytest.fixture(scope="module")
+def program(under_distcore_run, by_case):
+    return lambda name, error=None: by_case(under_distcore_run, f"program {name}", error)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"short window {preset}" for preset in PRESETS),
+        *("lbfgs ddp", "polyak ddp", "polyak fsdp2", "polyak fabric"),
+        *("penalty fsdp2", "penalty manual", "penalty fabric"),
+        *("averaging ddp", "averaging deepspeed_stage_2"),
+        "command line",
+    ],
+)
+def test_every_rank_ends_with_one_processs_weights(program, name):
+    for result in program(name):
+        assert result["difference"] < EXACT
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        *((f"lbfgs {preset}", "use the preset ddp") for preset in ("fsdp2", *ZERO)),
+        *((f"polyak {preset}", "this optimizer reads the loss") for preset in ZERO),
+        *((f"lr_find {preset}", "run lr_find() with the preset ddp or fsdp2") for preset in ZERO),
+        *((f"averaging {preset}", "use the preset ddp") for preset in ("fsdp2", "deepspeed_stage_3")),
+        ("accumulated lbfgs", "set the accumulation to 1"),
+    ],
+)
+def test_what_a_layout_cannot_do_is_refused(program, name, words):
+    program(name, error=words)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_checkpoint_can_be_tested_and_loaded_whole(program, preset):
+    for result in program(f"best {preset}"):
+        assert result["tested"] == pytest.approx(result["plain"], rel=EXACT)
+        assert result["tested under ddp"] == pytest.approx(result["plain"], rel=EXACT)
+        assert result["difference"] < EXACT
+
+
+def test_lr_find_sets_the_same_rate_when_sharded_and_leaves_no_other_trace(program):
+    for whole, sharded in zip(program("lr_find ddp"), program("lr_find fsdp2"), strict=True):
+        assert sharded["lr"] == whole["lr"] != 0.01
+        assert whole["difference"] < EXACT
+        assert sharded["difference"] < EXACT
+
+
+def test_a_plateau_is_judged_by_the_mean_of_the_ranks(program):
+    for result in program("plateau"):
+        assert result["lr"] == 0.01
