@@ -100,6 +100,10 @@ class Zero(Layout, Distributed):
                 self.config[section]["enabled"] = self.precision_name.startswith(prefix)
 
     @property
+    def zero_stage(self) -> int:
+        return int(self.config.get("zero_optimization", {}).get("stage", 0))
+
+    @property
     def _uses_autocast(self) -> bool:
         return bool(self.config.get("torch_autocast", {}).get("enabled"))
 
@@ -138,7 +142,7 @@ class Zero(Layout, Distributed):
         import deepspeed
 
         zero = self.config.get("zero_optimization", {})
-        reduces_early = zero.get("overlap_comm") and zero.get("stage", 0) < 2
+        reduces_early = zero.get("overlap_comm") and self.zero_stage < 2
         is_compiled = self.config.get("compile", {}).get("deepcompile")
         if not hasattr(deepspeed.DeepSpeedEngine, MANAGED_ACCUMULATION) or reduces_early or is_compiled:
             return False
@@ -158,6 +162,8 @@ class Zero(Layout, Distributed):
         import distcore_deepspeed
 
         refuse_lbfgs(optimizer, "DeepSpeed")
+        if optimizer is not None and self.zero_stage > 0:
+            distcore_deepspeed.ZeroGuard.require_elementwise(optimizer, self.job)
         if self.zero_stage_3:
             _refuse_compiled_modules(model)
         members = parameters_of([optimizer]) if optimizer else list(model.parameters())
@@ -215,8 +221,7 @@ class Zero(Layout, Distributed):
     def require_same_partitions(self, path: str | Path) -> None:
         """DeepSpeed resumes only from its own checkpoints, and only with each rank's partition as it was."""
         if folders.is_from_deepspeed(path):
-            is_partitioned = self.config.get("zero_optimization", {}).get("stage", 0) > 0
-            own_layout = (self.world_size if is_partitioned else 0, self.zero_stage_3)
+            own_layout = (self.world_size if self.zero_stage > 0 else 0, self.zero_stage_3)
             if folders.zero_layout(path) == own_layout or self.config.get("checkpoint", {}).get("load_universal"):
                 return
         elif not folders.is_from_fsdp(path) and not os.path.isfile(path):

@@ -236,6 +236,7 @@ def all_cases():
         "program penalty manual": penalty_with_manual_optimization,
         "program penalty fabric": partial(under_fabric, "fsdp2", penalty_after_forward),
         "program polyak fabric": partial(under_fabric, "ddp", make_optimizer=Polyak),
+        "program adafactor": partial(train, "deepspeed_stage_2", make_optimizer=torch.optim.Adafactor),
         "program accumulated lbfgs": partial(train, "ddp", make_optimizer=lbfgs),
     }
     for preset in ("ddp", *SHARDED):
