@@ -33,19 +33,9 @@ with distcore.get_strategy() as strategy:
         lambda model, inputs, targets: nn.functional.mse_loss(model(inputs), targets),
     )
     report = print if strategy.is_main else lambda text: None
-    engine.load(checkpoint, missing_ok=True)
-    report(f"starting at step {engine.steps} on {strategy.plan.world_size} ranks")
-    # The checkpoint holds the position in the data, so the job sees the same batches however often it is stopped.
-    for batch in engine.batches(dataset, epochs=arguments.steps, num_workers=2):
-        if strategy.should_stop():
-            engine.save(checkpoint)
-            report(f"stopped at step {engine.steps}")
-            break
-        loss = engine.step(*batch)
-        if engine.steps % 20 == 0:
-            report(f"step {engine.steps}: loss {loss:.4f}, {engine.metrics}")
-        if engine.steps % 500 == 0:  # for a failure, which gives no time to save
-            engine.save(checkpoint, wait=False)
-        if engine.steps >= arguments.steps:
-            report(f"wrote {engine.export(arguments.folder)}")
-            break
+    # A checkpoint holds the position in the data, so the job sees the same batches however often it is stopped. On a
+    # stop signal, the loop saves and ends the script.
+    for step in engine.train(dataset, steps=arguments.steps, checkpoints=checkpoint, save_every=500, num_workers=2):
+        if step.number % 20 == 0:
+            report(f"step {step.number}: loss {step.loss:.4f}")
+    report(f"wrote {engine.export(arguments.folder)}")

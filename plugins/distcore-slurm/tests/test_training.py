@@ -10,18 +10,18 @@ pytestmark = pytest.mark.cluster
 
 # Holds the first attempt at step 30 until the test has sent its signal, so that the job cannot finish first.
 HELD_AT_A_STEP = """
-import itertools, os, pathlib, runpy, time
+import os, pathlib, runpy, time
 import distcore
 
-def should_stop(strategy, calls=itertools.count(), real=distcore.Strategy.should_stop):
-    if next(calls) == 30 and "SLURM_RESTART_COUNT" not in os.environ:
-        strategy.barrier()
-        pathlib.Path("ready").touch()
-        while not real(strategy):
-            time.sleep(0.05)
-    return real(strategy)
+def train(engine, *arguments, real=distcore.Engine.train, **keywords):
+    for step in real(engine, *arguments, **keywords):
+        yield step
+        if step.number == 30 and "SLURM_RESTART_COUNT" not in os.environ:
+            pathlib.Path("ready").touch()
+            while not pathlib.Path(os.environ["DISTCORE_EVENTS"]).with_name("stop").exists():
+                time.sleep(0.05)
 
-distcore.Strategy.should_stop = should_stop
+distcore.Engine.train = train
 runpy.run_path({example!r}, run_name="__main__")
 """
 
@@ -58,8 +58,6 @@ def test_a_signalled_job_is_requeued_and_ends_with_the_uninterrupted_weights(log
 
     assert "Restarts=1" in login.show(job)
     for log in (followed, (folder / f"slurm-{job}.out").read_text()):
-        assert re.findall(r"starting at step \d+|stopped at step \d+|step \d+:|requeued$", log, re.MULTILINE) == [
-            *("starting at step 0", "step 20:", "stopped at step 30", "requeued"),
-            *("starting at step 30", "step 40:", "step 60:"),
-        ]
+        events = re.findall(r"step \d+: loss|requeued$", log, re.MULTILINE)
+        assert events == ["step 20: loss", "requeued", "step 40: loss", "step 60: loss"], log
     assert (folder / "resumed/model.safetensors").read_bytes() == (folder / "whole/model.safetensors").read_bytes()

@@ -8,7 +8,7 @@ from page import run
 programs = {
     "sbatch": 'cat >>scripts; id=$(grep -c "^#!/bin/bash" scripts); echo "output of $id" >slurm-$id.out; echo $id',
     "scontrol": "echo Invalid job id >&2; exit 1",
-    "sacct": 'case "$*" in *=2) echo "FAILED|1:0";; *) echo "COMPLETED|0:0";; esac',
+    "sacct": 'echo "1|n1|COMPLETED|0:0|"; echo "2|n1|FAILED|1:0|"; echo "3|n1|COMPLETED|0:0|"',
 }
 Path("bin").mkdir()
 for name, body in programs.items():
