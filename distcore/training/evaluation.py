@@ -94,7 +94,8 @@ class Evaluation:
         """Every rank gets the same number of items, and knows from each whether some rank has no samples."""
         batches.close()
         request = replace(batches.request, shuffle=False) if in_order else batches.request
-        items = batches.reader.whole_pass(request, batches.epochs, self._seeds, whole=request.is_batched)
+        whole_pass = batches.reader.whole_pass(request, batches.epochs, self._seeds, whole=request.is_batched)
+        items = itertools.islice(whole_pass, batches.evaluated_at_most)
         if request.is_batched:
             yield from self._from_script((item.batches[0] for item in items), splits_any=False)
             return

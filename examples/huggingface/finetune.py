@@ -38,12 +38,10 @@ def main():
             pretrained(arguments.model), lambda model: torch.optim.AdamW(model.parameters(), lr=5e-5), causal_lm_loss
         )
         before = engine.evaluate(engine.batches(held_out, collate_fn=collator))
-        for batch in engine.batches(training_set, collate_fn=collator):
-            loss = engine.step(batch)
+        options = {"checkpoints": f"{arguments.output}-checkpoint", "collate_fn": collator, "progress": False}
+        for step in engine.train(training_set, steps=arguments.steps, **options):
             if strategy.is_main:
-                print(f"step {engine.steps}: loss {loss:.4f}")
-            if engine.steps == arguments.steps:
-                break
+                print(f"step {step.number}: loss {step.loss:.4f}")
         after = engine.evaluate(engine.batches(held_out, collate_fn=collator))
 
         engine.export(arguments.output)

@@ -3,6 +3,7 @@
 distcore run -n 2 -c examples/mindspore/data_parallel.yaml examples/mindspore/data_parallel.py
 """
 
+import argparse
 import os
 from pathlib import Path
 
@@ -32,18 +33,21 @@ def make_dataset():
     return list(zip(inputs, inputs @ random.normal(size=(8, 1)).astype(np.float32), strict=True))
 
 
-def main() -> None:
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default="checkpoint", help="a folder to resume from and save in, if any")
+    checkpoint = parser.parse_args().checkpoint or None
+
     config = None if "DISTCORE_CONFIG" in os.environ else Path(__file__).with_suffix(".yaml")
     with distcore.get_strategy("mindspore", config) as strategy:
         engine = strategy.engine(make_model, make_optimizer, loss_fn)
-        losses = []
-        for batch in engine.batches(make_dataset(), epochs=3):
-            losses.append(engine.step(*batch))
-            if strategy.should_stop():
-                break
+        dataset = make_dataset()
+        first = engine.evaluate(engine.batches(dataset))
+        for _ in engine.train(dataset, epochs=3, checkpoints=checkpoint):
+            pass
+        final = engine.evaluate(engine.batches(dataset))
         if strategy.is_main:
-            print(f"world {strategy.plan.world_size}: first loss {losses[0]:.4f}, final loss {losses[-1]:.4f}")
-            print(engine.metrics)
+            print(f"world {strategy.plan.world_size}: first loss {first:.4f}, final loss {final:.4f}")
 
 
 if __name__ == "__main__":

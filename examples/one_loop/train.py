@@ -31,16 +31,11 @@ with distcore.get_strategy() as strategy:
     held_out = framework.make_dataset(inputs[125:], targets[125:])
 
     engine = strategy.engine(lambda: framework.make_model(weights), framework.make_optimizer, framework.loss_fn)
-    engine.load(arguments.checkpoint, missing_ok=True)
-    for batch in engine.batches(training, epochs=arguments.epochs):
-        loss = engine.step(*batch)
-        if engine.steps % 10 == 0:
-            engine.save(arguments.checkpoint, keep=3, wait=False)
-            if strategy.is_main:
-                print(f"step {engine.steps}: loss {loss:.4f}; {engine.metrics}")
-        if strategy.should_stop() or engine.steps == arguments.stop_at:
-            break
-    engine.save(arguments.checkpoint, keep=3)
+    for step in engine.train(
+        training, epochs=arguments.epochs, steps=arguments.stop_at, checkpoints=arguments.checkpoint, progress=False
+    ):
+        if step.number % 10 == 0 and strategy.is_main:
+            print(f"step {step.number}: loss {step.loss:.4f}; {engine.metrics}")
 
     held_out_loss = engine.evaluate(engine.batches(held_out))
     state = engine.full_state()

@@ -41,23 +41,15 @@ def loss_fn(model, inputs, labels):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", help="a folder to resume from, and to save in")
-    checkpoint = parser.parse_args().checkpoint
+    parser.add_argument("--checkpoint", default="checkpoint", help="a folder to resume from and save in, if any")
+    checkpoint = parser.parse_args().checkpoint or None
 
     config = None if "DISTCORE_CONFIG" in os.environ else Path(__file__).with_suffix(".yaml")
     with distcore.get_strategy(config=config) as strategy:
         engine = strategy.engine(make_model, make_optimizer, loss_fn)
         dataset = make_dataset()
-        if checkpoint:
-            engine.load(checkpoint, missing_ok=True)
-        for batch in engine.batches(dataset, epochs=3):
-            loss = engine.step(*batch)
-            if strategy.is_main and engine.steps % 20 == 0:
-                print(f"step {engine.steps}: loss {loss:.4f}; {engine.metrics}")
-            if strategy.should_stop():
-                break
-        if checkpoint:
-            engine.save(checkpoint)
+        for _ in engine.train(dataset, epochs=3, checkpoints=checkpoint):
+            pass
         loss = engine.evaluate(engine.batches(dataset))
         if strategy.is_main:
             print(f"final loss {loss:.4f} on {strategy.plan.world_size} rank(s)")

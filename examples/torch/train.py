@@ -65,14 +65,9 @@ def main():
         engine = strategy.engine(
             make_model, make_optimizer, loss_fn, units=Block, tensor_plan={"*.up": "colwise", "*.down": "rowwise"}
         )
-        engine.load(arguments.checkpoint, missing_ok=True)
-        for batch in engine.batches(make_data(1024, seed=1), epochs=100):
-            if engine.steps >= arguments.steps or strategy.should_stop():
-                break
-            loss = engine.step(*batch)
-            if strategy.is_main and engine.steps % 10 == 0:
-                print(f"step {engine.steps}: loss {loss:.4f}, gradient norm {engine.grad_norm:.3f}; {engine.metrics}")
-        engine.save(arguments.checkpoint)
+        for step in engine.train(make_data(1024, seed=1), steps=arguments.steps, checkpoints=arguments.checkpoint):
+            if step.number % 10 == 0:
+                engine.log(validation_loss=engine.evaluate(engine.batches(make_data(32, seed=3))))
 
         loss = engine.evaluate(engine.batches(make_data(101, seed=2), shuffle=False))
         if strategy.is_main:

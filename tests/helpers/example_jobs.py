@@ -44,6 +44,13 @@ class Example:
         assert losses == [pytest.approx(self.loss_alone(python, folder), abs=1e-4)] * len(outputs)
 
 
+class Unsaved(Example):
+    """Each run of it must train from the start, so it keeps no checkpoint."""
+
+    def command(self, folder):
+        return [str(self.script), "--checkpoint="]
+
+
 class Sharded(Example):
     """DeepSpeed's stage 3 on the cluster, against the torch backend in one process."""
 
@@ -75,8 +82,8 @@ class Asynchronous(Example):
 
 LIGHTNING = Shuffled("lightning", EXAMPLES / "lightning/digits.py", r"held-out digits: ([\d.]+)% \({} processes\)")
 DEEPSPEED = Sharded("deepspeed", EXAMPLES / "torch/train.py", r"test loss ([\d.]+) after 30 steps")
-PADDLE = Example("paddle", EXAMPLES / "paddle/collective.py", r"final loss ([\d.]+) on {} rank")
-MINDSPORE = Example("mindspore", EXAMPLES / "mindspore/data_parallel.py", r"world {}: .* final loss ([\d.]+)")
+PADDLE = Unsaved("paddle", EXAMPLES / "paddle/collective.py", r"final loss ([\d.]+) on {} rank")
+MINDSPORE = Unsaved("mindspore", EXAMPLES / "mindspore/data_parallel.py", r"world {}: .* final loss ([\d.]+)")
 SERVERS = Asynchronous("paddle-ps", EXAMPLES / "paddle/click_model.py", r"final loss ([\d.]+) on {} trainer")
 #: Those that any rank launcher can start. Only ``distcore run`` starts servers.
 COLLECTIVE = (LIGHTNING, DEEPSPEED, PADDLE, MINDSPORE)

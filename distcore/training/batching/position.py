@@ -38,7 +38,7 @@ class StreamPlace(NamedTuple):
     batch_size: int | None
     marks: Mapping[int, Mark]
     next_worker: int = 0
-    #: The digest of the batch that comes next; None in a released checkpoint.
+    #: The digest of the batches that come next; None in a released checkpoint.
     next_digest: int | None = None
     #: Whether this rank's stream has run out in this epoch, while other ranks' go on.
     is_exhausted: bool = False

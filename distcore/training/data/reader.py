@@ -249,6 +249,8 @@ class Batches(Iterator[Any]):
         self.request = request
         self.epochs = epochs
         self.is_unread = True
+        #: The global batches after which an evaluation stops, as a rehearsal's does.
+        self.evaluated_at_most: int | None = None
         self._shares = reader.batches(request, epochs)
 
     def __next__(self) -> Any:

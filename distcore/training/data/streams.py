@@ -106,9 +106,9 @@ class StreamSource(Source):
 
     def _first_digest(self, epoch: int) -> int | None:
         if not self._can_start_again or self._memory.first_state is not None:
-            return self._look_at_start(epoch).next_digest
+            return self._look_at_start(epoch).first_digest
         start = self._start_of(epoch)
-        return OpenStream(self._loader(self._expendable(), start), start, checks_workers=False).next_digest
+        return OpenStream(self._loader(self._expendable(), start), start, checks_workers=False).first_digest
 
     def _expendable(self) -> object:
         """A stream may remember how far it has been read. One that cannot be rewound is looked at through a copy."""
@@ -180,17 +180,18 @@ class StreamSource(Source):
         """The stream after ``load_state_dict``, if it then gives the batch that was to come."""
         place = position.stream
         assert place is not None
-        if self._spare is not None and (self._spare.offset, self._spare.next_digest) == (
-            position.offset,
-            place.next_digest,
-        ):
-            return self._spare
+        spare = self._spare
+        if spare is not None and spare.offset == position.offset and spare.next_digest == place.next_digest:
+            return spare
         has_states = any(mark.state is not None for mark in place.marks.values())
         if not has_states or not hasattr(self._stream, "load_state_dict"):
             return None
         self._spare = None
         is_checked = place.next_digest is not None and self._request.exact_resume
-        opened = self._open(position._replace(stream=place._replace(workers=self._request.workers)))
+        try:
+            opened = self._open(position._replace(stream=place._replace(workers=self._request.workers)))
+        except Exception:  # it cannot use that state. Any other fault shows again when it is read from its start.
+            return None
         return None if is_checked and opened.next_digest != place.next_digest else opened
 
     def _resume(self, start: Position, other_world: int | None) -> OpenStream:
@@ -248,7 +249,7 @@ class StreamSource(Source):
         self._spare = None
         if self._memory.identity is None and not start.is_under_way:
             samples = [content.digest_of_sketch(sketch) for sketch in opened.sketches[0]]
-            identity = {"kind": self._kind, "epoch": start.epoch, "digest": opened.next_digest, "samples": samples}
+            identity = {"kind": self._kind, "epoch": start.epoch, "digest": opened.first_digest, "samples": samples}
             self._memory.identity = identity
         return opened
 

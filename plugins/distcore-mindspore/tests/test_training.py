@@ -107,7 +107,7 @@ def test_prepare_copies_parameters_of_every_type_from_rank_zero(trained):
 def losses_alone(example):
     """With the preset named, even one process needs a cluster."""
     config = {"strategy": "data_parallel", "batch": {"global_size": 64}}
-    world, (first, final) = losses_in(python(example, env={"DISTCORE_CONFIG": json.dumps(config)}))
+    world, (first, final) = losses_in(python(example, "--checkpoint=", env={"DISTCORE_CONFIG": json.dumps(config)}))
     assert world == 1
     assert final < first / 20
     return pytest.approx([first, final], abs=2e-4)

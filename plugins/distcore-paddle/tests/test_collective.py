@@ -113,9 +113,9 @@ def final_loss(output):
 def test_the_example_ends_alike_under_every_launcher(examples, start, finish, cli):
     script = examples / "collective.py"
     flags = ("-n", 2, "--preload", "paddle", "--set", "parallel.pipeline_stage=2")
-    losses = [final_loss(cli("run", *flags, "-c", script.with_suffix(".yaml"), script).stdout)]
+    losses = [final_loss(cli("run", *flags, "-c", script.with_suffix(".yaml"), script, "--checkpoint=").stdout)]
     launcher = ("-m", "paddle.distributed.launch", "--nproc_per_node", 2, "--host", "127.0.0.1")
-    losses.append(final_loss(finish(start(*launcher, script))))
+    losses.append(final_loss(finish(start(*launcher, script, "--checkpoint="))))
     with socket.create_server(("127.0.0.1", 0)) as agent:  # torchrun's agent keeps the main port for itself
         shared = {
             "TORCHELASTIC_RUN_ID": "job",

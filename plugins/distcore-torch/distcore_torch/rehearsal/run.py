@@ -105,12 +105,12 @@ class _RehearsedEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.T
     _extras: ClassVar[dict[str, object]] = {}
 
     def evaluate(self, batches: Iterable[object], **options: Any) -> float:
-        return super().evaluate(itertools.islice(batches, _EVALUATED_BATCHES), **options)
+        return super().evaluate(_first_few(batches), **options)
 
     def predict(
         self, batches: Iterable[object], function: Callable[..., object] | None = None, **options: Any
     ) -> list[Any]:
-        return super().predict(itertools.islice(batches, _EVALUATED_BATCHES), function, **options)
+        return super().predict(_first_few(batches), function, **options)
 
     def save(self, path: str | os.PathLike[str], extra: object = None, **options: object) -> None:
         self._extras[os.fspath(path)] = extra
@@ -123,6 +123,14 @@ class _RehearsedEngine(distcore.Engine[nn.Module, torch.optim.Optimizer, torch.T
     def export(self, path: str | os.PathLike[str], *arguments: object, **options: object) -> Path:
         _make_empty(path)
         return Path(path)
+
+
+def _first_few(batches: Iterable[object]) -> Iterable[object]:
+    """``engine.batches`` is passed on as it is, so that its micro-batches are collated as in the job."""
+    if getattr(batches, "is_unread", False):
+        vars(batches)["evaluated_at_most"] = _EVALUATED_BATCHES
+        return batches
+    return itertools.islice(batches, _EVALUATED_BATCHES)
 
 
 def _make_empty(path: str | os.PathLike[str]) -> None:
