@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Generic, Literal, SupportsFloat, TypeVar
 
@@ -43,6 +43,11 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
     has_values: ClassVar[bool] = True
     #: The framework's data loader.
     loaders: ClassVar[Loaders]
+    #: Whether it has the hooks for the Engine's check: ``value_chunks``, ``weight_parts`` and ``note_gradient``.
+    checks_itself: ClassVar[bool] = False
+    #: In a step that the check watches, ``apply_gradients`` calls it for each part of a parameter that has a gradient,
+    #: with the name, the part, its clipped gradient, and its learning rate or None if it is in no optimizer.
+    note_gradient: Callable[[str, Tensor, Tensor, float | None], None] | None = None
     #: The user's model, under its own names.
     model: Model
     #: The framework's own training object, where it has one.
@@ -196,6 +201,12 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
         """The rate of the next update, for the log: that of the first group, where there are several."""
         return None
 
+    def keep_buffers(self) -> None:
+        """Copy what a forward pass may change in the model, such as batch normalisation's statistics."""
+
+    def restore_buffers(self, norm: SupportsFloat) -> None:
+        """Put that copy back, if there is one, unless the update's ``norm`` is finite. Then forget the copy."""
+
     def step_scheduler(self) -> None:
         """Advance each of ``schedulers`` after an update."""
         for scheduler in self.schedulers:
@@ -222,6 +233,19 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
     def peak_memory(self) -> int:
         """The most bytes that this rank has held on its device."""
         return peak_resident_bytes()
+
+    # The Engine's check
+
+    def value_chunks(self, tensor: Tensor) -> Iterable[Any]:
+        """This rank's elements of a tensor in order, as small float64 vectors of the framework's or NumPy's."""
+        return ()
+
+    def weight_parts(self) -> Iterable[tuple[str, str, Tensor]]:
+        """For each trainable parameter that this rank holds: its name, a label, and this rank's part of it.
+
+        The label says which ranks hold copies: all that use a label list the same parts under it.
+        """
+        return ()
 
     # Data
 

@@ -19,6 +19,7 @@ from distcore.training.batching import readings
 from distcore.training.batching.division import Division
 from distcore.training.batching.items import Item
 from distcore.training.batching.readings import Handout
+from distcore.training.buffers import KeptBuffers
 from distcore.training.checkpoint.checkpoints import Checkpoints
 from distcore.training.data.reader import Batches, DataReader
 from distcore.training.data.request import at_least
@@ -29,6 +30,7 @@ from distcore.training.metrics import Metrics, StepTimer
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.observer import observers
 from distcore.training.randomness import PassSeeds, Seeds
+from distcore.training.self_check.check import SelfCheck
 from distcore.training.sums import LoggedValues, LossSums, sum_groups
 from distcore.training.updates import UpdateLog
 
@@ -75,6 +77,9 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._is_in_step = False
         with rank.activity("building the model"):
             backend.build(model, make_optimizer)
+        self._check = SelfCheck(backend)
+        self._buffers = KeptBuffers(backend)
+        self._buffers.restart()
         self._checkpoints = Checkpoints(backend)
         generators = backend.random_generators()
         run_seed = self.strategy.broadcast(randomness.run_seed_from(generators))
@@ -115,6 +120,15 @@ class Engine(Generic[Model, Optimizer, Tensor]):
     @scheduler.setter
     def scheduler(self, scheduler: object) -> None:
         self._backend.scheduler = scheduler
+
+    @property
+    def self_check(self) -> bool:
+        """Whether the Engine checks its ranks' weights and inputs after its first steps, and before each save."""
+        return self._check.is_on
+
+    @self_check.setter
+    def self_check(self, is_on: bool) -> None:
+        self._check.is_on = is_on and self._backend.checks_itself and self._backend.has_values
 
     @property
     def native(self) -> Any:
@@ -232,6 +246,9 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             observer.before_passes(self, micro_batches)
         seeds = self._data.seeds.within(f"step {self.steps}")
         self._backend.seeds = PassSeeds(seeds)
+        self._check.before_passes(micro_batches, self.steps + 1)
+        if not self._is_in_step:
+            self._buffers.before_passes()
         with self._in_step(), seeds.remembered():
             self._backend.run_micro_batches(micro_batches, is_training=True)
         return self._finish_step()
@@ -282,7 +299,9 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
         # The losses were divided by the weight that was expected, and the real one is known only now.
         correction = losses.expected / sums.weight if sums.weight else 0.0
-        norm = backend.apply_gradients(correction / losses.scale.value)
+        with self._check.updating():
+            norm = backend.apply_gradients(correction / losses.scale.value)
+        self._buffers.after_update(norm)
         if losses.scale.is_dynamic:
             losses.scale.update(is_finite=math.isfinite(norm))
         if 0 < sums.weight < math.inf:
@@ -296,6 +315,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         was_applied = self._updates.add(self.steps, norm)
         if was_applied and backend.scheduler is not None:
             backend.step_scheduler()
+        self._check.after_step(self.steps, norm)
         loss = sums.loss(of_no_weight=0.0)
         for observer in observers:
             observer.after_step(self, loss)
@@ -303,6 +323,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
     def autocast(self) -> AbstractContextManager[object]:
         """The context for a forward pass of the script's own, in the config's precision."""
+        self._buffers.before_own_forward()
         return self._backend.autocast()
 
     def backward(self, loss: Tensor | tuple[Tensor, Tensor | float]) -> None:
@@ -385,6 +406,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """
         keep = None if keep is None else at_least(1, "keep", keep)
         with self._between_steps("save()", "saving"):
+            self._check.before_saving(self.steps)
             record = {
                 "grad_norm": self.grad_norm,  # first, since learning of a skipped update changes the scheduler
                 "extra": extra,
@@ -427,9 +449,11 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             self._updates.last_norm()
             if only == "model":
                 self._checkpoints.load_model(save, trusted)
+                self._note_new_weights()
                 return None
             record = self._checkpoints.resume(save, merge, trusted)
         self.steps = save.manifest["steps"]
+        self._note_new_weights()
         self._updates.restart(record["grad_norm"])
         self._backend.losses.expected = record["weight"]
         unpickler = pickle.Unpickler if trusted else self._backend.unpickler
@@ -456,7 +480,12 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             dtype: The type for the floating-point weights, such as ``"bfloat16"``. By default each keeps its own.
         """
         with rank.activity("exporting"), self._timer.paused():
+            self._check.before_saving(self.steps)
             return self._checkpoints.export(path, dtype)
+
+    def _note_new_weights(self) -> None:
+        self._check.restart()
+        self._buffers.restart()
 
     def _wait_for_save(self) -> None:
         with rank.activity("saving"):

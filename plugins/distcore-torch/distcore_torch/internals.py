@@ -5,7 +5,7 @@ Each is looked up by name, so a version without it degrades as described.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import nn
@@ -18,6 +18,16 @@ def inside_compiled(module: nn.Module) -> tuple[nn.Module, Compiler] | None:
     """For a wrapper from ``torch.compile``, return the wrapped module and its compiler, or else the default one."""
     inner = dict(module.named_children()).get("_orig_mod")
     return None if inner is None else (inner, vars(module).get("dynamo_ctx", torch.compile))
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
+    """A module's own buffers, as the mapping that it keeps up to date. ``named_buffers`` is slow for every step."""
+    return module._buffers
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the operations that have changed the tensor in place."""
+    return tensor._version
 
 
 def without_wrapper_names(name: str) -> str:
@@ -34,6 +44,18 @@ def refresh_gradient_types(sharded_modules: Iterable[nn.Module]) -> None:
         state = getattr(module, "_get_fsdp_state", lambda: None)()
         for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
             getattr(group, "_init_mp_dtypes", lambda: None)()
+
+
+def make_root(model: nn.Module) -> bool:
+    """FSDP2 takes the first unit that is called for the root. Settle that now, and return whether it is a unit.
+
+    Where this does nothing, a script must call the whole model once before it calls a part.
+    """
+    if not hasattr(type(model), "unshard"):
+        return False
+    state = getattr(model, "_get_fsdp_state", lambda: None)()
+    getattr(state, "_lazy_init", lambda: None)()
+    return True
 
 
 def after_collective(value: object) -> object:

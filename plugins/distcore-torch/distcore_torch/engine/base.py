@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,12 @@ from distcore_torch.checkpoint.checkpointer import Checkpointer, non_finite
 from distcore_torch.checkpoint.internals import TensorUnpickler, torch_load
 from distcore_torch.data import randomness
 from distcore_torch.data.loaders import TorchLoaders
-from distcore_torch.engine import means, readback
+from distcore_torch.engine import generation, means, readback, values
+from distcore_torch.engine.buffers import BufferCopies
 from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
+from distcore_torch.guards.turns import Turns
 from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts
 from distcore_torch.optimizers import stepping
@@ -68,6 +70,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
             with self.checkpointer.origins.recording(lambda: self.normalize_model(model())) as factory:
                 self.lay_out(factory)
         self.checkpointer.note_settings()
+        self._buffers = BufferCopies(self.model, self.strategy.device)
         syncs_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
         self.strategy.models.add(
             self.model, self.strategy, communicates=self.communicates_in_forward or syncs_statistics
@@ -114,9 +117,13 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         call = partial(super().call_function, function, model, micro)
         if not (micro.is_filler or torch.is_grad_enabled() or self.losses.are_predictions):
             call = partial(self._means.evaluate, call, micro)
+        if self.losses.are_predictions and self.strategy.plan.parallel.pipeline_stage > 1:
+            with generation.refused(self.model):
+                return call()
+        if self.losses.are_predictions:
+            return self._predict(None if micro.is_filler else call, self._callable_models(model))
         if self._fillers.has_partner(micro):
-            # A backend may pass a wrapper of its own as ``model``.
-            models = {**self.strategy.models.by_number, -1: model if isinstance(model, nn.Module) else self.model}
+            models = self._callable_models(model)
             if micro.is_filler:
                 return self._fillers.follow(micro, models)
             return self._fillers.lead(micro, models, call)
@@ -126,6 +133,19 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
             with preserved_buffers(self.model.modules()):
                 return call()
         return self.loss_of_empty_share()
+
+    def _callable_models(self, model: object) -> dict[int, nn.Module]:
+        """A backend may pass the function a wrapper of its own as ``model``."""
+        return {**self.strategy.models.by_number, -1: model if isinstance(model, nn.Module) else self.model}
+
+    def _predict(self, call: Callable[[], object] | None, models: Mapping[int, nn.Module]) -> object:
+        turns = Turns(self.strategy, models) if self.needs_fillers else None
+        with generation.unsynchronised(models.values(), after=turns.pause if turns else lambda: None):
+            if turns:
+                result = turns.run(call, self._fillers.are_present)
+            elif call:
+                result = call()
+        return zero_loss([], self.strategy.device) if call is None else result
 
     def inspect_mean(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         mean = self._means.inspect(loss, micro)
@@ -209,6 +229,15 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         finally:
             for module, was_training in modes:
                 module.training = was_training
+
+    def keep_buffers(self) -> None:
+        self._buffers.keep()
+
+    def restore_buffers(self, norm: SupportsFloat) -> None:
+        self._buffers.restore(norm)
+
+    def value_chunks(self, tensor: torch.Tensor) -> Iterable[torch.Tensor]:
+        return values.chunks_of(tensor)
 
     def step_scheduler(self) -> None:
         for scheduler in self.stepped_schedulers():

@@ -14,11 +14,15 @@ from distcore import MicroBatch
 from distcore_torch.checkpoint import collecting, optimizers
 from distcore_torch.checkpoint.state import TrainingState
 from distcore_torch.checkpoint.writing import BackgroundRanks
+from distcore_torch.dtensors import local
+from distcore_torch.engine import generation
 from distcore_torch.engine.base import Backend
 from distcore_torch.engine.update import PendingNorm, Updater
-from distcore_torch.guards import gradients
+from distcore_torch.engine.values import rate_of, shard_of
+from distcore_torch.guards import gradients, roots
 from distcore_torch.guards.ddp import Replicated
 from distcore_torch.guards.fillers import zero_loss
+from distcore_torch.guards.recomputing import refuse_second_gradient
 from distcore_torch.guards.unsplit import UnsplitParameters
 from distcore_torch.guards.usage import GradientLog
 from distcore_torch.layout.parts import ModelSource
@@ -33,6 +37,7 @@ class TorchBackend(Backend):
     """Every layout of the ``torch`` backend."""
 
     steps_several_optimizers = True
+    checks_itself = True
     checkpoint_format = "torch"
     _ddp: Replicated | None = None
     _fsdp: FullySharded | None = None
@@ -48,6 +53,7 @@ class TorchBackend(Backend):
             )
         placement = self._placement = Placement(self.strategy, model, self.parts)
         self.model = placement.model
+        self._generates = plan.parallel.pipeline_stage == 1 and callable(getattr(self.model, "generate", None))
         self._log = GradientLog()
         self._updater = Updater(placement, self._reshard, self.has_values)
         self.losses.scale = distcore.LossScale(is_dynamic=plan.precision == "fp16")
@@ -71,6 +77,8 @@ class TorchBackend(Backend):
             is_hybrid = plan.layout.size("replicate") > 1
             self._fsdp.compare_once_a_step(placement.mesh.get_group("replicate") if is_hybrid else None)
             self.communicates_in_forward = True
+            if self._generates:
+                generation.surround_generate(self.model, self._generating)
         if plan.parallel.model_parallel > 1:
             self._unsplit = UnsplitParameters(self.model, self.strategy, placement.mesh["model"], placement.root)
         if plan.parallel.pipeline_stage > 1:
@@ -97,8 +105,25 @@ class TorchBackend(Backend):
                 super().run_micro_batches(micro_batches, is_training)
 
     def call_function(self, function: Callable[..., object], model: object, micro: MicroBatch) -> object:
-        with self._fsdp.checking_calls() if self._fsdp else nullcontext():
+        if not self._fsdp:
             return super().call_function(function, model, micro)
+        if self._generates and (self.losses.are_predictions or self._fillers.are_present):
+            roots.gather(self.model)  # a rank that has no data does not call generate()
+        with self._fsdp.checking_calls():
+            return super().call_function(function, model, micro)
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Under FSDP2, the context for the model's ``generate``, which may never call the model itself."""
+        assert self._fsdp is not None
+        if self._fsdp.is_running:
+            roots.gather(self.model)
+            yield
+            return
+        with self._fsdp.running(), self.autocast() if self._placement.casts_parameters else nullcontext():
+            roots.gather(self.model)
+            yield
+        self._fsdp.reshard()
 
     def begin_step(self) -> None:
         self._clear_gradients()
@@ -138,7 +163,12 @@ class TorchBackend(Backend):
         self._run_backward(loss)
 
     def _run_backward(self, loss: torch.Tensor) -> set[int]:
-        loss.backward()
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            if self._ddp:
+                refuse_second_gradient(error, [self._placement.names[index] for index in sorted(self._ddp.averaged)])
+            raise
         reached = self._log.end_pass()
         if self._fsdp:
             self._fsdp.after_backward(reached)
@@ -167,8 +197,27 @@ class TorchBackend(Backend):
         self._reduce(self._used)
         norm = self._updater.apply(scale, self.schedulers)
         self._pending_norm = norm if isinstance(norm, PendingNorm) else None
+        if self.note_gradient:
+            self._note_gradients(self.note_gradient)
         self._clear_gradients()
         return norm
+
+    def _note_gradients(self, note: Callable[[str, torch.Tensor, torch.Tensor, float | None], None]) -> None:
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        rates = {parameter: rate_of(group) for group in groups for parameter in group["params"]}
+        for parameter, name in self._placement.name_of.items():
+            # Under ZeRO-1, only its owner has it in an optimizer.
+            if parameter.grad is not None and (parameter in rates or not self._updater.updates(parameter)):
+                note(name, parameter, parameter.grad, rates.get(parameter))
+
+    def weight_parts(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        placement = self._placement
+        for index in placement.held:
+            name = placement.names[index]
+            parameter = placement.parameters[index]
+            if parameter.requires_grad and local(parameter).numel():
+                stages = f"tied {name}" if placement.stage_counts[index] > 1 else f"stage {placement.stage}"
+                yield name, f"{stages} {shard_of(parameter)}", parameter
 
     def _follow_script(self) -> None:
         """Since the last step, the script may have called the model, thawed a parameter or added a group."""

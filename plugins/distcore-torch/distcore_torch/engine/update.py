@@ -143,6 +143,10 @@ class Updater:
             self._owners.broadcast([parameter for parameter in self._copies if parameter in given])
         return result
 
+    def updates(self, parameter: nn.Parameter) -> bool:
+        """Whether an optimizer of any rank has this parameter of this rank's stage."""
+        return parameter in self._copies
+
     def widen_thawed(self) -> None:
         """A frozen matrix was left in half precision, in which most of its updates would be rounded away."""
         for parameter in self._copies:

@@ -190,6 +190,10 @@ class FullySharded:
         finally:
             self._is_in_loop = False
 
+    @property
+    def is_running(self) -> bool:
+        return self._is_in_loop
+
     def _forget_calls(self) -> None:
         self._called = set()
         self._checksum = 0

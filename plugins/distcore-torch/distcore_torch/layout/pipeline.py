@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from distcore import Backend, MicroBatch
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import zero_loss
+from distcore_torch.guards.recomputing import without_reentry
 from distcore_torch.huggingface.stages import ModelStage
 
 if TYPE_CHECKING:
@@ -144,6 +145,7 @@ class Pipeline:
     def _forward(self, *received: torch.Tensor) -> object:
         backend = self._backend
         self._after_probe.close()
+        recomputation = without_reentry() if self._is_probing else nullcontext()  # torch's probe calls grad()
         if self._is_probing:
             # A new schedule first learns its shapes from a pass over uninitialised memory, which must change nothing.
             self._is_probing = False
@@ -153,7 +155,7 @@ class Pipeline:
             received = tuple(tensor.clone().zero_() for tensor in received)
         else:
             micro, inputs = self._queue.pop(0)
-        with backend.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
+        with recomputation, backend.autocast(), preserved_buffers(self._stage.modules() if micro.is_filler else ()):
             received = () if self._is_first else received
             own_numbers = backend.seeds.in_stage(micro.number, self._placement.stage)
             if not isinstance(self._stage, ModelStage):

@@ -1,0 +1,1 @@
+"""The Engine's check of its own results, after the first steps and at each save."""

@@ -1,0 +1,76 @@
+"""Models that recompute re-entrantly, or that have a ``to`` of their own."""
+
+from functools import partial
+
+import torch
+import toy
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+LAYOUTS = {"ddp": {}, "fsdp": {"zero_stage": 3}, "tensor": {"model_parallel": 2}, "pipeline": {"pipeline_stage": 2}}
+PLAN = {"0": "colwise", "1": "rowwise"}
+
+
+class Recomputed(nn.Linear):
+    def forward(self, x):
+        return x + checkpoint(lambda x: nn.Linear.forward(self, x).tanh(), x, use_reentrant=True)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[None])[0][0]
+
+
+class Moved(nn.Sequential):
+    """Notes where it is sent, as a model does that holds tensors of its own."""
+
+    device = None
+
+    def to(self, device):
+        self.device = device
+        return super().to(device)
+
+
+def make_model(middle):
+    torch.manual_seed(0)
+    return Moved(nn.Linear(4, 4), nn.Linear(4, 4), middle(4, 4), nn.Linear(4, 4), middle(4, 4))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def one_call(model, x):
+    return model(x).square().mean()
+
+
+def two_calls(model, x):
+    return (model(x) - model(-x)).sigmoid().mean()
+
+
+def trained(layout, middle, loss_fn=one_call):
+    x = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+    plain = make_model(middle)
+    with toy.strategy_for(LAYOUTS[layout], gradient_clipping=None) as strategy:
+        engine = strategy.engine(partial(make_model, middle), sgd, loss_fn, tensor_plan=PLAN)
+        for _ in range(2):
+            share = x[strategy.data_rank :: strategy.plan.parallel.data_parallel]
+            if refusal := toy.refusal(partial(engine.step, share)):
+                return {"refusal": refusal}
+            plain.zero_grad()
+            loss_fn(plain, x).backward()
+            sgd(plain).step()
+        state = engine.full_state()
+        return {
+            "distance": toy.distance(state, plain) if state else 0.0,
+            "was_moved": engine.model.device == strategy.device,
+        }
+
+
+toy.report(
+    {
+        **{f"recurrent, {layout}": partial(trained, layout, Recurrent) for layout in LAYOUTS},
+        **{f"one call, {layout}": partial(trained, layout, Recomputed) for layout in LAYOUTS},
+        **{f"two calls, {name}": partial(trained, name, Recomputed, two_calls) for name in ("fsdp", "tensor", "ddp")},
+    }
+)

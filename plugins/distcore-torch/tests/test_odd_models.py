@@ -1,0 +1,52 @@
+"""Models that recompute re-entrantly, or that have a ``to`` of their own."""
+
+import pytest
+
+pytestmark = pytest.mark.framework
+
+LAYOUTS = ["ddp", "fsdp", "tensor", "pipeline"]
+
+
+@pytest.fixture(scope="module")
+def cases(launch):
+    return launch("odd_models.py", 2)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_model_goes_to_its_device_by_its_own_method(cases, layout):
+    for rank in cases[f"recurrent, {layout}"]:
+        assert rank["was_moved"]
+        assert rank["distance"] < 1e-6
+
+
+@pytest.mark.parametrize(("with_parameters", "parameters_device"), [(True, "meta"), (False, "cpu")])
+def test_only_the_parameters_of_a_model_to_split_stay_behind(with_parameters, parameters_device):
+    import torch
+
+    from distcore_torch.layout import moving
+
+    class WithMetric(torch.nn.BatchNorm1d):
+        total = torch.zeros(())
+
+        def _apply(self, function):  # as torchmetrics does
+            self.total = function(self.total)
+            return super()._apply(function)
+
+    model = torch.nn.Sequential(WithMetric(2))
+    moving.to_device(model, torch.device("meta"), with_parameters=with_parameters)
+    assert model[0].total.is_meta
+    assert model[0].running_mean.is_meta
+    assert model[0].weight.device.type == parameters_device
+
+
+@pytest.mark.parametrize(
+    "case", [*(f"one call, {layout}" for layout in LAYOUTS), "two calls, fsdp", "two calls, tensor"]
+)
+def test_reentrant_checkpointing_trains(cases, case):
+    assert cases[case][0]["distance"] < 1e-6
+
+
+def test_ddp_names_a_parameter_that_two_reentrant_passes_reach(cases):
+    for rank in cases["two calls, ddp"]:
+        assert rank["refusal"].startswith(("4.weight ", "4.bias "))
+        assert "use_reentrant=False" in rank["refusal"]
