@@ -201,30 +201,36 @@ def interrupted_exports():
 
 
 def copies_on_each_node():
-    root = ROOT / "copies"
+    def write_copies():
+        for node in (0, 1):
+            write_model(ROOT / f"node-{node}/same")
+            write_model(ROOT / f"node-{node}/other weights", seed=node)
+            write_model(ROOT / f"node-{node}/other config", rms_norm_eps=0.1 + node)
+
     with strategy_at(3) as strategy:
-        own = root / f"node-{strategy.data_rank}"
-        write_model(own / "same")
-        write_model(own / "other weights", seed=strategy.data_rank)
-        write_model(own / "other config", rms_norm_eps=0.1 + strategy.data_rank)
+        on_main(strategy, write_copies)
+        own = ROOT / f"node-{strategy.data_rank}"
         names = ("same", "other weights", "other config")
         return {name: toy.refusal(partial(strategy.engine, pretrained(own / name))) for name in names}
 
 
 def caches_of_different_ages():
     """Each node's cache has two commits, and says that another of them is main."""
+    commits = ["a" * 40, "b" * 40]
+
+    def write_caches():
+        for node in (0, 1):
+            repository = ROOT / f"cache-{node}/models--owner--model"
+            for seed, commit in enumerate(commits):
+                write_model(repository / "snapshots" / commit, seed=seed)
+            (repository / "refs").mkdir()
+            (repository / "refs/main").write_text(commits[node])
+
     with strategy_at(3) as strategy:
-        cache = ROOT / f"cache-{strategy.data_rank}"
-        repository = cache / "models--owner--model"
-        commits = ["a" * 40, "b" * 40]
-        for seed, commit in enumerate(commits):
-            write_model(repository / "snapshots" / commit, seed=seed)
-        (repository / "refs").mkdir()
-        (repository / "refs/main").write_text(commits[strategy.data_rank])
-        state = strategy.engine(pretrained("owner/model", cache_dir=cache, local_files_only=True)).full_state()
-        return state and weight_difference(
-            state, Auto.from_pretrained(repository / "snapshots" / commits[0]).state_dict()
-        )
+        on_main(strategy, write_caches)
+        options = {"cache_dir": ROOT / f"cache-{strategy.data_rank}", "local_files_only": True}
+        state = strategy.engine(pretrained("owner/model", **options)).full_state()
+        return state and weight_difference(state, Auto.from_pretrained("owner/model", **options).state_dict())
 
 
 def stored_in_bf16(zero_stage, **keywords):
