@@ -88,6 +88,28 @@ def test_loading_one_save_gives_no_right_to_later_ones(tmp_path):
     assert steps_in(tmp_path) == [2, 3, 4]
 
 
+def test_a_resumed_run_goes_on_in_its_other_folders(tmp_path):
+    run_of(tmp_path / "latest", 2).save(tmp_path / "best", 3)
+    for step in (4, 5):
+        resumed = Toy()
+        resumed.load(tmp_path / "latest")
+        resumed.save(tmp_path / "best", step).save(tmp_path / "latest", step)
+    assert steps_in(tmp_path / "best") == [4, 5]
+
+
+def test_runs_that_branch_from_one_save_do_not_replace_each_other_or_its_successors(tmp_path):
+    run_of(tmp_path / "trunk", 2)
+    shutil.copytree(next(tmp_path.glob("trunk/save-1-*")), tmp_path / "copy")
+    first = Toy()
+    second = Toy()
+    for branch in (first, second):
+        branch.load(tmp_path / "copy")
+    first.save(tmp_path / "tuned", 5)
+    for folder in ("tuned", "trunk"):
+        with pytest.raises(distcore.DistcoreError, match="another run's"):
+            second.save(tmp_path / folder, 5)
+
+
 def test_the_newest_save_is_the_last_one_written_whatever_the_clocks_say(tmp_path, monkeypatch):
     engine = run_of(tmp_path, 5)
     monkeypatch.setattr("time.time", lambda: 0.0)

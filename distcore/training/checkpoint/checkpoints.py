@@ -155,6 +155,7 @@ class Checkpoints:
 
     def _adopt(self, save: Save) -> None:
         """Take ``save`` for this Engine's own, with those before it and those that are damaged, but no later one."""
+        self._history.inherit(save)
         with contextlib.suppress(DistcoreError, OSError):  # a save that was copied elsewhere has no such neighbours
             siblings = folder.scan(save.folder.parent).saves
             if any(sibling.folder.name == save.folder.name for sibling in siblings):

@@ -31,15 +31,34 @@ DEFAULT_KEEP = 2
 
 @dataclass
 class History:
-    """What one Engine knows of the saves that it has met, by the ``identity`` of their folders."""
+    """What one Engine knows of its run, and so which saves it may replace."""
 
-    #: Those that it wrote or resumed from, and so may delete.
+    #: The saves that it wrote or resumed from, by the ``identity`` of their folders.
     own: set[str] = field(default_factory=set)
     #: Those that failed to load, which must not take the place of a good one among those that are kept.
     damaged: set[str] = field(default_factory=set)
+    #: A name for each Engine that has carried this run on, with its own last.
+    lineage: list[str] = field(default_factory=lambda: [_new_name()])
+    #: The series that it has resumed from. A series is the saves of one folder, wherever they have been copied since.
+    resumed_series: set[str | None] = field(default_factory=set)
 
-    def others(self, contents: Contents) -> list[Save]:
-        return [save for save in contents.saves if save.folder.identity() not in self.own]
+    def inherit(self, save: Save) -> None:
+        self.lineage = [*save.manifest.get("lineage", ()), self.lineage[-1]]
+        self.resumed_series.add(save.manifest.get("series"))
+
+    def is_own(self, save: Save) -> bool:
+        """A run may keep a second folder, as for its best save, which it goes on with after a restart.
+
+        In the series that it resumed from, a save that it has not seen is a later one, which it must not replace.
+        """
+        if save.folder.identity() in self.own:
+            return True
+        writer = save.manifest.get("lineage", [None])[-1]
+        return writer in self.lineage[:-1] and save.manifest.get("series") not in self.resumed_series
+
+
+def _new_name() -> str:
+    return uuid.uuid4().hex[:8]
 
 
 class Commit:
@@ -61,7 +80,7 @@ class Commit:
         if not self._rivals:
             for folder in contents.abandoned:
                 _delete(folder)
-        self.folder = path / f"{REFUSED if self._rivals else 'save'}-{steps}-{uuid.uuid4().hex[:8]}"
+        self.folder = path / f"{REFUSED if self._rivals else 'save'}-{steps}-{_new_name()}"
         self.marker = self.folder / f"writing.{owners.signature()}"
         self.marker.mark()
 
@@ -70,7 +89,7 @@ class Commit:
         return bool(self._rivals)
 
     def _find_rivals(self, contents: Contents) -> list[Save]:
-        return [] if self._overwrite else self._history.others(contents)
+        return [] if self._overwrite else [save for save in contents.saves if not self._history.is_own(save)]
 
     def finish(self, summary: Mapping[str, Any], files: Mapping[str, Any], keep: int | None) -> None:
         """Make this the newest save, and only then delete those that it supersedes.
@@ -87,7 +106,8 @@ class Commit:
         keep = keep or _last_keep(contents)
         number = 1 + max([0, *contents.turns.values(), *(save.order[0] for save in contents.saves)])
         manifest = {"version": VERSION, "folder": self.folder.name, "number": number, "time": time.time()}
-        manifest |= {"keep": keep, **summary}
+        series = (self.previous and self.previous.manifest.get("series")) or _new_name()
+        manifest |= {"keep": keep, "series": series, "lineage": self._history.lineage, **summary}
         if self._rivals:
             (self.folder / REFUSED).mark()
         else:
@@ -122,8 +142,7 @@ class Commit:
         return True
 
     def _is_worth_keeping(self, save: Save) -> bool:
-        identity = save.folder.identity()
-        return identity in self._history.own and identity not in self._history.damaged and not save.damage
+        return self._history.is_own(save) and save.folder.identity() not in self._history.damaged and not save.damage
 
     def _write_index(self, index: Mapping[str, Any]) -> None:
         scratch = self.folder.scratch_folder(".index-")

@@ -135,7 +135,7 @@ def format_of(manifest: Mapping[str, Any]) -> str:
 def require_same_optimizer(save: Save, classes: Mapping[str, str | None], settings: Mapping[str, object]) -> None:
     """Refuse a save whose optimizer or scheduler would silently take the place of what the script now asks for."""
     saved_settings = save.manifest.get("settings", {})
-    pairs = {role: (save.manifest.get(role), name) for role, name in classes.items()}
+    pairs: dict[str, tuple[object, object]] = {role: (save.manifest.get(role), name) for role, name in classes.items()}
     pairs |= {key: (saved_settings[key], value) for key, value in settings.items() if key in saved_settings}
     for key, (saved, current) in pairs.items():
         if not _is_equal(saved, current):

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from distcore.errors import DistcoreError
+from distcore.errors import ConfigError, DistcoreError
 from distcore.redact import hide_url_passwords
 
 PathOrUrl = str | os.PathLike[str]
@@ -32,7 +32,9 @@ _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 def locate(path: PathOrUrl) -> Location:
     """The file or folder that a script has named."""
-    text = (os.fspath(path) if isinstance(path, os.PathLike) else path).removeprefix("file://")
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError.of("path", f"got {type(path).__name__}", "pass a folder's path, or a URL")
+    text = os.fspath(path).removeprefix("file://")
     if "://" in text:
         return RemoteLocation.of(text)
     if _URL_WITH_ONE_SLASH.match(text):
@@ -40,7 +42,7 @@ def locate(path: PathOrUrl) -> Location:
             f"{hide_url_passwords(text)} looks like a URL from which Path() has dropped a slash; pass the URL as a str"
         )
     # Absolute, since the script may change its working folder while a save is in the background.
-    return LocalLocation(Path(text).expanduser().absolute(), shown=Path(text))
+    return LocalLocation(Path(text).absolute(), shown=Path(text))
 
 
 class Location(ABC):
@@ -143,7 +145,7 @@ class LocalLocation(Location):
         return LocalLocation(self.path / name, self.shown / name)
 
     def for_script(self) -> Path:
-        return self.shown.expanduser()
+        return self.shown
 
     def identity(self) -> str:
         return os.path.realpath(self.path)

@@ -80,8 +80,8 @@ def export_save(save: distcore.OpenSave, export: distcore.Export) -> Path:
     save.unpickler = TensorUnpickler
     files = SavedFiles(save, [])
     stored = {name: files.outline(key) for name, key in files.model_keys.items()}
-    for name, tensor in files.frozen_weights.items():
-        stored[name] = torch.empty(tensor.shape, dtype=tensor.dtypes[-1], device="meta")
+    for name, tensor in files.values["frozen"]["tensors"].items():  # an adapter's export will not need their files
+        stored[name] = torch.empty(tensor["shape"], dtype=tensor["dtypes"][-1], device="meta")
     sources = {name: first if first in stored else name for name, first in files.values["names"].items()}
     sources = {name: source for name, source in sources.items() if source in stored} or {name: name for name in stored}
 

@@ -100,7 +100,7 @@ class SavedFiles:
         """Fill the model's tensors, which are by name, and ``others``, which are by key."""
         targets = dict(others)
         for name, target in weights.items():
-            if name in self.frozen_weights:
+            if name in self.values["frozen"]["tensors"]:
                 for box, chunk in chunks_of(target).items():
                     chunk.copy_(self.frozen_weights[name].read(box.region))
             else:
