@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import mindspore
 from mindspore import Parameter, Tensor, nn, ops
@@ -16,7 +17,7 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 import distcore
 from distcore_mindspore.cluster import collectives
-from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, schedulers, update
+from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, schedulers, update, values
 from distcore_mindspore.engine.execution import Execution
 from distcore_mindspore.engine.surprises import batch_norm_warning, is_batch_norm
 from distcore_mindspore.runtime.tensors import StableMemory
@@ -32,6 +33,8 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     strategy: distcore.Strategy
     train_mode_method = "set_train"
+    checks_itself = True
+    _statistics: Mapping[str, Tensor] | None = None
     unpickler = checkpoint.Unpickler
     export_suffixes = checkpoint.EXPORT_SUFFIXES
 
@@ -141,8 +144,37 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         with self._execution.eager(), self._memory.restored():
             averaged = self._average(gradients or [ops.zeros_like(param) for param in self._trained_parameters()])
             norm = scale * update.global_norm_as_float(averaged)
+            if self.note_gradient and math.isfinite(norm):
+                self._note_gradients(averaged, scale, norm)
             update.apply_update(self.optimizer, averaged, scale, norm, self.strategy.plan.gradient_clipping)
         return norm
+
+    def _note_gradients(self, gradients: Sequence[Tensor], scale: float, norm: float) -> None:
+        assert self.note_gradient is not None
+        limit = self.strategy.plan.gradient_clipping
+        if limit is not None and norm > limit:
+            scale *= limit / norm
+        rates = values.rates_of(self.optimizer)
+        for (name, _, parameter), gradient, rate in zip(self.weight_parts(), gradients, rates, strict=True):
+            self.note_gradient(name, parameter, gradient * scale, rate)
+
+    def weight_parts(self) -> list[tuple[str, str, Tensor]]:
+        trained = self._trained_parameters()
+        names = {id(tensor): name for name, tensor in checkpoint.model_tensors(self.model, trained).items()}
+        return [(names[id(parameter)], "every rank", parameter) for parameter in trained]
+
+    def value_chunks(self, tensor: Tensor) -> Iterable[Any]:
+        return values.chunks_of(tensor)
+
+    def keep_buffers(self) -> None:
+        with self._execution.eager():
+            self._statistics = {name: tensor.copy() for name, tensor in values.statistics_of(self.model).items()}
+
+    def restore_buffers(self, norm: SupportsFloat) -> None:
+        if self._statistics and not math.isfinite(norm):
+            with self._execution.eager():
+                values.restore_statistics(self.model, self._statistics)
+        self._statistics = None
 
     def _average(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if not collectives.has_peers(self.strategy):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import paddle
 from paddle import Tensor, nn
@@ -14,7 +15,7 @@ from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import ReduceOnPlateau
 
 import distcore
-from distcore_paddle.collective import checkpoint, exporting, group, layout, script_checks
+from distcore_paddle.collective import checkpoint, exporting, group, layout, script_checks, statistics
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.passes import BackendBase
 from distcore_paddle.collective.update import Updater
@@ -23,6 +24,7 @@ from distcore_paddle.workarounds import sparse
 
 #: The file for the optimizer's other state: the learning rate or its schedule, and the loss scale.
 _SETTINGS = "optimizer.pdstate"
+_CHUNK_ELEMENTS = 1 << 20
 
 
 class PaddleBackend(BackendBase):
@@ -30,7 +32,9 @@ class PaddleBackend(BackendBase):
 
     unpickler = checkpoint.Unpickler
     export_suffixes = exporting.SUFFIXES
+    checks_itself = True
     _steps_begun = 0
+    _statistics: Mapping[str, Tensor] | None = None
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
     _layer_names: dict[str, str]
 
@@ -110,7 +114,38 @@ class PaddleBackend(BackendBase):
         self._steps_begun += 1
 
     def apply_gradients(self, scale: float) -> float:
-        return self._updater.apply(scale)
+        return self._updater.apply(scale, self._note_gradients if self.note_gradient else None)
+
+    def _note_gradients(self, own: Sequence[Tensor]) -> None:
+        assert self.optimizer is not None
+        assert self.note_gradient is not None
+        names = {id(tensor): name for name, tensor in self._weights().items()}
+        for parameter in own:
+            if not parameter.grad.is_selected_rows():
+                rate = optimizers.rate_of(self.optimizer, parameter)
+                self.note_gradient(names[id(parameter)], parameter, parameter.grad, rate)
+
+    def weight_parts(self) -> Iterator[tuple[str, str, Tensor]]:
+        own_rank = self.strategy.environment.global_rank
+        replicas = next(ranks for ranks in self.strategy.plan.layout.groups("data") if own_rank in ranks)
+        for name, tensor in self._weights().items():
+            if not tensor.stop_gradient:
+                yield name, f"stage of rank {replicas[0]}", tensor
+
+    def value_chunks(self, tensor: Tensor) -> Iterator[Tensor]:
+        if not tensor.is_dense() or not math.prod(tensor.shape):
+            return
+        flat = (paddle.as_real(tensor) if tensor.is_complex() else tensor).detach().reshape([-1])
+        for start in range(0, flat.shape[0], _CHUNK_ELEMENTS):
+            yield flat[start : start + _CHUNK_ELEMENTS].astype("float64")
+
+    def keep_buffers(self) -> None:
+        self._statistics = statistics.copy_statistics(self.model)
+
+    def restore_buffers(self, norm: SupportsFloat) -> None:
+        if self._statistics and not math.isfinite(norm):
+            statistics.restore_statistics(self.model, self._statistics)
+        self._statistics = None
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         precision = self.strategy.plan.precision

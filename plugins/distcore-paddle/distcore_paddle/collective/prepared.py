@@ -101,6 +101,8 @@ class PreparedBackend(PaddleBackend):
     """A Backend for a model and an optimizer that ``prepare`` has already laid out."""
 
     limits_share = False
+    #: fleet's wrappers split the model and share its inputs in ways that the check is not told of.
+    checks_itself = False
 
     def __init__(
         self, strategy: distcore.Strategy, model: nn.Layer, optimizer: Any, scaler: paddle.amp.GradScaler | None

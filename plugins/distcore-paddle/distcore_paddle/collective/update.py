@@ -7,7 +7,7 @@ under sharding refuse parameter groups. So the gradients are summed here, once a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import paddle
 from paddle import Tensor
@@ -74,8 +74,11 @@ class Updater:
             if parameter.grad is not None:
                 parameter.clear_gradient(False)
 
-    def apply(self, scale: float) -> float:
-        """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Return the norm."""
+    def apply(self, scale: float, before_step: Callable[[Sequence[Tensor]], None] | None = None) -> float:
+        """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Return the norm.
+
+        ``before_step`` gets the parameters that this rank updates, once their gradients are clipped.
+        """
         with paddle.no_grad():
             owned = self._sum_gradients()
             own = [parameter for parameter, owner in owned if owner == self._groups.shard_rank]
@@ -87,6 +90,8 @@ class Updater:
                     total = scale * factor if _is_clipped(parameter) else scale
                     if total != 1.0:
                         tensors.scale_gradient(parameter, total)
+                if before_step:
+                    before_step(own)
                 optimizers.step(self._optimizer)
                 self._groups.share_updates(owned)
             self._used.update(id(parameter) for parameter, _ in owned)

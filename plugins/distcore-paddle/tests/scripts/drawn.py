@@ -201,6 +201,8 @@ def results(layouts, folder, seeds):
         warnings.filterwarnings("ignore", "step 1 was skipped")
         found = {name: measure(*case, folder / name) for name, case in cases.items()}
     if paddle.distributed.get_world_size() == 2:
-        for name, fault in FAULTS.items():
-            found[f"broken {name}"] = measure(Drawn(("resume",), "momentum"), layouts[0], folder / name, fault)
+        # The Engine's own check would stop some of them before the comparison.
+        with mock.patch("distcore_paddle.collective.engine.PaddleBackend.checks_itself", False):
+            for name, fault in FAULTS.items():
+                found[f"broken {name}"] = measure(Drawn(("resume",), "momentum"), layouts[0], folder / name, fault)
     return found

@@ -65,8 +65,13 @@ def wrong_loss_scale():
     return mock.patch.object(Losses, "multiplier", property(lambda losses: 1 / losses.expected))
 
 
+@contextmanager
 def no_gradient_average():
-    return mock.patch("distcore_torch.guards.ddp.Replicated.averaging", lambda ddp, is_last: ddp.forward.no_sync())
+    with (
+        mock.patch("distcore_torch.guards.ddp.Replicated.averaging", lambda ddp, is_last: ddp.forward.no_sync()),
+        mock.patch("distcore_torch.TorchBackend.checks_itself", False),  # it would stop the job before the comparison
+    ):
+        yield
 
 
 @contextmanager

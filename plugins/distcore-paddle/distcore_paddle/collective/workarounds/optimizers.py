@@ -41,6 +41,13 @@ def settings_of(optimizer: Optimizer) -> dict[str, object]:
     return {"learning rate": scheduler.base_lr, "schedule": type(scheduler).__name__}
 
 
+def rate_of(optimizer: Optimizer, parameter: Tensor) -> float:
+    """The learning rate for one parameter, with the factors of its group or its ParamAttr, and AdamW's ``lr_ratio``."""
+    rate = optimizer.get_lr() * (getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0)
+    ratio = getattr(optimizer, "_lr_ratio", None)
+    return float(rate * ratio(parameter) if ratio else rate)
+
+
 def step(optimizer: Optimizer) -> None:
     """``step()`` fails on a rank that has no parameters, which must still take part in fleet's clipping."""
     if parameters_of(optimizer):
