@@ -43,8 +43,8 @@ def run_job(backend, adapter, folder):
     dataset = adapter.make_dataset(numbers(32, 4, 1), numbers(32, 2, 2))
     with distcore.get_strategy(backend, config={"batch": {"global_size": 8}}) as strategy:
 
-        def make_engine(seed, rate=RATE, bias=0.0):
-            weights = {"w1": numbers(6, 4, seed), "b1": [bias] * 6, "w2": numbers(2, 6, seed + 1), "b2": [0.0] * 2}
+        def make_engine(seed, rate=RATE):
+            weights = {"w1": numbers(6, 4, seed), "b1": [0.0] * 6, "w2": numbers(2, 6, seed + 1), "b2": [0.0] * 2}
             model = adapter.make_model(weights)
             return strategy.engine(model, lambda model: adapter.make_optimizer(model, rate, 0.9), adapter.loss_fn)
 
@@ -82,7 +82,10 @@ def run_job(backend, adapter, folder):
         resumed.save(folder / "trapped", extra=Trap(folder / "sprung"))
         result["untrusted"] = refusal(lambda: make_engine(seed=5).load(folder / "trapped"))
         result["is_sprung"] = (folder / "sprung").exists()
-        result["not_finite"] = refusal(lambda: make_engine(seed=5, bias=float("nan")).save(folder / "ruined"))
+        diverging = make_engine(seed=5, rate=1e39)
+        diverging.save(folder / "diverged")
+        train(diverging, 1)
+        result["not_finite"] = refusal(lambda: diverging.save(folder / "diverged"))
         result["broadcast_length"] = len(strategy.broadcast("x" * 5000 if strategy.data_rank else None, source=1))
         if strategy.is_main:
             (folder / "result.json").write_text(json.dumps(result))
