@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from distcore.errors import DistcoreError
@@ -53,7 +54,8 @@ class Passes:
                 "pass that many, or change the config"
             )
         first = note.first if note else division.data_rank * division.passes
-        return self.parts(values, division.sizes_in(rows), form, first)
+        parts = self.parts(values, division.sizes_in(rows), form, first)
+        return [replace(micro, is_unmatched=True) for micro in parts] if note and note.is_uneven else parts
 
     def parts(self, values: tuple[Any, ...], sizes: Sequence[int], form: Form | None, first: int) -> list[MicroBatch]:
         parts = zip(split(values, sizes, form), sizes, strict=True)
@@ -65,7 +67,7 @@ class Passes:
             return self.of_share(self.as_arguments(item.batches[0]), item.note)
         loaded = enumerate(zip(item.batches, item.note.forms, strict=True), item.note.first)
         return [
-            MicroBatch(self.as_arguments(batch, form), form.rows, number=number)
+            MicroBatch(self.as_arguments(batch, form), form.rows, number=number, is_unmatched=item.note.is_uneven)
             for number, (batch, form) in loaded
             if form.rows
         ]

@@ -25,6 +25,8 @@ class MicroBatch:
     key: object = dataclasses.field(default_factory=object)
     #: Its place among all the data ranks' micro-batches of the step, from which its random numbers follow.
     number: int = 0
+    #: Whether it is known that some data rank has another number of real micro-batches than this one.
+    is_unmatched: bool = False
 
     def filler(self) -> MicroBatch:
         """The same values, for a pass that does not count."""

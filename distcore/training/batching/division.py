@@ -18,6 +18,8 @@ class Share(NamedTuple):
     sizes: list[int]
     #: Whether some data rank has no sample.
     has_empty_shares: bool
+    #: Whether the data ranks have different numbers of micro-batches.
+    is_uneven: bool
 
 
 class Division:
@@ -44,7 +46,8 @@ class Division:
             first = sum(counts[: self.data_rank])
             own = sizes[first : first + counts[self.data_rank]]
             start = sum(sizes[:first])
-            self._shares[samples] = Share(first, start, start + sum(own), own, len(sizes) < self.data_ranks)
+            has_empty_shares = min(counts) == 0
+            self._shares[samples] = Share(first, start, start + sum(own), own, has_empty_shares, len(set(counts)) > 1)
         return self._shares[samples]
 
     def sizes_in(self, rows: int) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from distcore.training.batching.position import Position
 from distcore.training.batching.splitting import Form
@@ -14,11 +14,14 @@ from distcore.training.batching.splitting import Form
 class Outlook:
     """Whether the ranks' streams have another batch. The sums ride on the step's exchange, if there is a step."""
 
-    has_next: bool
+    #: The micro-batches in this rank's next batch; 0 if there is none.
+    passes: int
     sums: Sequence[float] | None = None
+    SIZE: ClassVar[int] = 4
 
     def numbers(self) -> list[float]:
-        return [float(self.has_next), float(not self.has_next)]
+        """Their sums are the ranks with a batch, those without, and what shows whether all have as many passes."""
+        return [float(self.passes > 0), float(self.passes == 0), self.passes, self.passes**2]
 
 
 class Note(NamedTuple):
@@ -30,6 +33,8 @@ class Note(NamedTuple):
     first: int
     #: Whether some data rank has no sample of this global batch.
     has_empty_shares: bool
+    #: Whether the data ranks have different numbers of micro-batches.
+    is_uneven: bool
     epoch: int
     #: The position once it has been trained on.
     after: Position

@@ -154,12 +154,12 @@ class Readings:
 def outlook_numbers(chosen: Sequence[Handout]) -> list[float]:
     """What rides on a step's exchange: for the first streams, whether this rank's has another batch."""
     numbers = [number for outlook in _outlooks(chosen) for number in outlook.numbers()]
-    return numbers + [0.0] * (2 * _RIDING_STREAMS - len(numbers))
+    return numbers + [0.0] * (Outlook.SIZE * _RIDING_STREAMS - len(numbers))
 
 
 def mark_trained(chosen: Sequence[Handout], outlook_sums: Sequence[float], passes: int) -> None:
     for place, outlook in enumerate(_outlooks(chosen)):
-        outlook.sums = outlook_sums[2 * place : 2 * place + 2]
+        outlook.sums = outlook_sums[Outlook.SIZE * place : Outlook.SIZE * (place + 1)]
     for handout in chosen:
         handout.reading.mark_trained(handout, passes)
 

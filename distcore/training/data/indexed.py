@@ -186,7 +186,9 @@ class IndexedSource(Source):
             batches, forms = self._without_dropped(batches, sealed.value)
             if batches or not share.sizes:
                 yield Item(
-                    batches, self._wants_whole, Note(forms, share.first, share.has_empty_shares, begun.epoch, after)
+                    batches,
+                    self._wants_whole,
+                    Note(forms, share.first, share.has_empty_shares, share.is_uneven, begun.epoch, after),
                 )
 
     def _places(self, epochs: Callable[[], Iterator[_Epoch]]) -> Iterator[tuple[_Epoch, int, bool]]:

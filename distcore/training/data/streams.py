@@ -294,16 +294,20 @@ class StreamSource(Source):
             self._require_the_same_everywhere(opened)
         while (loaded := opened.take()) is not None:
             share = self._division.share_of(loaded.pulled.samples)
-            yield self._item(loaded, Note([], share.first, share.has_empty_shares, epoch, opened.position))
+            yield self._item(
+                loaded, Note([], share.first, share.has_empty_shares, share.is_uneven, epoch, opened.position)
+            )
 
     def _read_own(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:
         """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
         first = self._division.data_rank * self._division.passes
         is_checked = is_checked and self._division.data_ranks > 1 and self._is_true_everywhere(not opened.offset)
-        outlook = Outlook(opened.ahead is not None)
+        outlook = self._outlook(opened)
         empty = None
         while True:
-            ranks_with, ranks_without = outlook.sums or self._strategy.sum_over_ranks(outlook.numbers())
+            sums = outlook.sums or self._strategy.sum_over_ranks(outlook.numbers())
+            ranks_with, ranks_without, passes, squares = sums
+            is_uneven = passes**2 != squares * (ranks_with + ranks_without)
             if is_checked:
                 is_checked = self._check_ranks(opened, has_ended=not ranks_with) == Likeness.UNDECIDED
             if not ranks_with:
@@ -311,13 +315,18 @@ class StreamSource(Source):
             if ranks_without and empty is None:
                 empty = self._empty_batches(opened)
             loaded = opened.take()
-            outlook = Outlook(opened.ahead is not None)
-            note = Note([], first, bool(ranks_without), epoch, opened.position, outlook)
+            outlook = self._outlook(opened)
+            note = Note([], first, bool(ranks_without), is_uneven, epoch, opened.position, outlook)
             if loaded is not None:
                 yield self._item(loaded, note)
             else:
                 forms = [Form(0, is_by_sample=False) for _ in empty or ()]
                 yield Item(list(empty or ()), self._wants_whole, note._replace(forms=forms))
+
+    def _outlook(self, opened: OpenStream) -> Outlook:
+        if opened.ahead is None:
+            return Outlook(0)
+        return Outlook(max(len(self._division.sizes_in(opened.ahead.pulled.samples)), 1))
 
     def _empty_batches(self, opened: OpenStream) -> list[object]:
         """What a rank yields once it has run out."""

@@ -109,3 +109,15 @@ def test_a_signal_saves_and_ends_the_script_and_the_next_run_goes_on(worlds, two
 
 def test_the_main_ranks_clock_decides_when_all_save(two):
     assert two["saving_by_the_clock"][0] == [3, 6]
+
+
+def test_a_metric_counts_each_sample_once_though_a_rank_has_none(two):
+    assert two["metric_counts"][0] == {"total": 2 * 17, "values": 2 * 17}
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_loss_that_gathers_from_all_ranks_is_refused_where_one_has_no_samples(cli, scripts, tmp_path, layout):
+    flags = ["-n", 2, "--preload", "torch._dynamo,torch.distributed.fsdp,torchmetrics"]
+    done = cli("run", *flags, scripts / "train_loop.py", tmp_path, tmp_path, layout, code=1)
+    assert "2 whole batches" in done.stdout
+    assert "pass drop_last=True" in done.stderr

@@ -24,6 +24,7 @@ from distcore_torch.engine.buffers import BufferCopies
 from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
+from distcore_torch.guards.own_collectives import refusing_own_collectives
 from distcore_torch.guards.turns import Turns
 from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts
@@ -114,7 +115,9 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         return self._fillers.arrange(micro_batches)
 
     def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
-        call = partial(super().call_function, function, model, micro)
+        call: Callable[[], object] = partial(super().call_function, function, model, micro)
+        if micro.is_unmatched and not micro.is_filler:
+            call = refusing_own_collectives(self._fillers.data_group)(call)
         if not (micro.is_filler or torch.is_grad_enabled() or self.losses.are_predictions):
             call = partial(self._means.evaluate, call, micro)
         if self.losses.are_predictions and self.strategy.plan.parallel.pipeline_stage > 1:

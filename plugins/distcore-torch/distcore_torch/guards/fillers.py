@@ -55,7 +55,7 @@ class Fillers:
         self._strategy = strategy
         self._tensors_in = tensors_in
         own_rank = strategy.environment.global_rank or 0
-        self._data_group = next(ranks for ranks in strategy.plan.layout.groups("data") if own_rank in ranks)
+        self.data_group = next(ranks for ranks in strategy.plan.layout.groups("data") if own_rank in ranks)
         #: By micro-batch key: a filler's leader, or a real micro-batch's followers.
         self._partners: dict[object, list[int]] = {}
         #: Whether any rank has a filler among the micro-batches that were last arranged.
@@ -70,17 +70,17 @@ class Fillers:
         self.are_present = not are_all_equal(total, squares, ranks)
         if not self.are_present:
             return list(micro_batches[:own_count])
-        counts = [0.0] * len(self._data_group)
+        counts = [0.0] * len(self.data_group)
         counts[self._strategy.data_rank or 0] = own_count
         counts = [count / (ranks // len(counts)) for count in self._strategy.sum_over_ranks(counts)]
-        leader = self._data_group[counts.index(max(counts))]
+        leader = self.data_group[counts.index(max(counts))]
         arranged = list(micro_batches[: int(max(counts))])
         for index in range(int(min(counts)), len(arranged)):  # fillers come after the real micro-batches
             if arranged[index].is_filler:
                 arranged[index] = dataclasses.replace(arranged[index], key=object())
                 self._partners[arranged[index].key] = [leader]
             elif leader == self._strategy.environment.global_rank:
-                followers = [rank for rank, count in zip(self._data_group, counts, strict=True) if count <= index]
+                followers = [rank for rank, count in zip(self.data_group, counts, strict=True) if count <= index]
                 self._partners[arranged[index].key] = followers
         return arranged
 

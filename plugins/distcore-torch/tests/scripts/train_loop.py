@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torchmetrics
 import toy
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -244,6 +246,43 @@ def gathered_predictions(layout):
         return torch.cat([numbers for _, numbers in results]).tolist()
 
 
+# A rank with no samples
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.total = torchmetrics.SumMetric()
+        self.values = torchmetrics.CatMetric()
+
+
+def metric_counts():
+    def loss_fn(model, rows):
+        model.total(torch.ones(len(rows)))
+        model.values(rows[:, 0])
+        return model(rows).square().mean()
+
+    with strategy_for("fsdp") as strategy:
+        engine = strategy.engine(Counting, make_optimizer, loss_fn)
+        list(engine.train([sequence[0] for sequence in SEQUENCES], progress=False))
+        engine.evaluate(engine.batches([sequence[0] for sequence in SEQUENCES]))
+        return {"total": engine.model.total.compute().item(), "values": len(engine.model.values.compute())}
+
+
+def gathering_loss(layout):
+    def loss_fn(model, rows):
+        return torch.cat(all_gather(model(rows))).square().mean()
+
+    with strategy_for(layout) as strategy:
+        engine = strategy.engine(plain_model, make_optimizer, loss_fn)
+        rows = [sequence[0] for sequence in SEQUENCES]
+        print(len(list(engine.train(rows, drop_last=True, progress=False))), "whole batches", flush=True)
+        list(engine.train(rows, progress=False))
+
+
+if PHASE in LAYOUTS:
+    gathering_loss(PHASE)
+
 # The loop itself
 
 
@@ -327,6 +366,6 @@ FIRST = {
     **{f"{shape} unsplit": partial(any_batch, shape, "ddp", 4, by_hand=True) for shape in SHAPES},
     **{f"{shape} split": partial(any_batch, shape, "ddp", by_hand=True) for shape in SHAPES},
     **{f"gathered {layout}": partial(gathered_predictions, layout) for layout in LAYOUTS},
-    **{case.__name__: case for case in (logging, saving_by_the_clock, saving)},
+    **{case.__name__: case for case in (metric_counts, logging, saving_by_the_clock, saving)},
 }
 toy.report(ON_ANY_WORLD | (FIRST if PHASE == "first" else {}))
