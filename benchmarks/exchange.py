@@ -20,6 +20,7 @@ import torch.distributed as dist
 from measure import DISTCORE, print_table
 
 import distcore
+from distcore_torch.strategy.exchange import Exchange
 
 SIZES = (2, 8, 32)
 ROUNDS = 30
@@ -28,12 +29,12 @@ HOP = 100e-6
 
 
 def count_hops(strategy: distcore.Strategy) -> int:
-    send = dist.send
+    send = Exchange._send
 
-    def send_one_deeper(depth: torch.Tensor, *arguments: object) -> None:
-        send(depth + 1, *arguments)
+    def send_one_deeper(exchange: Exchange, depth: torch.Tensor, rank: int) -> None:
+        send(exchange, depth + 1, rank)
 
-    with mock.patch.object(dist, "send", send_one_deeper):
+    with mock.patch.object(Exchange, "_send", send_one_deeper):
         depth = strategy.all_reduce(0.0, "max")
     return int(strategy.all_reduce(depth, "max"))
 

@@ -292,16 +292,17 @@ class Strategy(ABC):
         A launched job traps the signals from ``setup()`` on, and a lone process from the first call. After an Engine's
         step it costs no exchange, since it answers for the moment at which that step made its own.
         """
-        directory = rank.launcher_directory()
-        was_signalled = functools.partial(self._trap.poll, directory and os.path.join(directory, STOP_FILE))
         is_stopping = self._stop_vote.take()
         if is_stopping is None or self.plan.world_size == 1:
+            directory = rank.launcher_directory()
+            was_signalled = functools.partial(self._trap.poll, directory and os.path.join(directory, STOP_FILE))
             is_stopping = bool(self.all_reduce(float(was_signalled()), "max"))
-        self._stop_vote.open(was_signalled)
+            self._stop_vote.open(was_signalled)
         if is_stopping:
             self._is_stopping = True
             rank.notify("stopping")
-            if directory:  # the launcher's copy of the signal may come after the scheduler's, and after the save
+            # The launcher's copy of the signal may come after the scheduler's, and after the save.
+            if rank.launcher_directory():
                 self._trap.keep_until_exit()
         rank.report_progress()
         return is_stopping

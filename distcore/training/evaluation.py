@@ -20,6 +20,9 @@ from distcore.training.micro_batches import MicroBatch
 from distcore.training.randomness import PassSeeds, Seeds
 from distcore.training.sums import LossSums
 
+#: Reading the losses makes the host wait for the device.
+_PASSES_BETWEEN_READS = 100
+
 
 class Evaluation:
     """One call of ``evaluate`` or ``predict``."""
@@ -35,9 +38,11 @@ class Evaluation:
         """The global loss over every data rank's batches."""
         backend = self._backend
         own = LossSums()
-        with self._evaluating():
-            for _ in self._run(batches, splits_any=True, in_order=False):
-                backend.losses.take(into=own)
+        with self._evaluating(), backend.losses.evaluating():
+            for number, _ in enumerate(self._run(batches, splits_any=True, in_order=False), 1):
+                if number % _PASSES_BETWEEN_READS == 0:
+                    backend.losses.take(into=own)
+            backend.losses.take(into=own)
             sums = LossSums(*backend.sum_over_ranks(own.numbers()))
         sums.require_exact()
         return sums.loss(of_no_weight=math.nan)

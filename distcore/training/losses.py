@@ -6,7 +6,8 @@ import inspect
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, SupportsFloat, TypeVar
 
@@ -18,6 +19,7 @@ from distcore.training.micro_batches import MicroBatch
 from distcore.training.sums import LoggedSum, LossSums
 
 Tensor = TypeVar("Tensor")
+_Kind = Literal["sum", "mean over samples", "mean over labels"]
 _REPORT_METRICS = "report any other value with engine.log(name=value)"
 
 
@@ -55,7 +57,7 @@ class _Term(NamedTuple):
     value: SupportsFloat
     weight: SupportsFloat
     other_count: SupportsFloat
-    kind: Literal["sum", "mean over samples", "mean over labels"]
+    kind: _Kind
     #: What a plain mean would be weighed by.
     share: int
     samples: int
@@ -94,6 +96,7 @@ class Losses(Generic[Tensor]):
         self._terms: dict[object, _Term] = {}
         self._logged: dict[tuple[object, str], tuple[SupportsFloat, int]] = {}
         self._readings: list[_Reading] = []
+        self._is_evaluating = False
         #: Whether the function's pairs have shown themselves to be ``(sum, weight)``.
         self._pairs_are_weighted_sums = False
 
@@ -135,25 +138,28 @@ class Losses(Generic[Tensor]):
             key = micro.key
             samples = micro.rows
             share = 0 if micro.is_filler else micro.rows
-        scaled: Tensor
-        if not share:
-            scaled = backend.as_scalar(value) * 0.0
-            return scaled
-
         number = backend.as_scalar(value)
-        if is_pair:
-            weight = self._weight_of_pair(value, result[1])
-            self._terms[key] = _Term(backend.detach(number), weight, 0, "sum", share, samples)
-            scaled = number * self.multiplier
-            return scaled
-        divisor, other_count = backend.inspect_mean(value, micro or MicroBatch((), share))
-        if divisor is None:
-            self._terms[key] = _Term(backend.detach(number), share, other_count, "mean over samples", share, samples)
-            scaled = number * (share * self.multiplier)
-        else:
-            self._terms[key] = _Term(backend.detach(number), divisor, other_count, "mean over labels", share, samples)
-            scaled = number * (divisor * self.multiplier)
+        factor: Any = 0.0
+        if share and is_pair:
+            factor = 1.0
+            self._terms[key] = _Term(backend.detach(number), self._weight_of_pair(*result), 0, "sum", share, samples)
+        elif share:
+            divisor, other_count = backend.inspect_mean(value, micro or MicroBatch((), share))
+            factor = share if divisor is None else divisor
+            kind: _Kind = "mean over samples" if divisor is None else "mean over labels"
+            self._terms[key] = _Term(backend.detach(number), factor, other_count, kind, share, samples)
+        scaled: Tensor = number if self._is_evaluating else number * (factor * self.multiplier)
         return scaled
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The context for passes that no backward pass follows. It drops whatever a failure leaves unread."""
+        self._is_evaluating = True
+        try:
+            yield
+        finally:
+            self._is_evaluating = False
+            self.discard()
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Keep numbers that the running function has logged, to be read with its loss."""

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, SupportsFloat
+from typing import Any, BinaryIO, Literal, SupportsFloat, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -19,6 +20,7 @@ from distcore_torch.checkpoint.checkpointer import Checkpointer, non_finite
 from distcore_torch.checkpoint.internals import TensorUnpickler, torch_load
 from distcore_torch.data import randomness
 from distcore_torch.data.loaders import TorchLoaders
+from distcore_torch.dtensors import is_dtensor
 from distcore_torch.engine import generation, means, readback, values
 from distcore_torch.engine.buffers import BufferCopies
 from distcore_torch.guards import precision
@@ -31,6 +33,7 @@ from distcore_torch.layout.parts import ModelSource, Parts
 from distcore_torch.optimizers import stepping
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
+T = TypeVar("T")
 #: Takes the sharded model, and returns an optimizer, or a tuple or list of optimizers and their schedulers.
 MakeOptimizer = Callable[[Any], torch.optim.Optimizer | Sequence[object]]
 
@@ -54,6 +57,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         self.parts = parts
         #: Writes and reads the format that the backends on PyTorch share.
         self.checkpointer = Checkpointer(self, strategy)
+        self._models = strategy.models
         self._widens_inputs = False
         self._fillers = Fillers(strategy, self.tensors_in)
         self._means = means.Means(self.tensors_in)
@@ -61,7 +65,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     @property
     def forward_needs_all_ranks(self) -> bool:
         """Whether a forward pass may wait for other data ranks. A loss function can call any Engine's model."""
-        return self.strategy.models.communicate and self.strategy.plan.layout.size("data") > 1
+        return self._models.communicate and self.strategy.plan.layout.size("data") > 1
 
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         self._optimizer_factory = make_optimizer
@@ -73,9 +77,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         self.checkpointer.note_settings()
         self._buffers = BufferCopies(self.model, self.strategy.device)
         syncs_statistics = any(isinstance(module, nn.SyncBatchNorm) for module in self.model.modules())
-        self.strategy.models.add(
-            self.model, self.strategy, communicates=self.communicates_in_forward or syncs_statistics
-        )
+        self._models.add(self.model, self.strategy, communicates=self.communicates_in_forward or syncs_statistics)
 
     @abstractmethod
     def lay_out(self, model: ModelSource) -> None:
@@ -139,7 +141,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
 
     def _callable_models(self, model: object) -> dict[int, nn.Module]:
         """A backend may pass the function a wrapper of its own as ``model``."""
-        return {**self.strategy.models.by_number, -1: model if isinstance(model, nn.Module) else self.model}
+        return {**self._models.by_number, -1: model if isinstance(model, nn.Module) else self.model}
 
     def _predict(self, call: Callable[[], object] | None, models: Mapping[int, nn.Module]) -> object:
         turns = Turns(self.strategy, models) if self.needs_fillers else None
@@ -152,7 +154,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
 
     def inspect_mean(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         mean = self._means.inspect(loss, micro)
-        return mean if mean.divisor is None else mean._replace(divisor=self.detach(mean.divisor))
+        return mean._replace(divisor=self.detach(mean.divisor)) if is_dtensor(mean.divisor) else mean
 
     def reduction_of(self, loss: torch.Tensor) -> Literal["mean", "sum"] | None:
         return means.reduction_of(loss)
@@ -249,6 +251,18 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     def stepped_schedulers(self) -> list[Any]:
         """All but those that follow a metric, which only the script has."""
         return [scheduler for scheduler in self.schedulers if not isinstance(scheduler, ReduceLROnPlateau)]
+
+    def from_last_stage(self, value: T) -> T:
+        """The last stage sends it to the others, so no rank receives the values of the other pipelines."""
+        own_rank = self.strategy.environment.global_rank
+        *earlier, last = next(line for line in self.strategy.plan.layout.groups("pipeline") if own_rank in line)
+        carried = [value]
+        if own_rank != last:
+            dist.recv_object_list(carried, last, self.strategy.host_group(), torch.device("cpu"))
+            return carried[0]
+        for rank in earlier:
+            dist.send_object_list(carried, rank, self.strategy.host_group(), torch.device("cpu"))
+        return value
 
     def peak_memory(self) -> int:
         device = self.strategy.device

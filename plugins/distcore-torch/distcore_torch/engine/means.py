@@ -48,6 +48,10 @@ def count_padding(batch: Sequence[torch.Tensor]) -> torch.Tensor | int:
     return sum((tensor == IGNORED_LABEL).sum() for tensor in batch if tensor.dtype == torch.int64)
 
 
+def _has_padding(batch: Sequence[torch.Tensor]) -> bool:
+    return any(tensor.dtype == torch.int64 and tensor.numel() and int(tensor.min()) < 0 for tensor in batch)
+
+
 def _mean_over(divisors: Sequence[torch.Tensor]) -> distcore.Mean:
     if len(divisors) == 1:
         return distcore.Mean(divisors[0].detach())
@@ -137,7 +141,7 @@ class Means:
     def evaluate(self, call: Callable[[], object], micro: distcore.MicroBatch) -> object:
         """Return ``call()``, which runs the loss function without gradients."""
         self._evaluated = None
-        if self._watches or (self._labels_per_sample and count_padding(self._tensors_in(micro.values))):
+        if self._watches or (self._labels_per_sample and _has_padding(self._tensors_in(micro.values))):
             with DivisorWatcher(micro.rows) as watcher:
                 loss = call()
             self._evaluated = watcher.mean(loss)
@@ -146,7 +150,7 @@ class Means:
             return loss
         loss = call()
         labels = self._labels_per_sample * micro.rows
-        self._evaluated = distcore.Mean(torch.tensor(labels) if labels else None)
+        self._evaluated = distcore.Mean(labels or None)
         return loss
 
     def inspect(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:

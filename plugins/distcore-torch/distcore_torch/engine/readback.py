@@ -33,10 +33,17 @@ def start_reading(scalars: Sequence[SupportsFloat], device: torch.device) -> Cal
     }
     readback = None
     if on_device:
-        readback = Readback(torch.stack([scalar.reshape(()).double() for scalar in on_device.values()]))
+        readback = Readback(_as_vector(list(on_device.values())))
 
     def wait() -> list[float]:
         copied = dict(zip(on_device, readback.wait(), strict=True)) if readback else {}
         return [copied[index] if index in copied else float(scalar) for index, scalar in enumerate(scalars)]
 
     return wait
+
+
+def _as_vector(scalars: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Stacking would round a large count to the type of the loss beside it."""
+    if all(scalar.dtype == scalars[0].dtype and not scalar.ndim for scalar in scalars):
+        return torch.stack(list(scalars))
+    return torch.stack([scalar.reshape(()).double() for scalar in scalars])

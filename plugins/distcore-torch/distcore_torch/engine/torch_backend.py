@@ -237,7 +237,6 @@ class TorchBackend(Backend):
         placement = self._placement
         device = self.strategy.device
         parameters = placement.parameters
-        group = placement.mesh.get_group("data")
         for index in placement.held:
             if index not in used:
                 parameters[index].grad = None
@@ -245,7 +244,9 @@ class TorchBackend(Backend):
             gradients.finish_pending_sums(parameters)
         left = (used & placement.unsharded) - self._averaged_by_ddp
         self._averaged_by_ddp = set()
-        gradients.all_reduce([parameters[index] for index in sorted(left)], group, device, group.size())
+        if left:
+            group = placement.mesh.get_group("data")
+            gradients.all_reduce([parameters[index] for index in sorted(left)], group, device, group.size())
         if self._unsplit:
             self._unsplit.complete_gradients(used)
         for stages, tied in placement.ties:

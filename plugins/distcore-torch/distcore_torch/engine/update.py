@@ -163,14 +163,15 @@ class Updater:
                 updated.append(parameter)
                 by_copies[copies].append(local(parameter.grad))
         tensors = [gradient for same in by_copies.values() for gradient in same]
-        norm = self._norm(by_copies) * scale
+        norm = self._norm(by_copies)
         result: float | PendingNorm
         if self._skips_on_device(schedulers):
+            norm = norm * scale
             result = PendingNorm(norm)
             _multiply(tensors, (limit / (norm + 1e-6)).clamp(max=1.0) * scale if limit else scale)
             self._step_unless((~norm.isfinite()).float())
         else:
-            (result,) = Readback(norm.reshape(1)).wait()
+            result = Readback(norm.reshape(1)).wait()[0] * scale
             if math.isfinite(result):
                 _multiply(tensors, min(limit / (result + 1e-6), 1.0) * scale if limit else scale)
                 for optimizer in self._given:
@@ -181,11 +182,14 @@ class Updater:
 
     def _norm(self, by_copies: dict[int, list[torch.Tensor]]) -> torch.Tensor:
         device = self._strategy.device
+        is_split = self._placement.is_split and self._strategy.plan.world_size > 1
+        if not is_split and len(by_copies) == 1:
+            (tensors,) = by_copies.values()
+            return _norm_of(tensors).to(device)
         square = torch.zeros((), dtype=torch.float64, device=device)
         for copies, tensors in by_copies.items():
-            dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
-            square += nn.utils.get_total_norm(dense).to(device, torch.float64).square() / copies
-        if self._placement.is_split and self._strategy.plan.world_size > 1:
+            square += _norm_of(tensors).to(device, torch.float64).square() / copies
+        if is_split:
             dist.all_reduce(square)
         return square.sqrt()
 
@@ -223,6 +227,15 @@ class Updater:
                 stepping.step(optimizer, self._has_dtensors)
             finally:
                 del vars(optimizer)["found_inf"]
+
+
+def _norm_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """What ``get_total_norm`` returns, in fewer calls where the tensors are on one device."""
+    dense = [tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors]
+    if len({tensor.device for tensor in dense}) > 1:
+        return nn.utils.get_total_norm(dense)
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    return norm
 
 
 def _multiply(tensors: list[torch.Tensor], factor: float | torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,8 @@ class Exchange:
     """The exchanges of one gloo group. Every rank gets the same result, bit for bit."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._group = group
+        # The group's own methods, since torch.distributed's checks around them take as long as a hop on one node.
+        self._group: Any = group or dist.group.WORLD
         self._rank = dist.get_rank()
         self._size = dist.get_world_size()
         #: The ranks below this power of two swap. Each of the others leaves its numbers with one of them.
@@ -49,14 +51,14 @@ class Exchange:
     def _reduce_in_place(self, own: torch.Tensor, op: str) -> None:
         partner_beyond = self._rank ^ self._swapping
         if self._rank >= self._swapping:
-            dist.send(own, partner_beyond, self._group, _TAG)
-            dist.recv(own, partner_beyond, self._group, _TAG)
+            self._send(own, partner_beyond)
+            self._group.recv([own], partner_beyond, _TAG).wait()
             return
 
         combine = _COMBINE[op]
         received = torch.empty_like(own)
         if partner_beyond < self._size:
-            dist.recv(received, partner_beyond, self._group, _TAG)
+            self._group.recv([received], partner_beyond, _TAG).wait()
             combine(own, received, out=own)
         distance = 1
         while distance < self._swapping:
@@ -64,10 +66,12 @@ class Exchange:
             combine(own, received, out=own)
             distance *= 2
         if partner_beyond < self._size:
-            dist.send(own, partner_beyond, self._group, _TAG)
+            self._send(own, partner_beyond)
 
     def _swap(self, own: torch.Tensor, received: torch.Tensor, partner: int) -> None:
-        receiving = dist.irecv(received, partner, self._group, _TAG)
-        dist.send(own, partner, self._group, _TAG)
-        assert receiving is not None
+        receiving = self._group.recv([received], partner, _TAG)
+        self._send(own, partner)
         receiving.wait()
+
+    def _send(self, numbers: torch.Tensor, rank: int) -> None:
+        self._group.send([numbers], rank, _TAG).wait()

@@ -6,16 +6,15 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import torch.distributed as dist
-
 import distcore
+from distcore_torch.strategy.exchange import Exchange
 
 MEBIBYTE = 2**20
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 with distcore.get_strategy("torch", {}) as strategy:
     rank = strategy.environment.global_rank
-    with mock.patch.object(dist, "send", wraps=dist.send) as sends:
+    with mock.patch.object(Exchange, "_send", autospec=True, side_effect=Exchange._send) as sends:
         sums = strategy.sum_over_ranks([1, 2.0**rank, 0.1 * rank])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     received = strategy.broadcast(bytes(20 * MEBIBYTE) if rank == 3 else None, source=3)
