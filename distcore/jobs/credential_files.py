@@ -32,9 +32,11 @@ _NAME = re.compile(r"[\w.-]+$")
 _VALUE = re.compile(r"""(?P<quote>["'])(?P<quoted>[^\s"']{6,512})(?P=quote)|(?P<plain>[^\s"',;}]{6,512})""")
 #: What examples and code have in place of a value, including the name of the variable that holds it.
 _PLACEHOLDER = re.compile(
-    r"[$<{%@!*&].*|\d+|[A-Z_]*(TOKEN|KEY|SECRET|PASSWORD)|(?i:.*(your|xxxx|\.\.\.|changeme|placeholder).*"
+    r"[$<{%@!*&].*|\d+|[A-Z_]*(TOKEN|KEY|SECRET|PASSWORD)|(?i:.*(your|xxxx|\*\*\*|\.\.\.|\ufffd|changeme|placeholder).*"
     r"|([a-z]+[_-])*(token|key|secret|password))"
 )
+
+_URL_PLACEHOLDER = re.compile(r":((my|your)?[_-]?(pass(wd|word)?|pwd?|token|secret)|\*+|%s)@|@/", re.I)
 
 
 def is_credential_path(path: str) -> bool:
@@ -68,7 +70,7 @@ def line_with_password(path: str, text: str) -> int | None:
             if _is_assignment_of_credential(text, match, needs_quotes):
                 return _line_at(text, match.start())
     for url in re.finditer(r"://[^\s\"'{}<>]+", text):
-        if hide_url_passwords(url[0]) != url[0] and not re.search(r":(pass(word)?|\*+|%s)@", url[0], re.I):
+        if hide_url_passwords(url[0]) != url[0] and not _URL_PLACEHOLDER.search(url[0]):
             return _line_at(text, url.start())
     return None
 

@@ -111,6 +111,7 @@ def test_an_ordinary_job_raises_no_alarm():
     files = {
         "train.py": "token = 'generation'\npassword = getpass()\nlogin(token=os.environ['HF_TOKEN'])\n"
         "API_KEY = 'OPENAI_API_KEY'\nclient(api_key='your-key-here')\nurl = f'db://{user}:{password}@host'",
+        "data.py": "'''Open hdfs://username:pwd@node/data, with {\"HF_TOKEN\": \"hf_***\"}.'''",
         "run.sh": 'export HF_TOKEN="$(cat ~/.token)"\n# the secret ingredient\nexport WANDB_API_KEY=$KEY',
         "vocab.json": '{"password": 123456, "secret": 654321, "pad_token": "<|endoftext|>"}',
         "job.yaml": "hub_token: ${env:HF_TOKEN}\nkey: input_ids\n",
