@@ -102,6 +102,7 @@ def results(launch, tmp_path_factory):
         cases[f"inference, {name}"] = ["load_for_inference", {"config": LAYOUTS[name]} | path()]
     for name in ("stage 2", "stage 3", "pipeline"):
         cases[f"batch norm, {name}"] = ["batch_norm", {"config": LAYOUTS[name]}]
+        cases[f"nan in batch norm, {name}"] = ["a_nan_in_batch_norm", {"config": LAYOUTS[name]}]
     cases["modules, stage 2"] = ["expert_modules", {"config": layout(2)}]
     for stage in (2, 3):
         cases[f"recurrent {stage}"] = ["recurrent", {"config": layout(stage, reduce_bucket_size=100)}]
@@ -201,6 +202,12 @@ def test_batch_norm_counts_real_passes_and_evaluates_as_exported(results, name):
     main = results[f"batch norm, {name}"][0]
     assert main["passes"] == [3]
     assert main["live loss"] == pytest.approx(main["exported loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["stage 2", "stage 3", "pipeline"])
+def test_a_skipped_step_leaves_batch_norms_statistics_as_they_were(results, name):
+    changed = results[f"nan in batch norm, {name}"][0]
+    assert changed == []
 
 
 @pytest.mark.parametrize("name", ["stage 2", "leaf"])

@@ -35,3 +35,13 @@ def test_the_master_weights_are_not_rounded(tuned):
     main = tuned[0]["mixed precision"]
     assert main["loaded"] == 0
     assert main["losses"] == pytest.approx(main["expected"], rel=0.01)
+
+
+def test_generate_gives_each_rank_its_own_tokens_however_their_work_differs(cli, scripts, tmp_path):
+    preload = "deepspeed,peft,transformers.models.llama.modeling_llama"
+    cli("run", "-n", 2, "--preload", preload, scripts / "generation.py", tmp_path, timeout=900)
+    for rank in range(2):
+        results = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert list(results) == ["llama", "lora", "t5"]
+        for model, result in results.items():
+            assert result["tokens"] == result["expected"], model

@@ -30,6 +30,13 @@ PATCHED = {
     "coordinator.fetch_sub_module": layout(3),
     "coordinator.reset_step": layout(3),
 }
+#: What has stopped working, with its layout and what the Engine's check then says.
+BROKEN = {
+    "no parameter counts as used": (layout(2) | {"precision": "bf16"}, "has not moved on rank"),
+    "gradients are not averaged": (layout(0), "on rank 1 differs from rank 0"),
+    "weights are not gathered": (layout(1), "on rank 1 differs from rank 0"),
+    "master weights are not copied back": (layout(3), "has not moved on rank"),
+}
 UNTESTED = ("0.19.9", "0.21.0", "1.20.0")
 
 
@@ -44,6 +51,8 @@ def results(launch):
     for target, config in PATCHED.items():
         owner, name = target.split(".")
         cases[target] = ["refusal", {"action": "without_a_name", "config": config, "owner": owner, "name": name}]
+    for kind, (config, _) in BROKEN.items():
+        cases[kind] = ["refusal", {"action": "with_a_breakage", "config": config, "kind": kind}]
     return launch(2, cases)
 
 
@@ -52,6 +61,14 @@ def test_a_patch_of_a_renamed_attribute_raises(results, target):
     _, name = target.split(".")
     for message in results[target]:
         assert f".{name}, which distcore depends on" in message
+
+
+@pytest.mark.parametrize("kind", BROKEN)
+def test_the_engines_check_catches_what_has_stopped_working_under_its_old_name(results, kind):
+    _, finding = BROKEN[kind]
+    for message in results[kind]:
+        assert finding in message
+        assert "0.left" in message or "8.weight" in message
 
 
 @pytest.mark.parametrize("version", UNTESTED)

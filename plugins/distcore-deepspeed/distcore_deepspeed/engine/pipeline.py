@@ -143,6 +143,9 @@ class PipelineBackend(DeepSpeedBackend):
         dist.all_reduce(square, group=self.native.grid.get_pipe_parallel_group())
         return math.sqrt(square)
 
+    def _label_of_copies(self, parameter: nn.Parameter) -> str:
+        return f"stages {self._owners[parameter]}"
+
     def _aliases(self) -> dict[str, str]:
         tensors = {id(value): name for name, value in reversed(self.model.state_dict(keep_vars=True).items())}
         modules = {id(module): name for name, module in self.model.named_modules()}

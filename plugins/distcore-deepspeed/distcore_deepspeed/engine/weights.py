@@ -129,14 +129,12 @@ def place(
         if dtype == torch.float32:  # otherwise DeepSpeed moves them, once it has halved them on the host
             model.to(strategy.device)
         return
-    for module in model.modules():
-        if next(module.parameters(), None) is None:  # its own `to` may move more than buffers, as a Metric's does
-            module.to(strategy.device)
     swapped = settings.nvme_blocks(config).get("offload_param")
     if swapped and swapped.get("buffer_size", NVME_BUFFER_SIZE) == NVME_BUFFER_SIZE:
         largest = max(shape_of(parameter).numel() for parameter in model.parameters())
         swapped["buffer_size"] = math.ceil(largest / strategy.plan.world_size / 2**20) * 2**20
     shards.shard(model, config, dtype)
+    model.to(strategy.device)  # the parameters are empty by now, but a module may move more, as a Metric does
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:

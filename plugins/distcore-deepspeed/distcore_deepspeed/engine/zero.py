@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +17,7 @@ import distcore_torch
 from distcore_deepspeed.checkpoint.checkpointer import ZeroCheckpointer
 from distcore_deepspeed.checkpoint.weights import LocalWeights
 from distcore_deepspeed.config.build import build_config
-from distcore_deepspeed.engine import weights
+from distcore_deepspeed.engine import self_check, weights
 from distcore_deepspeed.engine.config import engine_config, inference_config, refuse
 from distcore_deepspeed.guard.call_order import check_call_order
 from distcore_deepspeed.guard.groups import Groups
@@ -33,6 +34,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     #: What ``deepspeed.initialize`` returned. It is replaced when parameters are thawed or added to the optimizer.
     native: deepspeed.DeepSpeedEngine
+    checks_itself = True
     checkpoint_format = "torch"
     steps_several_optimizers = True
     _guard: ZeroGuard | None = None
@@ -243,6 +245,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
         self._has_run_backward = False
         self._scale = scale
         self._norm = math.inf  # it stays so where DeepSpeed skips the step
+        self._show_gradients(self._guard, self._groups)
         if self._zero_rescales:
             self._guard.scale_next_update(scale)
         with self._groups.as_given():
@@ -269,6 +272,27 @@ class DeepSpeedBackend(distcore_torch.Backend):
         gradients = [master.tensor.grad for master in masters if master.tensor.grad is not None]
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         return float(nn.utils.get_total_norm(dense))
+
+    def _show_gradients(self, guard: ZeroGuard, groups: Groups) -> None:
+        """Have this update's gradients reported, if the Engine's check watches it."""
+        guard.state.observer = None
+        if self.note_gradient is None or guard.is_on_nvme:
+            return
+        guard.state.observer = functools.partial(self_check.note_gradients, self.note_gradient, self._names)
+        for parameter, name in self._names.items():
+            if parameter.grad is not None and not groups.is_member(parameter):
+                self.note_gradient(name, parameter, parameter.grad, None)
+
+    def weight_parts(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        assert self._guard
+        for parameter, name in self._names.items():
+            if parameter.requires_grad and not parameter.is_meta:
+                for label, part in self_check.parts_of(parameter, self._guard, self._label_of_copies(parameter)):
+                    yield name, label, part
+
+    def _label_of_copies(self, parameter: nn.Parameter) -> str:
+        """It is the same on the ranks that hold the whole parameter."""
+        return "every rank"
 
     def _local_weights(self) -> LocalWeights:
         return LocalWeights(self.model, self._guard, self._shards, self._is_saved_here)

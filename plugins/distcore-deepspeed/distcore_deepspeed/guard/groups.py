@@ -58,6 +58,9 @@ class Groups:
             and shape_of(parameter).numel()
         ]
 
+    def is_member(self, parameter: nn.Parameter) -> bool:
+        return parameter in self._group_of
+
     def _require_in_model(self, parameter: torch.Tensor) -> None:
         if parameter not in self._names:
             raise distcore.DistcoreError(

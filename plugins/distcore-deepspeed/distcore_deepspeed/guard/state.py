@@ -66,6 +66,8 @@ class FlatOptimizerState:
         self._masters = {master.tensor: master for master in masters}
         #: Called with the masters once their gradients are final. Only outside ZeRO is that once in a step.
         self.before_update: Callable[[Sequence[Master]], None] | None = None
+        #: Called with each master and its group, just before it is updated.
+        self.observer: Callable[[Master, Group], None] | None = None
         #: The parameters that have no gradient in this update.
         self._unused: Collection[nn.Parameter] = ()
         #: For each master tensor that is stepped through views, the scalars of those parameters that have state.
@@ -101,6 +103,9 @@ class FlatOptimizerState:
             before = self._groups_before.setdefault(id(group), dict(group)) | {"params": group["params"]}
             group.clear()
             group.update(before)
+            if self.observer:
+                for tensor in group["params"]:
+                    self.observer(self._masters[tensor], group)
         if not self.is_stepped_whole():
             for group in optimizer.param_groups:
                 self._split(group, [self._masters[tensor] for tensor in group["params"]], self._unused)

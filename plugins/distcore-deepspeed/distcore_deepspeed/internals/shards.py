@@ -62,6 +62,10 @@ class Shards:
             parameter.distcore_shows_shard = False
             parameter.data = parameter.data.new_empty(0)
 
+    def is_kept_whole(self, parameter: nn.Parameter) -> bool:
+        """Whether it is small, and every rank has all of it now."""
+        return bool(parameter.ds_persist) and _is_whole(parameter)
+
     def gather_small(self) -> None:
         small = [parameter for parameter in self._offload.persistent_parameters if not _is_whole(parameter)]
         if small:

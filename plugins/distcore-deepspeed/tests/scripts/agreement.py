@@ -71,7 +71,7 @@ def exchanges(config, depth, accumulation, model_calls=1):
     with distcore.get_strategy("deepspeed", config | {"batch": {"accumulation": accumulation}}) as strategy:
         engine = strategy.engine(lambda: Routed(depth), sgd, loss)
         counts = {}
-        for moment, steps in (("steady", 4), ("after an evaluation", 3)):
+        for moment, steps in (("steady", 5), ("after an evaluation", 3)):
             for _ in range(steps):
                 with counting_exchanges(strategy) as made:
                     engine.step(rows(0).repeat(accumulation, 1))

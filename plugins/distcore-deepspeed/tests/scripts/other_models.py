@@ -114,6 +114,24 @@ def batch_norm(config):
     return {"passes": sorted(passes), "live loss": live, "exported loss": loss(exported, x).item()}
 
 
+def a_nan_in_batch_norm(config):
+    """Gives the entries of the state that a skipped step has changed."""
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, WIDTH), nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 2), nn.BatchNorm1d(2))
+
+    with distcore.get_strategy("deepspeed", config) as strategy, warnings.catch_warnings():
+        warnings.simplefilter("ignore", distcore.DistcoreWarning)
+        engine = strategy.engine(make, sgd, loss_fn)
+        x, y = batch(0)
+        engine.step(share(engine, x), share(engine, y))
+        before = engine.full_state()
+        x[0] = torch.nan
+        engine.step(share(engine, x), share(engine, y))
+        return [name for name, value in engine.full_state().items() if not torch.equal(value, before[name])]
+
+
 class Recurrent(nn.Module):
     """Under reentrant checkpointing, the shared layer's gradient arrives twice in one backward pass."""
 

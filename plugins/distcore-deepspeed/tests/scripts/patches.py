@@ -63,3 +63,20 @@ def on_another_release(version, is_allowed=False):
     variables = {"DISTCORE_ALLOW_UNTESTED_DEEPSPEED": "1" if is_allowed else ""}
     with mock.patch.object(deepspeed, "__version__", version), mock.patch.dict(os.environ, variables):
         return scenarios.one_habit({"parallel": {"zero_stage": 2}}, "step")
+
+
+#: Ways in which a release could undo a patch and keep every name, each with the function that then does nothing.
+BREAKAGES = {
+    "no parameter counts as used": "distcore_deepspeed.internals.backward_reduction.Stage2Reduction._complete",
+    "gradients are not averaged": "deepspeed.runtime.engine.DeepSpeedEngine.buffered_allreduce_fallback",
+    "weights are not gathered": "deepspeed.runtime.zero.stage_1_and_2.all_gather_dp_groups",
+    "master weights are not copied back": (
+        "deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3._reassign_or_swap_out_partitioned_parameters"
+    ),
+}
+
+
+def with_a_breakage(config, kind):
+    with mock.patch(BREAKAGES[kind]), scenarios.engine_for(config) as engine:
+        for _ in range(4):
+            scenarios.step(engine)
