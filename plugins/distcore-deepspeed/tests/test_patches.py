@@ -1,5 +1,7 @@
 """Another release of DeepSpeed gives an error, and never a job that trains wrongly."""
 
+import re
+
 import pytest
 from zero_layouts import layout
 
@@ -35,7 +37,10 @@ BROKEN = {
     "no parameter counts as used": (layout(2) | {"precision": "bf16"}, "has not moved on rank"),
     "gradients are not averaged": (layout(0), "on rank 1 differs from rank 0"),
     "weights are not gathered": (layout(1), "on rank 1 differs from rank 0"),
-    "master weights are not copied back": (layout(3), "has not moved on rank"),
+    "master weights are not copied back": (
+        layout(3) | {"precision": "bf16"},
+        "differs from its master weights on rank",
+    ),
 }
 UNTESTED = ("0.19.9", "0.21.0", "1.20.0")
 
@@ -68,7 +73,7 @@ def test_the_engines_check_catches_what_has_stopped_working_under_its_old_name(r
     _, finding = BROKEN[kind]
     for message in results[kind]:
         assert finding in message
-        assert "0.left" in message or "8.weight" in message
+        assert re.search(r"\b0\.(left|right)\b", message), "it does not name the first parameter"
 
 
 @pytest.mark.parametrize("version", UNTESTED)

@@ -108,7 +108,7 @@ class LocalOptimizer:
         """
         groups = self.optimizer.param_groups
         state = self.optimizer.state
-        with self.guard.state.showing_masters(self.groups.given()):
+        with self.guard.state.showing_masters(self.groups.given(), as_for_a_step=False):
             tensors = [tensor for group in groups for tensor in group["params"]]
             try:
                 yield {tensor: f"master tensor {number}" for number, tensor in enumerate(tensors)}

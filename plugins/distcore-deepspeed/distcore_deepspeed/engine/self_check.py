@@ -9,11 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import distcore
 from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.internals.shards import own_shard
 from distcore_deepspeed.internals.slices import Master
 
 NoteGradient = Callable[[str, torch.Tensor, torch.Tensor, float | None], None]
+#: The elements that are compared at a time, which bounds the extra memory.
+_CHUNK = 2**22
 
 
 def parts_of(parameter: nn.Parameter, guard: ZeroGuard, label_of_copies: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -40,3 +43,25 @@ def note_gradients(
     for parameter, piece in master.slices.items():
         if piece.size and parameter in names and parameter.requires_grad:
             note(names[parameter], piece.of(master.tensor), piece.of(gradient), rate)
+
+
+def require_copied_back(guard: ZeroGuard, names: Mapping[nn.Parameter, str]) -> None:
+    """Raise unless the model has the master weights, rounded. In half precision, only those are sure to move."""
+    for master in guard.masters:
+        if master.weights is None or master.weights.itemsize >= 4:
+            continue
+        for parameter, piece in master.slices.items():
+            if parameter in names and not _is_rounded(piece.of(master.weights), piece.of(master.tensor)):
+                raise distcore.DistcoreError(
+                    f"{names[parameter]} differs from its master weights on rank {dist.get_rank()}, so the optimizer's "
+                    "step does not reach the model's weights; use a version of DeepSpeed that distcore supports"
+                )
+
+
+def _is_rounded(rounded: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Allows for a kernel that rounds toward zero."""
+    limits = torch.finfo(rounded.dtype)
+    return all(
+        torch.allclose(part, original.to(part), rtol=limits.eps, atol=limits.tiny, equal_nan=True)
+        for part, original in zip(rounded.split(_CHUNK), exact.split(_CHUNK), strict=True)
+    )

@@ -250,6 +250,8 @@ class DeepSpeedBackend(distcore_torch.Backend):
             self._guard.scale_next_update(scale)
         with self._groups.as_given():
             self._step()
+        if self.note_gradient and not self._guard.is_on_nvme:
+            self_check.require_copied_back(self._guard, self._names)
         return updates.measured_norm(self.native) if self._zero_rescales else self._norm
 
     def _step(self) -> None:

@@ -117,7 +117,7 @@ class ZeroGuard:
                 "offload to cpu instead"
             )
         self.keep_edits()
-        with self.state.showing_masters(self._given_groups()):
+        with self.state.showing_masters(self._given_groups(), as_for_a_step=True):
             result = method(*arguments, **keywords)
         self.copy_masters_to_model()
         return result

@@ -115,10 +115,15 @@ class FlatOptimizerState:
         optimizer.param_groups = self._all_groups
 
     @contextmanager
-    def showing_masters(self, groups: Sequence[Group]) -> Iterator[None]:
-        """Fill the groups that DeepSpeed was given as for a step, for another of the optimizer's methods."""
+    def showing_masters(self, groups: Sequence[Group], as_for_a_step: bool) -> Iterator[None]:
+        """Fill the groups that DeepSpeed was given, for another of the optimizer's methods than ``step``."""
         for index, group in enumerate(groups):
-            self._split(group, [master for master in self._masters.values() if master.group == index], unused=())
+            masters = [master for master in self._masters.values() if master.group == index]
+            if as_for_a_step:
+                self._split(group, masters, unused=())
+            else:
+                self._replaced.append((group, group["params"]))
+                group["params"] = [master.tensor for master in masters]
         try:
             yield
         finally:

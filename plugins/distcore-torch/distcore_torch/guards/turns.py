@@ -10,7 +10,7 @@ import copy
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -32,6 +32,8 @@ _ORDER: tuple[_Kind, ...] = ("call", "pause", "sum", "end")
 class _Wish(NamedTuple):
     kind: _Kind
     address: calls.Address | None = None
+    #: Whether the call brings a filled cache. A model then skips some modules, and ZeRO-3 gathers module by module.
+    is_continued: bool = False
 
 
 class _Vote(NamedTuple):
@@ -82,7 +84,7 @@ class Turns:
                 self._await_turn(_Wish("pause"))
 
     def _before_call(self, call: Call) -> None:
-        self._await_turn(_Wish("call", call.address), call)
+        self._await_turn(_Wish("call", call.address, _is_continued(call)), call)
         self._gather_root(call.address)
 
     def _before_sum(self, zeros: torch.Tensor) -> None:
@@ -120,7 +122,7 @@ class Turns:
             return value if isinstance(value, bool | str) else type(value).__name__
 
         keywords = tuple((name, of_value(value)) for name, value in call.keywords.items())
-        return call.address, tuple(map(of_value, call.arguments)), keywords
+        return call.address, _is_continued(call), tuple(map(of_value, call.arguments)), keywords
 
     def _follow(self, leader: int, vote: _Vote) -> None:
         if vote.wish.kind == "sum":
@@ -138,3 +140,8 @@ class Turns:
         number, name = address
         if name and number not in self._gathered and roots.gather(self._models[number]):
             self._gathered[number] = self._models[number]
+
+
+def _is_continued(call: Call) -> bool:
+    caches = [value for value in (*call.arguments, *call.keywords.values()) if hasattr(value, "get_seq_length")]
+    return any(cast("Any", cache).get_seq_length() > 0 for cache in caches)
