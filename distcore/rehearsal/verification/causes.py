@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from distcore.findings import Finding
 from distcore.rehearsal.verification.differences import Difference
@@ -21,6 +22,16 @@ def between_runs(difference: Difference, limit: float) -> Finding:
         message += ": the data, the model or the loss differs between runs"
     hint = f"look for {sources}; the ranks and a restarted job would each get their own"
     return Finding.error("not-repeatable", "", message, hint)
+
+
+def unseeded(symptom: Finding, is_fault: bool) -> Finding:
+    """``symptom`` appears only where the ranks' generators start differently, as they do in a job."""
+    if is_fault:
+        cause = "the data differs between runs and between ranks, since it comes from a generator that has no seed"
+        hint = "set a seed before making, shuffling or splitting the data"
+        return replace(symptom, code="not-repeatable", message=f"{cause}: {symptom.message}", hint=hint)
+    message = "the script draws on a generator that it never seeds, outside the Engine's step, so no two jobs are alike"
+    return Finding.warning("unseeded", "", message, "set a seed, unless the draws are only noise, such as dropout's")
 
 
 def between_layouts(difference: Difference, limit: float, reference: Trace, ranks: str) -> Finding:

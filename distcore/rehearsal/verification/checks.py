@@ -71,10 +71,13 @@ class _Verification:
     def check(self) -> None:
         reference = self._report.reference = self._run_reference()
         self._runs.preload(reference.backend)
-        layout = self._run(self._request, self._ranks)
-        if finding := causes.other_steps(reference, layout, self._ranks, "layout-differs"):
-            self._repeat(reference)
-            raise ConfigError(finding)
+        layout = self._runs.run(self._request)
+        other_steps = causes.other_steps(reference, layout, self._ranks, "layout-differs")
+        if layout.failures or other_steps:
+            self._repeat(reference)  # ranks fall out if the script does not repeat itself, which is then the cause
+        _require_success(layout, self._ranks)
+        if other_steps:
+            raise ConfigError(other_steps)
         if len(layout.steps) < FEWEST_STEPS:
             self._compare_layouts(reference, layout)
             message = f"the script ends after {len(layout.steps)} step(s), too few to check a stop and a restart"
@@ -122,18 +125,19 @@ class _Verification:
         request = replace(self._request, signal_after=keys[len(keys) // 2 - 1], last_step=keys[-1])
         as_launched = replace(request, files=self._runs.new_name(), has_seed_per_rank=True)
         stopped = self._runs.run(as_launched)
-        problems = stopped.failures or _unrepeatable(layout, stopped)
-        if not problems:
+        finding = next(iter(stopped.failures), None) or _unrepeatable(layout, stopped)
+        if finding is None:
             return as_launched, stopped
+        has_other_samples = any(
+            step.samples != layout.steps[key].samples for key, step in stopped.steps.items() if key in layout.steps
+        )
+        is_fault = bool(stopped.failures) or has_other_samples
+
+        # The other runs had one seed on all ranks. If that cures it, the script draws on an unseeded generator.
         request = replace(request, files=self._runs.new_name())
         stopped = self._run(request, f"{self._ranks}, with a stop signal")
         self._require_repeatable(layout, stopped)
-        message = (
-            "the script draws from a generator that it never seeds, and so was verified with one seed on all ranks; "
-            "in the job, each rank and each restart would draw its own, which changes the result"
-        )
-        hint = "set a seed before making, shuffling or splitting the data"
-        self._report.findings.append(Finding.warning("unseeded", "", message, hint))
+        self._report.findings.append(causes.unseeded(finding, is_fault))
         return request, stopped
 
     def _rounding(self, reference: Trace, size: float) -> list[Difference]:

@@ -39,7 +39,8 @@ def _configs(plan: Plan) -> Iterator[dict[str, Any]]:
     """The plainest config comes first. A backend's own section may make sense only with the job's sharding."""
     given = plan.config.to_dict()
     passes = plan.parallel.data_parallel * plan.parallel.micro_batch_num * (plan.batch.accumulation or 1)
-    sizes = {"global_size": plan.batch.global_size, "micro_size": plan.batch.micro_size, "accumulation": passes}
+    # Whether micro_size is set decides how a short batch is divided, so it stays as the job has it.
+    sizes = {"global_size": plan.batch.global_size, "accumulation": passes}
     plain = {key: value for key, value in given.items() if key not in _LAYOUT_KEYS}
     plain["batch"] = given.get("batch", {}) | sizes
     plain["resources"] = {"accelerator": plan.resources.accelerator}

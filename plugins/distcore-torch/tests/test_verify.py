@@ -56,9 +56,9 @@ def test_a_finished_job_is_verified_from_its_start_and_keeps_its_files(verify, c
 
 @pytest.mark.framework
 def test_half_precision_dropout_and_no_seed_are_no_faults(verify):
-    passed, findings = verify("unseeded", flags=["--set=precision=bf16", "--set=parallel.model_parallel=2"])
+    passed, findings = verify(flags=["--set=precision=bf16", "--set=parallel.model_parallel=2"])
     assert set(passed) == {"layout", "restart"}
-    assert set(findings) == {"without-dropout", "unseeded"}
+    assert set(findings) == {"without-dropout"}
 
 
 @pytest.mark.framework
@@ -73,8 +73,9 @@ def test_half_precision_dropout_and_no_seed_are_no_faults(verify):
         (["counter"], {"resume-differs": ("the loss reads is not in the checkpoint",)}),
         (["schedule"], {"resume-differs": ("an update reads is not in the checkpoint",)}),
         (["entropy"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
+        (["unseeded"], {"not-repeatable": ("a generator that has no seed",)}),
     ],
-    ids=["rank", "rate", "counter", "schedule", "entropy"],
+    ids=["rank", "rate", "counter", "schedule", "entropy", "unseeded"],
 )
 def test_a_mistake_is_named(forked_runs, mistakes, expected):
     report = checks.verify(forked_runs, [str(SCRIPT), *mistakes], steps=6)

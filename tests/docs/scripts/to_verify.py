@@ -1,4 +1,4 @@
-"""A network with no seed, under Adam and with dropout, for any backend. Given ``rank``, its loss depends on that."""
+"""A network with no seed, Adam and dropout, for any backend. Given ``rank``, its loss comes to depend on the rank."""
 
 import sys
 
@@ -15,25 +15,20 @@ with distcore.get_strategy() as strategy:
 
         model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 8))
         make_optimizer = lambda model: paddle.optimizer.Adam(0.01, parameters=model.parameters())  # noqa: E731
-        draw = lambda: paddle.rand([1])  # noqa: E731
     elif strategy.name == "mindspore":
-        from mindspore import mint, nn
+        from mindspore import nn
 
         model = nn.SequentialCell(nn.Dense(8, 16), nn.Dropout(p=0.2), nn.Dense(16, 8))
         make_optimizer = lambda model: nn.Adam(model.trainable_params(), 0.01)  # noqa: E731
-        draw = lambda: mint.rand(1)  # noqa: E731
     else:
         import torch
         from torch import nn
 
         model = nn.Sequential(nn.Linear(8, 16), nn.Dropout(0.2), nn.Linear(16, 8))
         make_optimizer = lambda model: torch.optim.Adam(model.parameters(), 0.01)  # noqa: E731
-        draw = lambda: torch.rand(1)  # noqa: E731
 
     def loss_fn(model, batch):
-        for _ in range(strategy.data_rank):
-            draw()
-        factor = 1 + strategy.data_rank if "rank" in sys.argv else 1
+        factor = 1 + strategy.data_rank if "rank" in sys.argv and engine.steps else 1
         return ((model(batch) - batch) ** 2).mean() * factor
 
     engine = strategy.engine(model, make_optimizer, loss_fn)
