@@ -7,11 +7,14 @@ from collections.abc import Mapping
 import paddle
 from paddle import Tensor, nn
 
+from distcore_paddle.collective.workarounds import tensors
+
 
 def _statistics_of(model: nn.Layer) -> dict[str, Tensor]:
     """Its buffers. Batch and spectral normalisation keep theirs as vectors that are frozen parameters."""
     frozen = {name: param for name, param in model.named_parameters() if param.stop_gradient and param.ndim < 2}
-    return {name: buffer for name, buffer in model.named_buffers() if buffer.is_dense()} | frozen
+    statistics = dict(model.named_buffers()) | frozen
+    return {name: tensor for name, tensor in statistics.items() if tensors.has_values(tensor) and tensor.is_dense()}
 
 
 def copy_statistics(model: nn.Layer) -> dict[str, Tensor]:
