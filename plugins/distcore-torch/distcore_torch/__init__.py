@@ -15,6 +15,7 @@ __all__ = [
     "StoredTensor",
     "TorchBackend",
     "TorchStrategy",
+    "attend",
     "compile_unit",
     "match_by_members",
     "reorder_scheduler_state",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from distcore_torch.layout.compiling import compile_unit
     from distcore_torch.layout.parts import ModelSource, Parts
     from distcore_torch.optimizers.trial import require_same_update
+    from distcore_torch.sequences import attend
     from distcore_torch.stored import StoredTensor
     from distcore_torch.strategy.group import ProcessGroupStrategy
     from distcore_torch.torch_strategy import TorchStrategy
@@ -43,6 +45,7 @@ else:
         StoredTensor="stored",
         TorchBackend="engine.torch_backend",
         TorchStrategy="torch_strategy",
+        attend="sequences",
         compile_unit="layout.compiling",
         match_by_members="checkpoint.groups",
         reorder_scheduler_state="checkpoint.groups",

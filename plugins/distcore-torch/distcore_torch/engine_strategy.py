@@ -45,6 +45,20 @@ class EngineStrategy(ProcessGroupStrategy):
         variables = rank_variables(cls(plan, environment))
         return [replace(each, env={**variables, **each.env}) for each in super().processes(plan, environment)]
 
+    @classmethod
+    def engine_refusals(cls, plan: distcore.Plan) -> list[distcore.Finding]:
+        """Errors for the settings that a loop of the script's own could apply, but this backend's Engine cannot."""
+        return [
+            distcore.Finding.error(
+                "unsupported-setting",
+                f"parallel.{key}",
+                f"the Engine of the backend {cls.name} cannot apply {key}",
+                "use the backend torch, or write the loop on strategy.native",
+            )
+            for key in ("context_parallel", "expert_parallel")
+            if getattr(plan.parallel, key) > 1
+        ]
+
     @abstractmethod
     def backend_class(self) -> type[Backend]:
         """Import the class through which an Engine drives the framework."""
@@ -79,16 +93,7 @@ class EngineStrategy(ProcessGroupStrategy):
                 model; by default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
         self.require_setup("an engine")
-        refusals = [
-            distcore.Finding.error(
-                "unsupported-setting",
-                f"parallel.{key}",
-                f"the Engine cannot apply {key}, which depends on the model's own code",
-                f"remove it, or write the loop on the mesh's axis: strategy.native[{key.removesuffix('_parallel')!r}]",
-            )
-            for key in ("context_parallel", "expert_parallel")
-            if getattr(self.plan.parallel, key) > 1
-        ]
+        refusals = self.engine_refusals(self.plan)
         if refusals:
             raise distcore.ConfigError(refusals)
         from distcore_torch.layout.parts import Parts

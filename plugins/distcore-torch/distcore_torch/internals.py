@@ -65,3 +65,8 @@ def after_collective(value: object) -> object:
     """
     is_pending = type(value).__name__ == "AsyncCollectiveTensor"
     return value.clone() if is_pending and isinstance(value, torch.Tensor) else value
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have ``callback`` called at its end. DDP and FSDP2 rely on the same function."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -42,6 +42,10 @@ class TorchStrategy(EngineStrategy):
             yield Finding.warning("unused-setting", "torch.cast_parameters", message, hint)
 
     @classmethod
+    def engine_refusals(cls, plan: distcore.Plan) -> list[Finding]:
+        return []
+
+    @classmethod
     def rehearse(cls, run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:
         from distcore_torch.rehearsal.run import rehearse
 

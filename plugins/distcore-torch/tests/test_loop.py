@@ -83,7 +83,7 @@ def test_the_sampler_splits_by_data_rank(cases):
 
 
 @pytest.mark.parametrize("axis", ["context", "expert"])
-def test_context_and_experts_are_mesh_axes_that_prepare_refuses(cases, axis):
+def test_context_and_experts_are_mesh_axes_and_need_a_model_that_names_its_parts(cases, axis):
     for total, refusal in cases[axis]:
         assert total == 2
         assert f"parallel.{axis}_parallel" in refusal

@@ -51,7 +51,7 @@ class TorchBackend(Backend):
             raise distcore.PluginError(
                 f"a pipeline needs torch 2.10 or newer, and this is {torch.__version__}; run: pip install -U torch"
             )
-        placement = self._placement = Placement(self.strategy, model, self.parts)
+        placement = self._placement = Placement(self.strategy, model, self.parts, self.has_values)
         self.model = placement.model
         self._generates = plan.parallel.pipeline_stage == 1 and callable(getattr(self.model, "generate", None))
         self._log = GradientLog()
@@ -76,9 +76,9 @@ class TorchBackend(Backend):
             )
             is_hybrid = plan.layout.size("replicate") > 1
             self._fsdp.compare_once_a_step(placement.mesh.get_group("replicate") if is_hybrid else None)
-            self.communicates_in_forward = True
             if self._generates:
                 generation.surround_generate(self.model, self._generating)
+        self.communicates_in_forward = placement.passes_join_data_ranks
         if plan.parallel.model_parallel > 1:
             self._unsplit = UnsplitParameters(self.model, self.strategy, placement.mesh["model"], placement.root)
         if plan.parallel.pipeline_stage > 1:
@@ -87,6 +87,10 @@ class TorchBackend(Backend):
             self._pipeline = Pipeline(self, placement)
         if not placement.is_split and plan.world_size > 1 and any(self._trainable):
             self._ddp = Replicated(self.model, self._log)
+
+    @property
+    def ranks_per_loss(self) -> int:
+        return super().ranks_per_loss * self.strategy.plan.parallel.context_parallel
 
     @property
     def needs_fillers(self) -> bool:
@@ -242,7 +246,10 @@ class TorchBackend(Backend):
                 parameters[index].grad = None
         if self._unsplit:
             gradients.finish_pending_sums(parameters)
-        left = (used & placement.unsharded) - self._averaged_by_ddp
+        if placement.experts:
+            experts = [parameters[index] for index in sorted(used & placement.of_experts)]
+            placement.experts.finish_averaging(experts, placement.is_fsdp, device)
+        left = (used & placement.unsharded) - self._averaged_by_ddp - placement.of_experts
         self._averaged_by_ddp = set()
         if left:
             group = placement.mesh.get_group("data")

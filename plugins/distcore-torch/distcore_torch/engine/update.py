@@ -75,8 +75,8 @@ class Updater:
         self._reshard = reshard
         self._tries_optimizers = has_values
         parallel = self._strategy.plan.parallel
-        self._has_dtensors = placement.is_fsdp or parallel.model_parallel > 1
-        self._owners = Owners(placement.mesh.get_group("shard")) if parallel.zero_stage == 1 else None
+        self._has_dtensors = placement.is_fsdp or parallel.model_parallel > 1 or parallel.expert_parallel > 1
+        self._owners = Owners(placement.shard_group_of) if parallel.zero_stage == 1 else None
         #: The parameters that each optimizer was given, including those that were taken out for other ranks.
         self._given: dict[Optimizer, set[nn.Parameter]] = {}
         #: For each of those in this stage, the number of ranks that hold the same part.
@@ -124,7 +124,7 @@ class Updater:
     def _adopt(self, optimizer: Optimizer) -> None:
         plan = self._strategy.plan
         names = self._placement.name_of
-        has_owners = self._owners is not None and plan.layout.size("shard") > 1
+        has_owners = self._owners is not None and self._placement.mesh["shard"].size() > 1
         if self._tries_optimizers and self._has_dtensors:
             require_same_update(optimizer, self._strategy, "rows", names)
         if self._tries_optimizers and (has_owners or plan.parallel.pipeline_stage > 1):

@@ -45,7 +45,7 @@ class UnsplitParameters:
         held = set((model if stage is None else stage).parameters())
         self._held = {index for index, parameter in enumerate(self._parameters) if parameter in held}
         self._partial: set[int] = set()
-        axis = set(mesh.mesh_dim_names or ())
+        axis = {*(mesh.mesh_dim_names or ()), "expert"}  # an expert's gradient is complete already
         self._unchecked = {
             index
             for index, parameter in enumerate(self._parameters)

@@ -21,7 +21,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import distcore
+from distcore_torch import sequences
 from distcore_torch.dtensors import is_dtensor
+from distcore_torch.huggingface.context import GROUPS
 from distcore_torch.huggingface.models import outermost_transformer, replaced
 from distcore_torch.huggingface.packing import IGNORED, separate_documents
 
@@ -153,12 +155,24 @@ class _ChunkedHead:
     def _after_head(self, head: nn.Module, *_: object) -> None:
         if self._decoded is None:
             return
-        decoder, output = self._decoded
+        _, output = self._decoded
         states = output[0]
         rows = states.flatten(0, 1)
         targets = _aligned(self._targets, states)
         size = _chunk_size(*rows.shape)
+        group = GROUPS.get(self._transformer)
+        if group is None or len(rows) < group.size():
+            self._total = self._sum_in_chunks(head, rows, targets, size)
+            return
+        # The context ranks all have these rows, and each takes a share.
+        rows = rows.tensor_split(group.size())[group.rank()]
+        targets = targets.tensor_split(group.size())[group.rank()]
+        own_total = self._sum_in_chunks(head, rows, targets, math.ceil(size / group.size()))
+        self._total = sequences.gather(own_total, group).sum()
 
+    def _sum_in_chunks(self, head: nn.Module, rows: torch.Tensor, targets: torch.Tensor, size: int) -> torch.Tensor:
+        assert self._decoded is not None
+        decoder, output = self._decoded
         parameters = list(head.parameters())
         trained = [parameter for parameter in parameters if parameter.requires_grad and torch.is_grad_enabled()]
         needs_gradients = bool(trained) or rows.requires_grad
@@ -181,7 +195,7 @@ class _ChunkedHead:
         total = torch.stack(losses).sum()
         if needs_gradients:
             total = _WithGradients.apply(total, [torch.cat(row_gradients), *sums.values()], rows, *trained)
-        self._total = total
+        return total
 
     def _loss_of(self, chunk: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = self._transformer.forward(inputs_embeds=chunk[None], use_cache=False).logits

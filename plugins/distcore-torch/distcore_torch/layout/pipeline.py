@@ -67,7 +67,7 @@ class Pipeline:
 
     def _run_group(self, work: list[_Work], table: list[list[float]], filler: MicroBatch, is_training: bool) -> None:
         """Micro-batches of different shapes go through one at a time."""
-        if not self._placement.is_fsdp:
+        if not self._placement.passes_join_data_ranks:
             table = [table[self._strategy.data_rank or 0]]
         elif any(table):  # each pass is a collective of the data ranks
             self._add_fillers(work, table, filler)

@@ -18,7 +18,8 @@ from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
-from distcore_torch.layout import compiling, moving, sharding, weights
+from distcore_torch.layout import compiling, context, moving, sharding, weights
+from distcore_torch.layout.experts import Experts
 from distcore_torch.layout.parts import ModelSource, Parts, Stage, balance
 from distcore_torch.options import TorchOptions
 from distcore_torch.strategy import shared_groups
@@ -35,20 +36,24 @@ State = dict[str, Any]
 class Placement:
     """A parameter is identified by its index in ``parameters``, which is the same on every rank."""
 
-    def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts) -> None:
+    def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts, has_values: bool) -> None:
         plan = strategy.plan
         parallel = strategy.plan.parallel
         device = strategy.device
         self.strategy = strategy
         if isinstance(plan.options, TorchOptions):
             self.options = plan.options
-            self.mesh = strategy.native
-        else:  # another backend runs this Engine, and has a `native` of its own
+        else:  # another backend runs this Engine
             self.options = plan.sections.get("torch") or TorchOptions()
-            self.mesh = Mesh.shared(device.type, plan)
+        #: The mesh over which the weights are laid out. Its ``shard`` and ``data`` include the context ranks.
+        self.mesh = Mesh.shared(device.type, plan, context.as_data_ranks(plan.layout))
+        #: The model's experts, where they are split.
+        self.experts: Experts | None = None
         self.is_fsdp = parallel.zero_stage > 1
+        #: Whether a pass holds collectives between ranks that have different data.
+        self.passes_join_data_ranks = self.is_fsdp or parallel.expert_parallel > 1
         #: Whether any rank lacks a part of the model.
-        self.is_split = self.is_fsdp or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
+        self.is_split = self.passes_join_data_ranks or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
         self.casts_parameters = self.options.casts_parameters(plan)
         self.model, values = self._build(source)
         moving.to_device(self.model, device, with_parameters=not self.is_split)
@@ -58,7 +63,7 @@ class Placement:
         self.root = stages[self.stage]
         self._slots = sharding.Slots(self.model, stages)
         holdings = [self._slots.within(stage) for stage in stages]
-        self._split(parts, holdings[self.stage])
+        self._split(parts, holdings[self.stage], has_values)
         by_name = self._slots.parameters()
         if values is not None:
             shard_device = torch.device("cpu") if parallel.offload == "cpu" else device
@@ -74,6 +79,9 @@ class Placement:
         self.held = [index for index, name in enumerate(self.names) if name in holdings[self.stage]]
         #: This stage's parameters that FSDP2 does not manage, and whose gradients it therefore does not average.
         self.unsharded = {index for index in self.held if not (self.is_fsdp and _is_sharded(self.parameters[index]))}
+        self._expert_parameters = self.experts.parameters() if self.experts else set()
+        #: This stage's parameters that are split over the expert ranks.
+        self.of_experts = {index for index in self.held if self.parameters[index] in self._expert_parameters}
         #: For each parameter, the number of stages that use it.
         self.stage_counts = [sum(name in names for names in holdings) for name in self.names]
         #: Parameters that this stage shares with others, with the group in which to add up their gradients.
@@ -102,12 +110,16 @@ class Placement:
         copy_from_main(model.buffers(), self.strategy.device)
         return model, values
 
-    def _split(self, parts: Parts, held: set[str]) -> None:
+    def _split(self, parts: Parts, held: set[str], has_values: bool) -> None:
         strategy = self.strategy
         plan = self.strategy.plan
         options = self.options
-        units = options.units if parts.units is None and options.units else parts.units
-        parts = dataclasses.replace(parts, units=units, recompute=parts.recompute or options.recompute)
+        classes = options.units if parts.units is None and options.units else parts.units
+        parts = dataclasses.replace(parts, units=classes, recompute=parts.recompute or options.recompute)
+        if plan.parallel.context_parallel > 1:
+            group = Mesh.shared(strategy.device.type, plan).get_group("context")
+            units = parts.find_units(self.model)
+            context.split_tokens(self.model, self.root, units, group, plan.parallel.model_parallel, has_values)
         if options.compile and isinstance(self.root, Stage) and not parts.find_units(self.model):
             for layer in self.root.held:  # a pipeline never calls the model itself
                 compiling.compile_unit(layer, is_tensor_parallel=plan.parallel.model_parallel > 1)
@@ -120,11 +132,28 @@ class Placement:
         if plan.parallel.model_parallel > 1:
             mesh = self.mesh["model"]
             sharding.split_tensors(self.model, self._tensor_plan(parts, mesh.size()), mesh, self._slots)
-            # These ranks repeat whatever is not split, and would drift apart with different dropout masks.
-            states = strategy.all_gather(randomness.capture(strategy.device))[int(mesh.mesh[0])]
-            randomness.restore({name: states[name] for name in ("cpu", strategy.device.type)}, strategy.device)
+        if plan.parallel.model_parallel * plan.parallel.context_parallel > 1:
+            self._draw_alike()
+        if plan.parallel.expert_parallel > 1:
+            self.experts = Experts(self.model, plan, self.mesh)
         if self.is_fsdp:
-            sharding.shard(self.root, parts.find_units(self.model), self._slots, self.mesh, plan, self.casts_parameters)
+            units = parts.find_units(self.model)
+            sharding.shard(self.root, units, self.experts, self._slots, self.mesh, plan, self.casts_parameters)
+
+    def _draw_alike(self) -> None:
+        """Ranks that share a batch repeat whatever is not split, and would drift apart with different dropout masks."""
+        strategy = self.strategy
+        parallel = strategy.plan.parallel
+        rank = dist.get_rank()
+        first = rank - rank % (parallel.model_parallel * parallel.context_parallel)  # they are neighbours
+        states = strategy.all_gather(randomness.capture(strategy.device))[first]
+        randomness.restore({name: states[name] for name in ("cpu", strategy.device.type)}, strategy.device)
+
+    def shard_group_of(self, parameter: nn.Parameter) -> dist.ProcessGroup:
+        """The ranks between which ZeRO divides the state of this rank's part of a parameter."""
+        if self.experts and parameter in self._expert_parameters:
+            return self.experts.mesh.get_group("shard")
+        return self.mesh.get_group("shard")
 
     def _tensor_plan(self, parts: Parts, ranks: int) -> Mapping[str, str | ParallelStyle] | None:
         transformer = find_transformer(self.model)
@@ -170,25 +199,6 @@ class Placement:
 
     def _is_alias(self, name: str, value: object) -> bool:
         return isinstance(value, nn.Parameter) and self.name_of.get(value, name) != name
-
-    def gather_state(self) -> State:
-        """Return the whole state on the main rank's CPU, and an empty one on the other ranks."""
-        strategy = self.strategy
-        (whole, own) = self.state()
-        is_collector = strategy.data_rank == 0 and self.mesh.get_local_rank("model") == 0
-        gathered: dict[int, torch.Tensor | None] = {}
-        for value in own.values():
-            if torch.is_tensor(value) and id(value) not in gathered:
-                tensor = value.detach().to(strategy.device) if is_dtensor(value) else value.detach()
-                tensor = tensor.full_tensor() if is_dtensor(tensor) else tensor
-                gathered[id(value)] = tensor.to("cpu", copy=True) if is_collector else None
-        state = {name: gathered.get(id(value), value) for name, value in own.items() if is_collector}
-        if strategy.plan.parallel.pipeline_stage > 1:
-            stages: list[State] | None = [{}] * strategy.plan.world_size if strategy.is_main else None
-            dist.gather_object({} if strategy.is_main else state, stages, group=strategy.host_group(), dst=0)
-            for stage in stages or ():
-                state = stage | state
-        return {name: state[name] for name in whole} if strategy.is_main else {}
 
 
 def _without(state: Mapping[str, object], names: set[str]) -> State:

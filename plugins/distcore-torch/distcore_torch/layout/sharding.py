@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor.parallel import ParallelStyle
 
+    from distcore_torch.layout.experts import Experts
+
 #: With batch and instance normalisation, these layers need their weights in fp32 when their input or statistics are.
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -96,9 +98,15 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def shard(
-    root: nn.Module, units: Iterable[nn.Module], slots: Slots, mesh: DeviceMesh, plan: distcore.Plan, casts: bool
+    root: nn.Module,
+    units: Iterable[nn.Module],
+    experts: Experts | None,
+    slots: Slots,
+    mesh: DeviceMesh,
+    plan: distcore.Plan,
+    casts: bool,
 ) -> None:
-    """Apply FSDP2 to the units inside ``root``, and then to the rest. With ``casts``, gather in half precision."""
+    """Apply FSDP2 to the experts and units inside ``root``, then to the rest. ``casts`` gathers in half precision."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
     for parameter in root.parameters():
@@ -108,10 +116,7 @@ def shard(
     for module in root.modules() if casts else ():
         if isinstance(module, _NORMS) or hasattr(module, "track_running_stats"):
             whole.update(parameter for parameter in module.parameters(recurse=False) if not is_dtensor(parameter))
-    settings: dict[str, Any] = {
-        "mesh": mesh["replicate", "shard"] if plan.layout.size("replicate") > 1 else mesh["shard"],
-        "ignored_params": whole,
-    }
+    settings: dict[str, Any] = {"mesh": _data_axes(mesh), "ignored_params": whole}
     if plan.parallel.offload == "cpu":
         settings["offload_policy"] = CPUOffloadPolicy(pin_memory=mesh.device_type != "cpu")
     if casts:  # inputs such as timestamps and positions lose too much in half precision, so autocast decides for them
@@ -121,9 +126,20 @@ def shard(
     inside = set(root.modules())
     reshards = plan.parallel.zero_stage == 3
     ties = [{module for module, _ in places} & inside for places in slots.places.values() if len(places) > 1]
+    split_experts = set()
+    if experts is not None:
+        split_experts = set(experts.modules)
+        own_settings = settings | {"mesh": _data_axes(experts.mesh), "shard_placement_fn": experts.shard_placement}
+        for module in experts.modules:
+            if module in inside:
+                fully_shard(module, reshard_after_forward=reshards, **own_settings)
     for unit in units:
         own = set(unit.modules())
-        if unit in inside and not any(holders & own and holders - own for holders in ties):
+        if unit in inside - split_experts and not any(holders & own and holders - own for holders in ties):
             fully_shard(unit, reshard_after_forward=reshards, **settings)
     fully_shard(root, reshard_after_forward=None if reshards else False, **settings)
     slots.tie(root)
+
+
+def _data_axes(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]

@@ -20,9 +20,9 @@ class Mesh(DeviceMesh):
     stage, and ``expert_data`` is the ranks that hold the same experts. Every group has the ``collective_timeout``.
     """
 
-    def __init__(self, device_type: str, plan: distcore.Plan) -> None:
-        layout = plan.layout
-        experts = plan.parallel.expert_parallel
+    def __init__(self, device_type: str, plan: distcore.Plan, layout: distcore.Layout | None = None) -> None:
+        experts = plan.parallel.expert_parallel if layout is None else 1
+        layout = layout or plan.layout
         timeout = None if plan.collective_timeout is None else timedelta(seconds=plan.collective_timeout)
         ranks = torch.arange(plan.world_size, device="cpu")
         super().__init__(device_type, ranks.view(layout.shape), mesh_dim_names=layout.axes)
@@ -43,11 +43,11 @@ class Mesh(DeviceMesh):
                     set_timeout(group, timeout)
 
     @staticmethod
-    def shared(device_type: str, plan: distcore.Plan) -> Mesh:
-        """The mesh for ``plan``, which is the same object for every strategy that has the same layout."""
-        layout = tuple(zip(plan.layout.axes, plan.layout.shape, strict=True))
-        key = ("mesh", device_type, layout, plan.parallel.expert_parallel, plan.collective_timeout)
-        return shared_groups.get(key, lambda: Mesh(device_type, plan))
+    def shared(device_type: str, plan: distcore.Plan, layout: distcore.Layout | None = None) -> Mesh:
+        """The mesh for ``plan``, or for another ``layout`` of its ranks. Strategies with equal layouts share one."""
+        experts = plan.parallel.expert_parallel if layout is None else 1
+        key = ("mesh", device_type, layout or plan.layout, experts, plan.collective_timeout)
+        return shared_groups.get(key, lambda: Mesh(device_type, plan, layout))
 
     def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
         first = names if isinstance(names, str) else names[0]
