@@ -18,8 +18,15 @@ from distcore.launch.nodes.identity import fingerprint, first_difference
 SHOW = """
 import distcore
 e = distcore.get_environment()
-print(json.dumps([e.global_rank, e.world_size, e.node_rank, e.local_rank, e.local_world_size, e.job_id, e.main_port]))
+names = ("global_rank", "world_size", "node_rank", "local_rank", "local_world_size", "job_id", "main_port")
+print(json.dumps({name: getattr(e, name) for name in names}))
 """
+
+
+def shown(out):
+    """For each name that SHOW prints, its values in the order of the ranks."""
+    ranks = sorted(map(json.loads, out.splitlines()), key=lambda rank: rank["global_rank"])
+    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
 
 def connect(port, until):
@@ -35,10 +42,17 @@ def test_nodes_exchange_their_process_counts(node, finish, script, port, address
     codes, out, _ = finish(
         *(node(rank, "-n", n, script(SHOW), nodes=3, address=address) for rank, n in [(2, 1), (1, 1), (0, 2)])
     )
-    rows = sorted(map(json.loads, out.splitlines()))
-    assert [row[:5] for row in rows] == [[0, 4, 0, 0, 2], [1, 4, 0, 1, 2], [2, 4, 1, 0, 1], [3, 4, 2, 0, 1]]
+    values = shown(out)
     assert codes == [0, 0, 0]
-    assert {(row[5], row[6]) for row in rows} == {(rows[0][5], port)}
+    assert len(set(values.pop("job_id"))) == 1
+    assert values == {
+        "global_rank": [0, 1, 2, 3],
+        "world_size": [4, 4, 4, 4],
+        "node_rank": [0, 0, 1, 2],
+        "local_rank": [0, 1, 0, 0],
+        "local_world_size": [2, 2, 1, 1],
+        "main_port": [port] * 4,
+    }
 
 
 @pytest.mark.slow
@@ -57,7 +71,15 @@ def test_the_node_rank_comes_from_the_environment(start, finish, script, toy, po
 
     name = script(SHOW)
     _, out, _ = finish(*(start("-n", 2, "--no-prefix", name, env=variables(rank)) for rank in (0, 1)))
-    assert sorted(map(json.loads, out.splitlines())) == [[n, 4, n // 2, n % 2, 2, "j", port] for n in range(4)]
+    assert shown(out) == {
+        "global_rank": [0, 1, 2, 3],
+        "world_size": [4, 4, 4, 4],
+        "node_rank": [0, 0, 1, 1],
+        "local_rank": [0, 1, 0, 1],
+        "local_world_size": [2, 2, 2, 2],
+        "job_id": ["j"] * 4,
+        "main_port": [port] * 4,
+    }
 
 
 @pytest.mark.slow

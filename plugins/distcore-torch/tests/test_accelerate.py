@@ -281,10 +281,8 @@ def test_every_file_of_the_corpus_passes(test_data):
     assert [finding for path in files for finding in distcore.check(path) if finding.severity == "error"] == []
 
 
-def test_several_ranks_on_accelerate_with_no_backend_get_a_warning(tmp_path):
+def test_several_ranks_on_accelerate_with_no_backend_get_a_warning(cli, tmp_path):
     script = tmp_path / "train.py"
-    script.write_text("import accelerate")
-    two_ranks = {"resources": {"procs_per_node": 2}}
-    (finding,) = check_script(plan(two_ranks), str(script), [], [])
-    assert finding.code == "unwatched-script"
-    assert check_script(plan({"backend": "torch", **two_ranks}), str(script), [], []) == []
+    script.write_text("def unused():\n    import accelerate")
+    assert "unwatched-script" in cli("run", "-n", 2, script).stderr
+    assert cli("run", "-n", 2, "--backend", "torch", script).stderr == ""
