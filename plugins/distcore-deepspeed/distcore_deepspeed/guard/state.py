@@ -200,7 +200,7 @@ class FlatOptimizerState:
 
     def own_states(self) -> dict[nn.Parameter, ParameterState]:
         """Views of what this rank holds."""
-        states = {}
+        states: dict[nn.Parameter, ParameterState] = {}
         for master in self._masters.values():
             states |= self._states_in(master)
         return states
