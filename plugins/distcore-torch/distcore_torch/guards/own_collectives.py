@@ -23,6 +23,10 @@ _WRAPPERS = (
     "torch.distributed.c10d_logger",
     "torch.distributed.nn",
     "torch.autograd",
+    # A deprecated name, such as DeepSpeed calls, goes through the decorator of one of these.
+    "typing_extensions",
+    "warnings",
+    "_py_warnings",
 )
 #: Fillers join these packages' collectives, which are those of sharded weights and synchronised statistics.
 _FRAMEWORKS = ("torch", "deepspeed", "distcore_torch", "distcore_deepspeed")
