@@ -39,8 +39,16 @@ def older_values(
 ) -> dict[str, Any]:
     """What values.pickle would hold for a save from before version 3. ``groups`` is None if it has no optimizer."""
     optimizers = [] if groups is None else [{"groups": groups, "members": members, "start": None, "own": None}]
-    nothing = {"private": None, "scheduler_starts": None, "frozen": {"tensors": {}}, "names": {}, "recipe": None}
-    return {"objects": objects, "optimizers": optimizers, "loss_scale": loss_scale, **nothing}
+    return {
+        "objects": objects,
+        "optimizers": optimizers,
+        "loss_scale": loss_scale,
+        "private": None,
+        "scheduler_starts": None,
+        "frozen": {"tensors": {}},
+        "names": {},
+        "recipe": None,
+    }
 
 
 class SavedFiles:

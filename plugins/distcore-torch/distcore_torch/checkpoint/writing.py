@@ -101,7 +101,7 @@ class Writer:
         if answers is not None and len(answers) == 1:
             return answers[0]
         received = [None]
-        dist.scatter_object_list(received, answers and list(answers), src=0, group=self._strategy.host_group())
+        dist.scatter_object_list(received, list(answers) if answers else None, src=0, group=self._strategy.host_group())
         return received[0]
 
     def _copied(self, parts: Iterable[_Part]) -> list[bytes | memoryview]:

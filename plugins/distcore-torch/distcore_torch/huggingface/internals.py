@@ -73,8 +73,8 @@ def find_pieces(
     from transformers import core_model_loading as loading
 
     transforms = conversion_mapping.get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    renamings = [change for change in transforms if isinstance(change, loading.WeightRenaming)]
+    converters = [change for change in transforms if isinstance(change, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     prefix = model.base_model_prefix
     entries = dict(state)
@@ -104,14 +104,19 @@ def _join(
     """Experts are stacked along a new first dimension, and fused projections are then laid end to end."""
     kinds = [type(operation).__name__ for operation in operations]
     is_stacked = kinds[0] == "MergeModulelist" and operations[0].dim == 0
-    if kinds[is_stacked:] != ["Concatenate"] and (kinds[is_stacked:] or len(lists) > 1):
+    later_kinds = kinds[1:] if is_stacked else kinds
+    if later_kinds != ["Concatenate"] and (later_kinds or len(lists) > 1):
         raise NeedsWholeModel(f"{name} is converted by {' and '.join(kinds)}")
     pieces = []
     offset = 0
     axis = operations[-1].dim
-    for keys in lists if is_stacked else [[key] for each in lists for key in each]:
+    if not is_stacked:
+        lists = [[key] for keys in lists for key in keys]
+    for keys in lists:
         for number, key in enumerate(keys):
-            region = [slice(number, number + 1)] * is_stacked + [slice(0, size) for size in shapes[key]]
+            region = [slice(0, size) for size in shapes[key]]
+            if is_stacked:
+                region.insert(0, slice(number, number + 1))
             region[axis] = slice(offset + region[axis].start, offset + region[axis].stop)
             pieces.append(Piece(key, tuple(region)))
         offset = pieces[-1].region[axis].stop
@@ -119,7 +124,7 @@ def _join(
 
 
 def _require_cover(name: str, shape: Sequence[int], pieces: Sequence[Piece]) -> None:
-    ends = [max(each.stop for each in axis) for axis in zip(*(piece.region for piece in pieces), strict=False)]
-    count = sum(math.prod(each.stop - each.start for each in piece.region) for piece in pieces)
+    ends = [max(span.stop for span in axis) for axis in zip(*(piece.region for piece in pieces), strict=False)]
+    count = sum(math.prod(span.stop - span.start for span in piece.region) for piece in pieces)
     if ends != list(shape) or count != math.prod(shape):
         raise NeedsWholeModel(f"the checkpoint's {pieces[0].key} does not fit {name}, of the shape {tuple(shape)}")

@@ -22,7 +22,7 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
     transformer = find_transformer(model)
     if transformer is None:
         return None
-    adapters = model.peft_config if is_a(model, "PeftModel") else {}
+    adapters: Any = model.peft_config if is_a(model, "PeftModel") else {}
     try:
         configs = {"config.json": transformer.config.to_json_string()}
         if getattr(transformer, "generation_config", None) is not None:

@@ -56,7 +56,7 @@ def with_warnings(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         action()
-    return " ".join(str(each.message) for each in caught if each.category is distcore.DistcoreWarning)
+    return " ".join(str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning)
 
 
 def save_steps(strategy, path, steps, **keywords):
