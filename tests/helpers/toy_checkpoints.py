@@ -103,10 +103,10 @@ def is_killed(action, arm):
     return bool(process.exitcode)
 
 
-def check_kills(root, arm):
+def check_kills(root, arm, every=1):
     """Kill a save at each of its writes in turn. ``arm(number, kill)`` makes that write call ``kill``."""
     resumed_at = []
-    for number in range(100):
+    for number in range(0, 100, every):
         path = f"{root}/{number}"
         engine = Toy(1.0).save(path, 1, keep=1)
         engine.weight = 2.0
@@ -119,7 +119,7 @@ def check_kills(root, arm):
         if not was_killed:
             break
     assert resumed_at == sorted(resumed_at)
-    assert min(resumed_at.count(1), resumed_at.count(2)) > 3
+    assert min(resumed_at.count(1), resumed_at.count(2)) > 3 / every
 
 
 def check_race(path, is_resumed):

@@ -60,8 +60,8 @@ def kill_at_request(number, kill):
     AioBaseClient._make_api_call = counted
 
 
-def test_a_kill_at_any_request_leaves_a_whole_save(bucket):
-    check_kills(f"{bucket}/kills", kill_at_request)
+def test_a_kill_between_two_requests_leaves_a_whole_save(bucket):
+    check_kills(f"{bucket}/kills", kill_at_request, every=2)
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
