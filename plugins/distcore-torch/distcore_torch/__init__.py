@@ -17,13 +17,10 @@ __all__ = [
     "TorchStrategy",
     "attend",
     "compile_unit",
-    "match_by_members",
-    "reorder_scheduler_state",
     "require_same_update",
 ]
 
 if TYPE_CHECKING:
-    from distcore_torch.checkpoint.groups import match_by_members, reorder_scheduler_state
     from distcore_torch.engine.base import Backend
     from distcore_torch.engine.torch_backend import TorchBackend
     from distcore_torch.engine_strategy import EngineStrategy
@@ -47,8 +44,6 @@ else:
         TorchStrategy="torch_strategy",
         attend="sequences",
         compile_unit="layout.compiling",
-        match_by_members="checkpoint.groups",
-        reorder_scheduler_state="checkpoint.groups",
         require_same_update="optimizers.trial",
     )
 
