@@ -35,9 +35,10 @@ class HostTraffic(TorchFunctionMode):
         result = function(*arguments, **keywords)
         if function is torch.tensor and keywords.get("device") == "cpu":
             self._kinds[result] = "host"
-        elif name == "cpu" or (name == "to" and any(isinstance(each, str) and each == "cpu" for each in arguments[1:])):
+        elif name == "cpu" or (name == "to" and any(isinstance(value, str) and value == "cpu" for value in arguments)):
             self.events.append("copy" if keywords.get("non_blocking") else "stall")
-            self._kinds[result := result.clone()] = "copy"
+            result = result.clone()
+            self._kinds[result] = "copy"
         elif name in READS and self._kinds.get(arguments[0]) != "host":
             self.events.append("wait" if arguments[0] in self._kinds else "stall")
         elif name == "backward":

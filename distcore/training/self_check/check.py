@@ -7,7 +7,7 @@ framework that a new release has undone. A step that is not watched reads no ten
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, SupportsFloat
@@ -23,6 +23,8 @@ from distcore.training.self_check.wording import describe_names, describe_ranks
 _FIRST_STEPS = (1, 3)
 #: The updates in a row that must leave a weight as it was. Some optimizers only gather statistics in their first.
 _PATIENCE = 3
+#: Of the parts that have no copy to be compared with, a save reads only this many, to see that they still move.
+_SAMPLE = 8
 
 
 class _Report(NamedTuple):
@@ -44,6 +46,8 @@ class SelfCheck:
         self._backend = backend
         plan = backend.strategy.plan
         self._splits_model = plan.world_size > plan.layout.size("data")
+        #: The labels that only one rank has used at the last check.
+        self._unshared: set[str] = set()
         self.is_on = backend.has_values and backend.checks_itself
         self.restart()
 
@@ -134,7 +138,7 @@ class SelfCheck:
         # The last step's batch is still at hand, and is as it was given unless the script's passes edit it.
         if self._splits_model and not self._backend.strategy.all_reduce(float(self._passes_change_inputs), "max"):
             inputs.require_same(self._backend, inputs.summarize(self._backend, self._micro_batches), step)
-        weights = self._summarize_weights()
+        weights = self._summarize_weights(is_sample_enough=True)
         # The gradients are gone, so only the next step can show whether a weight was right to stay as it was.
         names = {name for named in weights.values() for name in named}
         has_rested = self._steps > self._steps_at_last_check and names != _changed(self._last, weights)
@@ -144,15 +148,23 @@ class SelfCheck:
         workers = self._backend.strategy
         reports = workers.all_gather(own)
         self._has_doubts = any(report.has_doubts for report in reports)
+        holders = Counter(label for report in reports for label in report.checksums)
+        self._unshared = {label for label, count in holders.items() if count == 1}
         self._last = weights
         self._steps_at_last_check = self._steps
         replicas.require_same(workers, [report.checksums for report in reports], weights, self._initial, step)
         return reports
 
-    def _summarize_weights(self) -> Weights:
+    def _summarize_weights(self, is_sample_enough: bool = False) -> Weights:
+        backend = self._backend
+        by_label = defaultdict(list)
+        for name, label, tensor in backend.weight_parts():
+            by_label[label].append((name, tensor))
         weights: Weights = {}
-        for name, label, tensor in self._backend.weight_parts():
-            weights.setdefault(label, {})[name] = summaries.summarize(self._backend.value_chunks(tensor))
+        for label, parts in by_label.items():
+            if is_sample_enough and (label in self._unshared or backend.strategy.plan.world_size == 1):
+                parts = sorted(parts, key=lambda part: math.prod(part[1].shape))[:_SAMPLE]
+            weights[label] = {name: summaries.summarize(backend.value_chunks(tensor)) for name, tensor in parts}
         return weights
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 #: The sums of a tensor's elements at each position modulo ``_COLUMNS``, and then its norm.
@@ -15,6 +15,7 @@ Summary = tuple[float, ...]
 
 #: A prime, since many an update sums to zero over a whole row or column of its matrix.
 _COLUMNS = 13
+_WIDE_ROW = 64 * _COLUMNS
 _FP32_ROUNDING = 2.0**-23
 #: No optimizer in use moves a weight by less than this share of its rate times its gradient, where that is below 1.
 _LEAST_GAIN = 1e-4
@@ -29,17 +30,22 @@ def summarize(chunks: Iterable[Any]) -> Summary:
     square = 0.0
     for chunk in chunks:
         square += float(chunk @ chunk)
-        size = chunk.shape[0]
-        in_full_rows = size - size % _COLUMNS
-        rows = []
-        if in_full_rows:
-            rows.append(chunk[:in_full_rows].reshape([-1, _COLUMNS]).sum(0))
-        if in_full_rows < size:
-            rows.append(chunk[in_full_rows:])
-        for row in rows:
+        for row in _column_sums(chunk):
             for column, value in enumerate(row.tolist()):
                 sums[column] += value
     return (*sums, math.sqrt(square))
+
+
+def _column_sums(vector: Any) -> Iterator[Any]:
+    """Vectors of at most ``_COLUMNS`` numbers, which add up to those sums. Wide rows are summed much faster."""
+    for width in (_WIDE_ROW, _COLUMNS):
+        size = vector.shape[0] - vector.shape[0] % width
+        if size:
+            yield vector[:size].reshape([-1, width]).sum(0).reshape([-1, _COLUMNS]).sum(0)
+        if size == vector.shape[0]:
+            return
+        vector = vector[size:]
+    yield vector
 
 
 def checksum(value: object) -> int:

@@ -51,6 +51,13 @@ def two_nodes(folder, faults):
             launcher.wait()
 
 
+def terminate_with_descendants(pid):
+    """As a cluster does, which signals every process of a job."""
+    launcher = psutil.Process(pid)
+    for process in (*reversed(launcher.children(recursive=True)), launcher):
+        process.send_signal(signal.SIGTERM)
+
+
 def test_a_run_of_faults_ends_with_the_uninterrupted_weights(tmp_path, until, monkeypatch):
     monkeypatch.setenv("DISTCORE_STOPPED_CODE", "75")
     generator = random.Random(14)
@@ -63,9 +70,8 @@ def test_a_run_of_faults_ends_with_the_uninterrupted_weights(tmp_path, until, mo
         signal_step = steps[kinds.index("signal")]
         until(lambda: (tmp_path / f"struck-{signal_step}").exists() or launchers[0].poll() is not None, 400)
         assert launchers[0].poll() is None, log.read_text()
-        for launcher in map(psutil.Process, (each.pid for each in launchers)):
-            for process in (*launcher.children(recursive=True)[::-1], launcher):
-                process.send_signal(signal.SIGTERM)
+        for launcher in launchers:
+            terminate_with_descendants(launcher.pid)
         assert [launcher.wait(120) for launcher in launchers] == [75, 75], log.read_text()
     with two_nodes(tmp_path, faults) as launchers:
         assert [launcher.wait(400) for launcher in launchers] == [0, 0], log.read_text()

@@ -16,7 +16,7 @@ def cases(launch):
 def test_a_loop_of_backward_and_update_gives_the_same_weights(cases, layout):
     for rank in cases[f"own loop, {layout}"]:
         assert rank["distance"] < 1e-6
-        assert rank["losses"][0] == pytest.approx(rank["losses"][1], rel=1e-6)
+        assert rank["losses"] == pytest.approx(rank["expected_losses"], rel=1e-6)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
@@ -24,16 +24,18 @@ def test_means_are_weighed_by_their_samples(cases, layout):
     for rank in cases[f"means, {layout}"]:
         assert rank["distance"] < 1e-6
         assert rank["was_split"]
-        assert rank["evaluation"][0] == pytest.approx(rank["evaluation"][1], rel=1e-6)
+        assert rank["evaluation"] == pytest.approx(rank["expected_evaluation"], rel=1e-6)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", "torch.bfloat16"), ("fp16", "torch.float16")])
 def test_mixed_precision_stays_near_fp32(cases, layout, precision, dtype):
     main, last = cases[f"{precision}, {layout}"]
-    assert last["types"] == [f"in {dtype if (precision, layout) == ('bf16', 'fsdp') else 'torch.float32'}", dtype]
+    is_gathered_in_half = precision == "bf16" and layout == "fsdp"
+    weights_type = dtype if is_gathered_in_half else "torch.float32"
+    assert last["types"] == [f"in {weights_type}", dtype]
     assert 1e-6 < main["distance"] < 0.01
-    assert main["norms"][0] == pytest.approx(main["norms"][1], rel=0.02)
+    assert main["norm"] == pytest.approx(main["expected_norm"], rel=0.02)
     overflows = [True] if precision == "fp16" else []  # its first step is made to
     assert main["skipped"] == last["skipped"] == [*overflows, False, False]
     assert main["scheduled"] == 2
@@ -56,7 +58,8 @@ def test_scalar_unused_and_thawed_parameters(cases, layout):
 
 def test_a_factory_takes_memory_on_one_rank_and_leaves_seeded_ranks_alike(cases):
     main, other = cases["factory_memory"]
-    assert (main["real"], other["real"]) == ([860], [0])
+    assert main["real"] == [860]
+    assert other["real"] == [0]
     assert len({*main["draws"], *other["draws"]}) == 1
 
 
@@ -74,12 +77,13 @@ def test_a_pipelines_probe_leaves_no_trace_in_buffers(cases):
 
 
 def test_a_batch_of_nothing_but_padding_does_no_harm(cases):
-    assert cases["no_weight"] == [[0, 0, True]] * 2
+    assert cases["no_weight"] == [{"loss": 0, "distance": 0, "evaluates_to_nan": True}] * 2
 
 
 def test_the_sampler_splits_by_data_rank(cases):
-    # Padded, unpadded, and within one tensor-parallel group; each is followed by its length.
-    assert cases["samplers"] == [[[0, 2, 4, 3], [0, 2, 4, 3], [0, 1, 2, 3]], [[1, 3, 0, 3], [1, 3, 2], [0, 1, 2, 3]]]
+    first, second = cases["samplers"]
+    assert first == {"padded": [0, 2, 4], "unpadded": [0, 2, 4], "in a tensor group": [0, 1, 2]}
+    assert second == {"padded": [1, 3, 0], "unpadded": [1, 3], "in a tensor group": [0, 1, 2]}
 
 
 @pytest.mark.parametrize("axis", ["context", "expert"])
@@ -91,7 +95,7 @@ def test_context_and_experts_are_mesh_axes_and_need_a_model_that_names_its_parts
 
 @pytest.mark.parametrize("layout", ["fsdp", "pipeline"])
 def test_export_gives_a_file_that_safetensors_loads(cases, layout):
-    assert cases[f"export, {layout}"] == [[["model.safetensors"], 0]] * 2
+    assert cases[f"export, {layout}"] == [{"files": ["model.safetensors"], "distance": 0}] * 2
 
 
 def test_a_mistake_is_named_on_every_rank(cases):
@@ -104,9 +108,9 @@ def test_a_stage_may_be_frozen_or_begin_in_place(cases):
 
 
 def test_tied_weights_may_be_split_together(cases):
-    distance, rows = cases["split_vocabulary"][0]
-    assert distance < 1e-6
-    assert rows == 11
+    main = cases["split_vocabulary"][0]
+    assert main["distance"] < 1e-6
+    assert main["rows"] == 11
 
 
 def test_recomputes_a_transformers_model_that_keeps_a_cache():

@@ -65,6 +65,11 @@ def test_a_trial_leaves_no_trace(cases):
     assert cases["traces"][0] == {"calls": 0, "states": 0, "rate": 0, "weights": 0, "random numbers": 0}
 
 
+@pytest.mark.parametrize("layouts", ["zero1 to fsdp", "tensor to pipeline"])
+def test_several_optimizers_and_their_schedulers_resume_in_another_layout(cases, layouts):
+    assert cases[f"resumed, {layouts}"][0] < 1e-6
+
+
 def test_fused_optimizers_and_their_schedulers_all_skip_a_step(cases):
     assert cases["fused"][0] < 1e-6
 

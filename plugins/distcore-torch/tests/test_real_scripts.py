@@ -21,11 +21,13 @@ def test_the_loss_function_sees_each_sample_once(cases, layout):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "recomputed"])
 def test_batch_normalisation_counts_no_filler_and_no_recomputation(cases, layout):
-    assert cases[f"batch_norm, {layout}"] == [[1, 0], [3, 0]]
+    assert cases[f"batch_norm, {layout}"] == [{"batches": 1, "error": 0}, {"batches": 3, "error": 0}]
 
 
 def test_a_rank_without_data_adds_zero_to_the_functions_own_sum(cases):
-    assert cases["prediction_with_a_collective"] == [[2], [2, 1]]
+    short_rank, long_rank = cases["prediction_with_a_collective"]
+    assert short_rank == [2]
+    assert long_rank == [2, 1]
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "tensor"])
@@ -42,9 +44,9 @@ def test_a_teacher_and_a_moving_average_need_no_optimizer(cases, layout):
 
 
 def test_an_unsplit_matrix_that_feeds_split_layers_is_named_before_the_weights_change(cases):
-    for message, distance in cases["unsplit_matrix"]:
-        assert "gradients for gate.weight" in message
-        assert distance == 0
+    for rank in cases["unsplit_matrix"]:
+        assert "gradients for gate.weight" in rank["message"]
+        assert rank["distance"] == 0
 
 
 @pytest.mark.parametrize(

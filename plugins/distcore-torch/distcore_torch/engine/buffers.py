@@ -114,7 +114,9 @@ class BufferCopies:
                 self._constants[id(buffer)] = buffer, internals.version_of(buffer)
 
     def _restore(self, places: Sequence[_Place], norm: SupportsFloat) -> None:
-        replaced = [(module, name, old) for module, name, old in places if getattr(module, name, None) is not old]
+        replaced = [
+            (module, name, old) for module, name, old in places if internals.buffers_of(module).get(name) is not old
+        ]
         if isinstance(norm, PendingNorm) and self._has_same_shapes(replaced):
             was_applied = norm.on_device.isfinite()
             for pack in self._packs:

@@ -9,7 +9,9 @@ import torch
 
 from distcore_torch.dtensors import is_dtensor, local
 
-_CHUNK_ELEMENTS = 1 << 20
+#: On the host a chunk fits the cache, and needs no fresh pages. On a device each one costs a wait.
+_HOST_CHUNK_ELEMENTS = 1 << 17
+_DEVICE_CHUNK_ELEMENTS = 1 << 22
 
 
 def chunks_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -19,7 +21,8 @@ def chunks_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         return
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    for chunk in tensor.reshape(-1).split(_CHUNK_ELEMENTS):
+    elements = _HOST_CHUNK_ELEMENTS if tensor.is_cpu else _DEVICE_CHUNK_ELEMENTS
+    for chunk in tensor.reshape(-1).split(elements):
         yield chunk.double()
 
 

@@ -59,12 +59,12 @@ def own_loop(parallel):
                     loss = toy.loss_fn(engine.model, {key: value[rows] for key, value in batch.items()})
                 engine.backward(loss)
             losses.append(engine.update())
-        return {"distance": against(engine, expected), "losses": [losses, log[::2]]}
+        return {"distance": against(engine, expected), "losses": losses, "expected_losses": log[::2]}
 
 
 def means(parallel):
     """Means of unequal shares of a nested batch, with no clipping, in a Sequential."""
-    (x, y) = data(7)
+    x, y = data(7)
     expected = mlp()
     descend(expected, mse(expected, x, y))
     with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
@@ -78,13 +78,17 @@ def means(parallel):
         engine = strategy.prepare(mlp(), sgd, loss_fn)
         batch = Pair(x[own], y[own]), {"names": list("abcdefg")[own], "constant": 3}
         engine.step(*batch)
-        evaluation = [engine.evaluate([list(batch)]), mse(expected, x, y).item()]
-        return {"distance": against(engine, expected), "evaluation": evaluation, "was_split": all(seen)}
+        return {
+            "evaluation": engine.evaluate([list(batch)]),
+            "expected_evaluation": mse(expected, x, y).item(),
+            "distance": against(engine, expected),
+            "was_split": all(seen),
+        }
 
 
 def tried_before(parallel):
     """A module, and a factory's, that comes with the gradients and the graph of a trial pass."""
-    (x, y) = data()
+    x, y = data()
     expected = mlp()
     distances = []
     descend(expected, mse(expected, x, y))
@@ -111,7 +115,8 @@ def precision(name, parallel, **options):
         logits = model(batch["tokens"])
         types.add(str(logits.dtype))
         total, weight = toy.loss_fn(lambda _: logits, batch)
-        return total * (1e6 if name == "fp16" and not norms else 1), weight
+        overflows = name == "fp16" and not norms
+        return (total * 1e6 if overflows else total), weight
 
     with toy.strategy_for(parallel, precision=name, torch=options) as strategy:
         engine = strategy.prepare(toy.seeded(), toy.make_optimizer, loss_fn, **toy.KEYWORDS)
@@ -121,8 +126,11 @@ def precision(name, parallel, **options):
             engine.step(toy.share(strategy, toy.global_batch(0)))
             norms.append(engine.grad_norm)
         expected, log = toy.plain([toy.global_batch(0)] * 2)
-        result = {"distance": against(engine, expected), "norms": [norms[-1], log[-1]], "types": sorted(types)}
-        return result | {
+        return {
+            "distance": against(engine, expected),
+            "norm": norms[-1],
+            "expected_norm": log[-1],
+            "types": sorted(types),
             "skipped": [not math.isfinite(norm) for norm in norms],
             "scheduled": engine.scheduler.last_epoch,
         }
@@ -133,7 +141,7 @@ def factory_memory():
 
     def build():
         model = toy.Model()
-        real.append(sum(each.numel() for each in model.parameters() if not each.is_meta))
+        real.append(sum(parameter.numel() for parameter in model.parameters() if not parameter.is_meta))
         return model
 
     with toy.strategy_for(FSDP) as strategy:
@@ -163,7 +171,7 @@ def dropout_in_a_tensor_group():
 
 
 def batch_norm_in_a_pipeline():
-    (x, y) = data()
+    x, y = data()
     expected = mlp(nn.Linear(4, 4), nn.BatchNorm1d(4))
     model = copy.deepcopy(expected)
     descend(expected, sum(mse(expected, *part) for part in zip(x.chunk(2), y.chunk(2), strict=True)) / 2)
@@ -175,14 +183,14 @@ def batch_norm_in_a_pipeline():
 
 def awkward_stages():
     """A frozen first stage, given by names; then a second stage that begins with an operation in place."""
-    (x, y) = data()
+    x, y = data()
     expected = mlp(nn.ReLU(inplace=True))
     expected[0].requires_grad_(False)
     distances = []
-    for _ in range(2):
+    for is_by_name in (True, False):
         with toy.strategy_for(PIPELINE, gradient_clipping=None) as strategy:
             model = copy.deepcopy(expected)
-            layers = [model[0], model[1:]] if distances else [lambda x: x * 1, "0", "1", "2", "3"]
+            layers = [lambda x: x * 1, "0", "1", "2", "3"] if is_by_name else [model[0], model[1:]]
             engine = strategy.prepare(model, sgd, mse, stages=layers)
             engine.step(x, y)
             descend(expected, mse(expected, x, y))
@@ -199,7 +207,8 @@ def split_vocabulary():
     with toy.strategy_for(TENSOR) as strategy:
         engine = strategy.prepare(toy.seeded(), toy.make_optimizer, toy.loss_fn, tensor_plan=plan)
         engine.step(toy.global_batch(0))
-        return [against(engine, toy.plain([toy.global_batch(0)])[0]), len(engine.model.head.weight.to_local())]
+        expected, _ = toy.plain([toy.global_batch(0)])
+        return {"distance": against(engine, expected), "rows": len(engine.model.head.weight.to_local())}
 
 
 class Uneven(nn.Module):
@@ -218,7 +227,7 @@ class Uneven(nn.Module):
 
 def odd_parameters(parallel):
     """One is a scalar, one is never used, one is not contiguous, and one is thawed after the first step."""
-    (x, y) = data()
+    x, y = data()
     expected = Uneven()
     with toy.strategy_for(parallel, gradient_clipping=None) as strategy:
         engine = strategy.prepare(Uneven(), sgd, mse)
@@ -235,13 +244,19 @@ def no_weight():
         engine = strategy.prepare(toy.seeded(), sgd, toy.loss_fn)
         batch = toy.share(strategy, toy.global_batch(0))
         loss = engine.step(batch | {"labels": torch.full_like(batch["labels"], -100)})
-        return [loss, against(engine, toy.seeded()), math.isnan(engine.evaluate([]))]
+        distance = against(engine, toy.seeded())
+        return {"loss": loss, "distance": distance, "evaluates_to_nan": math.isnan(engine.evaluate([]))}
 
 
 def samplers():
     with toy.strategy_for() as split, toy.strategy_for(TENSOR) as joined:
-        made = [split.sampler(range(5), shuffle=False), split.sampler(range(5), shuffle=False, pad=False)]
-        return [[*each, len(each)] for each in (*made, joined.sampler(range(3), shuffle=False))]
+        made = {
+            "padded": split.sampler(range(5), shuffle=False),
+            "unpadded": split.sampler(range(5), shuffle=False, pad=False),
+            "in a tensor group": joined.sampler(range(3), shuffle=False),
+        }
+        assert all(len(sampler) == len(list(sampler)) for sampler in made.values())
+        return {name: list(sampler) for name, sampler in made.items()}
 
 
 def mesh_axes(key, axis):
@@ -256,9 +271,10 @@ def export(parallel):
 
     with toy.strategy_for(parallel) as strategy:
         file = strategy.prepare(toy.seeded, sgd, **toy.KEYWORDS).export(os.path.join(sys.argv[1], "export"))
-        load_model(loaded := toy.seeded(1), file)
+        loaded = toy.seeded(1)
+        load_model(loaded, file)
         strategy.barrier()
-        return [os.listdir(file.parent), toy.distance(loaded.state_dict(), toy.seeded())]
+        return {"files": os.listdir(file.parent), "distance": toy.distance(loaded.state_dict(), toy.seeded())}
 
 
 def refused(parallel=(), then=lambda engine: None, model=toy.seeded, optimizer=sgd, loss_fn=toy.loss_fn, **keywords):
@@ -271,7 +287,7 @@ def refusals():
     return {
         "share of batch.global_size (16) is 8": refused(then=lambda engine: engine.step(toy.global_batch(0))),
         "batch is empty": refused(then=lambda engine: engine.step(toy.global_batch(0, rows=0))),
-        "have [3, 8] rows": refused(then=lambda engine: engine.step(batch | {"more": torch.ones(3)})),
+        "a tensor of the shape (3,)": refused(then=lambda engine: engine.step(batch | {"more": torch.ones(3)})),
         "holds no tensor": refused(then=lambda engine: engine.step("text")),
         "need a loss function": refused(loss_fn=None, then=lambda engine: engine.step(batch)),
         "got the shape (4,)": refused(loss_fn=lambda *_: torch.ones(4), then=lambda engine: engine.step(batch)),

@@ -253,6 +253,8 @@ toy.report(
         "one row": partial(outcome, ON_TWO_RANKS["fsdp"], muon_and_adamw, outputs=1),
         "closure": partial(outcome, {}, warming_up(alone(torch.optim.LBFGS))),
         "forgotten": partial(outcome, {}, without_its_optimizer),
+        "resumed, zero1 to fsdp": partial(resumed, "zero1", "fsdp"),
+        "resumed, tensor to pipeline": partial(resumed, "tensor", "pipeline"),
         "fused": fused_with_a_skipped_step,
         "flat": on_flat_slices,
         "traces": traces_of_a_trial,

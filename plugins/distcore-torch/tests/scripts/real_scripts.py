@@ -35,9 +35,10 @@ def counted_samples(layout):
     with strategy_in(layout, batch={"global_size": 8, "micro_size": 2}) as strategy:
         engine = strategy.engine(mlp, sgd, loss_fn)
         dataset = TensorDataset(x, torch.arange(9))
-        engine.evaluate([dataset[:]] * (strategy.data_rank == strategy.plan.layout.size("data") - 1))
+        is_last_data_rank = strategy.data_rank == strategy.plan.layout.size("data") - 1
+        engine.evaluate([dataset[:]] if is_last_data_rank else [])
         evaluated = sorted(itertools.chain(*strategy.all_gather(seen)))
-        seen[:] = []
+        seen.clear()
         for batch in engine.batches(dataset, shuffle=False):
             engine.step(*batch)
         trained = sorted(itertools.chain(*strategy.all_gather(seen)))
@@ -61,15 +62,17 @@ def batch_norm(layout, recompute=False):
         engine.step(x)
         counted = int(engine.model[2][0].num_batches_tracked)
         engine.evaluate([x])
-        return [counted, (engine.model[2][0].running_mean - expected[2][0].running_mean).abs().max().item()]
+        error = (engine.model[2][0].running_mean - expected[2][0].running_mean).abs().max().item()
+        return {"batches": counted, "error": error}
 
 
 def prediction_with_a_collective():
-    """Transformers' generate() adds up over all ranks whether any is unfinished."""
+    """The function counts the ranks that have a batch. Rank 0 has one batch fewer."""
 
     def function(model, x):
         model(x)
-        dist.all_reduce(count := torch.ones(()))
+        count = torch.ones(())
+        dist.all_reduce(count)
         return count.item()
 
     with strategy_in("fsdp") as strategy:
@@ -110,21 +113,27 @@ def teacher_and_average(layout):
             for kept, new in zip(average.parameters(), model.parameters(), strict=True):
                 kept.lerp_(new, 0.3)
 
+    def output_of(engine, x):
+        return engine.predict([x])[0] if layout == "pipeline" else engine.model(x)
+
     plain_student = mlp()
     plain_average = mlp()
     plain_teacher = mlp(1)
     with strategy_in(layout) as strategy:
-        teacher, average = (strategy.engine(partial(mlp, seed), tensor_plan=PLAN) for seed in (1, 0))
+        teacher = strategy.engine(partial(mlp, 1), tensor_plan=PLAN)
+        average = strategy.engine(mlp, tensor_plan=PLAN)
         student = strategy.engine(mlp, sgd, lambda model, x, y: functional.mse_loss(model(x), y), tensor_plan=PLAN)
         for step in range(3):
             x = share(strategy, rows(step))
-            student.step(x, teacher.predict([x])[0] if layout == "pipeline" else teacher.model(x))
+            student.step(x, output_of(teacher, x))
             follow(average.model, student.model)
-            average.predict([x]) if layout == "pipeline" else average.model(x).sum()
+            output_of(average, x).sum()
             descend(plain_student, functional.mse_loss(plain_student(rows(step)), plain_teacher(rows(step)).detach()))
             follow(plain_average, plain_student)
-        average.save(folder := Path(sys.argv[1], f"average-{layout}"))
-        (loaded := strategy.engine(partial(mlp, 2), tensor_plan=PLAN)).load(folder)
+        folder = Path(sys.argv[1], f"average-{layout}")
+        average.save(folder)
+        loaded = strategy.engine(partial(mlp, 2), tensor_plan=PLAN)
+        loaded.load(folder)
         return {
             "distance": max(against(student, plain_student, mlp()), against(loaded, plain_average, mlp())),
             "prediction": (loaded.predict([rows(9)])[0] - plain_average(rows(9))).abs().max().item(),
@@ -150,7 +159,7 @@ def unsplit_matrix():
         before = engine.full_state()
         message = toy.refusal(lambda: engine.step(rows(0)))
         after = engine.full_state()
-        return [message, weight_difference(after, before) if strategy.is_main else 0]
+        return {"message": message, "distance": weight_difference(after, before) if strategy.is_main else 0}
 
 
 def after_a_failed_step(layout):
@@ -222,7 +231,11 @@ def compiled(layout):
     runs = []
 
     def counting(graph, _):
-        return lambda *inputs: runs.append(1) or graph(*inputs)
+        def run(*inputs):
+            runs.append(graph)
+            return graph(*inputs)
+
+        return run
 
     expected, _ = toy.plain([toy.global_batch(0), toy.global_batch(1)])
     options = {"compile": True, "recompute": layout == "fsdp"}
@@ -262,17 +275,14 @@ def warnings_of(layout, is_training):
         engine = strategy.engine(toy.seeded().train(is_training), sgd, toy.loss_fn, **toy.KEYWORDS)
         for _ in range(2):
             engine.step(toy.share(strategy, toy.global_batch(0)))
-        return [str(each.message) for each in caught if each.category is distcore.DistcoreWarning]
+        return [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
 
 
 def in_layouts(case, *layouts):
     return {f"{case.__name__}, {layout}": partial(case, layout) for layout in layouts}
 
 
-ALONE = (
-    *(prediction_with_a_collective, sparse_table_on_one_rank, gathered_in_bf16),
-    unsplit_matrix,
-)
+ALONE = (prediction_with_a_collective, sparse_table_on_one_rank, gathered_in_bf16, unsplit_matrix)
 CASES = {
     **branching.CASES,
     **in_layouts(counted_samples, "ddp", "fsdp", "pipeline"),
@@ -287,4 +297,5 @@ CASES = {
     **{case.__name__: case for case in ALONE},
     **in_layouts(compiled, "ddp", "fsdp", "tensor", "pipeline"),
 }
-toy.report({name: case for name, case in CASES.items() if name.startswith(tuple(sys.argv[2:]) or "")})
+prefixes = tuple(sys.argv[2:]) or ("",)
+toy.report({name: case for name, case in CASES.items() if name.startswith(prefixes)})

@@ -60,8 +60,8 @@ KEYWORDS = {
 def make_optimizer(model, **options):
     named = list(model.named_parameters())
     groups = [
-        {"params": [each for name, each in named if "embed" in name], "weight_decay": 0.0},
-        {"params": [each for name, each in named if "embed" not in name]},
+        {"params": [parameter for name, parameter in named if "embed" in name], "weight_decay": 0.0},
+        {"params": [parameter for name, parameter in named if "embed" not in name]},
     ]
     # The usual eps would turn the rounding of a gradient near zero into a whole step.
     optimizer = torch.optim.AdamW(groups, lr=0.01, eps=1e-3, **options)
