@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch.distributed as dist
 from transformers import TrainerCallback
 
 import distcore
@@ -75,7 +76,7 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
         _require_resumed(args, state, strategy.environment.restart_count)
         self._leave()
         self._strategy = strategy
-        if args.world_size > 1:  # it uses the Trainer's process group, and a lone Trainer must not be given one
+        if dist.is_available() and dist.is_initialized():  # a Trainer that has no process group must not be given one
             strategy.setup()
         strategy.should_stop()  # installs the handlers; a signal that has come already stops the first step
 
