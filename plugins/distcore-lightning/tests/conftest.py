@@ -10,6 +10,7 @@ import pytest
 import distcore
 
 JOBS = Path(__file__).parent / "jobs"
+ON_TWO_RANKS = ("-m", "distcore", "run", "--preload", "pytorch_lightning,deepspeed,torch._dynamo", "-n", "2")
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +41,15 @@ def job(tmp_path_factory):
 def under_distcore_run(job):
     """Each rank's results for the cases of ordinary.py. Many seeds need more time."""
     seeds = int(os.environ.get("DISTCORE_TEST_SEEDS", "0:0").partition(":")[2])
-    launcher = ("-m", "distcore", "run", "--preload", "pytorch_lightning,deepspeed,torch._dynamo", "-n", "2")
-    ranks = job("ordinary", *launcher, seconds=550 + 10 * seeds)
+    ranks = job("ordinary", *ON_TWO_RANKS, seconds=550 + 10 * seeds)
+    assert len(ranks) == 2
+    return ranks
+
+
+@pytest.fixture(scope="session")
+def programs(job):
+    """Each rank's results for the cases of programs.py, with those of stored.py and resumed.py."""
+    ranks = job("programs", *ON_TWO_RANKS)
     assert len(ranks) == 2
     return ranks
 

@@ -10,8 +10,8 @@ PRESETS = ("ddp", "fsdp2", *ZERO)
 
 
 @pytest.fixture(scope="module")
-def program(under_distcore_run, by_case):
-    return lambda name, error=None: by_case(under_distcore_run, f"program {name}", error)
+def program(programs, by_case):
+    return lambda name, error=None: by_case(programs, f"program {name}", error)
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def test_a_scheduler_that_waits_for_validation_misses_no_epoch(on_one_device, wa
         "deepspeed_stage_3 shuffled",
     ],
 )
-def test_every_rank_goes_on_at_its_own_place(under_distcore_run, by_case, name):
-    for result in by_case(under_distcore_run, f"resumed {name}"):
+def test_every_rank_goes_on_at_its_own_place(programs, by_case, name):
+    for result in by_case(programs, f"resumed {name}"):
         assert_as_if_never_stopped(result)
 
 

@@ -28,6 +28,16 @@ else:
     Mixin = object
 
 
+class QuickCallback(Mixin):
+    """A callback that the Trainer does not call in mid-batch. It times each hook that it can call, even an empty one."""
+
+    on_before_zero_grad = None
+    on_before_backward = None
+    on_after_backward = None
+    on_before_optimizer_step = None
+    on_train_batch_start = None
+
+
 def require_known_version(package: str) -> None:
     version = importlib.import_module(package.partition(".")[0]).__version__
     release = tuple(int(part) for part in version.split(".")[:2])

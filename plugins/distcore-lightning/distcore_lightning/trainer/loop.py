@@ -205,6 +205,7 @@ class TrainerLoop(Layout):
 
     @overrides
     def on_train_batch_start(self, *arguments: Any, **keywords: Any) -> None:
+        self.supervision.begin_batch()
         while self._paused_schedulers:
             config, frequency = self._paused_schedulers.pop()
             config.frequency = frequency

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from distcore_lightning import run_record
-from distcore_lightning.internals import Mixin, fit_loop, overrides, replace
+from distcore_lightning.internals import QuickCallback, fit_loop, overrides, replace
 from distcore_lightning.job import LightningJob
 from distcore_lightning.run_record import Position, RankPosition, RunRecord
 from distcore_lightning.trainer import randomness
@@ -31,7 +31,7 @@ class _Loaded:
     record: RunRecord | None
 
 
-class Resuming(Mixin):
+class Resuming(QuickCallback):
     """A callback that records the job in each checkpoint, and positions the data when training resumes."""
 
     def __init__(self, job: LightningJob) -> None:

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from distcore_lightning.internals import Mixin, overrides, replace, signals
+from distcore_lightning.internals import QuickCallback, overrides, replace, signals
 from distcore_lightning.job import LightningJob
 from distcore_lightning.ranks import children
 from distcore_lightning.trainer.last_checkpoint import LastCheckpoint
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
-class Supervision(Mixin):
+class Supervision(QuickCallback):
     """A callback that sends heartbeats, and polls for stop signals after each update."""
 
     #: The copy of Lightning that the class belongs to.
@@ -30,9 +30,10 @@ class Supervision(Mixin):
         self.last_checkpoint = LastCheckpoint(job, self.package)
         self._handles_signals = handles_signals
         self._activity = ExitStack()
+        self._is_in_activity = False
         self._is_polling = False
         self._script_polls_before_fit = 0
-        self._steps_before_batch = 0
+        self._step = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_activity": ExitStack()}
@@ -41,6 +42,7 @@ class Supervision(Mixin):
         """Until the next activity or training batch, give this rank the launcher's extra time for slow work."""
         self._activity.close()
         self._activity.enter_context(self._job.activity(name))
+        self._is_in_activity = True
 
     @overrides
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -53,18 +55,25 @@ class Supervision(Mixin):
             self._script_polls_before_fit = self._job.script_polls
             self._job.poll_stop_signals()  # installs the handlers; a pending signal stops the first step
 
-    @overrides
-    def on_train_batch_start(self, trainer: Trainer, *_: object) -> None:
-        self._steps_before_batch = trainer.global_step
-        self._activity.close()
+    def begin_batch(self) -> None:
+        if self._is_in_activity:
+            self._is_in_activity = False
+            self._activity.close()
 
     @overrides
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *details: Any) -> None:
-        self._job.heartbeat(trainer.global_step)
-        if trainer.is_last_batch:
+        step = trainer.global_step
+        has_updated = step > self._step
+        self._step = step
+        self._job.heartbeat(step)
+        is_last = trainer.is_last_batch
+        if is_last:
             self.begin_activity("ending an epoch")
+        # A checkpoint must hold all that was trained. One from an epoch's last batch resumes without that epoch's
+        # validation and hooks, so that batch counts only if the epoch has no other update.
+        can_resume = details[-1] < trainer.accumulate_grad_batches if is_last else has_updated
         is_left_to_script = self._job.script_polls > self._script_polls_before_fit
-        if self._is_polling and not is_left_to_script and self._can_resume_after(trainer, batch_index=details[-1]):
+        if self._is_polling and not is_left_to_script and can_resume:
             self._stop_if_signalled(trainer)
 
     @overrides
@@ -82,6 +91,7 @@ class Supervision(Mixin):
 
     @overrides
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._step = trainer.global_step
         self.last_checkpoint.note_start(trainer)
 
     @overrides
@@ -99,16 +109,6 @@ class Supervision(Mixin):
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
         children.note_exception(exception)
         self.teardown()
-
-    def _can_resume_after(self, trainer: Trainer, batch_index: int) -> bool:
-        """Whether this batch ended in an update, so that a checkpoint would hold all that was trained.
-
-        A checkpoint from an epoch's last batch resumes without that epoch's validation and hooks, so that batch counts
-        only if the epoch has no other update.
-        """
-        if trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches:
-            return batch_index < trainer.accumulate_grad_batches
-        return trainer.global_step > self._steps_before_batch
 
     def _stop_if_signalled(self, trainer: Trainer) -> None:
         if not self._job.poll_stop_signals():

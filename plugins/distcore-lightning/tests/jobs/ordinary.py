@@ -7,11 +7,8 @@ from unittest import mock
 import cases
 import drawn
 import interrupted
-import programs
 import pytorch_lightning as pl
-import resumed
 import scripts
-import stored
 import torch
 import toy
 import train
@@ -251,8 +248,7 @@ def timeouts(**config):
 
 
 def all_cases():
-    result = {"launched": train.run, **interrupted.all_cases(), **stored.all_cases(), **drawn.all_cases()}
-    result |= resumed.on_two_ranks() | programs.all_cases()
+    result = {"launched": train.run, **interrupted.all_cases(), **drawn.all_cases()}
     for preset in cases.FAMILIES:
         for name in HABITS:
             result[f"trainer {name} {preset}"] = partial(under_trainer, preset, getattr(scripts, name))

@@ -6,6 +6,8 @@ from functools import partial
 import cases
 import lightning_fabric
 import pytorch_lightning as pl
+import resumed
+import stored
 import torch
 import torchmetrics
 import toy
@@ -250,3 +252,7 @@ def all_cases():
             f"program lr_find {preset}": partial(lr_find, preset),
         }
     return result
+
+
+if __name__ == "__main__":
+    toy.run_cases(stored.all_cases() | resumed.on_two_ranks() | all_cases())
