@@ -307,6 +307,15 @@ class Strategy(ABC):
         rank.report_progress()
         return is_stopping
 
+    def may_stop(self) -> bool:
+        """False where ``should_stop()`` is known to be, and need not be asked. It is the same on every rank.
+
+        It is for a backend's own loop, which has called ``should_stop()`` once and sends its own heartbeats.
+        """
+        if self.plan.world_size == 1:
+            return self._stop_vote.cast() > 0
+        return not self._stop_vote.take_if_negative()
+
     def stop_polling(self) -> None:
         """Say that the loop that called ``should_stop()`` has ended, so that TERM can end this process again.
 

@@ -33,3 +33,7 @@ class StopVote:
         result = self._result
         self._result = None
         return result
+
+    def take_if_negative(self) -> bool:
+        """Take the result if no rank had been signalled, and return whether that is so."""
+        return self._result is False and self.take() is False

@@ -31,5 +31,9 @@ def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
 @distcore.hookimpl
 def distcore_after_fork() -> None:
     """Lightning reads its rank once, at import, so every preloaded rank would run the code that is for rank 0."""
-    if module := sys.modules.get("lightning_utilities.core.rank_zero"):
-        module.rank_zero_only.rank = int(os.environ.get("RANK", 0))
+    if "lightning_fabric" in sys.modules or "lightning.fabric" in sys.modules:
+        from distcore_lightning.internals import replace
+
+        replace(
+            sys.modules["lightning_utilities.core.rank_zero"].rank_zero_only, "rank", int(os.environ.get("RANK", 0))
+        )

@@ -38,7 +38,11 @@ class LightningRank(distcore.ClusterEnvironment):
             source = variables.sources["local_world_size"]
             raise distcore.DetectionError(f"WORLD_SIZE={world} is not a multiple of {source}={procs}; fix or unset one")
         procs = procs or _infer_procs_per_node(world, node_rank, local_rank, environ.get("PET_NNODES", ""))
-        rank = node_rank * procs + local_rank if procs else None if node_rank else local_rank
+        rank = None
+        if procs:
+            rank = node_rank * procs + local_rank
+        elif node_rank == 0:
+            rank = local_rank
         return cls(
             global_rank=rank,
             world_size=world,
@@ -59,7 +63,7 @@ class LightningRank(distcore.ClusterEnvironment):
 def _infer_procs_per_node(world: int, node_rank: int, local_rank: int, pods: str) -> int | None:
     """The number of ranks on each node, if only one number is consistent with this rank's variables."""
     limit = min(math.isqrt(world), 4096)
-    divisors = {each for low in range(1, limit + 1) if world % low == 0 for each in (low, world // low)}
+    divisors = {divisor for low in range(1, limit + 1) if world % low == 0 for divisor in (low, world // low)}
     fits = [procs for procs in divisors if local_rank < procs and node_rank < world // procs]
     if not fits:
         raise distcore.DetectionError(

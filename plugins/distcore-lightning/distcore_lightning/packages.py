@@ -32,7 +32,8 @@ def choose(packages: Sequence[str], named: str | None = None) -> str:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         imports = [name for name in frame.f_code.co_names if name in by_root or name.startswith("lightning.")]
         for modules in (_module_names(frame.f_locals.values()), _module_names(frame.f_globals.values()), imports):
-            used = {by_root[root] for module in modules if (root := module.partition(".")[0]) in by_root}
+            roots = {module.partition(".")[0] for module in modules}
+            used = {by_root[root] for root in roots & by_root.keys()}
             if len(used) == 1:
                 return used.pop()
     return unified if find_spec(standalone) is None and find_spec("lightning") is not None else standalone
@@ -40,7 +41,7 @@ def choose(packages: Sequence[str], named: str | None = None) -> str:
 
 def fabric_of(package: str) -> str:
     """The Fabric in the same copy of Lightning, which has the utilities that its Trainer uses too."""
-    return FABRIC[package.startswith("lightning.")]
+    return "lightning.fabric" if package.startswith("lightning.") else "lightning_fabric"
 
 
 def _module_names(values: Iterable[object]) -> list[str]:

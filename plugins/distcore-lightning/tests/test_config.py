@@ -25,7 +25,7 @@ def describe(config):
 
 
 def findings(config):
-    return [(each.severity, each.code, each.key) for each in distcore.check(config, "lightning")]
+    return [(finding.severity, finding.code, finding.key) for finding in distcore.check(config, "lightning")]
 
 
 @pytest.mark.parametrize("nothing", [None, "none", "None", "auto"])

@@ -63,7 +63,8 @@ class TestEachLoop:
             assert_exact(case(loop.format(habit)))
 
     def test_a_nan_on_one_rank_skips_the_step_on_all(self, case, loop):
-        assert_exact(results := case(loop.format("NotFinite")))
+        results = case(loop.format("NotFinite"))
+        assert_exact(results)
         (warning,) = warnings_of(results)
         assert warning.startswith("step 3 was skipped")
 
@@ -98,7 +99,8 @@ class TestEachPreset:
         case(f"{loop}reordered {preset}", error="right.weight was in")
 
     def test_fabric_warns_of_another_global_batch(self, case, preset):
-        (warning,) = warnings_of(results := case(f"fabric larger batch {preset}"))
+        results = case(f"fabric larger batch {preset}")
+        (warning,) = warnings_of(results)
         assert "global batches of 8 samples, and this job's have 12" in warning
         assert not any(result["has_own_keys"] for result in results)
 
@@ -154,13 +156,17 @@ def test_torch_compile_is_applied_and_changes_no_name(case, preset):
 
 @pytest.mark.parametrize(("name", "seconds"), [("default timeouts", 1800), ("timeouts", 1234)])
 def test_every_group_has_the_collective_timeout(case, name, seconds):
-    assert case(name) == [[seconds, seconds]] * 2
+    for timeouts in case(name):
+        assert timeouts == {"data_parallel": seconds, "tensor_parallel": seconds}
 
 
 def test_a_trainer_reports_its_progress_and_slow_work(case):
-    assert case("reports") == [["preparing", 0, 1, 1, 2, "ending an epoch", "evaluating", None, "saving"]] * 2
+    training = ["step 0", "step 1", "step 1", "step 2"]
+    for events in case("reports"):
+        assert events == ["preparing", *training, "ending an epoch", "evaluating", "a batch", "saving"]
 
 
 @pytest.mark.parametrize("preset", ["ddp", "deepspeed_stage_3", "fsdp2"])
 def test_a_signal_saves_and_exits_and_the_resumed_job_loses_nothing(case, preset):
-    assert_exact(case(f"preempted {preset}"), stops=[[1, None], [9, None]], files=["last.ckpt"])
+    stops = [{"step": 1, "code": None}, {"step": 9, "code": None}]
+    assert_exact(case(f"preempted {preset}"), stops=stops, files=["last.ckpt"])

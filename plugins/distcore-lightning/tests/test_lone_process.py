@@ -122,13 +122,19 @@ def test_a_lightning_without_a_name_that_is_patched_is_refused(case, name):
     case(f"without {name}", error=f"has no {name} in this version of Lightning")
 
 
+@pytest.mark.parametrize("preset", ["auto", "ddp"])
+def test_a_trainer_can_be_pickled_while_it_trains(case, preset):
+    assert case(f"pickled under {preset}") == {"pickles": 4}
+
+
 def test_a_trainer_can_be_pickled(case):
-    assert case("pickled") == [True, 2]
+    assert case("pickled") == {"has_same_class": True, "world": 2}
 
 
 @pytest.mark.parametrize(("name", "device"), [("all gpus visible", "cuda:2"), ("one gpu visible", "cuda:0")])
 def test_the_device_is_the_one_that_the_scheduler_shows(case, name, device):
-    assert case(name) == [device, 5, 2, 1, {"num_replicas": 8, "rank": 5}]
+    ranks = {"global_rank": 5, "local_rank": 2, "node_rank": 1}
+    assert case(name) == {"device": device, **ranks, "sampler": {"num_replicas": 8, "rank": 5}}
 
 
 def test_a_pod_knows_its_first_rank_before_it_starts_the_others(case):

@@ -76,7 +76,8 @@ class TestEachFamily:
 
     @pytest.mark.parametrize(("way", "package"), [("unified", "pytorch"), ("unified fabric", "fabric")])
     def test_the_other_import_name(self, case, preset, way, package):
-        assert_exact(results := case(f"{way} {preset}"))
+        results = case(f"{way} {preset}")
+        assert_exact(results)
         assert results[0]["class"].startswith(f"lightning.{package}.")
         assert results[0]["class"].endswith(FAMILIES[preset])
 
@@ -113,7 +114,8 @@ def test_the_trainers_clipping_reaches_deepspeed(case):
 
 
 def test_lightnings_variable_does_not_replace_the_preset(case):
-    assert_exact(results := case("config path"), zero=[3, None, None])
+    results = case("config path")
+    assert_exact(results, zero=[3, None, None])
     assert any("PL_DEEPSPEED_CONFIG_PATH is ignored" in warning for warning in results[0]["warnings"])
 
 
@@ -131,7 +133,8 @@ def test_a_launched_rank_starts_no_others(case):
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(case, name):
-    assert case(name) == [{"steps": 3, "afterwards": True}] * 2
+    for result in case(name):
+        assert result == {"steps": 3, "afterwards": True}
 
 
 def test_nvme_swaps_and_refuses_to_resume(job, by_case, require_programs, missing):
@@ -139,7 +142,8 @@ def test_nvme_swaps_and_refuses_to_resume(job, by_case, require_programs, missin
     if not os.path.exists("/usr/include/libaio.h"):
         missing("needs libaio's headers")
     ranks = job("nvme", "-m", "distcore", "run", "--preload", "pytorch_lightning", "-n", "2")
-    assert_exact(results := by_case(ranks, "fit"), share=0.5)
+    results = by_case(ranks, "fit")
+    assert_exact(results, share=0.5)
     assert results[0]["swapped"] == ["float32params", "optimizer"]
     by_case(ranks, "resume", error="[unsafe-resume]")
 

@@ -52,7 +52,9 @@ def _check_deepspeed(plan: distcore.Plan) -> Iterator[Finding]:
         yield Finding.error("missing-plugin", key, message, hint)
         return
     findings = distcore_deepspeed.check_config(plan)
-    yield from (each for each in findings if each.code != "auto-values" and not each.key.startswith("torch"))
+    for finding in findings:
+        if finding.code != "auto-values" and not finding.key.startswith("torch"):
+            yield finding
     if not any(finding.severity == "error" for finding in findings):
         for key in _automatic_keys(settings.deepspeed_config(plan), "deepspeed.config"):
             message = 'only Hugging Face\'s Trainer fills in "auto" here'

@@ -29,7 +29,7 @@ else:
 
 
 class QuickCallback(Mixin):
-    """A callback that the Trainer does not call in mid-batch. It times each hook that it can call, even an empty one."""
+    """A callback that the Trainer does not call in mid-batch. It times even a hook that is empty."""
 
     on_before_zero_grad = None
     on_before_backward = None

@@ -6,12 +6,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 import distcore
 import distcore_torch
@@ -44,7 +45,16 @@ class Layout(Configured):
         #: The gradient norm that clipping has measured since the last backward pass, and the optimizer's groups.
         self._clipped: tuple[torch.Tensor, object] | None = None
         self._polls_at_last_update = 0
+        #: Inside ``updating``, what the optimizer's hook must call.
+        self._agree: Callable[[object], object] | None = None
+        self._has_step_hook: dict[Optimizer, bool] = {}
+        self._step_hooks: list[RemovableHandle] = []
         super().on_connected()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled optimizer loses its hooks."""
+        state = getattr(super(), "__getstate__", self.__dict__.copy)()
+        return dict(state, _agree=None, _has_step_hook={}, _step_hooks=[])
 
     def models(self) -> list[nn.Module]:
         """The script's models, without their wrappers."""
@@ -148,35 +158,61 @@ class Layout(Configured):
         The ranks agree on the update as late as they can, in a hook of the optimizer, since a Trainer runs the
         script's hooks and clips between the closure and the update.
         """
-        scaler = getattr(getattr(self, self.precision_attribute), "scaler", None)
-        has_hooks = takes_step_hooks(optimizer)
+        scaler = self._scaler
+        has_hook = self._add_step_hook(optimizer)
         # fp16's scaler skips an update that is not finite itself, and LBFGS recovers from one in its line search.
-        may_skip = has_hooks and scaler is None and not isinstance(optimizer, torch.optim.LBFGS)
+        may_skip = has_hook and scaler is None and not isinstance(optimizer, torch.optim.LBFGS)
         agree = functools.partial(self._agree_on_update, optimizer, step, may_skip)
 
         def complete(loss: object) -> object:
             self.complete_gradients(optimizer)
-            return loss if has_hooks else agree(loss)
-
-        def before_step(
-            _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
-        ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-            inner = keywords.get("closure")
-            if inner is None:
-                agree(None)
-                return arguments, keywords
-            return arguments, keywords | {"closure": lambda: agree(inner())}
+            return loss if has_hook else agree(loss)
 
         self.was_update_skipped = False
         scale = None if scaler is None else scaler.get_scale()
-        with optimizer.register_step_pre_hook(before_step) if has_hooks else nullcontext():
+        self._agree = agree
+        try:
             if closure is None:
                 complete(None)
                 yield None
             else:
                 yield lambda: complete(closure())
+        finally:
+            self._agree = None
         if scaler is not None:
             self.was_update_skipped = scaler.get_scale() < scale
+
+    @functools.cached_property
+    def _scaler(self) -> Any:
+        return getattr(getattr(self, self.precision_attribute), "scaler", None)
+
+    def _add_step_hook(self, optimizer: Optimizer) -> bool:
+        """Return whether the optimizer has the hook. One that wraps another may take none."""
+        has_hook = self._has_step_hook.get(optimizer)
+        if has_hook is None:
+            has_hook = takes_step_hooks(optimizer)
+            self._has_step_hook[optimizer] = has_hook
+            if has_hook:
+                self._step_hooks.append(optimizer.register_step_pre_hook(self._before_step))
+        return has_hook
+
+    def remove_step_hooks(self) -> None:
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
+        self._has_step_hook.clear()
+
+    def _before_step(
+        self, _: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        agree = self._agree
+        self._agree = None  # a subclass's step() may call its base's, which runs the hooks again
+        closure = keywords.get("closure")
+        if agree is None:
+            return None
+        if closure is None:
+            agree(None)
+            return None
+        return arguments, keywords | {"closure": lambda: agree(closure())}
 
     def _agree_on_update(self, optimizer: Optimizer, step: int, may_skip: bool, loss: object) -> object:
         """Make the update's one exchange, and return the mean of the ranks' losses for an optimizer that reads it."""

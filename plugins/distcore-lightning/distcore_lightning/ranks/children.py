@@ -68,7 +68,8 @@ def first_rank(plan: distcore.Plan, environment: distcore.ClusterEnvironment, pr
     port = environment.main_port if environment.sources.get("main_port") == "MASTER_PORT" else None
     arguments = f"-n {procs} {shlex.join(sys.argv)}"
     if nodes > 1:
-        if refusal := environment.launch_refusal():
+        refusal = environment.launch_refusal()
+        if refusal:
             raise distcore.LaunchError(refusal)
         is_allocated = environment.num_nodes == nodes
         number = settings.node_rank(environment, nodes)

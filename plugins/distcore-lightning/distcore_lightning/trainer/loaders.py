@@ -74,8 +74,7 @@ class TrackedLoader(LoaderProxy):
         return batch
 
     def forget_before(self, batches: int) -> None:
-        for count in list(itertools.takewhile(batches.__gt__, self._history)):
-            del self._history[count]
+        self._history = {count: point for count, point in self._history.items() if count >= batches}
 
     def bookmark(self, batches: int) -> Bookmark | None:
         """The place after so many of the epoch's batches, unless it has been forgotten."""
@@ -295,13 +294,12 @@ def track(loader: object, generators: randomness.Generators, is_needed_later: Ca
 
 def _checksum_of_indices(indices: Any) -> int:
     """A sum over the samples, and so the same however they are divided into batches and among the ranks."""
-    if isinstance(indices, torch.Tensor):
-        indices = indices.tolist()
-    keys = indices if isinstance(indices, list | tuple) else [indices]
+    if not isinstance(indices, list):
+        indices = indices.reshape(-1).tolist() if hasattr(indices, "reshape") else [indices]
     try:
-        numbers = list(map(operator.index, keys))
+        numbers = list(map(operator.index, indices))
     except TypeError:
-        numbers = [zlib.crc32(repr(list(_samples_of(key))).encode()) for key in keys]
+        numbers = [zlib.crc32(repr(list(_samples_of(key))).encode()) for key in indices]
     return len(numbers) + sum(numbers) + sum(map(operator.mul, numbers, numbers))
 
 

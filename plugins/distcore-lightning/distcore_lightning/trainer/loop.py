@@ -221,3 +221,8 @@ class TrainerLoop(Layout):
 
     on_test_start = on_validation_start
     on_predict_start = on_validation_start
+
+    @overrides
+    def teardown(self) -> None:
+        self.remove_step_hooks()
+        super().teardown()

@@ -73,7 +73,7 @@ class Supervision(QuickCallback):
         # validation and hooks, so that batch counts only if the epoch has no other update.
         can_resume = details[-1] < trainer.accumulate_grad_batches if is_last else has_updated
         is_left_to_script = self._job.script_polls > self._script_polls_before_fit
-        if self._is_polling and not is_left_to_script and can_resume:
+        if self._is_polling and not is_left_to_script and can_resume and self._job.may_stop():
             self._stop_if_signalled(trainer)
 
     @overrides

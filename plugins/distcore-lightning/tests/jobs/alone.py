@@ -75,7 +75,7 @@ def keywords():
     full = cases.strategy_for(precision="bf16", **TWO, **cases.ACCUMULATED)
     results = [bare.trainer_kwargs(), full.trainer_kwargs(), full.fabric_kwargs()]
     assert results[0]["strategy"] is bare.native
-    return [{**each, "strategy": type(each["strategy"]).__name__} for each in results]
+    return [{**given, "strategy": type(given["strategy"]).__name__} for given in results]
 
 
 def unhandled_names():
@@ -107,13 +107,30 @@ def careless_loop():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", distcore.DistcoreWarning)
         optimizer.step()
-    return [str(each.message).partition(",")[0] for each in caught]
+    return [str(warning.message).partition(",")[0] for warning in caught]
 
 
 def pickled():
     trainer = toy.trainer_for(pl, **cases.strategy_for("ddp", **TWO).trainer_kwargs())
     copy = pickle.loads(pickle.dumps(trainer))
-    return [type(copy.strategy) is type(trainer.strategy), copy.world_size]
+    return {"has_same_class": type(copy.strategy) is type(trainer.strategy), "world": copy.world_size}
+
+
+def pickled_in_mid_epoch(preset):
+    """As when a worker is spawned for a dataset that refers to its data module, and so to the Trainer."""
+    sizes = []
+    module = resumed.Module()
+    trainer = toy.trainer_for(pl, **cases.strategy_for(preset).trainer_kwargs(), callbacks=[Pickler(sizes)])
+    trainer.fit(module, resumed.LOADERS["shuffled"](8))
+    return {"pickles": len(sizes)}
+
+
+class Pickler(pl.Callback):
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def on_train_batch_end(self, trainer, *_):
+        self.sizes.append(len(pickle.dumps(trainer)))
 
 
 def on_gpus(visible, **rank):
@@ -126,8 +143,8 @@ def on_gpus(visible, **rank):
     strategy = distcore.get_strategy("lightning", {"resources": {"accelerator": "gpu"}}, environment=environment)
     with mock.patch("torch.cuda.device_count", return_value=visible):
         trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
-    seen = [trainer.global_rank, trainer.local_rank, trainer.node_rank, trainer.distributed_sampler_kwargs]
-    return [str(trainer.strategy.root_device), *seen]
+    ranks = {name: getattr(trainer, name) for name in ("global_rank", "local_rank", "node_rank")}
+    return {"device": str(trainer.strategy.root_device), **ranks, "sampler": trainer.distributed_sampler_kwargs}
 
 
 def in_place(environ, **resources):
@@ -168,6 +185,7 @@ toy.run_cases(
         "notebook without preset": partial(in_notebook, partial(forked, None)),
         "notebook with ddp": partial(in_notebook, cases.strategy_for("ddp", **TWO).setup),
         "deepspeed_stage_3_offload": partial(in_notebook, partial(fit, "deepspeed_stage_3_offload")),
+        **{f"pickled under {preset}": partial(pickled_in_mid_epoch, preset) for preset in ("auto", "ddp")},
         **resumed.on_another_world_size(),
         "still alone": lambda: distcore.get_environment().name,
         "SIGTERM": partial(cases.stop, "SIGTERM"),

@@ -45,7 +45,7 @@ def fit(preset=None, package="pytorch_lightning", width=16, script=None, only_na
         seen["find_unused"] = getattr(wrapper, "find_unused_parameters", None)
         if hasattr(wrapper, "zero_optimization_stage"):
             offloads = (wrapper.zero_offload_optimizer(), wrapper.zero_offload_param())
-            seen["zero"] = [wrapper.zero_optimization_stage(), *(each and each.device for each in offloads)]
+            seen["zero"] = [wrapper.zero_optimization_stage(), *(offload and offload.device for offload in offloads)]
 
     model.on_train_start = look_at_the_wrapper
     trainer.fit(model)

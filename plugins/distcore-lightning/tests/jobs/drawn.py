@@ -47,8 +47,9 @@ class Module(pl.LightningModule):
         self.first_step = first_step
         self.automatic_optimization = "own_loop" not in script.habits
         network = habits.make_model(script)
-        for block in network.blocks if "recompute" in script.habits else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if "recompute" in script.habits:
+            for block in network.blocks:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         self.network = torch.compile(network, backend="eager") if "compiled" in script.habits else network
 
     def train_dataloader(self):
@@ -66,8 +67,9 @@ class Module(pl.LightningModule):
 
     def on_train_start(self):
         """A resumed job freezes and thaws again. A group must be added earlier, before the optimizer is loaded."""
-        for step in range(self.first_step) if "add_group" not in self.script.habits else ():
-            habits.change_what_is_trained(self.script, step, self.network, None)
+        if "add_group" not in self.script.habits:
+            for step in range(self.first_step):
+                habits.change_what_is_trained(self.script, step, self.network, None)
 
     def on_train_batch_start(self, batch, index):
         if index % self.script.accumulation == 0:
@@ -98,8 +100,9 @@ class Module(pl.LightningModule):
 
     def configure_optimizers(self):
         optimizer, scheduler = habits.make_optimizer(self.script, self.network)
-        for step in range(self.first_step) if "add_group" in self.script.habits else ():
-            habits.change_what_is_trained(self.script, step, self.network, optimizer)
+        if "add_group" in self.script.habits:
+            for step in range(self.first_step):
+                habits.change_what_is_trained(self.script, step, self.network, optimizer)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}] if scheduler else []
 
 
@@ -115,19 +118,21 @@ def fit(preset, module, **keywords):
 
 def train(preset, script):
     path = toy.OUT / f"drawn-{preset}-{script.seed}.ckpt"
-    fit(preset, module := Module(script, path))
+    module = Module(script, path)
+    fit(preset, module)
     if "resume" in script.habits:
-        fit(preset, module := Module(script, path, first_step=3), ckpt_path=path)
+        module = Module(script, path, first_step=3)
+        fit(preset, module, ckpt_path=path)
     initial, expected, _ = habits.plain(script)
     network = getattr(module.network, "_orig_mod", module.network)
-    weights = {name: toy.whole(each) for name, each in network.named_parameters(remove_duplicate=False)}
+    weights = {name: toy.whole(parameter) for name, parameter in network.named_parameters(remove_duplicate=False)}
     return {"difference": weight_difference(weights, expected, initial)}
 
 
 def crowded(preset):
     """Many habits at once, so that CI meets them under each preset whatever the seeds draw."""
     chosen = ("unused", "thaw", "freeze", "nan", "scheduler", "evaluate", "resume")
-    chosen = tuple(each for each in chosen if each not in WITHOUT[preset])
+    chosen = tuple(habit for habit in chosen if habit not in WITHOUT[preset])
     return train(preset, habits.Script(seed=10**6 + 1, habits=chosen, optimizer="adamw", clipping=0.3, is_padded=False))
 
 

@@ -26,7 +26,8 @@ def fabric_resume(preset, habit=Scheduled, batch=BATCH):
     path = toy.OUT / f"fabric-{preset}.ckpt"
     for script, terms, action in ((Scheduled(), BATCH, "save"), (habit(), batch, "load")):
         fabric = fabric_for(preset, terms)[1]
-        model, optimizer = fabric.setup(network := script.model(), script.optimizer(network))
+        network = script.model()
+        model, optimizer = fabric.setup(network, script.optimizer(network))
         remainder = getattr(fabric, action)(path, {"model": model, "optimizer": optimizer})
     return {"has_own_keys": any("distcore" in key for key in remainder)}
 
@@ -45,13 +46,15 @@ def resume_inside_a_window(preset, habit=Scheduled, batch=BATCH, **loader_option
     if not path.exists():
         trainer_for(preset, max_epochs=2).fit(module)
     module = Module(habit(), micro_size=batch["micro_size"], **loader_options)
-    (trainer := trainer_for(preset, batch, max_epochs=3)).fit(module, ckpt_path=path)
+    trainer = trainer_for(preset, batch, max_epochs=3)
+    trainer.fit(module, ckpt_path=path)
     return compare(module.network, Scheduled(), epochs=3) | {"steps": trainer.global_step}
 
 
 def resume_without_an_added_group():
     path = toy.OUT / "added-group.ckpt"
-    (trainer := trainer_for("fsdp2")).fit(Module(AddedGroup()))
+    trainer = trainer_for("fsdp2")
+    trainer.fit(Module(AddedGroup()))
     trainer.save_checkpoint(path)
     trainer_for("fsdp2", max_epochs=2).fit(Module(AddedGroup()), ckpt_path=path)
     return {}
@@ -75,7 +78,7 @@ def preempted(preset, name):
         try:
             trainer.fit(module, ckpt_path="last")
         except SystemExit as stop:
-            stops.append([trainer.global_step, stop.code])
+            stops.append({"step": trainer.global_step, "code": stop.code})
         else:
             return compare(module.network, Scheduled(), epochs=3) | {"stops": stops, "files": os.listdir(folder)}
 
@@ -85,7 +88,7 @@ def reports():
     strategy = cases.strategy_for("ddp", batch=BATCH)
     events = []
     activity = strategy.activity
-    strategy.heartbeat = lambda step=None: events.append(step)
+    strategy.heartbeat = lambda step=None: events.append(f"step {step}" if step is not None else "a batch")
     strategy.activity = lambda name: events.append(name) or activity(name)
     trainer = toy.trainer_for(
         pl, **strategy.trainer_kwargs(), limit_train_batches=4, limit_val_batches=1, num_sanity_val_steps=0

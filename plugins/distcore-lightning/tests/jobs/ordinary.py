@@ -38,10 +38,11 @@ def under_trainer(preset, habit):
 
 @with_warnings
 def under_fabric(preset, habit):
-    (strategy, fabric) = fabric_for(preset)
+    strategy, fabric = fabric_for(preset)
     habit = habit()
     network = habit.model()
-    scheduler = habit.scheduler(optimizer := habit.optimizer(network))
+    optimizer = habit.optimizer(network)
+    scheduler = habit.scheduler(optimizer)
     model, optimizer = fabric.setup(network, optimizer)
     for index, batch in enumerate(shuffled_loader(fabric.global_rank)):
         if index % 2 == 0:
@@ -124,15 +125,16 @@ def batch_norm(preset):
     plain = copy.deepcopy(module.network).eval()
     module.validation_step = lambda batch: outputs.append(module.network(inputs, ("left", "right")))
     toy.trainer_for(pl, **strategy.trainer_kwargs(), limit_val_batches=1, num_sanity_val_steps=0).fit(module)
-    weights = {name: toy.whole(each) for name, each in module.network.named_parameters()}
+    weights = {name: toy.whole(parameter) for name, parameter in module.network.named_parameters()}
     plain.load_state_dict(weights | strategy.broadcast(dict(module.network.named_buffers())))
     return {"difference": (outputs[0] - plain(inputs, ("left", "right"))).abs().max().item()}
 
 
 def discarded_gradients(preset):
-    (_, fabric) = fabric_for(preset, batch={})
+    _, fabric = fabric_for(preset, batch={})
     habit = Habit()
-    model, optimizer = fabric.setup(network := habit.model(), habit.optimizer(network))
+    network = habit.model()
+    model, optimizer = fabric.setup(network, habit.optimizer(network))
     for batch in shuffled_loader(fabric.global_rank, micro_size=4):
         fabric.backward(model(batch[0], ("left", "right")).sum())
         optimizer.zero_grad()
@@ -142,9 +144,10 @@ def discarded_gradients(preset):
 
 
 def two_backward_passes_for_one_forward():
-    (_, fabric) = fabric_for("ddp", batch={})
+    _, fabric = fabric_for("ddp", batch={})
     habit = Habit()
-    model, optimizer = fabric.setup(network := habit.model(), habit.optimizer(network))
+    network = habit.model()
+    model, optimizer = fabric.setup(network, habit.optimizer(network))
     for batch in shuffled_loader(fabric.global_rank, micro_size=4):
         loss = habit.loss(model, batch, 0, 0)
         fabric.backward(loss / 4, retain_graph=True)
@@ -156,9 +159,11 @@ def two_backward_passes_for_one_forward():
 
 def fabric_short_last_window(preset):
     strategy, fabric = fabric_for(preset, batch={"micro_size": 2, "accumulation": 5})
-    model, optimizer = fabric.setup(network := toy.network(), toy.optimizer_for(network.parameters()))
+    network = toy.network()
+    model, optimizer = fabric.setup(network, toy.optimizer_for(network.parameters()))
     for _ in range(2):
-        for index, batch in enumerate(loader := toy.loader(2, 2, fabric.global_rank), 1):
+        loader = toy.loader(2, 2, fabric.global_rank)
+        for index, batch in enumerate(loader, 1):
             loss = partial(toy.loss_of, model, batch)
             strategy.fabric_step(fabric, model, optimizer, loss, last=index == len(loader))
     return toy.compare(network, epochs=2, global_size=20)
@@ -191,7 +196,7 @@ def different_units():
             self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
 
         def forward(self, inputs, heads):
-            return self.heads[heads == ("right",)](self.body(inputs))
+            return self.heads[1 if heads == ("right",) else 0](self.body(inputs))
 
     habit = DifferentHeads()
     habit.model = Branches
@@ -242,9 +247,11 @@ def compiled(preset):
 
 def timeouts(**config):
     strategy = cases.strategy_for(**cases.SPLIT, **config)
-    (trainer := toy.trainer_for(pl, **strategy.trainer_kwargs(), max_steps=1)).fit(cases.model_for(strategy))
-    groups = trainer.strategy.device_mesh.get_all_groups()
-    return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs(), max_steps=1)
+    trainer.fit(cases.model_for(strategy))
+    mesh = trainer.strategy.device_mesh
+    backends = {axis: mesh.get_group(axis)._get_backend(torch.device("cpu")) for axis in mesh.mesh_dim_names}
+    return {axis: backend.options._timeout.total_seconds() for axis, backend in backends.items()}
 
 
 def all_cases():

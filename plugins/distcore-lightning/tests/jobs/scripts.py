@@ -71,7 +71,8 @@ class Thawed(Habit):
         return model
 
     def before_step(self, model, optimizer, step):
-        model.requires_grad_(True) if step == 2 else None
+        if step == 2:
+            model.requires_grad_(True)
 
 
 class ChosenWithTheOptimizer(Thawed):
@@ -100,7 +101,8 @@ class AddedGroup(Habit):
 
 class Frozen(Habit):
     def before_step(self, model, optimizer, step):
-        model.left.requires_grad_(False) if step == 2 else None
+        if step == 2:
+            model.left.requires_grad_(False)
 
 
 class Clamped(Habit):
@@ -160,7 +162,8 @@ def plain(habit, epochs=1, clipping=None):
                     (habit.loss(model, batch, step, rank) / 4).backward()
             if nn.utils.clip_grad_norm_(model.parameters(), clipping or float("inf")).isfinite():
                 optimizer.step()
-                scheduler and scheduler.step()
+                if scheduler:
+                    scheduler.step()
             model.zero_grad()
             step += 1
     return dict(model.named_parameters())
@@ -177,7 +180,9 @@ def with_warnings(case):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", distcore.DistcoreWarning)
             result = case(*arguments, **keywords)
-        return result | {"warnings": [str(each.message) for each in caught if "distcore" in str(each.category)]}
+        return result | {
+            "warnings": [str(warning.message) for warning in caught if "distcore" in str(warning.category)]
+        }
 
     return run
 

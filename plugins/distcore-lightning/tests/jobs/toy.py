@@ -48,7 +48,7 @@ def loader(micro_size, num_replicas=1, rank=0):
 def reference(clipping=None, epochs=1, width=16, global_size=GLOBAL_SIZE):
     model = network(width)
     optimizer = optimizer_for(model.parameters())
-    for batch in [*zip(*(each.split(global_size) for each in samples()), strict=True)] * epochs:
+    for batch in [*zip(*(tensor.split(global_size) for tensor in samples()), strict=True)] * epochs:
         optimizer.zero_grad()
         loss_of(model, batch).backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), clipping or float("inf"))
@@ -74,10 +74,10 @@ def local_size(parameter):
 
 def compare(model, **keywords):
     """The largest difference from the reference, and the share of the first layer that this rank holds."""
-    weights = [whole(each) for each in model.parameters()]
+    weights = [whole(parameter) for parameter in model.parameters()]
     expected = reference(**keywords)
     initial = network(keywords.get("width", 16)).parameters()
-    difference = weight_difference(*(dict(enumerate(each)) for each in (weights, expected, initial)))
+    difference = weight_difference(*(dict(enumerate(tensors)) for tensors in (weights, expected, initial)))
     return {"difference": difference, "share": local_size(next(model.parameters())) / expected[0].numel()}
 
 

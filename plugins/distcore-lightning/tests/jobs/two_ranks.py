@@ -24,7 +24,7 @@ def with_config_path():
         warnings.simplefilter("always", distcore.DistcoreWarning)
         result = fit("deepspeed_stage_3")
     del os.environ["PL_DEEPSPEED_CONFIG_PATH"]
-    return result | {"warnings": [str(each.message) for each in caught]}
+    return result | {"warnings": [str(warning.message) for warning in caught]}
 
 
 def from_deepspeed_json():
