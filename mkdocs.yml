@@ -7,20 +7,19 @@ markdown_extensions: [tables, fenced_code]
 validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
+  - tutorial.md
   - concepts.md
   - choosing.md
-  - config.md
-  - command-line.md
-  - launcher.md
-  - jobs.md
-  - rehearsal.md
-  - verify.md
-  - training-loop.md
-  - checkpoints.md
-  - huggingface.md
-  - migrating.md
-  - upgrading.md
-  - support.md
+  - Training:
+      - training-loop.md
+      - checkpoints.md
+      - huggingface.md
+      - migrating.md
+  - Running:
+      - rehearsal.md
+      - verify.md
+      - launcher.md
+      - jobs.md
   - Backends:
       - backends/lightning.md
       - backends/torch.md
@@ -32,9 +31,15 @@ nav:
       - clusters/kubeflow.md
       - clusters/sagemaker.md
       - clusters/mpi.md
-  - findings.md
-  - api.md
-  - plugins.md
-  - tutorial.md
-  - benchmarks.md
-  - contributing.md
+  - Reference:
+      - config.md
+      - command-line.md
+      - findings.md
+      - api.md
+      - support.md
+      - benchmarks.md
+      - upgrading.md
+  - Extending:
+      - plugins.md
+      - plugin-tutorial.md
+      - contributing.md

@@ -38,6 +38,8 @@ RENDERED = {"slurm": "#SBATCH --nodes=", "kubeflow": "kind: PyTorchJob", "sagema
 
 def commands(pattern):
     for page in PAGES:
+        if page.name == "tutorial.md":  # tests/packaging follows it from its install line on
+            continue
         shell = "".join(code_blocks(page, "sh", "console"))
         for number, command in enumerate(re.findall(r"^(?:\$ )?(distcore .*)", shell.replace("\\\n", " "), re.M)):
             if re.match(pattern, command) and not any(folder in command for folder in TRAINED_ELSEWHERE):
@@ -86,7 +88,7 @@ def test_run(command, shell):
 @pytest.mark.parametrize("page", [ROOT / "docs/launcher.md"], ids=["launcher"])
 def test_run_on_each_node(shell):
     port = f"--main-port {distcore.free_port()}"
-    nodes = [each.values[1].replace("node0", f"127.0.0.1 {port}") for each in commands(r"distcore run .*--node-rank")]
+    nodes = [case.values[1].replace("node0", f"127.0.0.1 {port}") for case in commands(r"distcore run .*--node-rank")]
     with ThreadPoolExecutor(len(nodes)) as pool:
         assert_each_rank_ran_once("".join(pool.map(shell, nodes)))
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.framework
 
 SCRIPTS = Path(__file__).parent / "scripts"
 #: tests/packaging runs these, on distributions that are really installed.
-RUN_ELSEWHERE = {"concepts.md", "tutorial.md"}
+RUN_ELSEWHERE = {"concepts.md", "tutorial.md", "plugin-tutorial.md"}
 TWO_RANKS = ("-m", "distcore", "run", "-n", "2")
 
 

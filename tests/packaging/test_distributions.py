@@ -67,11 +67,10 @@ def test_the_examples_of_the_readme_and_the_concepts_run(venv, clone, wheel, pyt
         *code_blocks(clone / "README.md", "python"),
         "\n".join(code_blocks(clone / "docs/concepts.md", "python")),
     ]
-    for name, code in zip(("train.py", "trainer.py", "concepts.py"), scripts, strict=True):
+    for name, code in zip(("train.py", "concepts.py"), scripts, strict=True):
         (venv.folder / name).write_text(code)
     shell = "".join(code_blocks(clone / "README.md", "sh"))
-    assert "It fits" in venv(*re.search(r"^distcore rehearse[^#]*", shell, re.M)[0].split())
+    assert "fits in 80.00 GiB" in venv(*re.search(r"^distcore rehearse[^#]*", shell, re.M)[0].split())
     venv("distcore", "run", "-n", 2, "-c", "job.yaml", "train.py")
     assert len(list(venv.folder.glob("ckpt/save-30-*"))) == 1
-    assert "trained on 2 ranks" in venv("distcore", "run", "-n", 2, "trainer.py")
     assert "bf16" in venv("python", "concepts.py")

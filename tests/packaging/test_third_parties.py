@@ -30,8 +30,8 @@ def test_a_new_plugin_installs_is_found_and_passes_its_suite_untouched(with_core
         assert [path.read_text() for path in with_core.folder.glob("rank?")] == ["it's $HOME"] * 2
 
 
-def test_the_tutorial(with_core):
-    page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+def test_the_plugin_tutorial(with_core):
+    page = (Path(__file__).parents[2] / "docs/plugin-tutorial.md").read_text()
     for language, text in re.findall(r"^```(sh|python)\n(.*?)^```", page, re.M | re.S):
         if language == "python":
             (with_core.folder / text.splitlines()[0].removeprefix("# ")).write_text(text)

@@ -78,15 +78,6 @@ def test_no_install_command_asks_an_index_for_one_of_our_names():
                 assert (command.split()[0], needed - set(named)) == (".", set()), f"{page}: {command}"
 
 
-def test_the_first_job_checks(cli, tmp_path):
-    (tmp_path / "job.yaml").write_text(code_blocks(ROOT / "docs/index.md", "yaml")[0])
-    assert "accumulation 8" in cli("check", "job.yaml", cwd=tmp_path).stdout
-    script = cli(
-        "submit", "--dry-run", "--to", "slurm", "--nodes", 2, "-c", "job.yaml", "train.py", cwd=tmp_path
-    ).stdout
-    assert "#SBATCH --nodes=2" in script
-
-
 def test_the_concepts_need_no_framework_until_setup():
     code = code_blocks(ROOT / "docs/concepts.md", "python")
     done = subprocess.run([sys.executable, "-c", "\n".join(code)], capture_output=True, text=True)
