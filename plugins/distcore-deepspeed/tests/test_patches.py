@@ -28,6 +28,8 @@ PATCHED = {
     "optimizer._leaf_module_hooks": layout(3),
     "optimizer._can_copy_back_from_cpu_adam": layout(3),
     "optimizer.swap_optimizer": layout(3),
+    "offload.pre_sub_module_forward_function": layout(3),
+    "offload.pre_sub_module_backward_function": layout(3),
     "offload.post_sub_module_forward_function": layout(3),
     "coordinator.fetch_sub_module": layout(3),
     "coordinator.reset_step": layout(3),

@@ -31,6 +31,7 @@ VARIANTS = {"plain": {}, "re-entrant": {"is_reentrant": True}, "own engine": {"i
 @pytest.fixture(scope="module")
 def results(launch):
     cases = {"metric": ["with_a_metric", {"config": layout(3)}]}
+    cases["alone"] = ["one_rank_looks_alone", {"config": layout(3, stage3_param_persistence_threshold=1000)}]
     for stage in EXCHANGES:
         for size, keywords in SIZES.items():
             cases[f"exchanges {stage}, {size}"] = ["exchanges", {"config": layout(stage, **SMALL), **keywords}]
@@ -55,6 +56,10 @@ def test_layers_may_be_left_out_repeated_and_reordered_in_every_pass(results, na
 
 def test_stage_3_trains_a_model_that_holds_a_metric(results):
     assert set(results["metric"]) == {3.0}
+
+
+def test_one_rank_may_call_a_model_that_stage_3_keeps_whole(results):
+    assert results["alone"][0] < 1e-6
 
 
 def test_a_rank_that_skips_a_module_at_stage_3_names_it_and_ends_the_job(launch):

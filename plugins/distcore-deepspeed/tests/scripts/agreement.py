@@ -135,6 +135,22 @@ def with_a_metric(config):
         return engine.model.mean.compute().item()
 
 
+def one_rank_looks_alone(config):
+    """The main rank alone calls a model that is kept whole, as to print a sample."""
+    plain = Routed()
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(Routed, sgd, lambda model, x: loss_on(model, x, [0]))
+        for step in range(6):
+            engine.step(rows(step))
+            plain.zero_grad()
+            loss_on(plain, rows(step), [0]).backward()
+            sgd(plain).step()
+            if strategy.is_main and step == 3:
+                with torch.no_grad():
+                    torch.testing.assert_close(engine.model(rows(9), [0]), plain(rows(9), [0]))
+        return distance(engine, plain.state_dict())
+
+
 def one_rank_skips_a_layer(config):
     """The other rank keeps to the usual order, and so goes on into a collective. It ends the job."""
     with distcore.get_strategy("deepspeed", config) as strategy:
