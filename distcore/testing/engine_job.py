@@ -24,7 +24,11 @@ from distcore.training.data.order import Permutation
 Rows = Sequence[Sequence[float]]
 Weights = dict[str, Any]
 #: An epoch's last batch has one sample, so on two data ranks one of them has none.
-SAMPLES, GLOBAL_SIZE, EPOCHS, SAVED_AT = 25, 8, 2, 2
+SAMPLES = 25
+GLOBAL_SIZE = 8
+MICRO_SIZE = 2
+EPOCHS = 2
+SAVED_AT = 2
 LEARNING_RATE = 0.02
 MOMENTUM = 0.5
 CLIPPING = 0.5
@@ -102,7 +106,7 @@ class Trained:
 
 def reference(clipping: float | None) -> Trained:
     weights = initial_weights(0)
-    (inputs, targets) = samples()
+    inputs, targets = samples()
     losses = []
     norms = []
     velocity = zero = _add(weights, weights, -1)
@@ -159,6 +163,62 @@ class _Run:
         return {"weights": self.weights(), "steps": self.engine.steps, **log}
 
 
+class _Augmented:
+    """A dataset whose inputs are scaled at random."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        inputs, targets = self._dataset[index]
+        return inputs * random.uniform(0.5, 1.5), targets
+
+
+class _NoisyRun(_Run):
+    """Trains with ``engine.train``, with random numbers in the loading and in the loss."""
+
+    def __init__(self, adapter: Mapping[str, Any], strategy: distcore.Strategy, seed: int) -> None:
+        super().__init__(adapter, strategy, seed)
+        self._draws: set[float] = set()
+
+    def _loss(self, model: object, inputs: Any, targets: Any) -> object:
+        draw = random.uniform(0.5, 1.5)
+        self._draws.add(draw)
+        if "dropout" in self._adapter:
+            inputs = self._adapter["dropout"](inputs)
+        return super()._loss(model, inputs * draw, targets)
+
+    def train_noisily(self, **options: Any) -> dict[str, object]:
+        logged: list[dict[str, float]] = []
+        training = self.engine.train(
+            _Augmented(self.dataset), epochs=EPOCHS, log=lambda values, step: logged.append(values), **options
+        )
+        steps = [step.number for step in training]
+        return {"weights": self.weights(), "steps": steps, "draws": sorted(self._draws), "logged": logged}
+
+
+def _train_noisily(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Path) -> dict[str, object]:
+    """Two ranks train through, and also stop early. One process trains through, and also goes on from their stop."""
+    config = {**config, "batch": {"global_size": GLOBAL_SIZE, "micro_size": MICRO_SIZE}}
+    with distcore.get_strategy(config=config) as strategy:
+        generators = _Run(adapter, strategy, seed=0).engine._backend.random_generators().values()
+
+        def seeded_run(seed: int) -> _NoisyRun:
+            for generator in generators:
+                generator.seed(seed)
+            return _NoisyRun(adapter, strategy, seed)
+
+        results: dict[str, object] = {"noisy": seeded_run(0).train_noisily()}
+        if strategy.is_distributed:
+            seeded_run(0).train_noisily(steps=SAVED_AT, checkpoints=checkpoint)
+        else:
+            results["noisy_resumed"] = seeded_run(1).train_noisily(checkpoints=checkpoint)
+    return results
+
+
 def _is_split(parallel: distcore.ParallelConfig) -> bool:
     return parallel.zero_stage > 0 or parallel.model_parallel > 1 or parallel.pipeline_stage > 1
 
@@ -188,7 +248,7 @@ def _train_evaluate_and_meet_a_nan(adapter: Mapping[str, Any], strategy: distcor
         "predictions": [row for output in outputs for row in output.tolist()],
         "evaluation": evaluation,
         "after_nan": run.weights(),
-        "nan_warnings": [str(each.message) for each in caught if each.category is distcore.DistcoreWarning],
+        "nan_warnings": [str(found.message) for found in caught if found.category is distcore.DistcoreWarning],
     }
 
 
@@ -233,6 +293,7 @@ def main(adapter_file: str, folder: str, configs: str, runs_bf16: str) -> None:
     environment = distcore.get_environment()
     for number, config in json.loads(configs):
         results = _run_layout(adapter, config, Path(folder, f"checkpoint-{number}"))
+        results |= _train_noisily(adapter, config, Path(folder, f"noisy-{number}"))
         if number == 0 and environment.world_size == 1 and json.loads(runs_bf16):
             results["bf16"] = _train_in_bf16(adapter, config)
         Path(folder, f"{number}-{environment.global_rank}-of-{environment.world_size}.json").write_text(

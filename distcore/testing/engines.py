@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ class EngineSuite:
     - ``make_dataset(inputs, targets)``: a dataset of such pairs that can be indexed, from nested lists.
     - ``read_weights(state)``: the four weights in ``engine.full_state()``, under the names and shapes above.
     - ``check_layout(engine)``, where a layout shards or splits the model: asserts that this rank holds only its part.
+    - Optionally ``dropout(inputs)``: a dropout that draws from the framework's own generator.
     - Optionally ``KEYWORDS`` for ``strategy.engine``.
     """
 
@@ -61,7 +63,7 @@ class EngineSuite:
         """Launch the jobs whose results the tests look at."""
         configs = [merge(nest({"backend": cls.name, **cls.config}), nest(layout)) for layout in cls.layouts]
         numbered = list(enumerate(configs))
-        for share in [[each] for each in numbered] if cls.launches_each_layout else [numbered]:
+        for share in [[layout] for layout in numbered] if cls.launches_each_layout else [numbered]:
             cls._launch(folder, 2, share)
         cls._launch(folder, 1, [(number, _for_one_process(config)) for number, config in numbered])
 
@@ -112,6 +114,26 @@ class EngineSuite:
 
     def test_resumes_on_another_world_size(self, results: dict[str, Results]) -> None:
         self._assert_trained(results["one"], "resumed", job.reference(job.CLIPPING))
+
+    def test_draws_the_same_numbers_in_any_layout_and_after_a_resume(self, results: dict[str, Results]) -> None:
+        noiseless = job.reference(clipping=None).weights
+        micro_batches = job.EPOCHS * math.ceil(job.SAMPLES / job.MICRO_SIZE)
+        for layout, ranks, (alone,) in zip(self.layouts, results["two"], results["one"], strict=True):
+            expected = alone["noisy"]
+            assert len(expected["draws"]) == micro_batches, f"{layout}: micro-batches share their random numbers"
+            assert weight_difference(expected["weights"], noiseless) > 1e-3, f"{layout}: the noise has no effect"
+            assert weight_difference(ranks[0]["noisy"]["weights"], expected["weights"]) < _EXACT, layout
+            resumed = alone["noisy_resumed"]
+            assert resumed["steps"] == expected["steps"][job.SAVED_AT :], f"{layout}: train() does not resume"
+            assert weight_difference(resumed["weights"], expected["weights"]) < _EXACT, f"{layout}: resumed"
+
+    def test_logs_each_step(self, results: dict[str, Results]) -> None:
+        for layout, (main, other) in zip(self.layouts, results["two"], strict=True):
+            assert len(main["noisy"]["logged"]) == len(main["noisy"]["steps"]), layout
+            assert not other["noisy"]["logged"], f"{layout}: only the main rank logs"
+            for values in main["noisy"]["logged"]:
+                assert values.keys() >= {"loss", "grad_norm", "samples_per_second"}, layout
+                assert values.get("learning_rate", job.LEARNING_RATE) == pytest.approx(job.LEARNING_RATE), layout
 
     def test_skips_a_step_whose_gradient_is_not_finite(self, results: dict[str, Results]) -> None:
         for layout, ranks in zip(self.layouts, results["two"], strict=True):

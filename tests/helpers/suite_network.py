@@ -28,3 +28,7 @@ def make_dataset(inputs, targets):
 
 def read_weights(state):
     return {name: state[own] for name, own in NAMES.items()}
+
+
+def dropout(inputs):
+    return nn.functional.dropout(inputs, 0.25)

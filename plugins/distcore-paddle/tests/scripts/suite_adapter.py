@@ -33,3 +33,7 @@ def read_weights(state):
 def check_layout(engine):
     """State is sharded only once there is some, which engine_cases.py checks."""
     assert len(engine.model.parameters()) == 4 // engine.strategy.plan.parallel.pipeline_stage
+
+
+def dropout(inputs):
+    return nn.functional.dropout(inputs, 0.25)

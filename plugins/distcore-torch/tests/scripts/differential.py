@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 import habits
+import random_habits
 import torch
 import toy
 
@@ -61,6 +62,12 @@ def crowded(number, chosen, **fields):
     return compare(f"{number}-{chosen[0]}", habits.Script(habits=chosen, **fields), parallel)
 
 
+def with_random_habits(name, script, parallel):
+    with distcore.get_strategy("torch", {**random_habits.CONFIG, "parallel": parallel}) as strategy:
+        weights = random_habits.difference(script, strategy, Path(sys.argv[1], name))
+    return {"weights": weights, "losses": 0.0, "case": f"{script} in {parallel}"}
+
+
 def wrong_loss_scale():
     return mock.patch.object(Losses, "multiplier", property(lambda losses: 1 / losses.expected))
 
@@ -105,6 +112,11 @@ CROWDS = {
 }
 first, count = map(int, sys.argv[2:4])
 cases = {f"seed {seed}": partial(drawn, seed) for seed in range(first, first + count)}
+if not torch.cuda.is_available():  # the plain process draws its numbers on the CPU
+    for seed in range(first, first + count):
+        script = random_habits.draw(seed)
+        cases[f"random {seed}"] = partial(with_random_habits, f"random-{seed}", script, LAYOUTS[seed % len(LAYOUTS)])
+    cases["all random habits"] = partial(with_random_habits, "random", random_habits.Script(), STAGES[3])
 if len(LAYOUTS) == 6:
     cases |= {f"{name} {number}": partial(crowd, number) for name, crowd in CROWDS.items() for number in range(6)}
     script = habits.Script(habits=("resume",), optimizer="momentum")
