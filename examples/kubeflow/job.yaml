@@ -4,7 +4,6 @@ resources: {nodes: 2, procs_per_node: 2, accelerator: cpu}
 kubeflow:
   kind: PyTorchJob
   image: example.com/team/trainer:1.0  # holds ../ddp/train.py, torch, distcore, distcore-torch and distcore-kubeflow
-  restarts: 3
   pod_template:
     spec:
       containers:

@@ -4,7 +4,7 @@ distcore submit --to slurm --wait -c examples/slurm/job.yaml examples/slurm/resu
 
 Where the nodes share no disk, the folder is a bucket, and the image also needs distcore[buckets] and s3fs:
 
-distcore submit --to kubeflow -c examples/kubeflow/job.yaml resumable.py s3://example-bucket/demo
+distcore submit --to kubeflow -c examples/kubeflow/job.yaml --set kubeflow.restarts=3 resumable.py s3://example-bucket/demo
 distcore submit --to sagemaker -c examples/sagemaker/job.yaml resumable.py s3://example-bucket/demo
 """
 
