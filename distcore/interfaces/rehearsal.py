@@ -25,6 +25,8 @@ class Rehearsal:
     samples: int | None = None
     #: The dotted keys that would turn on recomputation; empty where it is on, or the model has no units.
     recompute_keys: Mapping[str, object] = field(default_factory=dict)
+    #: For ``parallel.context_parallel`` and ``parallel.expert_parallel``, the larger values that the model allows.
+    possible_degrees: Mapping[str, Sequence[int]] = field(default_factory=dict)
     #: Warnings about what the figure leaves out.
     findings: Sequence[Finding] = ()
     #: The file and line at which the script was ended, once it had taken enough steps; None if it ran to its end.

@@ -10,10 +10,13 @@ from functools import partial
 
 from distcore.errors import ConfigError
 from distcore.interfaces.rehearsal import Rehearsal
+from distcore.plan.resolved import Plan
 from distcore.rehearsal.job import Job, Outcome, Settings
 
 _MOST_SUGGESTIONS = 3
 _MOST_REHEARSALS = 12
+_CONTEXT_KEY = "parallel.context_parallel"
+_EXPERT_KEY = "parallel.expert_parallel"
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Suggestion:
 def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
     """Rehearse candidates from the cheapest up, leaving out those that add to one that fits."""
     base = outcome.fullest
-    knobs = [[_UNCHANGED, *choices(base)] for choices in (_smaller_micro_batches, _sharding, _recomputation)]
+    kinds = (_smaller_micro_batches, _sharding, _recomputation, _split_experts, _split_context)
+    knobs = [[_UNCHANGED, *choices(base)] for choices in kinds]
     candidates = itertools.product(*(range(len(knob)) for knob in knobs))
     too_large: dict[_Candidate, Rehearsal] = {(0,) * len(knobs): base}
     found: dict[_Candidate, Suggestion] = {}
@@ -63,13 +67,16 @@ def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
         if any(_least_needed(knobs, candidate, other, too_large[other]) > device_bytes for other in milder):
             continue
         settings = {key: value for choice in _choices(knobs, candidate) for key, value in choice.settings.items()}
+        settings |= _for_fewer_data_ranks(base.plan, settings)
         try:
             job.plan(settings)
             rehearsals += 1
             changed = job.rehearse(settings)
         except ConfigError:
             changed = None
-        if changed is not None and changed.fullest.samples == base.samples:  # or the script's batch has changed
+        if changed is not None and _global_batch(changed.fullest) == _global_batch(
+            base
+        ):  # or the script's batch has changed
             if changed.needed_bytes <= device_bytes:
                 found[candidate] = Suggestion(settings, changed.fullest.peak_bytes)
             else:
@@ -77,6 +84,21 @@ def suggest(job: Job, outcome: Outcome, device_bytes: int) -> list[Suggestion]:
         if len(found) == _MOST_SUGGESTIONS or rehearsals >= (_MOST_REHEARSALS // 2 if found else _MOST_REHEARSALS):
             break
     return list(found.values())
+
+
+def _global_batch(rehearsal: Rehearsal) -> int | None:
+    return None if rehearsal.samples is None else rehearsal.samples * rehearsal.plan.parallel.data_parallel
+
+
+def _for_fewer_data_ranks(plan: Plan, settings: Settings) -> dict[str, object]:
+    """New context ranks are taken from the data ranks, and more accumulation makes up for those."""
+    degree = settings.get(_CONTEXT_KEY)
+    if not isinstance(degree, int):
+        return {}
+    accumulation = settings.get("batch.accumulation", plan.batch.accumulation or 1)
+    assert isinstance(accumulation, int)
+    changes: dict[str, object] = {"batch.accumulation": accumulation * degree // plan.parallel.context_parallel}
+    return changes | {key: "auto" for key in ("parallel.data_parallel", "parallel.shard_size") if plan.is_set(key)}
 
 
 def _choices(knobs: Sequence[Sequence[_Choice]], candidate: _Candidate) -> list[_Choice]:
@@ -144,3 +166,17 @@ def _sharding(base: Rehearsal) -> Iterator[_Choice]:
 def _recomputation(base: Rehearsal) -> Iterator[_Choice]:
     if base.recompute_keys:
         yield _Choice(base.recompute_keys, 4, {"activations": 0})
+
+
+def _split_experts(base: Rehearsal) -> Iterator[_Choice]:
+    """At most, all of the state is the experts'; and sharding no longer gathers a layer's experts whole."""
+    for number, degree in enumerate(base.possible_degrees.get(_EXPERT_KEY, ())):
+        share = base.plan.parallel.expert_parallel / degree
+        remaining = dict.fromkeys(("optimizer", "parameters", "gradients", "communication"), share)
+        yield _Choice({_EXPERT_KEY: degree}, 2 + number / 2, remaining)
+
+
+def _split_context(base: Rehearsal) -> Iterator[_Choice]:
+    for number, degree in enumerate(base.possible_degrees.get(_CONTEXT_KEY, ())):
+        share = base.plan.parallel.context_parallel / degree
+        yield _Choice({_CONTEXT_KEY: degree}, 5 + number, {"activations": share, "communication": share})

@@ -101,9 +101,8 @@ class TokenSplit:
         return whole.index_select(1, places.clamp(max=self.length - 1))
 
     def all_tokens(self, own: torch.Tensor) -> torch.Tensor:
-        shares = gather(own, self.group).unbind()
-        # A new tensor, since FSDP2 warns of a unit that returns a view.
-        return torch.cat([run[:, : max(self.length - rank * self.share, 0)] for rank, run in enumerate(shares)], 1)
+        whole: torch.Tensor = _JoinTokens.apply(own, self)
+        return whole
 
     def own_heads(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
         return tensor.chunk(self.group.size(), dim)[self.group.rank()]
@@ -165,10 +164,33 @@ def require_shared_heads(heads: int, ranks: int) -> None:
         raise distcore.ConfigError(finding)
 
 
-def gather(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank's tensor, stacked."""
-    stacked: torch.Tensor = _AllToAll.apply(tensor.expand(group.size(), *tensor.shape), group)
-    return stacked
+def sum_over(group: dist.ProcessGroup, number: torch.Tensor) -> torch.Tensor:
+    """The sum of the ranks' numbers, with its gradient."""
+    numbers: torch.Tensor = _AllToAll.apply(number.expand(group.size()), group)
+    return numbers.sum()
+
+
+class _JoinTokens(torch.autograd.Function):
+    """Gathers the ranks' tokens. Whole rows are large, so it copies them no more often than it must."""
+
+    @staticmethod
+    def forward(context: Any, own: torch.Tensor, split: TokenSplit) -> torch.Tensor:
+        context.split = split
+        shares = own.new_empty(split.group.size(), *own.shape)
+        dist.all_gather(list(shares), own.contiguous(), split.group)
+        whole = shares.movedim(0, 1).flatten(1, 2)[:, : split.length]
+        return whole.contiguous().detach()  # FSDP2 warns of a unit that returns a view
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        split = context.split
+        missing = split.group.size() * split.share - split.length
+        if missing:
+            gradient = functional.pad(gradient, (0, 0) * (gradient.ndim - 2) + (0, missing))
+        shares = [share.contiguous() for share in gradient.split(split.share, 1)]
+        own = torch.empty_like(shares[0])
+        dist.reduce_scatter(own, shares, group=split.group)
+        return own, None
 
 
 class _AllToAll(torch.autograd.Function):

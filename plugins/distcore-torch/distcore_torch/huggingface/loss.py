@@ -168,7 +168,7 @@ class _ChunkedHead:
         rows = rows.tensor_split(group.size())[group.rank()]
         targets = targets.tensor_split(group.size())[group.rank()]
         own_total = self._sum_in_chunks(head, rows, targets, math.ceil(size / group.size()))
-        self._total = sequences.gather(own_total, group).sum()
+        self._total = sequences.sum_over(group, own_total)
 
     def _sum_in_chunks(self, head: nn.Module, rows: torch.Tensor, targets: torch.Tensor, size: int) -> torch.Tensor:
         assert self._decoded is not None

@@ -19,7 +19,7 @@ from distcore_torch.engine.base import MakeOptimizer
 from distcore_torch.engine.torch_backend import TorchBackend
 from distcore_torch.engine_strategy import EngineStrategy
 from distcore_torch.layout.parts import ModelSource
-from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, saving, unknown
+from distcore_torch.rehearsal import cuda_calls, cuda_kernels, internals, pretrained, saving, splits, unknown
 from distcore_torch.rehearsal.fake_device import FakeDevice, storages
 
 _EVALUATED_BATCHES = 2
@@ -41,6 +41,8 @@ class _RehearsedBackend(TorchBackend):
     def build(self, model: ModelSource, make_optimizer: MakeOptimizer | None) -> None:
         if self.strategy.plan.parallel.zero_stage > 1:
             internals.shard_in_constant_time()
+        if self.strategy.plan.parallel.expert_parallel > 1:
+            splits.route_evenly()
         super().build(model, make_optimizer)
         self.instances.append(self)
         self._is_offloaded = self.strategy.plan.parallel.offload == "cpu"
@@ -183,6 +185,7 @@ def rehearse(
         headroom=_FSDP_HEADROOM if plan.parallel.zero_stage > 1 else _HEADROOM,
         samples=main.samples,
         recompute_keys={"torch.recompute": True} if can_recompute else {},
+        possible_degrees=splits.possible_degrees(main.model, plan),
         findings=list(_caveats(main)),
         for_next_stage=neighbours.sent,
     )
@@ -242,6 +245,7 @@ def _simulate_cuda(device: FakeDevice, engines: Sequence[_RehearsedBackend]) -> 
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     cuda_calls.install()
     cuda_kernels.install()
+    splits.allow_grouped_products()
     internals.on_resize(note_resize)
     internals.prefer_foreach_optimizers(lambda: not any(engine._is_offloaded for engine in engines))
     for name, replacement in {"item": item, "tolist": values, "numpy": values}.items():
@@ -255,5 +259,8 @@ def _caveats(main: _RehearsedBackend) -> Iterator[distcore.Finding]:
 
     if getattr(main.strategy.plan.options, "compile", False):
         yield caveat("torch.compile", "the model was rehearsed uncompiled", "compiled, it usually needs less")
+    if main.strategy.plan.parallel.expert_parallel > 1:
+        hint = "a rank whose experts are chosen more often needs more for their activations"
+        yield caveat("parallel.expert_parallel", "every expert was taken to get as many tokens", hint)
     if any(isinstance(module, nn.RNNBase | nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in main.model.modules()):
         yield caveat("", "cuDNN's workspaces are not counted", "leave room for about one layer's activations more")
