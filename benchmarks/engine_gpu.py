@@ -17,6 +17,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import transformers
@@ -25,9 +26,10 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import distcore
+from distcore_torch.huggingface import causal_lm_loss
 
 HAS_GPU = torch.cuda.is_available()
-STEPS_IN_A_BLOCK = 8
+STEPS_IN_A_BLOCK = 6
 Batch = dict[str, torch.Tensor]
 Step = Callable[[], object]
 #: Hidden size, intermediate size, layers, heads, key-value heads, vocabulary, and whether the embeddings are tied.
@@ -44,7 +46,6 @@ class Case:
     model: str
     #: One rank's samples, and their length or the side of their images.
     shape: tuple[int, int]
-    target: str
     is_sharded: bool = False
     compiles_blocks: bool = False
     compiles_loss: bool = False
@@ -53,11 +54,11 @@ class Case:
 
 
 CASES = {
-    "resnet-18": Case("resnet", (128, 224), "time within 2%"),
-    "llama-1b": Case("1b", (4, 2048), "time within 2%", is_sharded=True),
-    "llama-135m-compiled": Case("135m", (8, 1024), "no slower", compiles_blocks=True),
-    "llama-1b-compiled": Case("1b", (4, 2048), "no slower, 30% less memory", True, True, True),
-    "llama-8b": Case("8b", (1, 8192), "no more memory", is_sharded=True, ranks=8),
+    "resnet-18": Case("resnet", (128, 224)),
+    "llama-1b": Case("1b", (4, 2048), is_sharded=True),
+    "llama-135m-compiled": Case("135m", (8, 1024), compiles_blocks=True),
+    "llama-1b-compiled": Case("1b", (4, 2048), is_sharded=True, compiles_blocks=True, compiles_loss=True),
+    "llama-8b": Case("8b", (1, 8192), is_sharded=True, ranks=8),
 }
 
 
@@ -93,8 +94,9 @@ def tuned_by_hand(case: Case, device: torch.device) -> nn.Module:
     model = make_model(case, device)
     if case.ranks > 1:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in model.model.layers if case.compiles_blocks else ():
-        layer.compile()
+    if case.compiles_blocks:
+        for layer in model.model.layers:
+            layer.compile()
     if case.compiles_loss:
         model.loss_function = torch.compile(model.loss_function)
     return model
@@ -103,10 +105,10 @@ def tuned_by_hand(case: Case, device: torch.device) -> nn.Module:
 def by_hand(case: Case, batch: Batch, strategy: distcore.Strategy) -> Step:
     device = strategy.device
     model = tuned_by_hand(case, device)
-    for module in (*model.model.layers, model) if case.is_sharded else ():
-        fully_shard(
-            module, mesh=strategy.native["shard"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-        )
+    if case.is_sharded:
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=strategy.native["shard"], mp_policy=policy)
     optimizer = make_optimizer(model)
 
     def step() -> object:
@@ -145,14 +147,11 @@ def with_accelerate(case: Case, batch: Batch, strategy: distcore.Strategy) -> St
     return step
 
 
-def with_engine(case: Case, batch: Batch, strategy: distcore.Strategy) -> Step:
-    def loss_fn(model: nn.Module, batch: Batch) -> object:
-        if case.compiles_loss:
-            from distcore_torch.huggingface import causal_lm_loss
+def models_own_loss(model: nn.Module, batch: Batch) -> object:
+    return model(**batch).loss
 
-            return causal_lm_loss(model, batch)
-        return model(**batch).loss
 
+def with_engine(case: Case, batch: Batch, strategy: distcore.Strategy, loss_fn: Callable[..., object]) -> Step:
     engine = strategy.engine(make_model(case, strategy.device), make_optimizer, loss_fn, recompute=case.ranks > 1)
     return lambda: engine.step(batch)
 
@@ -176,7 +175,7 @@ def warmed_up(make_step: Callable[[], Step]) -> tuple[Step, float, float]:
     gc.collect()
     others = torch.cuda.memory_allocated() if HAS_GPU else 0
     step = make_step()
-    first_loss, *_ = [float(step()) for _ in range(3)]
+    first_loss, *_ = [float(step()) for _ in range(4)]
     if not HAS_GPU:
         return step, first_loss, float("nan")
     torch.cuda.reset_peak_memory_stats()
@@ -190,7 +189,9 @@ def measure(name: str, blocks: int) -> None:
     case = CASES[name]
     batch = make_batch(CASES[name])
     config = {"strategy": "fsdp2" if case.is_sharded else "ddp", "precision": "bf16", "gradient_clipping": 1.0}
-    sides = {"Hand-written": by_hand, "Engine": with_engine}
+    sides = {"Hand-written": by_hand, "Engine": partial(with_engine, loss_fn=models_own_loss)}
+    if case.model != "resnet":
+        sides["Engine, causal_lm_loss"] = partial(with_engine, loss_fn=causal_lm_loss)
     if HAS_GPU or not case.is_sharded:  # Accelerate shards only on an accelerator
         sides["Accelerate"] = with_accelerate
     with distcore.get_strategy("torch", {**config, "torch": {"compile": case.compiles_blocks}}) as strategy:
@@ -202,10 +203,17 @@ def measure(name: str, blocks: int) -> None:
             if case.ranks > 1:
                 del steps[side]
         assert max(losses.values()) < 1.02 * min(losses.values()), f"the sides train differently: {losses}"
-        rounds = [{side: seconds_per_step(step) for side, step in steps.items()} for _ in range(blocks)]
-        times = {side: statistics.median(each[side] for each in rounds) for side in steps}
+        names = list(steps)
+        seconds: dict[str, list[float]] = {side: [] for side in names}
+        for block in range(blocks if names else 0):
+            first = block % len(names)  # a side's place in the turn changes its time by a few percent
+            for side in names[first:] + names[:first]:
+                seconds[side].append(seconds_per_step(steps[side]))
+        times = {side: statistics.median(own) for side, own in seconds.items()}
         if strategy.is_main:
-            print(f"\n{name} on {torch.cuda.get_device_name() if HAS_GPU else 'a CPU, tiny'}; target: {case.target}")
+            print(
+                f"\n{name} on {torch.cuda.get_device_name() if HAS_GPU else 'a CPU, tiny'}; the target is +2% in time"
+            )
             rows = [
                 [
                     side,
@@ -220,7 +228,7 @@ def measure(name: str, blocks: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--blocks", type=int, default=4)
+    parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():

@@ -38,7 +38,7 @@ def report_collectives(units: Sequence[FSDPModule], replicas: dist.ProcessGroup 
     defaults = getattr(_fully_shard, "_fsdp_collectives", None)
     all_gather = getattr(defaults, "DefaultAllGather", None)
     reduce_scatter = getattr(defaults, "DefaultReduceScatter", None)
-    if all_gather is None or reduce_scatter is None or not hasattr(FSDPModule, "set_custom_all_gather"):
+    if all_gather is None or reduce_scatter is None:
         return False
 
     def report_all_reduce(gradient: torch.Tensor) -> None:

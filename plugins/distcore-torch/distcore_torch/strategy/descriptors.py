@@ -7,7 +7,7 @@ import resource
 #: The host's group, a background save's, and on a CPU those of the layout.
 _GROUPS = 4
 _OTHER_FILES = 1024
-#: With this variable, gloo connects two ranks only when they first talk. torch 2.7 does not read it.
+#: With this variable, gloo connects two ranks only when they first talk.
 LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 #: From this many ranks on, making every connection is slow, and nearly all of them would stay idle.
 LAZY_FROM_RANKS = 128

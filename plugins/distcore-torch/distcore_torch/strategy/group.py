@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from distcore_torch.strategy.internals import FlightRecorder
 
 T = TypeVar("T")
-#: The first version in which ``torch.accelerator.current_accelerator`` can tell whether a device is present.
-_OLDEST_TORCH = (2, 7)
+#: The oldest release on which the tests have run.
+_OLDEST_TORCH = (2, 11)
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 #: Silences NCCL's advice against the unbatched sends that torch's and DeepSpeed's pipeline schedules make on purpose.
 _P2P_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"

@@ -38,6 +38,12 @@ LAYOUTS = {
 NOT_IN_A_PIPELINE = ("own_loop", "peek", "stray_backward")
 
 
+def impossible_in(parallel):
+    if torch.__version__ < "2.13" and parallel.get("zero_stage", 0) > 1:  # it refuses ranks that use other parameters
+        return ("branch", *impossible_in({**parallel, "zero_stage": 0}))
+    return NOT_IN_A_PIPELINE if "pipeline_stage" in parallel else ()
+
+
 def compare(name, script, parallel, fault=nullcontext):
     with distcore.get_strategy("torch", {**script.config, "parallel": parallel}) as strategy, fault():
         try:
@@ -49,7 +55,7 @@ def compare(name, script, parallel, fault=nullcontext):
 
 def drawn(seed):
     parallel = LAYOUTS[seed % len(LAYOUTS)]
-    script = habits.draw(seed, without=NOT_IN_A_PIPELINE if "pipeline_stage" in parallel else ())
+    script = habits.draw(seed, without=impossible_in(parallel))
     if "pipeline_stage" in parallel:
         parallel = {**parallel, "micro_batch_num": random.Random(seed).choice([2, 4])}
     return compare(str(seed), script, parallel)
@@ -58,7 +64,7 @@ def drawn(seed):
 def crowded(number, chosen, **fields):
     """Many habits at once, so that CI meets each of them in each layout whatever the seeds draw."""
     parallel = LAYOUTS[number]
-    chosen = tuple(each for each in chosen if "pipeline_stage" not in parallel or each not in NOT_IN_A_PIPELINE)
+    chosen = tuple(habit for habit in chosen if habit not in impossible_in(parallel))
     return compare(f"{number}-{chosen[0]}", habits.Script(habits=chosen, **fields), parallel)
 
 
