@@ -71,14 +71,15 @@ def read_whole(path: str | Path, weights_only: bool | None, is_lazy: bool = Fals
     if is_from_deepspeed(path):
         return _read_deepspeed(Path(path), weights_only, is_lazy)
     import torch
-    from torch.distributed.checkpoint import FileSystemReader, load
+    from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata, load
 
     metadata = FileSystemReader(path).read_metadata()
     weights: dict[str, Any] = {}
     for key, entry in metadata.state_dict_metadata.items():
         if key.startswith("state_dict."):
-            properties = getattr(entry, "properties", None)
-            weights[key] = None if properties is None else torch.empty(entry.size, dtype=properties.dtype)
+            weights[key] = None  # for a module's extra state
+            if isinstance(entry, TensorStorageMetadata):
+                weights[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
     load(weights, checkpoint_id=path, no_dist=True)
     checkpoint: dict[str, Any] = torch.load(Path(path, "meta.pt"), map_location="cpu", weights_only=weights_only)
     return checkpoint | {"state_dict": {key.removeprefix("state_dict."): value for key, value in weights.items()}}

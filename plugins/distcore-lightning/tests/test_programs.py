@@ -21,6 +21,7 @@ def program(programs, by_case):
         *("lbfgs ddp", "polyak ddp", "polyak fsdp2", "polyak fabric"),
         *("penalty fsdp2", "penalty manual", "penalty fabric"),
         *("averaging ddp", "averaging deepspeed_stage_2"),
+        *("adversaries ddp", "adversaries fsdp2"),
         "command line",
     ],
 )
@@ -50,6 +51,12 @@ def test_a_checkpoint_can_be_tested_and_loaded_whole(program, preset):
         assert result["tested"] == pytest.approx(result["plain"], rel=EXACT)
         assert result["tested under ddp"] == pytest.approx(result["plain"], rel=EXACT)
         assert result["difference"] < EXACT
+
+
+@pytest.mark.parametrize("preset", ["fsdp2", *ZERO])
+def test_tied_and_frozen_weights_and_buffers_are_loaded_from_a_bf16_job(program, preset):
+    for result in program(f"tied {preset}"):
+        assert result == {"is_same": True, "updates": 2}
 
 
 def test_lr_find_sets_the_same_rate_when_sharded_and_leaves_no_other_trace(program):

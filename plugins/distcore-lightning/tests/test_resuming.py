@@ -41,6 +41,13 @@ def test_a_scheduler_that_waits_for_validation_misses_no_epoch(on_one_device, wa
 
 
 @pytest.mark.parametrize(
+    "name", ["after a crash", "after a validation", "with a progress bar", "with reloading", "with a limit"]
+)
+def test_the_trainers_other_options_do_not_move_the_place(on_one_device, name):
+    assert_as_if_never_stopped(on_one_device(f"resumed {name}"))
+
+
+@pytest.mark.parametrize(
     "name",
     [
         *(

@@ -5,6 +5,7 @@ import pytorch_lightning as pl
 import torch
 from lightning_fabric import Fabric  # noqa: F401
 from page import run
+from pytorch_lightning.cli import LightningCLI  # noqa: F401
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # noqa: F401
 from torch.utils.data import DataLoader, TensorDataset
@@ -58,6 +59,10 @@ split = Split()
 keywords = distcore.get_strategy("lightning", {"parallel": {"model_parallel": 2}}).trainer_kwargs()
 pl.Trainer(**keywords, max_steps=1, enable_checkpointing=False).fit(split)
 assert split.block.up.weight.to_local().shape == (4, 4)
+
+strategy = distcore.get_strategy()
+arguments = ["fit", "--trainer.max_steps=1", "--trainer.logger=false", "--trainer.enable_checkpointing=false"]
+assert run("backends/lightning.md", 5)["CLI"](Module, args=arguments, save_config_callback=None).trainer.world_size == 2
 
 model = Module()
 strategy = distcore.get_strategy("lightning", {})

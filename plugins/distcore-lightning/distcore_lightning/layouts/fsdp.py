@@ -60,8 +60,8 @@ class GuardedModel:
     """One sharded model's guards."""
 
     def __init__(self, model: nn.Module, layout: Sharding, is_trained: bool) -> None:
-        self.parameters = list(model.parameters())
-        self._index_of = {parameter: index for index, parameter in enumerate(self.parameters)}
+        parameters = model.parameters()
+        self._index_of: dict[torch.Tensor, int] = {parameter: index for index, parameter in enumerate(parameters)}
         self._log = GradientLog()
         sharded_here = set(vars(model).get(_SHARDED_HERE, ()))
         self.whole = WholeOnUse(parameter for name, parameter in model.named_parameters() if name in sharded_here)

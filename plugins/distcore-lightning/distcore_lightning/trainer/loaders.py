@@ -11,7 +11,7 @@ import copy
 import itertools
 import operator
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -112,10 +112,14 @@ class TrackedLoader(LoaderProxy):
         self._count = batches
         self._history = {batches: self._point}
 
+    def _iterate(self) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self.loader)
+        return batches
+
     def _begin(self) -> Iterator[Any]:
         """Workers get their seeds at ``iter()``. Without workers, the order is drawn at the first ``next()``."""
         self._point.generators.append(self._generators.capture())
-        return iter(self.loader)
+        return self._iterate()
 
     def _read(self) -> Any:
         if len(self._point.generators) == 1:
@@ -145,7 +149,7 @@ class TrackedLoader(LoaderProxy):
 class _WatchedSampler:
     """Stands in for a DataLoader's sampler of batches while the loader makes its iterator."""
 
-    def __init__(self, sampler: Any, on_first_draw: Callable[[], None]) -> None:
+    def __init__(self, sampler: Collection[Any], on_first_draw: Callable[[], None]) -> None:
         self._sampler = sampler
         self._on_first_draw = on_first_draw
         #: The indices of the batches that workers are loading ahead.
@@ -194,7 +198,7 @@ class IndexedLoader(TrackedLoader):
         attributes[self._attribute] = self._watched
         self._watched.unread.clear()
         try:
-            return iter(self.loader)
+            return self._iterate()
         finally:
             attributes[self._attribute] = original
 
@@ -259,7 +263,7 @@ class StatefulLoader(TrackedLoader):
         self._states = {}
 
     def _begin(self) -> Iterator[Any]:
-        return iter(self.loader)
+        return self._iterate()
 
     def _read(self) -> Any:
         if self._is_needed_later(self._count):

@@ -183,6 +183,74 @@ def best_checkpoint(preset):
     return difference(loaded.layers, expected) | losses | {"plain": plain_loss(expected, toy.samples()).item()}
 
 
+class Tied(Module):
+    """It has a tied weight, a frozen one and a buffer, each of which DeepSpeed stores in a way of its own."""
+
+    def __init__(self, lr=0.01):
+        super().__init__()
+        self.layers.insert(3, torch.nn.Linear(16, 16))
+        self.layers[3].weight = self.layers[2].weight
+        self.layers[0].weight.requires_grad_(False)
+        self.register_buffer("updates", torch.zeros((), dtype=torch.long))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.updates += 1
+
+
+def loaded_in_bf16(preset):
+    path = toy.OUT / f"tied {preset}.ckpt"
+    strategy = cases.strategy_for(preset, precision="bf16")
+    trainer = toy.trainer_for(pl, **strategy.trainer_kwargs())
+    module = Tied()
+    trainer.fit(module, loader(16, 4))
+    trainer.save_checkpoint(path)
+    loaded = Tied.load_from_checkpoint(path)
+    pairs = zip(loaded.parameters(), module.parameters(), strict=True)
+    is_same = all(torch.equal(ours.bfloat16(), toy.whole(trained).bfloat16()) for ours, trained in pairs)
+    return {"is_same": is_same, "updates": int(loaded.updates)}
+
+
+class Adversaries(pl.LightningModule):
+    """Two optimizers, whose passes call different units."""
+
+    automatic_optimization = False
+
+    def __init__(self):
+        super().__init__()
+        self.generator = toy.network()
+        self.critic = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+
+    def critic_loss(self, batch):
+        return self.critic(self.generator(batch[0]).detach()).mean() - self.critic(batch[1]).mean()
+
+    def generator_loss(self, batch):
+        return -self.critic(self.generator(batch[0])).mean()
+
+    def training_step(self, batch):
+        for optimizer, loss in zip(self.optimizers(), (self.critic_loss, self.generator_loss), strict=True):
+            self.toggle_optimizer(optimizer)
+            self.manual_backward(loss(batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [toy.optimizer_for(part.parameters()) for part in (self.critic, self.generator)]
+
+
+def adversaries(preset):
+    module = Adversaries()
+    trainer_for(preset, accumulation=1).fit(module, loader(micro_size=4))
+    plain = Adversaries()
+    optimizers = plain.configure_optimizers()
+    for batch in zip(*(tensor.split(8) for tensor in toy.samples()), strict=True):
+        for optimizer, loss in zip(optimizers, (plain.critic_loss, plain.generator_loss), strict=True):
+            plain.zero_grad()
+            loss(batch).backward()
+            optimizer.step()
+    return difference(module.generator, plain.generator)
+
+
 def weight_averaging(preset):
     """It is saved after the third update, and resumed."""
     path = toy.OUT / f"averaged {preset}.ckpt"
@@ -241,6 +309,8 @@ def all_cases():
         "program adafactor": partial(train, "deepspeed_stage_2", make_optimizer=torch.optim.Adafactor),
         "program accumulated lbfgs": partial(train, "ddp", make_optimizer=lbfgs),
     }
+    result |= {f"program adversaries {preset}": partial(adversaries, preset) for preset in ("ddp", "fsdp2")}
+    result |= {f"program tied {preset}": partial(loaded_in_bf16, preset) for preset in SHARDED}
     for preset in ("ddp", *SHARDED):
         result |= {
             # The last window has one whole batch and one of a single sample, in place of three whole ones.

@@ -1,5 +1,6 @@
 """A Trainer that is stopped and resumed, beside one that runs through: the same samples, and the same weights."""
 
+import contextlib
 import os
 import random
 import signal
@@ -134,6 +135,22 @@ def stop_and_save(way, run, path):
     if way == "saved by ModelCheckpoint":
         callback = pl.callbacks.ModelCheckpoint(path.parent, path.stem, enable_version_counter=False)
         return run(callbacks=[callback], enable_checkpointing=True, max_epochs=2)
+    if way == "saved after a validation":
+
+        def save(trainer, module):
+            if trainer.current_epoch == 1 and not path.exists():
+                trainer.save_checkpoint(path)
+
+        return run(callbacks=[pl.callbacks.LambdaCallback(on_validation_end=save)])
+    if way == "crashed":
+        save = pl.callbacks.OnExceptionCheckpoint(path.parent, path.stem)
+        trainers = []
+        with contextlib.suppress(ZeroDivisionError):
+            run(
+                callbacks=[after_batch(1, 4, lambda trainer: trainers.append(trainer) or 1 / 0), save],
+                enable_checkpointing=True,
+            )
+        return trainers[0]
     if way == "should_stop":
         trainer = run(callbacks=[after_batch(1, 2, lambda trainer: setattr(trainer, "should_stop", True))])
     else:
@@ -219,7 +236,13 @@ def on_one_device():
     }
     for way in ("saved by ModelCheckpoint", "saved after the last batch", "should_stop"):
         cases[f"resumed plateau, {way}"] = partial(resume, "auto", "shuffled", way, interval="plateau", accumulation=1)
+    shuffled = partial(resume, "auto", "shuffled")
     return cases | {
+        "resumed after a crash": partial(shuffled, "crashed"),
+        "resumed after a validation": partial(shuffled, "saved after a validation", val_check_interval=0.5),
+        "resumed with a progress bar": partial(shuffled, "max_steps", enable_progress_bar=True, logger=True),
+        "resumed with reloading": partial(shuffled, "should_stop", reload_dataloaders_every_n_epochs=1),
+        "resumed with a limit": partial(resume, "auto", "stream", "should_stop", limit_train_batches=6),
         "resumed inexactly": accepted,
         "resumed without a position": without_a_position,
         "requeued": partial(requeued, "requeued"),
