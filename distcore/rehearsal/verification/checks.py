@@ -163,10 +163,11 @@ class _Verification:
             self._report.findings.append(causes.between_layouts(difference, limit, reference, self._ranks))
             return
         summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
+        if without_dropout or not reference.can_repeat_dropout:
+            summary += ", without dropout"
         if self._request.world_size == 1:
             summary += "; pass -n 2 to check a layout"
         if without_dropout:
-            summary += ", without dropout"
             message = f"dropout {self._ranks} draws other masks than in one process, so they are compared without it"
             self._report.findings.append(Finding.warning("without-dropout", "", message))
         self._report.agreements.append(Agreement("layout", summary, _closest(found, tolerance)))

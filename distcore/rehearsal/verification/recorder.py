@@ -63,6 +63,7 @@ class Recorder(EngineObserver):
         watched = self._watched[engine] = _Watched(engine, self._engine_count, framework, strategy)
         self._engine_count += 1
         self._trace.backend = strategy.name
+        self._trace.can_repeat_dropout = framework.can_repeat_dropout
         self._trace.data_rank = strategy.data_rank
         if strategy.plan.precision != "fp32":
             self._trace.precision = strategy.plan.precision

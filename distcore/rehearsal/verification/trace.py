@@ -94,6 +94,7 @@ class Trace:
 
     backend: str | None = None
     precision: str = "fp32"
+    can_repeat_dropout: bool = True
     data_rank: int = 0
     steps: dict[StepKey, Step] = field(default_factory=dict)
     first_weights: Weights = field(default_factory=dict)

@@ -16,6 +16,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 class MindSpore(distcore.Framework):
     module = "mindspore"
     slow_modules = ("mindspore.dataset",)
+    can_repeat_dropout = False  # nn.Dropout keeps its random state inside its kernel
 
     def seed(self, seed: int) -> None:
         """The initialisers and older operators follow one seed, and ``mint`` another."""
@@ -50,7 +51,7 @@ class MindSpore(distcore.Framework):
         def unchanged(input: mindspore.Tensor, *arguments: object, **keywords: object) -> mindspore.Tensor:
             return input
 
-        def construct(cell: mindspore.nn.Cell, x: mindspore.Tensor) -> mindspore.Tensor:
+        def construct(self: mindspore.nn.Cell, x: mindspore.Tensor) -> mindspore.Tensor:
             return x
 
         for module in (mindspore.ops, mindspore.mint.nn.functional):
