@@ -41,6 +41,22 @@ def digest(*samples: object) -> int:
     return digest_of_sketch([field for sample in samples for field in sketch(sample)])
 
 
+class LazyDigest:
+    """The digest of some samples. Only a save needs it, so it is computed on first use, or when it is pickled."""
+
+    def __init__(self, *samples: object) -> None:
+        self._samples = samples
+        self._digest: int | None = None
+
+    def __int__(self) -> int:
+        if self._digest is None:
+            self._digest = digest(*self._samples)
+        return self._digest
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 def _fields_in(value: Any, depth: int) -> Iterator[Field]:
     if isinstance(value, int | float):
         yield [value]

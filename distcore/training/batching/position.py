@@ -6,7 +6,7 @@ import io
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 # A checkpoint stores each position under one of these names. They are part of its format: never reword them.
 SHUFFLED = "{size} samples shuffled with seed {seed}"
@@ -38,12 +38,16 @@ class StreamPlace(NamedTuple):
     batch_size: int | None
     marks: Mapping[int, Mark]
     next_worker: int = 0
-    #: The digest of the batches that come next; None in a released checkpoint.
-    next_digest: int | None = None
+    #: The digest of each worker's next batch. A released checkpoint has none.
+    next_digests: tuple[SupportsInt, ...] = ()
     #: Whether this rank's stream has run out in this epoch, while other ranks' go on.
     is_exhausted: bool = False
     #: False in an epoch that a release began which did not seed each batch.
     is_seeded: bool = True
+
+    @property
+    def next_digest(self) -> int | None:
+        return sum(map(int, self.next_digests)) if self.next_digests else None
 
 
 class Position(NamedTuple):
@@ -90,7 +94,7 @@ class Entry:
         stream = self.position.stream
         if stream is not None:
             marks = {worker: mark._asdict() for worker, mark in stream.marks.items()}
-            record["stream"] = stream._asdict() | {"marks": marks}
+            record["stream"] = stream._asdict() | {"marks": marks, "next_digests": tuple(map(int, stream.next_digests))}
         return record | {"identity": self.identity, "end_epoch": self.end_epoch, "is_certain": self.is_certain}
 
     @classmethod

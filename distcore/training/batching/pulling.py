@@ -7,7 +7,7 @@ import pickle
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 from distcore.training.batching import content, copies
 from distcore.training.batching.collating import Collator
@@ -19,7 +19,7 @@ from distcore.training.batching.position import Mark, StreamPlace
 from distcore.training.batching.splitting import Form, arrays_in, emptied, first_size, split
 from distcore.training.randomness import Seeds
 
-#: Copying a stream's state may take this many seconds, and beyond that, this share of the time.
+#: Copying a stream's state may take this many seconds, and beyond that, this share of the CPU time.
 _FREE_SECONDS = 0.01
 _SHARE_OF_TIME = 0.02
 
@@ -34,7 +34,7 @@ class Pulled(NamedTuple):
     #: The samples that were pulled for it: with a split stream, those of all ranks.
     samples: int
     #: It tells this batch from others, on any number of ranks.
-    digest: int
+    digest: SupportsInt
     #: The batch's samples, if it is among the worker's first.
     sketches: list[Sketch]
 
@@ -94,12 +94,13 @@ class Puller:
     def _item(self, taken: list[Any], worker: int, mark: Mark) -> list[object]:
         if self.is_searching:
             return [[], Sealed([content.digest(sample) for sample in taken])]
-        digest = content.digest(taken[0], taken[-1])
+        digest: SupportsInt = content.LazyDigest(taken[0], taken[-1])
         is_early = (mark.batches - 1) * len(taken) < copies.ENOUGH
         sketches = [content.sketch(sample) for sample in taken[: copies.ENOUGH]] if is_early else []
         samples = len(taken)
         if self.place.batch_size is None:
             loaded, samples = self._converted(taken[0])
+            digest = int(digest)  # the script gets this very item, and may change it
         else:
             loaded = self._collated(taken, f"{worker}/{mark.batches}")
         pulled = Pulled(worker, mark, [form for _, form in loaded], samples, digest, sketches)
@@ -120,7 +121,8 @@ class Puller:
         parts = [len(own)] if self.wants_whole else sizes
         loaded = []
         for number, (start, stop) in enumerate(itertools.pairwise(itertools.accumulate(parts, initial=0)), first):
-            self.seeds.start(f"collating/{place}/{number}")
+            if self.is_split:  # every rank has pulled the whole batch on one stream of numbers
+                self.seeds.start(f"collating/{place}/{number}")
             loaded.append(self.collator(own[start:stop], stop - start, will_be_split=len(parts) < len(sizes)))
         return loaded
 
@@ -150,11 +152,11 @@ class _StateCopier:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._is_possible = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-        self._started = time.perf_counter()
+        self._started = time.process_time()
         self._spent = 0.0
 
     def copy_if_cheap(self) -> bytes | None:
-        allowed = _FREE_SECONDS + _SHARE_OF_TIME * (time.perf_counter() - self._started)
+        allowed = _FREE_SECONDS + _SHARE_OF_TIME * (time.process_time() - self._started)
         if not self._is_possible or self._spent > allowed:
             return None
         before = time.thread_time()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import pickle
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,9 +23,12 @@ from distcore.training.data.open_stream import Loaded, OpenStream
 from distcore.training.data.source import Memory, Source, has_name
 from distcore.training.lockstep import borrow
 from distcore.training.randomness import Seeds
+from distcore.training.sums import sum_groups
 
 #: How far to look for a sample that the stream began with, to tell another order from other data.
 _SEARCHED_SAMPLES = 10_000
+_BATCHES_AHEAD = 64
+_SECONDS_AHEAD = 0.05
 _INEXACT = "pass exact_resume=False, if it may repeat and skip samples, as an endless stream may"
 
 
@@ -302,11 +306,10 @@ class StreamSource(Source):
         """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
         first = self._division.data_rank * self._division.passes
         is_checked = is_checked and self._division.data_ranks > 1 and self._is_true_everywhere(not opened.offset)
-        outlook = self._outlook(opened)
+        agreed = deque(self._agree_on_next(opened, batches=1))
         empty = None
         while True:
-            sums = outlook.sums or self._strategy.sum_over_ranks(outlook.numbers())
-            ranks_with, ranks_without, passes, squares = sums
+            ranks_with, ranks_without, passes, squares = agreed.popleft()
             is_uneven = passes**2 != squares * (ranks_with + ranks_without)
             if is_checked:
                 is_checked = self._check_ranks(opened, has_ended=not ranks_with) == Likeness.UNDECIDED
@@ -315,18 +318,27 @@ class StreamSource(Source):
             if ranks_without and empty is None:
                 empty = self._empty_batches(opened)
             loaded = opened.take()
-            outlook = self._outlook(opened)
+            outlook = self._outlook(max(opened.ahead.pulled.samples, 1) if opened.ahead else 0)
             note = Note([], first, bool(ranks_without), is_uneven, epoch, opened.position, outlook)
             if loaded is not None:
                 yield self._item(loaded, note)
             else:
                 forms = [Form(0, is_by_sample=False) for _ in empty or ()]
                 yield Item(list(empty or ()), self._wants_whole, note._replace(forms=forms))
+            if not agreed:
+                agreed += [outlook.sums] if outlook.sums else self._agree_on_next(opened, _BATCHES_AHEAD)
 
-    def _outlook(self, opened: OpenStream) -> Outlook:
-        if opened.ahead is None:
-            return Outlook(0)
-        return Outlook(max(len(self._division.sizes_in(opened.ahead.pulled.samples)), 1))
+    def _outlook(self, samples: int) -> Outlook:
+        return Outlook(len(self._division.sizes_in(samples)))
+
+    def _agree_on_next(self, opened: OpenStream, batches: int) -> list[Sequence[float]]:
+        """With no step to ride on, one exchange serves as many batches as every rank can read in a moment."""
+        if self._strategy.plan.world_size == 1:
+            return [self._outlook(opened.look_ahead(1, seconds=0)[0]).numbers()]
+        known = [self._outlook(samples).numbers() for samples in opened.look_ahead(batches, _SECONDS_AHEAD)]
+        unknown = [[0.0] * Outlook.SIZE] * (batches - len(known))
+        sums = sum_groups(self._strategy.sum_over_ranks, *known, *unknown)
+        return [entry for entry in sums if entry[0] + entry[1] == sums[0][0] + sums[0][1]]
 
     def _empty_batches(self, opened: OpenStream) -> list[object]:
         """What a rank yields once it has run out."""

@@ -80,6 +80,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
                     [micro.rows for micro in real],
                     lambda number: self.losses.inputs_for(self.model, real[number]),
                     lambda number, output: self.losses.of_output(self.model, output, real[number]),
+                    lambda number, stage: self.seeds.in_stage(real[number].number, stage),
                     is_training,
                     self._scaler,
                 )

@@ -7,6 +7,7 @@ own loss, switches the model to training mode, and steps the optimizer whatever 
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -65,10 +66,14 @@ def run(
     sizes: Sequence[int],
     inputs_of: Callable[[int], tuple[Any, ...]],
     loss_of: Callable[[int, object], Tensor],
+    in_stage: Callable[[int, int], contextlib.AbstractContextManager[None]],
     is_training: bool,
     scaler: paddle.amp.GradScaler | None,
 ) -> None:
-    """Run a micro-batch for each of ``sizes``. The first stage calls ``inputs_of``, and the last ``loss_of``."""
+    """Run a micro-batch for each of ``sizes``. The first stage calls ``inputs_of``, and the last ``loss_of``.
+
+    Each forward pass runs in ``in_stage``, which takes the numbers of the micro-batch and of the stage.
+    """
     model = pipeline._layers
     count = len(sizes)
     is_interleaved = type(pipeline) is not PipelineParallel
@@ -88,6 +93,15 @@ def run(
     def loss(output: object, labels: None) -> Tensor:
         return loss_of(next(numbers), output).astype("float32") * count  # the schedule divides by that
 
+    layers = model.forward
+    passes_of_chunk: Counter[int] = Counter()
+
+    def forward(*arguments: object, **keywords: Any) -> Any:
+        chunk = keywords.get("chunk_id") or 0  # an interleaved schedule has several stages on each rank
+        passes_of_chunk[chunk] += 1
+        with in_stage(passes_of_chunk[chunk] - 1, chunk * pipeline.num_stages + pipeline.stage_id):
+            return layers(*arguments, **keywords)
+
     with contextlib.ExitStack() as stack:
 
         def override(owner: object, name: str, value: object) -> None:
@@ -95,6 +109,7 @@ def run(
             stack.callback(setattr, owner, name, getattr(owner, name))
             replace(owner, name, value)
 
+        override(model, "forward", forward)
         override(model, "_loss_fn", [loss])
         override(pipeline, "loss_fn_idx", 0)
         if not is_interleaved:
