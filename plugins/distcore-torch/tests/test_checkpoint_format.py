@@ -72,6 +72,12 @@ def test_a_rank_opens_only_its_own_files_in_the_layout_that_saved(cases):
     assert cases["opened_files"] == [["__0_0.distcp", "rank-0.pt"], ["__1_0.distcp", "rank-1.pt"]]
 
 
+def test_a_pipelines_state_comes_to_the_main_rank_tensor_by_tensor(cases):
+    for rank in cases["pipeline_state"]:
+        assert rank["difference"] == 0
+        assert rank["bytes"] < 10_000
+
+
 @pytest.mark.parametrize("shape", [(), (5,), (3, 4), (2, 3, 2), (2, 1, 3)])
 def test_every_run_of_elements_is_cut_into_blocks_of_the_whole(shape):
     import torch

@@ -9,6 +9,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import torch
@@ -267,6 +268,21 @@ def opened_files():
         return sorted(name for name in opened if name.endswith((".distcp", ".pt")))
 
 
+def pipeline_state():
+    """The most that any rank sends to be gathered, for a model of 2 MB."""
+
+    def make_wide():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+
+    collectives = torch.distributed.distributed_c10d
+    with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as strategy:
+        engine = strategy.engine(make_wide)
+        with mock.patch.object(collectives, "gather", wraps=collectives.gather) as gather:
+            result = {"difference": difference(engine, make_wide())}
+        return result | {"bytes": max(call.args[0].nbytes for call in gather.call_args_list)}
+
+
 def torch_sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
@@ -300,6 +316,6 @@ toy.report(
     {
         **{name: partial(resumed, name, *arguments) for name, arguments in RESUMPTIONS.items()},
         **{f"odd tensors, wait={wait}": partial(odd_tensors, wait) for wait in (True, False)},
-        **{case.__name__: case for case in CASES},
+        **{case.__name__: case for case in (*CASES, pipeline_state)},
     }
 )
