@@ -46,7 +46,8 @@ def test_every_kind_of_tensor_comes_back_and_each_replica_writes_half(cases, wai
     for rank in cases[f"odd tensors, wait={wait}"]:
         assert rank["differing"] == rank["differing_by_torch"] == []
         assert rank["notes"] == [3, [3, 3]]
-        assert rank["shares"] == pytest.approx([80_000, 80_000], rel=0.15)
+        # Two tensors, of 74 and 82 kB, make up the model but for a few small ones.
+        assert [70_000 < size < 110_000 for size in rank["shares"]] == [True, True]
 
 
 def test_torch_reads_the_weights_and_moments_by_parameter_name(cases):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import pickle
 import types
 import zipfile
@@ -23,15 +24,10 @@ _METADATA_CLASSES = (
     *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING"),
     *("TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
 )
-#: The types that ``torch.load`` reads in the layout which ends with a tensor's bytes as they are in memory.
-RAW_DTYPES = frozenset(
-    {
-        *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.complex128),
-        *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-    }
-)
-#: How torch's other layout begins.
-ZIP_MAGIC = b"PK"
+_ZIP_MAGIC = b"PK"
+_SMALL_WRITE = 2**12
+#: A byte that tells a small tensor's elements from whatever else ``torch.save`` writes.
+_FILLER = 0xA5
 
 
 class TensorUnpickler(distcore.DataUnpickler):
@@ -49,7 +45,7 @@ class TensorUnpickler(distcore.DataUnpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):  # it would run any code, and fill a GPU
-            return lambda content: torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+            return lambda content: torch_load(io.BytesIO(content), TensorUnpickler)
         for safe in torch.serialization.get_safe_globals():
             value, full_name = safe if isinstance(safe, tuple) else (safe, f"{safe.__module__}.{safe.__qualname__}")
             if full_name == f"{module}.{name}":
@@ -59,30 +55,27 @@ class TensorUnpickler(distcore.DataUnpickler):
 
 def torch_load(file: BinaryIO, unpickler: type[pickle.Unpickler]) -> Any:
     """``torch.load`` onto the CPU, with that Unpickler."""
-    if unpickler is not pickle.Unpickler:
-        # torch.load() reads its older layouts, and TorchScript, past any Unpickler.
-        start = file.tell()
-        is_zip = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
-        is_plain = is_zip and not any("constants.pkl" in name for name in zipfile.ZipFile(file).namelist())
-        file.seek(start)
-        if not is_plain:
-            raise distcore.DistcoreError(
-                "one of its files is not as save() writes it, and reading that could run any code; "
-                "pass trusted=True to load() if you trust whoever wrote it"
-            )
+    is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+    is_script = is_zip and any("constants.pkl" in name for name in zipfile.ZipFile(file).namelist())
+    file.seek(0)
+    if is_script and unpickler is not pickle.Unpickler:  # torch.load() would run it past any Unpickler
+        raise distcore.DistcoreError(
+            "it holds TorchScript, which can run any code; pass trusted=True to load() if you trust whoever wrote it"
+        )
     module = types.ModuleType("distcore_pickle")
-    vars(module).update(Unpickler=unpickler, load=pickle.load)
-    return torch.load(file, map_location="cpu", pickle_module=module, weights_only=False)
+    vars(module).update(Unpickler=unpickler, load=lambda stream, **options: unpickler(stream, **options).load())
+    source = file if is_zip else io.BytesIO(file.read())  # torch would try to unpack a real file as a tar
+    return torch.load(source, map_location="cpu", pickle_module=module, weights_only=False)
 
 
-class _Sizes:
+class _Sink:
     """A file that keeps only the length of a large write, which may be of memory that was never touched."""
 
     def __init__(self) -> None:
         self.writes: list[bytes | int] = []
 
     def write(self, content: bytes | memoryview) -> int:
-        self.writes.append(bytes(content) if len(content) < 2**12 else len(content))
+        self.writes.append(bytes(content) if len(content) <= _SMALL_WRITE else len(content))
         return len(content)
 
     def flush(self) -> None:
@@ -92,21 +85,31 @@ class _Sizes:
         return sum(write if isinstance(write, int) else len(write) for write in self.writes)
 
 
-@functools.cache  # a header's length varies with an address in it, and a plan depends on that length
-def raw_header(dtype: torch.dtype, shape: Shape) -> bytes:
-    """What ``torch.save`` writes before the bytes of such a tensor, in the layout that is not a zip archive."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    sink = _Sizes()
-    torch.save(tensor, cast("BinaryIO", sink), _use_new_zipfile_serialization=False)
-    header = b"".join(write for write in sink.writes[:-1] if isinstance(write, bytes))
-    if len(header) + tensor.nbytes != sink.total():
+@functools.cache
+def frame(dtype: torch.dtype, shape: Shape) -> tuple[bytes, bytes]:
+    """What ``torch.save`` writes before and after the elements of any such tensor, if it computes no CRC."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+    if size <= _SMALL_WRITE:
+        memory.fill_(_FILLER)
+    sink = _Sink()
+    computes_crc = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(memory.view(dtype).view(shape), cast("BinaryIO", sink))
+    finally:
+        torch.serialization.set_crc32_options(computes_crc)
+    elements = bytes([_FILLER]) * size if size <= _SMALL_WRITE else size
+    if sink.writes.count(elements) != 1:
         raise distcore.PluginError(f"torch {torch.__version__} writes a tensor in a new way; upgrade distcore-torch")
-    return header
+    place = sink.writes.index(elements)
+    writes = cast("list[bytes]", sink.writes)
+    return b"".join(writes[:place]), b"".join(writes[place + 1 :])
 
 
 def saved_size(tensor: torch.Tensor) -> int:
     """The number of bytes that ``torch.save`` writes."""
-    sink = _Sizes()
+    sink = _Sink()
     torch.save(tensor, cast("BinaryIO", sink))
     return sink.total()
 
@@ -117,6 +120,8 @@ class Place(NamedTuple):
     file: str
     offset: int
     length: int
+    #: Where its elements begin within that, if they are stored as they are in contiguous memory.
+    elements_at: int | None
 
 
 class Entry(NamedTuple):
@@ -138,7 +143,9 @@ def encode_metadata(entries: Mapping[str, Entry]) -> bytes:
         chunks = []
         for number, (box, place) in enumerate(entry.places):
             chunks.append(metadata.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
-            storage[metadata.MetadataIndex(key, box.offsets, number)] = _StorageInfo(*place)
+            info = _StorageInfo(place.file, place.offset, place.length)
+            vars(info)["elements_at"] = place.elements_at  # torch's reader passes over it
+            storage[metadata.MetadataIndex(key, box.offsets, number)] = info
         properties = metadata.TensorProperties(entry.dtype)
         tensors[key] = metadata.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
     return pickle.dumps(metadata.Metadata(tensors, {key: (key,) for key in entries}, storage, metadata.StorageMeta()))
@@ -147,7 +154,9 @@ def encode_metadata(entries: Mapping[str, Entry]) -> bytes:
 def decode_metadata(metadata: Any) -> tuple[dict[str, Entry], dict[str, Place]]:
     """The tensors of an unpickled ``.metadata``, and the places of its other values."""
     places = {
-        (index.fqn, tuple(index.offset or ())): Place(info.relative_path, info.offset, info.length)
+        (index.fqn, tuple(index.offset or ())): Place(
+            info.relative_path, info.offset, info.length, vars(info).get("elements_at")
+        )
         for index, info in metadata.storage_data.items()
     }
     tensors = {}

@@ -62,24 +62,22 @@ class Reader:
                         self._read(file, read)
 
     def _read(self, file: BinaryIO, read: _Read) -> None:
-        file.seek(read.place.offset)
-        if file.read(len(internals.ZIP_MAGIC)) == internals.ZIP_MAGIC:
+        if read.place.elements_at is None:
             chunk = self._load(file, read.place)
             read.target.copy_(chunk if read.box.sizes == read.shape else chunk[read.box.region])
         else:
-            _read_raw(file, read)
+            _read_raw(file, read, read.place.offset + read.place.elements_at)
 
     def _load(self, file: BinaryIO, place: Place) -> Any:
         file.seek(place.offset)
         return internals.torch_load(io.BytesIO(file.read(place.length)), self._save.unpickler)
 
 
-def _read_raw(file: BinaryIO, read: _Read) -> None:
-    """The chunk ends with its elements in row-major order, so only the wanted rows are read."""
+def _read_raw(file: BinaryIO, read: _Read, elements: int) -> None:
+    """The chunk's elements lie in row-major order from that offset on, so only the wanted rows are read."""
     target = read.target
     row_bytes = math.prod(read.shape[1:]) * read.dtype.itemsize
     first_row = read.box.offsets[0] if read.shape else 0
-    elements = read.place.offset + read.place.length - math.prod(read.shape) * read.dtype.itemsize
     file.seek(elements + first_row * row_bytes)
     is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
     if is_plain and target.dtype == read.dtype and read.box.sizes[1:] == read.shape[1:]:

@@ -26,8 +26,15 @@ METADATA = ".metadata"
 _BLOCK_BYTES = 32 * 2**20
 #: A smaller chunk is written by the first rank that has it, so that a rank that loads opens few files.
 _SMALL_BYTES = 2**16
-#: A header, or bytes of a tensor.
+#: What frames a tensor in a file, or the tensor's own bytes.
 _Part = bytes | torch.Tensor
+
+
+class _Extent(NamedTuple):
+    """The bytes that a chunk would take in a file, and ``Place.elements_at``."""
+
+    length: int
+    elements_at: int | None
 
 
 class _Offer(NamedTuple):
@@ -36,8 +43,7 @@ class _Offer(NamedTuple):
     key: str
     dtype: torch.dtype
     shape: Shape
-    #: Each chunk, and the bytes that it would take in a file.
-    lengths: tuple[tuple[Box, int], ...]
+    extents: tuple[tuple[Box, _Extent], ...]
 
 
 class Writer:
@@ -64,7 +70,7 @@ class Writer:
         chunks = {key: chunks_of(value) for key, value in tensors.items()}
         offers = [
             _Offer(
-                key, value.dtype, tuple(value.shape), tuple((box, _length(part)) for box, part in chunks[key].items())
+                key, value.dtype, tuple(value.shape), tuple((box, _extent(part)) for box, part in chunks[key].items())
             )
             for key, value in tensors.items()
         ]
@@ -149,24 +155,24 @@ def _file_of(rank: int) -> str:
 def _plan(offers_by_rank: Sequence[Sequence[_Offer]]) -> tuple[list[list[tuple[str, Box]]], dict[str, Entry]]:
     """Give each chunk to the least busy of the ranks that have it. Return each rank's share, and where all will lie."""
     first_offers: dict[str, _Offer] = {}
-    holders: dict[tuple[str, Box], dict[int, int]] = defaultdict(dict)
+    holders: dict[tuple[str, Box], dict[int, _Extent]] = defaultdict(dict)
     for rank, offers in enumerate(offers_by_rank):
         for offer in offers:
             first = first_offers.setdefault(offer.key, offer)
             if (offer.dtype, offer.shape) != (first.dtype, first.shape):
                 raise distcore.DistcoreError(f"{offer.key} has another shape or type on rank {rank} than on the others")
-            for box, length in offer.lengths:
-                holders[offer.key, box][rank] = length
+            for box, extent in offer.extents:
+                holders[offer.key, box][rank] = extent
     shares: list[list[tuple[str, Box]]] = [[] for _ in offers_by_rank]
     sizes = [0] * len(shares)
     places: dict[str, list[tuple[Box, Place]]] = {key: [] for key in first_offers}
-    for (key, box), lengths in sorted(holders.items(), key=lambda item: len(item[1])):
-        rank = next(iter(lengths))
-        if lengths[rank] >= _SMALL_BYTES:
-            rank = min(lengths, key=sizes.__getitem__)
+    for (key, box), extents in sorted(holders.items(), key=lambda item: len(item[1])):
+        rank = next(iter(extents))
+        if extents[rank].length >= _SMALL_BYTES:
+            rank = min(extents, key=sizes.__getitem__)
         shares[rank].append((key, box))
-        places[key].append((box, Place(_file_of(rank), sizes[rank], lengths[rank])))
-        sizes[rank] += lengths[rank]
+        places[key].append((box, Place(_file_of(rank), sizes[rank], *extents[rank])))
+        sizes[rank] += extents[rank].length
     for key, offer in first_offers.items():
         if sum(math.prod(box.sizes) for box, _ in places[key]) != math.prod(offer.shape):
             raise distcore.DistcoreError(f"the ranks' parts of {key} do not make up one whole tensor")
@@ -175,20 +181,21 @@ def _plan(offers_by_rank: Sequence[Sequence[_Offer]]) -> tuple[list[list[tuple[s
 
 def _is_raw(chunk: torch.Tensor) -> bool:
     """Whether its memory is all that there is to it, unlike a sparse or a quantised tensor's."""
-    return type(chunk) is torch.Tensor and chunk.dtype in internals.RAW_DTYPES and chunk.layout == torch.strided
+    return type(chunk) is torch.Tensor and not chunk.is_quantized and chunk.layout == torch.strided
 
 
-def _length(chunk: torch.Tensor) -> int:
-    if _is_raw(chunk):
-        return len(internals.raw_header(chunk.dtype, tuple(chunk.shape))) + chunk.nbytes
-    return internals.saved_size(chunk.to("cpu", copy=True))
+def _extent(chunk: torch.Tensor) -> _Extent:
+    if not _is_raw(chunk):
+        return _Extent(internals.saved_size(chunk.to("cpu", copy=True)), None)
+    before, after = internals.frame(chunk.dtype, tuple(chunk.shape))
+    return _Extent(len(before) + chunk.nbytes + len(after), len(before))
 
 
 def _parts(chunks: Iterable[torch.Tensor]) -> Iterator[_Part]:
     for chunk in chunks:
         if _is_raw(chunk):
-            yield internals.raw_header(chunk.dtype, tuple(chunk.shape))
-            yield bytes_of(chunk)
+            before, after = internals.frame(chunk.dtype, tuple(chunk.shape))
+            yield from (before, bytes_of(chunk), after)
         else:
             content = io.BytesIO()
             torch.save(chunk.to("cpu", copy=True), content)
