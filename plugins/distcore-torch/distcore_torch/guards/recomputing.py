@@ -18,7 +18,7 @@ def without_reentry() -> Iterator[None]:
     def apply(function: Callable[..., object], preserves_generators: bool, *arguments: object) -> object:
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserves_generators)
 
-    CheckpointFunction.apply = apply  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = apply  # type: ignore[method-assign]
     try:
         yield
     finally:
