@@ -25,7 +25,11 @@ def initialize(
     replace(groups, "mpu", None)  # the last pipeline's grid would decide this engine's data-parallel group
     # In half precision at stage 0, DeepSpeed first steps on zero gradients, which ages Adam and decays weights.
     with nullcontext() if optimizer is None else overriding(optimizer, "step", do_nothing):
-        return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+    if optimizer is not None and engine.zero_optimization():
+        # ZeRO swaps an Adagrad for a new one of its own, whose state a checkpoint would not find.
+        replace(engine.optimizer, "optimizer", optimizer)
+    return engine
 
 
 def destroy(engine: deepspeed.DeepSpeedEngine) -> None:
