@@ -27,11 +27,17 @@ class LocalOptimizer:
     guard: ZeroGuard
     groups: Groups
 
+    def _masters(self) -> list[Master]:
+        """They are told by their groups, since with a partial offload DeepSpeed gives some to another optimizer."""
+        own = set(map(id, self.optimizer.param_groups))
+        given = self.groups.given()
+        return [master for master in self.guard.masters if id(given[master.group]) in own]
+
     def _held(self) -> Iterator[tuple[Master, nn.Parameter, str]]:
         """Each parameter of which this rank updates some elements, with its master tensor and its name."""
-        for master in self.guard.masters:
+        for master in self._masters():
             for parameter, piece in master.slices.items():
-                if master.optimizer is self.optimizer and piece.size and parameter in self.groups.trained:
+                if piece.size and parameter in self.groups.trained:
                     yield master, parameter, self.groups.trained[parameter]
 
     @property
@@ -77,10 +83,8 @@ class LocalOptimizer:
                 scalars[parameter], shards = self._allocate(master, parameter, entries[name])
                 targets[name] = scalars[parameter] | shards
         saved.read({}, [*[{}] * index, targets], restoration.by_key)
-        for master in self.guard.masters:
-            if master.optimizer is self.optimizer:
-                own = {parameter: scalars.get(parameter) for parameter in master.slices}
-                self.guard.state.restore_scalars(master, own)
+        for master in self._masters():
+            self.guard.state.restore_scalars(master, {parameter: scalars.get(parameter) for parameter in master.slices})
         with self._as_torch_sees_it():
             restoration.apply()
 
