@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 
 import deepspeed
 import torch
@@ -20,7 +21,7 @@ from distcore_deepspeed.internals import updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
 from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
-from distcore_deepspeed.internals.shards import Shards, showing_shapes
+from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy, require_same_update
 
@@ -88,6 +89,10 @@ class ZeroGuard:
         """Refuse an optimizer that would update ZeRO's flat slices wrongly. Call it before ``deepspeed.initialize``."""
         with showing_shapes(parameter for group in optimizer.param_groups for parameter in group["params"]):
             require_same_update(optimizer, strategy, "flat")
+
+    def explaining_errors(self) -> AbstractContextManager[None]:
+        """The context for a backward pass, which at stage 3 names the cause if it meets a partitioned parameter."""
+        return explaining_shape_errors() if self.shards else nullcontext()
 
     def scale_next_update(self, factor: float) -> None:
         """Have the next update multiply the accumulated gradients by ``factor``, before it clips them."""

@@ -45,9 +45,11 @@ class FabricZero(Zero, FabricLoop):
     @overrides
     def backward(self, tensor: torch.Tensor, module: DeepSpeedEngine, *arguments: Any, **keywords: Any) -> None:
         engine = self.engines.get(module.optimizer)
-        if engine is not None:
-            engine.has_gradients = True
-        super().backward(tensor, module, *arguments, **keywords)
+        if engine is None:
+            return super().backward(tensor, module, *arguments, **keywords)
+        engine.has_gradients = True
+        with engine.guard.explaining_errors():
+            return super().backward(tensor, module, *arguments, **keywords)
 
     @overrides
     def optimizer_step(self, optimizer: Optimizer, **keywords: Any) -> object:

@@ -99,7 +99,8 @@ class TrainerZero(Zero, TrainerLoop):
         if engine.has_gradients and is_manual and self.config.get(MANAGED_ACCUMULATION, True):
             self.refuse_accumulation()
         engine.has_gradients = True
-        return super().backward(*arguments, scale_wrt_gas=False, **keywords)
+        with engine.guard.explaining_errors():
+            return super().backward(*arguments, scale_wrt_gas=False, **keywords)
 
     @overrides
     def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> object:

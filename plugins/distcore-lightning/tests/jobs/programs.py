@@ -151,6 +151,12 @@ def penalty_after_forward(layers, batch):
     return toy.loss_of(layers, batch) + 0.1 * sum(parameter.abs().sum() for parameter in layers.parameters())
 
 
+def penalty_on_partitioned_weights():
+    config = {"config": {"zero_optimization": {"stage3_param_persistence_threshold": 0}}}
+    strategy = cases.strategy_for("deepspeed_stage_3", deepspeed=config)
+    toy.trainer_for(pl, **strategy.trainer_kwargs()).fit(Module(penalty_after_forward), loader())
+
+
 def plateau_on_each_ranks_own_loss():
     """Only rank 1's loss gets worse, and by less than rank 0's improves."""
 
@@ -321,7 +327,7 @@ def all_cases():
             f"program averaging {preset}": partial(weight_averaging, preset),
             f"program lr_find {preset}": partial(lr_find, preset),
         }
-    return result
+    return result | {"program penalty deepspeed_stage_3": penalty_on_partitioned_weights}
 
 
 if __name__ == "__main__":
