@@ -12,6 +12,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from distcore.cluster.network import free_port
 from distcore.errors import ConfigError
 from distcore.interfaces.registry import get_registry
 from distcore.plan.resolved import Plan
@@ -23,8 +24,6 @@ from distcore.resolve.read import JOB_CONFIG
 
 _RANK = f"{__package__}.rank"
 _HANG_SECONDS = 300
-#: A script may read these before it asks distcore.
-_OF_ONE_PROCESS = {FORCE: "local", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
 
 
 class Runs:
@@ -64,7 +63,7 @@ class Runs:
     def run_afresh(self, request: Request) -> Trace:
         """Run one process in a new interpreter. Unlike a fork, it orders a set of strings in a way of its own."""
         folder = self._prepare(request)
-        variables = _variables(self.plan) | _OF_ONE_PROCESS
+        variables = _variables(self.plan) | _of_one_process()
         with open(folder / "log", "wb") as log, session(_RANK, [str(folder)], variables, log) as process:
             code = wait_for(process)
         return _collect(folder, request, code)
@@ -72,7 +71,7 @@ class Runs:
     def run(self, request: Request) -> Trace:
         folder = self._prepare(request)
         if request.is_one_process:
-            order = {"module": _RANK, "arguments": [str(folder)], "variables": _OF_ONE_PROCESS}
+            order = {"module": _RANK, "arguments": [str(folder)], "variables": _of_one_process()}
         else:
             flags = ["--standalone", f"--hang-timeout={_HANG_SECONDS}", "-m", _RANK, str(folder)]
             # The launcher's own folder must be among those to which its ranks may write.
@@ -100,6 +99,12 @@ class Runs:
 
 def _variables(plan: Plan) -> dict[str, str]:
     return {**plan.env, JOB_CONFIG: plan.config.to_json()}
+
+
+def _of_one_process() -> dict[str, str]:
+    """What a launcher would set, for a script that reads it or starts its process group itself."""
+    numbers = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1, "MASTER_PORT": free_port()}
+    return {FORCE: "local", "MASTER_ADDR": "127.0.0.1"} | {name: str(number) for name, number in numbers.items()}
 
 
 def _collect(folder: Path, request: Request, code: int | None) -> Trace:

@@ -52,6 +52,7 @@ rows = torch.randint(32, (256, 8), generator=generator)
 if "set" in MISTAKES:
     rows = torch.tensor([int(word) for word in {str(number) for number in range(32)}])[rows]
 steps_since_start = 0
+torch.distributed.init_process_group("gloo")  # as scripts that come from torchrun do
 
 with distcore.get_strategy() as strategy:
     plan = {"*.up": "colwise", "*.down": "rowwise"}
