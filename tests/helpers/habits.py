@@ -105,6 +105,18 @@ class Embed(nn.Module):
         return x
 
 
+class Experts(nn.Module):
+    """In the form that Transformers gives them, for a test that adds the habit "experts" to a script."""
+
+    def __init__(self):
+        super().__init__()
+        self.num_experts = 4
+        self.weight = nn.Parameter(torch.randn(self.num_experts, WIDTH, WIDTH) / 4)
+
+    def forward(self, tokens, choices, weights):
+        return torch.einsum("tkoi,ti,tk->to", self.weight[choices], tokens, weights)
+
+
 class Block(nn.Module):
     def __init__(self, habits):
         super().__init__()
@@ -112,8 +124,13 @@ class Block(nn.Module):
         self.up = nn.Linear(WIDTH, 4 * HEAD_SIZE)
         self.down = nn.Linear(4 * HEAD_SIZE, WIDTH)
         self.gain = nn.Parameter(torch.ones(HEAD_SIZE)) if "head_gain" in habits else None
+        self.router = nn.Linear(WIDTH, 4) if "experts" in habits else None
+        self.experts = Experts() if "experts" in habits else None
 
     def forward(self, x):
+        if self.experts is not None:
+            weights, choices = self.router(x.flatten(0, 1)).softmax(-1).topk(2)
+            x = x + self.experts(x.flatten(0, 1), choices, weights).view_as(x)
         hidden = self.up(self.norm(x))
         if self.gain is not None:
             hidden = (hidden.unflatten(-1, (-1, HEAD_SIZE)) * self.gain).flatten(-2)
@@ -125,6 +142,7 @@ class Model(nn.Module):
 
     def __init__(self, habits):
         super().__init__()
+        self.ep_plan = {"blocks.*.experts": "ep_dispatch_experts", "blocks.*.experts.weight": "grouped_gemm"}
         self.embed = Embed(habits)
         self.blocks = nn.ModuleList(Block(habits) for _ in range(3))
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)

@@ -28,7 +28,7 @@ ON_TWO = {
     "experts with no tokens": {"model": "unbalanced", "parallel": EXPERTS | {"zero_stage": 1}, "change": "lopsided"},
     "experts, generating": {"model": "unbalanced", "parallel": EXPERTS, "generates": True},
     "experts, then none": {"model": "mixtral", "parallel": EXPERTS | FSDP, "resume_in": {}},
-    "experts and context": {"model": "qwen3_moe", "parallel": EXPERTS | CONTEXT, "form": "packed"},
+    "experts and context": {"model": "mixtral", "parallel": EXPERTS | CONTEXT, "form": "packed"},
 }
 ON_FOUR = {
     "four context ranks": {"model": "llama", "parallel": {"context_parallel": 4}, "config": CLIPPED},

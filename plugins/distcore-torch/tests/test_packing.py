@@ -132,15 +132,18 @@ def test_flash_attention_is_told_where_every_document_begins():
     assert "attention_mask" not in batch
 
 
-def test_padding_stays_out_of_the_balancing_loss():
+@pytest.mark.parametrize("rows", [FULL_ROWS, PADDED_ROWS])
+def test_the_balancing_loss_has_every_layer_and_no_padding(rows):
     import torch
     from torch.nn.utils.rnn import pad_sequence
 
     from distcore_torch.huggingface import causal_lm_loss
 
-    model = make("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
-    documents, keys = packed(PADDED_ROWS)
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+    model = make("mixtral", **settings)
+    documents, keys = packed(rows)
     total, count = causal_lm_loss(model, {key: keys[key] for key in ("input_ids", "position_ids", "attention_mask")})
     tokens = pad_sequence(documents, batch_first=True)
-    expected = model(tokens, attention_mask=(tokens > 0).long(), labels=tokens.masked_fill(tokens == 0, -100)).loss
+    labels = tokens.masked_fill(tokens == 0, -100)
+    expected = make("mixtral", **settings)(tokens, attention_mask=(tokens > 0).long(), labels=labels).loss
     torch.testing.assert_close(total / count, expected)

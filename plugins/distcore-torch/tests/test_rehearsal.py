@@ -79,6 +79,21 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
 
 @pytest.mark.framework
 @pytest.mark.parametrize(
+    ("model", "length", "key"),
+    [("llama", 32768, "parallel.context_parallel"), ("mixtral", 128, "parallel.expert_parallel")],
+)
+def test_long_rows_and_many_experts_get_the_layout_that_splits_them(rehearse, model, length, key):
+    config = {"model_type": model, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 8, "vocab_size": 64}
+    memory = "3GiB" if model == "llama" else "1.5GiB"
+    script = SCRIPT.with_name("long_rows.py")
+    arguments = ("--device-memory", memory, "-n", 2, script, json.dumps(config), length)
+    report = rehearse(*arguments, code=1, backend="torch", batch={"global_size": 2, "micro_size": 1})
+    assert any(suggestion["set"].get(key) == 2 for suggestion in report["suggestions"]), report
+
+
+@pytest.mark.framework
+@pytest.mark.parametrize(
     ("mistake", "code", "words"),
     [
         ("shape", "script-failed", "4097"),

@@ -16,6 +16,9 @@ with distcore.get_strategy() as job:
     job.barrier()
     run("huggingface.md", 0)
     run("huggingface.md", 1)
+    query, key, value = torch.randn(3, 1, 2, 4, 8)
+    rotate = torch.neg
+    assert run("huggingface.md", 2)["output"].shape == value.shape
     base = AutoModelForCausalLM.from_pretrained(name)
     assert not torch.equal(AutoModelForCausalLM.from_pretrained("tuned").lm_head.weight, base.lm_head.weight)
     assert PeftModel.from_pretrained(base, "adapter").model.model.layers[0].mlp.up_proj.lora_B["default"].weight.any()

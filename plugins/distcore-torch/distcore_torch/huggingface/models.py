@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
@@ -33,6 +34,16 @@ def find_transformer(model: nn.Module) -> PreTrainedModel | None:
     if is_a(model, "PreTrainedModel") or is_a(model, "PeftModel"):
         return outermost_transformer(model)
     return None
+
+
+def planned_styles(model: nn.Module, plan_name: str) -> dict[str, str]:
+    """The style that a plan, such as ``tp_plan``, gives each module and parameter that its patterns match."""
+    plan = getattr(model, plan_name, None)
+    if not plan:
+        return {}
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    patterns = {name: re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names}
+    return {name: plan[pattern] for name, pattern in patterns.items() if pattern in plan}
 
 
 class Decoder(NamedTuple):

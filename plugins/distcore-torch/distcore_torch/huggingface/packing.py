@@ -6,6 +6,7 @@ packed batch is therefore rewritten into that form, or, for any other model, int
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -166,9 +167,11 @@ def _masks_by_position(transformer: PreTrainedModel, decoder: Decoder, device: t
             stand_ins[f"{name}.0"] = stop
         else:
             stand_ins[name] = lambda *_, **__: states
+    # Without its decorators, one of which would put hooks on the model once and for all, and miss the replaced layer.
+    forward = inspect.unwrap(type(decoder.module).forward)
     try:
         with replaced(decoder.module, stand_ins):
-            type(decoder.module).forward(decoder.module, inputs_embeds=states, position_ids=positions, use_cache=False)
+            forward(decoder.module, inputs_embeds=states, position_ids=positions, use_cache=False)
     except _ReachedLayer as call:
         return any(_hides_first_document(argument, device) for argument in call.args[0])
     except Exception:  # its code needs more than the stand-ins give, and a row for each document is always right

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import distcore
+from distcore_torch.huggingface.models import refuse
 
 if TYPE_CHECKING:
+    from torch import nn
     from torch.distributed.device_mesh import DeviceMesh
-    from transformers import PreTrainedModel
 
 #: Takes ``(module, query, key, value, mask, **keywords)``, and returns the output and any weights.
 AttentionFunction = Callable[..., tuple[Any, Any]]
@@ -19,12 +20,8 @@ DISPATCH = "all_to_all"
 
 
 def _refuse_version(key: str) -> NoReturn:
-    import transformers
-
-    raise distcore.PluginError(
-        f"parallel.{key} needs parts of Transformers 5.27 that version {transformers.__version__} lacks; "
-        "run: pip install 'transformers==5.27.*'"
-    )
+    message = "it needs parts of Transformers 5.27 that this environment lacks"
+    refuse(f"parallel.{key}", message, "run: pip install 'transformers==5.27.*'")
 
 
 @functools.cache
@@ -42,33 +39,30 @@ def wrap_attention_functions(wrap: Callable[[AttentionFunction], AttentionFuncti
     functions.get_interface = lambda *arguments, **keywords: wrap(look_up(*arguments, **keywords))
 
 
-def expert_styles(transformer: PreTrainedModel) -> dict[str, str]:
-    """The model's ``ep_plan``, with an entry for each module and parameter that its patterns match."""
-    expand = getattr(transformer, "_expand_parallel_plan", None)
-    if expand is None:
+def require_expert_parallelism() -> Any:
+    """Return Transformers' module for it."""
+    try:
+        module = importlib.import_module("transformers.distributed.expert_parallel")
+    except ImportError:
         _refuse_version("expert_parallel")
-    return dict(expand(getattr(transformer, "ep_plan", None) or {}))
+    if not all(hasattr(module, name) for name in ("apply_expert_parallelism", "EPImplementationInterface")):
+        _refuse_version("expert_parallel")
+    return module
 
 
 def split_experts(
-    transformer: PreTrainedModel, styles: Mapping[str, str], expert_ranks: DeviceMesh, tensor_ranks: DeviceMesh
+    model: nn.Module, styles: Mapping[str, str], expert_ranks: DeviceMesh, tensor_ranks: DeviceMesh
 ) -> None:
     """Make the experts' weights DTensors, and have their modules exchange tokens. ``tensor_ranks`` share a batch."""
-    try:
-        from transformers.distributed.expert_parallel import apply_expert_parallelism
-    except ImportError:
-        _refuse_version("expert_parallel")
-    apply_expert_parallelism(transformer, expert_ranks, tensor_ranks, dict(styles), DISPATCH)
+    # A module's exchange is made for as many experts as its weights have by then.
+    weights_first = dict(sorted(styles.items(), key=lambda entry: -entry[0].count(".")))
+    require_expert_parallelism().apply_expert_parallelism(model, expert_ranks, tensor_ranks, weights_first, DISPATCH)
 
 
 def replace_dispatch(dispatch: Callable[..., Any]) -> None:
     """Have ``dispatch(run_experts, states, choices, weights)`` stand for the exchange of tokens."""
-    try:
-        from transformers.distributed.expert_parallel import EPImplementationInterface
-    except ImportError:
-        _refuse_version("expert_parallel")
 
     def for_module(experts: Any, *_: object) -> Callable[..., Any]:
         return functools.partial(dispatch, experts.forward)
 
-    EPImplementationInterface.register(DISPATCH, for_module)
+    require_expert_parallelism().EPImplementationInterface.register(DISPATCH, for_module)

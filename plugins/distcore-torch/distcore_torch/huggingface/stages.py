@@ -42,8 +42,9 @@ def split(
     if len(plan[stacks[0]][1]) != 1:
         _refuse(transformer, f"has {stacks[0]} pass on more than the hidden states")
     covered = {parameter for module in modules.values() for parameter in module.parameters()}
-    if left := [name for name, parameter in model.named_parameters() if parameter not in covered]:
-        _refuse(transformer, f"does not cover {left[0]}")
+    for name, parameter in model.named_parameters():
+        if parameter not in covered:
+            _refuse(transformer, f"does not cover {name}")
     # The plan lists the base model's modules in the order in which they run, but it lists the head ahead of them.
     names = sorted((name for name in plan if name in modules), key=lambda name: "." not in name and "." in stacks[0])
     position = names.index(stacks[0])
@@ -54,7 +55,7 @@ def split(
         refuse("parallel.pipeline_stage", message, f"set it to {len(layers)} or less")
     groups[0][:0] = names[:position]
     groups[-1] += names[position + 1 :]
-    sizes = [sum(p.numel() for name in group for p in transformer.get_submodule(name).parameters()) for group in groups]
+    sizes = [sum(_size_of(transformer.get_submodule(name)) for name in group) for group in groups]
     return [
         ModelStage(model, transformer, list(itertools.chain(*groups[start:stop])), names[:position], layers)
         for start, stop in itertools.pairwise(balance(sizes, count))
@@ -67,7 +68,7 @@ def _refuse(transformer: PreTrainedModel, problem: str) -> NoReturn:
 
 
 class ModelStage(nn.Module):
-    """Some of the ``layers``. The first stage also has the modules ``before`` them, and the last has those after."""
+    """A stage with some of the ``layers``. The first also has the modules ``before`` them, and the last those after."""
 
     def __init__(
         self, model: nn.Module, transformer: PreTrainedModel, own: list[str], before: list[str], layers: list[str]
@@ -79,7 +80,7 @@ class ModelStage(nn.Module):
         self._first = layers[indices[0]]
         self._next = layers[indices[-1] + 1 :][:1]
         earlier = [*before, *layers[: indices[0]]] if indices[0] else []
-        self._earlier = [name for name in earlier if _has_parameters(transformer.get_submodule(name))]
+        self._earlier = [name for name in earlier if _size_of(transformer.get_submodule(name)) > 0]
         #: Whether the model is being called as this stage.
         self.is_running = False
 
@@ -128,7 +129,7 @@ class ModelStage(nn.Module):
         weight = next(module.parameters())
         is_training = torch.is_grad_enabled()
         width = getattr(module, "embedding_dim", None) or self._models[1].config.get_text_config().hidden_size
-        dtype = next((each.dtype for each in self.parameters() if each.ndim > 1), weight.dtype)
+        dtype = next((parameter.dtype for parameter in self.parameters() if parameter.ndim > 1), weight.dtype)
         unknown = torch.full((), torch.nan, dtype=dtype, device=first.device, requires_grad=is_training)
         if is_training:
             unknown.register_hook(lambda _: _refuse(self._models[1], f"does not say that later layers use {name}"))
@@ -150,5 +151,5 @@ def _leave(hidden: torch.Tensor, *_: object, **__: object) -> NoReturn:
     raise _Finished(hidden)
 
 
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+def _size_of(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from distcore_torch.huggingface.models import refuse
+from distcore_torch.huggingface.models import planned_styles, refuse
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,6 +27,8 @@ _STYLES: dict[str, tuple[ParallelStyle, int]] = {
 _OPTIONAL = ("colwise_gather_output", "embedding_rowwise")
 #: The Engine finds such parameters by their gradients, and sums those.
 _SUMMED = "replicated_with_grad_allreduce"
+#: Older plans split each expert's matrices. They stay whole here, as they do in newer plans.
+_EXPERTS = "moe_tp_experts"
 
 
 def derive(model: nn.Module, transformer: PreTrainedModel, ranks: int) -> dict[str, ParallelStyle]:
@@ -48,7 +50,8 @@ def derive(model: nn.Module, transformer: PreTrainedModel, ranks: int) -> dict[s
         elif style not in _OPTIONAL:
             _refuse(transformer, f"splits {name}, which is neither a plain Linear layer nor one with plain LoRA")
     # A tied embedding and head are split together or not at all.
-    whole = {each for module in model.modules() if module not in layers for each in module.parameters(recurse=False)}
+    unsplit = [module for module in model.modules() if module not in layers]
+    whole = {parameter for module in unsplit for parameter in module.parameters(recurse=False)}
     return {
         name: layers[module]
         for name, module in model.named_modules()
@@ -62,13 +65,13 @@ def _refuse(transformer: PreTrainedModel, problem: str) -> NoReturn:
 
 
 def _styles_by_module(transformer: PreTrainedModel) -> dict[str, str]:
-    plan = getattr(transformer, "tp_plan", None) or {}
-    styles = {}
-    for name, part in (*transformer.named_modules(), *transformer.named_parameters()):
-        if style := plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name)):
-            if not isinstance(part, nn.Module) or style not in (*_STYLES, _SUMMED):
-                _refuse(transformer, f"gives {name} the style {style!r}, which distcore cannot apply to it")
-            styles[name] = style
+    planned = planned_styles(transformer, "tp_plan")
+    experts = {name for name, style in planned.items() if style == _EXPERTS}
+    styles = {name: style for name, style in planned.items() if not {name, name.rpartition(".")[0]} & experts}
+    modules = dict(transformer.named_modules())
+    for name, style in styles.items():
+        if name not in modules or style not in (*_STYLES, _SUMMED):
+            _refuse(transformer, f"gives {name} the style {style!r}, which distcore cannot apply to it")
     if not {"rowwise", "rowwise_split_input"}.intersection(styles.values()):
         _refuse(transformer, "does not say how to split its layers")
     return styles
@@ -78,7 +81,8 @@ def _check_heads(transformer: PreTrainedModel, styles: Mapping[str, str], ranks:
     config = transformer.config.get_text_config()
     if any(style == "colwise" and re.search("attn|attention", name) for name, style in styles.items()):
         for key in ("num_attention_heads", "num_key_value_heads"):
-            if isinstance(heads := getattr(config, key, None), int) and heads % ranks:
+            heads = getattr(config, key, None)
+            if isinstance(heads, int) and heads % ranks:
                 message = (
                     f"{ranks} ranks cannot share the heads of {type(transformer).__name__}, whose {key} is {heads}"
                 )
@@ -102,4 +106,6 @@ def _layers_of(module: Any, style: str) -> list[nn.Module]:
     if not is_lora or getattr(module, "lora_variant", None):
         return []
     # LoRA's matrix on the split side is split like the base layer. The other one stays whole.
-    return [module.base_layer, *(module.lora_A if _STYLES[style][1] else module.lora_B).values()]
+    splits_inputs = _STYLES[style][1] == 1
+    adapters = module.lora_A if splits_inputs else module.lora_B
+    return [module.base_layer, *adapters.values()]

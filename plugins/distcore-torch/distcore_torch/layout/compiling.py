@@ -35,7 +35,8 @@ def unwrap(model: nn.Module) -> nn.Module:
         model, compiler = found
         compile_forward(model, compiler)
     for name, child in list(model.named_children()):
-        if (inner := unwrap(child)) is not child:
+        inner = unwrap(child)
+        if inner is not child:
             setattr(model, name, inner)
     return model
 
@@ -50,14 +51,14 @@ def compile_unit(unit: nn.Module, *, is_tensor_parallel: bool = False) -> None:
 
 
 def compile_losses(model: nn.Module) -> None:
-    """A Transformers model computes its loss outside its units, on the largest tensor of the step."""
+    """Compile a Transformers model's loss, which runs outside its units, on the largest tensor of the step."""
     for module in model.modules():
         if isinstance(getattr(type(module), "loss_function", None), property) and getattr(module, "loss_type", None):
             module.loss_function = torch.compile(module.loss_function)  # type: ignore[assignment, arg-type]
 
 
 def without_empty_cache(forward: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
-    """Even in training, Transformers hands each layer an empty key-value cache to fill.
+    """Call ``forward`` without the empty key-value cache that Transformers hands each layer, even in training.
 
     A recomputed layer would add to it twice, and a compiled one would be compiled again for each layer's index.
     """

@@ -13,7 +13,7 @@ import distcore
 from distcore_torch.dtensors import local
 from distcore_torch.guards import gradients
 from distcore_torch.huggingface import parallel_internals
-from distcore_torch.huggingface.models import outermost_transformer, refuse
+from distcore_torch.huggingface.models import planned_styles, refuse
 from distcore_torch.strategy.mesh import Mesh
 
 if TYPE_CHECKING:
@@ -27,22 +27,23 @@ class Experts:
     """The modules that the model's ``ep_plan`` names, split over the expert ranks.
 
     Args:
-        model: A model that is or holds a Transformers model.
+        model: A model that has such a plan, or that holds one which does.
         plan: The job's plan.
         mesh: The mesh of the other parameters.
     """
 
     def __init__(self, model: nn.Module, plan: distcore.Plan, mesh: Mesh) -> None:
         ranks = plan.parallel.expert_parallel
-        transformer = outermost_transformer(model)
-        styles = {} if transformer is None else parallel_internals.expert_styles(transformer)
-        if transformer is None or _EXPERTS_STYLE not in styles.values():
-            _refuse(model if transformer is None else transformer, "has no ep_plan that names its experts")
-        _check(transformer, styles, ranks)
+        owner = next((module for module in model.modules() if planned_styles(module, "ep_plan")), None)
+        if owner is None:
+            _refuse(model, "has no ep_plan that names its experts")
+        parallel_internals.require_expert_parallelism()
+        styles = planned_styles(owner, "ep_plan")
+        _check(owner, styles, ranks)
         #: The ranks again, with the axis ``expert``. Here, ``data`` is the ranks that hold the same experts.
         self.mesh = Mesh.shared(mesh.device_type, plan, _layout(plan.layout, ranks))
-        parallel_internals.split_experts(transformer, styles, self.mesh["expert"], mesh["model"])
-        self.modules = [transformer.get_submodule(name) for name, style in styles.items() if style == _EXPERTS_STYLE]
+        parallel_internals.split_experts(owner, styles, self.mesh["expert"], mesh["model"])
+        self.modules = [owner.get_submodule(name) for name, style in styles.items() if style == _EXPERTS_STYLE]
         for module in self.modules:
             module.forward = torch.compiler.disable(module.forward)  # its shapes change at every call
             if plan.parallel.model_parallel > 1:  # it then returns a view, an edit of which would lose FSDP2's hook
@@ -77,19 +78,19 @@ def _layout(layout: distcore.Layout, ranks: int) -> distcore.Layout:
     return distcore.Layout(axes=("pipeline", "replicate", "shard", "expert"), shape=shape)
 
 
-def _check(transformer: nn.Module, styles: Mapping[str, str], ranks: int) -> None:
+def _check(owner: nn.Module, styles: Mapping[str, str], ranks: int) -> None:
     for name, style in styles.items():
         if style not in (_EXPERTS_STYLE, _WEIGHT_STYLE):
-            _refuse(transformer, f"has an ep_plan that gives {name} the style {style!r}, which distcore cannot apply")
+            _refuse(owner, f"has an ep_plan that gives {name} the style {style!r}, which distcore cannot apply")
         if style != _EXPERTS_STYLE:
             continue
-        module = transformer.get_submodule(name)
+        module = owner.get_submodule(name)
         if hasattr(module, "base_layer"):
             hint = "name only Linear layers, such as attention's, in the adapter's target_modules"
             refuse("parallel.expert_parallel", f"{name} has an adapter, which cannot be split with the experts", hint)
         for weight_name, weight in module.named_parameters(name):
             if styles.get(weight_name) != _WEIGHT_STYLE:
-                _refuse(transformer, f"has an ep_plan that does not cover {weight_name}")
+                _refuse(owner, f"has an ep_plan that does not cover {weight_name}")
             if len(weight) % ranks:
                 message = f"{ranks} ranks cannot share the {len(weight)} experts of {name} evenly"
                 refuse("parallel.expert_parallel", message, f"use a divisor of {len(weight)}")

@@ -28,7 +28,7 @@ Layers = Iterable[Callable[..., object] | str]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Parts:
-    """The keywords of ``strategy.engine``."""
+    """The keywords of ``strategy.engine`` that name parts of the model: what to shard, recompute, split and stage."""
 
     units: Classes | None = None
     recompute: bool | Classes = False
@@ -58,7 +58,7 @@ class Parts:
                 "recompute", "the model has no units to recompute", "pass units=, or module classes as recompute="
             )
         for module in modules:
-            norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+            norms = [inner for inner in module.modules() if getattr(inner, "track_running_stats", False)]
             recomputing = functools.partial(_recomputing, module.forward, norms)
             module.forward = functools.partial(compiling.without_empty_cache, recomputing)
 
@@ -74,22 +74,23 @@ class Parts:
         layers: list[Any] = list(given if isinstance(given, Iterable) else given(model))
         layers = [internals.without_wrapper_names(layer) if isinstance(layer, str) else layer for layer in layers]
         layers = [modules.get(layer, layer) if isinstance(layer, str) else layer for layer in layers]
-        if odd := [str(layer) for layer in layers if not callable(layer)]:
-            raise distcore.ConfigError.of(
-                "stages", f"{odd[0]!r} is neither a layer nor the name of one", distcore.did_you_mean(odd[0], modules)
-            )
+        for layer in layers:
+            if not callable(layer):
+                message = f"{str(layer)!r} is neither a layer nor the name of one"
+                raise distcore.ConfigError.of("stages", message, distcore.did_you_mean(str(layer), modules))
         if len(layers) < count:
             message = f"{len(layers)} layers cannot fill {count} stages"
             raise distcore.ConfigError.of(
                 "stages", message, f"list more, or set parallel.pipeline_stage to {len(layers)}"
             )
-        edges = balance([sum(p.numel() for p in Stage([layer]).parameters()) for layer in layers], count)
+        sizes = [sum(parameter.numel() for parameter in Stage([layer]).parameters()) for layer in layers]
+        edges = balance(sizes, count)
         stages = [Stage(layers[start:stop], is_first=start == 0) for start, stop in itertools.pairwise(edges)]
         staged = {id(parameter) for stage in stages for parameter in stage.parameters()}
-        if left := [name for name, parameter in model.named_parameters() if id(parameter) not in staged]:
-            raise distcore.ConfigError.of(
-                "stages", f"no layer holds the parameter {left[0]}", "make the module that holds it a layer"
-            )
+        for name, parameter in model.named_parameters():
+            if id(parameter) not in staged:
+                message = f"no layer holds the parameter {name}"
+                raise distcore.ConfigError.of("stages", message, "make the module that holds it a layer")
         if staged - {id(parameter) for parameter in model.parameters()}:
             raise distcore.ConfigError.of(
                 "stages", "a layer has parameters that the model lacks", "build layers from the model's submodules"
@@ -113,7 +114,7 @@ class Stage(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> object:
         first, *others = self._layers
         if self._begins_in_place:  # what a stage receives is a leaf, which autograd does not let it change
-            inputs = tuple(each.clone() for each in inputs)
+            inputs = tuple(tensor.clone() for tensor in inputs)
         value = first(*inputs) if self._is_first or len(inputs) == 1 else first(inputs)
         for layer in others:
             value = layer(value)
@@ -143,8 +144,8 @@ def _instances(model: nn.Module, classes: Classes, key: str | None) -> list[nn.M
             raise distcore.ConfigError.of(
                 key, f"the model has no module of the class {name}", distcore.did_you_mean(name, present)
             )
-    found = [module for module in model.modules() if module is not model and any(matches(module, c) for c in wanted)]
-    return found[::-1]
+    found = [module for module in model.modules() if any(matches(module, cls) for cls in wanted)]
+    return [module for module in reversed(found) if module is not model]
 
 
 def balance(sizes: Sequence[int], count: int) -> list[int]:
@@ -153,5 +154,6 @@ def balance(sizes: Sequence[int], count: int) -> list[int]:
     edges = [0]
     for stage in range(1, count):
         places = range(edges[-1] + 1, len(sizes) - (count - stage) + 1)
-        edges.append(min((abs(totals[place] * count - totals[-1] * stage), -place, place) for place in places)[2])
+        misses = {place: abs(totals[place] * count - totals[-1] * stage) for place in reversed(places)}
+        edges.append(min(misses, key=misses.__getitem__))  # of equally good places, the last
     return [*edges, len(sizes)]

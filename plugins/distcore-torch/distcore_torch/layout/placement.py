@@ -34,7 +34,16 @@ State = dict[str, Any]
 
 
 class Placement:
-    """A parameter is identified by its index in ``parameters``, which is the same on every rank."""
+    """A model that has been laid out over the ranks, with a record of which ranks hold each of its parameters.
+
+    A parameter is identified by its index in ``parameters``, which is the same on every rank.
+
+    Args:
+        strategy: The job's strategy.
+        source: The model, or a function that makes it.
+        parts: What the script has said of the model's parts.
+        has_values: Whether tensors have values. In a rehearsal they have only shapes.
+    """
 
     def __init__(self, strategy: ProcessGroupStrategy, source: ModelSource, parts: Parts, has_values: bool) -> None:
         plan = strategy.plan
@@ -87,14 +96,15 @@ class Placement:
         #: Parameters that this stage shares with others, with the group in which to add up their gradients.
         self.ties = self._find_ties(holdings)
         own = (*self.root.modules(), *(self.parameters[index] for index in self.held))
-        self._in_other_stages = {id(each) for stage in stages for each in (*stage.modules(), *stage.parameters())}
-        self._in_other_stages -= {id(each) for each in own}
+        staged = [part for stage in stages for part in (*stage.modules(), *stage.parameters())]
+        self._in_other_stages = set(map(id, staged)) - set(map(id, own))
         if len(stages) > 1:
             self.model.register_forward_pre_hook(partial(_refuse_call_in_pipeline, self.root))
 
     def _cut(self, parts: Parts) -> Sequence[nn.Module]:
         count = self.strategy.plan.parallel.pipeline_stage
-        if parts.stages is None and (transformer := find_transformer(self.model)) is not None:
+        transformer = find_transformer(self.model)
+        if parts.stages is None and transformer is not None:
             return model_stages.split(self.model, transformer, count, balance)
         return parts.split(self.model, count)
 
@@ -181,12 +191,11 @@ class Placement:
         """Return the model's state, and this stage's part of it. Buffers are copied from data rank 0, as under DDP."""
         whole = self.model.state_dict(keep_vars=True)
         modules = dict(self.model.named_modules(remove_duplicate=False))
-        own = {
-            name: value
-            for name, value in whole.items()
-            if id(value if isinstance(value, nn.Parameter) else modules.get(name.rpartition(".")[0]))
-            not in self._in_other_stages
-        }
+        own = {}
+        for name, value in whole.items():
+            holder = value if isinstance(value, nn.Parameter) else modules.get(name.rpartition(".")[0])
+            if id(holder) not in self._in_other_stages:
+                own[name] = value
         buffers = [value for value in own.values() if torch.is_tensor(value) and not isinstance(value, nn.Parameter)]
         copy_from_main(buffers, self.strategy.device, self.mesh.get_group("data"))
         return whole, own
@@ -209,14 +218,10 @@ def _is_sharded(parameter: torch.Tensor) -> bool:
     return is_dtensor(parameter) and "shard" in (parameter.device_mesh.mesh_dim_names or ())
 
 
-def _move_buffers(module: nn.Module, device: torch.device) -> None:
-    for name, buffer in module.named_buffers(recurse=False):
-        setattr(module, name, buffer.to(device))
-
-
 def _move(module: nn.Module, device: torch.device) -> None:
     """Move one module's own tensors. ``Module.to`` would also replace a DTensor parameter."""
-    _move_buffers(module, device)
+    for name, buffer in module.named_buffers(recurse=False):
+        setattr(module, name, buffer.to(device))
     for parameter in module.parameters(recurse=False):
         if not is_dtensor(parameter):
             parameter.data = parameter.data.to(device)

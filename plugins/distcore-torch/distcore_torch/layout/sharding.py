@@ -49,7 +49,8 @@ class Slots:
         """Restore the ties: put each parameter that ``root`` holds in all of its places."""
         modules = set(root.modules())
         for places in self.places.values():
-            if inside := [getattr(*place) for place in places if place[0] in modules]:
+            inside = [getattr(module, attribute) for module, attribute in places if module in modules]
+            if inside:
                 for module, attribute in places:
                     setattr(module, attribute, inside[0])
 
@@ -72,7 +73,8 @@ def split_tensors(
             raise distcore.ConfigError.of(
                 "tensor_plan", f"{pattern} has the style {style!r}", "use colwise, rowwise or a ParallelStyle"
             )
-        if not (found := [module for name, module in modules.items() if _matches(name, pattern)]):
+        found = [module for name, module in modules.items() if _matches(name, pattern)]
+        if not found:
             raise distcore.ConfigError.of(
                 "tensor_plan", f"no submodule matches {pattern!r}", distcore.did_you_mean(pattern, modules)
             )
@@ -113,8 +115,8 @@ def shard(
         if not parameter.is_contiguous():  # as in channels_last, which FSDP2 cannot split
             parameter.data = parameter.data.contiguous()
     whole = {parameter for parameter in root.parameters() if not parameter.ndim}  # FSDP2 cannot split a scalar
-    for module in root.modules() if casts else ():
-        if isinstance(module, _NORMS) or hasattr(module, "track_running_stats"):
+    for module in root.modules():
+        if casts and (isinstance(module, _NORMS) or hasattr(module, "track_running_stats")):
             whole.update(parameter for parameter in module.parameters(recurse=False) if not is_dtensor(parameter))
     settings: dict[str, Any] = {"mesh": _data_axes(mesh), "ignored_params": whole}
     if plan.parallel.offload == "cpu":

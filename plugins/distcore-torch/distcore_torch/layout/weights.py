@@ -21,7 +21,7 @@ Values = dict[str, torch.Tensor | StoredTensor]
 
 
 def _swap(parameter: nn.Parameter, data: torch.Tensor) -> None:
-    """Raises RuntimeError where an autograd graph holds the parameter, as after a trial pass or under weight_norm."""
+    """Swap in ``data``. It raises RuntimeError where a graph holds the parameter, as under weight_norm."""
     new = nn.Parameter(data, requires_grad=parameter.requires_grad)
     vars(new).update(vars(parameter) | vars(new))
     torch.utils.swap_tensors(parameter, new)
@@ -56,8 +56,11 @@ def build_on_meta_device(
     alike = {name: main_after[name] for name, state in main_before.items() if before.get(name) == state}
     randomness.restore(alike, strategy.device)
     require_same(strategy, model)
-    values: Values = {name: parameter.detach() for name, parameter in model.named_parameters() if strategy.is_main}
-    values.update({name: reads.resolve(each) for name, each in strategy.broadcast(reads.references(model)).items()})
+    values: Values = {}
+    if strategy.is_main:
+        values.update({name: parameter.detach() for name, parameter in model.named_parameters()})
+    for name, reference in strategy.broadcast(reads.references(model)).items():
+        values[name] = reads.resolve(reference)
     for parameter in model.parameters():
         move_to_meta_device(parameter)
     reads.read_remaining()
@@ -65,7 +68,7 @@ def build_on_meta_device(
 
 
 def build_whole(factory: Callable[[], nn.Module]) -> nn.Module:
-    """Stored weights are read last, straight into their final type, so that they are never in memory twice."""
+    """Return the factory's model. Stored weights are read last, in their final type, so never held twice."""
     reads = DeferredReads(is_split=False)
     with reads.watching():
         model = factory()
@@ -89,7 +92,7 @@ def _build_without_values(
 
 
 def require_same(strategy: ProcessGroupStrategy, model: nn.Module) -> None:
-    """Ranks with different models would otherwise wait in collectives that do not match."""
+    """Refuse a model that differs between ranks, which would otherwise wait in collectives that do not match."""
     tensors = dict([*model.named_parameters(), *model.named_buffers()])
     lazy = next((name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)), None)
     if lazy:
@@ -99,12 +102,13 @@ def require_same(strategy: ProcessGroupStrategy, model: nn.Module) -> None:
     outline = repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()])
     empty = next((name for name, tensor in tensors.items() if tensor.is_meta), None)
     models = strategy.all_gather((zlib.crc32(outline.encode()), empty))
-    if models[0][1]:
+    main_checksum, empty_on_main = models[0]
+    if empty_on_main:
         hint = "pass a function that makes the model, and do not put it on the meta device"
-        raise distcore.ConfigError.of("model", f"{models[0][1]} has no values on rank 0", hint)
-    if different := [rank for rank, (checksum, _) in enumerate(models) if checksum != models[0][0]]:
-        message = f"rank {different[0]}'s model differs from rank 0's in a tensor's name, shape or type"
-        raise distcore.DistcoreError(message)
+        raise distcore.ConfigError.of("model", f"{empty_on_main} has no values on rank 0", hint)
+    for rank, (checksum, _) in enumerate(models):
+        if checksum != main_checksum:
+            raise distcore.DistcoreError(f"rank {rank}'s model differs from rank 0's in a tensor's name, shape or type")
 
 
 def fill(

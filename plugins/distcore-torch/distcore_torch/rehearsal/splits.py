@@ -10,7 +10,12 @@ from torch.nn import functional
 
 import distcore
 from distcore_torch.huggingface import parallel_internals
-from distcore_torch.huggingface.models import find_decoder, mixing_outside_attention, outermost_transformer
+from distcore_torch.huggingface.models import (
+    find_decoder,
+    mixing_outside_attention,
+    outermost_transformer,
+    planned_styles,
+)
 
 
 def allow_grouped_products() -> None:
@@ -54,12 +59,11 @@ def possible_degrees(model: nn.Module, plan: distcore.Plan) -> dict[str, list[in
     if decoder is not None and isinstance(heads, int) and not mixing_outside_attention(transformer, decoder):
         counts = (heads // parallel.model_parallel, parallel.data_parallel * parallel.context_parallel)
         degrees["parallel.context_parallel"] = _larger_divisors(parallel.context_parallel, counts)
-    if getattr(transformer, "ep_plan", None):
-        styles = parallel_internals.expert_styles(transformer)
-        sizes = [len(weight) for name, weight in transformer.named_parameters() if name in styles]
-        if sizes:
-            ranks = plan.world_size // parallel.pipeline_stage
-            degrees["parallel.expert_parallel"] = _larger_divisors(parallel.expert_parallel, (ranks, *sizes))
+    styles = planned_styles(transformer, "ep_plan")
+    expert_counts = [len(weight) for name, weight in transformer.named_parameters() if name in styles]
+    if expert_counts:
+        ranks = plan.world_size // parallel.pipeline_stage
+        degrees["parallel.expert_parallel"] = _larger_divisors(parallel.expert_parallel, (ranks, *expert_counts))
     return degrees
 
 

@@ -3,6 +3,7 @@
 argv has the results' folder, the first seed and the number of seeds.
 """
 
+import dataclasses
 import os
 import random
 import sys
@@ -21,19 +22,25 @@ import distcore
 from distcore.training.losses import Losses
 from distcore_torch.checkpoint import optimizers
 
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
 TENSOR = {"model_parallel": 2}
 PIPELINE = {"pipeline_stage": 2}
+CONTEXT = {"context_parallel": 2}
+EXPERTS = {"expert_parallel": 2}
 STAGES = [{"zero_stage": stage} for stage in range(4)]
 LAYOUTS = {
     1: [STAGES[0], STAGES[3]],
-    2: [*STAGES, TENSOR, PIPELINE],
+    2: [*STAGES, TENSOR, PIPELINE, {**CONTEXT, **STAGES[3]}, EXPERTS],
     4: [
         *STAGES,
         *({**stage, "shard_size": 2} for stage in STAGES[1:]),
-        *({**stage, **split} for stage in STAGES for split in (TENSOR, PIPELINE)),
+        *({**stage, **split} for stage in STAGES for split in (TENSOR, PIPELINE, CONTEXT, EXPERTS)),
+        {**CONTEXT, **EXPERTS, **STAGES[3]},
         {**TENSOR, **PIPELINE},
     ],
-}[int(os.environ.get("WORLD_SIZE", 1))]
+}[RANKS]
+#: Context ranks draw their own dropout masks, and the scripts with random habits have no experts.
+REPEAT_DROPOUT = [layout for layout in LAYOUTS if layout.keys().isdisjoint(CONTEXT | EXPERTS)]
 #: A pipeline's model cannot be called directly, and its schedule runs the backward pass.
 NOT_IN_A_PIPELINE = ("own_loop", "peek", "stray_backward")
 
@@ -45,6 +52,8 @@ def impossible_in(parallel):
 
 
 def compare(name, script, parallel, fault=nullcontext):
+    if "expert_parallel" in parallel:
+        script = dataclasses.replace(script, habits=(*script.habits, "experts"))
     with distcore.get_strategy("torch", {**script.config, "parallel": parallel}) as strategy, fault():
         try:
             found = habits.difference(script, strategy, Path(sys.argv[1], name))
@@ -121,10 +130,13 @@ cases = {f"seed {seed}": partial(drawn, seed) for seed in range(first, first + c
 if not torch.cuda.is_available():  # the plain process draws its numbers on the CPU
     for seed in range(first, first + count):
         script = random_habits.draw(seed)
-        cases[f"random {seed}"] = partial(with_random_habits, f"random-{seed}", script, LAYOUTS[seed % len(LAYOUTS)])
+        parallel = REPEAT_DROPOUT[seed % len(REPEAT_DROPOUT)]
+        cases[f"random {seed}"] = partial(with_random_habits, f"random-{seed}", script, parallel)
     cases["all random habits"] = partial(with_random_habits, "random", random_habits.Script(), STAGES[3])
-if len(LAYOUTS) == 6:
-    cases |= {f"{name} {number}": partial(crowd, number) for name, crowd in CROWDS.items() for number in range(6)}
+if RANKS == 2:
+    cases |= {
+        f"{name} {number}": partial(crowd, number) for name, crowd in CROWDS.items() for number in range(len(LAYOUTS))
+    }
     script = habits.Script(habits=("resume",), optimizer="momentum")
     for fault in (wrong_loss_scale, no_gradient_average, forgetful_resume):
         cases[f"broken: {fault.__name__}"] = partial(compare, fault.__name__, script, {}, fault)
