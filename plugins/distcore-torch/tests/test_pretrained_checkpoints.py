@@ -18,7 +18,8 @@ def cases(launch, tmp_path_factory):
 @pytest.mark.parametrize("name", ["lora from ddp", "lora from fsdp"])
 def test_a_lora_save_refers_to_its_base_model_and_resumes_from_any_copy_of_it(cases, name):
     result = cases[name]
-    assert result["share_of_base"] < 0.03
+    assert len(result["stored"]) == 4, "two matrices, and the momentum of each"
+    assert all(".lora_" in key for key in result["stored"])
     assert result["difference"] < EXACT
     assert "have changed since" in result["refusal"]
     assert result["edit_difference"] == 0, "a frozen weight that the script has edited is saved"

@@ -214,7 +214,7 @@ def another_batch_size():
     with strategy_for(batch={"global_size": 8}) as strategy:
         engine = save_steps(strategy, ROOT / "batch", 1)
         same = with_warnings(lambda: engine.load(ROOT / "batch"))
-    with strategy_for(batch={"micro_size": 6}) as strategy:
+    with strategy_for(batch={"global_size": 12}) as strategy:
         return [same, with_warnings(lambda: new_engine(strategy).load(ROOT / "batch"))]
 
 

@@ -15,6 +15,7 @@ import toy
 import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 import distcore
 from distcore.cli import main
@@ -74,8 +75,9 @@ def difference_from_plain(engine, model):
     return engine.strategy.broadcast(state and weight_difference(state, model.state_dict()))
 
 
-def tensor_bytes(path):
-    return sum(file.stat().st_size for file in sorted(path.glob("save-*"))[-1].glob("state/*.distcp"))
+def stored_keys(path):
+    (state,) = path.glob("save-*/state")
+    return list(FileSystemReader(state).read_metadata().state_dict_metadata)
 
 
 def lora(saved_stage, stage):
@@ -88,7 +90,7 @@ def lora(saved_stage, stage):
         on_main(strategy, lambda: write_model(root / "base"))
         engine = tuned(strategy, make_model, 2)
         engine.save(root / "run")
-        result = {"share_of_base": tensor_bytes(root / "run") / (root / "base/model.safetensors").stat().st_size}
+        result = {"stored": stored_keys(root / "run")}
         engine.save(root / "edited")
         edited = engine.model.get_base_model().lm_head.weight.data
         (edited.to_local() if saved_stage else edited).neg_()
