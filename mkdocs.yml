@@ -10,6 +10,7 @@ nav:
   - tutorial.md
   - concepts.md
   - choosing.md
+  - what-works.md
   - Training:
       - training-loop.md
       - checkpoints.md
@@ -38,7 +39,6 @@ nav:
       - api.md
       - support.md
       - benchmarks.md
-      - upgrading.md
   - Extending:
       - plugins.md
       - plugin-tutorial.md
