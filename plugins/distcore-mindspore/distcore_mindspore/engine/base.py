@@ -156,7 +156,7 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             scale *= limit / norm
         rates = values.rates_of(self.optimizer)
         for (name, _, parameter), gradient, rate in zip(self.weight_parts(), gradients, rates, strict=True):
-            self.note_gradient(name, parameter, gradient * scale, rate)
+            self.note_gradient(name, parameter, ops.mul(gradient, scale), rate)
 
     def weight_parts(self) -> list[tuple[str, str, Tensor]]:
         trained = self._trained_parameters()

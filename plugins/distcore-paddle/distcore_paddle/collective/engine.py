@@ -121,7 +121,7 @@ class PaddleBackend(BackendBase):
         assert self.note_gradient is not None
         names = {id(tensor): name for name, tensor in self._weights().items()}
         for parameter in own:
-            if not parameter.grad.is_selected_rows():
+            if parameter.grad is not None and not parameter.grad.is_selected_rows():
                 rate = optimizers.rate_of(self.optimizer, parameter)
                 self.note_gradient(names[id(parameter)], parameter, parameter.grad, rate)
 
