@@ -64,6 +64,15 @@ def distcore_environments() -> list[type[distcore.ClusterEnvironment]]:
 
 
 @distcore.hookimpl
+def distcore_check_script(plan: distcore.Plan, script: str) -> list[distcore.Finding]:
+    if plan.backend != "deepspeed":
+        return []
+    from distcore_deepspeed.strategy import DeepSpeedStrategy
+
+    return DeepSpeedStrategy.check_engine_script(plan, script)
+
+
+@distcore.hookimpl
 def distcore_after_fork() -> None:
     if "deepspeed" in sys.modules:
         from distcore_deepspeed.runtime import guard_builds

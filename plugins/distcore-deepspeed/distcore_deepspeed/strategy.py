@@ -39,6 +39,7 @@ class DeepSpeedStrategy(EngineStrategy):
         *("parallel.pipeline_stage", "parallel.micro_batch_num"),
         *("parallel.model_parallel", "parallel.context_parallel"),
     )
+    degrees_without_engine = ("model_parallel", "context_parallel")
     frameworks = ("deepspeed", "torch")
 
     @classmethod

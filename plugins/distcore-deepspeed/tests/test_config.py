@@ -166,3 +166,12 @@ def test_only_a_reference_to_a_credential_is_submitted(cli, tmp_path, key):
     done = cli("submit", "--to", "slurm", "--dry-run", "-c", file, script, code=None)
     assert "hunter2" not in done.stdout + done.stderr
     assert "COMET_KEY" in done.stdout if key.startswith("$") else done.returncode and "comet.api_key" in done.stderr
+
+
+@pytest.mark.parametrize("key", ["model_parallel", "context_parallel"])
+def test_a_layout_that_the_scripts_engine_would_refuse_starts_no_rank(cli, tmp_path, key):
+    script = tmp_path / "train.py"
+    script.write_text("open('started', 'w')\nengine = strategy.engine(model)\n")
+    done = cli("run", "-n", 2, "--backend", "deepspeed", f"--set=parallel.{key}=2", script, code=1, cwd=tmp_path)
+    assert f"Engine cannot apply {key}" in done.stderr
+    assert not (tmp_path / "started").exists()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import distcore
 from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -20,11 +21,15 @@ if TYPE_CHECKING:
 
     Engine = distcore.Engine[torch.nn.Module, torch.optim.Optimizer, torch.Tensor]
 
+_MAKES_ENGINE = re.compile(r"^[^#\n]*\bstrategy\.engine\(", re.MULTILINE)
+
 
 class EngineStrategy(ProcessGroupStrategy):
     """A backend that has an Engine."""
 
     script_watcher = "distcore_torch.watch:TorchWatcher"
+    #: The keys of ``parallel`` that only a loop of the script's own can apply.
+    degrees_without_engine: ClassVar[tuple[str, ...]] = ("context_parallel", "expert_parallel")
 
     @classmethod
     def framework(cls) -> distcore.Framework:
@@ -46,18 +51,24 @@ class EngineStrategy(ProcessGroupStrategy):
         return [replace(each, env={**variables, **each.env}) for each in super().processes(plan, environment)]
 
     @classmethod
-    def engine_refusals(cls, plan: distcore.Plan) -> list[distcore.Finding]:
+    def _engine_refusals(cls, plan: distcore.Plan) -> list[distcore.Finding]:
         """Errors for the settings that a loop of the script's own could apply, but this backend's Engine cannot."""
+        hint = "use backend: torch, or write the loop on strategy.native"
         return [
             distcore.Finding.error(
-                "unsupported-setting",
-                f"parallel.{key}",
-                f"the Engine of the backend {cls.name} cannot apply {key}",
-                "use the backend torch, or write the loop on strategy.native",
+                "unsupported-setting", f"parallel.{key}", f"on {cls.name}, the Engine cannot apply {key}", hint
             )
-            for key in ("context_parallel", "expert_parallel")
+            for key in cls.degrees_without_engine
             if getattr(plan.parallel, key) > 1
         ]
+
+    @classmethod
+    def check_engine_script(cls, plan: distcore.Plan, script: str) -> list[distcore.Finding]:
+        """The errors that ``engine`` would raise for the layout, if the file ``script`` makes an Engine."""
+        refusals = cls._engine_refusals(plan)
+        if refusals and Path(script).is_file() and _MAKES_ENGINE.search(Path(script).read_text(errors="replace")):
+            return refusals
+        return []
 
     @abstractmethod
     def backend_class(self) -> type[Backend]:
@@ -93,7 +104,7 @@ class EngineStrategy(ProcessGroupStrategy):
                 model; by default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
         self.require_setup("an engine")
-        refusals = self.engine_refusals(self.plan)
+        refusals = self._engine_refusals(self.plan)
         if refusals:
             raise distcore.ConfigError(refusals)
         from distcore_torch.layout.parts import Parts

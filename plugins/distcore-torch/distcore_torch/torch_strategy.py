@@ -29,6 +29,7 @@ class TorchStrategy(EngineStrategy):
         "fsdp2": {"parallel.zero_stage": 3},
     }
     supports = ("parallel", "batch", "precision", "gradient_clipping", "collective_timeout")
+    degrees_without_engine = ()
 
     @classmethod
     def check(cls, plan: distcore.Plan[TorchOptions]) -> Iterator[Finding]:
@@ -40,10 +41,6 @@ class TorchStrategy(EngineStrategy):
             message = f"it has no effect at zero_stage {parallel.zero_stage} in {plan.precision}"
             hint = "use zero_stage 2 or 3 with bf16 or fp16, or remove it"
             yield Finding.warning("unused-setting", "torch.cast_parameters", message, hint)
-
-    @classmethod
-    def engine_refusals(cls, plan: distcore.Plan) -> list[Finding]:
-        return []
 
     @classmethod
     def rehearse(cls, run_script: Callable[[], None], previous: distcore.Rehearsal | None) -> distcore.Rehearsal:

@@ -45,7 +45,7 @@ def assert_same_loss_and_gradients(model, batch):
     results = []
     for loss in (total / count, model(**batch).loss):
         loss.backward()
-        results.append({"loss": loss, **{name: each.grad for name, each in model.named_parameters()}})
+        results.append({"loss": loss, **{name: parameter.grad for name, parameter in model.named_parameters()}})
         model.zero_grad()
     torch.testing.assert_close(*results, atol=1e-7, rtol=1e-5)
     assert count == 66
@@ -83,8 +83,8 @@ def test_it_never_holds_all_of_the_logits(kind):
     tokens = torch.randint(3, 500, (64, 32))
     with profile(profile_memory=True) as recording:
         causal_lm_loss(model, {"input_ids": tokens})[0].backward()
-    events = [each for each in recording.profiler.kineto_results.events() if each.name() == "[memory]"]
-    in_use = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).cumsum(0)
+    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    in_use = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).cumsum(0)
     assert 0.05 < in_use.max() / (tokens.numel() * 4000 * 4) < 0.6
 
 
@@ -115,11 +115,11 @@ def test_what_a_factory_keeps_of_unread_weights_has_their_values(tmp_path):
         total = model.model.embed_tokens.weight.sum()
     unread = reads.references(model)
     reads.read_remaining()
-    rounded = {name: each.half().float() for name, each in expected.state_dict().items()}
+    rounded = {name: tensor.half().float() for name, tensor in expected.state_dict().items()}
     assert rounded.keys() - unread.keys() == {"model.embed_tokens.weight"}
     assert torch.equal(kept, rounded["lm_head.weight"])
     assert total == rounded["model.embed_tokens.weight"].sum()
-    assert all(torch.equal(reads.resolve(each).read(), rounded[name]) for name, each in unread.items())
+    assert all(torch.equal(reads.resolve(reference).read(), rounded[name]) for name, reference in unread.items())
     assert (model.training, model.config.rms_norm_eps, model.config._attn_implementation) == (True, 0.5, "eager")
 
 

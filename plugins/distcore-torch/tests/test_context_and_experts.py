@@ -42,6 +42,8 @@ ON_FOUR = {
     "experts and tensors": {"model": "mixtral", "parallel": EXPERTS | FSDP | {"model_parallel": 2}, "config": CLIPPED},
     "experts and stages": {"model": "unbalanced", "parallel": EXPERTS | {"pipeline_stage": 2}, "config": CLIPPED},
 }
+KERNELS = ("flex_attention", "flash_attention_2")
+OTHERS = {"dropout": {"dropout": True}, **{name: {"attention": name} for name in KERNELS}}
 #: By the words that the refusal must have.
 REFUSED = {
     "Lfm2ForCausalLM has a convolution": {"model": "lfm2", "parallel": CONTEXT},
@@ -56,7 +58,7 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def on_two(launch):
-    return launch("split_models.py", 2, json.dumps(ON_TWO | REFUSED))
+    return launch("split_models.py", 2, json.dumps(ON_TWO | REFUSED | OTHERS))
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +93,18 @@ def test_two_ranks_each_run_the_layers_on_half_of_a_row(on_two):
 def test_two_ranks_generate_like_one_process(on_two, case):
     main, other = on_two[case]
     assert main["generated"] == other["generated"] == main["expected generated"]
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_two_ranks_use_the_models_own_attention_on_padded_and_packed_rows(on_two, kernel):
+    for rank in on_two[kernel]:
+        assert rank["found"] == pytest.approx([rank["expected"]] * 4, rel=1e-6)
+
+
+def test_two_ranks_draw_their_own_dropout_and_recompute_the_same(on_two):
+    first, second = on_two["dropout"]
+    assert first["dropped"] != second["dropped"]
+    assert first["recomputed"] == pytest.approx(first["kept"], rel=1e-6)
 
 
 def test_two_ranks_each_read_half_of_the_experts(on_two):

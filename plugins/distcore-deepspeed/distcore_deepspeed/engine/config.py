@@ -27,8 +27,6 @@ def engine_config(plan: distcore.Plan, given: dict[str, Any]) -> dict[str, Any]:
     """A copy of ``given`` that the Engine can apply, with the plan's values in place of "auto"."""
     config = copy.deepcopy(given)
     direct = "remove it, or pass strategy.native to deepspeed.initialize"
-    if plan.parallel.model_parallel > 1:
-        refuse("parallel.model_parallel", "the Engine has no tensor parallelism on DeepSpeed", "use backend: torch")
     for key in _OWN_LOOPS:
         if look_up(config, key) not in (None, False):
             refuse(f"deepspeed.config.{key}", f"the Engine cannot apply {key}", direct)

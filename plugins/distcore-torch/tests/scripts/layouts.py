@@ -19,7 +19,7 @@ def train(parallel, factory=False, foreach=False, recompute=False, saves=False, 
     batches = [*map(toy.global_batch, range(3)), toy.global_batch(3, rows=7)]
     tests = [toy.global_batch(10 + 2 * number, rows=3 + number) for number in range(3)]
     expected, expected_log = toy.plain(batches)
-    sums = torch.tensor([[each.item() for each in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
+    sums = torch.tensor([[number.item() for number in toy.loss_fn(expected, batch)] for batch in tests]).sum(0)
     with toy.strategy_for(parallel, **config) as strategy:
         layout = strategy.plan.layout
         rank = strategy.environment.global_rank
@@ -40,7 +40,7 @@ def train(parallel, factory=False, foreach=False, recompute=False, saves=False, 
         is_alone = layout.size("data") == 1
         evaluation = engine.evaluate(tests if is_alone else [tests[:2], tests[2:], [], []][strategy.data_rank])
         state = engine.full_state()
-        moments = [each["exp_avg"] for each in engine.optimizer.state.values()]
+        moments = [state["exp_avg"] for state in engine.optimizer.state.values()]
         return {
             "distance": toy.distance(state, expected) if strategy.is_main else len(state),
             "log": [log, expected_log],

@@ -89,7 +89,7 @@ def changed(model, change):
 
 
 def sgd(model):
-    return torch.optim.SGD([each for each in model.parameters() if each.requires_grad], lr=0.1)
+    return torch.optim.SGD([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.1)
 
 
 def load(folder):
@@ -101,7 +101,7 @@ def load(folder):
 @functools.cache
 def plain(name, change):
     model = changed(load(saved(name)), change).float().train()
-    initial = {key: each.clone() for key, each in model.state_dict().items()}
+    initial = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     optimizer = sgd(model)
     losses = []
     for number in range(3):
@@ -182,7 +182,7 @@ def tune(label, model, config, change=None, keywords=(), compiler="inductor"):
         "loaded": loaded,
         "difference": weight_difference(tuned.state_dict(), expected, initial),
         "files": sorted(path.name for path in output.iterdir()),
-        "warnings": [str(each.message) for each in caught if each.category is distcore.DistcoreWarning],
+        "warnings": [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning],
     }
 
 

@@ -243,7 +243,61 @@ def generated(model):
     return model.generate(torch.arange(3, 12)[None], max_new_tokens=4, do_sample=False).tolist()
 
 
+def flash_kernels(*_, **__):
+    """What Transformers takes from the flash-attn package, which needs a GPU."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    def one_document(*inputs):
+        heads_first = [tensor.transpose(-3, -2) for tensor in inputs]
+        return functional.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True).transpose(-3, -2)
+
+    def documents_in_a_row(*inputs, cu_seqlens_q, cu_seqlens_k):
+        lengths = cu_seqlens_q.diff().tolist()
+        return torch.cat(list(map(one_document, *(tensor.split(lengths) for tensor in inputs))))
+
+    return (one_document, documents_in_a_row, None, flash._pad_input, flash._unpad_input), (lambda **_: {},) * 2
+
+
+def with_attention(implementation):
+    """Losses under context parallelism, and then with SDPA in one process. A CPU has no backward pass for flex."""
+
+    def make():
+        model = pretrained(saved("llama"), use_cache=False)()
+        model.config._attn_implementation = implementation
+        return model
+
+    reference = pretrained(saved("llama"))()
+    batches = [collate(documents(3, 2)) for collate in COLLATORS.values()]
+    with (
+        distcore.get_strategy("torch", {"parallel": {"context_parallel": 2}}) as strategy,
+        mock.patch("transformers.modeling_flash_attention_utils.lazy_import_flash_attention", flash_kernels),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        engines = [strategy.engine(make, None, loss_fn) for loss_fn in (causal_lm_loss, models_own_loss)]
+        found = [engine.evaluate([batch]) for engine in engines for batch in batches]
+    total, count = causal_lm_loss(reference, batches[0])
+    return {"found": found, "expected": (total / count).item()}
+
+
+def with_dropout():
+    """The losses without and with recomputation, and which of its first layer's outputs this rank has dropped."""
+    make = pretrained(saved("gpt2"), attn_pdrop=0.3, embd_pdrop=0.3, resid_pdrop=0.3)
+    losses = {}
+    masks = []
+    with distcore.get_strategy("torch", {"parallel": {"context_parallel": 2}}) as strategy:
+        for name, recompute in {"kept": False, "recomputed": True}.items():
+            torch.manual_seed(0)
+            engine = strategy.engine(make, sgd, causal_lm_loss, recompute=recompute)
+            engine.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: masks.append(output == 0))
+            losses[name] = [engine.step(padded(documents(3, 2))) for _ in range(3)]
+    return {**losses, "dropped": masks[0].tolist()}
+
+
 def run(label, case):
+    if "attention" in case:
+        return with_attention(case["attention"])
+    if "dropout" in case:
+        return with_dropout()
     torch.compiler.reset()
     try:
         with mock.patch("torch.compile", functools.partial(torch.compile, backend="eager")):
