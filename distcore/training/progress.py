@@ -26,7 +26,7 @@ class Progress:
         self._due = 0.0
         self._bar: Any = None
         if sys.stderr.isatty():
-            from tqdm import tqdm
+            from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
             self._bar = tqdm(initial=step, total=last_step, unit="step", dynamic_ncols=True)
 

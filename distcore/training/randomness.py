@@ -83,7 +83,7 @@ def _seed_numpy(seed: int) -> None:
 def _remember_numpy() -> Restore:
     """NumPy's ``get_state`` and ``set_state`` take 50 microseconds, and a copy through its ctypes interface takes 3."""
     numpy_random = _numpy_random()
-    source = numpy_random.get_bit_generator() if hasattr(numpy_random, "get_bit_generator") else None
+    source: Any = numpy_random.get_bit_generator() if hasattr(numpy_random, "get_bit_generator") else None
     if type(source) is not numpy_random.MT19937:
         return functools.partial(numpy_random.set_state, numpy_random.get_state(legacy=False))
     address = source.ctypes.state_address

@@ -46,7 +46,7 @@ class Keys:
         return self.length
 
     def __contains__(self, batch: object) -> bool:
-        return batch in iter(self)
+        return any(batch == keys for keys in self)
 
 
 def only(items: Sequence[object]) -> object:

@@ -70,7 +70,7 @@ class Puller:
         states = _StateCopier(stream)
         for number in itertools.count(mark.batches_before_state):
             with restoring(self.seeds, self.loaders):
-                taken = []
+                taken: list[Any] = []
                 if number == 0:
                     # A stream may shuffle its files as it starts, and then take this rank's or this worker's.
                     self.seeds.start("opening")

@@ -148,7 +148,9 @@ class Readings:
         chosen = [reading.choose(values, is_alone) for reading in self.all]
         if len(self.all) > 1 or is_alone:
             self.all = [reading for reading in self.all if reading.is_needed]
-        return [handout for handout in chosen if handout is not None]
+        # An iteration that the script has merely peeked at and kept must not describe the step.
+        found = [handout for handout in chosen if handout is not None]
+        return [handout for handout in found if handout.number > handout.reading.trained] or found
 
 
 def outlook_numbers(chosen: Sequence[Handout]) -> list[float]:

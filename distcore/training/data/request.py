@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class Request:
         sampler = rest.pop("sampler", None)
         if sampler is not None and is_stream:
             raise ConfigError.of("sampler", "a stream has no indices", "remove it, and shuffle the stream itself")
-        if sampler is not None and not isinstance(sampler, Sized):
+        if sampler is not None and not hasattr(sampler, "__len__"):
             raise ConfigError.of("sampler", "it has no length", "pass a list of indices, or give it __len__")
         epoch = rest.pop("epoch", None)
         request = cls(

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distcore.errors import DistcoreError
@@ -14,6 +14,7 @@ from distcore.training.backend import AnyBackend
 from distcore.training.batching.division import Division
 from distcore.training.batching.items import Item
 from distcore.training.batching.position import Entry, Position
+from distcore.training.data.open_stream import OpenStream
 from distcore.training.data.request import Request
 from distcore.training.randomness import Seeds
 
@@ -27,6 +28,8 @@ class Memory:
     first_state: bytes | None = None
     #: Whether a stream was left before its end, so that its own state is not that of an epoch's start.
     is_part_read: bool = False
+    #: The pass over a stream that cannot start again, by whether it collates whole shares.
+    only_pass: dict[bool, OpenStream] = field(default_factory=dict)
     #: The last epoch for which a sampler has drawn, and what it drew.
     drawn: tuple[int, Sequence[int]] | None = None
 

@@ -204,6 +204,9 @@ class StreamSource(Source):
         problem = self._obstacle(start, other_world)
         if problem and self._request.exact_resume:
             raise DistcoreError(f"{problem}; or {_INEXACT}")
+        left = self._memory.only_pass.get(self._wants_whole)
+        if left is not None and left.offset == start.offset:
+            return left
         if place.is_exhausted and not problem:
             self._rewind()
             return OpenStream((), start, checks_workers=False)
@@ -251,6 +254,8 @@ class StreamSource(Source):
                         f"pass another seed= to start it from its beginning. Or {_INEXACT}"
                     )
         self._spare = None
+        if not self._can_start_again:
+            self._memory.only_pass = {self._wants_whole: opened}
         if self._memory.identity is None and not start.is_under_way:
             samples = [content.digest_of_sketch(sketch) for sketch in opened.sketches[0]]
             identity = {"kind": self._kind, "epoch": start.epoch, "digest": opened.first_digest, "samples": samples}
@@ -283,6 +288,7 @@ class StreamSource(Source):
                 has_given = True
                 yield item
             self._memory.is_part_read = False
+            self._memory.only_pass.clear()
             if not has_given:
                 raise DistcoreError(
                     f"the stream gave no batch in epoch {epoch}; it must start again each time that it is iterated "

@@ -2,6 +2,9 @@
 
 import pytest
 
+import distcore
+from distcore.training.data.order import Permutation
+
 pytestmark = pytest.mark.framework
 
 EXACT = 1e-6
@@ -118,3 +121,29 @@ def test_metrics_count_the_whole_jobs_samples_and_the_wait_for_data(worlds):
         assert 0.05 <= metrics["data_wait_fraction"] * metrics["seconds_per_step"] < metrics["seconds_per_step"]
         assert metrics["peak_memory_bytes"] > 2**26
         assert "samples/s" in text
+
+
+@pytest.mark.parametrize("size", [33, 1000, 4097, 10**12])
+def test_the_order_computed_in_bulk_is_the_stored_one(size):
+    import numpy  # noqa: F401  # the core uses it only once the framework has imported it
+
+    order = Permutation(size, "0/3")
+    spans = [range(min(size, 2000)), range(size - 5, size)]
+    assert order.take(spans) == [order[place] for span in spans for place in span]
+
+
+@pytest.mark.parametrize("normal_draws", [0, 1, 2])
+def test_numpys_generator_is_put_back_with_any_spare_normal_number(normal_draws):
+    import numpy
+
+    def draws(is_disturbed):
+        numpy.random.seed(0)
+        numpy.random.randn(normal_draws)
+        if is_disturbed:
+            put_back = distcore.RandomGenerator.standard()["numpy"].remember()
+            numpy.random.seed(1)
+            numpy.random.randn(701)
+            put_back()
+        return numpy.random.randn(701).tolist()
+
+    assert draws(is_disturbed=True) == draws(is_disturbed=False)

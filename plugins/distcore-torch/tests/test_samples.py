@@ -101,6 +101,15 @@ def test_a_stream_in_another_order_resumes_only_where_that_is_accepted(results):
     assert accepted
 
 
+def test_a_generator_goes_on_where_the_last_call_left_it(results):
+    assert sorted(results["generator"]) == list(range(20))
+
+
+def test_another_world_size_needs_the_global_batch_in_the_config(results):
+    assert "set batch.global_size to 4 to keep it" in results["smaller world"]["only micro_size"]
+    assert results["smaller world"]["with global_size"] is None
+
+
 def test_ranks_that_split_one_model_load_the_same_inputs(ranks):
     first, second = ranks["ranks_of_one_model"]
     assert first["inputs"] == second["inputs"]

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import os
@@ -37,7 +38,7 @@ def batch_for(step):
 
 
 class Rows:
-    """Two batches an epoch. The job is warned while it reads the third."""
+    """Two batches an epoch. The job is warned while it reads the second, after eight samples to know it by."""
 
     reads = 0
 
@@ -46,7 +47,7 @@ class Rows:
 
     def __getitem__(self, index):
         self.reads += 1
-        if self.reads == 5:
+        if self.reads == 8 + 3:
             os.kill(os.getpid(), signal.SIGUSR1)
         return TOKENS[index % 4], TOKENS[index % 4]
 
@@ -62,8 +63,16 @@ assert run("clusters/slurm.md", 0)["engine"].steps == 5
 os.environ["DISTCORE_CONFIG"] = json.dumps({"backend": "torch", "batch": {"global_size": 4}})
 make_model = Network
 dataset = Rows()
-assert run("training-loop.md", 0)["engine"].steps == 3
+with contextlib.suppress(SystemExit):
+    run("training-loop.md", 0)
+assert globals()["engine"].steps == 2
+assert not os.path.exists("tuned")
 assert run("training-loop.md", 0)["engine"].steps == 6
+assert os.path.exists("tuned")
+with distcore.get_strategy() as strategy:
+    for _ in range(2):
+        engine = strategy.engine(make_model, make_optimizer, padded_loss)
+        assert run("training-loop.md", 2)["engine"].steps == 6
 
 
 def my_loss(model, batch):
@@ -73,14 +82,14 @@ def my_loss(model, batch):
 with distcore.get_strategy() as strategy:
     engine = strategy.engine(model, make_optimizer)
     micro_batches = [batch_for(0)] * 2
-    assert run("training-loop.md", 2)["global_loss"] > run("training-loop.md", 2)["global_loss"]
+    assert run("training-loop.md", 3)["global_loss"] > run("training-loop.md", 3)["global_loss"]
     test_set = torch.utils.data.TensorDataset(TOKENS[:3], TOKENS[:3])
     expected = (model(TOKENS[:3]).argmax(-1) == TOKENS[:3]).sum().item() / 18
-    assert run("training-loop.md", 3)["accuracy"] == expected
+    assert abs(run("training-loop.md", 4)["accuracy"] - expected) < 1e-6
 
 with distcore.get_strategy("torch", {"parallel": {"pipeline_stage": 2}}) as strategy:
     model = Network()
-    engine = run("training-loop.md", 4)["engine"]
+    engine = run("training-loop.md", 5)["engine"]
     assert engine.step(*batch_for(0)) > engine.step(*batch_for(0))
     assert model.head.weight.is_meta == strategy.is_main
 
@@ -99,13 +108,13 @@ make_teacher = make_critic = make_generator = functools.partial(make_linear, 1)
 dataset = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8)
 pairs = [(torch.ones(1, 2), torch.zeros(1, 2))] * 2
 with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size": 2}}) as strategy:
-    names = run("training-loop.md", 5)
+    names = run("training-loop.md", 6)
     first, averaged, trained = (
         make_model().bias,
-        *(names[each].model.bias.full_tensor() for each in ("average", "student")),
+        *(names[name].model.bias.full_tensor() for name in ("average", "student")),
     )
     assert 0 < (averaged - first).norm() < (trained - first).norm() / 10
-    assert run("training-loop.md", 6)["generator"].steps == 2
+    assert run("training-loop.md", 7)["generator"].steps == 2
 
 model = Network()
 count = torch.ones(1)

@@ -288,6 +288,29 @@ def reshuffled():
     return runs(*scripts)
 
 
+def generator_in_phases():
+    def script(run):
+        samples = iter(Stream(lambda: range(RANK, 32, 2)))
+        for steps in (2, 5):
+            list(run.engine.train(samples, steps=steps, progress=False))
+        return run.seen()
+
+    return runs(script)[0]
+
+
+def smaller_world():
+    """Two data ranks save, and two ranks that split one model resume."""
+    folder = next(FOLDERS)
+    refusals = []
+    for parallel, batch in [({}, {}), ({"model_parallel": 2}, {}), ({"model_parallel": 2}, {"global_size": 4})]:
+        with distcore.get_strategy("torch", {"parallel": parallel, "batch": {"micro_size": 2, **batch}}) as strategy:
+            make_model = partial(nn.Sequential, nn.Linear(1, 2), nn.Linear(2, 1))
+            plan = {"0": "colwise", "1": "rowwise"}
+            engine = strategy.engine(make_model, lambda model: torch.optim.SGD(model.parameters()), tensor_plan=plan)
+            refusals.append(toy.refusal(partial(engine.load if parallel else engine.save, folder)))
+    return {"only micro_size": refusals[1], "with global_size": refusals[2]}
+
+
 def without_some(samples):
     kept = [rows for (rows,) in samples if not 8 <= rows.item() < 12]
     return (torch.stack(kept),) if kept else None
@@ -351,4 +374,5 @@ OTHERS = {
 }
 CASES = (other_data, grown, two_datasets_in_turn, other_streams, random_split, ranks_of_one_model, in_a_thread)
 STREAM_CASES = (bad_samplers, copies, made_up, predicted_after_a_resume, reshuffled, exchanges_of_a_stream)
+OTHERS |= {"generator": generator_in_phases, "smaller world": smaller_world}
 toy.report(RESUMED | OTHERS | {case.__name__: case for case in (*CASES, *STREAM_CASES)})
