@@ -30,14 +30,14 @@ END = "<!-- end of generated text -->"
 REACHABLE = {"distcore": ["distcore.training.losses.Losses"]}
 #: What users call, in the order in which they meet it. The core's other exports are for plugin authors.
 FOR_USERS = (
-    *("get_strategy", "Strategy", "Engine", "Step", "Metrics", "Losses"),
+    *("get_strategy", "Strategy", "Engine", "Step", "Metrics"),
     *("Plan", "Layout", "check", "Finding", "Config", "ParallelConfig", "BatchConfig", "Resources"),
     *("submit", "find_job", "SubmittedJob", "JobStatus", "get_environment", "ClusterEnvironment"),
     *("DistcoreError", "ConfigError", "DetectionError", "LaunchError", "PluginError", "SubmitError", "DistcoreWarning"),
 )
 #: What plugins subclass comes before the helpers, which follow in alphabetical order.
 FOR_PLUGINS_FIRST = (
-    *("Backend", "MicroBatch", "Options", "Process", "Rehearsal", "Variables", "Node"),
+    *("Backend", "Losses", "MicroBatch", "Options", "Process", "Rehearsal", "Variables", "Node"),
     *("Target", "Job", "Rendered", "JobReference", "Snapshot", "Format", "Translation"),
 )
 JSON_TYPES = {"string": "text", "boolean": "true or false", "object": "mapping", "array": "list"}
@@ -103,7 +103,16 @@ def type_in_words(schema: dict[str, Any]) -> str:
 def command(name: str) -> str:
     context = click.Context(main, info_name="distcore", terminal_width=110, max_content_width=110)
     found = main.get_command(context, name)
-    return f"```text\n{found.get_help(click.Context(found, context, name))}\n```"
+    return "\n\n".join(help_blocks(click.Context(found, context, name)))
+
+
+def help_blocks(context: click.Context) -> Iterator[str]:
+    """A command's help, or for a group that of each of its commands."""
+    if isinstance(context.command, click.Group):
+        for name, inner in context.command.commands.items():
+            yield from help_blocks(click.Context(inner, context, name))
+    else:
+        yield f"```text\n{context.get_help()}\n```"
 
 
 # The Python API. It is read from the source, which has the annotations as written and the fields' `#:` comments.
