@@ -156,9 +156,10 @@ def test_another_program_cannot_change_a_file(diverted, home):
     (home / "best.pt").write_text("real")
     output = diverted("""
         import os
-        print([bool(os.system(command)) for command in ("rm best.pt", "echo > best.pt", "mkdir new", "cat best.pt >&2")])
+        commands = ("rm best.pt", "echo > best.pt", "mkdir new", "cat best.pt >&2")
+        print(*[command for command in commands if os.system(command) == 0], sep=", ")
     """)
-    assert output.strip() == "[True, True, True, False]"
+    assert output.strip() == "cat best.pt >&2"
 
 
 def test_a_cache_that_exists_is_filled_for_real(diverted, tmp_path, monkeypatch):

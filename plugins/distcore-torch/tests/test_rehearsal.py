@@ -110,7 +110,9 @@ def test_a_mistake_is_reported_with_its_line(rehearse, mistake, code, words):
     report = rehearse("-n", 2, SCRIPT, mistake, code=1, batch__global_size=4, parallel__model_parallel=split)
     (finding,) = report["findings"]
     lines = SCRIPT.read_text().splitlines()
-    assert (finding["code"], finding["file"], report["peak_bytes"]) == (code, str(SCRIPT), None)
+    assert finding["code"] == code
+    assert finding["file"] == str(SCRIPT)
+    assert report["peak_bytes"] is None
     assert words in finding["message"]
     assert ("would fail here too" in finding["hint"]) == (mistake == "shape")
     assert lines[finding["line"] - 1].endswith(f"# line: {mistake}")
