@@ -33,7 +33,7 @@ class Paddle(distcore.Framework):
             callback()
             clear(*arguments, **keywords)
 
-        Optimizer.clear_grad = tell_and_clear  # type: ignore[method-assign]
+        Optimizer.clear_grad = tell_and_clear
 
     def seed(self, seed: int) -> None:
         import paddle
