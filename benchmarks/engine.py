@@ -117,7 +117,10 @@ def direct_pipeline() -> Step:
 
     def step(inputs: torch.Tensor, targets: torch.Tensor) -> float:
         losses: list[torch.Tensor] = []
-        schedule.step(inputs) if rank == 0 else schedule.step(target=targets, losses=losses, return_outputs=False)
+        if rank == 0:
+            schedule.step(inputs)
+        else:
+            schedule.step(target=targets, losses=losses, return_outputs=False)
         norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
         sums = torch.tensor([norm**2, sum(loss.item() for loss in losses) / 2])
         dist.all_reduce(sums)
@@ -142,13 +145,13 @@ def step_times(layout: str, strategy: TorchStrategy, rounds: int, clock: Callabl
     for number in range(rounds + 2):
         seconds = [0.0, 0.0]
         losses = [0.0, 0.0]
-        for side in (0, 1) if number % 2 else (1, 0):
+        for side in (number % 2, 1 - number % 2):
             dist.barrier()
             start = clock()
             losses[side] = sides[side](*batch)
             seconds[side] = clock() - start
         assert number > 2 or abs(losses[0] / losses[1] - 1) < 1e-3, f"the two sides train differently: {losses}"
-        samples.append([strategy.all_reduce(each, "max") for each in seconds])
+        samples.append([strategy.all_reduce(own, "max") for own in seconds])
     theirs, ours = zip(*samples[2:], strict=True)
     return [*(f"{statistics.median(side) * 1000:.0f} ms" for side in (theirs, ours)), difference(ours, theirs)]
 

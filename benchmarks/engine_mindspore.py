@@ -24,7 +24,7 @@ def make_inputs() -> Tensor:
 
 def make_model() -> nn.Cell:
     weights = numpy.random.default_rng(1).normal(0, WIDTH**-0.5, (LAYERS, WIDTH, WIDTH)).astype(numpy.float32)
-    return nn.SequentialCell([nn.Dense(WIDTH, WIDTH, Tensor(each), "zeros", activation="relu") for each in weights])
+    return nn.SequentialCell([nn.Dense(WIDTH, WIDTH, Tensor(array), "zeros", activation="relu") for array in weights])
 
 
 def make_optimizer(model: nn.Cell) -> nn.Cell:

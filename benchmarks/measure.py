@@ -30,7 +30,7 @@ def timed(command: Sequence[str]) -> tuple[float, float]:
 def medians(cases: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[float]]:
     """Run the cases in turn, so that a change in the machine's load hits them alike. The first round only warms up."""
     samples = [{name: case() for name, case in cases.items()} for _ in range(rounds + 1)][1:]
-    return {name: [*map(statistics.median, zip(*(each[name] for each in samples), strict=True))] for name in cases}
+    return {name: [*map(statistics.median, zip(*(sample[name] for sample in samples), strict=True))] for name in cases}
 
 
 def difference(ours: Sequence[float], theirs: Sequence[float]) -> str:

@@ -96,7 +96,7 @@ def print_hangs(has_ft_launcher: bool) -> None:
 def print_restarts(has_ft_launcher: bool) -> None:
     launchers = {"torchrun": TORCHRUN, "distcore run --preload (target: 3x)": PRELOADED}
     launchers |= {"ft_launcher": FT_LAUNCHER} if has_ft_launcher else {}
-    times = medians({name: lambda each=each: seconds_to_recover(each) for name, each in launchers.items()}, ROUNDS)
+    times = medians({name: lambda how=how: seconds_to_recover(how) for name, how in launchers.items()}, ROUNDS)
     rows = [[name, f"{seconds:.2f} s", f"{times['torchrun'][0] / seconds:.1f}x"] for name, (seconds,) in times.items()]
     print_table(["Launcher", "From a rank's death to the next finished step", "Sooner than torchrun"], rows)
 

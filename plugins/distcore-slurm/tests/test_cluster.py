@@ -133,7 +133,11 @@ def test_submit_applies_its_options_and_carries_text_as_typed(login):
     output = login.finish(process)
     ranks = assert_true_to_the_hosts(output, "distcore", "1122")
     assert [(rank["arguments"], rank["note"], rank["job_id"]) for rank in ranks] == [(arguments, note, job)] * 4
-    assert [rank["interfaces"] for rank in ranks] == [["eth0", None]] * 4  # NCCL chooses better by itself
+    assert len(ranks) == 4
+    for rank in ranks:
+        gloo_interface, nccl_interface = rank["interfaces"]
+        assert gloo_interface == "eth0"
+        assert nccl_interface is None  # NCCL chooses better by itself
     assert "set up\n" in output
     assert {path.name for path in login.folder.iterdir()} == {"job.json", f"my log.{job}"}
     logs = re.search(r"logs +tail -F (.*)", output)[1]

@@ -48,7 +48,8 @@ class EngineStrategy(ProcessGroupStrategy):
         from distcore_torch.accelerate.overrides import rank_variables
 
         variables = rank_variables(cls(plan, environment))
-        return [replace(each, env={**variables, **each.env}) for each in super().processes(plan, environment)]
+        processes = super().processes(plan, environment)
+        return [replace(process, env={**variables, **process.env}) for process in processes]
 
     @classmethod
     def _engine_refusals(cls, plan: distcore.Plan) -> list[distcore.Finding]:

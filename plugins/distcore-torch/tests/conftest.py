@@ -53,7 +53,7 @@ def launch(cli, tmp_path_factory):
             output = on_gpus(ranks, command, env, timeout)
             assert [warning for warning in GPU_WARNINGS if warning in output] == []
         results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-        return {name: [each[name] for each in results] for name in results[0]}
+        return {name: [rank[name] for rank in results] for name in results[0]}
 
     def on_gpus(ranks, command, env, timeout):
         """NCCL refuses two ranks on one GPU only if they share a host, so with too few, each rank is its own node."""

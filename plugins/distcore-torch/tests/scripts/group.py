@@ -44,7 +44,7 @@ def listeners():
     import psutil
 
     with strategy:
-        return sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
+        return sorted({port.laddr.ip for port in psutil.Process().net_connections() if port.status == "LISTEN"})
 
 
 def timeouts():
@@ -54,14 +54,14 @@ def timeouts():
     import torch
 
     config = {"collective_timeout": 7, "parallel": {"model_parallel": 2}}
-    with distcore.get_strategy("torch", config) as each:
-        groups = [dist.group.WORLD, *each.native.get_all_groups(), each.native.get_group("data")]
+    with distcore.get_strategy("torch", config) as inner:
+        groups = [dist.group.WORLD, *inner.native.get_all_groups(), inner.native.get_group("data")]
         seconds = {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
-        each.barrier()
+        inner.barrier()
         deadline = time.monotonic() + 60
         if rank == 0:
             try:
-                dist.all_reduce(torch.ones(1), group=each.native.get_group("model"))
+                dist.all_reduce(torch.ones(1), group=inner.native.get_group("model"))
             except RuntimeError as error:
                 seconds.add(float(re.search(r"Timed out waiting (\d+)ms", str(error))[1]) / 1000)
                 open(os.path.join(sys.argv[1], "timed out"), "w").close()
@@ -84,11 +84,11 @@ def stop():
 
     calls = []
     for number in (signal.SIGTERM, signal.SIGUSR1):
-        with distcore.get_strategy("torch", {}) as each:
+        with distcore.get_strategy("torch", {}) as inner:
             for call in range(5):
-                if call == 2 and rank == each.plan.world_size - 1:
+                if call == 2 and rank == inner.plan.world_size - 1:
                     signal.raise_signal(number)
-                if each.should_stop():
+                if inner.should_stop():
                     calls.append(call)
                     break
     return calls
