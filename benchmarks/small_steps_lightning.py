@@ -184,9 +184,9 @@ def main() -> None:
         subprocess.run([DISTCORE, "run", "-n", str(RANKS), "--preload", "torch._dynamo", __file__, *flags], check=True)
         return
     clock = time.process_time if arguments.cpu_time else time.perf_counter
-    with distcore.get_strategy("torch", {}) as job:
+    with distcore.get_strategy("torch", {}) as outermost:
         rows = [measure(name, arguments.rounds, clock) for name in CASES]
-        if job.is_main:
+        if outermost.is_main:
             print_table(["Work", *SIDES], rows)
 
 

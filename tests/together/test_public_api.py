@@ -9,6 +9,8 @@ import distcore
 from distcore.interfaces.registry import get_registry
 
 REWRITE = "python tests/helpers/public_api.py"
+#: What the torch plugin exports for the other backends on PyTorch, each with an ``__all__`` of its own.
+SHARED_SUBPACKAGES = ("distcore_torch.guards", "distcore_torch.checkpoint")
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
@@ -78,7 +80,7 @@ def test_plugins_use_only_public_names(plugin):
                 continue
             if package not in declared:
                 problems.append(f"{place} uses {package}, which the plugin does not declare")
-            elif module not in (package, "distcore_torch.guards"):
+            elif module not in (package, *SHARED_SUBPACKAGES):
                 problems.append(f"{place} reaches into {module}")
             elif name is not None and name not in exports(module):
                 problems.append(f"{place} uses {module}.{name}, which is not exported")

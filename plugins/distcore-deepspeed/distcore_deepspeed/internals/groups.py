@@ -13,7 +13,7 @@ from deepspeed.utils import groups
 from torch.distributed.device_mesh import DeviceMesh
 
 from distcore_deepspeed.internals.patching import overriding, replace, require
-from distcore_torch import guards
+from distcore_torch.guards import set_timeout as set_group_timeout
 
 _new_group: Callable[..., dist.ProcessGroup] = require(TorchBackend, "new_group")
 _new_mesh: Callable[..., DeviceMesh] = require(TorchBackend, "init_device_mesh")
@@ -30,7 +30,7 @@ def set_timeout(timeout: timedelta | None) -> None:
         mesh = _new_mesh(*arguments, **keywords)
         if timeout is not None:
             for group in mesh.get_all_groups():
-                guards.set_timeout(group, timeout)
+                set_group_timeout(group, timeout)
         return mesh
 
     replace(TorchBackend, "new_group", new_group)
