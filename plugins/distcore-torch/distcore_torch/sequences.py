@@ -43,7 +43,8 @@ def attend(
     """
     if _current is None:
         return attention(query, key, value, *arguments, **keywords)
-    return _attend_uncompiled(attention, query, key, value, *arguments, **keywords)
+    output: torch.Tensor = _attend_uncompiled(attention, query, key, value, *arguments, **keywords)
+    return output
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # or each new length would be compiled again

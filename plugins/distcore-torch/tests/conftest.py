@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,12 @@ def _hidden_gpus():
         if not GPUS:
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
         yield
+
+
+@pytest.fixture(scope="session")
+def splits_experts():
+    """Whether Transformers has the dispatch that expert parallelism needs. The oldest supported release lacks it."""
+    return importlib.util.find_spec("transformers.distributed.expert_parallel") is not None
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,19 @@ def on_four(launch):
     return launch("split_models.py", 4, json.dumps(ON_FOUR))
 
 
+@pytest.fixture
+def ranks_of(splits_experts):
+    """Each rank's result for a case. On an older Transformers, one with experts must be refused, and is skipped."""
+
+    def look_up(results, case):
+        if not splits_experts and "expert_parallel" in (ON_TWO | ON_FOUR | REFUSED)[case]["parallel"]:
+            assert "needs parts of Transformers 5.27" in results[case][0]["refusal"]
+            pytest.skip("this Transformers has no expert dispatch")
+        return results[case]
+
+    return look_up
+
+
 def assert_same_as_one_process(ranks):
     """The figures are each step's loss and gradient norm, and then an evaluation."""
     assert ranks[0]["difference"] < 1e-6
@@ -74,24 +87,25 @@ def assert_same_as_one_process(ranks):
 
 
 @pytest.mark.parametrize("case", ON_TWO)
-def test_two_ranks_end_like_one_process(on_two, case):
-    assert_same_as_one_process(on_two[case])
+def test_two_ranks_end_like_one_process(on_two, ranks_of, case):
+    assert_same_as_one_process(ranks_of(on_two, case))
 
 
 @pytest.mark.parametrize("case", ON_FOUR)
-def test_four_ranks_end_like_one_process(on_four, case):
-    assert_same_as_one_process(on_four[case])
+def test_four_ranks_end_like_one_process(on_four, ranks_of, case):
+    assert_same_as_one_process(ranks_of(on_four, case))
 
 
 def test_two_ranks_each_run_the_layers_on_half_of_a_row(on_two):
-    assert on_two["experts"][0]["most tokens"] == 13
-    for case in ("context, eager", "context, learned positions", "context, own model"):
+    """The longest row has 13 tokens."""
+    for case in ("context", "context, eager", "context, learned positions", "context, two calls"):
         assert [rank["most tokens"] for rank in on_two[case]] == [7, 7]
+    assert on_two["context, own model"][0]["most tokens"] == 8  # in the trial of its first block
 
 
 @pytest.mark.parametrize("case", ["context", "experts, generating"])
-def test_two_ranks_generate_like_one_process(on_two, case):
-    main, other = on_two[case]
+def test_two_ranks_generate_like_one_process(on_two, ranks_of, case):
+    main, other = ranks_of(on_two, case)
     assert main["generated"] == other["generated"] == main["expected generated"]
 
 
@@ -107,12 +121,14 @@ def test_two_ranks_draw_their_own_dropout_and_recompute_the_same(on_two):
     assert first["recomputed"] == pytest.approx(first["kept"], rel=1e-6)
 
 
-def test_two_ranks_each_read_half_of_the_experts(on_two):
-    layers, experts, numbers_in_expert = 2, 4, 3 * 32 * 48
-    assert [rank["expert numbers read"] for rank in on_two["experts"]] == [layers * experts * numbers_in_expert / 2] * 2
+def test_two_ranks_each_read_half_of_the_experts(on_two, ranks_of):
+    experts = 8  # in both layers
+    numbers_in_expert = 3 * 32 * 48
+    for rank in ranks_of(on_two, "experts"):
+        assert rank["expert numbers read"] == experts * numbers_in_expert / 2
 
 
 @pytest.mark.parametrize("words", REFUSED)
-def test_two_ranks_refuse_by_name_what_they_cannot_split(on_two, words):
-    for rank in on_two[words]:
+def test_two_ranks_refuse_by_name_what_they_cannot_split(on_two, ranks_of, words):
+    for rank in ranks_of(on_two, words):
         assert words in rank["refusal"]

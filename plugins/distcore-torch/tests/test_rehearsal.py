@@ -82,7 +82,9 @@ def test_a_job_that_does_not_fit_gets_flags_that_do(rehearse):
     ("model", "length", "key"),
     [("llama", 32768, "parallel.context_parallel"), ("mixtral", 128, "parallel.expert_parallel")],
 )
-def test_long_rows_and_many_experts_get_the_layout_that_splits_them(rehearse, model, length, key):
+def test_long_rows_and_many_experts_get_the_layout_that_splits_them(rehearse, splits_experts, model, length, key):
+    if model == "mixtral" and not splits_experts:
+        pytest.skip("this Transformers has no expert dispatch")
     config = {"model_type": model, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 8, "vocab_size": 64}
     memory = "3GiB" if model == "llama" else "1.5GiB"

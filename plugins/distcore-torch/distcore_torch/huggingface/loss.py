@@ -155,7 +155,7 @@ class _ChunkedHead:
     def _after_head(self, head: nn.Module, *_: object) -> None:
         if self._decoded is None:
             return
-        _, output = self._decoded
+        output = self._decoded[1]
         states = output[0]
         rows = states.flatten(0, 1)
         targets = _aligned(self._targets, states)

@@ -34,10 +34,10 @@ class Experts:
 
     def __init__(self, model: nn.Module, plan: distcore.Plan, mesh: Mesh) -> None:
         ranks = plan.parallel.expert_parallel
+        parallel_internals.require_expert_parallelism()
         owner = next((module for module in model.modules() if planned_styles(module, "ep_plan")), None)
         if owner is None:
             _refuse(model, "has no ep_plan that names its experts")
-        parallel_internals.require_expert_parallelism()
         styles = planned_styles(owner, "ep_plan")
         _check(owner, styles, ranks)
         #: The ranks again, with the axis ``expert``. Here, ``data`` is the ranks that hold the same experts.

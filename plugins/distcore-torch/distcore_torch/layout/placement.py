@@ -88,7 +88,7 @@ class Placement:
         self.held = [index for index, name in enumerate(self.names) if name in holdings[self.stage]]
         #: This stage's parameters that FSDP2 does not manage, and whose gradients it therefore does not average.
         self.unsharded = {index for index in self.held if not (self.is_fsdp and _is_sharded(self.parameters[index]))}
-        self._expert_parameters = self.experts.parameters() if self.experts else set()
+        self._expert_parameters: set[nn.Parameter] = self.experts.parameters() if self.experts else set()
         #: This stage's parameters that are split over the expert ranks.
         self.of_experts = {index for index in self.held if self.parameters[index] in self._expert_parameters}
         #: For each parameter, the number of stages that use it.

@@ -131,7 +131,8 @@ def shard(
     split_experts = set()
     if experts is not None:
         split_experts = set(experts.modules)
-        own_settings = settings | {"mesh": _data_axes(experts.mesh), "shard_placement_fn": experts.shard_placement}
+        own_settings = settings.copy()
+        own_settings.update(mesh=_data_axes(experts.mesh), shard_placement_fn=experts.shard_placement)
         for module in experts.modules:
             if module in inside:
                 fully_shard(module, reshard_after_forward=reshards, **own_settings)

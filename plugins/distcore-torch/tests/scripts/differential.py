@@ -4,6 +4,7 @@ argv has the results' folder, the first seed and the number of seeds.
 """
 
 import dataclasses
+import importlib.util
 import os
 import random
 import sys
@@ -39,6 +40,8 @@ LAYOUTS = {
         {**TENSOR, **PIPELINE},
     ],
 }[RANKS]
+if importlib.util.find_spec("transformers.distributed.expert_parallel") is None:  # as in the oldest supported release
+    LAYOUTS = [layout for layout in LAYOUTS if "expert_parallel" not in layout]
 #: Context ranks draw their own dropout masks, and the scripts with random habits have no experts.
 REPEAT_DROPOUT = [layout for layout in LAYOUTS if layout.keys().isdisjoint(CONTEXT | EXPERTS)]
 #: A pipeline's model cannot be called directly, and its schedule runs the backward pass.

@@ -95,7 +95,7 @@ def changed(model, change):
 
         return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False))
     if change == "checkpointing":
-        model.activation_checkpointing_enable()
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     if change == "lopsided":  # every token chooses the first two experts
         for layer in model.model.layers:
             layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], torch.arange(2).expand_as(out[2])))
