@@ -34,8 +34,10 @@ def write(model: nn.Module, outline: Mapping[str, Any], fetch: Fetch, folder: Pa
             _write(model, transformer, outline, fetch, folder)
         # from_pretrained() rounds to the config's type, which is that of the live model's first parameter.
         dtypes = {value.dtype for value in outline.values() if torch.is_tensor(value) and value.is_floating_point()}
-        if (folder / "config.json").exists() and dtypes:
-            transformer.config.dtype = dtype or max(dtypes, key=lambda found: (found.itemsize, str(found)))
+        wanted = dtype or max(dtypes, key=lambda found: (found.itemsize, str(found)), default=torch.float32)
+        written = str(transformer.config.dtype).removeprefix("torch.")
+        if (folder / "config.json").exists() and f"torch.{written}" != str(wanted):
+            transformer.config.dtype = wanted
             transformer.config.save_pretrained(folder)
     finally:
         transformer.config.dtype = live_dtype
