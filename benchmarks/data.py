@@ -6,7 +6,6 @@ The sides take turns in one job, and each is charged its CPU time, so that the m
 from __future__ import annotations
 
 import itertools
-import statistics
 import subprocess
 import sys
 import time
@@ -15,7 +14,7 @@ from typing import Any
 
 from measure import DISTCORE, print_table
 
-ROUNDS = 30
+ROUNDS = 16
 ROWS = 4096
 #: For each side, an iterator whose every item is one unit of work.
 Sides = Mapping[str, Iterator[object]]
@@ -24,14 +23,13 @@ Sides = Mapping[str, Iterator[object]]
 def in_turn(sides: Sides, items: int) -> list[str]:
     """The first side's microseconds for an item, and how many times that the second side takes."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for number in range(3 + ROUNDS):
+    for number in range(1 + ROUNDS):
         for name in list(sides) if number % 2 else reversed(list(sides)):
             start = time.process_time()
             assert sum(1 for _ in itertools.islice(sides[name], items)) == items
             seconds[name].append(time.process_time() - start)
-    theirs, ours = (times[3:] for times in seconds.values())
-    ratio = statistics.median(own / other for own, other in zip(ours, theirs, strict=True))
-    return [f"{statistics.median(theirs) / items * 1e6:,.0f}", f"{ratio:.2f}"]
+    theirs, ours = (sum(times[1:]) for times in seconds.values())  # a stream does its work in lumps, so no median
+    return [f"{theirs / ROUNDS / items * 1e6:,.0f}", f"{ours / theirs:.2f}"]
 
 
 def measure() -> list[list[str]]:
@@ -73,14 +71,14 @@ def measure() -> list[list[str]]:
     def training(dataset: object, accumulation: int) -> list[str]:
         with distcore.get_strategy("torch", {"batch": {"micro_size": 8, "accumulation": accumulation}}) as strategy:
             ours = new_engine(strategy).train(dataset, epochs=1000, progress=False)
-            return in_turn({"by hand": by_hand(strategy, dataset), "ours": ours}, items=10)
+            return in_turn({"by hand": by_hand(strategy, dataset), "ours": ours}, items=20)
 
     def reseeding(dataset: object) -> list[str]:
         with (
             distcore.get_strategy("torch", {"batch": {"micro_size": 8, "reseed": False}}) as without,
             distcore.get_strategy("torch", {"batch": {"micro_size": 8}}) as strategy,
         ):
-            return in_turn({"without": by_hand(without, dataset), "ours": by_hand(strategy, dataset)}, items=10)
+            return in_turn({"without": by_hand(without, dataset), "ours": by_hand(strategy, dataset)}, items=20)
 
     torch.manual_seed(0)
     tensors = torch.randn(8 * ROWS, 32), torch.randn(8 * ROWS, 1)
@@ -92,10 +90,10 @@ def measure() -> list[list[str]]:
 
     return [
         [f"batches of {ROWS}, TensorDataset", "DataLoader", *loading(TensorDataset(*tensors), ROWS, 4)],
-        [f"batches of {ROWS}, __getitems__", "DataLoader", *loading(InBulk(*tensors), ROWS, 4, collate_fn=tuple)],
+        [f"batches of {ROWS}, __getitems__", "DataLoader", *loading(InBulk(*tensors), ROWS, 16, collate_fn=tuple)],
         ["batches of 32, TensorDataset", "DataLoader", *loading(TensorDataset(*tensors), 32, 512)],
-        ["batches of 32, shuffled datasets stream", "DataLoader", *loading(stream, 32, 32, collate_fn=stacked)],
-        ["batches of 8, shuffled datasets stream", "DataLoader", *loading(stream, 8, 64, collate_fn=stacked)],
+        ["batches of 32, shuffled datasets stream", "DataLoader", *loading(stream, 32, 64, collate_fn=stacked)],
+        ["batches of 8, shuffled datasets stream", "DataLoader", *loading(stream, 8, 128, collate_fn=stacked)],
         ["train, small model", "batches and step", *training(TensorDataset(*tensors), accumulation=1)],
         ["train, small model, 4 micro-batches", "batches and step", *training(TensorDataset(*tensors), accumulation=4)],
         ["reseeding, small model", "reseed: false", *reseeding(TensorDataset(*tensors))],

@@ -52,7 +52,7 @@ if TYPE_CHECKING:
     from distcore.rehearsal.patching import after_import
     from distcore.supervision.watcher import ScriptWatcher
     from distcore.training.backend import Backend
-    from distcore.training.batching.loaders import DatasetStandIn, Loaders
+    from distcore.training.batching.loaders import Loaders, StreamStandIn
     from distcore.training.checkpoint.exporting import Export
     from distcore.training.checkpoint.files import NewSave, OpenSave
     from distcore.training.engine import Engine
@@ -91,7 +91,7 @@ else:
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
         Loaders="training.batching.loaders",
-        DatasetStandIn="training.batching.loaders",
+        StreamStandIn="training.batching.loaders",
         Step="training.loop",
         FileFunction="interfaces.rehearsal",
         Framework="interfaces.rehearsal",
@@ -114,7 +114,6 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataUnpickler",
-    "DatasetStandIn",
     "DetectionError",
     "DistcoreError",
     "DistcoreWarning",
@@ -152,6 +151,7 @@ __all__ = [
     "Snapshot",
     "Step",
     "Strategy",
+    "StreamStandIn",
     "SubmitError",
     "SubmittedJob",
     "Target",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -63,6 +63,13 @@ class DatasetStandIn:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._dataset, name, value)
+
+
+class StreamStandIn(DatasetStandIn):
+    """Iterates over the stream that it is given. A backend mixes it with its framework's class for streams."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._dataset)
 
 
 def restoring(seeds: Seeds, loaders: Loaders) -> AbstractContextManager[None]:

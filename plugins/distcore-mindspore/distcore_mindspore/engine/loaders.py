@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import mindspore.dataset
@@ -55,8 +55,5 @@ def _loader(dataset: Any, seed: int, options: dict[str, Any]) -> Iterable[Any]:
     return loader
 
 
-class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+class _Stream(distcore.StreamStandIn, IterableDataset[Any]):
     """DataLoader assumes that a dataset of any other class can be indexed."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)

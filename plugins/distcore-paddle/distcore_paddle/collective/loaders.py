@@ -48,11 +48,8 @@ class PaddleLoaders(distcore.Loaders):
         return _start_workers(loader, seed) if loader.num_workers else map(_with_tensors, items)
 
 
-class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+class _Stream(distcore.StreamStandIn, IterableDataset[Any]):
     """DataLoader assumes that a dataset of any other class can be indexed."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
 
 
 def _loader(dataset: Any, options: dict[str, Any], **batching: Any) -> DataLoader:

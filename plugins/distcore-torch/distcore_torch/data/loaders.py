@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -43,8 +43,5 @@ def _seeded(options: dict[str, Any], seed: int) -> dict[str, Any]:
     return {"generator": torch.Generator().manual_seed(seed), **options}
 
 
-class _Stream(distcore.DatasetStandIn, IterableDataset[Any]):
+class _Stream(distcore.StreamStandIn, IterableDataset[Any]):
     """DataLoader assumes that a dataset of any other class can be indexed."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
