@@ -87,7 +87,7 @@ def test_long_rows_and_many_experts_get_the_layout_that_splits_them(rehearse, sp
         pytest.skip("this Transformers has no expert dispatch")
     config = {"model_type": model, "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
     config |= {"num_attention_heads": 8, "vocab_size": 64}
-    memory = "3GiB" if model == "llama" else "1.5GiB"
+    memory = "4GiB" if model == "llama" else "1.5GiB"
     script = SCRIPT.with_name("long_rows.py")
     arguments = ("--device-memory", memory, "-n", 2, script, json.dumps(config), length)
     report = rehearse(*arguments, code=1, backend="torch", batch={"global_size": 2, "micro_size": 1})
