@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from distcore.training.batching import content
 from distcore.training.batching.collating import Collator
 from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
-from distcore.training.batching.splitting import Form, emptied
+from distcore.training.batching.splitting import Form
 from distcore.training.randomness import Seeds
 
 
@@ -91,7 +91,7 @@ class TaskRunner:
             else:
                 self.seeds.start(task.place)
                 example, _ = self.collator(fetch(dataset, task.indices), 1)
-                loaded = [(emptied(example, 1), Form(0, is_by_sample=False))]
+                loaded = [(example, Form(0, is_by_sample=False))]
         return [[batch for batch, _ in loaded], Sealed([form for _, form in loaded])]
 
     def _micro_batches(self, dataset: Any, task: Task) -> Iterator[tuple[Any, int]]:

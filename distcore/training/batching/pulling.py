@@ -16,7 +16,7 @@ from distcore.training.batching.division import Division
 from distcore.training.batching.fetching import Sealed
 from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
 from distcore.training.batching.position import Mark, StreamPlace
-from distcore.training.batching.splitting import Form, arrays_in, emptied, first_size, split
+from distcore.training.batching.splitting import Form, arrays_in, first_size, split
 from distcore.training.randomness import Seeds
 
 #: Copying a stream's state may take this many seconds, and beyond that, this share of the CPU time.
@@ -117,7 +117,7 @@ class Puller:
             own = taken[share.start : share.stop]
         if self.wants_whole and not own:
             example, _ = self.collator(taken[:1], 1)
-            return [(emptied(example, 1), Form(0, is_by_sample=False))]
+            return [(example, Form(0, is_by_sample=False))]
         parts = [len(own)] if self.wants_whole else sizes
         loaded = []
         for number, (start, stop) in enumerate(itertools.pairwise(itertools.accumulate(parts, initial=0)), first):
@@ -135,7 +135,7 @@ class Puller:
             return [(batch, Form(rows, bool(arrays), first_size(arrays)))], rows
         share = self.division.share_of(rows)
         if not share.sizes:
-            return [(emptied(batch, rows), Form(0, is_by_sample=False))], rows
+            return [(batch, Form(0, is_by_sample=False))], rows
         (own,) = split([batch], [share.start, share.stop - share.start, rows - share.stop])[1]
         return [(own, Form(share.stop - share.start))], rows
 

@@ -183,7 +183,7 @@ class IndexedSource(Source):
             after = Position(begun.epoch, place + self._global_size, begun.earlier_sizes, begun.order)
             if is_last:
                 after = Position(begun.epoch + 1)
-            batches, forms = self._without_dropped(batches, sealed.value)
+            batches, forms = self._received(batches, sealed.value)
             if batches or not share.sizes:
                 yield Item(
                     batches,

@@ -14,6 +14,7 @@ from distcore.training.backend import AnyBackend
 from distcore.training.batching.division import Division
 from distcore.training.batching.items import Item
 from distcore.training.batching.position import Entry, Position
+from distcore.training.batching.splitting import emptied
 from distcore.training.data.open_stream import OpenStream
 from distcore.training.data.request import Request
 from distcore.training.randomness import Seeds
@@ -95,15 +96,19 @@ class Source(ABC):
     def _is_true_everywhere(self, fact: bool) -> bool:
         return not self._strategy.sum_over_ranks([float(not fact)])[0]
 
-    def _without_dropped(self, batches: list[Any], forms: list[Any]) -> tuple[list[Any], list[Any]]:
-        """Leave out what the collate function has turned into None. The other ranks count on some being left."""
+    def _received(self, batches: list[Any], forms: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Leave out what the collate function has turned into None, and empty a batch that only stands in for none.
+
+        That is done here, since some loaders' workers cannot send a tensor with no rows.
+        """
         kept = [index for index, batch in enumerate(batches) if batch is not None]
         if batches and not kept and self._division.data_ranks > 1:
             raise DistcoreError(
                 "collate_fn returned None for all of one rank's samples in a step, and the other ranks cannot skip "
                 "that step with it; have the dataset return another sample in place of one that it cannot read"
             )
-        return [batches[index] for index in kept], [forms[index] for index in kept]
+        received = [batches[index] if forms[index].rows else emptied(batches[index], 1) for index in kept]
+        return received, [forms[index] for index in kept]
 
 
 def has_name(stored: str, name: str) -> bool:

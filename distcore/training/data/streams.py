@@ -296,7 +296,7 @@ class StreamSource(Source):
                 )
 
     def _item(self, loaded: Loaded, note: Note) -> Item:
-        batches, forms = self._without_dropped(loaded.batches, loaded.pulled.forms)
+        batches, forms = self._received(loaded.batches, loaded.pulled.forms)
         return Item(batches, self._wants_whole or self._request.is_batched, note._replace(forms=forms))
 
     def _read_split(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:

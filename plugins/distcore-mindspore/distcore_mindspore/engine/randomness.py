@@ -1,5 +1,8 @@
 """MindSpore's default generator, from which ``mindspore.mint`` draws. The operators of ``ops`` and ``nn`` do not."""
 
+# MindSpore builds its lists of exports at run time, so mypy cannot see its functions.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 from collections.abc import Callable

@@ -201,9 +201,9 @@ def resuming_in_every_layout(first_layout):
     with distcore.get_strategy("paddle", first_layout) as strategy:
         engine, model = script.start(strategy)
         script.train(engine, model, until=1)
-        engine.save(FOLDER / "early")
+        engine.save(FOLDER / "early", overwrite=True)
         script.train(engine, model, until=3)
-        engine.save(FOLDER / "moving", extra={"tensor": paddle.ones([2])})
+        engine.save(FOLDER / "moving", extra={"tensor": paddle.ones([2])}, overwrite=True)
         engine.load(FOLDER / "early")  # from before the thawed layer had any state
         script.train(engine, model)
         script.compare(engine)
@@ -218,7 +218,7 @@ def resuming_in_every_layout(first_layout):
 def inference_only(strategy):
     engine, model = Script().start(strategy)
     Script().train(engine, model)
-    engine.save(FOLDER / "trained")
+    engine.save(FOLDER / "trained", overwrite=True)
     frozen = strategy.engine(network)
     frozen.load(FOLDER / "trained")
     inputs = pair(BATCHES[2])[0]
@@ -239,7 +239,7 @@ def dropout_and_a_changed_rate_resume(strategy):
     first, model = script.start(strategy)
     script.train(first, model, until=2)
     first.optimizer.set_lr(0.01)
-    first.save(FOLDER / "random")
+    first.save(FOLDER / "random", overwrite=True)
     script.train(first, model)
     second, model = script.start(strategy, seed=9)
     second.load(FOLDER / "random")
@@ -252,12 +252,13 @@ def dropout_and_a_changed_rate_resume(strategy):
 class Counter(paddle.io.IterableDataset):
     def __init__(self, stop):
         self.stop = stop
+        self.rows = np.roll(BATCHES[0], stop, axis=0)  # each rank's stream has other samples
         self.next = 0
 
     def __iter__(self):
         while self.next < self.stop:
             self.next += 1
-            yield BATCHES[0][self.next % 16, :4], BATCHES[0][self.next % 16, 4:]
+            yield self.rows[self.next % 16, :4], self.rows[self.next % 16, 4:]
 
     def state_dict(self):
         return {"next": self.next}
@@ -281,7 +282,7 @@ def loaders(layout):
         engine, _ = Script().start(strategy)
         for batch in engine.batches(Counter(length)):
             engine.step(*batch)
-            engine.save(FOLDER / "stream")
+            engine.save(FOLDER / "stream", overwrite=True)
             break
         engine.load(FOLDER / "stream")
         assert [engine.step(*batch) for batch in engine.batches(Counter(length))] == whole[1:]
