@@ -19,7 +19,7 @@ from toy_checkpoints import Toy, check_kills, check_race, is_killed, steps_in
 
 import distcore
 from distcore.training import pickles
-from distcore.training.checkpoint import checksums, sharing
+from distcore.training.checkpoint import checksums, commit, sharing
 from distcore.training.checkpoint.storage import locate
 
 WRITES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -200,6 +200,21 @@ def test_a_save_that_another_host_is_writing_is_left_alone_until_it_is_too_old(t
     os.utime(marker, (0, 0))
     engine.save(tmp_path, 2)
     assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_save_that_begins_while_another_job_clears_the_folder_is_left_alone(tmp_path, monkeypatch):
+    other = tmp_path / "save-7-0123abcd"
+    other.mkdir()
+    scan = commit.scan
+
+    def scan_and_be_overtaken(path):
+        contents = scan(path)
+        (other / "writing.00000000-1").touch()
+        return contents
+
+    monkeypatch.setattr(commit, "scan", scan_and_be_overtaken)
+    run_of(tmp_path, 1)
+    assert steps_in(tmp_path) == [1, 7]
 
 
 def behave_like_mountpoint(root):

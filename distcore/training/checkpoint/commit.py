@@ -80,6 +80,8 @@ class Commit:
         if not self._rivals:
             for folder in contents.abandoned:
                 _delete(folder)
+            for folder in contents.empty:
+                folder.delete_if_empty()
         self.folder = path / f"{REFUSED if self._rivals else 'save'}-{steps}-{_new_name()}"
         self.marker = self.folder / f"writing.{owners.signature()}"
         self.marker.mark()

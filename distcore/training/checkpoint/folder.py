@@ -74,6 +74,8 @@ class Contents:
     refused: list[Location] = field(default_factory=list)
     #: What dead jobs have left unfinished.
     abandoned: list[Location] = field(default_factory=list)
+    #: Folders whose job has died before making its marker, or is about to make it.
+    empty: list[Location] = field(default_factory=list)
     #: What looks like a save, and has neither a manifest nor a marker.
     unmarked: list[Location] = field(default_factory=list)
 
@@ -97,7 +99,10 @@ def _classify(folder: Location, contents: Contents) -> None:
     names = folder.entries()
     writers = [match for match in map(_WRITING.fullmatch, names) if match]
     is_indexed = contents.index is not None and contents.index["folder"] == folder.name
-    if DELETING in names or not names:
+    if not names:
+        contents.empty.append(folder)
+        return
+    if DELETING in names:
         contents.abandoned.append(folder)
         return
     save = read_save(folder, contents.index)

@@ -105,6 +105,9 @@ class Location(ABC):
     def delete_folder(self) -> None:
         """Delete the folder and all that it holds, as far as that can be done."""
 
+    def delete_if_empty(self) -> None:  # noqa: B027
+        """Delete the folder, unless it holds anything by now. A bucket has no empty folders."""
+
     def flush(self) -> None:  # noqa: B027
         """Wait until the names in this folder are safely stored."""
 
@@ -178,9 +181,16 @@ class LocalLocation(Location):
             os.fsync(file.fileno())
 
     def mark(self, content: bytes = b"") -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path, "xb") as file:
-            file.write(content)
+        for tries_left in reversed(range(5)):  # another job may clear an empty folder away at any moment
+            try:
+                with contextlib.suppress(FileExistsError):
+                    self.path.parent.mkdir(parents=True)
+                with open(self.path, "xb") as file:
+                    file.write(content)
+                return
+            except FileNotFoundError:
+                if not tries_left:
+                    raise
 
     def put(self, file: Path) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -211,6 +221,10 @@ class LocalLocation(Location):
         for _ in range(3):  # a program that uploads the files may be adding markers of its own beside them
             if os.path.lexists(self.path):
                 shutil.rmtree(self.path, ignore_errors=True)
+
+    def delete_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()
 
     def flush(self) -> None:
         with contextlib.suppress(OSError):  # some network file systems cannot flush a folder
