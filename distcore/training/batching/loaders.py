@@ -69,7 +69,8 @@ class StreamStandIn(DatasetStandIn):
     """Iterates over the stream that it is given. A backend mixes it with its framework's class for streams."""
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        items: Iterable[Any] = self._dataset
+        return iter(items)
 
 
 def restoring(seeds: Seeds, loaders: Loaders) -> AbstractContextManager[None]:

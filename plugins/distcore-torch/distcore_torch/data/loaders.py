@@ -25,7 +25,7 @@ class TorchLoaders(distcore.Loaders):
         return default_collate(samples)
 
     def convert(self, batch: object) -> object:
-        return default_convert(batch)  # type: ignore[no-untyped-call]
+        return default_convert(batch)
 
     def worker_number(self) -> int | None:
         worker = get_worker_info()
