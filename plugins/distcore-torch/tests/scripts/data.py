@@ -154,7 +154,7 @@ def an_epoch_a_call():
 
 
 def without_multiples_of_five(samples):
-    return torch.utils.data.default_collate([each for each in samples if each[1] % 5])
+    return torch.utils.data.default_collate([(rows, number) for rows, number in samples if number % 5])
 
 
 def two_views(samples):
@@ -179,7 +179,7 @@ def streams_side_by_side():
             for (rows, numbers), (_, number) in zip(left, right, strict=False):
                 engine.step(rows)
                 validation = engine.batches(StatefulStream(range(first + 30, first + 38)))
-                seen.append([numbers[0].item(), number, sum(len(each) for _, each in validation)])
+                seen.append([numbers[0].item(), number, sum(len(held) for _, held in validation)])
                 if engine.steps == stop:
                     engine.save(ROOT / "side by side")
                     break
@@ -235,7 +235,7 @@ def messages():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             action()
-        return " ".join(str(each.message) for each in caught)
+        return " ".join(str(warning.message) for warning in caught)
 
     with strategy_for() as strategy:
         engine = new_engine(strategy)
