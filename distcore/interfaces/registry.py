@@ -18,7 +18,7 @@ from distcore.findings import Finding, did_you_mean
 from distcore.interfaces import core_plugin, hookspecs
 from distcore.interfaces.plugins import Kind
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 DISABLE = "DISTCORE_DISABLE_PLUGINS"
 #: For each kind, where its base class lives and the attribute that names a subclass.
 KINDS: dict[Kind, tuple[str, str, str]] = {

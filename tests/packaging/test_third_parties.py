@@ -15,7 +15,7 @@ INSTALL = ("pip", "install", "--no-index", "--no-build-isolation")
 @pytest.mark.parametrize("kind", ["backend", "environment", "target"])
 def test_a_new_plugin_installs_is_found_and_passes_its_suite_untouched(with_core, kind):
     with_core("distcore", "new-plugin", "my-own", "--kind", kind)
-    assert '"distcore>=0.1,<0.2"' in (with_core.folder / "distcore-my-own/pyproject.toml").read_text()
+    assert '"distcore>=0.2,<0.3"' in (with_core.folder / "distcore-my-own/pyproject.toml").read_text()
     with_core(*INSTALL, "./distcore-my-own")
     (entry,) = json.loads(with_core("distcore", "plugins", "--json"))["plugins"]
     assert entry["name"] == "my-own"
@@ -56,7 +56,7 @@ def test_mistakes_are_shown_and_harm_no_other_plugin(with_core):
         module = with_core.folder / f"distcore-{name}/distcore_{name}/__init__.py"
         module.write_text(module.read_text().replace(old, new))
     project = with_core.folder / "distcore-newer/pyproject.toml"
-    project.write_text(project.read_text().replace(">=0.1,<0.2", ">=9.1,<10"))
+    project.write_text(project.read_text().replace(">=0.2,<0.3", ">=9.1,<10"))
     with_core(*INSTALL, "--no-deps", *(f"./distcore-{name}" for name in mistakes))
 
     errors = {

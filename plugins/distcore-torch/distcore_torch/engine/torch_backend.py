@@ -47,10 +47,6 @@ class TorchBackend(Backend):
 
     def lay_out(self, model: ModelSource) -> None:
         plan = self.strategy.plan
-        if plan.parallel.pipeline_stage > 1 and torch.__version__ < "2.10":  # it compares as a version
-            raise distcore.PluginError(
-                f"a pipeline needs torch 2.10 or newer, and this is {torch.__version__}; run: pip install -U torch"
-            )
         placement = self._placement = Placement(self.strategy, model, self.parts, self.has_values)
         self.model = placement.model
         self._generates = plan.parallel.pipeline_stage == 1 and callable(getattr(self.model, "generate", None))

@@ -1,4 +1,4 @@
-"""Every use that a rehearsal makes of torch's private API. Written for torch 2.11 to 2.14.
+"""Every use that a rehearsal makes of torch's private API. Written for torch 2.11 to 2.16.
 
 Fake tensors, dispatch modes and the fake process group have no public names. The rest replaces what would otherwise
 ask another rank, cost time for each rank of the world, or choose differently on a CPU than on CUDA.
@@ -14,12 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-
-import distcore
-
-if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 11):
-    raise distcore.PluginError(f"a rehearsal needs torch 2.11 or newer, and this is {torch.__version__}; upgrade it")
-
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -30,6 +24,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+
+import distcore
 
 __all__ = ["FakeTensor", "TorchDispatchMode", "UnsupportedOperatorException", "active_fake_mode"]
 
