@@ -54,6 +54,8 @@ class FileFunction:
     access: Literal["read", "write", "update", "mode"]
     #: The index of that parameter, counting ``self``.
     position: int = 0
+    #: Whether some releases of the framework lack it. Any other function that is missing is an error.
+    is_optional: bool = False
 
 
 class Framework(ABC):

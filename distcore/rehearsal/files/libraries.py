@@ -43,7 +43,8 @@ def _wrap(calls: Calls, function: FileFunction, module: ModuleType) -> None:
         owner = reduce(getattr, owners, module)
         original = getattr(owner, name)
     except AttributeError:
-        if function in _COMMON:  # the name may be a module of the user's, and the kernel still refuses its writes
+        # A common name may be a module of the user's, and the kernel still refuses its writes.
+        if function in _COMMON or function.is_optional:
             return
         raise PluginError(f"{function.module} has no {function.name} to divert; upgrade its distcore plugin") from None
     replacement = _with_real_path(calls, function, original)

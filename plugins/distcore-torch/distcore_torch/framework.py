@@ -24,8 +24,9 @@ class Torch(distcore.Framework):
     file_functions = (
         FileFunction("torch.serialization", "_open_zipfile_writer", "name_or_buffer", "write"),
         FileFunction("torch", "UntypedStorage.from_file", "filename", "read"),  # for torch.load(mmap=True)
-        FileFunction("torch", "jit.save", "f", "write", position=1),
-        FileFunction("torch", "jit.load", "f", "read"),
+        # torch 2.16 has no TorchScript.
+        FileFunction("torch", "jit.save", "f", "write", position=1, is_optional=True),
+        FileFunction("torch", "jit.load", "f", "read", is_optional=True),
     )
 
     def caches(self) -> Mapping[str, str]:
