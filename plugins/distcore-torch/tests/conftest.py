@@ -41,6 +41,15 @@ def splits_experts():
     return importlib.util.find_spec("transformers.distributed.expert_parallel") is not None
 
 
+@pytest.fixture
+def rehearsable(parallel):
+    """Skip a layout that the installed torch cannot rehearse."""
+    import torch
+
+    if "pipeline_stage" in parallel and torch.__version__ < "2.13":
+        pytest.skip("a pipeline's rehearsal needs torch 2.13")
+
+
 @pytest.fixture(scope="session")
 def scripts():
     return SCRIPTS

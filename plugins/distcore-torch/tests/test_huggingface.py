@@ -125,6 +125,7 @@ def test_what_the_plans_do_not_cover_is_refused_by_name(tuned, message):
 
 
 @pytest.mark.parametrize("parallel", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+@pytest.mark.usefixtures("rehearsable")
 def test_a_rehearsal_needs_only_the_config(cli, scripts, tmp_path, parallel):
     config = {"model_type": "llama", "vocab_size": 128000, "hidden_size": 512, "num_hidden_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 512}))

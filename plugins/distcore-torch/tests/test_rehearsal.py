@@ -53,6 +53,7 @@ def test_the_peak_is_the_one_that_was_measured(rehearse, case):
     ],
     ids=["zero1", "offload", "hsdp and tensor", "pipeline"],
 )
+@pytest.mark.usefixtures("rehearsable")
 def test_each_layout_holds_its_share(rehearse, parallel, ranks, parameters, optimizer):
     report = rehearse("-n", 8, SCRIPT, parallel=parallel, batch__global_size=64)
     assert [rank["rank"] for rank in report["ranks"]] == ranks

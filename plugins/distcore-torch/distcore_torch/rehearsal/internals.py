@@ -36,7 +36,9 @@ Operator = torch._ops.OpOverload
 
 def _replace(owner: object, name: str, replacement: object) -> None:
     if not hasattr(owner, name):
-        raise distcore.PluginError(f"a rehearsal needs {name}, which torch {torch.__version__} lacks; use torch 2.13")
+        raise distcore.PluginError(
+            f"this rehearsal needs {name}, which torch {torch.__version__} lacks; rehearse with torch 2.13 to 2.16"
+        )
     setattr(owner, name, replacement)
 
 
@@ -187,6 +189,8 @@ class NeighbouringStages:
                 return self._received.pop(0)
             return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
 
-        _replace(schedules._PipelineSchedule, "_warmup_p2p", infer_shapes)
+        base = schedules._PipelineSchedule
+        newer_name = "_initialize_pipeline_distributed_state"  # in torch 2.16
+        _replace(base, newer_name if hasattr(base, newer_name) else "_warmup_p2p", infer_shapes)
         _replace(module.PipelineStage, "_send_meta", send)
         _replace(module.PipelineStage, "_recv_meta", receive)
