@@ -94,9 +94,9 @@ class StepTape:
 
     def _first_difference(self) -> str:
         own = [event for event in self._events if event is None or isinstance(event, str)]
-        for calls in map(set, zip(*self._workers.all_gather(own), strict=False)):
-            if len(calls) > 1:
-                return min(name for name in calls if name)
+        for calls in zip(*self._workers.all_gather(own), strict=False):
+            if len(set(calls)) > 1:
+                return min(str(name) for name in calls if name)
         return "the order of the units"
 
 

@@ -49,7 +49,7 @@ class WholeOnUse:
             __slots__ = ()
 
             @classmethod
-            def __torch_function__(  # type: ignore[override]
+            def __torch_function__(
                 cls, function: Any, types: object, arguments: Sequence[Any] = (), keywords: Any = None
             ) -> object:
                 return guard._call(function, arguments, keywords or {})
@@ -99,7 +99,7 @@ class WholeOnUse:
 
     def _gather(self, parameter: DTensor) -> torch.Tensor:
         if not (torch.is_grad_enabled() and parameter.requires_grad):
-            return parameter.detach().full_tensor()
+            return cast("DTensor", parameter.detach()).full_tensor()
         if parameter not in self._leaves:
             self._leaves[parameter] = parameter.detach().requires_grad_()
         # The first axis is the data ranks', whose losses are averaged. Tensor-parallel ranks repeat one loss.

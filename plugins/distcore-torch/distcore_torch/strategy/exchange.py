@@ -7,7 +7,7 @@ with a partner whose distance doubles in each round, through gloo's sends and re
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 #: Keeps these messages apart from a pipeline's and the script's, which may travel in the same group.
 _TAG = 0xD15C
-_COMBINE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
+_COMBINE: Mapping[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
 class Exchange:
