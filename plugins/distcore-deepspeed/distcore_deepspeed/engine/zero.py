@@ -287,8 +287,9 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def weight_parts(self) -> Iterator[tuple[str, str, torch.Tensor]]:
         assert self._guard
+        held = set(self._module.parameters())  # in a pipeline, this stage's
         for parameter, name in self._names.items():
-            if parameter.requires_grad and not parameter.is_meta:
+            if parameter.requires_grad and parameter in held:
                 for label, part in self_check.parts_of(parameter, self._guard, self._label_of_copies(parameter)):
                     yield name, label, part
 
