@@ -53,7 +53,12 @@ def copies_of_shared_weights(model: nn.Layer) -> list[Tensor]:
 
 def schedule_for(model: PipelineLayer) -> PipelineParallel:
     """``fleet.distributed_model`` would also cast the weights to bf16."""
-    return PipelineParallel(model, fleet.get_hybrid_communicate_group(), fleet.fleet._user_defined_strategy)
+    # The Engine copies the weights between data ranks itself. fleet's copy fails on a buffer that has no values yet.
+    replace(model, "_obtain_parameters_buffers", dict)
+    try:
+        return PipelineParallel(model, fleet.get_hybrid_communicate_group(), fleet.fleet._user_defined_strategy)
+    finally:
+        del model._obtain_parameters_buffers
 
 
 def loss_function_of(pipeline: PipelineParallel) -> Callable[[Any, Any], Tensor] | None:
