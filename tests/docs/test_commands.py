@@ -69,7 +69,7 @@ def assert_each_rank_ran_once(output):
     assert ranks == [(rank, len(ranks)) for rank in range(len(ranks))]
 
 
-@pytest.mark.parametrize(("page", "command"), list(commands(r"distcore check")))
+@pytest.mark.parametrize(("page", "command"), list(commands(r"distcore check\b")))
 def test_check(command, shell):
     assert "backend" in shell(command)
 
