@@ -24,7 +24,7 @@ def test_check_as_json(cli):
     assert head == [True, "toy", 4, "resources", "bf16", []]
     assert report["parallel"]["data_parallel"] == 2
     assert report["native"]["degrees"] == [0, 2]
-    assert report["batch"] == {"global_size": 8, "micro_size": 4, "accumulation": 1}
+    assert report["batch"] == {"global_size": 8, "micro_size": 4, "accumulation": 1, "reseed": True}
 
 
 def test_several_files_give_one_summary(cli):

@@ -47,6 +47,8 @@ class TestEachLoop:
     def test_ranks_may_use_different_parameters(self, case, loop):
         if "stage_3" in loop:
             case(loop.format("DifferentHeads"), error="DistcoreError")
+        elif "fsdp2" in loop and pytest.importorskip("torch").__version__ < "2.13":
+            case(loop.format("DifferentHeads"), error="use torch 2.13 or newer")
         else:
             assert_exact(case(loop.format("DifferentHeads")))
 

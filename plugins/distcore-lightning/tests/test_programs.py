@@ -11,7 +11,12 @@ PRESETS = ("ddp", "fsdp2", *ZERO)
 
 @pytest.fixture(scope="module")
 def program(programs, by_case):
-    return lambda name, error=None: by_case(programs, f"program {name}", error)
+    def results(name, error=None):
+        if name.startswith("averaging"):  # WeightAveraging is new in Lightning 2.6
+            pytest.importorskip("pytorch_lightning", minversion="2.6")
+        return by_case(programs, f"program {name}", error)
+
+    return results
 
 
 @pytest.mark.parametrize(
