@@ -24,7 +24,8 @@ def in_turn(sides: Sides, items: int) -> list[str]:
     """The first side's microseconds for an item, and how many times that the second side takes."""
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for number in range(1 + ROUNDS):
-        for name in list(sides) if number % 2 else reversed(list(sides)):
+        order = list(sides) if number % 2 else list(reversed(sides))
+        for name in order:
             start = time.process_time()
             assert sum(1 for _ in itertools.islice(sides[name], items)) == items
             seconds[name].append(time.process_time() - start)

@@ -51,7 +51,7 @@ with distcore.get_strategy("torch") as strategy:
     if strategy.is_main:
         Path("stepped").write_text(str(time.time()))
     if fault == "none":
-        (thread,) = (each for each in threading.enumerate() if each.name == "distcore-monitor")
+        (thread,) = (thread for thread in threading.enumerate() if thread.name == "distcore-monitor")
         clock = time.pthread_getcpuclockid(thread.ident)
         before = time.clock_gettime(clock)
         step_time = timeit.timeit(lambda: engine.step(inputs), number=300) / 300

@@ -63,7 +63,8 @@ class EngineSuite:
         """Launch the jobs whose results the tests look at."""
         configs = [merge(nest({"backend": cls.name, **cls.config}), nest(layout)) for layout in cls.layouts]
         numbered = list(enumerate(configs))
-        for share in [[layout] for layout in numbered] if cls.launches_each_layout else [numbered]:
+        shares = [[layout] for layout in numbered] if cls.launches_each_layout else [numbered]
+        for share in shares:
             cls._launch(folder, 2, share)
         cls._launch(folder, 1, [(number, _for_one_process(config)) for number, config in numbered])
 

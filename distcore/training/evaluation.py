@@ -63,7 +63,8 @@ class Evaluation:
                     predictions.results.clear()
         finally:
             backend.losses = losses
-        return [result for _, result in (self._gathered(placed) if gather else placed)]
+        ordered = self._gathered(placed) if gather else placed
+        return [result for _, result in ordered]
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

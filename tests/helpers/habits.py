@@ -171,7 +171,7 @@ def make_model(script):
 
 def make_optimizer(script, model):
     late = set(model.blocks[1].parameters()) if "add_group" in script.habits else set()
-    optimizer = OPTIMIZERS[script.optimizer]([each for each in model.parameters() if each not in late])
+    optimizer = OPTIMIZERS[script.optimizer]([param for param in model.parameters() if param not in late])
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7) if "scheduler" in script.habits else None
 
 

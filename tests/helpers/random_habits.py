@@ -116,7 +116,8 @@ def through_engine(script, strategy, folder):
     options = {"num_workers": 2} if "workers" in script.habits else {}
     keywords = {"units": Block, "recompute": "recompute" in script.habits}
     keywords["tensor_plan"] = {"*.up": "colwise", "*.down": "rowwise"}
-    for last_step in [2, None] if "resume" in script.habits else [None]:
+    last_steps = [2, None] if "resume" in script.habits else [None]
+    for last_step in last_steps:
         engine = strategy.engine(partial(make_model, script), make_optimizer, partial(loss_fn, script), **keywords)
         if "by_hand" not in script.habits:
             list(engine.train(Pairs(script), epochs=EPOCHS, steps=last_step, checkpoints=folder, **options))

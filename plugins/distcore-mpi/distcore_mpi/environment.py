@@ -37,7 +37,8 @@ class MPIEnvironment(distcore.ClusterEnvironment):
     def _read_first(cls, environ: Mapping[str, str], reads_pmi: bool) -> MPIEnvironment | None:
         variables = distcore.Variables(environ)
         is_hydra = "MPI_LOCALRANKID" in variables
-        for launcher in (OPEN_MPI, MVAPICH, *([HYDRA] if is_hydra else [])):
+        launchers = (OPEN_MPI, MVAPICH, HYDRA) if is_hydra else (OPEN_MPI, MVAPICH)
+        for launcher in launchers:
             if variables.complete(launcher.rank, launcher.size):
                 return cls._read(environ, launcher)
         if is_hydra or not reads_pmi:

@@ -108,6 +108,15 @@ def warnings_of_submitting(programs, *arguments, **keywords):
     return "\n".join(str(warning.message) for warning in caught)
 
 
+@pytest.mark.parametrize(("partition", "is_warned"), [("Default=YES", True), ("Default=YES DefCpuPerGPU=4", False)])
+def test_a_site_that_gives_each_gpu_one_cpu_is_warned_of(programs, tmp_path, partition, is_warned):
+    programs(sbatch="echo 1", scontrol=f"echo PartitionName=main {partition} State=UP")
+    (tmp_path / "train.py").touch()
+    command = [sys.executable, "-m", "distcore", "submit", "--to=slurm", "--set=slurm.gpus_per_node=2", "train.py"]
+    submitted = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert ("set slurm.cpus_per_task to 4 or more" in submitted.stderr) == is_warned
+
+
 def test_code_or_a_config_that_a_job_would_read_outside_its_snapshot_is_warned_of(programs, tmp_path):
     for name in ("train.py", "run.sh", "model.yaml", "data.csv"):
         (tmp_path / name).touch()

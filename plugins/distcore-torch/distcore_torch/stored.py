@@ -124,7 +124,8 @@ class DeferredReads(TorchFunctionMode):
                 if not kwargs.get("copy"):
                     return args[0]
         for argument in (*args, *kwargs.values()):
-            for value in argument if isinstance(argument, list | tuple) else (argument,):
+            items = argument if isinstance(argument, list | tuple) else (argument,)
+            for value in items:
                 if self._stored_behind(value):
                     self._fill(value.untyped_storage())
         return func(*args, **kwargs)

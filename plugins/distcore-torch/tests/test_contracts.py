@@ -20,7 +20,7 @@ class TestParallelConfig(ParallelConfigSuite):
 
 def findings(**config):
     found = distcore.check({"backend": "torch", "resources": {"procs_per_node": 4}, **config})
-    return [(each.severity, each.code, each.key) for each in found]
+    return [(finding.severity, finding.code, finding.key) for finding in found]
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(3, "nvme"), (1, "cpu"), (0, "cpu")])

@@ -109,10 +109,9 @@ dataset = torch.utils.data.TensorDataset(TOKENS[:3, :2] / 8)
 pairs = [(torch.ones(1, 2), torch.zeros(1, 2))] * 2
 with distcore.get_strategy("torch", {"strategy": "fsdp", "batch": {"global_size": 2}}) as strategy:
     names = run("training-loop.md", 6)
-    first, averaged, trained = (
-        make_model().bias,
-        *(names[name].model.bias.full_tensor() for name in ("average", "student")),
-    )
+    first = make_model().bias
+    averaged = names["average"].model.bias.full_tensor()
+    trained = names["student"].model.bias.full_tensor()
     assert 0 < (averaged - first).norm() < (trained - first).norm() / 10
     assert run("training-loop.md", 7)["generator"].steps == 2
 

@@ -34,7 +34,8 @@ ATTRIBUTES = {
 @contextmanager
 def removed(owner, name):
     with ExitStack() as stack:
-        for holder in inspect.getmro(owner) if inspect.isclass(owner) else [owner]:
+        holders = inspect.getmro(owner) if inspect.isclass(owner) else [owner]
+        for holder in holders:
             if name in vars(holder):
                 stack.callback(setattr, holder, name, vars(holder)[name])
                 delattr(holder, name)

@@ -68,7 +68,8 @@ class _Copier:
         return copied
 
     def _replace_state(self, parameter: torch.Tensor, state: object) -> None:
-        for value in state.values() if isinstance(state, dict) else [state]:
+        held = state.values() if isinstance(state, dict) else [state]
+        for value in held:
             if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
                 self._copies[id(value)] = torch.full_like(self._replacements[parameter], _INITIAL_STATE)
 

@@ -57,9 +57,9 @@ def measure(parallel, name):
         engine, loading = with_growth(partial(strategy.engine, pretrained(FOLDER / name)))
         _, export = with_growth(partial(engine.export, FOLDER / "export"))
         parameters = list(engine.model.parameters())
-        held = [each.to_local() if hasattr(each, "to_local") else each for each in parameters if not each.is_meta]
-        sizes = [each.numel() * 4 for each in parameters]
-        share = sum(each.nbytes for each in held)
+        held = [part.to_local() if hasattr(part, "to_local") else part for part in parameters if not part.is_meta]
+        sizes = [part.numel() * 4 for part in parameters]
+        share = sum(part.nbytes for part in held)
     return {"loading": loading, "export": export, "share": share, "largest": max(sizes), "whole": sum(sizes)}
 
 

@@ -202,7 +202,8 @@ def train(label, model, parallel, config=(), change=None, loss="chunked", form="
     figures = []
     shapes = set()
     reads = []
-    for layout, steps in [(parallel, 1), (options["resume_in"], 3)] if "resume_in" in options else [(parallel, 3)]:
+    legs = [(parallel, 1), (options["resume_in"], 3)] if "resume_in" in options else [(parallel, 3)]
+    for layout, steps in legs:
         with strategy_for(layout, config) as strategy:
             with count_reads(reads):
                 engine = strategy.engine(factory, sgd, LOSSES[loss], recompute=options.get("recompute", False))
