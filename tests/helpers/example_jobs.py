@@ -61,7 +61,7 @@ class Sharded(Example):
 
     def assert_trained(self, outputs, python, folder):
         super().assert_trained(outputs, python, folder)
-        assert any(folder.glob("checkpoint/**/zero_pp_rank_1_*"))
+        assert any(folder.glob("checkpoint/save-*/state/__1_0.distcp"))
 
 
 class Shuffled(Example):
