@@ -203,5 +203,6 @@ def _delete(folder: Location) -> None:
                 (folder / name).delete_folder()
             elif name not in (MANIFEST, DELETING):
                 (folder / name).delete()
-        if not folder.entries().keys() & (names.keys() - {DELETING}):
+        left = folder.entries().keys() & (names.keys() - {DELETING})
+        if all(".sagemaker-" in name for name in left):  # its agent may have put a marker back
             folder.delete_folder()
