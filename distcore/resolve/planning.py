@@ -18,9 +18,10 @@ from distcore.interfaces.first_party import not_found_hint
 from distcore.interfaces.plugins import Plugins
 from distcore.interfaces.strategy import Strategy
 from distcore.plan.resolved import Plan
-from distcore.plan.sizing import find_world, fit_degrees, slow_layouts
+from distcore.plan.sizing import fit_degrees, slow_layouts
 from distcore.resolve.plugin_sections import validate_sections
 from distcore.resolve.presets import apply_preset, refuse_unless_supported, unsupported_settings
+from distcore.resolve.world import find_world
 
 _SIZE_SECTIONS = ("parallel", "batch", "resources")
 

@@ -13,7 +13,7 @@ from distcore.cluster.network import LOOPBACK, route_to
 from distcore.config.job import Config
 from distcore.errors import ConfigError, LaunchError
 from distcore.launch.connection import Connection
-from distcore.plan.sizing import find_world
+from distcore.resolve.world import find_world
 
 DEFAULT_PORT = 29500
 
