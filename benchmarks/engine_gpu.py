@@ -231,7 +231,8 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
+    unknown = set(arguments.cases) - CASES.keys()
+    if unknown:
         parser.error(f"there is no case {min(unknown)}")
     if arguments.as_rank:
         measure(arguments.cases[0], arguments.blocks)

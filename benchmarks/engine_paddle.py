@@ -71,7 +71,8 @@ def step_times(layout: dict[str, int | None]) -> in_turn.Times:
         paddle.seed(1)
         inputs, targets = (paddle.randn([ROWS // plan.parallel.data_parallel, WIDTH]) for _ in range(2))
         engine = strategy.engine(make_model(is_pipeline), adam, lambda model, x, y: functional.mse_loss(model(x), y))
-        prepared = strategy.prepare(model := make_model(is_pipeline), adam(model))
+        model = make_model(is_pipeline)
+        prepared = strategy.prepare(model, adam(model))
         sides = {
             "fleet": on_fleet(make_model(is_pipeline), inputs, targets, plan),
             "Engine": lambda: engine.step(inputs, targets),

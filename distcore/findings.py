@@ -34,7 +34,8 @@ class Finding:
     def __post_init__(self) -> None:
         # A malformed line such as `passwd:hunter2` can turn a password into a key.
         for name, hide in (("key", hide_passwords), *((name, hide_url_passwords) for name in _QUOTING_FIELDS)):
-            if isinstance(text := getattr(self, name), str):
+            text = getattr(self, name)
+            if isinstance(text, str):
                 object.__setattr__(self, name, hide(text))
 
     @classmethod
@@ -62,6 +63,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     import difflib
 
     names = sorted(choices)
-    if close := difflib.get_close_matches(word.lower()[:100], names, n=1):
+    close = difflib.get_close_matches(word.lower()[:100], names, n=1)
+    if close:
         return f"did you mean {close[0]!r}?"
     return f"choose from {', '.join(names)}" if names else "remove it"

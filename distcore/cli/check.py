@@ -96,7 +96,8 @@ def _report(results: list[_Result]) -> None:
     if len(results) > 1:
         print_table(("ok" if result.ok else "FAILED", result.file, _headline(result.plan)) for result in results)
         echo("")
-    elif plan := results[0].plan:
+    elif results[0].plan:
+        plan = results[0].plan
         print_table(_summary_rows(plan))
         if results[0].native is not None:
             echo("native     " + json.dumps(results[0].native, indent=2, default=str).replace("\n", "\n" + " " * 11))

@@ -206,14 +206,16 @@ def _settings(flags: dict[str, Any], config: Config, plugins: Registry, environm
 
     def hook(name: str) -> Callable[[], None]:
         def call() -> None:
-            if findings := errors_in(plugins.call(name)):
+            findings = errors_in(plugins.call(name))
+            if findings:
                 raise ConfigError(findings)
 
         return call
 
     def before_fork() -> None:
         for plugin, modules in missing_plugins(plugins, "modules").items():
-            if loaded := [module for module in modules if module in sys.modules]:
+            loaded = [module for module in modules if module in sys.modules]
+            if loaded:
                 raise LaunchError(
                     f"--preload imported {loaded[0]}, which only its plugin can fork safely; {install_hint(plugin)}"
                 )

@@ -67,7 +67,8 @@ def _plan_for_this_machine(files: Sequence[str], flags: dict[str, Any]) -> Plan:
     settings = config_from_flags(flags)
     if flags["procs_per_node"] and not flags["nodes"]:
         settings["resources.nodes"] = 1
-    if devices := devices_wanted(flags):
+    devices = devices_wanted(flags)
+    if devices:
         config = examine(inputs, settings).config
         settings["resources.procs_per_node"] = count_workers(config, 1, devices, get_environment("local"))
     ranks = examine(inputs, settings).require_plan().world_size

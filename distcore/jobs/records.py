@@ -103,7 +103,8 @@ def _check_types(record: Record) -> None:
 
 def find(id_or_name: str) -> list[tuple[Path, Record]]:
     """The newest record with this id, or else all records with this name, from oldest to newest."""
-    if paths := sorted(records_folder().glob(f"*-{_id_hash(id_or_name)}.json")):
+    paths = sorted(records_folder().glob(f"*-{_id_hash(id_or_name)}.json"))
+    if paths:
         return [(paths[-1], load(paths[-1]))]
     named = [(path, record) for path, record in load_all(None, lambda message: None) if record.name == id_or_name]
     if not named:

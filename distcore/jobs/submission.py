@@ -131,7 +131,8 @@ def prepare(request: Request) -> Submission:
     result.findings += secrets.in_arguments(request.arguments)
     if result.plan is not None:
         result.findings += secrets.in_config(result.plan, _target_names(result.plan))
-        if script := request.script_file:
+        script = request.script_file
+        if script:
             result.findings += check_script(get_registry(), result.plan, script, request.arguments, request.overrides)
     plan = result.require_plan()
     target = target_class(plan.sections[request.target])

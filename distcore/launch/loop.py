@@ -44,7 +44,8 @@ class Loop:
                 if self._selector.get_map().get(key.fd) is key:
                     key.data()
             for name in [name for name, (due, _) in self._timers.items() if due <= time.monotonic()]:
-                if timer := self._timers.pop(name, None):
+                timer = self._timers.pop(name, None)
+                if timer:
                     timer[1]()
         self.cancel(is_done)
 

@@ -136,7 +136,8 @@ class Runner:
             if signals.poll(0):
                 numbers = set(os.read(self._signal_reader, 64) or [signal.SIGKILL])
                 self._early_signals += numbers & {signal.SIGUSR1}
-                if fatal := numbers - {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT}:
+                fatal = numbers - {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP, signal.SIGCONT}
+                if fatal:
                     tree.kill_descendants()
                     shutil.rmtree(self._job.directory, ignore_errors=True)
                     os._exit(128 + min(fatal))

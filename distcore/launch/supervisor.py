@@ -143,7 +143,8 @@ class Supervisor:
         self._stop_watchdog()
         if self.ending_signal is not None:  # the other ranks keep their grace, in which to save
             return
-        if announced := self._children.named(self._failures.announced):
+        announced = self._children.named(self._failures.announced)
+        if announced:
             seconds = min(grace, _ANNOUNCED_EXIT_TIMEOUT)
             self._loop.after(("exit", announced.name), seconds, lambda: self._give_up_on(announced))
         running = self._children.running
@@ -231,7 +232,8 @@ class Supervisor:
         if self._has_ended:
             return
         if "name" not in message:
-            if watchdog := self._start_watchdog():
+            watchdog = self._start_watchdog()
+            if watchdog:
                 watchdog.on_message(message, source)
         elif self._update_job_state(message["event"], str(message["name"]), float(message["sent_at"])):
             self._peers.send(message, except_to=source)

@@ -100,7 +100,8 @@ def _stop_reporting() -> None:
 
 
 def report_joining(backend: Backend) -> None:
-    if current := _reporter_for_script():
+    current = _reporter_for_script()
+    if current:
         current.begin(backend)
     notify("joining")
 
@@ -119,7 +120,8 @@ def report_left(error: BaseException | None) -> None:
 
 def report_progress(step: int | None = None) -> None:
     """Note that this rank has moved on; ``step`` is the number of updates so far, where the caller knows it."""
-    if current := _reporter_for_script():
+    current = _reporter_for_script()
+    if current:
         current.progress(step)
 
 

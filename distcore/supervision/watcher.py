@@ -129,7 +129,8 @@ class ScriptWatcher(ABC):
             return
         self._has_exited = True
         self._leave()
-        if reason := self.reason_to_fail():
+        reason = self.reason_to_fail()
+        if reason:
             rank.notify("invalid", reason)
 
     def _run(self) -> None:

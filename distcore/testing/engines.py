@@ -104,7 +104,8 @@ class EngineSuite:
                 assert rank["plain"]["largest_micro_batch"] <= rank["micro_size"], f"{layout}: it does not accumulate"
 
     def test_applies_or_refuses_bf16(self, results: dict[str, Results]) -> None:
-        if (weights := results["one"][0][0].get("bf16")) is None:
+        weights = results["one"][0][0].get("bf16")
+        if weights is None:
             pytest.skip("the backend does not train in bf16 here")
         difference = weight_difference(weights, job.reference(clipping=None).weights, job.initial_weights(0))
         assert difference > _EXACT, "precision is accepted, and the result is that of fp32"

@@ -35,5 +35,6 @@ if __name__ == "__main__":
         if strategy.is_main:
             result = json.dumps({"weights": layer.weight[0].tolist(), "nodes": nodes, "arguments": sys.argv[1:]})
             print(result)
-            if folder := os.environ.get("SM_MODEL_DIR"):  # SageMaker keeps only what is saved there
+            folder = os.environ.get("SM_MODEL_DIR")
+            if folder:  # SageMaker keeps only what is saved there
                 Path(folder, "model.json").write_text(result)

@@ -54,7 +54,9 @@ def test_torchruns_output_and_role_flags(cli, script):
     )
     assert done.stdout == "[rank 0] out trainer\n"
     assert done.stderr == "[rank 1] err\n"
-    assert [sorted(log.read_text().splitlines()) for log in Path("logs").iterdir()] == [["err", "out trainer"]] * 3
+    for rank in range(3):
+        logged = Path(f"logs/rank-{rank}.log").read_text().splitlines()
+        assert sorted(logged) == ["err", "out trainer"]
     assert "expected 1 (stdout)" in cli("run", "--tee", 4, script(""), code=2).stderr
 
 

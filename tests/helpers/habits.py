@@ -100,7 +100,8 @@ class Embed(nn.Module):
     def forward(self, tokens):
         x = self.table(tokens)
         for parity, branch in enumerate(self.branches):
-            if (is_chosen := tokens[:, 0] % 2 == parity).any():
+            is_chosen = tokens[:, 0] % 2 == parity
+            if is_chosen.any():
                 x = torch.where(is_chosen[:, None, None], x + branch(x), x)
         return x
 
@@ -230,7 +231,8 @@ def plain(script):
         batch = global_batch(script, step)
         before_step(script, step, model, optimizer, batch)
         model.zero_grad()
-        (loss := mean_loss(script, model, batch)).backward()
+        loss = mean_loss(script, model, batch)
+        loss.backward()
         if nn.utils.clip_grad_norm_(model.parameters(), script.clipping or torch.inf).isfinite():
             losses.append(loss.item())
             optimizer.step()

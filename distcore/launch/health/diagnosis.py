@@ -23,7 +23,8 @@ _STATES = {
 
 def find_culprits(reports: Sequence[RankReport]) -> list[RankReport]:
     """Return the ranks that the others wait for, or none if the reports do not single any out."""
-    if frozen := [report for report in reports if report.state in ("stopped", "unreachable")]:
+    frozen = [report for report in reports if report.state in ("stopped", "unreachable")]
+    if frozen:
         return frozen if len(frozen) < len(reports) else []
     candidates = [report for report in reports if report.state != "exited"]
     if all(report.collective for report in candidates):
@@ -75,7 +76,8 @@ def describe(reports: Sequence[RankReport], culprits: Sequence[RankReport]) -> s
         lines.append(f"  {name_ranks(group)} on {name_hosts(group)}: {_describe_state(group[0])}")
         lines += [f"    {line}" for line in group[0].stack]
         lines += [f"    while handling {line}" for line in group[0].exception.splitlines()[-1:]]
-    if rest := list(itertools.chain(*groups[_MAX_GROUPS:])):
+    rest = list(itertools.chain(*groups[_MAX_GROUPS:]))
+    if rest:
         lines.append(f"  {name_ranks(rest)}: in {len(groups) - _MAX_GROUPS} other place(s)")
     return "\n".join(lines)
 

@@ -76,7 +76,8 @@ def read_statuses(children: Children) -> list[RankStatus]:
     running = set(children.running)
     now = time.monotonic()
     for child in children.workers:
-        if record := read_record(child.files.progress):
+        record = read_record(child.files.progress)
+        if record:
             progress, samples = record
             last_active_at = max(progress.updated_at, samples.debugging_at, children.resumed_at)
             status = RankStatus(
@@ -120,7 +121,8 @@ class StackProbe:
         own_processes = set(tree.descendants())
         for child in children.workers:
             report = RankReport(child.name, socket.gethostname(), "unknown" if child in running else "exited")
-            if status := statuses.get(child.name):
+            status = statuses.get(child.name)
+            if status:
                 report = report._replace(idle=status.idle, reports=status.reports, step=status.step)
             record = read_record(child.files.progress)
             if record and child in running:
@@ -171,7 +173,8 @@ class StackProbe:
 
     def _read_dumps(self) -> None:
         for child, (pid, _) in list(self._awaited.items()):
-            if frames := _main_thread_frames(child.files.stack_dump):
+            frames = _main_thread_frames(child.files.stack_dump)
+            if frames:
                 collective = next((function for _, _, function in frames if is_collective(function)), None)
                 self._reports[child] = self._reports[child]._replace(
                     stack=_shorten(frames), collective=collective, is_in_framework="-packages/" in frames[-1][0]

@@ -28,7 +28,8 @@ def fingerprint(script: Script, node_rank: int, own_names: Iterable[str]) -> Fin
     own_name = re.compile("|".join(rf"(?<![\w.]){re.escape(name)}(?!\w)" for name in names) or "(?!)")
     own_number = re.compile(rf"(?<![\d.])(?<!\de-)0*{node_rank}(?!\d|\.\d|e-\d)")  # not a part of 0.1 or 1e-3
     words = list(script.arguments[:_MAX_WORDS])
-    if rest := script.arguments[_MAX_WORDS:]:
+    rest = script.arguments[_MAX_WORDS:]
+    if rest:
         words.append("\0".join(rest))
     forms = [_forms_of_script(script)]
     for word in words:

@@ -101,7 +101,8 @@ def join_main_node(request: JoinRequest, early_stop: EarlyStop) -> Roster:
             cause = getattr(error, "strerror", None) or str(error)
         else:
             connection.host = address
-            if roster := _wait_for_roster(connection, request, early_stop):
+            roster = _wait_for_roster(connection, request, early_stop)
+            if roster:
                 return roster
             connection.socket.close()
             cause = "what listens there did not answer as a launcher of this version of distcore does"

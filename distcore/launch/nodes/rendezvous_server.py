@@ -143,16 +143,19 @@ class RendezvousServer:
         node = hello["node"]
         connection.node = node
         connection.host = hello["host"][:255]
-        if reason := self._why_another_job(hello):
+        reason = self._why_another_job(hello)
+        if reason:
             return self._turn_away(connection, reason)
-        if differing := self._differences(hello, "config") or self._differences(hello, "flags"):
+        differing = self._differences(hello, "config") or self._differences(hello, "flags")
+        if differing:
             problem = f"node {node} ({connection.host}) and node 0 have different configs, in {differing}"
             self._abort(f"{problem}; give every node the same one", connection)
         if node in self._replacements or not 0 < node < self._num_nodes:
             self._abort_for_node_rank(connection)
         self._unidentified.remove(connection)
         member = _Member(connection, str(hello.get("address") or address), hello["workers"], hello["ports"])
-        if earlier := self._members.get(node):
+        earlier = self._members.get(node)
+        if earlier:
             # A node that lost power or its address could not close its connection, so this may be the same node again.
             self._replacements[node] = member
             earlier.connection.send({"protocol": PROTOCOL, "ping": True})
@@ -167,12 +170,14 @@ class RendezvousServer:
             return "the two have different job ids; give each job its own --main-port"
         if ours["job"] is not None:
             return None
-        if difference := first_difference(ours["command"], hello["command"]):
+        difference = first_difference(ours["command"], hello["command"])
+        if difference:
             return (
                 f"the two commands differ in {difference}; give each job its own --main-port, "
                 "or, if this is one job, give all of its nodes the same --job-id"
             )
-        if differing := self._differences(hello, "config"):
+        differing = self._differences(hello, "config")
+        if differing:
             return (
                 f"the two have different configs, in {differing}; give each job its own --main-port, "
                 "or, if this is one job, give all of its nodes the same config"

@@ -135,7 +135,8 @@ class Children:
         exited = []
         with contextlib.suppress(ChildProcessError):
             while (result := os.waitpid(-1, os.WNOHANG))[0]:
-                if child := self._running.pop(result[0], None):
+                child = self._running.pop(result[0], None)
+                if child:
                     child.stdout.drain()
                     child.stderr.drain()
                     exited.append((child, os.waitstatus_to_exitcode(result[1])))

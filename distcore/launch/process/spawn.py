@@ -126,7 +126,8 @@ def preload(commands: Sequence[Command], settings: Settings) -> None:
 
 def _reseed_numpy() -> None:
     """The standard library reseeds itself after a fork. A seed that a preloaded module chose has no ``seed_seq``."""
-    if random := sys.modules.get("numpy.random"):
+    random = sys.modules.get("numpy.random")
+    if random:
         generator = random.get_bit_generator() if hasattr(random, "get_bit_generator") else None
         if getattr(generator, "seed_seq", True) is not None:
             random.seed()

@@ -116,7 +116,8 @@ class _Verification:
         return self._repeated
 
     def _require_repeatable(self, first: Trace, second: Trace) -> None:
-        if finding := _unrepeatable(first, second):
+        finding = _unrepeatable(first, second)
+        if finding:
             raise ConfigError(finding)
 
     def _run_stopped(self, layout: Trace) -> tuple[Request, Trace]:
@@ -193,7 +194,8 @@ class _Verification:
         if first_step == next(iter(layout.steps)):
             raise ConfigError(causes.never_resumes(first_step, stopped))
         whole = replace(restarted, steps=stopped.steps | restarted.steps)
-        if finding := causes.other_steps(layout, whole, f"once restarted after {signalled}", "resume-differs"):
+        finding = causes.other_steps(layout, whole, f"once restarted after {signalled}", "resume-differs")
+        if finding:
             raise ConfigError(finding)
         if first_step is None:
             raise ConfigError(Finding.error("resume-differs", "", "once restarted, the script took no step"))
@@ -203,7 +205,8 @@ class _Verification:
         if tolerance.first_beyond(found):
             rounding = self._rounding(reference, _PERTURBATIONS_OF_A_RESTART[reference.precision])
             tolerance = replace(tolerance, rounding=rounding)
-        if difference := tolerance.first_beyond(found):
+        difference = tolerance.first_beyond(found)
+        if difference:
             raise ConfigError(causes.after_restart(difference, tolerance.limit(difference), first_step))
         summary = f"a stop signal after {signalled} and a restart at {first_step} change nothing"
         self._report.agreements.append(Agreement("restart", summary, _closest(found, tolerance)))

@@ -64,7 +64,8 @@ def _refuse_wrong_path(path: Location, contents: Contents, export_suffixes: tupl
             "it is an export or some other file of weights, and no checkpoint; "
             "pass the folder that save() was given, or a new one to start afresh"
         )
-    if inner := _checkpoint_below(path, contents.entries, _SEARCH_DEPTH):
+    inner = _checkpoint_below(path, contents.entries, _SEARCH_DEPTH)
+    if inner:
         raise DistcoreError(f"it is no checkpoint, but {inner} is; pass that, or a new folder to start afresh")
 
 
@@ -77,8 +78,10 @@ def _checkpoint_below(path: Location, entries: Mapping[str, bool], depth: int) -
             continue
         if INDEX in inner and any(map(SAVE_NAME.fullmatch, inner)):
             return path / name
-        if depth > 1 and (found := _checkpoint_below(path / name, inner, depth - 1)):
-            return found
+        if depth > 1:
+            found = _checkpoint_below(path / name, inner, depth - 1)
+            if found:
+                return found
     return None
 
 

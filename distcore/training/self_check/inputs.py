@@ -47,7 +47,8 @@ def require_same(backend: AnyBackend, own: Sequence[Input], step: int) -> None:
         return
     inputs = workers.all_gather(own)
     for first, rank in pairs:
-        if difference := _difference(inputs[first], inputs[rank]):
+        difference = _difference(inputs[first], inputs[rank])
+        if difference:
             raise DistcoreError(
                 f"ranks {first} and {rank} split one model, but were given different batches in step {step}: "
                 f"{difference}; use engine.batches(), or divide and seed the data by strategy.data_rank"

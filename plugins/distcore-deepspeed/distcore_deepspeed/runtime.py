@@ -34,7 +34,8 @@ def prepare_runtime(config: Mapping[str, Any], device_type: str, timeout: timede
     warnings.filterwarnings(
         "ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is", FutureWarning
     )
-    if blocks := settings.nvme_blocks(config):
+    blocks = settings.nvme_blocks(config)
+    if blocks:
         import torch.distributed as dist
 
         from distcore_deepspeed.ops import load_nvme_ops

@@ -55,7 +55,8 @@ def check_options(options: KubeflowOptions, kind: Kind, plan: distcore.Plan) -> 
     yield from (reserved_variable(f"env.{name}", name) for name in plan.env if RESERVED.fullmatch(name))
 
     template = without_nulls(options.pod_template or {})
-    if type_errors := list(check_shape(template)):
+    type_errors = list(check_shape(template))
+    if type_errors:
         yield from type_errors
         return
     yield from check_template(template, kind, options.image)

@@ -122,7 +122,8 @@ def _read_pod_index(variables: distcore.Variables, node_rank: int | None) -> int
 
 def _read_main_endpoint(variables: distcore.Variables, hostname: str) -> dict[str, Any]:
     """The main address and port, and the job's name, which is part of the first pod's."""
-    if endpoint := variables.text("main_address", "PET_RDZV_ENDPOINT", "PADDLE_MASTER"):
+    endpoint = variables.text("main_address", "PET_RDZV_ENDPOINT", "PADDLE_MASTER")
+    if endpoint:
         source = variables.sources["main_address"]
         variables.sources["main_port"] = source
         parts = _ENDPOINT.fullmatch(endpoint)

@@ -47,7 +47,8 @@ class KubeflowTarget(distcore.Target):
         from distcore_kubeflow.manifest import render
 
         kind = kind_for(self.options.kind, job.plan.backend)
-        if findings := list(check_job(job, self.options, kind)):
+        findings = list(check_job(job, self.options, kind))
+        if findings:
             raise distcore.ConfigError(findings)
         warnings = tuple(check_gpu_request(job, self.options, kind))
         return distcore.Rendered(text=render(job, self.options, kind), warnings=warnings)

@@ -119,7 +119,10 @@ def test_an_engine_for_inference_loads_a_training_checkpoint(ms, make_engine, sa
     engine.save(tmp_path)
     served.load(tmp_path)
     inputs = ms.ops.ones((3, 2))
-    assert served.predict([inputs])[0].tolist() == engine.model(inputs).tolist() != [[2.0]] * 3
+    untrained_outputs = [[2.0]] * 3
+    trained_outputs = engine.model(inputs).tolist()
+    assert trained_outputs != untrained_outputs
+    assert served.predict([inputs])[0].tolist() == trained_outputs
     with pytest.raises(distcore.DistcoreError, match="needs an optimizer"):
         served.step(inputs)
 
@@ -194,7 +197,8 @@ def test_a_dataset_pipeline_is_a_stream(ms, make_engine, samples):
     def pipeline():
         return ms.dataset.GeneratorDataset(samples, ["inputs", "targets"], shuffle=False)
 
-    assert train(make_engine(), pipeline(), epochs=2) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]] * 2
+    one_epoch = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+    assert train(make_engine(), pipeline(), epochs=2) == one_epoch + one_epoch
     assert train(make_engine(), pipeline().batch(3), batch_size=None) == [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9]]
     with pytest.raises(distcore.DistcoreError, match="pass batch_size=None"):
         train(make_engine(), pipeline().batch(3))

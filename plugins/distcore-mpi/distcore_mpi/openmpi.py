@@ -59,7 +59,8 @@ def first_remote_host(environ: Mapping[str, str], variables: distcore.Variables)
     hosts: list[str] = []
     # ctl,node[2:1-2,7]@0(4) is ctl, node01, node02 and node07.
     for entry in re.findall(r"(?:[^,\[]|\[[^\[\]]*\])+", environ.get(_HOSTS, "").partition("@")[0])[:2]:
-        if match := re.fullmatch(r"([^\[]*)\[([0-9]):([0-9]{1,9})(?:(-)|,([0-9]{1,9}))?[-,0-9]{0,4096}\](.*)", entry):
+        match = re.fullmatch(r"([^\[]*)\[([0-9]):([0-9]{1,9})(?:(-)|,([0-9]{1,9}))?[-,0-9]{0,4096}\](.*)", entry)
+        if match:
             prefix, width, first, is_range, second, suffix = match.groups()
             numbers = [first, str(int(first) + 1) if is_range else second]
             hosts += [f"{prefix}{number.zfill(int(width))}{suffix}" for number in numbers if number]

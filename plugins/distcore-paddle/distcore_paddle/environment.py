@@ -65,7 +65,8 @@ class PaddleLaunch(distcore.ClusterEnvironment):
         else:
             values = {"role_rank": _index_in_role(variables, members, endpoints(environ, members))}
         for variable in ("PADDLE_MASTER", TRAINERS, SERVERS):
-            if found := endpoints(environ, variable):
+            found = endpoints(environ, variable)
+            if found:
                 values["main_address"], values["main_port"] = found[0]
                 variables.sources |= {"main_address": variable, "main_port": variable}
                 break

@@ -63,7 +63,8 @@ def _check_groups(distribution: Distribution, options: SageMakerOptions, plan: d
     training_groups = distribution.get("instance_groups") or []
     if not counts and not options.instance_type:  # the hosts are described elsewhere
         return
-    if unknown := [name for name in training_groups if name not in counts]:
+    unknown = [name for name in training_groups if name not in counts]
+    if unknown:
         message = f"sagemaker.instance_groups has no group {unknown[0]!r}"
         yield Finding.error(
             "invalid-value", f"{_KEY}.instance_groups", message, distcore.did_you_mean(unknown[0], counts)

@@ -101,7 +101,8 @@ def distribution_hyperparameters(
     """
     values, findings = read_distribution(distribution)
     types = [instance_type] if instance_type is not None else [_type_of(group) for group in instance_groups or ()]
-    if findings := findings or list(check_hardware(values, types, image_uri)):
+    findings = findings or list(check_hardware(values, types, image_uri))
+    if findings:
         raise distcore.ConfigError(findings)
     result = {
         name: is_enabled(values, strategy) for strategy, name in _ENABLING_HYPERPARAMETERS.items() if strategy in values
@@ -217,7 +218,8 @@ def _strategy_settings(values: Distribution, instance_type: str | None) -> dict[
         result["sagemaker_distribution_instance_groups"] = values["instance_groups"]
     if "mpi" in values:
         result["sagemaker_mpi_custom_mpi_options"] = values["mpi"].get("custom_mpi_options", "")
-        if count := values["mpi"].get("processes_per_host"):
+        count = values["mpi"].get("processes_per_host")
+        if count:
             result[PROCESSES_PER_HOST] = count
     library = values.get("smdistributed")
     if library is not None:

@@ -39,7 +39,8 @@ def _request_shape() -> Shape:
 
 
 def _check(value: object, shape: Shape, path: str) -> Iterator[distcore.Finding]:
-    if problem := _problem(value, shape):
+    problem = _problem(value, shape)
+    if problem:
         yield distcore.Finding.error("invalid-value", path, f"SageMaker's {path} {problem[0]}", problem[1])
     elif isinstance(value, list) and shape.type_name == "list":
         for index, item in enumerate(value):

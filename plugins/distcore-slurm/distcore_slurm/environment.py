@@ -104,7 +104,8 @@ def _read_step(environ: Mapping[str, str], variables: distcore.Variables) -> dic
     node_rank = variables.integer("node_rank", "SLURM_NODEID")
     local_world_size = None
     per_node = "SLURM_STEP_TASKS_PER_NODE"
-    if text := variables.text("local_world_size", per_node):
+    text = variables.text("local_world_size", per_node)
+    if text:
         counts = task_counts(text, per_node)
         if sum(counts) != world_size or len(counts) != (num_nodes or len(counts)):
             raise distcore.DetectionError(

@@ -76,11 +76,13 @@ def check_options(options: SlurmOptions) -> Iterator[Finding]:
         name = _long_name(written)
         key = f"slurm.options.{written}"
         finding = _check_name(written, "slurm.options", _RESERVED, _KNOWN, seen)
-        if finding := finding or _check_sbatch_value(name, value, key, options):
+        finding = finding or _check_sbatch_value(name, value, key, options)
+        if finding:
             yield finding
     seen = set(filter(_is_for_containers, seen))
     for written in options.srun_options:
-        if finding := _check_name(written, "slurm.srun_options", _RESERVED_FOR_SRUN, set(), seen):
+        finding = _check_name(written, "slurm.srun_options", _RESERVED_FOR_SRUN, set(), seen)
+        if finding:
             yield finding
     repeated = sorted(seen & {"container-image", "container-mounts"})
     if options.container and repeated:

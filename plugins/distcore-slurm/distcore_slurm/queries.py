@@ -57,7 +57,8 @@ def many_statuses(jobs: Sequence[distcore.JobReference]) -> list[distcore.JobSta
         if is_federated(job) or Cluster.of(job) not in tables:
             return None
         queue, accounting = tables[Cluster.of(job)]
-        if queued := _own_rows(job, queue):
+        queued = _own_rows(job, queue)
+        if queued:
             status = overall(queued)
             return None if status.has_ended else status.to_job_status()  # squeue shows no exit code
         return job_status(job, _with_ends_in_logs(job, _own_rows(job, accounting)))
@@ -88,7 +89,8 @@ def _show_job(job: distcore.JobReference, cluster: Cluster, *flags: str) -> list
         name = record.partition("\n")[0].partition(" JobName=")[2]
         if _is_another_job(job, _field(record, r"UserId=(.+?)\("), _field(record, "WorkDir=(.+)"), name):
             return []
-        if status := _read_record(record):
+        status = _read_record(record)
+        if status:
             statuses.append(status)
     if done.returncode or not statuses:
         raise NoAnswer(done.stderr.strip() or "scontrol shows no state")

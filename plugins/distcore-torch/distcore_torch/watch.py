@@ -93,7 +93,8 @@ class TorchWatcher(distcore.ScriptWatcher):
 
     def _first_step_of(self, optimizer: torch.optim.Optimizer) -> int:
         """Adam and its like count their steps, so a script that has resumed goes on from the right number."""
-        if reason := self.reason_to_fail():
+        reason = self.reason_to_fail()
+        if reason:
             raise distcore.LaunchError(f"this rank {reason}")
         state = next(iter(optimizer.state.values()), None)
         if isinstance(state, dict):

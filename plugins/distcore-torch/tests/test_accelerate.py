@@ -119,7 +119,8 @@ def test_agrees_with_accelerates_own_launcher(data, tmp_path):
     theirs = as_accelerate_reads(variables)
     assert as_accelerate_reads(ours.env) == theirs
     assert ours.resources.procs_per_node == int(arguments.nproc_per_node)
-    if fsdp := theirs["fsdp"]:
+    fsdp = theirs["fsdp"]
+    if fsdp:
         stages = {"FULL_SHARD": 3, "HYBRID_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, True: 3, False: 2}
         setting = fsdp["sharding_strategy"].name if fsdp["fsdp_version"] == 1 else fsdp["reshard_after_forward"]
         assert ours.parallel.zero_stage == stages[setting]

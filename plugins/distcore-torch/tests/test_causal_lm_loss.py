@@ -107,7 +107,8 @@ def test_what_a_factory_keeps_of_unread_weights_has_their_values(tmp_path):
     from distcore_torch.huggingface import pretrained
     from distcore_torch.stored import DeferredReads
 
-    (expected := make("mixtral")).save_pretrained(tmp_path)
+    expected = make("mixtral")
+    expected.save_pretrained(tmp_path)
     reads = DeferredReads()
     with reads.watching():
         model = pretrained(tmp_path, rms_norm_eps=0.5, attn_implementation="eager")().half().float()
@@ -128,6 +129,7 @@ def test_a_truncated_file_is_named(tmp_path):
     from distcore_torch.stored import DeferredReads
 
     make("llama").save_pretrained(tmp_path)
-    (file := tmp_path / "model.safetensors").write_bytes(file.read_bytes()[:-9])
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(distcore.DistcoreError, match=r"cannot read .*model\.safetensors"), DeferredReads().watching():
         pretrained(tmp_path)()

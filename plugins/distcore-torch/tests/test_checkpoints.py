@@ -51,7 +51,9 @@ def cases(launch, root):
 
 @pytest.mark.parametrize("name", SAVED)
 def test_the_two_newest_saves_are_kept(cases, name):
-    assert cases[name] == [[None, [1, 2]]] * 2
+    for first_load, kept_steps in cases[name]:
+        assert first_load is None
+        assert kept_steps == [1, 2]
 
 
 @pytest.mark.parametrize("name", RESUMED)

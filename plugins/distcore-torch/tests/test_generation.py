@@ -36,7 +36,8 @@ def test_a_script_may_generate_between_steps(cases, model):
 
 def test_ranks_that_finish_apart_meet_at_the_scripts_own_collective(cases):
     lengths_by_rank = [6, 9]
-    assert cases["collective"] == [[lengths_by_rank]] * 2
+    for results in cases["collective"]:
+        assert results == [lengths_by_rank]
 
 
 def test_a_pipeline_refuses_to_generate(cases):

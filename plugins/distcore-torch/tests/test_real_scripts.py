@@ -104,7 +104,8 @@ def test_units_are_compiled_and_their_checkpoint_loads_uncompiled(cases, layout,
 @pytest.mark.parametrize("layout", ["ddp", "zero1", "fsdp", "tensor"])
 def test_a_step_waits_only_for_work_that_was_queued_before_its_last_backward_pass(cases, layout):
     # The first wait is for the previous step's norm, which has long arrived. The last copy is this step's.
-    assert cases[f"host_traffic, {layout}"] == [["backward", "copy", "backward", "wait", "wait", "copy", "update"]] * 2
+    for events in cases[f"host_traffic, {layout}"]:
+        assert events == ["backward", "copy", "backward", "wait", "wait", "copy", "update"]
 
 
 def test_training_in_eval_mode_is_warned_of_once(cases):

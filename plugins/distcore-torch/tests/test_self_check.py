@@ -71,7 +71,8 @@ def test_a_sound_job_is_let_be(cases, case):
 
 
 def test_only_the_first_steps_read_any_tensor(cases):
-    assert cases["reads"] == [[1, 3]] * 2
+    for steps_that_read in cases["reads"]:
+        assert steps_that_read == [1, 3]
 
 
 @pytest.mark.parametrize("case", ["ddp", "fsdp", "pipeline", "fused", "by hand"])

@@ -148,7 +148,8 @@ def _optimizer(config: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _automatic(config: Mapping[str, Any]) -> Iterator[Finding]:
-    if keys := list(settings.automatic_keys(config)):
+    keys = list(settings.automatic_keys(config))
+    if keys:
         message = (
             f'these are "auto", which only Hugging Face\'s Trainer fills in, and are not checked: {", ".join(keys)}'
         )

@@ -24,7 +24,8 @@ def parts_of(parameter: nn.Parameter, guard: ZeroGuard, label_of_copies: str) ->
     own_label = f"rank {dist.get_rank()}"
     if guard.shards is None or guard.shards.is_kept_whole(parameter):
         yield label_of_copies, parameter
-    if shard := own_shard(parameter):
+    shard = own_shard(parameter)
+    if shard:
         yield own_label, shard[1]
     # In half precision an update may be rounded away, and then shows only in the master weights.
     master = guard.master_of(parameter)

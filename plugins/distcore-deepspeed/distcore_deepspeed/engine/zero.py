@@ -206,7 +206,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
             return
         # Each backward pass ends in a collective, which a rank that is short of data joins with no forward pass.
         fillers = [micro_batches[-1].filler()] * ((plan.batch.accumulation or 1) - len(micro_batches))
-        *earlier, last = *micro_batches, *fillers
+        *earlier, last = [*micro_batches, *fillers]
         super().run_micro_batches(earlier, is_training)
         assert self._guard
         with self._guard.reduction.last_pass():
@@ -319,8 +319,10 @@ class DeepSpeedBackend(distcore_torch.Backend):
 
     def load_state(self, save: distcore.OpenSave) -> None:
         opened = self._zero_checkpointer().open(save, self._aliases())
-        if self._groups and (new := self._groups.find_new(also=opened.trained)):
-            self._restart(new)
+        if self._groups:
+            new = self._groups.find_new(also=opened.trained)
+            if new:
+                self._restart(new)
         self._zero_checkpointer().restore(save, opened)
 
     def non_finite_weights(self) -> Collection[str]:

@@ -141,7 +141,8 @@ class BackwardReduction(Reduction):
     def _complete(self, counts: Sequence[float]) -> None:
         count = len(self._parameters)
         self.used = set(self._flagged(counts[:count]))
-        if late := self._flagged(counts[count : 2 * count]):
+        late = self._flagged(counts[count : 2 * count])
+        if late:
             self._send(late)
             self._flush_buckets()
             self._sent_in_pass.clear()

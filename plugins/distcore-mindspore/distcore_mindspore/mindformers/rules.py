@@ -51,9 +51,11 @@ def _check_pipeline(file: File, job: Job) -> None:
     if scheduler == "seqvpp" and file.count("parallel_config.seq_split_num") == 1:
         message = "the scheduler seqvpp needs sequences that are split"
         file.error("conflicting-keys", _SCHEDULER, message, "set parallel_config.seq_split_num above 1, or use seqpipe")
-    if scheduler == "zero_bubble_v" and (parts := file.count(f"{MODEL}.pp_interleave_num")) != 2:
-        message = f"the scheduler zero_bubble_v gives each rank 2 parts of the pipeline, not {parts}"
-        file.error("conflicting-keys", _SCHEDULER, message, f"set {MODEL}.pp_interleave_num to 2")
+    if scheduler == "zero_bubble_v":
+        parts = file.count(f"{MODEL}.pp_interleave_num")
+        if parts != 2:
+            message = f"the scheduler zero_bubble_v gives each rank 2 parts of the pipeline, not {parts}"
+            file.error("conflicting-keys", _SCHEDULER, message, f"set {MODEL}.pp_interleave_num to 2")
     if not job.is_training or file.flag("swap_config.swap") or not file.is_readable("parallel_config.pipeline_stage"):
         return
     for name in ("recompute", "select_recompute", "select_comm_recompute"):
@@ -96,6 +98,8 @@ def _check_context_parallel(file: File, job: Job) -> None:
             message = f"ulysses_cp splits {heads} attention heads over context_parallel x model_parallel = {ways} ranks"
             file.error("indivisible-degree", key, message, f"keep that product at most {heads}, or use colossalai_cp")
     inner_key = "parallel_config.ulysses_degree_in_cp"
-    if algorithm == "hybrid_cp" and degree % (inner := file.count(inner_key)):
-        message = f"ulysses_degree_in_cp ({inner}) does not divide context_parallel ({degree})"
-        file.error("indivisible-degree", inner_key, message, f"set it to a divisor of {degree}")
+    if algorithm == "hybrid_cp":
+        inner = file.count(inner_key)
+        if degree % inner:
+            message = f"ulysses_degree_in_cp ({inner}) does not divide context_parallel ({degree})"
+            file.error("indivisible-degree", inner_key, message, f"set it to a divisor of {degree}")

@@ -47,7 +47,8 @@ def _in_type(value: Any, dtype: torch.dtype | None) -> Any:
 
 
 def _write_one_file(file: Path, outline: Mapping[str, Any], fetch: Fetch) -> Path:
-    if others := [name for name, value in outline.items() if not isinstance(value, torch.Tensor)]:
+    others = [name for name, value in outline.items() if not isinstance(value, torch.Tensor)]
+    if others:
         raise distcore.DistcoreError(f"safetensors cannot hold {others[0]}; use torch.save(engine.full_state(), path)")
     first_names = {id(tensor): name for name, tensor in reversed(list(outline.items()))}
     # Tied weights are stored once, as safetensors' load_model() expects.

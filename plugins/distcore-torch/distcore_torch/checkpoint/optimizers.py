@@ -34,7 +34,8 @@ def capture(optimizer: torch.optim.Optimizer, names: Names) -> OptimizerState:
         return OptimizerState([groups.settings(group) for group in optimizer.param_groups], members, {}, own)
     settings = [groups.settings(group) for group in own.pop("param_groups")]
     state = own.pop("state")
-    if others := {key: value for key, value in state.items() if key not in name_of}:
+    others = {key: value for key, value in state.items() if key not in name_of}
+    if others:
         own["state"] = others
     return OptimizerState(settings, members, {name_of[key]: state[key] for key in state if key in name_of}, own)
 

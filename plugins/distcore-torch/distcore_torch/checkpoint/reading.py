@@ -50,7 +50,8 @@ class Reader:
             entry = self.tensors[key]
             for own, values in chunks_of(target).items():
                 for stored, place in entry.places:
-                    if (overlap := own.overlap(stored)) is not None:
+                    overlap = own.overlap(stored)
+                    if overlap is not None:
                         part = values if overlap == own else values[overlap.within(own).region]
                         by_file[place.file].append(
                             _Read(place, entry.dtype, stored.sizes, overlap.within(stored), part)

@@ -128,7 +128,8 @@ class TorchBackend(Backend):
     def begin_step(self) -> None:
         self._clear_gradients()
         self._log.take()
-        if (trainable := [parameter.requires_grad for parameter in self._placement.parameters]) != self._trainable:
+        trainable = [parameter.requires_grad for parameter in self._placement.parameters]
+        if trainable != self._trainable:
             self._trainable = trainable
             if self._fsdp:
                 self._follow_optimizer()

@@ -30,7 +30,8 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """
     folders = {}
     for folder in Path(output_dir).glob("checkpoint-*"):
-        if number := re.fullmatch(r"checkpoint-([0-9]+)", folder.name):
+        number = re.fullmatch(r"checkpoint-([0-9]+)", folder.name)
+        if number:
             folders[int(number[1])] = folder
     for step in sorted(folders, reverse=True):
         if _has_trainer_state(folders[step]) and not _marker(output_dir, step).exists():
@@ -69,7 +70,8 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
         return type(self), ()
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        if reason := why_ranks_are_separate(has_own_group=False):
+        reason = why_ranks_are_separate(has_own_group=False)
+        if reason:
             raise distcore.LaunchError(f"this rank {reason}")
         accelerator = "cpu" if args.device.type == "cpu" else "auto"
         strategy = distcore.get_strategy("torch", {"resources": {"accelerator": accelerator}})

@@ -167,8 +167,10 @@ def resolve_commit(name: str, hub_options: Mapping[str, Any]) -> str | None:
 def _find_files(name: str, hub_options: Mapping[str, Any]) -> list[str]:
     from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-    if single := cached_file(name, SINGLE, _raise_exceptions_for_missing_entries=False, **hub_options):
+    single = cached_file(name, SINGLE, _raise_exceptions_for_missing_entries=False, **hub_options)
+    if single:
         return [single]
-    if index := cached_file(name, INDEX, _raise_exceptions_for_missing_entries=False, **hub_options):
+    index = cached_file(name, INDEX, _raise_exceptions_for_missing_entries=False, **hub_options)
+    if index:
         return list(get_checkpoint_shard_files(name, index, **hub_options)[0])
     raise NeedsWholeModel("it has no safetensors files")

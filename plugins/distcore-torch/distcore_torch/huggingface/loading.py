@@ -43,7 +43,8 @@ def pretrained(
             A job whose precision is fp32 gets the model of ``dtype=torch.float32``.
     """
     name = os.fspath(name_or_folder)
-    if placing := [key for key in _PLACING_KEYWORDS if keywords.get(key) is not None]:
+    placing = [key for key in _PLACING_KEYWORDS if keywords.get(key) is not None]
+    if placing:
         raise distcore.DistcoreError(f"the job's config places the model, so remove {placing[0]}= from pretrained()")
 
     def make_model() -> PreTrainedModel:
@@ -56,7 +57,8 @@ def pretrained(
         # A model computes some buffers in the type that it is built in, so widening it afterwards comes too late.
         is_widened = bool(origins and origins.is_fp32 and not is_quantised and asked != torch.float64)
         model = None
-        if reads := DeferredReads.current():
+        reads = DeferredReads.current()
+        if reads:
             try:
                 if unused or is_quantised:
                     raise NeedsWholeModel(f"only from_pretrained() applies {[*unused, 'quantization_config'][0]}")
@@ -140,7 +142,8 @@ def _build_unread(
         stored = StoredTensor(state[key].shape, dtypes, PieceReader(checkpoint, pieces))
         if not _are_equal(sources.setdefault(state[key], stored), stored):
             raise NeedsWholeModel(f"its config ties {key} to a tensor with other values")
-    if missing := [key for key, tensor in state.items() if tensor not in sources]:
+    missing = [key for key, tensor in state.items() if tensor not in sources]
+    if missing:
         raise NeedsWholeModel(f"its files lack {missing[0]}")
     origins = Origins.current()
     if origins and reads.is_split:

@@ -89,7 +89,8 @@ def divider(division: Division, stand_ins: Sequence[StandIn], rank: int, ranks: 
         for group in sorted({stand_in.group for stand_in in stand_ins}):
             members = [stand_in.parameter for stand_in in stand_ins if stand_in.group == group]
             flat = torch.cat([whole[parameter].flatten() for parameter in members])
-            if len(own := flat.tensor_split(parts)[part]):
+            own = flat.tensor_split(parts)[part]
+            if len(own):
                 slices[members[0]] = own
         return slices
 

@@ -37,7 +37,8 @@ def step(optimizer: Optimizer, has_dtensors: bool) -> None:
 def require_steppable(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
     """Refuse an optimizer that needs a closure, and a scheduler of an optimizer that would never be stepped."""
     for optimizer in optimizers:
-        if needed := _required_arguments(optimizer):
+        needed = _required_arguments(optimizer)
+        if needed:
             message = (
                 f"{type(optimizer).__name__}.step() needs {needed[0]}, and the Engine calls it with no argument, "
                 "after one pass over the batch"

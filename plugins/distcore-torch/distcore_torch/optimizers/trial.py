@@ -61,15 +61,18 @@ def require_same_update(
     with _unnoticed(strategy.device):
         trial = _Trial(optimizer, strategy, stand_ins.choose(optimizer))
         fault = trial.fault_under(division)
-        if fault and trial.has_failed and division == "rows" and (culprit := trial.first_to_fail(division)) is not None:
-            fault = f"{fault}, on {(names or {}).get(culprit, 'a parameter')} of shape {list(culprit.shape)}"
+        if fault and trial.has_failed and division == "rows":
+            culprit = trial.first_to_fail(division)
+            if culprit is not None:
+                fault = f"{fault}, on {(names or {}).get(culprit, 'a parameter')} of shape {list(culprit.shape)}"
         needs_every_parameter = division == "parameters" or trial.fault_under("parameters") is not None
     name = type(optimizer).__name__
     if trial.obstacle and strategy.is_main:
         message = f"{name} could not be tried on small tensors ({trial.obstacle}); check this job with distcore verify"
         warnings.warn(message, distcore.DistcoreWarning, stacklevel=2)
     verdicts = strategy.all_gather((fault, needs_every_parameter))
-    if faults := [fault for fault, _ in verdicts if fault]:
+    faults = [fault for fault, _ in verdicts if fault]
+    if faults:
         if any(needs for _, needs in verdicts):
             layout = "the backend torch with parallel.zero_stage 0, and no model_parallel or pipeline_stage"
         else:
@@ -157,7 +160,8 @@ class _Trial:
             if isinstance(group.get("lr"), int | float | torch.Tensor):
                 # A warm-up may have set it to 0. Some optimizers take only one rate for all groups.
                 group["lr"] += max(float(group.get("initial_lr", group["lr"])), _LEAST_RATE) - float(group["lr"])
-        if callable(train := getattr(optimizer, "train", None)):  # a schedule-free optimizer steps only in that mode
+        train = getattr(optimizer, "train", None)
+        if callable(train):  # a schedule-free optimizer steps only in that mode
             train()
         for gradients in self._gradients:
             for parameter, gradient in divide(gradients).items():

@@ -19,7 +19,8 @@ def obstacles() -> Iterator[distcore.Finding]:
             message = f"a preloaded module has initialised {kind}, whose context does not survive a fork"
             hint = "move that work out of the module's import, or drop --preload"
             yield distcore.Finding.error("gpu-context-before-fork", "", message, hint)
-    if (threads := torch.get_num_threads()) > 1:
+    threads = torch.get_num_threads()
+    if threads > 1:
         message = f"torch has {threads} threads after the imports, and a rank would wait for ever on that thread pool"
         hint = "call torch.set_num_threads in the script rather than at import, or drop --preload"
         yield distcore.Finding.error("threads-before-fork", "", message, hint)
@@ -36,7 +37,8 @@ def reset_after_fork() -> None:
 
 def _default_thread_count() -> int:
     for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
-        if (count := os.environ.get(name, "").partition(",")[0].strip()).isdecimal() and int(count):
+        count = os.environ.get(name, "").partition(",")[0].strip()
+        if count.isdecimal() and int(count):
             is_capped = torch.backends.mkl.is_available() and os.environ.get("MKL_DYNAMIC", "").lower() != "false"
             return min(int(count), _physical_cores()) if is_capped else int(count)
     return _physical_cores()

@@ -44,7 +44,8 @@ def train(stage, steps, evaluations=0, **parallel):
             expected.route = routes[0]
             batch = share(strategy, rows(number))
             action = partial(engine.evaluate, [batch]) if number < evaluations else partial(engine.step, batch)
-            if message := toy.refusal(action):
+            message = toy.refusal(action)
+            if message:
                 messages.append(message)
             if routes[0] == routes[1] and number >= evaluations:
                 descend(expected, energy(expected, rows(number)))

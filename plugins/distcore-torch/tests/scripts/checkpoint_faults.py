@@ -243,6 +243,7 @@ CASES = {
     **{case.__name__: case for case in (regrouped, every_file_damaged, falling_back, without_the_index)},
     **{case.__name__: case for case in (beside_the_users_folders, failing_in_the_background, another_batch_size)},
 }
-if disk := json.loads(sys.argv[3]):
+disk = json.loads(sys.argv[3])
+if disk:
     CASES["full disk"] = partial(on_a_full_disk, disk)
 toy.report(CASES)

@@ -108,7 +108,8 @@ def resumed(name, before, after, first, second=None, edit=lambda parts: None):
         train(strategy.engine(make_model, first, loss_fn), 4).save(ROOT / name)
     with strategy_in(after) as strategy:
         engine = strategy.engine(partial(make_model, 1), second or first, loss_fn)
-        if refusal := toy.refusal(lambda: engine.load(ROOT / name)):
+        refusal = toy.refusal(lambda: engine.load(ROOT / name))
+        if refusal:
             return refusal
         model = make_model()
         parts = first(model)

@@ -31,7 +31,8 @@ def train(parallel, factory=False, foreach=False, recompute=False, saves=False, 
         for number, batch in enumerate(batches):
             log += [engine.step(toy.share(strategy, batch)), engine.grad_norm]
             if saves:  # on a GPU, each save after the first reuses the pinned memory
-                engine.save(folder := Path(sys.argv[1], f"stage-{strategy.plan.parallel.zero_stage}"), wait=False)
+                folder = Path(sys.argv[1], f"stage-{strategy.plan.parallel.zero_stage}")
+                engine.save(folder, wait=False)
                 engine.load(folder)
             if number == 1:
                 calls = engine.model.blocks[1].calls

@@ -55,7 +55,8 @@ def trained(layout, middle, loss_fn=one_call):
         engine = strategy.engine(partial(make_model, middle), sgd, loss_fn, tensor_plan=PLAN)
         for _ in range(2):
             share = x[strategy.data_rank :: strategy.plan.parallel.data_parallel]
-            if refusal := toy.refusal(partial(engine.step, share)):
+            refusal = toy.refusal(partial(engine.step, share))
+            if refusal:
                 return {"refusal": refusal}
             plain.zero_grad()
             loss_fn(plain, x).backward()

@@ -34,7 +34,8 @@ def with_growth(action):
         while not is_done.wait(0.002):
             sizes.append(resident())
 
-    (watcher := threading.Thread(target=watch)).start()
+    watcher = threading.Thread(target=watch)
+    watcher.start()
     try:
         result = action()
     finally:

@@ -149,7 +149,8 @@ def tune(label, model, config, change=None, keywords=(), compiler="inductor"):
     counts = []
     loaded = None
     count_reads(counts)
-    if is_compiled := "compile" in config.get("torch", ()):
+    is_compiled = "compile" in config.get("torch", ())
+    if is_compiled:
         start_compiling_afresh()
     try:
         compiling = mock.patch("torch.compile", functools.partial(torch.compile, backend=compiler))
