@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
+from distcore.errors import DistcoreError
 from distcore.training.randomness import Seeds
 
 
@@ -17,12 +18,27 @@ class Loaders(ABC):
     result. ``options`` are the script's, such as ``num_workers``, with a ``collate_fn`` of the Engine's own.
     """
 
+    #: The framework's data loader, which a script may pass by mistake for its dataset.
+    loader_class: ClassVar[type]
+    #: The framework's datasets that are iterated over, even where they have ``__getitem__``.
+    stream_classes: ClassVar[tuple[type, ...]] = ()
+    #: The framework's function that describes the calling worker, with its ``id``, or returns None outside one.
+    get_worker_info: ClassVar[Callable[[], Any]]
+
     def is_stream(self, dataset: object) -> bool:
         """Whether the dataset can only be iterated over, as against indexed."""
-        return not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__"))
+        can_be_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        return isinstance(dataset, self.stream_classes) or not can_be_indexed
 
-    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:  # noqa: B027
+    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
         """Refuse a stream that cannot be read like this. If it ``is_batched``, its items are whole batches."""
+        if isinstance(dataset, self.loader_class):
+            raise DistcoreError("the Engine makes the DataLoader; pass loader.dataset, and its options as keywords")
+
+    def worker_number(self) -> int | None:
+        """The number of the loader worker that calls it; None outside a worker."""
+        worker = type(self).get_worker_info()
+        return None if worker is None else int(worker.id)
 
     @abstractmethod
     def collate(self, samples: list[Any]) -> object:
@@ -31,10 +47,6 @@ class Loaders(ABC):
     @abstractmethod
     def convert(self, batch: object) -> object:
         """The framework's default way to make tensors of a stream's item that is a batch already."""
-
-    @abstractmethod
-    def worker_number(self) -> int | None:
-        """The number of the loader worker that calls it; None outside a worker."""
 
     @abstractmethod
     def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:

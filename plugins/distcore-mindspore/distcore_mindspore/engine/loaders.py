@@ -13,15 +13,13 @@ import distcore
 
 
 class MindSporeLoaders(distcore.Loaders):
-    def is_stream(self, dataset: object) -> bool:
-        """A ``mindspore.dataset`` pipeline may have ``__getitem__``, but shuffles and maps only when iterated over."""
-        return isinstance(dataset, IterableDataset | mindspore.dataset.Dataset) or super().is_stream(dataset)
+    loader_class = DataLoader
+    #: A ``mindspore.dataset`` pipeline may have ``__getitem__``, but shuffles and maps only when iterated over.
+    stream_classes = (IterableDataset, mindspore.dataset.Dataset)
+    get_worker_info = get_worker_info
 
     def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
-        if isinstance(dataset, DataLoader):
-            raise distcore.DistcoreError(
-                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
-            )
+        super().check_stream(dataset, is_batched, workers)
         if not isinstance(dataset, mindspore.dataset.Dataset):
             return
         if workers:
@@ -38,10 +36,6 @@ class MindSporeLoaders(distcore.Loaders):
 
     def convert(self, batch: object) -> object:
         return default_convert(batch)
-
-    def worker_number(self) -> int | None:
-        worker = get_worker_info()
-        return None if worker is None else int(worker.id)
 
     def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
         return _loader(dataset, seed, {"batch_sampler": keys, **options})

@@ -18,24 +18,15 @@ import distcore
 
 
 class PaddleLoaders(distcore.Loaders):
-    def is_stream(self, dataset: object) -> bool:
-        return isinstance(dataset, IterableDataset) or super().is_stream(dataset)
-
-    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
-        if isinstance(dataset, DataLoader):
-            raise distcore.DistcoreError(
-                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
-            )
+    loader_class = DataLoader
+    stream_classes = (IterableDataset,)
+    get_worker_info = get_worker_info
 
     def collate(self, samples: list[Any]) -> object:
         return default_collate_fn(samples)
 
     def convert(self, batch: object) -> object:
         return default_convert_fn(batch)
-
-    def worker_number(self) -> int | None:
-        worker = get_worker_info()
-        return None if worker is None else int(worker.id)
 
     def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
         loader = _loader(dataset, options, batch_sampler=keys)

@@ -12,24 +12,15 @@ import distcore
 
 
 class TorchLoaders(distcore.Loaders):
-    def is_stream(self, dataset: object) -> bool:
-        return isinstance(dataset, IterableDataset) or super().is_stream(dataset)
-
-    def check_stream(self, dataset: Any, is_batched: bool, workers: int) -> None:
-        if isinstance(dataset, DataLoader):
-            raise distcore.DistcoreError(
-                "the Engine makes the DataLoader; pass loader.dataset, and its options as keywords"
-            )
+    loader_class = DataLoader
+    stream_classes = (IterableDataset,)
+    get_worker_info = get_worker_info
 
     def collate(self, samples: list[Any]) -> object:
         return default_collate(samples)
 
     def convert(self, batch: object) -> object:
         return default_convert(batch)
-
-    def worker_number(self) -> int | None:
-        worker = get_worker_info()
-        return None if worker is None else worker.id
 
     def indexed(self, dataset: Any, keys: Collection[list[Any]], seed: int, options: dict[str, Any]) -> Iterable[Any]:
         return DataLoader(dataset, batch_sampler=keys, **_seeded(options, seed))
