@@ -16,7 +16,7 @@ from distcore.cluster.environment import (
     Node,
     Variables,
 )
-from distcore.cluster.network import Route, free_port, route_to
+from distcore.cluster.network import Route, free_port, listening_address, route_to
 from distcore.config.batch import BatchConfig
 from distcore.config.job import Config, Resources
 from distcore.config.parallel import ParallelConfig
@@ -174,6 +174,7 @@ __all__ = [
     "hookimpl",
     "lazy_exports",
     "lazy_options",
+    "listening_address",
     "route_to",
     "submit",
     "sum_groups",

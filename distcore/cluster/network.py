@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from distcore.errors import LaunchError
@@ -49,6 +49,44 @@ def route_to(host: str) -> Route:
     if is_loopback(peer) and host.strip("[]") not in (peer, "localhost"):
         peer = address = next((own for own in interfaces if not is_loopback(own)), address)
     return Route(peer=peer, address=address, interface=interfaces.get(address))
+
+
+def listening_address(host: str) -> str:
+    """The IP address on which to listen for peers that are told to connect to ``host``.
+
+    It is empty, which means every interface, where this host cannot tell: for an address that is only forwarded here,
+    and for a name that has several addresses here or only a loopback one, as a machine's own name has on Debian.
+    """
+    name = host.strip("[]")
+    addresses = addresses_of(name)
+    if is_own_name_on_loopback(name, addresses):
+        return ""
+    own = set(filter(is_own_address, addresses))
+    outward = {address for address in own if not is_loopback(address)}
+    if len(outward) > 1:
+        return ""
+    return min(outward or own, default="")  # of localhost's two, that is IPv4's
+
+
+def addresses_of(name: str) -> list[str]:
+    """The IP addresses that a name has here, or none if it does not resolve."""
+    try:
+        return [str(entry[4][0]) for entry in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def is_own_name_on_loopback(name: str, addresses: Sequence[str]) -> bool:
+    """Whether a name means loopback here, and so something else to the other nodes."""
+    return name not in (*addresses, "localhost") and all(map(is_loopback, addresses))
+
+
+def is_own_address(address: str) -> bool:
+    try:
+        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
+    except OSError:
+        return False
+    return True
 
 
 def is_loopback(address: str) -> bool:

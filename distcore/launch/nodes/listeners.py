@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import socket
 
-from distcore.cluster.network import is_loopback
+from distcore.cluster.network import addresses_of, is_own_name_on_loopback
 from distcore.errors import LaunchError
 from distcore.launch.nodes.placement import Placement
 
@@ -35,19 +35,10 @@ def listen(placement: Placement, port: int) -> list[socket.socket]:
         raise LaunchError(f"cannot listen on port {port}: {reason}; choose another --main-port") from None
 
 
-def addresses_of(name: str) -> list[str]:
-    """The IP addresses that a name has here, or none if it does not resolve."""
-    try:
-        return [str(entry[4][0]) for entry in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
-    except (OSError, UnicodeError):
-        return []
-
-
 def _addresses_of_job(placement: Placement) -> list[str]:
     name = placement.main_address
     addresses = addresses_of(name)
-    # Debian maps a host's own name to 127.0.1.1, which is not what that name means to the other nodes.
-    if name not in (*addresses, "localhost") and all(map(is_loopback, addresses)) and not placement.local_address:
+    if is_own_name_on_loopback(name, addresses) and not placement.local_address:
         return []
     if placement.local_address:
         addresses.append(placement.local_address)

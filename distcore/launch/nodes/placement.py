@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from distcore.cluster.devices import count_devices
 from distcore.cluster.environment import PRIORITY_LAUNCHER, PRIORITY_LOCAL, ClusterEnvironment, Node
-from distcore.cluster.network import LOOPBACK, route_to
+from distcore.cluster.network import LOOPBACK, is_own_address, route_to
 from distcore.config.job import Config
 from distcore.errors import ConfigError, LaunchError
 from distcore.launch.connection import Connection
@@ -80,10 +79,8 @@ def find_placement(flags: PlacementFlags, config: Config, environment: ClusterEn
 
 def _own_address(host: str) -> str:
     address = route_to(host).peer
-    try:
-        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
-    except OSError:
-        raise LaunchError(f"--local-addr {host} is not an address of this node; correct it, or leave it out") from None
+    if not is_own_address(address):
+        raise LaunchError(f"--local-addr {host} is not an address of this node; correct it, or leave it out")
     return address
 
 

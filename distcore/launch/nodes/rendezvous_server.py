@@ -10,14 +10,14 @@ import time
 from dataclasses import dataclass
 from typing import NoReturn
 
-from distcore.cluster.network import is_loopback
+from distcore.cluster.network import addresses_of, is_loopback
 from distcore.errors import LaunchError
 from distcore.launch.connection import Connection, Message, encode
 from distcore.launch.early_stop import EarlyStop
 from distcore.launch.loop import Loop
 from distcore.launch.model import new_job_id
 from distcore.launch.nodes.identity import first_difference
-from distcore.launch.nodes.listeners import addresses_of, listen
+from distcore.launch.nodes.listeners import listen
 from distcore.launch.nodes.placement import Roster
 from distcore.launch.nodes.rendezvous import POLL_INTERVAL, PROTOCOL, JoinRequest, read_roster
 from distcore.launch.process.spawn import allow_open_files
