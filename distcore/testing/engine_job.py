@@ -35,6 +35,7 @@ CLIPPING = 0.5
 _INPUTS = 4
 _HIDDEN = 6
 _OUTPUTS = 2
+_SUM_FACTOR = 0.05
 
 
 def _random_rows(generator: random.Random, rows: int, columns: int, spread: int) -> list[list[float]]:
@@ -104,7 +105,7 @@ class Trained:
     norms: list[float]
 
 
-def reference(clipping: float | None) -> Trained:
+def reference(clipping: float | None, is_summed: bool = False) -> Trained:
     weights = initial_weights(0)
     inputs, targets = samples()
     losses = []
@@ -114,6 +115,9 @@ def reference(clipping: float | None) -> Trained:
         order = Permutation(SAMPLES, f"0/{epoch}")
         batch = [order[place] for place in range(start, min(start + GLOBAL_SIZE, SAMPLES))]
         loss, gradient = loss_and_gradient(weights, [inputs[n] for n in batch], [targets[n] for n in batch])
+        if is_summed:
+            loss *= len(batch) * _OUTPUTS * _SUM_FACTOR
+            gradient = _add(zero, gradient, len(batch) * _OUTPUTS * _SUM_FACTOR)
         losses.append(loss)
         norms.append(math.sqrt(_squared_norm(gradient)))
         factor = min(clipping / norms[-1], 1.0) if clipping else 1.0
@@ -161,6 +165,14 @@ class _Run:
                 self.engine.save(checkpoint, wait=False)
         log = {"losses": losses, "norms": norms, "largest_micro_batch": max(self._micro_batch_sizes)}
         return {"weights": self.weights(), "steps": self.engine.steps, **log}
+
+
+class _SummedRun(_Run):
+    """Its loss is a sum over the samples."""
+
+    def _loss(self, model: Any, inputs: Any, targets: Any) -> object:
+        errors = model(inputs) - targets
+        return (errors * errors * _SUM_FACTOR).sum()
 
 
 class _Augmented:
@@ -276,6 +288,7 @@ def _run_layout(adapter: Mapping[str, Any], config: Mapping[str, Any], checkpoin
     if is_first_launch:
         with distcore.get_strategy(config=config) as strategy:
             results = _train_evaluate_and_meet_a_nan(adapter, strategy)
+            results["summed"] = _SummedRun(adapter, strategy, seed=0).train()
     with distcore.get_strategy(config=config | {"gradient_clipping": CLIPPING}) as strategy:
         if is_first_launch:
             first = _Run(adapter, strategy, seed=0)

@@ -95,6 +95,9 @@ class EngineSuite:
     def test_accumulates_and_averages_like_one_process(self, results: dict[str, Results]) -> None:
         self._assert_trained(results["two"], "plain", job.reference(clipping=None))
 
+    def test_adds_up_a_loss_that_is_a_sum(self, results: dict[str, Results]) -> None:
+        self._assert_trained(results["two"], "summed", job.reference(clipping=None, is_summed=True))
+
     def test_clips_like_one_process(self, results: dict[str, Results]) -> None:
         self._assert_trained(results["two"], "clipped", job.reference(job.CLIPPING))
 

@@ -31,6 +31,8 @@ class Mean(NamedTuple):
     #: A second count on which the loss depends, such as its padding. Unless it is in the same proportion to the weight
     #: in every micro-batch, no weights give the whole batch's gradient, and the step is refused.
     other_count: SupportsFloat = 0
+    #: Whether it may be no mean at all, as when it ends in a sum or in compiled code. The Engine then tries it out.
+    is_doubtful: bool = False
 
 
 class LossBackend(Protocol[Tensor]):
@@ -61,6 +63,8 @@ class _Term(NamedTuple):
     #: What a plain mean would be weighed by.
     share: int
     samples: int
+    is_doubtful: bool = False
+    is_bare_sum: bool = False
 
 
 @dataclass
@@ -91,6 +95,8 @@ class Losses(Generic[Tensor]):
         self.expected: float = plan.batch.global_size or self._data_ranks
         #: A further factor for every loss. A backend that leaves fp16's scaling to the Engine makes it dynamic.
         self.scale = LossScale()
+        #: Whether the function's one number is a sum over samples, so that a step's loss is the total of those.
+        self.adds_up = False
         #: The micro-batch on which the function is running.
         self.running: MicroBatch | None = None
         self._terms: dict[object, _Term] = {}
@@ -143,11 +149,17 @@ class Losses(Generic[Tensor]):
         if share and is_pair:
             factor = 1.0
             self._terms[key] = _Term(backend.detach(number), self._weight_of_pair(*result), 0, "sum", share, samples)
+        elif share and self.adds_up and micro is not None:
+            factor = 1.0
+            self._terms[key] = _Term(backend.detach(number), share, 0, "sum", share, samples)
         elif share:
-            divisor, other_count = backend.inspect_mean(value, micro or MicroBatch((), share))
+            divisor, other_count, is_doubtful = backend.inspect_mean(value, micro or MicroBatch((), share))
             factor = share if divisor is None else divisor
             kind: _Kind = "mean over samples" if divisor is None else "mean over labels"
-            self._terms[key] = _Term(backend.detach(number), factor, other_count, kind, share, samples)
+            is_bare_sum = is_doubtful and backend.reduction_of(value) == "sum"
+            self._terms[key] = _Term(
+                backend.detach(number), factor, other_count, kind, share, samples, is_doubtful, is_bare_sum
+            )
         scaled: Tensor = number if self._is_evaluating else number * (factor * self.multiplier)
         return scaled
 
@@ -293,6 +305,11 @@ class Predictions(Losses[Tensor]):
 def _add(sums: LossSums, term: _Term, value: float, weight: float, other_count: float) -> None:
     sums.samples += term.samples
     sums.weight += weight
+    sums.terms += 1
+    sums.doubts += float(term.is_doubtful)
+    sums.bare_sums += float(term.is_bare_sum)
+    if weight:
+        sums.plain_total += value
     if term.kind == "sum":
         sums.total += value
         return

@@ -34,12 +34,15 @@ class LossSums:
     #: The weight of the means that are weighed by their samples, and how far the others' weights are from that.
     weight_in_samples: float = 0.0
     weight_beyond_samples: float = 0.0
+    #: The number of micro-batches, and the total of their losses with no weights.
+    terms: float = 0.0
+    plain_total: float = 0.0
+    #: The losses that may not be means, and those of them that the backend has seen to end in a sum.
+    doubts: float = 0.0
+    bare_sums: float = 0.0
 
     def numbers(self) -> list[float]:
         return list(vars(self).values())
-
-    def loss(self, of_no_weight: float) -> float:
-        return self.total / self.weight if self.weight else of_no_weight
 
     def require_exact(self) -> None:
         """Refuse means that no weights can combine into the loss of the whole batch."""

@@ -60,7 +60,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         self._models = strategy.models
         self._widens_inputs = False
         self._fillers = Fillers(strategy, self.tensors_in)
-        self._means = means.Means(self.tensors_in)
+        self._means = means.Means(self.tensors_in, strategy.plan.batch.micro_size)
 
     @property
     def forward_needs_all_ranks(self) -> bool:

@@ -19,19 +19,7 @@ IGNORED_LABEL = -100
 _LABEL_LOSSES = {function: inspect.signature(function) for function in (functional.cross_entropy, functional.nll_loss)}
 _DIVISIONS = (torch.Tensor.div, torch.Tensor.__truediv__, torch.div)
 _SUMS = (torch.Tensor.sum, torch.sum)
-
-
-def inspect_mean(loss: torch.Tensor, samples: int, batch: Callable[[], Sequence[torch.Tensor]]) -> distcore.Mean:
-    """Describe a loss that has a graph. ``batch`` returns the tensors from which it was computed."""
-    terms = loss_graph.terms_of(loss, samples)
-    if terms.divisors and terms.plain_means:
-        # The terms need different weights, unless every micro-batch is padded alike.
-        return distcore.Mean(other_count=sum(terms.sizes) - _stacked(terms.divisors).sum())
-    if terms.divisors:
-        return _mean_over(terms.divisors)
-    if terms.unknown:  # as in a compiled or fused loss
-        return distcore.Mean(other_count=count_padding(batch()))
-    return distcore.Mean()
+_SELECTIONS = (torch.Tensor.__getitem__, torch.Tensor.masked_select, torch.masked_select)
 
 
 def reduction_of(loss: torch.Tensor) -> Literal["mean", "sum"] | None:
@@ -50,6 +38,13 @@ def count_padding(batch: Sequence[torch.Tensor]) -> torch.Tensor | int:
 
 def _has_padding(batch: Sequence[torch.Tensor]) -> bool:
     return any(tensor.dtype == torch.int64 and tensor.numel() and int(tensor.min()) < 0 for tensor in batch)
+
+
+def _is_doubtful(terms: loss_graph.Terms, samples: int) -> bool:
+    """Whether the loss may grow with its samples, or have a divisor that the graph does not give."""
+    means = terms.plain_means + len(terms.divisors)
+    has_term_for_each_sample = samples > 2 and means > 0 and means % samples == 0
+    return bool(terms.sums or terms.numbers or terms.is_opaque or terms.selections or has_term_for_each_sample)
 
 
 def _mean_over(divisors: Sequence[torch.Tensor]) -> distcore.Mean:
@@ -73,9 +68,12 @@ class DivisorWatcher(TorchFunctionMode):
     def __init__(self, samples: int) -> None:
         super().__init__()
         self._samples = samples
+        #: The number of rows that a mask has last selected.
+        self._selected: int | None = None
         self.label_counts: list[torch.Tensor] = []
-        self._sums: list[torch.Tensor] = []
-        self._quotients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        #: The sums and the means with a divisor of their own, and what has been computed from those, by their ids.
+        self._sums: dict[int, torch.Tensor] = {}
+        self._quotients: dict[int, tuple[torch.Tensor, torch.Tensor | int]] = {}
         #: Whether some divisor may be other than the number of samples even in a batch with no padding.
         self.is_needed = False
 
@@ -87,26 +85,43 @@ class DivisorWatcher(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not isinstance(result, torch.Tensor) or result.ndim:
+        if torch.compiler.is_compiling() or not isinstance(result, torch.Tensor):
             return result
-        if func in _LABEL_LOSSES:
+        if result.ndim:
+            if func in _SELECTIONS and len(args) == 2 and getattr(args[1], "dtype", None) == torch.bool:
+                self._selected = len(result)
+        elif func in _LABEL_LOSSES:
             call = _LABEL_LOSSES[func].bind(*args, **(kwargs or {}))
             call.apply_defaults()
             self._note_label_loss(result, call.arguments)
-        elif func in _SUMS:
-            self._sums.append(result)
-        elif func in _DIVISIONS and len(args) == 2:
-            self._note_division(result, *args)
+        elif func in _SUMS or (kwargs and kwargs.get("reduction") == "sum"):
+            self._sums[id(result)] = result
+        elif func in _DIVISIONS and len(args) == 2 and id(args[0]) in self._sums:
+            self._note_division(result, args[1])
+        else:
+            self._note_other(result, [value for value in args if isinstance(value, torch.Tensor)])
         return result
 
-    def _note_division(self, result: torch.Tensor, dividend: object, divisor: object) -> None:
-        if isinstance(divisor, torch.Tensor) and any(dividend is total for total in self._sums):
-            self._quotients.append((result, divisor))
+    def _note_division(self, result: torch.Tensor, divisor: object) -> None:
+        if isinstance(divisor, torch.Tensor):
+            self._quotients[id(result)] = result, divisor
+        elif divisor != self._samples:
+            self._sums[id(result)] = result
+
+    def _note_other(self, result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
+        if not inputs:
+            return
+        if all(id(tensor) in self._sums for tensor in inputs):
+            self._sums[id(result)] = result
+        elif len(inputs) == 1 and id(inputs[0]) in self._quotients:
+            self._quotients[id(result)] = result, self._quotients[id(inputs[0])][1]
+        elif self._selected is not None and inputs[0].shape[:1] == (self._selected,):
+            self._quotients[id(result)] = result, self._selected
 
     def _note_label_loss(self, result: torch.Tensor, call: Mapping[str, Any]) -> None:
         target = call["target"]
         if call["reduction"] == "sum":
-            self._sums.append(result)
+            self._sums[id(result)] = result
         if call["reduction"] != "mean" or target.is_floating_point():
             return
         counts = target != call["ignore_index"]
@@ -118,20 +133,22 @@ class DivisorWatcher(TorchFunctionMode):
 
     def mean(self, loss: object) -> distcore.Mean:
         """Describe what the function has returned."""
-        for quotient, divisor in self._quotients:
-            if quotient is loss:
-                self.is_needed = True
-                return distcore.Mean(divisor)
+        if id(loss) in self._quotients:
+            self.is_needed = True
+            return distcore.Mean(self._quotients[id(loss)][1])
         if self.label_counts:
             return distcore.Mean(_stacked(self.label_counts).sum().float())
-        return distcore.Mean()
+        return distcore.Mean(is_doubtful=id(loss) in self._sums)
 
 
 class Means:
     """Describes one Engine's means, in training and in evaluation."""
 
-    def __init__(self, tensors_in: Callable[[object], Sequence[torch.Tensor]]) -> None:
+    def __init__(self, tensors_in: Callable[[object], Sequence[torch.Tensor]], micro_size: int | None) -> None:
         self._tensors_in = tensors_in
+        self._micro_size = micro_size
+        #: The first Python number of unknown meaning that a sum was divided by, and that micro-batch's samples.
+        self._first_number: tuple[float, int] | None = None
         #: Watching slows every operation, so it ends once a micro-batch has shown that there is nothing to see.
         self._watches = True
         #: The number of labels in a sample, where a batch without padding need not be watched to know it.
@@ -158,4 +175,26 @@ class Means:
         self._evaluated = None
         if evaluated is not None and loss.grad_fn is None:
             return evaluated
-        return inspect_mean(loss, micro.rows, lambda: self._tensors_in(micro.values))
+        # A script may divide even a short batch's sum by the usual size.
+        terms = loss_graph.terms_of(loss, (micro.rows, self._micro_size or micro.rows))
+        if terms.plain_means == len(terms.selections) and len(set(terms.selections)) == 1 and not terms.divisors:
+            return distcore.Mean(terms.selections[0], is_doubtful=bool(terms.sums or terms.unknown))
+        return self._weigh(terms, micro)._replace(is_doubtful=_is_doubtful(terms, micro.rows))
+
+    def _weigh(self, terms: loss_graph.Terms, micro: distcore.MicroBatch) -> distcore.Mean:
+        if terms.divisors and terms.plain_means:
+            # The terms need different weights, unless every micro-batch is padded alike.
+            return distcore.Mean(other_count=sum(terms.sizes) - _stacked(terms.divisors).sum())
+        if terms.divisors:
+            return _mean_over(terms.divisors)
+        if terms.unknown > len(terms.numbers):  # as in a compiled or fused loss
+            return distcore.Mean(other_count=count_padding(self._tensors_in(micro.values)))
+        return distcore.Mean(other_count=self._drift(terms.numbers, micro.rows))
+
+    def _drift(self, numbers: Sequence[float], samples: int) -> float:
+        """Zero for a divisor that is constant or follows the samples, as against one like ``mask.sum().item()``."""
+        if not numbers:
+            return 0
+        self._first_number = self._first_number or (numbers[0], samples)
+        first, first_samples = self._first_number
+        return 0 if numbers[0] == first else numbers[0] - first * samples / first_samples

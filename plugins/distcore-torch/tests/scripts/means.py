@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 import toy
-from small import against, descend, mlp, rows, sgd, share, strategy_in
+from small import PLAN, against, descend, mlp, rows, sgd, share, strategy_in
 from torch.nn import functional
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 9.0, 3.0])
@@ -34,7 +34,48 @@ def one_sample_at_a_time(model, x, labels):
     return sum(losses) / len(losses)
 
 
+def summed(model, x, labels):
+    return (model(x) - labels[:, None] % 3).square().sum() / 64
+
+
+def summed_in_a_loop(model, x, labels):
+    return sum(row.square().mean() for row in model(x)) / 8
+
+
+def selected(model, x, labels):
+    return 0.5 * functional.mse_loss(model(x)[labels >= 0], x[labels >= 0])
+
+
+def two_sums(model, x, labels):
+    mask = (labels >= 0).float()
+    outputs = model(x) * mask[:, None]
+    return (outputs.abs().sum() + outputs.square().sum()) / (mask.sum() + 1e-9) / 2
+
+
+def in_batch_negatives(model, x, labels):
+    return functional.cross_entropy(model(x) @ x.T, torch.arange(len(x)), reduction="sum")
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(context, outputs):
+        context.save_for_backward(outputs)
+        return outputs.square().sum() / 16
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.saved_tensors[0] / 8
+
+
 EXACT = {
+    "sum over a constant": summed,
+    "sum": lambda model, x, labels: (0.1 * model(x)).square().sum(),
+    "reduction": lambda model, x, labels: 0.1 * functional.cross_entropy(model(x), labels, reduction="sum"),
+    "fused sum": lambda model, x, labels: Fused.apply(model(x)),
+    "sum of a mean": lambda model, x, labels: model(x).square().mean(0).sum() / 3,
+    "sum of fractions": lambda model, x, labels: (model(x).square() / len(x)).sum(),
+    "selected": selected,
+    "two sums, one count": two_sums,
     "padded": lambda model, x, labels: functional.cross_entropy(model(x), labels),
     "class weights": lambda model, x, labels: functional.cross_entropy(model(x), labels, weight=CLASS_WEIGHTS),
     "smoothed": lambda model, x, labels: functional.cross_entropy(model(x), labels, label_smoothing=0.2),
@@ -52,15 +93,27 @@ REFUSED = {
     "two kinds of mean": lambda model, x, labels: functional.cross_entropy(model(x), labels) + model(x).mean(),
     "unknown mean": lambda model, x, labels: functional.cross_entropy(model(x), labels).nan_to_num(),
 }
+#: With ``micro_size`` set, these are functions of each micro-batch. Without it they would depend on the ranks.
+COUPLED = {
+    "summed in-batch negatives": in_batch_negatives,
+    "a mean and a sum": lambda model, x, labels: model(x).square().mean() + model(x).abs().sum(),
+    "hidden mask": lambda model, x, labels: (model(x)[:, 0].square() * (labels > 1) / (1 + (labels > 1).sum())).sum(),
+}
 BATCH = {"batch": {"global_size": 8, "micro_size": 2}}
 
 
-def exact(loss_fn, layout="ddp", by_hand=False):
+UNFIXED = {"batch": {"global_size": 8}}
+
+
+def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
     expected = mlp()
-    with strategy_in(layout, **BATCH) as strategy:
-        engine = strategy.engine(mlp, sgd, loss_fn)
+    with strategy_in(layout, **batch) as strategy:
+        engine = strategy.engine(mlp, sgd, loss_fn, tensor_plan=PLAN)
         losses = []
         expected_losses = []
+        if layout == "ddp" and loss_fn is summed:  # before any step has shown what the loss is
+            losses.append(engine.evaluate([(share(strategy, rows(5)), share(strategy, LABELS))]))
+            expected_losses.append(loss_fn(expected, rows(5), LABELS).item())
         for step, count in enumerate((8, 6)):
             x = rows(step, count)
             labels = LABELS[:count]
@@ -78,11 +131,53 @@ def exact(loss_fn, layout="ddp", by_hand=False):
         return {"distance": against(engine, expected, mlp()), "losses": losses, "expected": expected_losses}
 
 
-def refused(loss_fn):
-    with strategy_in("ddp", **BATCH) as strategy:
+def refused(loss_fn, batch=BATCH, by_hand=False):
+    def step(*values):
+        if not by_hand:
+            return engine.step(*values)
+        engine.backward(loss_fn(engine.model, *values))
+        return engine.update()
+
+    with strategy_in("ddp", **batch) as strategy:
         engine = strategy.engine(mlp, sgd, loss_fn)
-        message = toy.refusal(partial(engine.step, share(strategy, rows(0)), share(strategy, LABELS)))
+        message = toy.refusal(partial(step, share(strategy, rows(0)), share(strategy, LABELS)))
         return {"message": message, "steps": engine.steps}
+
+
+def counted_on_the_host(model, x, labels):
+    mask = labels > 0
+    return (model(x).square() * mask[:, None]).sum() / (3 * mask.sum().item() + 0.5)
+
+
+def only_in_training(model, x, labels):
+    assert model.training
+    return model(x).square().mean(0).sum() + model(x).mean()
+
+
+def noisy_sum():
+    """A step's loss on two ranks, over that of one process with other noise."""
+
+    def loss_fn(model, x):
+        return (model(x) + 3 + 0.1 * torch.randn_like(x)).square().sum()
+
+    with strategy_in("ddp", **UNFIXED) as strategy:
+        return strategy.engine(mlp, sgd, loss_fn).step(share(strategy, rows(0))) / loss_fn(mlp(), rows(0)).item()
+
+
+def calls(loss_fn):
+    """How often the function is called in each of three steps."""
+
+    def counting(*arguments):
+        counts[-1] += 1
+        return loss_fn(*arguments)
+
+    counts = []
+    with strategy_in("ddp", **UNFIXED) as strategy:
+        engine = strategy.engine(mlp, sgd, counting)
+        for step in range(3):
+            counts.append(0)
+            engine.step(share(strategy, rows(step)), share(strategy, LABELS))
+    return counts
 
 
 def logged(layout):
@@ -109,6 +204,16 @@ toy.report(
     {
         **{name: partial(exact, loss_fn) for name, loss_fn in EXACT.items()},
         **{f"padded, {layout}": partial(exact, EXACT["padded"], layout) for layout in ("fsdp", "pipeline")},
+        **{f"sum, {layout}": partial(exact, summed, layout) for layout in ("fsdp", "pipeline", "tensor")},
+        "sum, any split": partial(exact, summed, batch=UNFIXED),
+        "sum in a loop": partial(exact, summed_in_a_loop, batch=UNFIXED),
+        "sum, by hand": partial(refused, EXACT["sum"], by_hand=True),
+        "noisy sum": noisy_sum,
+        "counted on the host": partial(refused, counted_on_the_host),
+        "only in training": partial(refused, only_in_training, UNFIXED),
+        **{name: partial(refused, loss_fn, UNFIXED) for name, loss_fn in COUPLED.items()},
+        **{f"{name}, fixed": partial(refused, loss_fn) for name, loss_fn in COUPLED.items()},
+        **{f"calls, {name}": partial(calls, loss_fn) for name, loss_fn in EXACT.items()},
         "padded, by hand": partial(exact, EXACT["padded"], by_hand=True),
         **{name: partial(refused, loss_fn) for name, loss_fn in REFUSED.items()},
         **{f"logged, {layout}": partial(logged, layout) for layout in ("ddp", "pipeline")},
