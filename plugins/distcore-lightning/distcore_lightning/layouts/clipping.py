@@ -16,6 +16,7 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
 
 
+@torch.no_grad()  # to_local() otherwise goes through autograd
 def local_norm(parameters: list[nn.Parameter]) -> float:
     """The norm of the parts of the gradients that this rank holds."""
     by_device = defaultdict(list)

@@ -83,6 +83,8 @@ class TorchBackend(Backend):
             self._pipeline = Pipeline(self, placement)
         if not placement.is_split and plan.world_size > 1 and any(self._trainable):
             self._ddp = Replicated(self.model, self._log)
+            if self.has_values and self.strategy.computes_on_gloo:
+                self._ddp.average_few_gradients_by(self.strategy.exchange())
 
     @property
     def ranks_per_loss(self) -> int:

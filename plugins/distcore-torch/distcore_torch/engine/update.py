@@ -74,6 +74,7 @@ class Updater:
         self._strategy = placement.strategy
         self._reshard = reshard
         self._tries_optimizers = has_values
+        self._sums_on_host = has_values and self._strategy.computes_on_gloo
         parallel = self._strategy.plan.parallel
         self._has_dtensors = placement.is_fsdp or parallel.model_parallel > 1 or parallel.expert_parallel > 1
         self._owners = Owners(placement.shard_group_of) if parallel.zero_stage == 1 else None
@@ -189,7 +190,9 @@ class Updater:
         square = torch.zeros((), dtype=torch.float64, device=device)
         for copies, tensors in by_copies.items():
             square += _norm_of(tensors).to(device, torch.float64).square() / copies
-        if is_split:
+        if is_split and self._sums_on_host:
+            self._strategy.exchange().reduce_in_place(square, "sum")
+        elif is_split:
             dist.all_reduce(square)
         return square.sqrt()
 

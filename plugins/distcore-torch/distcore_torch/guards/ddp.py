@@ -1,14 +1,18 @@
 """DistributedDataParallel, for a model that may leave any parameter unused on any rank."""
 
-from __future__ import annotations
-
+# Annotations are not postponed here, since DDP compares those of a hook with its own types.
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from distcore_torch.guards.usage import GradientLog, thawed
+from distcore_torch.strategy.exchange import Exchange
+
+#: DDP's first bucket holds this much. For so little, the time of gloo's ring is that of its many hops.
+_SMALL_GRADIENT_BYTES = 1 << 20
 
 
 class _CallsLossFunction(nn.Module):
@@ -80,6 +84,21 @@ class Replicated(UnusedParameters):
         )
         super().__init__(model, log)
 
+    def average_few_gradients_by(self, exchange: Exchange) -> None:
+        """Use the hosts' exchange in place of gloo's ring, if the gradients are one small bucket on the host."""
+        parameters = [self.parameters[index] for index in self.averaged]
+        is_one_bucket = len({parameter.dtype for parameter in parameters}) == 1 and not self._sparse
+        if is_one_bucket and sum(parameter.nbytes for parameter in parameters) < _SMALL_GRADIENT_BYTES:
+            self.forward.register_comm_hook(exchange, _average)
+
     def averaging(self, is_last: bool) -> AbstractContextManager[object]:
         """The context for a micro-batch. Only a step's last one communicates."""
         return nullcontext() if is_last else self.forward.no_sync()
+
+
+def _average(exchange: Exchange, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    gradients = bucket.buffer()
+    exchange.reduce_in_place(gradients.div_(dist.get_world_size()), "sum")
+    averaged: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    averaged.set_result(gradients)
+    return averaged

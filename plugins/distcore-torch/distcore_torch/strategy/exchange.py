@@ -40,15 +40,19 @@ class Exchange:
         """The ``sum``, ``min`` or ``max`` of each number over the ranks."""
         numbers = array("d", values)
         if numbers:
-            self._count += 1
-            self._is_waiting = True
-            try:
-                self._reduce_in_place(torch.frombuffer(numbers, dtype=torch.float64), op)
-            finally:
-                self._is_waiting = False
+            self.reduce_in_place(torch.frombuffer(numbers, dtype=torch.float64), op)
         return numbers.tolist()
 
-    def _reduce_in_place(self, own: torch.Tensor, op: str) -> None:
+    def reduce_in_place(self, vector: torch.Tensor, op: str) -> None:
+        """The same for a vector on the host. Every hop carries all of it, so it must be small."""
+        self._count += 1
+        self._is_waiting = True
+        try:
+            self._combine(vector, op)
+        finally:
+            self._is_waiting = False
+
+    def _combine(self, own: torch.Tensor, op: str) -> None:
         partner_beyond = self._rank ^ self._swapping
         if self._rank >= self._swapping:
             self._send(own, partner_beyond)

@@ -198,6 +198,11 @@ class ProcessGroupStrategy(distcore.Strategy):
             self._cpu_group = shared_groups.get(("cpu", self.group_timeout), make)
         return self._cpu_group
 
+    @property
+    def computes_on_gloo(self) -> bool:
+        """Whether the job's tensors are on the host, and its default group is the hosts' own."""
+        return self.device.type == "cpu" and self.host_group() is None
+
     def is_alone(self) -> bool:
         """Whether this process has no peers to exchange anything with."""
         return not self.is_distributed
@@ -236,12 +241,15 @@ class ProcessGroupStrategy(distcore.Strategy):
     def _reduce(self, values: Sequence[float], op: str) -> Sequence[float]:
         if self.is_alone():
             return values
-        group = self.host_group()
+        return self.exchange().reduce(values, op)
+
+    def exchange(self) -> Exchange:
+        """What combines a few numbers over all ranks, on the host."""
         if self._exchange is None:
             from distcore_torch.strategy.exchange import Exchange
 
-            self._exchange = Exchange(group)
-        return self._exchange.reduce(values, op)
+            self._exchange = Exchange(self.host_group())
+        return self._exchange
 
 
 def _require_supported(version: str) -> None:
