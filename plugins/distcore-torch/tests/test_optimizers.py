@@ -56,6 +56,26 @@ def test_what_cannot_be_stepped_is_named_on_every_rank(cases, case, words):
         assert [phrase for phrase in words if phrase not in rank["refusal"]] == []
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "reason"),
+    [
+        ("SlowToAdapt", "makes another update"),
+        ("Sharing", "cannot make its own broadcast()"),
+        ("Counting", "cannot be saved"),
+        ("ForOneModel", "may make another update, and cannot be tried"),
+    ],
+)
+def test_a_fault_that_the_first_updates_would_not_show_is_refused_before_them(cases, optimizer, reason):
+    assert cases[f"{optimizer}, ddp"][0]["distance"] < 1e-6
+    for rank in cases[f"{optimizer}, zero1"]:
+        assert f"{optimizer} {reason}" in rank["refusal"]
+
+
+def test_a_variable_allows_an_optimizer_that_cannot_be_tried(cases):
+    assert "DISTCORE_ALLOW_UNTRIED_OPTIMIZER=1" in cases["ForOneModel, zero1"][0]["refusal"]
+    assert cases["untried"][0]["distance"] < 1e-6
+
+
 def test_muon_on_one_row_trains_or_names_the_matrix(cases):
     """Which it is depends on the version of torch's DTensor."""
     for rank in cases["one row"]:
@@ -68,7 +88,7 @@ def test_muon_on_one_row_trains_or_names_the_matrix(cases):
 def test_only_element_wise_rules_take_flat_slices(cases):
     for rank in cases["flat"]:
         refused = {name for name, refusal in rank.items() if refusal}
-        assert refused == {"adafactor", "muon", "prodigy", "layer-wise"}
+        assert refused == {"adafactor", "muon", "prodigy", "layer-wise", "projecting", "counting"}
 
 
 def test_a_trial_leaves_no_trace(cases):

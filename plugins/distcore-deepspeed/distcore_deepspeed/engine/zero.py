@@ -94,6 +94,12 @@ class DeepSpeedBackend(distcore_torch.Backend):
             refuse("make_optimizer", message, "return one optimizer with several groups, or offload to cpu")
         is_pipeline = parallel.pipeline_stage > 1
         for optimizer in self.optimizers:
+            groups = getattr(type(optimizer), "param_groups", None)
+            if isinstance(groups, property) and groups.fset is None:
+                message = (
+                    f"DeepSpeed replaces an optimizer's param_groups, which {type(optimizer).__name__} does not allow"
+                )
+                refuse("make_optimizer", message, "return the optimizer that it wraps, or use the backend torch")
             if parallel.zero_stage > 0 or (is_pipeline and self._dtype == torch.bfloat16):
                 ZeroGuard.require_elementwise(optimizer, self.strategy)
             elif is_pipeline:
@@ -206,11 +212,11 @@ class DeepSpeedBackend(distcore_torch.Backend):
             return
         # Each backward pass ends in a collective, which a rank that is short of data joins with no forward pass.
         fillers = [micro_batches[-1].filler()] * ((plan.batch.accumulation or 1) - len(micro_batches))
-        *earlier, last = [*micro_batches, *fillers]
-        super().run_micro_batches(earlier, is_training)
+        padded = [*micro_batches, *fillers]
+        super().run_micro_batches(padded[:-1], is_training)
         assert self._guard
         with self._guard.reduction.last_pass():
-            super().run_micro_batches([last], is_training)
+            super().run_micro_batches(padded[-1:], is_training)
 
     def autocast(self) -> AbstractContextManager[object]:
         if torch.is_grad_enabled():  # in the script's own loop, this is the last call before a forward pass

@@ -4,6 +4,7 @@ import math
 import os
 import sys
 from functools import partial
+from unittest import mock
 
 import torch
 import toy
@@ -68,6 +69,56 @@ class Noisy(torch.optim.SGD):
     def step(self):
         for parameter in self.param_groups[0]["params"]:
             parameter.grad += torch.randn_like(parameter)
+        super().step()
+
+
+class SlowToAdapt(torch.optim.SGD):
+    """Like D-Adaptation, it sums over all parameters from the start, and acts on the sum only after many steps."""
+
+    def step(self):
+        (group,) = self.param_groups
+        group["total"] = group.get("total", 0.0) + sum(parameter.grad.sum().item() for parameter in group["params"])
+        super().step()
+
+
+class Projecting(torch.optim.SGD):
+    """Like AdamP, it keeps nothing, and acts on a tensor's statistic only for unusual gradients."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad.norm() < 1e-9:
+                parameter.mul_(0.5)
+        super().step()
+
+
+class Sharing(torch.optim.SGD):
+    """Like the first distributed Muon, it takes every rank to hold every parameter."""
+
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            torch.distributed.broadcast(parameter.data, 0)
+
+
+class Counting(torch.optim.SGD):
+    """Like MADGRAD, it keeps a count beside its parameters' state."""
+
+    def step(self):
+        self.state.setdefault("count", torch.zeros(1)).add_(1)
+        super().step()
+
+
+class ForOneModel(torch.optim.SGD):
+    """Like DeMo, it prepares for its very parameters when it is made."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.1)
+        self.scales = {id(parameter): 1.0 for parameter in self.param_groups[0]["params"]}
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad *= self.scales[id(parameter)]
         super().step()
 
 
@@ -202,6 +253,8 @@ def on_flat_slices():
         "muon": muon_and_adamw,
         "prodigy": alone(Prodigy),
         "layer-wise": alone(Layerwise, is_adaptive=True),
+        "projecting": alone(Projecting),
+        "counting": alone(Counting),
     }
     with strategy_for({}) as strategy:
         optimizers = {name: make(make_model())[0][0] for name, make in makers.items()}
@@ -228,6 +281,11 @@ def traces_of_a_trial():
     }
 
 
+def untried_but_allowed():
+    with mock.patch.dict(os.environ, DISTCORE_ALLOW_UNTRIED_OPTIMIZER="1"):
+        return outcome(ON_TWO_RANKS["zero1"], alone(ForOneModel))
+
+
 def without_its_optimizer(model):
     (sgd, _), schedulers = sgd_and_adamw(model)
     return sgd, schedulers
@@ -250,6 +308,12 @@ toy.report(
             for layout, parallel in ON_TWO_RANKS.items()
         },
         **{f"eval, {name}": partial(switched_to_eval, {"zero_stage": name}) for name in range(4)},
+        **{
+            f"{kind.__name__}, {layout}": partial(outcome, ON_TWO_RANKS[layout], alone(kind))
+            for kind in (SlowToAdapt, Sharing, Counting, ForOneModel)
+            for layout in ("ddp", "zero1")
+        },
+        "untried": untried_but_allowed,
         "one row": partial(outcome, ON_TWO_RANKS["fsdp"], muon_and_adamw, outputs=1),
         "closure": partial(outcome, {}, warming_up(alone(torch.optim.LBFGS))),
         "forgotten": partial(outcome, {}, without_its_optimizer),
