@@ -247,6 +247,10 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
         """
         return ()
 
+    def has_optimizer_state(self) -> bool:
+        """Whether this rank's optimizers have gathered statistics, for which one may wait before it moves a weight."""
+        return False
+
     # Data
 
     def random_generators(self) -> Mapping[str, RandomGenerator]:

@@ -244,6 +244,9 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     def value_chunks(self, tensor: torch.Tensor) -> Iterable[torch.Tensor]:
         return values.chunks_of(tensor)
 
+    def has_optimizer_state(self) -> bool:
+        return any(getattr(optimizer, "state", None) for optimizer in self.optimizers)
+
     def step_scheduler(self) -> None:
         for scheduler in self.stepped_schedulers():
             scheduler.step()
