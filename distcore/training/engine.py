@@ -412,7 +412,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
                 kept, this save is put beside them, and an error says where.
         """
         keep = None if keep is None else at_least(1, "keep", keep)
-        with self._between_steps("save()", "saving"):
+        with self._between_steps("save()", "saving"), self._backend.handling_state():
             self._check.before_saving(self.steps)
             record = {
                 "grad_norm": self.grad_norm,  # first, since learning of a skipped update changes the scheduler
@@ -449,7 +449,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """
         if only not in (None, "model"):
             raise ConfigError.of("only", f"got {only!r}", "pass only='model', or leave it out to resume")
-        with rank.activity("loading"), self._timer.paused():
+        with rank.activity("loading"), self._timer.paused(), self._backend.handling_state():
             save = self._checkpoints.find(path, missing_ok, will_save=missing_ok and only is None)
             if save is None:
                 return None
@@ -477,7 +477,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
 
     def full_state(self) -> dict[str, Any]:
         """The whole model's state on the CPU under its own names, on the main rank; empty on the others."""
-        return self._backend.full_state()
+        with self._backend.handling_state():
+            return self._backend.full_state()
 
     def export(self, path: str | os.PathLike[str], dtype: object = None) -> Path | str:
         """Write the weights in the framework's usual format, and return their file, or the folder of their files.
@@ -486,7 +487,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             path: A file, a folder or a URL. For a URL, what is returned is one too.
             dtype: The type for the floating-point weights, such as ``"bfloat16"``. By default each keeps its own.
         """
-        with rank.activity("exporting"), self._timer.paused():
+        with rank.activity("exporting"), self._timer.paused(), self._backend.handling_state():
             self._check.before_saving(self.steps)
             return self._checkpoints.export(path, dtype)
 

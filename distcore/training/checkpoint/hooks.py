@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -32,6 +33,10 @@ class CheckpointHooks(ABC):
 
     @abstractmethod
     def warn_once(self, message: str) -> None: ...
+
+    def handling_state(self) -> AbstractContextManager[object]:
+        """Surrounds a save, a load, an export and ``full_state``, to leave any mode of the script's that harms them."""
+        return nullcontext()
 
     @abstractmethod
     def save_state(self, save: NewSave) -> None:
