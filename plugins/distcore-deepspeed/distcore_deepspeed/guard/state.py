@@ -81,6 +81,9 @@ class FlatOptimizerState:
         for optimizer in stepped:
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
+        for optimizer in {master.optimizer for master in masters}:
+            if isinstance(optimizer, torch.optim.Adagrad):
+                self._hooks.append(optimizer.register_step_pre_hook(_make_adagrad_state))
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
@@ -233,6 +236,16 @@ class FlatOptimizerState:
             master.optimizer.state.pop(master.tensor, None)
         if master.is_flat and known and not all(_is_equal(known[0], state) for state in own.values()):
             self._set_scalars(master, own)
+
+
+def _make_adagrad_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """torch 2.11's Adagrad makes state only in its constructor, and so has none for DeepSpeed's master tensors."""
+    first_sum = optimizer.defaults["initial_accumulator_value"]
+    for group in optimizer.param_groups:
+        new = [tensor for tensor in group["params"] if tensor.grad is not None and not optimizer.state.get(tensor)]
+        if new:
+            maker = torch.optim.Adagrad(new, initial_accumulator_value=first_sum, fused=group["fused"])
+            optimizer.state.update(maker.state)
 
 
 def _is_elementwise(key: str, value: object, weights: torch.Tensor) -> bool:

@@ -24,7 +24,7 @@ from torch import nn
 
 import distcore
 from distcore_deepspeed.internals.module_calls import parameter_offload
-from distcore_deepspeed.internals.patching import replace, require
+from distcore_deepspeed.internals.patching import overriding, replace, require
 from distcore_deepspeed.internals.slices import Slice, is_on_nvme, shard_slices
 
 
@@ -205,8 +205,13 @@ def explaining_shape_errors() -> Iterator[None]:
 
 def shard(model: nn.Module, config: dict[str, object], dtype: torch.dtype) -> None:
     """Divide an existing model's parameters among the ranks, with rank 0's values."""
-    for parameter in model.parameters():
-        # Without this mark zero.Init does not cast what already exists, and deepspeed.initialize refuses the model.
+    partition = require(deepspeed.zero.Init, "_zero_init_param")
+
+    def cast_and_partition(init: deepspeed.zero.Init, parameter: nn.Parameter) -> None:
+        """zero.Init does not cast what already exists. Casting the model first would need memory for all of it."""
         if dtype != torch.float32 and parameter.is_floating_point():
-            parameter._ds_zero_init_dtype = dtype
-    deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=dtype)
+            parameter.data = parameter.data.to(dtype)
+        partition(init, parameter)
+
+    with overriding(deepspeed.zero.Init, "_zero_init_param", cast_and_partition):
+        deepspeed.zero.Init(module=model, config_dict_or_path=config, dtype=dtype)
