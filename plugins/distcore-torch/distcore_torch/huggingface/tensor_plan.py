@@ -74,6 +74,10 @@ def _styles_by_module(transformer: PreTrainedModel) -> dict[str, str]:
             _refuse(transformer, f"gives {name} the style {style!r}, which distcore cannot apply to it")
     if not {"rowwise", "rowwise_split_input"}.intersection(styles.values()):
         _refuse(transformer, "does not say how to split its layers")
+    for name, module in modules.items():
+        # Transformers 5.17 plans to split the input embedding only where it is tied to the head.
+        if name.endswith("embed_tokens") and module is transformer.get_input_embeddings():
+            styles.setdefault(name, "embedding_rowwise")
     return styles
 
 

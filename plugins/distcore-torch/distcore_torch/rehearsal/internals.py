@@ -66,7 +66,14 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 def join_fake_group(rank: int, world_size: int) -> None:
     """A script that starts the default group itself finds it started."""
+
+    def gather_copies(obj: object, object_gather_list: list[object] | None = None, *_: object, **__: object) -> None:
+        """In torch 2.11 the fake group leaves the results of a gather uninitialised."""
+        if object_gather_list is not None:
+            object_gather_list[:] = [obj] * len(object_gather_list)
+
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    _replace(dist, "gather_object", gather_copies)
     _replace(dist, "init_process_group", lambda *_, **__: None)
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +36,10 @@ def reset_after_fork() -> None:
     torch.set_num_threads(_default_thread_count())
     if torch.distributed.is_available():
         torch.distributed.set_debug_level_from_env()
+    if "triton" in sys.modules:
+        # The launcher hides what it has preloaded from the garbage collector. Triton would list it all as leaked at
+        # the exit, after the script's own error.
+        atexit.register(gc.unfreeze)
 
 
 def _default_thread_count() -> int:

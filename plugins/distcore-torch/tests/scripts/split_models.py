@@ -256,7 +256,13 @@ def flash_kernels(*_, **__):
         lengths = cu_seqlens_q.diff().tolist()
         return torch.cat(list(map(one_document, *(tensor.split(lengths) for tensor in inputs))))
 
-    return (one_document, documents_in_a_row, None, flash._pad_input, flash._unpad_input), (lambda **_: {},) * 2
+    def no_keywords(**_):
+        return {}
+
+    kernels = (one_document, documents_in_a_row, None, flash._pad_input, flash._unpad_input)
+    if hasattr(flash, "_process_with_kvcache_kwargs_fn"):  # Transformers 5.17 has only the first of the two
+        return kernels, (no_keywords, no_keywords)
+    return kernels, no_keywords
 
 
 def with_attention(implementation):
