@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import sys
@@ -17,10 +16,12 @@ from distcore.cli.shared import (
     config_from_flags,
     devices_wanted,
     echo,
+    job_arguments,
     json_flag,
     print_findings,
     print_json,
     print_table,
+    require_script_file,
 )
 from distcore.errors import ConfigError
 from distcore.findings import Finding, errors_in
@@ -37,16 +38,15 @@ def _read_size(context: click.Context, parameter: click.Parameter, text: str | N
     if not match or not float(match[1]):
         raise click.BadParameter(f"{text!r} is not a size; write a number and a unit, such as 80GiB")
     base: int = 1024 if match[3] else 1000
-    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+    power = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}[match[2]]
+    return int(float(match[1]) * base**power)
 
 
 @click.command("rehearse", context_settings={"allow_interspersed_args": False})
 @config_flags
-@click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config file; later ones win.")
 @click.option("--device-memory", metavar="SIZE", callback=_read_size, help="Fail unless the job fits, as in 80GiB.")
 @json_flag
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
+@job_arguments
 def command(
     script: str, arguments: Sequence[str], files: Sequence[str], device_memory: int | None, as_json: bool, **flags: Any
 ) -> None:
@@ -59,8 +59,7 @@ def command(
         if devices:
             message = f"-n {devices} counts this machine's devices, but a rehearsal is for another machine"
             raise ConfigError(Finding.error("invalid-flag", "resources.procs_per_node", message, "pass a number"))
-        if not os.path.isfile(script):
-            raise ConfigError(Finding.error("script-failed", "", f"there is no file {script}", "check the path"))
+        require_script_file(script)
         outcome = job.rehearse({})
         findings = list(outcome.warnings)
     except ConfigError as error:

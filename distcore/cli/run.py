@@ -16,7 +16,7 @@ from typing import Any
 
 import click
 
-from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, options, print_findings
+from distcore.cli.shared import config_flags, config_from_flags, devices_wanted, job_arguments, print_findings
 from distcore.cluster.environment import PRIORITY_MPI, PRIORITY_SCHEDULER, ClusterEnvironment, Variables
 from distcore.config.job import Config
 from distcore.errors import ConfigError, DistcoreError, LaunchError
@@ -34,12 +34,6 @@ from distcore.plan.resolved import Plan
 from distcore.resolve.detect import detect
 from distcore.resolve.planning import Resolution, check_script, prepare, resolve
 from distcore.resolve.read import job_config, read
-
-job_arguments = options(
-    click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config; later ones win."),
-    click.argument("script"),
-    click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]..."),
-)
 
 
 @click.command(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
 
+from distcore.errors import ConfigError
 from distcore.findings import Finding
 from distcore.redact import hide_url_passwords
 from distcore.resolve.read import parse_settings
@@ -47,6 +49,16 @@ config_flags = options(
     click.option("--accelerator", metavar="KIND", help="auto, cpu, gpu, npu or xpu."),
     click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Set any dotted config key."),
 )
+job_arguments = options(
+    click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config file; later ones win."),
+    click.argument("script"),
+    click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]..."),
+)
+
+
+def require_script_file(script: str) -> None:
+    if not os.path.isfile(script):
+        raise ConfigError.of("", f"there is no file {script}", "check the path", code="script-failed")
 
 
 def config_from_flags(flags: dict[str, Any]) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
-from distcore.cli.run import job_arguments
 from distcore.cli.shared import (
     config_flags,
     config_from_flags,
     devices_wanted,
     echo,
+    job_arguments,
     json_flag,
     print_findings,
     print_json,

@@ -16,10 +16,12 @@ from distcore.cli.shared import (
     config_from_flags,
     devices_wanted,
     echo,
+    job_arguments,
     json_flag,
     print_findings,
     print_json,
     print_table,
+    require_script_file,
 )
 from distcore.errors import ConfigError
 from distcore.findings import Finding, errors_in
@@ -35,21 +37,18 @@ _RANKS_ON_ANY_MACHINE = 16
 
 @click.command("verify", context_settings={"allow_interspersed_args": False})
 @config_flags
-@click.option("-c", "--config", "files", metavar="FILE", multiple=True, help="A config file; later ones win.")
 @click.option(
     "--steps", type=click.IntRange(FEWEST_STEPS), default=6, metavar="N", help="The steps to compare; default 6."
 )
 @json_flag
-@click.argument("script")
-@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
+@job_arguments
 def command(
     script: str, arguments: Sequence[str], files: Sequence[str], steps: int, as_json: bool, **flags: Any
 ) -> None:
     """Check that an Engine script trains as it does in one process, and survives a preemption."""
     try:
         plan = _plan_for_this_machine(files, flags)
-        if not os.path.isfile(script):
-            raise ConfigError(Finding.error("script-failed", "", f"there is no file {script}", "check the path"))
+        require_script_file(script)
         with Runs.started(plan) as runs:
             report = verify(runs, [script, *arguments], steps)
     except ConfigError as error:

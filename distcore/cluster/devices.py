@@ -16,7 +16,7 @@ VISIBLE_DEVICE_VARIABLES = {
 
 
 def count_listed(devices: str) -> int:
-    """The number of devices in the value of one of those variables."""
+    """The number of devices that a variable such as ``CUDA_VISIBLE_DEVICES`` lists."""
     return len([device for device in devices.split(",") if device.strip() not in ("", "-1", "NoDevFiles")])
 
 

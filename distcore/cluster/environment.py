@@ -182,7 +182,7 @@ class Variables:
         return not missing
 
     def text(self, attribute: str, *names: str) -> str | None:
-        """The first of ``names`` that is set and not blank."""
+        """Read the first of ``names`` that is set and not blank, and note it as the source of ``attribute``."""
         for name in names:
             if name in self:
                 self.sources[attribute] = name
@@ -195,7 +195,7 @@ class Variables:
         return None if devices is None else count_listed(devices)
 
     def integer(self, attribute: str, *names: str, minimum: int = 0) -> int | None:
-        """Like ``text``; anything but an integer of at least ``minimum`` is a DetectionError."""
+        """Read an integer from the first of ``names`` that is set. One below ``minimum`` is a DetectionError."""
         text = self.text(attribute, *names)
         if text is None:
             return None

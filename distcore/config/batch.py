@@ -30,7 +30,7 @@ class BatchConfig(Section):
             raise ConfigError.of(
                 "batch.global_size", "the batch size is unknown", "set batch.global_size in the config"
             )
-        return -(-samples // self.global_size)
+        return math.ceil(samples / self.global_size)
 
 
 def implied_data_parallel(batch: BatchConfig, micro_batch_num: int) -> int | None:

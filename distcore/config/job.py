@@ -45,15 +45,19 @@ class Resources(Section):
 
 
 class Config(Section):
-    """A job's description. A keyword that is not one of the core's keys is a plugin's section."""
+    """A job's description, as its author wrote it.
+
+    Build one from keywords, as in ``Config(precision="bf16", batch={"global_size": 64})``. A keyword that is not one of
+    the core's keys is a plugin's section.
+    """
 
     version = Key(Kind(_read_version, "1", {"const": FORMAT_VERSION}), FORMAT_VERSION, "The version of this format.")
     backend = Key[str | None](NAME, None, "The backend's plugin, which trains the model.")
     strategy = Key[str | None](NAME, None, "One of the backend's presets.")
     parallel: Key[ParallelConfig] = _nested(ParallelConfig, "How the model is split over ranks.")
     batch: Key[BatchConfig] = _nested(BatchConfig, "Batch sizes; one missing term is solved.")
-    precision = Key(_PRECISION, "fp32", "bf16 and fp16 are mixed precision.")
-    gradient_clipping = Key[float | None](NORM, None, "The largest global gradient norm; null: no clipping.")
+    precision = Key(_PRECISION, "fp32", "The type to compute in; bf16 and fp16 are mixed precision.")
+    gradient_clipping = Key[float | None](NORM, None, "The largest global gradient norm.")
     collective_timeout = Key[float | None](
         SECONDS, None, "Seconds that a collective may wait for the other ranks; null: the backend's default."
     )

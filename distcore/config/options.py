@@ -9,7 +9,7 @@ from distcore.config.secret import masked, secrets_in
 
 
 class Options(BaseModel):
-    """A pydantic model that is frozen, refuses unknown keys, and costs nothing until a config uses it."""
+    """The base of a plugin's config section: a pydantic model that is frozen and refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 

@@ -15,7 +15,7 @@ _OFFLOAD = choice({"none": "no off false", "cpu": "", "nvme": ""})
 
 
 class ParallelConfig(Section):
-    """The ``parallel`` section. A backend's subclass declares its rank order and its own limits."""
+    """The ``parallel`` section: how the model and its optimizer are split over the ranks."""
 
     _prefix = "parallel."
 

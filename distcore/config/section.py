@@ -95,11 +95,11 @@ class Section:
         return []
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that were given, as plain data."""
+        """The keys that were given, as plain data. Each section, such as ``parallel``, has this method too."""
         return {name: _plain(value) for name, value in self._given.items()}
 
     def replace(self: S, /, **changes: object) -> S:
-        """A validated copy with some keys changed."""
+        """A validated copy with some keys changed. Each section has this method too."""
         replaced = self._parse(changes)[0]._given
         return type(self)(**{name: value for name, value in self._given.items() if name not in replaced} | changes)
 

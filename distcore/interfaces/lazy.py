@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def lazy_exports(package: str, /, **modules: str) -> Callable[[str], object]:
-    """A ``__getattr__`` for ``package`` that imports each name from its submodule, given as ``Name="submodule"``."""
+    """A ``__getattr__`` for ``package`` that imports each name from its submodule, given as ``Name="submodule"``.
+
+    Put the real imports under ``if TYPE_CHECKING:`` and this under ``else:``, so that type checkers see the names.
+    """
 
     def find(name: str) -> object:
         if name not in modules:
@@ -27,7 +30,8 @@ def lazy_exports(package: str, /, **modules: str) -> Callable[[str], object]:
 def lazy_options(module: str, name: str) -> type[BaseModel]:
     """A value for the ``Options`` of a Strategy or Target that imports the model, and so pydantic, on first use.
 
-    If a config has no section for the backend, that first use is when something reads ``plan.options``.
+    If a config has no section for the backend, that first use is when something reads ``plan.options``. So give
+    every field a default.
     """
     return cast("type[BaseModel]", LazyOptions(module, name))
 

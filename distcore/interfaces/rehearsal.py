@@ -59,7 +59,7 @@ class FileFunction:
 
 
 class Framework(ABC):
-    """What it takes to run a script of one framework on trial. Making one imports no framework."""
+    """What ``rehearse`` and ``verify`` need to know about a framework. Making one does not import it."""
 
     #: The framework's top-level module.
     module: ClassVar[str]
@@ -71,7 +71,10 @@ class Framework(ABC):
     can_repeat_dropout: ClassVar[bool] = True
 
     def caches(self) -> Mapping[str, str]:
-        """Its folders of downloads and compiled code, which are not diverted: each one's variable, and its default."""
+        """The framework's folders of downloads and compiled code, which are not diverted, by their variables.
+
+        Each value is the folder that is used when its variable is not set.
+        """
         return {}
 
     def on_update(self, callback: Callable[[], None]) -> None:  # noqa: B027

@@ -60,9 +60,9 @@ class Process:
 
 
 class Strategy(ABC):
-    """A Plan applied to one framework.
+    """A Plan applied to one framework. ``get_strategy()`` makes one, and ``with strategy:`` joins the job.
 
-    Creating one touches nothing. The framework is first imported by ``native`` or ``setup()``.
+    Creating one has no side effects. The framework is first imported by ``native`` or ``setup()``.
     """
 
     #: The backend's name, which is also that of its config section.
@@ -87,7 +87,7 @@ class Strategy(ABC):
     script_watcher: ClassVar[str | None] = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
-        # Scripts call setup(), teardown() and describe() directly, and released plugins override them without calling
+        # Scripts call setup(), teardown() and describe() directly, and a plugin overrides them without calling
         # super(), so the only way for the core to run its own part of each is to wrap the override.
         super().__init_subclass__(**keywords)
         for name, wrapper in (("setup", cls._setup), ("teardown", cls._teardown), ("describe", cls._describe)):
@@ -127,7 +127,11 @@ class Strategy(ABC):
 
     @abstractmethod
     def all_gather(self, value: T) -> list[T]:
-        """Every worker's small Python value, in rank order."""
+        """Return every worker's value, in rank order.
+
+        Args:
+            value: Anything small that can be pickled.
+        """
 
     @classmethod
     def choose_preset(cls, plan: Plan) -> str | None:
@@ -178,7 +182,15 @@ class Strategy(ABC):
         loss_fn: Callable[..., Any] | None = None,
         **keywords: Any,
     ) -> Engine[Any, Any, Any]:
-        """Distribute a model over the ranks, and return its Engine. With no optimizer, it is for inference only."""
+        """Distribute a model over the ranks, and return its Engine.
+
+        Args:
+            model: A model, which is changed in place, or a function that makes one.
+            make_optimizer: Takes the distributed model, and returns an optimizer, or a tuple of optimizers and
+                schedulers. Without it, the Engine is for inference only.
+            loss_fn: Takes ``(model, *micro_batch)``, and returns a mean or ``(sum, weight)``.
+            **keywords: The backend's own, such as ``units`` on PyTorch.
+        """
         message = f"the backend {self.name} has no Engine"
         raise ConfigError.of("backend", message, "write the loop on strategy.native", code="no-engine")
 
@@ -209,7 +221,7 @@ class Strategy(ABC):
 
     @property
     def is_worker(self) -> bool:
-        """False in a process that only serves the job, such as a parameter server."""
+        """Whether this process trains. One that only serves the job, such as a parameter server, does not."""
         return self.environment.role == "worker"
 
     @property
@@ -238,7 +250,7 @@ class Strategy(ABC):
             raise LaunchError(f"{rank.JOIN_TIMEOUT}: {error}; set it to a number of seconds") from None
 
     def require_setup(self, what: str) -> None:
-        """Raise a LaunchError outside the job, which says that ``what`` needs the other ranks."""
+        """Raise a LaunchError unless ``setup()`` has run. ``what`` names the call that needs the other ranks."""
         if not self.is_set_up:
             raise LaunchError(f"{what} needs the other ranks; use it inside `with strategy:`, or after setup()")
 
@@ -247,11 +259,21 @@ class Strategy(ABC):
         self.all_gather(None)
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """The value that rank ``source`` passed."""
+        """Return one worker's value on all of them.
+
+        Args:
+            value: Anything small that can be pickled.
+            source: The rank whose value is returned.
+        """
         return self.all_gather(value)[source]
 
     def all_reduce(self, value: float, op: str = "sum") -> float:
-        """The ``sum``, ``mean``, ``min`` or ``max`` of every worker's number."""
+        """Combine every worker's number.
+
+        Args:
+            value: This worker's number.
+            op: ``sum``, ``mean``, ``min`` or ``max``.
+        """
         if op not in _REDUCTIONS:
             message = f"all_reduce has no operation {op!r}"
             raise ConfigError.of("op", message, did_you_mean(op, _REDUCTIONS) or "pass sum, mean, min or max")
@@ -271,12 +293,17 @@ class Strategy(ABC):
     def heartbeat(self, step: int | None = None) -> None:
         """Tell ``distcore run`` that this rank has made progress. The Engine and ``should_stop()`` do so themselves.
 
-        ``step`` is the number of updates so far, including those from before a restart.
+        Args:
+            step: The number of updates so far, including those from before a restart.
         """
         rank.report_progress(step)
 
     def activity(self, name: str) -> AbstractContextManager[None]:
-        """Mark a ``with`` block that may take far longer than a step without being a hang, such as ``"uploading"``."""
+        """Mark a ``with`` block that may take far longer than a step without being a hang.
+
+        Args:
+            name: What the block does, such as ``"uploading"``, for the launcher's messages.
+        """
         return rank.activity(name, on_every_rank=False)
 
     def pending_collective(self) -> str | None:
@@ -308,7 +335,7 @@ class Strategy(ABC):
         return is_stopping
 
     def may_stop(self) -> bool:
-        """False where ``should_stop()`` is known to be, and need not be asked. It is the same on every rank.
+        """Whether ``should_stop()`` might be true, and so has to be asked. It is the same on every rank.
 
         It is for a backend's own loop, which has called ``should_stop()`` once and sends its own heartbeats.
         """

@@ -44,11 +44,19 @@ class Layout:
         return math.prod(self.shape)
 
     def size(self, axis: str) -> int:
-        """The number of ranks in each group of ``axis``."""
+        """The number of ranks in each group of ``axis``.
+
+        Args:
+            axis: One of ``axes``, or ``data``.
+        """
         return math.prod(self.shape[self._index(part)] for part in _parts(axis))
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        """The rank's position on every axis, ``data`` included."""
+        """A rank's position on every axis, ``data`` included.
+
+        Args:
+            rank: A global rank.
+        """
         if not 0 <= rank < self.world_size:
             raise LayoutError(f"rank {rank} is outside a world of {self.world_size}")
         position = {axis: rank // self._stride(axis) % self.size(axis) for axis in self.axes}

@@ -34,7 +34,7 @@ WorldSource = Literal["launched", "resources", "degrees", "batch", "smallest"]
 
 @dataclass(frozen=True, kw_only=True)
 class Plan(Generic[OptionsT]):
-    """What a Config resolves to. Write ``Plan[MyOptions]`` to give ``options`` its type."""
+    """A job with every ``auto`` worked out. A plugin can write ``Plan[MyOptions]`` to give ``options`` its type."""
 
     #: The job's description, with the keys that its preset implies.
     config: Config = field(repr=False)

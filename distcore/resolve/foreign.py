@@ -36,6 +36,7 @@ def find_format(data: Mapping[str, object], plugins: Plugins, is_file: bool) -> 
 
 
 def translate(format_: Format, data: Mapping[str, object]) -> Translation:
+    """Have a plugin turn another tool's file into distcore's keys."""
     try:
         result = format_.read(data)
     except DistcoreError:

@@ -28,7 +28,7 @@ _SIZE_SECTIONS = ("parallel", "batch", "resources")
 
 @dataclass
 class Resolution:
-    """As much as could be worked out. ``plan`` is None if the world size or the degrees could not be."""
+    """The result of resolving a config. ``plan`` is None if the world size or the degrees could not be worked out."""
 
     config: Config
     findings: list[Finding]

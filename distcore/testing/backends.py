@@ -56,7 +56,12 @@ print(json.dumps([name for name in strategy.frameworks if name in sys.modules]))
 
 
 class StrategySuite:
-    """The contract of a backend."""
+    """The contract of a backend.
+
+    It checks that the framework is not imported before ``native``, each setting changes ``describe()`` or is refused,
+    presets are valid and no secret shows. On real processes, it checks that collectives work, ``setup`` gives up after
+    ``join_timeout``, a failing rank exits, and the ranks are in the order of ``plan.layout``.
+    """
 
     #: The backend's name.
     name: ClassVar[str]
@@ -208,7 +213,7 @@ class StrategySuite:
 
 
 class ParallelConfigSuite:
-    """The contract of a backend's rank order and limits."""
+    """The contract of a ParallelConfig: each axis is ordered once, and ``check`` has no side effects."""
 
     #: The backend's name.
     backend: ClassVar[str]

@@ -17,7 +17,11 @@ _AWKWARD_TEXT = """two words; $HOME $(date) `date` it's "quoted" & back\\slash #
 
 
 class EnvironmentSuite:
-    """The contract of a launcher or a cluster."""
+    """The contract of a launcher or a cluster.
+
+    It checks that ``detect`` has no side effects and finds nothing in empty variables, the ranks cover the job once and
+    agree on the address, and a malformed variable is named.
+    """
 
     #: The environment's name.
     name: ClassVar[str]
@@ -70,7 +74,11 @@ class EnvironmentSuite:
 
 
 class TargetSuite:
-    """The contract of a cluster that takes jobs. Nothing is submitted."""
+    """The contract of a cluster that takes jobs. Nothing is submitted.
+
+    It checks that the job has its script and config, quoted, and asks for every node, and that ``render`` has no side
+    effects.
+    """
 
     #: The target's name.
     name: ClassVar[str]

@@ -106,6 +106,7 @@ class Trained:
 
 
 def reference(clipping: float | None, is_summed: bool = False) -> Trained:
+    """The expected result: the same training in plain Python."""
     weights = initial_weights(0)
     inputs, targets = samples()
     losses = []

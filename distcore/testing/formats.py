@@ -24,7 +24,7 @@ def _with_wrong_types(data: Mapping[str, object]) -> Iterator[dict[str, object]]
 
 
 class FormatSuite:
-    """The contract of another tool's config file."""
+    """The contract of another tool's config file: only its own files are recognised, and no wrong type crashes it."""
 
     #: The format's name.
     name: ClassVar[str]

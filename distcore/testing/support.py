@@ -15,6 +15,7 @@ from distcore.interfaces.registry import get_registry
 
 
 def installed(kind: Kind, name: str) -> Any:
+    """The class that an installed plugin provides under ``name``. The test fails if there is none."""
     cls = get_registry().find(kind, name)
     assert cls is not None, f"no entry point in the group 'distcore' gives {name!r} from distcore_{kind}()"
     return cls

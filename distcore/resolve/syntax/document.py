@@ -35,6 +35,7 @@ class Document:
 
 
 def refusal(code: str, message: str, hint: str, line: int | None = None) -> ConfigError:
+    """An error about a file as a whole, at ``line`` if that is known."""
     return ConfigError(Finding(severity="error", code=code, message=message, hint=hint, line=line))
 
 
