@@ -42,4 +42,5 @@ nav:
   - Extending:
       - plugins.md
       - plugin-tutorial.md
+      - plugin-api.md
       - contributing.md

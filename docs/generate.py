@@ -7,7 +7,6 @@ A page asks for a part with a line such as ``<!-- options: slurm -->``. The part
 from __future__ import annotations
 
 import ast
-import importlib
 import inspect
 import json
 import re
@@ -20,14 +19,16 @@ from typing import Any
 import click
 
 import distcore
+import distcore.testing
 from distcore.cli import main
 from distcore.config.section import Key, Section
 from distcore.interfaces import hookspecs
 from distcore.interfaces.registry import get_registry
+from distcore.training.losses import Losses
 
 END = "<!-- end of generated text -->"
 #: Classes that are not exported, but that users get from one that is.
-REACHABLE = {"distcore": ["distcore.training.losses.Losses"]}
+REACHABLE = {"Losses": Losses}
 #: What users call, in the order in which they meet it. The core's other exports are for plugin authors.
 FOR_USERS = (
     *("get_strategy", "Strategy", "Engine", "Step", "Metrics"),
@@ -35,8 +36,22 @@ FOR_USERS = (
     *("submit", "find_job", "SubmittedJob", "JobStatus", "get_environment", "ClusterEnvironment"),
     *("DistcoreError", "ConfigError", "DetectionError", "LaunchError", "PluginError", "SubmitError", "DistcoreWarning"),
 )
+#: Plugins subclass these too. Each has the members that scripts use, and the others go on the plugins' page.
+MEMBERS_FOR_USERS = {
+    "Strategy": (
+        *("plan", "environment", "engine", "native", "describe", "setup", "teardown", "is_set_up"),
+        *("is_main", "is_worker", "is_distributed", "data_rank", "barrier", "all_gather", "broadcast", "all_reduce"),
+        *("should_stop", "stop_polling", "heartbeat", "activity"),
+    ),
+    "ClusterEnvironment": (
+        *("name", "creates_processes_externally", "global_rank", "world_size", "local_rank", "local_world_size"),
+        *("node_rank", "num_nodes", "main_address", "main_port", "role", "role_rank", "job_id", "restart_count"),
+    ),
+    "ParallelConfig": ("keys", "tensor_parallel", "pipeline_parallel", "optimizer_shard"),
+}
 #: What plugins subclass comes before the helpers, which follow in alphabetical order.
 FOR_PLUGINS_FIRST = (
+    *MEMBERS_FOR_USERS,
     *("Backend", "Losses", "MicroBatch", "Options", "Process", "Rehearsal", "Variables", "Node"),
     *("Target", "Job", "Rendered", "JobReference", "Snapshot", "Format", "Translation"),
 )
@@ -168,10 +183,7 @@ def method_item(cls: type, node: ast.FunctionDef) -> str:
     return item(signature(node.name, node), marks, meaning)
 
 
-def attribute_item(cls: type, name: str, node: ast.Assign | ast.AnnAssign, lines: list[str]) -> str:
-    key = vars(cls).get(name)
-    if isinstance(key, Key):
-        return item(name, [key.kind.expected], key.doc)
+def attribute_item(name: str, node: ast.Assign | ast.AnnAssign, lines: list[str]) -> str:
     annotation = ast.unparse(node.annotation) if isinstance(node, ast.AnnAssign) else ""
     declaration = name + re.sub(r"^: ClassVar\[(.*)\]$", r": \1", f": {annotation}" if annotation else "")
     if node.value and not isinstance(node.value, ast.Call | ast.Name):
@@ -200,6 +212,9 @@ def members(cls: type) -> dict[str, str]:
     """A list item for each public member that ``cls`` itself defines."""
     definition, lines = parse(cls)
     items = {}
+    keys = [name for name, value in vars(cls).items() if isinstance(value, Key)]
+    if keys:
+        items["keys"] = "- [Its keys](config.md#keys), as attributes: " + ", ".join(f"`{key}`" for key in keys)
     for node in definition.body:
         if isinstance(node, ast.FunctionDef) and node.name == "__init__":
             for statement in node.body:
@@ -210,51 +225,61 @@ def members(cls: type) -> dict[str, str]:
             items[node.name] = method_item(cls, node)
         elif isinstance(node, ast.Assign | ast.AnnAssign):
             name = ast.unparse(node.target if isinstance(node, ast.AnnAssign) else node.targets[0])
-            items[name] = attribute_item(cls, name, node, lines)
+            if name not in keys:
+                items[name] = attribute_item(name, node, lines)
     return {name: text for name, text in items.items() if not name.startswith(("_", "model_config", "test_"))}
 
 
-def describe(name: str, value: Any, exported: list[Any]) -> Iterator[str]:
-    yield f"### {name}"
-    prose, entries = split_sections(inspect.getdoc(value))
+def all_members(cls: type) -> dict[str, str]:
+    """The members of ``cls`` and of its bases, except those of a base that is described elsewhere."""
+    items: dict[str, str] = {}
+    for owner in cls.__mro__:
+        is_described_elsewhere = owner.__name__ in distcore.__all__ or (owner is Section and cls is not distcore.Config)
+        if owner is cls or (owner.__module__.startswith("distcore") and not is_described_elsewhere):
+            items |= {name: text for name, text in members(owner).items() if name not in items}
+    return items
+
+
+def describe(name: str, value: Any, *, for_users: bool) -> list[str]:
+    """The paragraphs of one function's or class's section."""
+    prose, entries = split_sections(inspect.getdoc(value).replace("``", "`"))
+    definition = parse(value)[0]
     if inspect.isfunction(value):
-        yield f"`{signature(name, parse(value)[0])}`"
-    else:
-        constructors = [node for node in parse(value)[0].body if getattr(node, "name", "") == "__init__"]
-        for constructor in constructors:
-            yield f"`{signature(name, constructor)}`"
-            entries += split_sections(ast.get_docstring(constructor) or "")[1]
-    yield prose.replace("``", "`")
-    yield "\n".join(entries)
-    if entries and inspect.isclass(value):
-        yield "Its members:"
-    seen: set[str] = set()
-    for cls in getattr(value, "__mro__", ()):
-        if cls.__module__.startswith("distcore") and (cls is value or cls not in exported):
-            items = {member: text for member, text in members(cls).items() if member not in seen}
-            seen |= items.keys()
-            if items and cls not in (value, Section):
-                yield one_line(inspect.getdoc(cls) or "")
-            yield "\n".join(items.values())
+        return [f"## {name}", f"`{signature(name, definition)}`", prose, "\n".join(entries)]
+
+    items = all_members(value)
+    if name in MEMBERS_FOR_USERS:
+        if for_users:
+            items = {member: items[member] for member in MEMBERS_FOR_USERS[name]}
+        else:
+            items = {member: text for member, text in items.items() if member not in MEMBERS_FOR_USERS[name]}
+            prose = f"These are for subclasses. The [Python API](api.md#{name.lower()}) has the other members."
+    if for_users:
+        items = {member: text.replace(" (*abstract*)", "") for member, text in items.items()}
+    if value is distcore.Workers:  # these are Strategy's own members
+        items = {"names": ", ".join(f"`{member}`" for member in items)}
+    call = ""
+    for node in definition.body:
+        # Scripts are given their objects, and never construct one.
+        if getattr(node, "name", "") == "__init__" and not for_users:
+            call = f"`{signature(name, node)}`"
+            entries += split_sections(ast.get_docstring(node) or "")[1]
+    return [f"## {name}", call, prose, "\n".join(entries), "\n".join(items.values())]
 
 
-def api(package: str) -> str:
-    module = importlib.import_module(package)
+def api(audience: str) -> str:
+    """The reference for ``scripts``, for ``plugins``, or for ``testing`` a plugin."""
+    module = distcore.testing if audience == "testing" else distcore
     values = {name: getattr(module, name) for name in module.__all__}
-    for path in REACHABLE.get(package, ()):
-        parent, _, name = path.rpartition(".")
-        values[name] = getattr(importlib.import_module(parent), name)
     names = [name for name, value in values.items() if inspect.isfunction(value) or inspect.isclass(value)]
-
-    def described(chosen: Iterable[str]) -> list[str]:
-        return [part for name in chosen for part in describe(name, values[name], list(values.values())) if part]
-
-    if package != "distcore":
-        return "\n\n".join(described(names))
-    for_users = [name for name in FOR_USERS if name in names]
-    for_plugins = [name for name in FOR_PLUGINS_FIRST if name in names]
-    for_plugins += sorted(set(names) - {*for_users, *for_plugins}, key=str.lower)
-    return "\n\n".join([*described(for_users), "## For plugin authors", *described(for_plugins)])
+    if audience == "scripts":
+        names = list(FOR_USERS)
+    elif audience == "plugins":
+        values |= REACHABLE
+        helpers = set(names) - {*FOR_USERS, *FOR_PLUGINS_FIRST}
+        names = [*FOR_PLUGINS_FIRST, *sorted(helpers, key=str.lower)]
+    paragraphs = [text for name in names for text in describe(name, values[name], for_users=audience == "scripts")]
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def hooks() -> str:

@@ -19,7 +19,7 @@ from distcore.interfaces.registry import get_registry
 ROOT = Path(__file__).parents[2]
 PINNED = ROOT / "tests/together/public_api.txt"
 FOLDERS = {"distcore": ROOT / "distcore", **{path.name: path for path in sorted(ROOT.glob("plugins/*/distcore_*/"))}}
-#: docs/api.md shows all that these export. Of a plugin's names, only those that some other page shows are public.
+#: The API pages show all that these export. Of a plugin's names, only those that some other page shows are public.
 IN_THE_REFERENCE = ("distcore", "distcore.testing")
 #: Classes that are not exported, but that users get from one that is.
 REACHABLE = [("distcore.training.losses", "Losses")]
@@ -125,7 +125,7 @@ def documented_definitions(pages):
 
 def python_names():
     paths = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
-    pages = "\n".join(path.read_text(encoding="utf-8") for path in paths if path.name != "api.md")
+    pages = "\n".join(path.read_text(encoding="utf-8") for path in paths if not path.name.endswith("api.md"))
     shown_members = set(re.findall(r"[.`](\w+)", pages))
     documented = documented_definitions(pages)
     listed = set()

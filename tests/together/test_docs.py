@@ -90,6 +90,6 @@ def test_every_finding_code_is_listed():
     pattern = call + r'|(?<![\w-])code="([a-z][a-z0-9-]*)"'
     sources = [*ROOT.glob("distcore/**/*.py"), *ROOT.glob("plugins/*/distcore_*/**/*.py")]
     codes = {first or second for path in sources for first, second in re.findall(pattern, path.read_text())}
-    listed = set(re.findall(r"^\| `([a-z0-9-]+)` \|", "".join(page.read_text() for page in PAGES), re.M))
+    listed = set(re.findall(r"`([a-z0-9-]+)`", (ROOT / "docs/findings.md").read_text()))
     assert len(codes) > 30
     assert codes - listed == set()

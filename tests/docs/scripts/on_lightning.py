@@ -1,6 +1,3 @@
-import os
-import signal
-
 import pytorch_lightning as pl
 import torch
 from lightning_fabric import Fabric  # noqa: F401
@@ -17,8 +14,6 @@ criterion = nn.MSELoss()
 
 
 class Module(pl.LightningModule):
-    warned_at = None
-
     def __init__(self):
         super().__init__()
         self.block = nn.Sequential()
@@ -26,8 +21,6 @@ class Module(pl.LightningModule):
         self.block.down = nn.Linear(8, 4)
 
     def training_step(self, batch):
-        if self.global_step == self.warned_at:
-            os.kill(os.getpid(), signal.SIGTERM)
         return criterion(self.block(batch[0]), batch[1])
 
     def configure_optimizers(self):
@@ -41,17 +34,15 @@ model = Module()
 assert run("backends/lightning.md", 0)["trainer"].global_step == 10 * 16 // 8
 
 strategy = distcore.get_strategy()
-assert run("backends/lightning.md", 1)["trainer"].world_size == 2
-
 model = nn.Linear(4, 4)
 before = model.weight.clone()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 loader = DataLoader(dataset, 2)
-run("backends/lightning.md", 3)
+run("backends/lightning.md", 2)
 assert not torch.equal(model.weight, before)
 
 
-class Split(run("backends/lightning.md", 4)["Model"], Module):
+class Split(run("backends/lightning.md", 3)["Model"], Module):
     pass
 
 
@@ -62,10 +53,4 @@ assert split.block.up.weight.to_local().shape == (4, 4)
 
 strategy = distcore.get_strategy()
 arguments = ["fit", "--trainer.max_steps=1", "--trainer.logger=false", "--trainer.enable_checkpointing=false"]
-assert run("backends/lightning.md", 5)["CLI"](Module, args=arguments, save_config_callback=None).trainer.world_size == 2
-
-model = Module()
-strategy = distcore.get_strategy("lightning", {})
-model.warned_at = 3
-assert run("backends/lightning.md", 2)["trainer"].global_step == 4
-assert os.path.exists("last.ckpt")
+assert run("backends/lightning.md", 1)["CLI"](Module, args=arguments, save_config_callback=None).trainer.world_size == 2

@@ -56,8 +56,8 @@ padded_loss = run("training-loop.md", 1)["loss_fn"]
 
 model = Network()
 total = 5
-assert run("clusters/slurm.md", 0)["engine"].steps == 3
-assert run("clusters/slurm.md", 0)["engine"].steps == 5
+assert run("launcher.md", 0)["engine"].steps == 3
+assert run("launcher.md", 0)["engine"].steps == 5
 
 
 os.environ["DISTCORE_CONFIG"] = json.dumps({"backend": "torch", "batch": {"global_size": 4}})

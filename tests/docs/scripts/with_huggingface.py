@@ -10,10 +10,10 @@ collator = default_data_collator
 dataset = [{"input_ids": [row, 3, 5, 7]} for row in range(8)]
 sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 
-with distcore.get_strategy() as job:
-    if job.is_main:
+with distcore.get_strategy() as strategy:
+    if strategy.is_main:
         AutoModelForCausalLM.from_config(LlamaConfig(**sizes)).save_pretrained(name)
-    job.barrier()
+    strategy.barrier()
     run("huggingface.md", 0)
     run("huggingface.md", 1)
     query, key, value = torch.randn(3, 1, 2, 4, 8)

@@ -2,7 +2,6 @@ from page import run
 
 import distcore
 
-run("clusters/slurm.md", 1)
 run("clusters/sagemaker.md", 0)
 
 strategy = run("backends/paddle.md", 4)["strategy"]
