@@ -83,6 +83,10 @@ def test_a_trainer_gets_the_same_weights_through_a_hang_a_restart_and_a_preempti
     (tmp_path / "out/_checkpoint-9.incomplete").touch()
     assert "starting at step 7" in cli(*run, *flags, "out", "faults").stdout
     torch.testing.assert_close(torch.load("out/finished.pt"), torch.load("undisturbed/finished.pt"), rtol=0, atol=1e-6)
+
+    # As after a kill between the last step and the script's end.
+    assert "starting at step 10" in cli(*run, *flags, "out").stdout
+    torch.testing.assert_close(torch.load("out/finished.pt"), torch.load("undisturbed/finished.pt"), rtol=0, atol=1e-6)
     assert last_checkpoint("out") == "out/checkpoint-10"
 
 

@@ -17,6 +17,7 @@ import distcore
 from distcore_torch.accelerate.lone_ranks import why_ranks_are_separate
 
 if TYPE_CHECKING:
+    from torch.optim import Optimizer
     from transformers import TrainerControl, TrainerState, TrainingArguments
 
 
@@ -64,6 +65,8 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
         self._strategy: distcore.Strategy | None = None
         self._activity = ExitStack()
         self._is_stopping = False
+        #: The learning rates, once the Trainer has begun a step beyond its last.
+        self._withheld_rates: list[float] | None = None
 
     def __reduce__(self) -> tuple[type[DistcoreCallback], tuple[()]]:
         """A search for hyperparameters copies the Trainer to other processes."""
@@ -78,12 +81,21 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
         _require_resumed(args, state, strategy.environment.restart_count)
         self._leave()
         self._strategy = strategy
+        self._withheld_rates = None
         if dist.is_available() and dist.is_initialized():  # a Trainer that has no process group must not be given one
             strategy.setup()
         strategy.should_stop()  # installs the handlers; a signal that has come already stops the first step
 
-    def on_step_begin(self, *_: object, **__: object) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: object, optimizer: Optimizer, **__: object
+    ) -> None:
         self._activity.close()
+        # A Trainer that resumes from its last step takes one more before it looks at max_steps, and no callback can
+        # prevent that. Without a learning rate the step leaves the weights as they are.
+        if state.global_step >= state.max_steps:
+            self._withheld_rates = [group["lr"] for group in optimizer.param_groups]
+            for group in optimizer.param_groups:
+                group["lr"] = 0.0
 
     def on_substep_end(self, *_: object, **__: object) -> None:
         if self._strategy:
@@ -91,9 +103,14 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
 
     on_prediction_step = on_substep_end
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, optimizer: Optimizer, **_: object
+    ) -> None:
         if self._strategy is None:
             return
+        if self._withheld_rates is not None:
+            for group, rate in zip(optimizer.param_groups, self._withheld_rates, strict=True):
+                group["lr"] = rate
         self._strategy.heartbeat(state.global_step)
         is_last_step = state.global_step >= state.max_steps
         if not is_last_step and self._strategy.should_stop():
@@ -128,6 +145,9 @@ class DistcoreCallback(TrainerCallback):  # type: ignore[misc]  # Transformers i
         self._leave()
 
     def _begin_what_follows(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> None:
+        if self._withheld_rates is not None:  # the last step has been saved and evaluated before
+            control.should_save = False
+            control.should_evaluate = False
         if control.should_evaluate:
             self._begin_activity("evaluating")
         elif control.should_save:

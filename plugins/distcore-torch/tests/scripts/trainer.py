@@ -40,6 +40,7 @@ arguments = transformers.TrainingArguments(
     save_steps=3,
     per_device_train_batch_size=2,
     learning_rate=1e-2,
+    lr_scheduler_type="constant",
     use_cpu=True,
     disable_tqdm=True,
     report_to="none",
