@@ -5,7 +5,6 @@ A checksum is the file's size, and then the CRC-32 of each block. Blocks let sev
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +64,7 @@ def size_in(checksum: str) -> int:
 
 def first_damage(folder: Location, expected: Mapping[str, str]) -> str | None:
     """What is wrong with the first of these files that does not match its checksum."""
-    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         for name, checksum in expected.items():
             file = folder / name
             crcs = [int(crc, 16) for crc in checksum.split()[1:]]

@@ -7,10 +7,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from distcore.errors import ConfigError
 from distcore.training.checkpoint import owners
-from distcore.training.checkpoint.storage import LocalLocation, Location
+from distcore.training.checkpoint.storage import EagerFile, LocalLocation, Location
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -63,6 +64,11 @@ class Export:
             yield
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+    @staticmethod
+    def create(file: Path) -> BinaryIO:
+        """Open a large file at or below ``path`` for writing. It is quicker to flush than one from ``open``."""
+        return EagerFile(file)
 
     def put(self, name: str) -> None:
         """Move one file of the folder ``path`` to the destination now."""

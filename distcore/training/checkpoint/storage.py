@@ -8,26 +8,32 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import posixpath
 import re
 import shutil
+import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from distcore.errors import ConfigError, DistcoreError
 from distcore.redact import hide_url_passwords
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 PathOrUrl = str | os.PathLike[str]
 #: What ``Path`` makes of a URL.
 _URL_WITH_ONE_SLASH = re.compile(r"[a-z][a-z0-9]+:/[^/]")
 #: How a file system says that it cannot rename a file, or not from there to here.
 _CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+_WRITEBACK_BYTES = 16 * 2**20
 
 
 def locate(path: PathOrUrl) -> Location:
@@ -175,7 +181,7 @@ class LocalLocation(Location):
     @contextmanager
     def create(self) -> Iterator[BinaryIO]:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path, "wb", buffering=2**20) as file:
+        with EagerFile(self.path) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -244,6 +250,26 @@ class LocalLocation(Location):
                 raise
             return super().scratch_folder(prefix)
         return scratch
+
+
+class EagerFile(io.BufferedWriter):
+    """A new local file that goes to the disk while it is being written, so that flushing it has little left to do.
+
+    It also stays out of the page cache, where a large save would push out the training data.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(open(path, "wb", buffering=0), buffer_size=2**20)  # noqa: SIM115
+        self._unsent_bytes = 0
+
+    def write(self, content: ReadableBuffer, /) -> int:
+        count = super().write(content)
+        self._unsent_bytes += count
+        if self._unsent_bytes >= _WRITEBACK_BYTES and sys.platform == "linux":
+            # This starts writing the file's changed pages without waiting, and drops those that have been written.
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unsent_bytes = 0
+        return count
 
 
 def _flush(path: Path) -> None:

@@ -48,7 +48,7 @@ def write(
         entries[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    with open(path, "wb") as file:
+    with distcore.Export.create(path) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for key in outline:
             flat = next(values).contiguous().view(-1)

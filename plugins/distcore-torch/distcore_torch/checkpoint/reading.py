@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
@@ -18,6 +19,9 @@ from distcore_torch.checkpoint.writing import METADATA
 
 #: The most that is read at a time where the values must be converted, cut or moved to a device.
 _BLOCK_BYTES = 32 * 2**20
+_THREADS = 4
+#: An offset in a file, and the memory to fill from there.
+_Span = tuple[int, memoryview]
 
 
 class _Read(NamedTuple):
@@ -30,8 +34,29 @@ class _Read(NamedTuple):
     box: Box
     target: torch.Tensor
 
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def start(self) -> int:
+        """Where the first wanted row is in the file, for a chunk whose elements are stored in row-major order."""
+        assert self.place.elements_at is not None
+        first_row = self.box.offsets[0] if self.shape else 0
+        return self.place.offset + self.place.elements_at + first_row * self.row_bytes
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the file's bytes can go straight into the target's memory."""
+        target = self.target
+        is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
+        has_whole_rows = self.place.elements_at is not None and self.box.sizes[1:] == self.shape[1:]
+        return is_plain and has_whole_rows and target.dtype == self.dtype
+
 
 class Reader:
+    """The tensors of one save."""
+
     def __init__(self, save: distcore.OpenSave) -> None:
         self._save = save
         with save.open(METADATA) as file:
@@ -58,40 +83,55 @@ class Reader:
                         )
         with torch.no_grad():
             for name, reads in by_file.items():
-                with self._save.open(name) as file:
-                    for read in sorted(reads, key=lambda read: (read.place.offset, read.box)):
-                        self._read(file, read)
+                reads.sort(key=lambda read: (read.place.offset, read.box))
+                self._read_in_place(name, [(read.start, _memory_of(read.target)) for read in reads if read.is_in_place])
+                converted = [read for read in reads if not read.is_in_place]
+                if converted:
+                    with self._save.open(name) as file:
+                        for read in converted:
+                            self._convert(file, read)
 
-    def _read(self, file: BinaryIO, read: _Read) -> None:
+    def _read_in_place(self, name: str, spans: Sequence[_Span]) -> None:
+        """One thread cannot keep up with memory or a network, so each of a few reads its own stretch of the file."""
+
+        def read(stretch: Sequence[_Span]) -> None:
+            with self._save.open(name) as file:
+                for start, memory in stretch:
+                    file.seek(start)
+                    _fill(file, memory)
+
+        total = sum(len(memory) for _, memory in spans)
+        stretch_bytes = max(math.ceil(total / _THREADS), _BLOCK_BYTES)
+        stretches: dict[int, list[_Span]] = defaultdict(list)
+        position = 0
+        for start, memory in spans:
+            stretches[position // stretch_bytes].append((start, memory))
+            position += len(memory)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(read, stretches.values()))
+
+    def _convert(self, file: BinaryIO, read: _Read) -> None:
+        """Read values that must be unpickled, cut, changed in type or moved to a device."""
         if read.place.elements_at is None:
             chunk = self._load(file, read.place)
             read.target.copy_(chunk if read.box.sizes == read.shape else chunk[read.box.region])
-        else:
-            _read_raw(file, read, read.place.offset + read.place.elements_at)
+            return
+        file.seek(read.start)
+        for rows in torch.atleast_1d(read.target).split(max(_BLOCK_BYTES // read.row_bytes, 1)):
+            block = torch.empty(len(rows), *read.shape[1:], dtype=read.dtype, device="cpu")
+            _fill(file, _memory_of(block))
+            rows.copy_(block[(slice(None), *read.box.region[1:])])
 
     def _load(self, file: BinaryIO, place: Place) -> Any:
         file.seek(place.offset)
         return internals.torch_load(io.BytesIO(file.read(place.length)), self._save.unpickler)
 
 
-def _read_raw(file: BinaryIO, read: _Read, elements: int) -> None:
-    """The chunk's elements lie in row-major order from that offset on, so only the wanted rows are read."""
-    target = read.target
-    row_bytes = math.prod(read.shape[1:]) * read.dtype.itemsize
-    first_row = read.box.offsets[0] if read.shape else 0
-    file.seek(elements + first_row * row_bytes)
-    is_plain = type(target) is torch.Tensor and target.is_cpu and target.is_contiguous()
-    if is_plain and target.dtype == read.dtype and read.box.sizes[1:] == read.shape[1:]:
-        _fill(file, target)
-        return
-    for rows in torch.atleast_1d(target).split(max(_BLOCK_BYTES // row_bytes, 1)):
-        block = torch.empty(len(rows), *read.shape[1:], dtype=read.dtype, device="cpu")
-        _fill(file, block)
-        rows.copy_(block[(slice(None), *read.box.region[1:])])
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    return bytes_of(tensor).numpy().data
 
 
-def _fill(file: BinaryIO, tensor: torch.Tensor) -> None:
-    memory = bytes_of(tensor).numpy().data
+def _fill(file: BinaryIO, memory: memoryview) -> None:
     while len(memory):
         count = cast("io.BufferedReader", file).readinto(memory[:_BLOCK_BYTES])
         if not count:

@@ -22,7 +22,7 @@ from distcore_torch.checkpoint.internals import Entry, Place
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
 METADATA = ".metadata"
-#: Copies from a device are made in blocks of this size. It is a power of two, to which torch rounds pinned memory.
+#: Copies to the host are made in blocks of this size. It is a power of two, to which torch rounds pinned memory.
 _BLOCK_BYTES = 32 * 2**20
 #: A smaller chunk is written by the first rank that has it, so that a rank that loads opens few files.
 _SMALL_BYTES = 2**16
@@ -54,7 +54,7 @@ class Writer:
         self._offers: list[_Offer] | None = None
         #: The chunks that this rank writes, in order.
         self._share: list[tuple[str, Box]] = []
-        self._pinned: list[torch.Tensor] = []
+        self._staging: list[torch.Tensor] = []
         # Only the main rank has these.
         self._offers_by_rank: dict[int, list[_Offer]] = {}
         self._metadata = b""
@@ -111,31 +111,32 @@ class Writer:
         return received[0]
 
     def _copied(self, parts: Iterable[_Part]) -> list[bytes | memoryview]:
-        """Copy the parts to host memory. For a device that is pinned, and reused: pinning takes longer than copying."""
+        """Copy the parts to host memory, which is reused: getting new pages takes longer than filling them."""
         copies: list[bytes | memoryview] = []
-        pinned = self._pinned_blocks()
+        blocks = self._staging_blocks()
         free = torch.empty(0, device="cpu")
+        is_from_device = False
         for part in parts:
             if isinstance(part, bytes):
                 copies.append(part)
-            elif part.is_cpu:
-                copies.append(part.clone().numpy().data)
-            else:
-                while len(part):
-                    free = free if len(free) else next(pinned)
-                    size = min(len(part), len(free))
-                    copies.append(free[:size].copy_(part[:size], non_blocking=True).numpy().data)
-                    part = part[size:]
-                    free = free[size:]
-        if self._pinned:
+                continue
+            is_from_device |= not part.is_cpu
+            while len(part):
+                free = free if len(free) else next(blocks)
+                size = min(len(part), len(free))
+                copies.append(free[:size].copy_(part[:size], non_blocking=True).numpy().data)
+                part = part[size:]
+                free = free[size:]
+        if is_from_device:
             torch.accelerator.synchronize()
         return copies
 
-    def _pinned_blocks(self) -> Iterator[torch.Tensor]:
-        yield from list(self._pinned)
+    def _staging_blocks(self) -> Iterator[torch.Tensor]:
+        yield from list(self._staging)
+        is_pinned = self._strategy.device.type != "cpu"
         while True:
-            self._pinned.append(torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True))
-            yield self._pinned[-1]
+            self._staging.append(torch.empty(_BLOCK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned))
+            yield self._staging[-1]
 
 
 def gather(strategy: ProcessGroupStrategy, value: object) -> list[Any]:

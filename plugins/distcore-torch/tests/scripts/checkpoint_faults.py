@@ -172,6 +172,8 @@ def in_the_background(zero_stage):
     with strategy_for(zero_stage) as strategy:
         engine = new_engine(strategy, seed=0)
         extra = [1]
+        job.train(engine, 1)
+        engine.save(ROOT / f"earlier-{zero_stage}", wait=False)  # the memory that it is copied to is used again below
         job.train(engine, 2)
         sys.addaudithook(hold_back)
         engine.save(path, extra, wait=False)
