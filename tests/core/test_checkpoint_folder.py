@@ -61,6 +61,25 @@ def test_another_runs_folder_is_refused_and_neither_loses_its_work(tmp_path, wai
     assert Toy().load(rescued) == 50
 
 
+def test_a_second_engine_is_refused_the_empty_folder_that_one_has_started_in(tmp_path):
+    generator = Toy()
+    for _ in range(2):
+        assert generator.load(tmp_path / "run", missing_ok=True) is None
+    with pytest.raises(distcore.DistcoreError, match="another Engine of this job has started afresh there"):
+        Toy().load(tmp_path / "other/../run", missing_ok=True)
+    assert Toy(trains=False).load(tmp_path / "run", missing_ok=True) is None
+    generator.save(tmp_path / "run", 1)
+    assert Toy().load(tmp_path / "run", missing_ok=True) == 1
+
+
+def test_an_empty_folder_is_free_again_once_its_engine_is_dropped_or_its_job_has_ended(tmp_path):
+    Toy().load(tmp_path, missing_ok=True)
+    ended = Toy()
+    assert ended.load(tmp_path, missing_ok=True) is None
+    ended.strategy.is_set_up = False
+    assert Toy().load(tmp_path, missing_ok=True) is None
+
+
 def test_overwrite_leaves_none_of_the_other_run_to_fall_back_on(tmp_path):
     run_of(tmp_path, 9)
     run_of(tmp_path, 1, overwrite=True)
@@ -276,6 +295,32 @@ def test_a_job_resumes_and_exports_on_file_systems_that_stand_for_a_bucket(tmp_p
     assert not is_killed(job, lambda kill: behave(tmp_path))
     assert steps_in(tmp_path / "run") == [4, 5]
     assert (tmp_path / "out/model.safetensors").read_text() == "5.0"
+
+
+@pytest.mark.parametrize("name", ["rank-0.pt.synced", "state/weight", "rank-0.pt"])
+def test_an_old_save_is_gone_when_its_own_files_are(tmp_path, monkeypatch, name):
+    """One file will not go away: a sync program's marker, which it puts back, or one of ours that is in use."""
+    engine = run_of(tmp_path, 1, keep=1)
+    (old,) = tmp_path.glob("save-1-*")
+    stubborn = old / name
+    is_ours = stubborn.exists()
+    stubborn.touch()
+    unlink = os.unlink
+
+    def resist(path, *, dir_fd=None):
+        if is_ours and Path(path).name == stubborn.name:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        unlink(path, dir_fd=dir_fd)
+        if path == stubborn:
+            stubborn.touch()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", resist)
+        patch.setattr(Path, "unlink", lambda path, missing_ok=False: path.exists() and resist(path))
+        engine.save(tmp_path, 2)
+    assert old.exists() == is_ours
+    engine.save(tmp_path, 3)
+    assert steps_in(tmp_path) == [3]
 
 
 def test_a_folder_that_nfs_has_cached_as_missing_is_found_by_listing_its_parent(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ class Toy(CheckpointHooks):
         layout = SimpleNamespace(axes=("replicate",), shape=(1,), world_size=1, size=lambda axis: 1)
         plan = SimpleNamespace(world_size=1, precision="fp32", layout=layout, batch=SimpleNamespace(global_size=4))
         plan.parallel = SimpleNamespace(to_dict=lambda: {"data_parallel": 1})
-        self.strategy = SimpleNamespace(name="toy", plan=plan, is_main=True, is_failing=False)
+        self.strategy = SimpleNamespace(name="toy", plan=plan, is_main=True, is_failing=False, is_set_up=True)
         self.strategy.environment = SimpleNamespace(global_rank=0, world_size=1, nodes=[None])
         self.strategy.all_gather = lambda value: [value]
         self.strategy.broadcast = lambda value: value

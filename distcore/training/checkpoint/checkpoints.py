@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import threading
 import warnings
+import weakref
 from collections.abc import Collection, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ from distcore.training.checkpoint.files import OpenSave
 from distcore.training.checkpoint.folder import Save
 from distcore.training.checkpoint.hooks import CheckpointHooks
 from distcore.training.checkpoint.saving import Saving
-from distcore.training.checkpoint.storage import PathOrUrl, locate
+from distcore.training.checkpoint.storage import Location, PathOrUrl, locate
 from distcore.training.together import Ranks, together
 
 #: How long a failing rank waits for a background save, whose other ranks may be gone.
 _SECONDS_WHEN_FAILING = 60
+#: On the main rank, who has started afresh in each folder and not saved there yet, by the folder's ``identity``.
+_reservations: weakref.WeakValueDictionary[str, Checkpoints] = weakref.WeakValueDictionary()
 
 
 class Checkpoints:
@@ -46,7 +49,9 @@ class Checkpoints:
         """``record`` is this rank's small state. An earlier save's failure is raised once this one has been made."""
         self._join()
         earlier_error = self._take_error()
-        saving = Saving(self._backend, locate(path), self._summary(steps), keep)
+        location = locate(path)
+        _reservations.pop(location.identity(), None)  # from now on the folder's saves say whose it is
+        saving = Saving(self._backend, location, self._summary(steps), keep)
         wait = wait or earlier_error is not None
         background = saving.begin(record, self._history, overwrite, wait, self._non_finite_when_loaded)
         if background is None:
@@ -114,13 +119,35 @@ class Checkpoints:
         """The newest whole save at ``path``; None where there is none and ``missing_ok``."""
         self.wait()
         location = locate(path)
-        listing = partial(loading.list_candidates, location, missing_ok, self._backend.export_suffixes)
-        candidates = sharing.on_main_rank(self._strategy, f"load {location}", listing)
+
+        def list_candidates() -> loading.Candidates:
+            candidates = loading.list_candidates(location, missing_ok, self._backend.export_suffixes)
+            # An Engine for inference may only be following another's run, as a moving average does.
+            if will_save and self._backend.optimizers and not candidates.saves:
+                self._reserve(location)
+            return candidates
+
+        candidates = sharing.on_main_rank(self._strategy, f"load {location}", list_candidates)
         if will_save:  # perhaps not for hours
             sharing.require_shared(self._strategy, location)
         if not candidates.saves:
             return None
         return loading.first_whole(location, candidates, self._find_damage, self._backend.warn_once)
+
+    def _reserve(self, location: Location) -> None:
+        """Refuse an empty folder that another Engine has started in, where only the first to save could go on."""
+        if self._is_reserved_by_another(location):
+            gc.collect()  # an Engine that the script has dropped lives on in reference cycles
+        if self._is_reserved_by_another(location):
+            raise DistcoreError(
+                "another Engine of this job has started afresh there, and a folder holds one Engine's saves; give each "
+                "its own folder, pass only='model' to take just weights, or `del` an Engine that you are done with"
+            )
+        _reservations[location.identity()] = self
+
+    def _is_reserved_by_another(self, location: Location) -> bool:
+        holder = _reservations.get(location.identity(), self)
+        return holder is not self and holder._strategy.is_set_up
 
     def _find_damage(self, save: Save) -> str | None:
         damage = loading.find_damage_together(self._backend, save)

@@ -203,6 +203,8 @@ def _delete(folder: Location) -> None:
                 (folder / name).delete_folder()
             elif name not in (MANIFEST, DELETING):
                 (folder / name).delete()
-        left = folder.entries().keys() & (names.keys() - {DELETING})
-        if all(".sagemaker-" in name for name in left):  # its agent may have put a marker back
+        # The save is gone when its own files are. Deleting a file raises if it fails, so any that is here now is new,
+        # from a program that syncs the folder. Only a subfolder can have stayed behind in silence.
+        subfolders = [name for name, is_folder in folder.entries().items() if is_folder]
+        if not subfolders:
             folder.delete_folder()

@@ -69,6 +69,12 @@ def test_hosts_with_their_own_disks_are_refused_by_load(cases):
     assert all("a file system that all nodes share, or a bucket" in refusal for refusal in cases["own_disks"])
 
 
+def test_the_second_engine_to_start_in_an_empty_folder_is_refused_by_load(cases):
+    for rank in cases["two_engines_in_one_folder"]:
+        assert "another Engine of this job has started afresh there" in rank["refusal"]
+        assert rank["once_dropped"] is None
+
+
 def test_a_rank_opens_only_its_own_files_in_the_layout_that_saved(cases):
     assert cases["opened_files"] == [["__0_0.distcp", "rank-0.pt"], ["__1_0.distcp", "rank-1.pt"]]
 

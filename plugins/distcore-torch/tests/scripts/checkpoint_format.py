@@ -22,6 +22,7 @@ import distcore
 from distcore.testing import weight_difference
 from distcore.training.checkpoint import checksums, folder, sharing
 from distcore.training.checkpoint.storage import locate
+from distcore_torch.checkpoint import reading, writing
 
 ROOT = Path(sys.argv[2])
 LAYOUTS = {"ddp": {}, "zero1": {"zero_stage": 1}, "fsdp": {"zero_stage": 3}}
@@ -175,6 +176,8 @@ def differing(state, expected):
     return [name for name, value in tensors.items() if state[name].tolist() != value.tolist()]
 
 
+@mock.patch.object(writing, "_BLOCK_BYTES", 2**14)  # so that a tensor is copied into several blocks
+@mock.patch.object(reading, "_BLOCK_BYTES", 2**10)  # and a file is read by several threads
 def odd_tensors(wait):
     path = ROOT / f"odd-{wait}"
     expected = Odd(3).state_dict()
@@ -258,6 +261,18 @@ def own_disks():
         return toy.refusal(lambda: strategy.engine(make_model, adamw).load(path, missing_ok=True))
 
 
+def two_engines_in_one_folder():
+    path = ROOT / "contested"
+    with strategy_in("fsdp") as strategy:
+        generator = strategy.engine(make_model, adamw, loss_fn)
+        critic = strategy.engine(make_model, adamw, loss_fn)
+        generator.load(path, missing_ok=True)
+        train(generator, 1)
+        refusal = toy.refusal(lambda: critic.load(path, missing_ok=True))
+        del generator
+        return {"refusal": refusal, "once_dropped": critic.load(path, missing_ok=True)}
+
+
 def opened_files():
     opened = set()
     sys.addaudithook(lambda event, arguments: event == "open" and opened.add(os.path.basename(str(arguments[0]))))
@@ -317,6 +332,6 @@ toy.report(
     {
         **{name: partial(resumed, name, *arguments) for name, arguments in RESUMPTIONS.items()},
         **{f"odd tensors, wait={wait}": partial(odd_tensors, wait) for wait in (True, False)},
-        **{case.__name__: case for case in (*CASES, pipeline_state)},
+        **{case.__name__: case for case in (*CASES, two_engines_in_one_folder, pipeline_state)},
     }
 )
