@@ -28,6 +28,7 @@ RANKS = 2
 ROWS = 16
 CLIP = 1.0
 EVALUATED_BATCHES = 50
+SECONDS_FOR_A_CASE = 8
 Work = Callable[[], float]
 #: Each case's preset, width, layers and work.
 CASES = {
@@ -35,6 +36,8 @@ CASES = {
     "Small step, FSDP2": ("fsdp", 64, 3, "step"),
     "Step of 600 tensors, DDP": ("ddp", 16, 300, "step"),
     "50 small batches evaluated, DDP": ("ddp", 64, 3, "evaluate"),
+    "The same, 8 times as wide": ("ddp", 512, 3, "evaluate"),
+    "The same, FSDP2": ("fsdp", 512, 3, "evaluate"),
 }
 
 
@@ -161,7 +164,10 @@ def measure(name: str, rounds: int, clock: Callable[[], float]) -> list[str]:
         names = list(SIDES) if preset == "ddp" else ["torch", "Engine"]  # the peers shard only on accelerators
         sides = {side: SIDES[side](make_model(width, layers), batch, strategy, kind) for side in names}
         samples: dict[str, list[float]] = {side: [] for side in names}
-        for number in range(rounds if layers < 100 else rounds // 5):
+        deadline = time.monotonic() + SECONDS_FOR_A_CASE
+        for number in range(rounds):
+            if number % 10 == 0 and strategy.broadcast(time.monotonic() > deadline):
+                break
             losses = []
             for side in names[number % len(names) :] + names[: number % len(names)]:
                 start = clock()

@@ -123,12 +123,18 @@ class Evaluation:
         if not self._backend.needs_fillers:
             yield from split_batches
             return
+        strategy = self._backend.strategy
+        ranks = strategy.plan.world_size
         for parts in itertools.chain(split_batches, itertools.repeat(None)):
-            counts = self._backend.strategy.all_gather(None if parts is None else len(parts))
-            if all(count is None for count in counts):
+            count = len(parts or ())
+            own = [float(parts is None), float(count == 0), count, count**2]
+            ended, empty, total, squares = strategy.sum_over_ranks(own)
+            if ended == ranks:
                 return
-            most = max(count or 0 for count in counts)
-            yield self._passes.with_fillers(parts or [], not all(counts), most) if most else []
+            most = count
+            if total**2 != ranks * squares:  # the counts differ
+                most = int(strategy.all_reduce(float(count), "max"))
+            yield self._passes.with_fillers(parts or [], empty > 0, most) if most else []
 
     def _split(self, batch: object, splits_any: bool) -> list[MicroBatch]:
         readings = self._backend.strategy._readings

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 IsTensor = Callable[[object], bool]
+_SEQUENCES = (list, tuple)
 _PLAIN = (int, float, str, bytes, type(None))
 
 
@@ -35,7 +36,7 @@ class MicroBatch:
 
 def children_of(value: Any) -> list[Any] | tuple[Any, ...] | None:
     """What a tuple, list, mapping or dataclass holds; None for anything else."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return value
     if isinstance(value, _PLAIN):
         return None
@@ -48,7 +49,7 @@ def children_of(value: Any) -> list[Any] | tuple[Any, ...] | None:
 
 def with_children(value: Any, children: list[Any]) -> Any:
     """A copy of such a container that holds ``children`` instead."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
     if not isinstance(value, Mapping):
         names = [field.name for field in dataclasses.fields(value) if field.init]
@@ -76,4 +77,7 @@ def tensors_in(value: object, is_tensor: IsTensor) -> list[Any]:
     """In the order in which ``map_tensors`` visits them. It runs several times in each step, so it copies nothing."""
     if is_tensor(value):
         return [value]
-    return [tensor for child in children_of(value) or () for tensor in tensors_in(child, is_tensor)]
+    found = []
+    for child in children_of(value) or ():
+        found += tensors_in(child, is_tensor)
+    return found

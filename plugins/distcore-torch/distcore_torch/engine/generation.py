@@ -79,6 +79,7 @@ def _running_through(run: Callable[..., object], models: Iterable[nn.Module]) ->
         yield
 
 
+@functools.cache
 def _takes_synced_gpus(kind: type) -> bool:
     """A model's own ``generate`` may only pass its keywords on to the one that it inherits."""
     methods = [vars(base)["generate"] for base in kind.__mro__ if inspect.isfunction(vars(base).get("generate"))]
