@@ -21,8 +21,10 @@ from distcore.training.self_check.wording import describe_names, describe_ranks
 
 #: Frameworks learn an order or rebuild their buckets in the first two steps, so the third is the first ordinary one.
 _FIRST_STEPS = (1, 3)
-#: The updates in a row that must leave a weight as it was. Some optimizers only gather statistics in their first.
+#: The updates in a row that must leave a weight as it was.
 _PATIENCE = 3
+#: The same, for an optimizer that keeps statistics. It may only gather them at first: RAdam does so for five updates.
+_PATIENCE_WITH_STATE = 16
 #: Of the parts that have no copy to be compared with, a save reads only this many, to see that they still move.
 _SAMPLE = 8
 
@@ -34,7 +36,8 @@ class _Report(NamedTuple):
     has_moved: bool = False
     #: Whether a weight has not moved, so that the next step is to be watched.
     has_doubts: bool = False
-    stuck: Sequence[str] = ()
+    #: For each parameter that should have moved by now, the updates that have left it as it was.
+    stuck: Mapping[str, int] = {}
     #: The parameters that have a gradient, and are in no optimizer.
     left_out: Sequence[str] = ()
 
@@ -63,6 +66,8 @@ class SelfCheck:
         self._steps_at_last_check = 0
         #: For each parameter, the updates in a row that should have moved it and have not.
         self._misses: Counter[str] = Counter()
+        #: Those that have missed an update and then moved, so that the optimizer is known to leave some out.
+        self._resting: set[str] = set()
         self._driven: list[str] = []
         self._left_out: list[str] = []
         self._micro_batches: Sequence[MicroBatch] = ()
@@ -119,8 +124,11 @@ class SelfCheck:
         weights = self._summarize_weights()
         moved = _changed(self._before, weights)
         if math.isfinite(norm):
-            self._misses = Counter({name: self._misses[name] + 1 for name in self._driven if name not in moved})
-        stuck = [name for name, misses in self._misses.items() if misses >= _PATIENCE]
+            self._resting |= moved & self._misses.keys()
+            missed = [name for name in self._driven if name not in moved and name not in self._resting]
+            self._misses = Counter({name: self._misses[name] + 1 for name in missed})
+        patience = _PATIENCE_WITH_STATE if self._backend.has_optimizer_state() else _PATIENCE
+        stuck = {name: misses for name, misses in self._misses.items() if misses >= patience}
         own = _Report(replicas.checksums(weights), bool(moved), bool(self._misses), stuck, self._left_out)
         reports = self._compare(own, weights, step)
         self._has_moved |= any(report.has_moved for report in reports)
@@ -138,6 +146,7 @@ class SelfCheck:
         # The last step's batch is still at hand, and is as it was given unless the script's passes edit it.
         if self._splits_model and not self._backend.strategy.all_reduce(float(self._passes_change_inputs), "max"):
             inputs.require_same(self._backend, inputs.summarize(self._backend, self._micro_batches), step)
+        self._resting.clear()
         weights = self._summarize_weights(is_sample_enough=True)
         # The gradients are gone, so only the next step can show whether a weight was right to stay as it was.
         names = {name for named in weights.values() for name in named}
@@ -181,8 +190,9 @@ def _require_none_stuck(reports: Sequence[_Report], step: int) -> None:
     names = list(dict.fromkeys(name for report in reports for name in report.stuck))
     if names:
         ranks = [rank for rank, report in enumerate(reports) if names[0] in report.stuck]
+        updates = reports[ranks[0]].stuck[names[0]]
         raise DistcoreError(
-            f"{describe_names(names)} has not moved on {describe_ranks(ranks)} in the {_PATIENCE} updates up to step "
+            f"{describe_names(names)} has not moved on {describe_ranks(ranks)} in the {updates} updates up to step "
             f"{step}, although it had a gradient and a learning rate; the optimizer's step does not reach the model's "
             "weights. If it is meant to wait, set engine.self_check = False; otherwise use versions of the optimizer "
             "and the framework that distcore supports"

@@ -115,6 +115,7 @@ def results(launch, tmp_path_factory):
     with_muon = {"resumed_config": layout(0), "first": "Muon"}
     cases["muon, stage 0"] = ["several_optimizers", {"config": layout(0)} | with_muon | path()]
     cases["muon, stage 2"] = ["refusal", {"action": "several_optimizers", "config": layout(2)} | with_muon | path()]
+    cases["wrapped"] = ["refusal", {"action": "wrapped_optimizer", "config": layout(0)}]
     cases["penalty"] = ["refusal", {"action": "recurrent", "config": layout(3), "has_penalty": True}]
     cases["modules, leaf"] = ["expert_modules", {"config": LEAF}]
     for kind, stage in (("outside", 2), ("late", 3)):
@@ -243,6 +244,10 @@ def test_muon_trains_beside_adamw_at_stage_0_and_is_refused_under_zero(results):
     for message in results["muon, stage 2"]:
         assert "a flat slice of the parameters" in message
         assert "Muon" in message
+
+
+def test_an_optimizer_whose_groups_cannot_be_replaced_is_refused(results):
+    assert all("which Wrapper does not allow" in message for message in results["wrapped"])
 
 
 def test_stage_3_explains_a_loss_that_uses_a_shard(results):

@@ -25,6 +25,7 @@ PATCHED = {
     "optimizer.update_offload_overflow_tracker": layout(2, "cpu"),
     "engine._is_gradient_accumulation_boundary": layout(2, "cpu"),
     "optimizer.reduce_ready_partitions_and_remove_grads": layout(3),
+    "optimizer._partition_all_parameters": layout(3),
     "optimizer._leaf_module_hooks": layout(3),
     "optimizer._can_copy_back_from_cpu_adam": layout(3),
     "optimizer.swap_optimizer": layout(3),

@@ -28,6 +28,11 @@ def test_updates_that_reach_no_weight_are_caught(cases, layout):
         assert f"has not moved on {holders} in the 3 updates up to step 3" in rank["error"]
 
 
+def test_an_optimizer_with_statistics_is_given_longer(cases):
+    for rank in cases["only gathers statistics"]:
+        assert "has not moved on ranks 0, 1 in the 16 updates up to step 16" in rank["error"]
+
+
 def test_updates_that_stop_later_are_caught_after_the_next_save(cases):
     for rank in cases["stops updating"]:
         assert "in the 3 updates up to step 9" in rank["error"]
@@ -59,7 +64,7 @@ def test_a_parameter_in_no_optimizer_is_named_once(cases):
 @pytest.mark.parametrize(
     "case",
     [
-        *("warm-up", "rounded away", "waits by itself", "no gradient", "skipped"),
+        *("warm-up", "rounded away", "waits by itself", "gathers statistics first", "no gradient", "skipped"),
         *("edited inputs", "buffers and frozen", "turned off"),
     ],
 )

@@ -19,10 +19,10 @@ from distcore_deepspeed.checkpoint.weights import LocalWeights
 from distcore_deepspeed.config.build import build_config
 from distcore_deepspeed.engine import self_check, weights
 from distcore_deepspeed.engine.config import engine_config, inference_config, refuse
-from distcore_deepspeed.guard.call_order import check_call_order
 from distcore_deepspeed.guard.groups import Groups
 from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.internals import lifecycle, passes, updates
+from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require_tested_release
 from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, own_shard, showing_shapes
 from distcore_deepspeed.internals.slices import Master
@@ -65,7 +65,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
         if not self.optimizers:
             self.native = lifecycle.initialize(self._module, None, inference_config(self._config))
             self._shards = Shards(self.native) if self.strategy.plan.parallel.zero_stage == 3 else None
-            check_call_order(self.native, self.strategy)
+            check_module_calls(self.native, self.strategy)
         else:
             self._check_optimizers()
             self._groups = Groups(self.optimizers, self._names)
@@ -188,7 +188,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
                 )
             self._restart(new)
             self._has_stale_gradients = False
-        passes.discard_gradients(self.native)
+        passes.discard_gradients(self.native, self._names)
         if self._shards and not is_after_forward:
             self._shards.release_large()
 

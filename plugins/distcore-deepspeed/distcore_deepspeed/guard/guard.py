@@ -13,12 +13,12 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
-from distcore_deepspeed.guard.call_order import check_call_order
 from distcore_deepspeed.guard.edits import WeightEditTracker
 from distcore_deepspeed.guard.joined import JoinedOptimizer
 from distcore_deepspeed.guard.state import WEIGHTS, FlatOptimizerState, Group, ParameterState, State
 from distcore_deepspeed.internals import updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
+from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
 from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
@@ -66,7 +66,7 @@ class ZeroGuard:
         stage = engine.zero_optimization_stage()
         self.reduction = _REDUCTIONS[stage](engine, strategy, list(self._names))
         self.shards = Shards(engine) if stage == 3 else None
-        self._call_order = check_call_order(engine, strategy)
+        self._calls = check_module_calls(engine, strategy)
         self.state = FlatOptimizerState(self.masters, stepped={master.optimizer for master in masters})
         self._edits = WeightEditTracker([] if self.is_on_nvme else self.masters, is_sharded=self.shards is not None)
         updates.skip_non_finite_steps(engine)
@@ -103,11 +103,12 @@ class ZeroGuard:
         self.keep_edits()
         self.state.begin_update(unused=self._names.keys() - self.reduction.used)
         self.reduction.end_step()
-        if self._call_order:
-            self._call_order.end_step()
+        if self._calls:
+            self._calls.end_step()
         scale = self._next_scale
         self._next_scale = 1.0
-        with updates.gradients_scaled(self._engine, scale):
+        freed = updates.already_freed(self._engine) if self.shards else nullcontext()
+        with freed, updates.gradients_scaled(self._engine, scale):
             self._take_step(*arguments, **keywords)
         self._edits.note_weights()
         if self.shards:

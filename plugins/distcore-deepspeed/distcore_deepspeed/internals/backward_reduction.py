@@ -272,7 +272,7 @@ class Stage2Reduction(BackwardReduction):
 class Stage3Reduction(BackwardReduction):
     """Gathering a module's parameters is a collective too, so the ranks also agree before which module they send.
 
-    ``CallOrder`` sees to it that they reach the same modules.
+    ``ExpectedCalls`` sees to it that they reach the same modules.
     """
 
     def __init__(

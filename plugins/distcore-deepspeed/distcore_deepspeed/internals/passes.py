@@ -6,7 +6,7 @@ schedule. Here the loss function calls the model, and a step's divisor is known 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import deepspeed
 import torch
@@ -27,9 +27,10 @@ def backward(engine: deepspeed.DeepSpeedEngine, loss: torch.Tensor) -> None:
     reset()  # or DeepSpeed would take another model's backward pass for more of this one
 
 
-def discard_gradients(engine: deepspeed.DeepSpeedEngine) -> None:
+def discard_gradients(engine: deepspeed.DeepSpeedEngine, parameters: Iterable[torch.Tensor]) -> None:
     assert engine.optimizer is not None
-    engine.zero_grad()
+    for parameter in parameters:  # engine.zero_grad() would walk every module to find them
+        parameter.grad = None
     # The wrappers of stages 0 and 1 may have copies. Those of later stages hold only this engine's own gradients.
     if engine.zero_optimization_stage() < 2 and engine.optimizer is not engine.basic_optimizer:
         engine.optimizer.zero_grad()

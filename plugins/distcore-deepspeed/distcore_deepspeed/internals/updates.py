@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import deepspeed
@@ -42,6 +42,11 @@ def gradients_scaled(engine: deepspeed.DeepSpeedEngine, scale: float) -> Iterato
         for gradient in _whole_gradients(engine):
             gradient.mul_(scale)
     yield
+
+
+def already_freed(engine: deepspeed.DeepSpeedEngine) -> AbstractContextManager[None]:
+    """The context for an update at stage 3 that need not walk the whole model again to free its parameters."""
+    return overriding(engine.optimizer, "_partition_all_parameters", do_nothing)
 
 
 def _whole_gradients(engine: deepspeed.DeepSpeedEngine) -> list[torch.Tensor]:

@@ -27,6 +27,19 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
+def distance_after_training(config, make, loss=loss_fn):
+    """Gives the distance from plain PyTorch after a few steps of SGD."""
+    plain = make()
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        engine = strategy.engine(make, sgd, loss)
+        for x, y in map(batch, range(4)):
+            engine.step(share(engine, x), share(engine, y))
+            plain.zero_grad()
+            loss(plain, x, y).backward()
+            sgd(plain).step()
+        return distance(engine, plain.state_dict())
+
+
 def adversaries(config):
     """The generator's backward pass runs through the critic, whose weights are clamped as in a WGAN."""
 
@@ -155,15 +168,7 @@ def recurrent(config, has_penalty=False):
     def loss(model, x, y):
         return loss_fn(model, x, y) + (0.1 * model.last.weight.square().sum() if has_penalty else 0)
 
-    plain = Recurrent()
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        engine = strategy.engine(Recurrent, sgd, loss)
-        for x, y in map(batch, range(3)):
-            engine.step(share(engine, x), share(engine, y))
-            plain.zero_grad()
-            loss(plain, x, y).backward()
-            sgd(plain).step()
-        return distance(engine, plain.state_dict())
+    return distance_after_training(config, Recurrent, loss)
 
 
 class Recomputed(nn.Linear):
@@ -180,15 +185,7 @@ def recomputed_in_a_pipeline(config):
             nn.Linear(4, WIDTH), Recomputed(WIDTH, WIDTH), Recomputed(WIDTH, WIDTH), Recomputed(WIDTH, 2)
         )
 
-    plain = make()
-    with distcore.get_strategy("deepspeed", config | {"batch": {"accumulation": 2}}) as strategy:
-        engine = strategy.engine(make, sgd, loss_fn)
-        for x, y in map(batch, range(3)):
-            engine.step(x, y)
-            plain.zero_grad()
-            loss_fn(plain, x, y).backward()
-            sgd(plain).step()
-        return distance(engine, plain.state_dict())
+    return distance_after_training(config | {"batch": {"accumulation": 2}}, make)
 
 
 def edits_of_a_large_layer(config):
@@ -238,15 +235,7 @@ def reparametrized(config, kind):
             REPARAMETRIZED[kind](model[2])
         return model
 
-    plain = make()
-    with distcore.get_strategy("deepspeed", config) as strategy:
-        engine = strategy.engine(make, sgd, loss_fn)
-        for x, y in map(batch, range(4)):
-            engine.step(share(engine, x), share(engine, y))
-            plain.zero_grad()
-            loss_fn(plain, x, y).backward()
-            sgd(plain).step()
-        return distance(engine, plain.state_dict())
+    return distance_after_training(config, make)
 
 
 def schedule_free(config, path):
@@ -286,6 +275,22 @@ def schedule_free(config, path):
         train(engine, range(3, 5))
         distances["resumed"] = distance(engine, plain.state_dict())
     return distances
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Like pytorch-optimizer's Lookahead, it shows the groups of the optimizer that it wraps."""
+
+    def __init__(self, model):
+        self.inner = sgd(model)
+
+    @property
+    def param_groups(self):
+        return self.inner.param_groups
+
+
+def wrapped_optimizer(config):
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        strategy.engine(small_model(0, 4, 2), Wrapper, loss_fn)
 
 
 def types_moved_to_the_device(config):

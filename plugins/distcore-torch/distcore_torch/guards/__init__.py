@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import distcore
 
 __all__ = [
+    "ExpectedCalls",
     "FullySharded",
     "GradientLog",
     "UnsplitParameters",
@@ -25,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from distcore_torch.guards.ddp import UnusedParameters
+    from distcore_torch.guards.expected_calls import ExpectedCalls
     from distcore_torch.guards.fsdp import FullySharded
     from distcore_torch.guards.gradients import average_gradients, finish_pending_sums
     from distcore_torch.guards.precision import is_half, widen_thawed, widen_weights
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 else:
     __getattr__ = distcore.lazy_exports(
         "distcore_torch",
+        ExpectedCalls="guards.expected_calls",
         FullySharded="guards.fsdp",
         GradientLog="guards.usage",
         UnsplitParameters="guards.unsplit",

@@ -8,15 +8,14 @@ has a ``StepTape``, even that comparison is left to the step's own exchange.
 
 from __future__ import annotations
 
-import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn, cast
 
 import distcore
-from distcore_torch.guards.step_tape import CHECKSUM_MODULUS, Collective, StepTape, are_all_equal
+from distcore_torch.guards.agreement import differing_calls
+from distcore_torch.guards.step_tape import Collective, StepTape
 
 if TYPE_CHECKING:
     from torch import nn
@@ -104,12 +103,11 @@ class CallOrder:
         if not self._compares_each_call:
             _gather_in_turn(self._usual[len(self._calls) :])
             self._compares_each_call = True
-        checksum = zlib.crc32(f"{len(self._calls)} {upcoming and upcoming.name}".encode()) % CHECKSUM_MODULUS
-        total, squares = self._strategy.sum_over_ranks([checksum, checksum**2])
-        if not are_all_equal(total, squares, self._strategy.plan.world_size):
-            orders = self._strategy.all_gather([unit.name for unit in (*self._calls, upcoming) if unit])
-            names = next(names for names in map(set, itertools.zip_longest(*orders)) if len(names) > 1)
-            refuse_different_calls(min(name for name in names if name))
+        position = len(self._calls)
+        expected = self._usual[position].name if position < len(self._usual) else None
+        calls = differing_calls(self._strategy, position, upcoming.name if upcoming else None, expected)
+        if calls:
+            refuse_different_calls(min(name for name in calls if name))
 
 
 def _gather_in_turn(units: Sequence[Unit]) -> None:

@@ -19,9 +19,9 @@ from torch.autograd.graph import Node
 
 from distcore import MicroBatch
 from distcore_torch.guards import calls
+from distcore_torch.guards.agreement import all_have
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.calls import Models
-from distcore_torch.guards.step_tape import are_all_equal
 
 if TYPE_CHECKING:
     from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -66,8 +66,7 @@ class Fillers:
         own_count = sum(not micro.is_filler for micro in micro_batches)
         self._partners = {}
         ranks = self._strategy.plan.world_size
-        total, squares = self._strategy.sum_over_ranks([own_count, own_count**2])
-        self.are_present = not are_all_equal(total, squares, ranks)
+        self.are_present = not all_have(self._strategy, own_count)
         if not self.are_present:
             return list(micro_batches[:own_count])
         counts = [0.0] * len(self.data_group)

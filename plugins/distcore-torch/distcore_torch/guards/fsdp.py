@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,7 +20,8 @@ import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards import call_order, fsdp_collectives
-from distcore_torch.guards.step_tape import CHECKSUM_MODULUS, NO_DEPARTURE, StepTape, are_all_equal
+from distcore_torch.guards.agreement import CHECKSUM_MODULUS, are_all_equal, checksum_of
+from distcore_torch.guards.step_tape import NO_DEPARTURE, StepTape
 from distcore_torch.strategy import shared_groups
 
 if TYPE_CHECKING:
@@ -251,7 +251,7 @@ class FullySharded:
 
     def after_backward(self, reached: Collection[int]) -> None:
         if not self._fills_in_unused:
-            self._add_to_checksum(zlib.crc32(repr(sorted(reached)).encode()))
+            self._add_to_checksum(checksum_of(sorted(reached)))
 
     def _add_to_checksum(self, number: int) -> None:
         self._checksum = (self._checksum * 31 + number) % CHECKSUM_MODULUS

@@ -7,18 +7,17 @@ be making them, and then joins the step's exchange to say where it left. If all 
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 
+from distcore_torch.guards.agreement import are_all_equal, checksum_of
+
 if TYPE_CHECKING:
     import distcore
 
-#: Small enough that the sum of the ranks' squared checksums is exact in float64.
-CHECKSUM_MODULUS = 65521
 #: What a rank that has kept to the tape puts at the start of the step's exchange.
 NO_DEPARTURE = (0.0, 0.0)
 
@@ -73,7 +72,7 @@ class StepTape:
         for event in rest:
             if isinstance(event, Collective):
                 event.run(*(torch.zeros(size, dtype=event.dtype, device=self._device) for size in event.sizes))
-        checksum = 1 + zlib.crc32(f"{len(self._events)} {name}".encode()) % CHECKSUM_MODULUS
+        checksum = 1 + checksum_of((len(self._events), name))
         departure = [checksum, checksum**2]
         total, squares, *_ = self._workers.sum_over_ranks(departure + [0] * (length - len(departure)))
         return None if are_all_equal(total, squares, self._workers.plan.world_size) else self._first_difference()
@@ -98,8 +97,3 @@ class StepTape:
             if len(set(calls)) > 1:
                 return min(str(name) for name in calls if name)
         return "the order of the units"
-
-
-def are_all_equal(total: float, squares: float, count: int) -> bool:
-    """Whether ``count`` integers with this sum and this sum of squares have no variance."""
-    return int(total) ** 2 == count * int(squares)

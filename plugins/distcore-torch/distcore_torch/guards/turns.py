@@ -7,7 +7,6 @@ they differ, the lowest rank that has a call goes first, and the others make tha
 from __future__ import annotations
 
 import copy
-import zlib
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -17,9 +16,9 @@ import torch.distributed as dist
 from torch import nn
 
 from distcore_torch.guards import calls, roots
+from distcore_torch.guards.agreement import all_have
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.calls import Call, Models
-from distcore_torch.guards.step_tape import CHECKSUM_MODULUS, are_all_equal
 
 if TYPE_CHECKING:
     from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -92,7 +91,7 @@ class Turns:
 
     def _await_turn(self, wish: _Wish, payload: Call | torch.Tensor | None = None) -> None:
         """Repeat what other ranks do until it is this wish's turn. Tensor-parallel ranks always wish alike."""
-        while not self._is_shared(wish):
+        while not all_have(self._strategy, wish):
             outline = self._outline(payload) if isinstance(payload, Call) else None
             everyone = self._strategy.all_gather(_Vote(wish, outline, set(self._received)))
             votes = [everyone[rank] for rank in self._data_group]
@@ -107,11 +106,6 @@ class Turns:
             if wish == chosen.wish:
                 return
             self._follow(self._data_group[leader], chosen)
-
-    def _is_shared(self, wish: _Wish) -> bool:
-        checksum = zlib.crc32(repr(wish).encode()) % CHECKSUM_MODULUS
-        total, squares = self._strategy.sum_over_ranks([checksum, checksum**2])
-        return are_all_equal(total, squares, self._strategy.plan.world_size)
 
     def _outline(self, call: Call) -> Hashable:
         """It tells apart the calls that may run different modules, or cost much more: a prompt's from a token's."""

@@ -69,6 +69,7 @@ def nothing(*arguments, **keywords):
 def ddp_that_does_not_average(ddp, *arguments, initialise=nn.parallel.DistributedDataParallel.__init__, **keywords):
     initialise(ddp, *arguments, **keywords)
     ddp.register_comm_hook(None, noop_hook)
+    ddp.register_comm_hook = nothing
 
 
 def edit_one_rank(engine):
@@ -105,6 +106,28 @@ def waits_by_itself(model):
     optimizer = RAdamScheduleFree(model.parameters())
     optimizer.train()
     return optimizer
+
+
+class Resting(torch.optim.Adam):
+    """It takes back the updates that ``is_resting`` names by their number."""
+
+    def __init__(self, model, is_resting):
+        super().__init__(model.parameters(), lr=0.01)
+        self.is_resting = is_resting
+        self.updates = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.updates += 1
+        weights = {parameter: parameter.clone() for parameter in self.param_groups[0]["params"]}
+        super().step()
+        if self.is_resting(self.updates):
+            for parameter, before in weights.items():
+                parameter.copy_(before)
+
+
+def resting(is_resting):
+    return run("ddp", partial(train, steps=18), partial(Resting, is_resting=is_resting))
 
 
 def no_gradient(model, batch):
@@ -210,6 +233,8 @@ toy.report(
         "turned off": partial(run, "ddp", turned_off),
         "warm-up": partial(run, "zero1", partial(train, steps=9), long_warm_up),
         "rounded away": partial(run, "fsdp", partial(train, steps=5), partial(sgd, rate=1e-9)),
+        "gathers statistics first": partial(resting, lambda update: update <= 5),
+        "only gathers statistics": partial(resting, lambda update: True),
         "waits by itself": partial(run, "ddp", partial(train, steps=6), waits_by_itself),
         "no gradient": partial(run, "ddp", loss_fn=no_gradient),
         "skipped": partial(run, "ddp", loss_fn=not_finite),

@@ -1,9 +1,10 @@
-"""Stop ranks that call different modules at ZeRO stage 3, where each call is a collective, before they mix them up.
+"""Stop ranks that call different modules, where each call holds collectives that cannot be replayed, as under ZeRO-3.
 
 Comparing every call would cost a host exchange each time. Instead the ranks, which have all made the same calls so far,
 all expect the same next one, and a rank that makes it goes on without a word. A rank that makes another call stops.
 If every rank stops, they compare their calls, and go on where those are the same. If one has gone on, it soon waits for
-the others in a collective, and a thread of its own then tells them so.
+the others in a collective, and a thread of its own then tells them so. That ends the job, whereas under FSDP2
+``call_order`` joins the others' collectives, so that every rank raises and the script can go on.
 """
 
 from __future__ import annotations
@@ -12,17 +13,16 @@ import threading
 import time
 import uuid
 import weakref
-import zlib
 from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-import deepspeed
 import torch.distributed as dist
 
 import distcore
-from distcore_deepspeed.internals.module_calls import report_module_calls
-from distcore_torch import ProcessGroupStrategy
+from distcore_torch.guards.agreement import differing_calls
+from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: A rank that has made no call for this many seconds says how far it has got.
 _STALL = 2.0
@@ -32,11 +32,17 @@ _DEFAULT_TIMEOUT = 1800.0
 _Context = tuple[str | int, ...]
 
 
-class CallOrder:
-    """The order in which the ranks call one model's modules. Making it is a collective."""
+class ExpectedCalls:
+    """The order in which the ranks call one model's modules. Making it is a collective.
 
-    def __init__(self, strategy: ProcessGroupStrategy) -> None:
+    Args:
+        strategy: The job's strategy.
+        explain: Makes the error's message from a clause that says how the ranks differ.
+    """
+
+    def __init__(self, strategy: ProcessGroupStrategy, explain: Callable[[str], str]) -> None:
         self._strategy = strategy
+        self._explain = explain
         self._rank = dist.get_rank()
         self._ranks = dist.get_world_size()
         self._prefix = f"distcore/call-order/{strategy.broadcast(uuid.uuid4().hex)}"
@@ -95,27 +101,23 @@ class CallOrder:
         store.add("arrivals", 1)
         while store.add("arrivals", 0) < self._meetings * self._ranks:
             if store.add(f"position-{neighbour}", 0) > self.position:
-                _refuse({neighbour: expected, self._rank: call})
+                self._refuse({neighbour: expected, self._rank: call})
             if time.monotonic() > deadline:
-                raise distcore.DistcoreError(
-                    f"rank {self._rank} reached {call} in place of {expected}, and not every rank did so within "
-                    "collective_timeout; at ZeRO stage 3 every rank must call the same modules"
-                )
+                difference = f"rank {self._rank} reached {call} in place of {expected}"
+                raise distcore.DistcoreError(self._explain(f"{difference}, and not all did within collective_timeout"))
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL)
 
     def _compare(self, call: str, expected: str | None) -> None:
         """Raise on every rank unless all have stopped at the same call."""
-        checksum = zlib.crc32(f"{self.position} {call}".encode())
-        (total,) = self._strategy.sum_over_ranks([checksum])
-        if total == checksum * self._ranks:
-            return
-        stops = self._strategy.all_gather((self.position, call, expected))
-        first, _, usual = min(stops, key=lambda stop: stop[0])
-        # A rank that stopped later made the expected call there.
-        calls = [reached if position == first else str(usual) for position, reached, _ in stops]
-        other = next(rank for rank, reached in enumerate(calls) if reached != calls[0])
-        _refuse({0: calls[0], other: calls[other]})
+        calls = differing_calls(self._strategy, self.position, call, expected)
+        for rank, reached in enumerate(calls):
+            if reached != calls[0]:
+                self._refuse({0: calls[0], rank: reached})
+
+    def _refuse(self, calls: Mapping[int, str | None]) -> NoReturn:
+        difference = " where ".join(f"rank {rank} reached {call}" for rank, call in sorted(calls.items()))
+        raise distcore.DistcoreError(self._explain(difference))
 
     def report_position(self) -> None:
         self._store().set(f"position-{self._rank}", str(self.position))
@@ -125,16 +127,7 @@ class CallOrder:
         return dist.PrefixStore(self._prefix, dist.group.WORLD.get_group_store())
 
 
-def check_call_order(engine: deepspeed.DeepSpeedEngine, strategy: ProcessGroupStrategy) -> CallOrder | None:
-    """Attach a CallOrder to an engine that needs one. It is a collective."""
-    if engine.zero_optimization_stage() < 3 or dist.get_world_size() == 1:
-        return None
-    order = CallOrder(strategy)
-    report_module_calls(engine, order)
-    return order
-
-
-def _report_stalls(reference: weakref.ref[CallOrder]) -> None:
+def _report_stalls(reference: weakref.ref[ExpectedCalls]) -> None:
     """Runs in a thread, until the model or the process group is gone."""
     previous = 0
     reported = 0
@@ -146,12 +139,3 @@ def _report_stalls(reference: weakref.ref[CallOrder]) -> None:
         previous = order.position
         del order
         time.sleep(_STALL)
-
-
-def _refuse(calls: dict[int, str]) -> NoReturn:
-    difference = " where ".join(f"rank {rank} reached {call}" for rank, call in sorted(calls.items()))
-    raise distcore.DistcoreError(
-        f"at ZeRO stage 3 every rank must call the same modules, but {difference}, so the ranks would mix up their "
-        "parameters; the weights are unharmed. Use zero_stage 2, or list the class of the module that chooses between "
-        "them in deepspeed.config.zero_optimization.leaf_module.classes"
-    )
