@@ -40,12 +40,12 @@ class Finding:
 
     @classmethod
     def error(cls, code: str, key: str, message: str, hint: str = "") -> Finding:
-        """A problem that stops the job."""
+        """A problem that stops the job. The arguments are the attributes of the same names."""
         return cls(severity="error", code=code, key=key, message=message, hint=hint)
 
     @classmethod
     def warning(cls, code: str, key: str, message: str, hint: str = "") -> Finding:
-        """A problem that does not stop the job."""
+        """A problem that does not stop the job. The arguments are those of ``error``."""
         return cls(severity="warning", code=code, key=key, message=message, hint=hint)
 
     def __str__(self) -> str:

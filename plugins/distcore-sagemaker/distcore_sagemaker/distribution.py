@@ -96,8 +96,14 @@ def distribution_hyperparameters(
 ) -> dict[str, Any]:
     """The hyperparameters with which the SageMaker SDK asks a container for ``distribution``, not yet JSON-encoded.
 
-    ``instance_groups`` are the SDK's InstanceGroup objects, or mappings with ``InstanceType`` or ``instance_type``.
-    Raises ConfigError for what the SDK refuses, and for an unknown key or a value of the wrong type.
+    Args:
+        distribution: The dict that an estimator takes.
+        instance_type: The hosts' type, such as ``ml.p4d.24xlarge``.
+        instance_groups: The SDK's InstanceGroup objects, or mappings with ``InstanceType`` or ``instance_type``.
+        image_uri: The job's image, since ``smdistributed`` does not run on every one.
+
+    Raises:
+        ConfigError: For what the SDK refuses, an unknown key, or a value of the wrong type.
     """
     values, findings = read_distribution(distribution)
     types = [instance_type] if instance_type is not None else [_type_of(group) for group in instance_groups or ()]

@@ -19,7 +19,11 @@ _Part = str | list[tuple[range, int]]
 def expand_hostlist(hostlist: str) -> list[str]:
     """The names that ``scontrol show hostnames`` prints, in its order.
 
-    Raises DetectionError for a list that is malformed, or has more than 65,536 hosts.
+    Args:
+        hostlist: Slurm's short form, such as ``gpu-[08-09],login``.
+
+    Raises:
+        DetectionError: For a list that is malformed, or has more than 65,536 hosts.
     """
     return list(hosts_in(hostlist))
 

@@ -171,7 +171,12 @@ class ProcessGroupStrategy(distcore.Strategy):
     ) -> DistributedSampler[int]:
         """A ``DistributedSampler`` by data rank, so that the ranks of one copy of the model see the same samples.
 
-        With ``pad=False`` no sample is repeated to make the shares equal, which suits ``Engine.evaluate``.
+        Args:
+            dataset: The whole dataset, which is the same on every rank.
+            shuffle: Whether each epoch has its own order. Call the sampler's ``set_epoch`` before each one.
+            seed: The seed of those orders.
+            drop_last: Whether to leave out the last samples, so that the shares are equal.
+            pad: Whether to repeat samples, so that the shares are equal. Pass False for ``Engine.evaluate``.
         """
         from torch.utils.data import DistributedSampler
 

@@ -66,11 +66,11 @@ def measure(parallel, name):
 
 transformers.logging.disable_progress_bar()
 results = {}
-with distcore.get_strategy("torch", {}) as job:
-    if job.is_main:
+with distcore.get_strategy("torch", {}) as strategy:
+    if strategy.is_main:
         save("small", SMALL)
         save("large", LARGE)
-    job.barrier()
+    strategy.barrier()
     for label, parallel in json.loads(sys.argv[2]).items():
         measure(parallel, "small")  # which imports whatever the layout needs
         results[label] = measure(parallel, "large")
