@@ -119,7 +119,7 @@ class Backend(CheckpointHooks, Generic[Model, Optimizer, Tensor]):
 
     def inspect_mean(self, loss: Tensor, micro: MicroBatch) -> Mean:
         """What is known of a mean that the loss function has returned, without waiting for the device."""
-        return Mean(is_doubtful=True)
+        return Mean()
 
     def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None:
         """How a loss was reduced to one number, where the framework's graph shows it."""

@@ -26,7 +26,6 @@ from distcore.training.data.request import at_least
 from distcore.training.evaluation import Evaluation
 from distcore.training.lockstep import Passes
 from distcore.training.loop import Settings, Training, Vote
-from distcore.training.loss_check import LossCheck
 from distcore.training.metrics import Metrics, StepTimer
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.observer import observers
@@ -79,7 +78,6 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         with rank.activity("building the model"):
             backend.build(model, make_optimizer)
         self._check = SelfCheck(backend)
-        self._loss_check = LossCheck(backend)
         self._buffers = KeptBuffers(backend)
         self._buffers.restart()
         self._checkpoints = Checkpoints(backend)
@@ -253,7 +251,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             self._buffers.before_passes()
         with self._in_step(), seeds.remembered():
             self._backend.run_micro_batches(micro_batches, is_training=True)
-        return self._finish_step(micro_batches)
+        return self._finish_step()
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
@@ -277,7 +275,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             )
         self._backend.begin_step()
 
-    def _finish_step(self, micro_batches: Sequence[MicroBatch] = ()) -> float:
+    def _finish_step(self) -> float:
         backend = self._backend
         losses = backend.losses
         self._is_in_step = False
@@ -294,17 +292,13 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             self._logged.numbers(own_logged),
         )
         sums = LossSums(*(number / backend.ranks_per_loss for number in loss_numbers))
-        if self._loss_check.finds_sum(sums, micro_batches):
-            self._buffers.after_update(math.nan)  # as after a skipped update
-            return self._train_on(micro_batches)
         sums.require_exact()
         self.strategy._stop_vote.record(votes[0])
         self._save_vote.result = bool(votes[1])
         self._logged.add_means(self.strategy, own_logged, logged_numbers)
 
         # The losses were divided by the weight that was expected, and the real one is known only now.
-        divisor = 1.0 if losses.adds_up and micro_batches else sums.weight
-        correction = losses.expected / divisor if divisor else 0.0
+        correction = losses.expected / sums.divisor if sums.weight else 0.0
         with self._check.updating():
             norm = backend.apply_gradients(correction / losses.scale.value)
         self._buffers.after_update(norm)
@@ -322,7 +316,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         if was_applied and backend.scheduler is not None:
             backend.step_scheduler()
         self._check.after_step(self.steps, norm)
-        loss = sums.total / divisor if divisor else 0.0
+        loss = sums.loss(of_no_weight=0.0)
         for observer in observers:
             observer.after_step(self, loss)
         return loss
@@ -365,8 +359,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         """
         seeds = self._data.seeds.within(f"evaluation {self.steps}")
         with self._between_steps("evaluate()", "evaluating"):
-            evaluation = Evaluation(self._backend, self._division, seeds, self._passes.prefers_unpacking)
-            return evaluation.evaluate(batches, self._loss_check)
+            return Evaluation(self._backend, self._division, seeds, self._passes.prefers_unpacking).evaluate(batches)
 
     @overload
     def predict(self, batches: Iterable[object], function: None = None, *, gather: bool = False) -> list[Any]: ...

@@ -15,7 +15,6 @@ from distcore.training.batching.division import Division, sizes_up_to
 from distcore.training.batching.splitting import CannotSplit, count_rows
 from distcore.training.data.reader import Batches
 from distcore.training.lockstep import Passes
-from distcore.training.loss_check import LossCheck
 from distcore.training.losses import Predictions
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.randomness import PassSeeds, Seeds
@@ -35,24 +34,18 @@ class Evaluation:
         self._passes = Passes(backend, division)
         self._passes.prefers_unpacking = prefers_unpacking
 
-    def evaluate(self, batches: Iterable[object], check: LossCheck) -> float:
+    def evaluate(self, batches: Iterable[object]) -> float:
         """The global loss over every data rank's batches."""
         backend = self._backend
         own = LossSums()
-        first = None
         with self._evaluating(), backend.losses.evaluating():
-            for number, (_, one_pass) in enumerate(self._run(batches, splits_any=True, in_order=False), 1):
-                first = first or one_pass[0]
+            for number, _ in enumerate(self._run(batches, splits_any=True, in_order=False), 1):
                 if number % _PASSES_BETWEEN_READS == 0:
                     backend.losses.take(into=own)
             backend.losses.take(into=own)
-            sums = LossSums(*backend.sum_over_ranks(own.numbers()))
-        if not sums.weight:
-            return math.nan
-        if check.evaluates_to_sum(sums, first):
-            return sums.plain_total / backend.ranks_per_loss
+            sums = LossSums(*(number / backend.ranks_per_loss for number in backend.sum_over_ranks(own.numbers())))
         sums.require_exact()
-        return sums.total / sums.weight
+        return sums.loss(of_no_weight=math.nan)
 
     def predict(self, batches: Iterable[object], function: Callable[..., object] | None, gather: bool) -> list[Any]:
         """The function's result for each of this data rank's micro-batches; with ``gather``, for every rank's."""

@@ -19,7 +19,7 @@ from distcore.training.micro_batches import MicroBatch
 from distcore.training.sums import LoggedSum, LossSums
 
 Tensor = TypeVar("Tensor")
-_Kind = Literal["sum", "mean over samples", "mean over labels"]
+_Kind = Literal["weighted sum", "sum over samples", "mean over samples", "mean over labels"]
 _REPORT_METRICS = "report any other value with engine.log(name=value)"
 
 
@@ -31,8 +31,10 @@ class Mean(NamedTuple):
     #: A second count on which the loss depends, such as its padding. Unless it is in the same proportion to the weight
     #: in every micro-batch, no weights give the whole batch's gradient, and the step is refused.
     other_count: SupportsFloat = 0
-    #: Whether it may be no mean at all, as when it ends in a sum or in compiled code. The Engine then tries it out.
-    is_doubtful: bool = False
+    #: Whether it is no mean, but a sum over the samples. The micro-batches' losses are then added up.
+    is_sum: bool = False
+    #: Whether it is such a sum plus a mean or a penalty, so that it has a meaning only for a given size of batch.
+    has_sum: bool = False
 
 
 class LossBackend(Protocol[Tensor]):
@@ -63,8 +65,6 @@ class _Term(NamedTuple):
     #: What a plain mean would be weighed by.
     share: int
     samples: int
-    is_doubtful: bool = False
-    is_bare_sum: bool = False
 
 
 @dataclass
@@ -89,14 +89,13 @@ class Losses(Generic[Tensor]):
     def __init__(self, backend: LossBackend[Tensor], plan: Plan, function: Callable[..., object] | None) -> None:
         self._backend: LossBackend[Any] = backend
         self._data_ranks = plan.layout.size("data")
+        self._is_split_fixed = self._data_ranks == 1 or plan.is_set("batch.micro_size")
         #: The user's loss function; during ``predict``, the function that was passed to it.
         self.function = function
         #: The total weight of the last step, which is the best guess for the next.
         self.expected: float = plan.batch.global_size or self._data_ranks
         #: A further factor for every loss. A backend that leaves fp16's scaling to the Engine makes it dynamic.
         self.scale = LossScale()
-        #: Whether the function's one number is a sum over samples, so that a step's loss is the total of those.
-        self.adds_up = False
         #: The micro-batch on which the function is running.
         self.running: MicroBatch | None = None
         self._terms: dict[object, _Term] = {}
@@ -105,6 +104,9 @@ class Losses(Generic[Tensor]):
         self._is_evaluating = False
         #: Whether the function's pairs have shown themselves to be ``(sum, weight)``.
         self._pairs_are_weighted_sums = False
+        #: The most samples that a loss has been trained on, and whether the last such loss was a sum.
+        self._full_share = 0
+        self._is_sum = False
 
     @property
     def multiplier(self) -> float:
@@ -148,18 +150,15 @@ class Losses(Generic[Tensor]):
         factor: Any = 0.0
         if share and is_pair:
             factor = 1.0
-            self._terms[key] = _Term(backend.detach(number), self._weight_of_pair(*result), 0, "sum", share, samples)
-        elif share and self.adds_up and micro is not None:
-            factor = 1.0
-            self._terms[key] = _Term(backend.detach(number), share, 0, "sum", share, samples)
-        elif share:
-            divisor, other_count, is_doubtful = backend.inspect_mean(value, micro or MicroBatch((), share))
-            factor = share if divisor is None else divisor
-            kind: _Kind = "mean over samples" if divisor is None else "mean over labels"
-            is_bare_sum = is_doubtful and backend.reduction_of(value) == "sum"
             self._terms[key] = _Term(
-                backend.detach(number), factor, other_count, kind, share, samples, is_doubtful, is_bare_sum
+                backend.detach(number), self._weight_of_pair(*result), 0, "weighted sum", share, samples
             )
+        elif share:
+            mean = backend.inspect_mean(value, micro or MicroBatch((), share))
+            kind = self._kind_of(mean, share)
+            weight = mean.divisor if kind == "mean over labels" else share
+            factor = 1.0 if kind == "sum over samples" else weight
+            self._terms[key] = _Term(backend.detach(number), weight, mean.other_count, kind, share, samples)
         scaled: Tensor = number if self._is_evaluating else number * (factor * self.multiplier)
         return scaled
 
@@ -209,7 +208,7 @@ class Losses(Generic[Tensor]):
                 value = next(values)
                 weight = next(values)
                 _add(into, term, value, weight, other_count=next(values))
-                if term.kind == "sum":
+                if term.kind == "weighted sum":
                     weights_of_pairs.append(weight)
             for (name, rows), value in zip(reading.logged, values, strict=True):
                 logged[name].total += value * rows
@@ -244,6 +243,21 @@ class Losses(Generic[Tensor]):
             return self._backend.call_function(self.function, model, micro)
         finally:
             self.running = outer
+
+    def _kind_of(self, mean: Mean, share: int) -> _Kind:
+        """An evaluation has no graph, and a short batch's size may equal any constant, so both follow the full ones."""
+        if mean.has_sum and not (self._is_split_fixed or self._is_evaluating):
+            raise DistcoreError(
+                "the loss adds a sum over the samples to a mean or a penalty, so the result would depend on the number "
+                "of ranks; divide that sum by the number of samples, or set batch.micro_size"
+            )
+        if not self._is_evaluating and share >= self._full_share:
+            self._full_share = share
+            self._is_sum = mean.is_sum
+        is_sum = self._is_sum if self._full_share else mean.is_sum
+        if is_sum:
+            return "sum over samples"
+        return "mean over samples" if mean.divisor is None else "mean over labels"
 
     def _weight_of_pair(self, total: Tensor, weight: Any) -> SupportsFloat:
         """Refuse a pair whose second value is a metric, where that can be told without reading it."""
@@ -305,12 +319,11 @@ class Predictions(Losses[Tensor]):
 def _add(sums: LossSums, term: _Term, value: float, weight: float, other_count: float) -> None:
     sums.samples += term.samples
     sums.weight += weight
-    sums.terms += 1
-    sums.doubts += float(term.is_doubtful)
-    sums.bare_sums += float(term.is_bare_sum)
-    if weight:
-        sums.plain_total += value
-    if term.kind == "sum":
+    if term.kind == "sum over samples":
+        sums.summed_losses += 1
+    elif value and weight:
+        sums.averaged_losses += 1
+    if term.kind in ("weighted sum", "sum over samples"):
         sums.total += value
         return
     if term.kind == "mean over samples":

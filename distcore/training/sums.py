@@ -34,18 +34,28 @@ class LossSums:
     #: The weight of the means that are weighed by their samples, and how far the others' weights are from that.
     weight_in_samples: float = 0.0
     weight_beyond_samples: float = 0.0
-    #: The number of micro-batches, and the total of their losses with no weights.
-    terms: float = 0.0
-    plain_total: float = 0.0
-    #: The losses that may not be means, and those of them that the backend has seen to end in a sum.
-    doubts: float = 0.0
-    bare_sums: float = 0.0
+    #: The micro-batches whose loss is a sum over their samples, and the others whose loss is not zero.
+    summed_losses: float = 0.0
+    averaged_losses: float = 0.0
 
     def numbers(self) -> list[float]:
         return list(vars(self).values())
 
+    @property
+    def divisor(self) -> float:
+        """What makes the total the loss of the whole batch."""
+        return 1.0 if self.summed_losses else self.weight
+
+    def loss(self, of_no_weight: float) -> float:
+        return self.total / self.divisor if self.weight else of_no_weight
+
     def require_exact(self) -> None:
         """Refuse means that no weights can combine into the loss of the whole batch."""
+        if self.summed_losses and self.averaged_losses:
+            raise DistcoreError(
+                "loss_fn returns a sum for some micro-batches and a mean for others, "
+                f"so the result would depend on how the batch is split; {_FIX}"
+            )
         variance = self.other_squares * self.weight - self.other_counts**2
         if variance > _TOLERANCE * (self.weight**2 + self.other_counts**2):
             raise DistcoreError(

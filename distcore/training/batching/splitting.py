@@ -86,12 +86,6 @@ def split(values: Sequence[Any], sizes: Sequence[int], form: Form | None = None)
     return [tuple(cutter.cut(value, slice(start, stop)) for value in values) for start, stop in edges]
 
 
-def select(values: Sequence[Any], rows: list[int], total: int) -> tuple[Any, ...]:
-    """Those of the ``total`` samples in each of ``values``. A sample may be taken twice."""
-    cutter = _Cutter(total, has_sample_lists=False, is_strict=True)
-    return tuple(cutter.cut(value, rows) for value in values)
-
-
 def emptied(batch: Any, rows: int) -> Any:
     """A batch of ``rows`` samples with none of them left, as far as it can be cut."""
     cutter = _Cutter(leading_size(arrays_in(batch)) or rows, has_sample_lists=False, is_strict=False)
@@ -108,7 +102,7 @@ class _Cutter:
     #: Whether to refuse what may hold samples and cannot be cut. Otherwise it is kept whole.
     is_strict: bool
 
-    def cut(self, value: Any, rows: slice | list[int]) -> Any:
+    def cut(self, value: Any, rows: slice) -> Any:
         if is_array(value):
             if value.shape[0] == self.total:
                 return value[rows]
@@ -116,7 +110,7 @@ class _Cutter:
                 raise CannotSplit(f"it has {self.total} samples and a tensor of the shape {tuple(value.shape)}")
             return value
         if self._has_entry_for_each_sample(value):
-            return value[rows] if isinstance(rows, slice) else type(value)(value[row] for row in rows)
+            return value[rows]
         children = children_of(value)
         if children is not None:
             return with_children(value, [self.cut(child, rows) for child in children])

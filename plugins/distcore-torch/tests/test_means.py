@@ -30,8 +30,15 @@ def cases(launch):
         "two sums, one count",
         "sum",
         "reduction",
-        "fused sum",
-        "sum in a loop",
+        "masked sum",
+        "counted on the host",
+        "stacked means",
+        "a sum times zero",
+        "weights that add up to 1",
+        "halved",
+        "times the inverse",
+        "sum over the size",
+        "sum, by hand",
         "sum over a constant",
         "sum, any split",
         "sum, fsdp",
@@ -54,11 +61,7 @@ def test_a_mean_or_a_sum_gives_the_whole_batchs_gradient_and_loss(cases, name):
         ("metrics", "engine.log("),
         ("two kinds of mean", "return (sum of the losses"),
         ("unknown mean", "return (sum of the losses"),
-        ("counted on the host", "return (sum of the losses"),
-        ("sum, by hand", "return a mean"),
-        ("summed in-batch negatives", "set batch.micro_size"),
-        ("a mean and a sum", "return a mean"),
-        ("hidden mask", "(sum of the losses"),
+        ("a mean and a sum", "set batch.micro_size"),
     ],
 )
 def test_a_result_that_cannot_be_weighed_is_refused_before_the_update(cases, name, fix):
@@ -67,26 +70,16 @@ def test_a_result_that_cannot_be_weighed_is_refused_before_the_update(cases, nam
         assert rank["steps"] == 0
 
 
-@pytest.mark.parametrize(
-    "name", ["summed in-batch negatives, fixed", "a mean and a sum, fixed", "hidden mask, fixed", "only in training"]
-)
-def test_a_loss_that_does_not_depend_on_the_ranks_is_not_refused(cases, name):
-    assert cases[name] == [{"message": None, "steps": 1}] * 2
+def test_micro_batches_of_a_set_size_may_have_any_loss(cases):
+    for rank in cases["a mean and a sum, fixed"]:
+        assert rank == {"message": None, "steps": 1}
 
 
-def test_a_sum_is_found_through_its_noise(cases):
-    assert cases["noisy sum"] == pytest.approx([1, 1], rel=0.05)
-
-
-@pytest.mark.parametrize("name", ["padded", "masked", "selected", "with a penalty", "sum over the samples"])
-def test_a_mean_that_the_graph_shows_is_not_tried_out(cases, name):
-    assert set(cases[f"calls, {name}"][0]) == {1}
-
-
-def test_a_loss_in_doubt_is_tried_out_only_in_the_first_step(cases):
-    first, *later = cases["calls, sum"][0]
-    assert first > 1
-    assert set(later) == {1}
+@pytest.mark.parametrize("name", ["sum", "sum over a constant", "padded", "compiled"])
+def test_the_function_is_called_once_for_each_micro_batch(cases, name):
+    two_micro_batches = [2, 2]
+    for sizes in cases[f"calls, {name}"]:
+        assert sizes == two_micro_batches + two_micro_batches
 
 
 @pytest.mark.parametrize("layout", ["ddp", "pipeline"])

@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 _MEAN = 1
@@ -24,14 +22,15 @@ _PROBES = {
     False: torch.zeros((), dtype=torch.int8, device="cpu"),
 }
 #: How far back from a reduction to look for what it reduces.
-_DEPTH = 6
-#: What a term is divided by on its way to the loss, innermost first. None stands for a value that has a gradient.
-_Divisions = tuple[torch.Tensor | float | None, ...]
+_DEPTH = 8
+#: Where the model ends, and so the search for what scales a sum.
+_LAYERS = ("Addmm", "Convolution", "Embedding")
+_MASKINGS = ("Index", "MaskedSelect", "MaskedFill", "Where")
 
 
 @dataclass
 class Terms:
-    """The reductions whose weighted sum is the loss. A sum over one parameter, as in a penalty, is left out."""
+    """The reductions whose weighted sum is the loss."""
 
     #: For each mean over labels, what it was divided by, and the number of values that it could have counted.
     divisors: list[torch.Tensor] = field(default_factory=list)
@@ -39,21 +38,37 @@ class Terms:
     plain_means: int = 0
     #: For each of those plain means that is over the rows that a mask has selected, their number.
     selections: list[int] = field(default_factory=list)
-    sums: int = 0
-    #: What sums were divided by, where that is a Python number that could stand for anything.
-    numbers: list[float] = field(default_factory=list)
-    #: The terms of no known kind, and whether any of them hides its arithmetic, as compiled code does.
+    #: The sums, as against the sums over one parameter.
+    sums: list[Sum] = field(default_factory=list)
+    penalties: int = 0
     unknown: int = 0
-    is_opaque: bool = False
 
 
-def terms_of(loss: torch.Tensor, samples: Collection[int] = ()) -> Terms:
-    """Walk back from the loss to its reductions. A sum that is divided by one of ``samples`` is a plain mean."""
+@dataclass
+class Sum:
+    """A sum that no tensor divides afterwards."""
+
+    #: The shape of what is added up, and those of the values that led to it.
+    shapes: list[tuple[int, ...]]
+    #: The Python numbers that it is divided and multiplied by, before or after.
+    divisors: list[float] = field(default_factory=list)
+    factors: list[float] = field(default_factory=list)
+    #: The tensors without a gradient that its values are multiplied by, such as a mask.
+    weights: list[torch.Tensor] = field(default_factory=list)
+    #: Whether it may leave out some values in another way, as by an ignored label.
+    is_masked: bool = False
+    #: Whether its values have been averaged over their first dimension, or scaled by a tensor of one number.
+    is_averaged: bool = False
+
+
+def terms_of(loss: torch.Tensor) -> Terms:
+    """Walk back from the loss to its reductions."""
     terms = Terms()
     seen: set[Node] = set()
-    waiting: list[tuple[Node | None, _Divisions]] = [(loss.grad_fn, ())]
+    #: Each node comes with the products and quotients between it and the loss, innermost first.
+    waiting: list[tuple[Node | None, tuple[Node, ...]]] = [(loss.grad_fn, ())]
     while waiting:
-        node, divisions = waiting.pop()
+        node, scalings = waiting.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
@@ -65,15 +80,15 @@ def terms_of(loss: torch.Tensor, samples: Collection[int] = ()) -> Terms:
         elif reduction == _MEAN or name == "Mean":
             terms.plain_means += 1
             terms.selections += _selected_rows(node)
+        elif name == "Sum" and (stack := _stack_of_losses(node)) is not None:
+            waiting += [(source, scalings) for source in _inputs(stack)]
         elif reduction == _SUM or name == "Sum":
-            _add_sum(terms, node, divisions, samples)
+            _add_sum(terms, node, scalings)
         elif name in _LINEAR:
-            if name == "Div":
-                divisions = (_divisor_of(node), *divisions)
-            waiting += [(source, divisions) for source in _inputs(node)]
+            inner = (node, *scalings) if name in ("Mul", "Div") else scalings
+            waiting += [(source, inner) for source in _inputs(node)]
         else:
             terms.unknown += 1
-            terms.is_opaque |= isinstance(node, BackwardCFunction)
     return terms
 
 
@@ -82,34 +97,64 @@ def is_product(loss: torch.Tensor) -> bool:
     return loss.grad_fn is not None and _operation(loss.grad_fn) == "Mul"
 
 
-def _add_sum(terms: Terms, node: Node, divisions: _Divisions, samples: Collection[int]) -> None:
+def _add_sum(terms: Terms, node: Node, scalings: Sequence[Node]) -> None:
     """A sum over a tensor such as ``mask.sum()`` is a mean over labels."""
     shape = _reduced_shape(node)
-    elementwise = itertools.takewhile(lambda source: _result_shape(source) == shape, _sources_of(node))
-    if any(hasattr(source, "variable") for source in elementwise):  # a penalty
+    if any(hasattr(source, "variable") for source in _elementwise_sources_of(node)):
+        terms.penalties += 1
         return
-    if not divisions:
-        terms.sums += 1
-        return
-    divisor = divisions[0]
-    if isinstance(divisor, torch.Tensor):
-        terms.divisors.append(divisor.reshape(()))
-        terms.sizes.append(math.prod(shape))
-    elif samples and divisor in (*samples, *itertools.accumulate(shape, operator.mul)):
-        terms.plain_means += 1
-    else:
-        terms.unknown += 1
-        if divisor is not None:
-            terms.numbers.append(divisor)
+    found = Sum([shape], is_masked=hasattr(node, "_saved_ignore_index"))
+    for scaling in scalings:
+        operand = _operand_of(scaling)
+        if isinstance(operand, torch.Tensor) and _operation(scaling) == "Div":
+            terms.divisors.append(operand.reshape(()))
+            terms.sizes.append(math.prod(shape))
+            return
+        if not isinstance(operand, int | float):
+            terms.unknown += 1
+            return
+        _note_operand(found, scaling, operand)
+    for source in itertools.takewhile(lambda source: _operation(source) not in _LAYERS, _sources_of(node)):
+        name = _operation(source)
+        found.shapes.append(_result_shape(source))
+        found.is_masked |= name in _MASKINGS
+        found.is_averaged |= name == "Mean" and 0 in getattr(source, "_saved_dim", (0,))
+        if name in ("Mul", "Div"):
+            _note_operand(found, source, _operand_of(source))
+    if all(found.factors):  # a sum times zero only keeps parameters in the graph
+        terms.sums.append(found)
 
 
-def _divisor_of(division: Node) -> torch.Tensor | float | None:
-    divisor = getattr(division, "_saved_other", None)
-    if not isinstance(divisor, torch.Tensor):
-        return divisor
-    if _was_python_number(divisor):
-        return divisor.item()
-    return None if divisor.requires_grad else divisor
+def _note_operand(found: Sum, scaling: Node, operand: torch.Tensor | float | None) -> None:
+    is_division = _operation(scaling) == "Div"
+    if isinstance(operand, int | float):
+        (found.divisors if is_division else found.factors).append(operand)
+    elif operand is not None and operand.ndim == 0:
+        found.is_averaged = True
+    elif operand is not None and not is_division:
+        found.weights.append(operand)
+
+
+def _operand_of(scaling: Node) -> torch.Tensor | float | None:
+    """The factor or the divisor; None if it has a gradient."""
+    is_on_the_left = _operation(scaling) == "Mul" and scaling.next_functions[0][0] is None
+    operand = getattr(scaling, "_saved_self" if is_on_the_left else "_saved_other", None)
+    if not isinstance(operand, torch.Tensor):
+        return operand
+    if _was_python_number(operand):
+        return operand.item()
+    return None if operand.requires_grad else operand
+
+
+def _stack_of_losses(total: Node) -> Node | None:
+    if len(_reduced_shape(total)) != 1:
+        return None
+    return next((source for source in _elementwise_sources_of(total) if _operation(source) == "Stack"), None)
+
+
+def _elementwise_sources_of(total: Node) -> Iterator[Node]:
+    shape = _reduced_shape(total)
+    return itertools.takewhile(lambda source: _result_shape(source) == shape, _sources_of(total))
 
 
 def _selected_rows(mean: Node) -> list[int]:
@@ -149,7 +194,7 @@ def _reduced_shape(reduction: Node) -> tuple[int, ...]:
 def _was_python_number(tensor: torch.Tensor) -> bool:
     """torch wraps a number in a 64-bit tensor which, unlike any other, does not widen what it is combined with."""
     probe = _PROBES[tensor.is_floating_point()]
-    return tensor.itemsize == 8 and torch.result_type(probe, tensor) == probe.dtype
+    return tensor.ndim == 0 and tensor.itemsize == 8 and torch.result_type(probe, tensor) == probe.dtype
 
 
 def _operation(node: Node) -> str:

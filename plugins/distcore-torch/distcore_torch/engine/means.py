@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -24,7 +26,8 @@ _SELECTIONS = (torch.Tensor.__getitem__, torch.Tensor.masked_select, torch.maske
 
 def reduction_of(loss: torch.Tensor) -> Literal["mean", "sum"] | None:
     terms = loss_graph.terms_of(loss)
-    if terms.unknown or loss_graph.is_product(loss):
+    is_scaled = any(total.divisors or total.is_averaged for total in terms.sums)
+    if terms.unknown or is_scaled or loss_graph.is_product(loss):
         return None
     has_means = bool(terms.divisors or terms.plain_means)
     if has_means == bool(terms.sums):
@@ -40,11 +43,37 @@ def _has_padding(batch: Sequence[torch.Tensor]) -> bool:
     return any(tensor.dtype == torch.int64 and tensor.numel() and int(tensor.min()) < 0 for tensor in batch)
 
 
-def _is_doubtful(terms: loss_graph.Terms, samples: int) -> bool:
-    """Whether the loss may grow with its samples, or have a divisor that the graph does not give."""
-    means = terms.plain_means + len(terms.divisors)
-    has_term_for_each_sample = samples > 2 and means > 0 and means % samples == 0
-    return bool(terms.sums or terms.numbers or terms.is_opaque or terms.selections or has_term_for_each_sample)
+def _describe_sums(terms: loss_graph.Terms, samples: Collection[int], is_own_pass: bool) -> distcore.Mean | None:
+    """Describe a loss whose terms are all sums of one kind. Otherwise, move the sums that are means among the means."""
+    are_alone = not (terms.plain_means or terms.divisors or terms.unknown)
+    counts = {math.prod(total.divisors) for total in terms.sums}
+    # Where some values are left out, a Python number is taken for their count, as in ``mask.sum().item()``.
+    is_counted = [bool(total.divisors and (total.is_masked or total.weights)) for total in terms.sums]
+    if are_alone and all(is_counted) and len(counts) == 1:
+        return distcore.Mean(abs(counts.pop()))
+    true_sums = [
+        total
+        for total, is_mean in zip(terms.sums, is_counted, strict=True)
+        if not (is_mean or _is_averaged(total, samples) or (is_own_pass and total.divisors))
+    ]
+    terms.plain_means += len(terms.sums) - len(true_sums)
+    terms.sums = true_sums
+    return distcore.Mean(is_sum=True) if are_alone and not (terms.plain_means or terms.penalties) else None
+
+
+def _is_averaged(total: loss_graph.Sum, samples: Collection[int]) -> bool:
+    """Whether a sum has been made a mean: by its samples or its size, or by weights that add up to 1."""
+    counts = {*samples, *(count for shape in total.shapes for count in itertools.accumulate(shape, operator.mul))}
+    counts |= {2 * count for count in samples}  # as in the textbook's halved squared error
+    numbers = [*total.divisors, *(1 / factor for factor in total.factors)]
+    if len(numbers) > 1:
+        numbers.append(math.prod(numbers))
+    is_divided = any(math.isclose(abs(number), count) for number in numbers for count in counts)
+    return total.is_averaged or is_divided or any(map(_are_fractions_of_one, total.weights))
+
+
+def _are_fractions_of_one(weights: torch.Tensor) -> bool:
+    return weights.is_floating_point() and bool(((weights.sum() - 1).abs() < 1e-2) & (weights.max() < 1))
 
 
 def _mean_over(divisors: Sequence[torch.Tensor]) -> distcore.Mean:
@@ -73,7 +102,8 @@ class DivisorWatcher(TorchFunctionMode):
         self.label_counts: list[torch.Tensor] = []
         #: The sums and the means with a divisor of their own, and what has been computed from those, by their ids.
         self._sums: dict[int, torch.Tensor] = {}
-        self._quotients: dict[int, tuple[torch.Tensor, torch.Tensor | int]] = {}
+        self._quotients: dict[int, tuple[torch.Tensor, torch.Tensor | float]] = {}
+        self._sums_samples = False
         #: Whether some divisor may be other than the number of samples even in a batch with no padding.
         self.is_needed = False
 
@@ -96,17 +126,12 @@ class DivisorWatcher(TorchFunctionMode):
             self._note_label_loss(result, call.arguments)
         elif func in _SUMS or (kwargs and kwargs.get("reduction") == "sum"):
             self._sums[id(result)] = result
+            self._sums_samples |= bool(args) and args[0].shape[:1] == (self._samples,)
         elif func in _DIVISIONS and len(args) == 2 and id(args[0]) in self._sums:
-            self._note_division(result, args[1])
+            self._quotients[id(result)] = result, args[1]
         else:
             self._note_other(result, [value for value in args if isinstance(value, torch.Tensor)])
         return result
-
-    def _note_division(self, result: torch.Tensor, divisor: object) -> None:
-        if isinstance(divisor, torch.Tensor):
-            self._quotients[id(result)] = result, divisor
-        elif divisor != self._samples:
-            self._sums[id(result)] = result
 
     def _note_other(self, result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
         if not inputs:
@@ -122,6 +147,7 @@ class DivisorWatcher(TorchFunctionMode):
         target = call["target"]
         if call["reduction"] == "sum":
             self._sums[id(result)] = result
+            self._sums_samples = True
         if call["reduction"] != "mean" or target.is_floating_point():
             return
         counts = target != call["ignore_index"]
@@ -138,7 +164,7 @@ class DivisorWatcher(TorchFunctionMode):
             return distcore.Mean(self._quotients[id(loss)][1])
         if self.label_counts:
             return distcore.Mean(_stacked(self.label_counts).sum().float())
-        return distcore.Mean(is_doubtful=id(loss) in self._sums)
+        return distcore.Mean(is_sum=self._sums_samples and id(loss) in self._sums)
 
 
 class Means:
@@ -147,12 +173,11 @@ class Means:
     def __init__(self, tensors_in: Callable[[object], Sequence[torch.Tensor]], micro_size: int | None) -> None:
         self._tensors_in = tensors_in
         self._micro_size = micro_size
-        #: The first Python number of unknown meaning that a sum was divided by, and that micro-batch's samples.
-        self._first_number: tuple[float, int] | None = None
         #: Watching slows every operation, so it ends once a micro-batch has shown that there is nothing to see.
         self._watches = True
         #: The number of labels in a sample, where a batch without padding need not be watched to know it.
         self._labels_per_sample = 0
+        self._evaluates_sum = False
         self._evaluated: distcore.Mean | None = None
 
     def evaluate(self, call: Callable[[], object], micro: distcore.MicroBatch) -> object:
@@ -162,12 +187,13 @@ class Means:
             with DivisorWatcher(micro.rows) as watcher:
                 loss = call()
             self._evaluated = watcher.mean(loss)
+            self._evaluates_sum = self._evaluated.is_sum
             self._watches = watcher.is_needed
             self._labels_per_sample = len(watcher.label_counts)
             return loss
         loss = call()
         labels = self._labels_per_sample * micro.rows
-        self._evaluated = distcore.Mean(labels or None)
+        self._evaluated = distcore.Mean(labels or None, is_sum=self._evaluates_sum)
         return loss
 
     def inspect(self, loss: torch.Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
@@ -175,11 +201,15 @@ class Means:
         self._evaluated = None
         if evaluated is not None and loss.grad_fn is None:
             return evaluated
-        # A script may divide even a short batch's sum by the usual size.
-        terms = loss_graph.terms_of(loss, (micro.rows, self._micro_size or micro.rows))
-        if terms.plain_means == len(terms.selections) and len(set(terms.selections)) == 1 and not terms.divisors:
-            return distcore.Mean(terms.selections[0], is_doubtful=bool(terms.sums or terms.unknown))
-        return self._weigh(terms, micro)._replace(is_doubtful=_is_doubtful(terms, micro.rows))
+        terms = loss_graph.terms_of(loss)
+        if not terms.sums:
+            return self._weigh(terms, micro)
+        # A script may divide even a short batch's sum by the usual size. Of its own pass, the size is not known.
+        mean = _describe_sums(terms, (micro.rows, self._micro_size or micro.rows), is_own_pass=not micro.values)
+        if mean is not None:
+            return mean
+        has_sum = any(total.shapes[0][:1] == (micro.rows,) for total in terms.sums)
+        return self._weigh(terms, micro)._replace(has_sum=has_sum)
 
     def _weigh(self, terms: loss_graph.Terms, micro: distcore.MicroBatch) -> distcore.Mean:
         if terms.divisors and terms.plain_means:
@@ -187,14 +217,8 @@ class Means:
             return distcore.Mean(other_count=sum(terms.sizes) - _stacked(terms.divisors).sum())
         if terms.divisors:
             return _mean_over(terms.divisors)
-        if terms.unknown > len(terms.numbers):  # as in a compiled or fused loss
+        if terms.unknown:  # as in a compiled or fused loss
             return distcore.Mean(other_count=count_padding(self._tensors_in(micro.values)))
-        return distcore.Mean(other_count=self._drift(terms.numbers, micro.rows))
-
-    def _drift(self, numbers: Sequence[float], samples: int) -> float:
-        """Zero for a divisor that is constant or follows the samples, as against one like ``mask.sum().item()``."""
-        if not numbers:
-            return 0
-        self._first_number = self._first_number or (numbers[0], samples)
-        first, first_samples = self._first_number
-        return 0 if numbers[0] == first else numbers[0] - first * samples / first_samples
+        if terms.plain_means == len(terms.selections) and len(set(terms.selections)) == 1:
+            return distcore.Mean(terms.selections[0])
+        return distcore.Mean()

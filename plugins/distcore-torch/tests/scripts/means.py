@@ -38,10 +38,6 @@ def summed(model, x, labels):
     return (model(x) - labels[:, None] % 3).square().sum() / 64
 
 
-def summed_in_a_loop(model, x, labels):
-    return sum(row.square().mean() for row in model(x)) / 8
-
-
 def selected(model, x, labels):
     return 0.5 * functional.mse_loss(model(x)[labels >= 0], x[labels >= 0])
 
@@ -52,27 +48,34 @@ def two_sums(model, x, labels):
     return (outputs.abs().sum() + outputs.square().sum()) / (mask.sum() + 1e-9) / 2
 
 
-def in_batch_negatives(model, x, labels):
-    return functional.cross_entropy(model(x) @ x.T, torch.arange(len(x)), reduction="sum")
+def counted_on_the_host(model, x, labels):
+    mask = labels >= 0
+    return (model(x).square() * mask[:, None]).sum() / (mask.sum().item() + 1e-9)
 
 
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(context, outputs):
-        context.save_for_backward(outputs)
-        return outputs.square().sum() / 16
+def mean_and_sum(model, x, labels):
+    return model(x).square().mean() + model(x).abs().sum()
 
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * context.saved_tensors[0] / 8
+
+def stacked(model, x, labels):
+    return (torch.tensor([1.0, 0.3]) * torch.stack([model(x).square().mean(), model(x).abs().mean()])).sum()
 
 
 EXACT = {
     "sum over a constant": summed,
     "sum": lambda model, x, labels: (0.1 * model(x)).square().sum(),
     "reduction": lambda model, x, labels: 0.1 * functional.cross_entropy(model(x), labels, reduction="sum"),
-    "fused sum": lambda model, x, labels: Fused.apply(model(x)),
-    "sum of a mean": lambda model, x, labels: model(x).square().mean(0).sum() / 3,
+    "masked sum": lambda model, x, labels: 0.1 * (model(x).square() * (labels >= 0)[:, None]).sum(),
+    "counted on the host": counted_on_the_host,
+    "stacked means": stacked,
+    "a sum times zero": lambda model, x, labels: model(x).square().mean() + 0 * model(x).sum(),
+    "weights that add up to 1": lambda model, x, labels: (
+        model(x).square().sum(1) * torch.full([len(x)], 1 / len(x))
+    ).sum(),
+    "halved": lambda model, x, labels: model(x).square().sum() / (2 * len(x)),
+    "times the inverse": lambda model, x, labels: model(x).square().sum() * (1 / len(x)),
+    "sum over the size": lambda model, x, labels: model(x).square().sum(1).sum() / x.numel(),
+    "sum of a mean": lambda model, x, labels: model(x).square().mean(0).sum(),
     "sum of fractions": lambda model, x, labels: (model(x).square() / len(x)).sum(),
     "selected": selected,
     "two sums, one count": two_sums,
@@ -93,12 +96,6 @@ REFUSED = {
     "two kinds of mean": lambda model, x, labels: functional.cross_entropy(model(x), labels) + model(x).mean(),
     "unknown mean": lambda model, x, labels: functional.cross_entropy(model(x), labels).nan_to_num(),
 }
-#: With ``micro_size`` set, these are functions of each micro-batch. Without it they would depend on the ranks.
-COUPLED = {
-    "summed in-batch negatives": in_batch_negatives,
-    "a mean and a sum": lambda model, x, labels: model(x).square().mean() + model(x).abs().sum(),
-    "hidden mask": lambda model, x, labels: (model(x)[:, 0].square() * (labels > 1) / (1 + (labels > 1).sum())).sum(),
-}
 BATCH = {"batch": {"global_size": 8, "micro_size": 2}}
 
 
@@ -111,7 +108,7 @@ def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
         engine = strategy.engine(mlp, sgd, loss_fn, tensor_plan=PLAN)
         losses = []
         expected_losses = []
-        if layout == "ddp" and loss_fn is summed:  # before any step has shown what the loss is
+        if loss_fn is EXACT["sum"]:  # before any step has shown what the loss is
             losses.append(engine.evaluate([(share(strategy, rows(5)), share(strategy, LABELS))]))
             expected_losses.append(loss_fn(expected, rows(5), LABELS).item())
         for step, count in enumerate((8, 6)):
@@ -131,52 +128,26 @@ def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
         return {"distance": against(engine, expected, mlp()), "losses": losses, "expected": expected_losses}
 
 
-def refused(loss_fn, batch=BATCH, by_hand=False):
-    def step(*values):
-        if not by_hand:
-            return engine.step(*values)
-        engine.backward(loss_fn(engine.model, *values))
-        return engine.update()
-
+def refused(loss_fn, batch=BATCH):
     with strategy_in("ddp", **batch) as strategy:
         engine = strategy.engine(mlp, sgd, loss_fn)
-        message = toy.refusal(partial(step, share(strategy, rows(0)), share(strategy, LABELS)))
+        message = toy.refusal(partial(engine.step, share(strategy, rows(0)), share(strategy, LABELS)))
         return {"message": message, "steps": engine.steps}
 
 
-def counted_on_the_host(model, x, labels):
-    mask = labels > 0
-    return (model(x).square() * mask[:, None]).sum() / (3 * mask.sum().item() + 0.5)
-
-
-def only_in_training(model, x, labels):
-    assert model.training
-    return model(x).square().mean(0).sum() + model(x).mean()
-
-
-def noisy_sum():
-    """A step's loss on two ranks, over that of one process with other noise."""
-
-    def loss_fn(model, x):
-        return (model(x) + 3 + 0.1 * torch.randn_like(x)).square().sum()
-
-    with strategy_in("ddp", **UNFIXED) as strategy:
-        return strategy.engine(mlp, sgd, loss_fn).step(share(strategy, rows(0))) / loss_fn(mlp(), rows(0)).item()
-
-
 def calls(loss_fn):
-    """How often the function is called in each of three steps."""
+    """The samples that the function is called with, in a step and then in an evaluation."""
 
-    def counting(*arguments):
-        counts[-1] += 1
-        return loss_fn(*arguments)
+    def counting(model, x, labels):
+        counts.append(len(x))
+        return loss_fn(model, x, labels)
 
     counts = []
-    with strategy_in("ddp", **UNFIXED) as strategy:
+    with strategy_in("ddp", **BATCH) as strategy:
         engine = strategy.engine(mlp, sgd, counting)
-        for step in range(3):
-            counts.append(0)
-            engine.step(share(strategy, rows(step)), share(strategy, LABELS))
+        batch = share(strategy, rows(0)), share(strategy, LABELS.abs() % 4)
+        engine.step(*batch)
+        engine.evaluate([batch])
     return counts
 
 
@@ -206,14 +177,11 @@ toy.report(
         **{f"padded, {layout}": partial(exact, EXACT["padded"], layout) for layout in ("fsdp", "pipeline")},
         **{f"sum, {layout}": partial(exact, summed, layout) for layout in ("fsdp", "pipeline", "tensor")},
         "sum, any split": partial(exact, summed, batch=UNFIXED),
-        "sum in a loop": partial(exact, summed_in_a_loop, batch=UNFIXED),
-        "sum, by hand": partial(refused, EXACT["sum"], by_hand=True),
-        "noisy sum": noisy_sum,
-        "counted on the host": partial(refused, counted_on_the_host),
-        "only in training": partial(refused, only_in_training, UNFIXED),
-        **{name: partial(refused, loss_fn, UNFIXED) for name, loss_fn in COUPLED.items()},
-        **{f"{name}, fixed": partial(refused, loss_fn) for name, loss_fn in COUPLED.items()},
-        **{f"calls, {name}": partial(calls, loss_fn) for name, loss_fn in EXACT.items()},
+        "sum, by hand": partial(exact, EXACT["sum"], by_hand=True),
+        "a mean and a sum": partial(refused, mean_and_sum, UNFIXED),
+        "a mean and a sum, fixed": partial(refused, mean_and_sum),
+        **{f"calls, {name}": partial(calls, EXACT[name]) for name in ("sum", "sum over a constant", "padded")},
+        "calls, compiled": partial(calls, torch.compile(EXACT["sum"], backend="aot_eager")),
         "padded, by hand": partial(exact, EXACT["padded"], by_hand=True),
         **{name: partial(refused, loss_fn) for name, loss_fn in REFUSED.items()},
         **{f"logged, {layout}": partial(logged, layout) for layout in ("ddp", "pipeline")},
