@@ -71,16 +71,33 @@ def test_a_missing_device_is_named(monkeypatch):
         distcore.get_strategy("torch", {"resources": {"accelerator": "gpu"}}).setup()
 
 
-def test_the_default_group_is_bound_to_the_ranks_device(monkeypatch):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_default_group_is_bound_to_the_ranks_device_if_it_has_peers(monkeypatch, ranks):
     import torch
 
     calls = []
+    variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}
+    monkeypatch.setattr(os, "environ", os.environ | {name: str(value) for name, value in variables.items()})
+    monkeypatch.setattr("distcore_torch.strategy.store.wait_for_all_ranks", lambda *_: torch.distributed.HashStore())
+    monkeypatch.setattr("distcore_torch.strategy.group.ProcessGroupStrategy.is_alone", lambda self: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
     monkeypatch.setattr(torch.distributed, "init_process_group", lambda name, **given: calls.append((name, given)))
     with distcore.get_strategy("torch", {}):
-        assert [(name, given["device_id"]) for name, given in calls] == [("nccl", torch.device("cuda", 0))]
+        ((library, given),) = calls
+    assert library == "nccl"
+    assert given["device_id"] == (torch.device("cuda", 0) if ranks > 1 else None)
+
+
+@pytest.mark.parametrize("pending", ["nccl:coalesced", "nccl:all_reduce", "nccl:recv 0<-2"])
+def test_a_hang_is_not_named_after_the_send_of_a_batch_that_has_finished(monkeypatch, pending):
+    from distcore_torch.strategy import internals
+
+    names = ["nccl:send 0->1", "nccl:recv 0<-1", pending]
+    entries = [{"profiling_name": name, "collective_seq_id": 7, "retired": False} for name in names]
+    monkeypatch.setattr(internals, "_RECORDERS", [lambda **_: json.dumps({"entries": entries})])
+    assert internals._pending_by_entries() == f"{pending} (collective 7 of its group)"
 
 
 def test_an_old_torch_is_refused_by_name(monkeypatch):

@@ -125,13 +125,15 @@ class ProcessGroupStrategy(distcore.Strategy):
         store: dist.Store = dist.HashStore()
         if environment.world_size > 1:
             store = wait_for_all_ranks(environment, self.join_timeout)
+        # A bound device makes NCCL split each later group from this one, which fails on some hosts with one rank.
+        is_bound = device.type != "cpu" and environment.world_size > 1
         dist.init_process_group(
             dist.get_default_backend_for_device(device),
             store=store,
             rank=environment.global_rank or 0,
             world_size=environment.world_size,
             timeout=self.group_timeout,
-            device_id=None if device.type == "cpu" else device,
+            device_id=device if is_bound else None,
         )
         self._owns_group = True
         atexit.register(self._destroy_group_at_exit)

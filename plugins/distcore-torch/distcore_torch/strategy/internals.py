@@ -7,6 +7,7 @@ a group that a DeviceMesh has made. Each function is looked up by name, so a ver
 from __future__ import annotations
 
 import json
+import re
 import time
 from datetime import timedelta
 
@@ -20,6 +21,7 @@ _RECORDERS = [
     if hasattr(_distributed_c10d, name)
 ]
 _SECONDS_BEFORE_READING_ENTRIES = 1.0
+_SEND_OR_RECEIVE = re.compile(r"\w+:(send|recv)")
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
@@ -67,7 +69,12 @@ def _pending_by_counters() -> str | None:
 
 def _pending_by_entries() -> str | None:
     for dump in _RECORDERS:
-        for entry in json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries", ()):
-            if not entry.get("retired"):
-                return f"{entry['profiling_name']} (collective {entry['collective_seq_id']} of its group)"
+        entries = json.loads(dump(includeCollectives=True, onlyActive=True)).get("entries", ())
+        unfinished = [entry for entry in entries if not entry.get("retired")]
+        # The sends of a batch are never retired, only the entry for the whole batch is (pytorch/pytorch#137969). So
+        # a send is named only if nothing else is unfinished, and then the latest.
+        collectives = [entry for entry in unfinished if not _SEND_OR_RECEIVE.match(entry["profiling_name"])]
+        if unfinished:
+            entry = collectives[0] if collectives else unfinished[-1]
+            return f"{entry['profiling_name']} (collective {entry['collective_seq_id']} of its group)"
     return None
