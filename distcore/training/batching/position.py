@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsInt
 
 # A checkpoint stores each position under one of these names. They are part of its format: never reword them.
@@ -76,6 +76,8 @@ class Entry:
     end_epoch: int = 0
     #: False if the script read ahead, and it is not known which batch it trained on.
     is_certain: bool = True
+    #: The script's variables that may count its epochs, as they were when it first asked for this dataset.
+    counters: Mapping[str, int] = field(default_factory=dict)
 
     # The rest is about this process, and is not stored.
 
@@ -95,7 +97,12 @@ class Entry:
         if stream is not None:
             marks = {worker: mark._asdict() for worker, mark in stream.marks.items()}
             record["stream"] = stream._asdict() | {"marks": marks, "next_digests": tuple(map(int, stream.next_digests))}
-        return record | {"identity": self.identity, "end_epoch": self.end_epoch, "is_certain": self.is_certain}
+        return record | {
+            "identity": self.identity,
+            "end_epoch": self.end_epoch,
+            "is_certain": self.is_certain,
+            "counters": self.counters,
+        }
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], unpickler: type[pickle.Unpickler]) -> Entry:
@@ -111,9 +118,14 @@ class Entry:
             place = place._replace(marks=marks)
         sizes = tuple(record.get("earlier_sizes", ()))
         position = Position(record["epoch"], record["offset"], sizes, record.get("order"), place)
-        is_certain = record.get("is_certain", True)
         return cls(
-            position, record.get("identity"), record.get("end_epoch", 0), is_certain, is_loaded=True, is_claimed=False
+            position,
+            identity=record.get("identity"),
+            end_epoch=record.get("end_epoch", 0),
+            is_certain=record.get("is_certain", True),
+            counters=record.get("counters", {}),
+            is_loaded=True,
+            is_claimed=False,
         )
 
 

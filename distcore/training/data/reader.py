@@ -18,7 +18,8 @@ from distcore.training.batching.division import Division
 from distcore.training.batching.items import Item, Note
 from distcore.training.batching.position import Entry, Position
 from distcore.training.batching.readings import Reading
-from distcore.training.data import agreement, counters
+from distcore.training.data import agreement
+from distcore.training.data.counters import Counters
 from distcore.training.data.indexed import IndexedSource
 from distcore.training.data.request import Request
 from distcore.training.data.source import Memories, Source
@@ -39,6 +40,7 @@ class Call:
     start: Position
     end_epoch: int
     other_world: int | None
+    counters: Mapping[str, int]
     #: Whether every batch has been read.
     has_ended: bool = False
 
@@ -56,8 +58,7 @@ class DataReader:
         self._entries: dict[str, Entry] = {}
         self._memories = Memories()
         self._names_in_use: set[str] = set()
-        #: The whole numbers in the loaded ``extra``, of which one may be the script's own count of epochs.
-        self._counters: set[int] = set()
+        self._counters = Counters(backend)
         self._loads = 0
         self._thread = threading.current_thread()
 
@@ -81,7 +82,7 @@ class DataReader:
         if saved_data_ranks != self._division.data_ranks:
             for entry in self._entries.values():
                 entry.other_world = saved_data_ranks
-        self._counters = counters.counters_in(extra, self._backend.strategy)
+        self._counters.note_extra(extra)
         self._loads += 1
 
     # Reading
@@ -106,7 +107,7 @@ class DataReader:
         if name is None:
             name = self._unused_name(source.name)
             self._inherit(source, name, free, request, epochs)
-        entry = self._entries.get(name) or Entry(Position(), None)
+        entry = self._entries.get(name) or Entry(Position(), None, counters=self._counters.at_first_call())
         entry.is_claimed = True
         first = request.epoch
         if first is None:
@@ -116,15 +117,15 @@ class DataReader:
         is_repeated = request.epoch is not None and start.epoch >= end_epoch and not entry.is_loaded
         if start.epoch < first or is_repeated:
             start = Position(first)
-        if entry.is_loaded and request.epoch is None and epochs:
-            counters.check(self._backend, entry, epochs, end_epoch, set() if is_total else self._counters)
-        elif epochs and start.epoch >= end_epoch and not entry.is_loaded:
+        if entry.is_loaded and request.epoch is None and epochs and not is_total:
+            self._counters.check(entry, epochs, first)
+        elif epochs and start.epoch >= end_epoch and is_total:
             self._backend.warn_once(
                 f"train() ends at {epochs} epochs in all, which this data has had; leave out epochs= for one more"
             )
         if entry.is_loaded and not entry.is_certain and request.exact_resume and start.epoch < end_epoch:
             raise DistcoreError(f"{_READ_AHEAD}. To go on from this checkpoint, pass exact_resume=False")
-        return Call(source, name, start, end_epoch, entry.other_world)
+        return Call(source, name, start, end_epoch, entry.other_world, entry.counters)
 
     def _unused_name(self, name: str) -> str:
         numbered = (names.NUMBERED.format(name=name, number=number) for number in itertools.count(2))
@@ -187,7 +188,7 @@ class DataReader:
         entry = self._entries.get(call.name)
         if entry is None:
             self._warn_of_unclaimed()
-            entry = self._entries[call.name] = Entry(note.after, None)
+            entry = self._entries[call.name] = Entry(note.after, None, counters=call.counters)
         if reading.steps == 1:
             entry.identity = call.source.identity()
             entry.end_epoch = call.end_epoch
