@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, SupportsInt
 
@@ -13,6 +13,7 @@ from distcore.training.batching import content, copies
 from distcore.training.batching.collating import Collator
 from distcore.training.batching.content import Sketch
 from distcore.training.batching.division import Division
+from distcore.training.batching.drawing import Drawing
 from distcore.training.batching.fetching import Sealed
 from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
 from distcore.training.batching.position import Mark, StreamPlace
@@ -54,6 +55,8 @@ class Puller:
     wants_whole: bool
     #: Whether to give each sample's digest in place of a batch.
     is_searching: bool = False
+    #: The generators that the readers' openings leave in different states. With None, each first yields its opening.
+    differing: Collection[int] | None = ()
 
     def __call__(self, stream: Any) -> Iterator[list[object]]:
         worker = self.loaders.worker_number() or 0
@@ -66,24 +69,25 @@ class Puller:
             stream.load_state_dict(pickle.loads(mark.state))
         size = self.place.batch_size or 1
         reader = worker if self.is_split else f"{worker}/{self.division.data_rank}"
-        samples = _lazily(stream)
+        has_other_ranks = self.division.data_ranks > 1 and not self.is_split
+        drawing = Drawing(stream, self.seeds, is_only_reader=self.place.workers <= 1 and not has_other_ranks)
+        if not mark.batches_before_state:
+            with restoring(self.seeds, self.loaders):
+                opening = drawing.open()
+            if self.differing is None:
+                yield [[], Sealed(opening)]
+            drawing.share(self.differing or ())
         states = _StateCopier(stream)
         for number in itertools.count(mark.batches_before_state):
             with restoring(self.seeds, self.loaders):
-                taken: list[Any] = []
-                if number == 0:
-                    # A stream may shuffle its files as it starts, and then take this rank's or this worker's.
-                    self.seeds.start("opening")
-                    taken += itertools.islice(samples, 1)
-                self.seeds.start(f"{reader}/{number}")
-                taken += itertools.islice(samples, size - len(taken))
+                taken = drawing.take(size, f"{reader}/{number}")
                 is_short = len(taken) < size
                 if not taken or (is_short and self.drop_last):
                     return
                 if number < mark.batches:
                     continue
                 # A short batch has run the stream out, which may have reset the stream's state.
-                state = None if is_short else states.copy_if_cheap()
+                state = None if is_short or drawing.shares_numbers else states.copy_if_cheap()
                 if state is None:
                     mark = Mark(number + 1, mark.state, mark.batches_before_state, is_short)
                 else:
@@ -138,12 +142,6 @@ class Puller:
             return [(batch, Form(0, is_by_sample=False))], rows
         (own,) = split([batch], [share.start, share.stop - share.start, rows - share.stop])[1]
         return [(own, Form(share.stop - share.start))], rows
-
-
-def _lazily(stream: Any) -> Iterator[Any]:
-    """It opens the stream with the first sample, under that sample's seeds, and never asks again after the last."""
-    for sample in stream:  # noqa: UP028  # "yield from" would close a generator that the script may still want
-        yield sample
 
 
 class _StateCopier:

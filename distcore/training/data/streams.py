@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import pickle
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from distcore.errors import DistcoreError
@@ -15,6 +17,7 @@ from distcore.supervision import rank
 from distcore.training.batching import content, copies
 from distcore.training.batching import position as names
 from distcore.training.batching.copies import Likeness
+from distcore.training.batching.drawing import differing_generators
 from distcore.training.batching.items import Item, Note, Outlook
 from distcore.training.batching.position import Entry, Position, StreamPlace
 from distcore.training.batching.pulling import Puller, Pulling, unchanged
@@ -30,6 +33,10 @@ _SEARCHED_SAMPLES = 10_000
 _BATCHES_AHEAD = 64
 _SECONDS_AHEAD = 0.05
 _INEXACT = "pass exact_resume=False, if it may repeat and skip samples, as an endless stream may"
+
+
+def _differing_in(identity: Mapping[str, Any] | None) -> Sequence[int]:
+    return identity.get("differing", ()) if identity else ()
 
 
 class StreamSource(Source):
@@ -53,6 +60,8 @@ class StreamSource(Source):
             self._memory.first_state = pickle.dumps(self._stream.state_dict())
         #: A pass that was opened to look at the stream, of which nothing has been taken.
         self._spare: OpenStream | None = None
+        #: The generators that the stream's readers leave in different states as they open it.
+        self._differing = _differing_in(self._memory.identity)
 
     # Which data it is
 
@@ -68,9 +77,11 @@ class StreamSource(Source):
             return self._strategy.broadcast(next(iter(known), None))
         for is_the_same in (self._is_the_same, self._may_be_the_same):
             for name, entry in candidates.items():
+                self._differing = _differing_in(entry.identity)
                 if entry.identity is None or (entry.identity["kind"] == self._kind and is_the_same(entry)):
                     self._memory.identity = entry.identity
                     return name
+        self._differing = _differing_in(self._memory.identity)
         return None
 
     def _is_the_same(self, entry: Entry) -> bool:
@@ -112,7 +123,8 @@ class StreamSource(Source):
         if not self._can_start_again or self._memory.first_state is not None:
             return self._look_at_start(epoch).first_digest
         start = self._start_of(epoch)
-        return OpenStream(self._loader(self._expendable(), start), start, checks_workers=False).first_digest
+        loader = self._loader(self._expendable(), self._puller(start), epoch)
+        return OpenStream(loader, start, checks_workers=False).first_digest
 
     def _expendable(self) -> object:
         """A stream may remember how far it has been read. One that cannot be rewound is looked at through a copy."""
@@ -123,7 +135,8 @@ class StreamSource(Source):
         self._spare = None
         self._rewind()
         seen = 0
-        for _, sealed in self._loader(self._expendable(), self._start_of(epoch), is_searching=True):
+        puller = replace(self._puller(self._start_of(epoch)), is_searching=True)
+        for _, sealed in self._loader(self._expendable(), puller, epoch):
             rank.report_progress()
             seen += len(sealed.value)
             if digests.intersection(sealed.value) or seen > _SEARCHED_SAMPLES:
@@ -135,16 +148,14 @@ class StreamSource(Source):
     def _start_of(self, epoch: int, is_seeded: bool = True) -> Position:
         return Position(epoch, stream=StreamPlace(self._request.workers, self._batch_size, {}, is_seeded=is_seeded))
 
-    def _loader(self, stream: Any, start: Position, is_searching: bool = False) -> Iterable[Any]:
+    def _puller(self, start: Position) -> Puller:
         assert start.stream is not None
         request = self._request
         loaders = self._backend.loaders
-        if hasattr(stream, "set_epoch"):
-            stream.set_epoch(start.epoch)
         seeds = self._seeds.within(f"{request.seed}/{start.epoch}") if start.stream.is_seeded else Seeds()
         if start.offset and not start.stream.marks:  # an inexact resume should at least draw other numbers
             seeds = seeds.within(start.offset)
-        puller = Puller(
+        return Puller(
             loaders=loaders,
             collator=request.collator(loaders),
             division=self._division,
@@ -153,15 +164,35 @@ class StreamSource(Source):
             is_split=self._is_split,
             drop_last=request.drop_last,
             wants_whole=self._wants_whole,
-            is_searching=is_searching,
+            differing=self._differing,
         )
+
+    def _loader(self, stream: Any, puller: Puller, epoch: int) -> Iterable[Any]:
+        request = self._request
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(epoch)
         self._memory.is_part_read = True
-        seed = random.Random(f"{request.seed}/{start.epoch}/{0 if self._is_split else self._division.data_rank}")
+        seed = random.Random(f"{request.seed}/{epoch}/{0 if self._is_split else self._division.data_rank}")
         options = {**request.loader_options, "collate_fn": unchanged}
-        return loaders.stream(Pulling(stream, puller), seed.getrandbits(32), options)
+        return self._backend.loaders.stream(Pulling(stream, puller), seed.getrandbits(32), options)
 
     def _open(self, start: Position) -> OpenStream:
-        return OpenStream(self._loader(self._stream, start), start, checks_workers=self._backend.has_values)
+        loader = self._loader(self._stream, self._puller(start), start.epoch)
+        return OpenStream(loader, start, checks_workers=self._backend.has_values)
+
+    def _open_first(self, epoch: int) -> OpenStream:
+        """Open a stream of which nothing is known, and compare its readers' openings. It is a collective."""
+        if self._memory.is_part_read:
+            self._rewind()
+        start = self._start_of(epoch)
+        puller = replace(self._puller(start), differing=None)
+        items = iter(self._loader(self._stream, puller, epoch))
+        own = [sealed.value for _, sealed in itertools.islice(items, max(self._request.workers, 1))]
+        self._differing = differing_generators(list(itertools.chain(*self._strategy.all_gather(own))))
+        if self._differing and self._request.workers:  # they have read on without the answer
+            return self._open(start)
+        puller.differing = self._differing
+        return OpenStream(items, start, checks_workers=self._backend.has_values)
 
     def _rewind(self) -> None:
         if self._memory.first_state is not None and not self._request.workers:
@@ -240,7 +271,10 @@ class StreamSource(Source):
         return None
 
     def _open_epoch(self, start: Position, other_world: int | None) -> OpenStream:
-        if not start.is_under_way:
+        is_new = self._memory.identity is None and not start.is_under_way
+        if is_new and (self._can_start_again or not self._memory.is_part_read):
+            opened = self._open_first(start.epoch)
+        elif not start.is_under_way:
             opened = self._look_at_start(start.epoch)
         else:
             assert start.stream is not None
@@ -256,10 +290,14 @@ class StreamSource(Source):
         self._spare = None
         if not self._can_start_again:
             self._memory.only_pass = {self._wants_whole: opened}
-        if self._memory.identity is None and not start.is_under_way:
-            samples = [content.digest_of_sketch(sketch) for sketch in opened.sketches[0]]
-            identity = {"kind": self._kind, "epoch": start.epoch, "digest": opened.first_digest, "samples": samples}
-            self._memory.identity = identity
+        if is_new:
+            self._memory.identity = {
+                "kind": self._kind,
+                "epoch": start.epoch,
+                "digest": opened.first_digest,
+                "samples": [content.digest_of_sketch(sketch) for sketch in opened.sketches[0]],
+                "differing": self._differing,
+            }
         return opened
 
     @contextmanager

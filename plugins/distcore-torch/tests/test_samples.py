@@ -21,6 +21,13 @@ RESUMED = {
     "own epochs, from the first": [*range(8)] * 5,
     "the same calls": [*range(8)] * 5,
     "shuffled, then sharded": range(32),
+    "the same calls, reporting": [*range(8)] * 5,
+    "the same calls, from 1": [*range(8)] * 5,
+    "buffered, then sharded": [*range(48)] * 2,
+    "buffered by torch, then sharded": range(48),
+    "buffered, then sharded by worker": range(48),
+    "buffered, then sharded, in a generator": range(48),
+    "shuffled by file, then sharded": range(48),
     "shuffled and split": range(32),
     "stream in workers": range(32),
     "datasets": range(32),
@@ -88,6 +95,13 @@ def test_a_stream_that_makes_its_samples_up_is_not_taken_for_a_copy(results):
     assert len(set(samples[1:])) == 31
 
 
+def test_a_stream_that_shares_its_shuffle_still_has_noise_of_its_own(ranks):
+    first, second = ranks["noise after a shuffle"]
+    assert sorted(first["samples"] + second["samples"]) == list(range(48))
+    alike = [abs(one - other) < 1e-5 for one, other in zip(first["noise"], second["noise"], strict=True)]
+    assert not any(alike[1:])
+
+
 def test_predict_reads_a_whole_stream_in_the_middle_of_training_on_it(results):
     first, second = results["predicted_after_a_resume"]
     assert sorted(first["predicted"]) == sorted(second["predicted"]) == list(range(32))
@@ -130,6 +144,8 @@ def test_a_stream_adds_no_exchange_to_a_step(results):
     [
         (["random_split"], "seed a random split"),
         (["counted twice", "second"], "pass epoch="),
+        (["counted from the steps", "second"], "pass epoch="),
+        (["counted from the steps, from 1", "second"], "pass epoch="),
         (["changed on the way", "second"], "remove the prefetcher"),
         (["cycled", 1], "pass epochs="),
         (["in_a_thread"], "pass num_workers="),

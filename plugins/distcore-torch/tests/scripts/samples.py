@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import datasets
+import numpy as np
 import torch
 import toy
 import webdataset
@@ -167,6 +168,24 @@ def counting_epochs(passes_epoch, goes_on):
     return {"whole": runs(reading(partial(numbers, 8), epochs=5))[0], "first": first, "second": second}
 
 
+def counting_from_steps(goes_on, first_epoch=0, stop=5):
+    """The script works its epoch out from the steps, or only reports it. It is stopped, and then runs to its end."""
+
+    def script(run, stop):
+        print("resuming in epoch", run.engine.steps // 2)
+        skipped = run.engine.steps // 2 if goes_on else 0
+        for epoch in range(first_epoch + skipped, first_epoch + 5):  # noqa: B007
+            for (rows,) in run.engine.batches(numbers(8)):
+                run.engine.step(rows)
+                if run.engine.steps == stop:
+                    run.engine.save(run.folder)
+                    return run.seen()
+        return run.seen()
+
+    first, second = runs(partial(script, stop=stop), partial(script, stop=None))
+    return {"whole": runs(partial(script, stop=None))[0], "first": first, "second": second}
+
+
 def prefetch(batches, change=lambda rows: rows):
     waiting = [(change(rows),) for (rows,) in itertools.islice(batches, 2)]
     for (rows,) in batches:
@@ -232,6 +251,35 @@ def bad_samplers():
 def sharded_by_worker():
     worker = get_worker_info()
     return list(range(RANK, 32, 2))[worker.id :: worker.num_workers]
+
+
+def through_a_buffer(draw=random.randrange):
+    waiting = list(range(6))
+    for number in range(6, 48):
+        waiting.append(number)
+        yield waiting.pop(draw(len(waiting)))
+    yield from waiting
+
+
+def buffered_then_sharded(draw=random.randrange):
+    worker = get_worker_info()
+    if worker is None:
+        return itertools.islice(through_a_buffer(draw), RANK, None, 2)
+    return itertools.islice(through_a_buffer(draw), 2 * worker.id + RANK, None, 2 * worker.num_workers)
+
+
+def shuffled_by_file():
+    for start in range(0, 48, 12):
+        yield from (start + np.random.permutation(12))[RANK::2]
+
+
+def noise_after_a_shuffle():
+    def script(run):
+        stream = Stream(lambda: (number + torch.rand(()) / 2 for number in buffered_then_sharded()))
+        own = torch.cat([rows for (rows,) in run.engine.batches(stream)]).flatten()
+        return {"samples": own.int().tolist(), "noise": own.frac().tolist()}
+
+    return runs(script)[0]
 
 
 def copies():
@@ -351,6 +399,17 @@ RESUMED = {
     "shuffled, then sharded": partial(
         whole_and_resumed, partial(Stream, lambda: random.sample(range(32), 32)[RANK::2])
     ),
+    "buffered, then sharded": partial(whole_and_resumed, partial(Stream, buffered_then_sharded), epochs=2),
+    "buffered by torch, then sharded": partial(
+        whole_and_resumed, partial(Stream, partial(buffered_then_sharded, lambda size: int(torch.randint(size, ()))))
+    ),
+    "buffered, then sharded by worker": partial(
+        whole_and_resumed, partial(Stream, buffered_then_sharded), num_workers=2
+    ),
+    "buffered, then sharded, in a generator": partial(whole_and_resumed, lambda: iter(Stream(buffered_then_sharded))),
+    "shuffled by file, then sharded": partial(whole_and_resumed, partial(Stream, shuffled_by_file)),
+    "the same calls, reporting": partial(counting_from_steps, goes_on=False),
+    "the same calls, from 1": partial(counting_from_steps, goes_on=False, first_epoch=1, stop=2),
     "shuffled and split": partial(
         whole_and_resumed, partial(Stream, lambda: random.sample(range(32), 32)), split_stream=True
     ),
@@ -366,6 +425,9 @@ RESUMED = {
 }
 OTHERS = {
     "counted twice": partial(counting_epochs, passes_epoch=False, goes_on=True),
+    "counted from the steps": partial(counting_from_steps, goes_on=True),
+    "counted from the steps, from 1": partial(counting_from_steps, goes_on=True, first_epoch=1, stop=2),
+    "noise after a shuffle": noise_after_a_shuffle,
     "changed on the way": partial(whole_and_resumed, SMALL, wrap=partial(prefetch, change=lambda rows: rows + 100)),
     "skipped": lambda: runs(reading(SMALL, 2, skipping, shuffle=False), reading(SMALL, shuffle=False)),
     "cycled": lambda: runs(reading(SMALL, 2, itertools.cycle), reading(SMALL, 12, itertools.cycle)),
