@@ -24,11 +24,15 @@ def between_runs(difference: Difference, limit: float) -> Finding:
     return Finding.error("not-repeatable", "", message, hint)
 
 
-def unseeded(symptom: Finding, is_fault: bool) -> Finding:
+def unseeded(symptom: Finding, is_in_data: bool, is_reseeded: bool) -> Finding:
     """``symptom`` appears only where the ranks' generators start differently, as they do in a job."""
-    if is_fault:
+    if is_in_data:
         cause = "the data differs between runs and between ranks, since it comes from a generator that has no seed"
         hint = "set a seed before making, shuffling or splitting the data"
+        return replace(symptom, code="not-repeatable", message=f"{cause}: {symptom.message}", hint=hint)
+    if is_reseeded:  # the step's own noise is then the same in both runs
+        cause = "the loss reads something that each rank has drawn for itself with no seed, such as a second model"
+        hint = "set a seed before making it, or give it to strategy.engine(), which copies the main rank's weights"
         return replace(symptom, code="not-repeatable", message=f"{cause}: {symptom.message}", hint=hint)
     message = "the script draws on a generator that it never seeds, outside the Engine's step, so no two jobs are alike"
     return Finding.warning("unseeded", "", message, "set a seed, unless the draws are only noise, such as dropout's")
@@ -43,11 +47,14 @@ def between_layouts(difference: Difference, limit: float, reference: Trace, rank
     elif difference.quantity == "samples":
         cause = "the data depends on the rank or on the number of ranks"
         hint = "give every rank the same whole dataset, set batch.global_size, and let the Engine divide it"
+    elif difference.quantity == "learning rate":
+        cause = "the learning rate or its schedule depends on the number of ranks"
+        hint = "compute them from plan.batch.global_size and plan.batch.steps_for(), which no layout changes"
     elif difference.quantity == "loss" and is_first:
         cause = "with the same weights, the loss depends on the rank or on the number of ranks"
         hint = (
             "look in the loss and the model for the rank, the world size, a collective or a generator of the script's "
-            "own; with batch normalisation, also for a loader that groups the samples otherwise than engine.batches()"
+            "own; where the script calls backward() itself, also for batch normalisation or noise, which step() repeats"
         )
     elif difference.quantity == "gradient norm" and is_first:
         cause = "the loss agrees, so its gradient depends on the layout"
@@ -57,7 +64,7 @@ def between_layouts(difference: Difference, limit: float, reference: Trace, rank
             "the runs agreed until then, so an update or some state of the script's depends on the rank or the layout"
         )
         hint = (
-            "look for a learning rate or a schedule that is computed from the world size, an optimizer that needs "
+            "look for a setting of the optimizer that is computed from the world size, an optimizer that needs "
             "whole tensors, an edit of the weights, or a statistic that each rank keeps for itself"
         )
     return Finding.error("layout-differs", "", f"{message}: {cause}", hint)
@@ -68,6 +75,9 @@ def after_restart(difference: Difference, limit: float, first_step: StepKey) -> 
     if difference.quantity == "samples":
         cause = "the position in the data is not in the checkpoint"
         hint = "read the data through engine.train() or engine.batches(), and save after the step, not before it"
+    elif difference.quantity == "learning rate":
+        cause = "the state of its schedule is not in the checkpoint"
+        hint = "return the scheduler from make_optimizer, or compute the rate from engine.steps"
     elif difference.step == first_step and difference.quantity != "weights":
         cause = "some state that the loss reads is not in the checkpoint"
         hint = "look for a counter, an average or a generator; save it as extra=, or register it as a buffer"
@@ -112,7 +122,8 @@ def _describe(difference: Difference, limit: float, first: str, second: str) -> 
     size = f"{difference.size:.1e}" if math.isfinite(difference.size) else "all"
     if difference.values is not None:
         own, other = difference.values
-        values = f"{own:.7g} {first} and {other:.7g} {second}"
+        digits = 7 if difference.size > 1e-6 else 15
+        values = f"{own:.{digits}g} {first} and {other:.{digits}g} {second}"
         return f"at {difference.step}, the {difference.quantity} is {values} (the tolerance is {limit:.1e} of it)"
     when = "before" if difference.quantity == "first weights" else "after"
     scale = "size" if difference.quantity == "first weights" else "change"

@@ -1,7 +1,7 @@
 """The checks of a verification, and the runs that each of them takes.
 
 Four runs settle it for most scripts: one process, the job's layout, and that layout stopped and then restarted.
-More are started only to tell rounding and dropout from a fault.
+More are started only to tell rounding, dropout and the script's own division of its data from a fault.
 """
 
 from __future__ import annotations
@@ -132,13 +132,13 @@ class _Verification:
         has_other_samples = any(
             step.samples != layout.steps[key].samples for key, step in stopped.steps.items() if key in layout.steps
         )
-        is_fault = bool(stopped.failures) or has_other_samples
+        is_in_data = bool(stopped.failures) or has_other_samples
 
         # The other runs had one seed on all ranks. If that cures it, the script draws on an unseeded generator.
         request = replace(request, files=self._runs.new_name())
         stopped = self._run(request, f"{self._ranks}, with a stop signal")
         self._require_repeatable(layout, stopped)
-        self._report.findings.append(causes.unseeded(finding, is_fault))
+        self._report.findings.append(causes.unseeded(finding, is_in_data, layout.is_reseeded))
         return request, stopped
 
     def _rounding(self, reference: Trace, size: float) -> list[Difference]:
@@ -150,11 +150,14 @@ class _Verification:
     def _compare_layouts(self, reference: Trace, layout: Trace) -> None:
         tolerance = Tolerance(FLOORS[reference.precision])
         found = list(differences(reference, layout))
+        if _may_come_from_division(tolerance.first_beyond(found), layout):
+            reference = self._replay(reference)
+            found = list(differences(reference, layout))
         if tolerance.first_beyond(found):
             tolerance = replace(tolerance, rounding=self._rounding(reference, _PERTURBATIONS[reference.precision]))
         difference = tolerance.first_beyond(found)
         without_dropout = None
-        if difference and difference.quantity not in ("first weights", "samples"):
+        if difference and difference.quantity not in ("first weights", "samples", "learning rate"):
             without_dropout = self._differences_without_dropout(reference)
         found = without_dropout or found
 
@@ -164,6 +167,8 @@ class _Verification:
             self._report.findings.append(causes.between_layouts(difference, limit, reference, self._ranks))
             return
         summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
+        if self._request.batches:
+            summary += " that is given their batches"
         if without_dropout or not reference.can_repeat_dropout:
             summary += ", without dropout"
         if self._request.world_size == 1:
@@ -172,6 +177,16 @@ class _Verification:
             message = f"dropout {self._ranks} draws other masks than in one process, so they are compared without it"
             self._report.findings.append(Finding.warning("without-dropout", "", message))
         self._report.agreements.append(Agreement("layout", summary, _closest(found, tolerance)))
+
+    def _replay(self, reference: Trace) -> Trace:
+        """From now on, one process trains on the ranks' micro-batches. Return its run."""
+        self._repeat(reference)
+        folder = self._runs.scratch / self._runs.new_name()
+        folder.mkdir()
+        self._request = replace(self._request, batches=str(folder))
+        self._run(self._request, self._ranks)
+        self._repeated = self._run(replace(self._request, is_one_process=True), "in one process")
+        return self._repeated
 
     def _differences_without_dropout(self, reference: Trace) -> list[Difference] | None:
         """None if the script has no dropout."""
@@ -216,6 +231,13 @@ class _Verification:
             self._report.findings.append(Finding.warning("ignores-stop", "", message, hint))
 
 
+def _may_come_from_division(difference: Difference | None, layout: Trace) -> bool:
+    """Each rank's stream has samples of its own. A script's loader should change only how they are grouped."""
+    if difference is None or difference.quantity in ("first weights", "learning rate"):
+        return False
+    return "stream" in layout.sources or ("script" in layout.sources and difference.quantity != "samples")
+
+
 def _require_success(trace: Trace, how: str) -> Trace:
     if trace.failures:
         raise ConfigError(replace(finding, message=f"{how}: {finding.message}") for finding in trace.failures)
@@ -226,11 +248,13 @@ def _unrepeatable(first: Trace, second: Trace) -> Finding | None:
     """What no order of adding can explain. Gradients and weights are left out, since they feel that order the most."""
     floors = FLOORS[first.precision]
     for difference in differences(first, second):
+        if difference.quantity not in ("first weights", "samples", "loss"):
+            continue
         limit = floors[difference.quantity]
         if difference.quantity == "loss":
             is_first = difference.step == next(iter(first.steps))
             limit = FLOORS["fp32"]["loss"] if is_first else max(limit, _DRIFT)
-        if difference.quantity in ("first weights", "samples", "loss") and difference.size > limit:
+        if difference.size > limit:
             return causes.between_runs(difference, limit)
     return None
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from distcore.rehearsal.verification.trace import Samples, StepKey, Trace, Weight
 
-Quantity = Literal["first weights", "samples", "loss", "gradient norm", "weights"]
+Quantity = Literal["first weights", "samples", "loss", "gradient norm", "learning rate", "weights"]
 #: The relative differences that always pass. That of a weight is relative to how far training has moved it.
 FLOORS: Mapping[str, Mapping[Quantity, float]] = {
     "fp32": {"first weights": 1e-5, "samples": 1e-4, "loss": 1e-5, "gradient norm": 1e-4, "weights": 2e-3},
     "fp16": {"first weights": 2e-3, "samples": 5e-3, "loss": 1e-3, "gradient norm": 5e-3, "weights": 2e-2},
     "bf16": {"first weights": 1e-2, "samples": 2e-2, "loss": 5e-3, "gradient norm": 2e-2, "weights": 5e-2},
 }
+#: The host computes it, alike in every precision. In its first steps, a long schedule changes it by hardly more.
+_FLOOR_OF_A_RATE = 1e-12
 #: How many times the difference that a perturbation makes is still taken for rounding.
 _MARGIN = 5
 #: A weight that hardly moves is compared by its size instead, of which this much is lost when it is stored.
@@ -61,6 +64,8 @@ def differences(expected: Trace, found: Trace, with_buffers: bool = False) -> It
         yield Difference("loss", loss, key, values=(own.loss, other.loss))
         norm = _ratio(_gap(own.grad_norm, other.grad_norm), abs(own.grad_norm))
         yield Difference("gradient norm", norm, key, values=(own.grad_norm, other.grad_norm))
+        rate = _ratio(_gap(own.rate, other.rate), max(abs(own.rate), abs(other.rate)))
+        yield Difference("learning rate", rate, key, values=(own.rate, other.rate))
 
     if found.last_weights:
         sizes = {weight: _of_weight(weight, expected, found) for weight in weights}
@@ -119,17 +124,17 @@ class Tolerance:
     def limit(self, difference: Difference) -> float:
         if difference.quantity == "weights":
             alike = [known for known in self.rounding if known.quantity == "weights"]
-            sizes = sorted(known.size for known in alike)
+            estimates = [known.size for known in alike if known.weight == difference.weight]
             # One rounded value may switch a unit off in either run, so no weight is held to less than most are.
-            estimates = [known.size for known in alike if known.weight == difference.weight] + sizes[len(sizes) // 2 :][
-                :1
-            ]
+            if alike:
+                estimates.append(statistics.median_high(known.size for known in alike))
         elif difference.quantity == "first weights":
             estimates = []
         else:
             alike = [known for known in self.rounding if known.quantity == difference.quantity]
             estimates = [known.size for known in alike if known.step.number <= difference.step.number + 1]
-        return max([self.floors[difference.quantity], *(_MARGIN * size for size in estimates if math.isfinite(size))])
+        floor = _FLOOR_OF_A_RATE if difference.quantity == "learning rate" else self.floors[difference.quantity]
+        return max([floor, *(_MARGIN * size for size in estimates if math.isfinite(size))])
 
     def first_beyond(self, found: Sequence[Difference]) -> Difference | None:
         return next((difference for difference in found if difference.size > self.limit(difference)), None)

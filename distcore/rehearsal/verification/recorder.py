@@ -18,6 +18,7 @@ from distcore.errors import ConfigError
 from distcore.findings import Finding
 from distcore.interfaces.rehearsal import Framework
 from distcore.rehearsal.script import Script
+from distcore.rehearsal.verification import replay
 from distcore.rehearsal.verification.trace import Request, Samples, Step, StepKey, Trace, Weight, Weights
 from distcore.training.engine import Engine
 from distcore.training.micro_batches import MicroBatch
@@ -34,8 +35,8 @@ class _Watched:
     index: int
     framework: Framework
     strategy: Any
-    #: This rank's samples in the step that is under way.
-    samples: Samples = Samples()  # noqa: RUF009  # it is frozen
+    #: This rank's samples in the step that is under way, if the Engine runs its passes.
+    samples: Samples | None = None
 
 
 class Recorder(EngineObserver):
@@ -71,6 +72,8 @@ class Recorder(EngineObserver):
         scale.value = min(scale.value, _FIRST_LOSS_SCALE)
         strategy._before_teardown.callback(self._release, watched)
         self._take_first_weights(watched)
+        if self._request.batches and self._request.is_one_process:
+            replay.replay_in(engine, watched.index, Path(self._request.batches))
 
     def after_load(self, engine: AnyEngine, path: str) -> None:
         if engine not in self._watched or self._trace.steps:
@@ -88,14 +91,28 @@ class Recorder(EngineObserver):
             self._take_first_weights(watched)
         summary_of = partial(summarise, is_tensor=engine._backend.is_tensor, to_numpy=watched.framework.to_numpy)
         watched.samples = sum((summary_of(micro.values) for micro in micro_batches if not micro.is_filler), Samples())
+        if not engine._handouts:
+            self._trace.sources.add("script")
+        elif any(handout.note.outlook for handout in engine._handouts):
+            self._trace.sources.add("stream")
+        if self._request.batches and not self._request.is_one_process:
+            replay.record(engine, StepKey(watched.index, engine.steps + 1), micro_batches, Path(self._request.batches))
 
     def after_step(self, engine: AnyEngine, loss: float) -> None:
         watched = self._watched[engine]
         self._end_if_resumed()
         key = StepKey(watched.index, engine.steps)
         norm = engine.grad_norm
-        self._trace.steps[key] = Step(loss, math.nan if norm is None else norm, watched.samples)
-        watched.samples = Samples()
+        rate = engine._backend.learning_rate()
+        self._trace.steps[key] = Step(
+            loss=loss,
+            grad_norm=math.nan if norm is None else norm,
+            rate=math.nan if rate is None else rate,
+            samples=watched.samples or Samples(),
+        )
+        if watched.samples is None or not engine.strategy.plan.batch.reseed:
+            self._trace.is_reseeded = False
+        watched.samples = None
         self._steps_taken[watched.index] += 1
         self._write()
         if key == self._request.last_step or self._steps_taken[watched.index] == self._request.steps:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from distcore.findings import Finding
 
@@ -42,6 +42,8 @@ class Request:
     #: Whether each rank's generators start from a seed of its own, as they do where the script sets none.
     has_seed_per_rank: bool = False
     has_dropout: bool = True
+    #: A folder in which the job's ranks store their micro-batches, and from which one process takes them.
+    batches: str | None = None
     #: The relative size of the noise to put on the first weights.
     perturbation: float = 0.0
     #: The step after which every rank gets a stop signal.
@@ -70,6 +72,8 @@ class Samples:
 class Step:
     loss: float
     grad_norm: float
+    #: The learning rate once the step is over; NaN where the backend knows none.
+    rate: float
     #: Empty where the script runs the passes itself.
     samples: Samples
 
@@ -96,6 +100,10 @@ class Trace:
     precision: str = "fp32"
     can_repeat_dropout: bool = True
     data_rank: int = 0
+    #: Whether the Engine has run every pass, with the random numbers of its micro-batch.
+    is_reseeded: bool = True
+    #: Where the steps' micro-batches came from, other than an indexed dataset that the Engine has divided.
+    sources: set[Literal["stream", "script"]] = field(default_factory=set)
     steps: dict[StepKey, Step] = field(default_factory=dict)
     first_weights: Weights = field(default_factory=dict)
     last_weights: Weights = field(default_factory=dict)

@@ -127,7 +127,7 @@ class SelfCheck:
             self._resting |= moved & self._misses.keys()
             missed = [name for name in self._driven if name not in moved and name not in self._resting]
             self._misses = Counter({name: self._misses[name] + 1 for name in missed})
-        patience = _PATIENCE_WITH_STATE if self._backend.has_optimizer_state() else _PATIENCE
+        patience = _PATIENCE_WITH_STATE if self._misses and self._backend.has_optimizer_state() else _PATIENCE
         stuck = {name: misses for name, misses in self._misses.items() if misses >= patience}
         own = _Report(replicas.checksums(weights), bool(moved), bool(self._misses), stuck, self._left_out)
         reports = self._compare(own, weights, step)

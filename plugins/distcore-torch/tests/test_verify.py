@@ -69,15 +69,20 @@ def test_half_precision_dropout_and_no_seed_are_no_faults(verify):
             ["rank", "no-stop"],
             {"layout-differs": ("at step 1,", "depends on the rank"), "never-saves": ("signal at step 3",)},
         ),
-        (["rate", "no-load"], {"layout-differs": ("at step 2,", "an update"), "never-resumes": ("began at step 1",)}),
+        (["rate"], {"layout-differs": ("at step 1, the learning rate", "depends on the number of ranks")}),
+        (["decay", "no-load"], {"layout-differs": ("at step 2,", "an update"), "never-resumes": ("began at step 1",)}),
         (["counter"], {"resume-differs": ("the loss reads is not in the checkpoint",)}),
-        (["schedule"], {"resume-differs": ("an update reads is not in the checkpoint",)}),
+        (["schedule"], {"resume-differs": ("its schedule is not in the checkpoint",)}),
+        (["momentum"], {"resume-differs": ("an update reads is not in the checkpoint",)}),
+        (["teacher"], {"not-repeatable": ("each rank has drawn for itself",)}),
+        (["shards"], {}),
+        (["shards", "rank"], {"layout-differs": ("at step 1, the loss", "depends on the rank")}),
         (["entropy"], {"not-repeatable": ("at step 1,", "the data differs between runs")}),
         (["unseeded"], {"not-repeatable": ("a generator that has no seed",)}),
     ],
-    ids=["rank", "rate", "counter", "schedule", "entropy", "unseeded"],
+    ids=lambda value: "+".join(value) if isinstance(value, list) else "",
 )
-def test_a_mistake_is_named(forked_runs, mistakes, expected):
+def test_a_mistake_is_named_and_a_habit_is_not(forked_runs, mistakes, expected):
     report = checks.verify(forked_runs, [str(SCRIPT), *mistakes], steps=6)
     errors = {finding.code: finding.message for finding in report.findings if finding.severity == "error"}
     assert set(errors) == set(expected)

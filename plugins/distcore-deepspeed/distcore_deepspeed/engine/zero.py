@@ -291,6 +291,10 @@ class DeepSpeedBackend(distcore_torch.Backend):
             if parameter.grad is not None and not groups.is_member(parameter):
                 self.note_gradient(name, parameter, parameter.grad, None)
 
+    def has_optimizer_state(self) -> bool:
+        assert self._guard
+        return any(state.scalars is not None for state in self._guard.state.own_states().values())
+
     def weight_parts(self) -> Iterator[tuple[str, str, torch.Tensor]]:
         assert self._guard
         held = set(self._module.parameters())  # in a pipeline, this stage's

@@ -13,21 +13,13 @@ import torch
 import torch.distributed as dist
 import toy
 from schedulefree import RAdamScheduleFree
+from small import LAYOUTS
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 import distcore
 from distcore_torch.engine.zero1 import Owners
 from distcore_torch.guards import gradients
-
-LAYOUTS = {
-    "ddp": {},
-    "zero1": {"zero_stage": 1},
-    "fsdp": {"zero_stage": 3},
-    "tensor": {"model_parallel": 2},
-    "pipeline": {"pipeline_stage": 2},
-}
-
 
 NUMBERS = itertools.count()
 
