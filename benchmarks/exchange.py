@@ -31,8 +31,8 @@ HOP = 100e-6
 def count_hops(strategy: distcore.Strategy) -> int:
     send = Exchange._send
 
-    def send_one_deeper(exchange: Exchange, depth: torch.Tensor, rank: int) -> None:
-        send(exchange, depth + 1, rank)
+    def send_one_deeper(exchange: Exchange, depth: torch.Tensor, rank: int) -> dist.Work:
+        return send(exchange, depth + 1, rank)
 
     with mock.patch.object(Exchange, "_send", send_one_deeper):
         depth = strategy.all_reduce(0.0, "max")
@@ -64,10 +64,10 @@ def main() -> None:
         command = [DISTCORE, "run", "-n", str(ranks), "--preload", "torch", __file__]
         output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=600).stdout
         hops, ours, ring = output.partition("result;")[2].strip().split(";")
-        assert int(hops) == math.log2(ranks)
+        assert int(hops) == 2 * math.log2(ranks)
         rows.append([str(ranks), hops, ours, str(2 * (ranks - 1)), ring])
     for ranks in (1024, 16384):
-        hops_by_arithmetic = (int(math.log2(ranks)), 2 * (ranks - 1))
+        hops_by_arithmetic = (2 * int(math.log2(ranks)), 2 * (ranks - 1))
         cells = [cell for hops in hops_by_arithmetic for cell in (str(hops), f"{hops * HOP * 1000:,.1f} ms")]
         rows.append([f"{ranks}, at {HOP * 1e6:.0f} us a hop", *cells])
     print_table(["Ranks", "Hops", "Time", "Hops of gloo's ring", "Its time"], rows)

@@ -1,14 +1,17 @@
-"""Combine a few numbers over all ranks in log2(N) hops. Importing this imports torch.
+"""Combine a few numbers over all ranks in 2 log2(N) hops. Importing this imports torch.
 
-gloo's all-reduce is a ring, which takes 2(N - 1) hops in sequence even for one number. Here each rank swaps what it has
-with a partner whose distance doubles in each round, through gloo's sends and receives.
+gloo's all-reduce is a ring, which takes 2(N - 1) hops in sequence even for one number. Here the numbers go up a
+binomial tree to rank 0, and the result comes back down, through gloo's sends and receives.
+
+Two ranks never send to each other at once. That would halve the hops, but gloo's reading thread spins while a
+connection is being written to, which on a host with no idle core stalls both ranks for milliseconds.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -23,11 +26,8 @@ class Exchange:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         # The group's own methods, since torch.distributed's checks around them take as long as a hop on one node.
-        self._group: Any = group or dist.group.WORLD
-        self._rank = dist.get_rank()
-        self._size = dist.get_world_size()
-        #: The ranks below this power of two swap. Each of the others leaves its numbers with one of them.
-        self._swapping = 1 << (self._size.bit_length() - 1)
+        self._group = group or cast("dist.ProcessGroup", dist.group.WORLD)
+        self._parent, self._children = _place_in_tree(dist.get_rank(), dist.get_world_size())
         self._count = 0
         self._is_waiting = False
 
@@ -48,34 +48,37 @@ class Exchange:
         self._count += 1
         self._is_waiting = True
         try:
-            self._combine(vector, op)
+            for transfer in self._transfers(vector, op):
+                transfer.wait()  # on one line, since a hang's diagnosis groups the ranks by their stacks
         finally:
             self._is_waiting = False
 
-    def _combine(self, own: torch.Tensor, op: str) -> None:
-        partner_beyond = self._rank ^ self._swapping
-        if self._rank >= self._swapping:
-            self._send(own, partner_beyond)
-            self._group.recv([own], partner_beyond, _TAG).wait()
-            return
+    def _transfers(self, own: torch.Tensor, op: str) -> Iterator[dist.Work]:
+        """Start this rank's sends and receives. Each must have ended before the next is asked for."""
+        for child in self._children:
+            received = torch.empty_like(own)
+            yield self._receive(received, child)
+            _COMBINE[op](own, received, out=own)
+        if self._parent is not None:
+            answer = self._receive(own, self._parent)  # it comes only after the send has ended
+            yield self._send(own, self._parent)
+            yield answer
+        for child in reversed(self._children):
+            yield self._send(own, child)
 
-        combine = _COMBINE[op]
-        received = torch.empty_like(own)
-        if partner_beyond < self._size:
-            self._group.recv([received], partner_beyond, _TAG).wait()
-            combine(own, received, out=own)
-        distance = 1
-        while distance < self._swapping:
-            self._swap(own, received, partner=self._rank ^ distance)
-            combine(own, received, out=own)
-            distance *= 2
-        if partner_beyond < self._size:
-            self._send(own, partner_beyond)
+    def _send(self, numbers: torch.Tensor, rank: int) -> dist.Work:
+        return self._group.send([numbers], rank, _TAG)
 
-    def _swap(self, own: torch.Tensor, received: torch.Tensor, partner: int) -> None:
-        receiving = self._group.recv([received], partner, _TAG)
-        self._send(own, partner)
-        receiving.wait()
+    def _receive(self, numbers: torch.Tensor, rank: int) -> dist.Work:
+        return self._group.recv([numbers], rank, _TAG)
 
-    def _send(self, numbers: torch.Tensor, rank: int) -> None:
-        self._group.send([numbers], rank, _TAG).wait()
+
+def _place_in_tree(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """A rank's parent, and its children from the smallest subtree to the largest."""
+    children = []
+    distance = 1
+    while rank % (2 * distance) == 0 and rank + distance < size:
+        children.append(rank + distance)
+        distance *= 2
+    parent = rank & (rank - 1) if rank else None  # without its lowest bit
+    return parent, children
