@@ -25,6 +25,11 @@ def test_a_setting_that_the_script_has_changed_is_applied(cases, name):
     assert cases[name][0] < EXACT
 
 
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_a_script_may_save_export_and_load_in_inference_mode(cases, layout):
+    assert cases[f"inference mode, {layout}"][0] < EXACT
+
+
 def test_a_changed_rate_that_training_moves_is_refused(cases):
     for refusal in cases["new scheduled rate"]:
         assert "began with lr=0.01, and this script has 0.05" in refusal

@@ -276,6 +276,10 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
     def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
         return randomness.generators(self.strategy.device)
 
+    def handling_state(self) -> AbstractContextManager[object]:
+        """In inference mode a DTensor cannot be detached, and a loaded optimizer's state could never be updated."""
+        return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
     def write_record(self, record: Mapping[str, object], file: BinaryIO) -> None:
         torch.save(record, file)
 

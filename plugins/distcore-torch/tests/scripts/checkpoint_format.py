@@ -120,6 +120,25 @@ def resumed(name, before, after, first, second=None, edit=lambda parts: None):
         return difference(train(engine, 7), model)
 
 
+def in_inference_mode(layout):
+    """As in a function that validates the model and keeps the best."""
+    path = ROOT / f"inference-{layout}"
+    with strategy_in(layout) as strategy:
+        first = train(strategy.engine(make_model, adamw, loss_fn), 2)
+        second = strategy.engine(partial(make_model, 1), adamw, loss_fn)
+        with torch.inference_mode():
+            first.save(path, wait=False)
+            first.export(f"{path}.safetensors")
+            first.full_state()
+        train(first, 3).save(path, wait=False)
+        with torch.inference_mode():
+            first._wait_for_save()
+            second.load(path)
+        model = make_model()
+        train_plainly(model, adamw(model), range(5))
+        return difference(train(second, 5), model)
+
+
 def rate_moved_by_hand():
     with strategy_in("ddp") as strategy:
         engine = strategy.engine(make_model, adamw, loss_fn)
@@ -331,6 +350,7 @@ CASES = (rate_moved_by_hand, only_the_model, read_by_torch, stored_code, one_sha
 toy.report(
     {
         **{name: partial(resumed, name, *arguments) for name, arguments in RESUMPTIONS.items()},
+        **{f"inference mode, {layout}": partial(in_inference_mode, layout) for layout in ("ddp", "fsdp")},
         **{f"odd tensors, wait={wait}": partial(odd_tensors, wait) for wait in (True, False)},
         **{case.__name__: case for case in (*CASES, two_engines_in_one_folder, pipeline_state)},
     }
