@@ -73,9 +73,11 @@ def _running_through(run: Callable[..., object], models: Iterable[nn.Module]) ->
     """In this block, each module's ``generate`` is ``run``, which gets the real one as its first argument."""
     modules = {id(module): module for model in models for module in model.modules()}
     with ExitStack() as stack:
-        for module in [module for module in modules.values() if _takes_synced_gpus(type(module))]:
-            generate: Any = module.generate
-            stack.enter_context(_replaced(module, functools.wraps(generate)(functools.partial(run, generate))))
+        for module in modules.values():
+            kind: type = type(module)
+            if _takes_synced_gpus(kind):
+                generate: Any = module.generate
+                stack.enter_context(_replaced(module, functools.wraps(generate)(functools.partial(run, generate))))
         yield
 
 
