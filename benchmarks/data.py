@@ -93,6 +93,7 @@ def measure() -> list[list[str]]:
         [f"batches of {ROWS}, TensorDataset", "DataLoader", *loading(TensorDataset(*tensors), ROWS, 4)],
         [f"batches of {ROWS}, __getitems__", "DataLoader", *loading(InBulk(*tensors), ROWS, 16, collate_fn=tuple)],
         ["batches of 32, TensorDataset", "DataLoader", *loading(TensorDataset(*tensors), 32, 512)],
+        ["batches of 32, a list of samples", "DataLoader", *loading(list(zip(*tensors, strict=True)), 32, 512)],
         ["batches of 32, shuffled datasets stream", "DataLoader", *loading(stream, 32, 64, collate_fn=stacked)],
         ["batches of 8, shuffled datasets stream", "DataLoader", *loading(stream, 8, 128, collate_fn=stacked)],
         ["train, small model", "batches and step", *training(TensorDataset(*tensors), accumulation=1)],

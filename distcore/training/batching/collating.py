@@ -18,7 +18,7 @@ class Collator:
 
     def __init__(self, function: Collate, is_default: bool) -> None:
         self.function = function
-        self._is_default = is_default
+        self.is_default = is_default
         self._drops_samples: bool | None = None
         self._splitting: tuple[bool, bool] | None = None
 
@@ -26,7 +26,7 @@ class Collator:
         """Return the batch of ``count`` samples, and its form."""
         batch = self.function(samples)
         arrays = arrays_in(batch)
-        if self._is_default:
+        if self.is_default:
             return batch, Form(count, elements=first_size(arrays))
         leading = leading_size(arrays)
         is_list = isinstance(samples, list) and len(samples) == count > 1

@@ -37,6 +37,7 @@ class Division:
         self.full_share = plan.batch.micro_size and plan.batch.micro_size * self.passes
         self._fixed_size = plan.batch.micro_size if plan.is_set("batch.micro_size") else None
         self._shares: dict[int, Share] = {}
+        self._sizes: dict[int, list[int]] = {}
 
     def share_of(self, samples: int) -> Share:
         """This data rank's share of a global batch of that many samples."""
@@ -52,7 +53,9 @@ class Division:
 
     def sizes_in(self, rows: int) -> list[int]:
         """The sizes of the micro-batches in a share of that many samples."""
-        return self._cut(rows, self.passes)
+        if rows not in self._sizes:
+            self._sizes[rows] = self._cut(rows, self.passes)
+        return self._sizes[rows]
 
     def _cut(self, samples: int, most_parts: int) -> list[int]:
         if self._fixed_size is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 from distcore.training.batching import content
 from distcore.training.batching.collating import Collator
 from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
-from distcore.training.batching.splitting import Form
+from distcore.training.batching.splitting import Form, arrays_in, edges_of, first_size
 from distcore.training.randomness import Seeds
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sealed:
     """Carries a value through a loader, which would convert what it finds in lists, tuples and dicts."""
 
@@ -80,23 +79,40 @@ class TaskRunner:
     wants_whole: bool
     #: False once ``__getitems__`` has returned a batch of its own, since two of those cannot be joined.
     _joins_samples: bool = True
+    #: False once it is known that the dataset's samples must be loaded one by one.
+    _collates_in_bulk: bool = True
 
     def __call__(self, dataset: Any, task: Task) -> list[object]:
-        with restoring(self.seeds, self.loaders):
-            if not self.wants_whole:
-                loaded = [self.collator(samples, size) for samples, size in self._micro_batches(dataset, task)]
-            elif task.sizes:
-                samples = self._share(dataset, task)
-                loaded = [self.collator(samples, len(task.indices), will_be_split=len(task.sizes) > 1)]
-            else:
-                self.seeds.start(task.place)
-                example, _ = self.collator(fetch(dataset, task.indices), 1)
-                loaded = [(example, Form(0, is_by_sample=False))]
+        loaded = self._in_bulk(dataset, task)
+        if not loaded:
+            with restoring(self.seeds, self.loaders):
+                loaded = self._by_sample(dataset, task)
         return [[batch for batch, _ in loaded], Sealed([form for _, form in loaded])]
 
+    def _in_bulk(self, dataset: Any, task: Task) -> list[tuple[object, Form]]:
+        if not (self._collates_in_bulk and self.collator.is_default and task.sizes):
+            return []
+        loaded: list[tuple[object, Form]] = []
+        for start, stop in edges_of([len(task.indices)] if self.wants_whole else task.sizes):
+            batch = self.loaders.collate_in_bulk(dataset, task.indices[start:stop])
+            if batch is None:
+                self._collates_in_bulk = False
+                return []
+            loaded.append((batch, Form(stop - start, elements=first_size(arrays_in(batch)))))
+        return loaded
+
+    def _by_sample(self, dataset: Any, task: Task) -> list[tuple[object, Form]]:
+        if not self.wants_whole:
+            return [self.collator(samples, size) for samples, size in self._micro_batches(dataset, task)]
+        if task.sizes:
+            samples = self._share(dataset, task)
+            return [self.collator(samples, len(task.indices), will_be_split=len(task.sizes) > 1)]
+        self.seeds.start(task.place)
+        example, _ = self.collator(fetch(dataset, task.indices), 1)
+        return [(example, Form(0, is_by_sample=False))]
+
     def _micro_batches(self, dataset: Any, task: Task) -> Iterator[tuple[Any, int]]:
-        edges = itertools.pairwise(itertools.accumulate(task.sizes, initial=0))
-        for number, (start, stop) in enumerate(edges, task.first):
+        for number, (start, stop) in enumerate(edges_of(task.sizes), task.first):
             self.seeds.start(f"{task.place}/{number}")
             yield fetch(dataset, task.indices[start:stop]), stop - start
 

@@ -44,6 +44,10 @@ class Loaders(ABC):
     def collate(self, samples: list[Any]) -> object:
         """The framework's default way to make a batch."""
 
+    def collate_in_bulk(self, dataset: Any, indices: list[int]) -> object | None:
+        """What ``collate`` would make of these samples, if that can be had at once and takes no random numbers."""
+        return None
+
     @abstractmethod
     def convert(self, batch: object) -> object:
         """The framework's default way to make tensors of a stream's item that is a batch already."""

@@ -17,12 +17,12 @@ from distcore.training.batching.drawing import Drawing
 from distcore.training.batching.fetching import Sealed
 from distcore.training.batching.loaders import DatasetStandIn, Loaders, restoring
 from distcore.training.batching.position import Mark, StreamPlace
-from distcore.training.batching.splitting import Form, arrays_in, first_size, split
+from distcore.training.batching.splitting import Form, arrays_in, edges_of, first_size, split
 from distcore.training.randomness import Seeds
 
 #: Copying a stream's state may take this many seconds, and beyond that, this share of the CPU time.
-_FREE_SECONDS = 0.01
-_SHARE_OF_TIME = 0.02
+_FREE_SECONDS = 0.005
+_SHARE_OF_TIME = 0.005
 
 
 class Pulled(NamedTuple):
@@ -106,28 +106,30 @@ class Puller:
             loaded, samples = self._converted(taken[0])
             digest = int(digest)  # the script gets this very item, and may change it
         else:
-            loaded = self._collated(taken, f"{worker}/{mark.batches}")
+            loaded = self._collated(taken, worker, mark)
         pulled = Pulled(worker, mark, [form for _, form in loaded], samples, digest, sketches)
         return [[batch for batch, _ in loaded], Sealed(pulled)]
 
-    def _collated(self, taken: list[Any], place: str) -> list[tuple[object, Form]]:
-        sizes = self.division.sizes_in(len(taken))
-        first = self.division.data_rank * self.division.passes
-        own = taken
+    def _collated(self, taken: list[Any], worker: int, mark: Mark) -> list[tuple[object, Form]]:
         if self.is_split:
-            share = self.division.share_of(len(taken))
-            sizes = share.sizes
-            first = share.first
-            own = taken[share.start : share.stop]
+            return self._collated_share(taken, f"collating/{worker}/{mark.batches}")
+        sizes = self.division.sizes_in(len(taken))
+        if self.wants_whole:
+            return [self.collator(taken, len(taken), will_be_split=len(sizes) > 1)]
+        return [self.collator(taken[start:stop], stop - start) for start, stop in edges_of(sizes)]
+
+    def _collated_share(self, taken: list[Any], place: str) -> list[tuple[object, Form]]:
+        """Every rank has pulled the whole batch with the same numbers, so each micro-batch now gets its own."""
+        share = self.division.share_of(len(taken))
+        own = taken[share.start : share.stop]
         if self.wants_whole and not own:
             example, _ = self.collator(taken[:1], 1)
             return [(example, Form(0, is_by_sample=False))]
-        parts = [len(own)] if self.wants_whole else sizes
+        parts = [len(own)] if self.wants_whole else share.sizes
         loaded = []
-        for number, (start, stop) in enumerate(itertools.pairwise(itertools.accumulate(parts, initial=0)), first):
-            if self.is_split:  # every rank has pulled the whole batch on one stream of numbers
-                self.seeds.start(f"collating/{place}/{number}")
-            loaded.append(self.collator(own[start:stop], stop - start, will_be_split=len(parts) < len(sizes)))
+        for number, (start, stop) in enumerate(edges_of(parts), share.first):
+            self.seeds.start(f"{place}/{number}")
+            loaded.append(self.collator(own[start:stop], stop - start, will_be_split=len(parts) < len(share.sizes)))
         return loaded
 
     def _converted(self, item: object) -> tuple[list[tuple[object, Form]], int]:

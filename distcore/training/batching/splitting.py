@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from distcore.errors import DistcoreError
 from distcore.training.micro_batches import children_of, tensors_in, with_children
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(NamedTuple):
     """What the loader knows of a batch that it has collated."""
 
     #: The number of samples.
@@ -75,6 +74,11 @@ def count_rows(batch: object, form: Form | None = None, most: int | None = None)
     return rows
 
 
+def edges_of(sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Where each of consecutive parts of these sizes starts and stops."""
+    return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+
+
 def split(values: Sequence[Any], sizes: Sequence[int], form: Form | None = None) -> list[tuple[Any, ...]]:
     """Cut each of ``values`` into parts of these numbers of samples."""
     if len(sizes) <= 1:
@@ -82,8 +86,7 @@ def split(values: Sequence[Any], sizes: Sequence[int], form: Form | None = None)
     if form is not None and not form.can_split:
         raise CannotSplit("a part of it is not what collate_fn makes of that part's samples")
     cutter = _Cutter(sum(sizes), has_sample_lists=form is not None and form.has_sample_lists, is_strict=True)
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [tuple(cutter.cut(value, slice(start, stop)) for value in values) for start, stop in edges]
+    return [tuple(cutter.cut(value, slice(start, stop)) for value in values) for start, stop in edges_of(sizes)]
 
 
 def emptied(batch: Any, rows: int) -> Any:

@@ -50,6 +50,11 @@ class OpenStream:
         return self._coming[0] if self._coming else None
 
     @property
+    def next_samples(self) -> int:
+        """The samples in the next batch, which counts as at least one; 0 once the stream has run out."""
+        return max(self._coming[0].pulled.samples, 1) if self._coming else 0
+
+    @property
     def first_digest(self) -> int | None:
         """The digest of the next batch."""
         return int(self._coming[0].pulled.digest) if self._coming else None

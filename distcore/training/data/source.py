@@ -101,6 +101,8 @@ class Source(ABC):
 
         That is done here, since some loaders' workers cannot send a tensor with no rows.
         """
+        if len(batches) == 1 and batches[0] is not None and forms[0].rows:
+            return batches, forms
         kept = [index for index, batch in enumerate(batches) if batch is not None]
         if batches and not kept and self._division.data_ranks > 1:
             raise DistcoreError(

@@ -22,7 +22,7 @@ from distcore.training.batching.items import Item, Note, Outlook
 from distcore.training.batching.position import Entry, Position, StreamPlace
 from distcore.training.batching.pulling import Puller, Pulling, unchanged
 from distcore.training.batching.splitting import Form, emptied
-from distcore.training.data.open_stream import Loaded, OpenStream
+from distcore.training.data.open_stream import OpenStream
 from distcore.training.data.source import Memory, Source, has_name
 from distcore.training.lockstep import borrow
 from distcore.training.randomness import Seeds
@@ -53,6 +53,7 @@ class StreamSource(Source):
         self.name = names.SPLIT_STREAM.format(size=self._batch_size) if self._is_split else names.OWN_STREAM
         if request.seed:
             self.name = names.WITH_SEED.format(name=self.name, seed=request.seed)
+        self._is_whole = self._wants_whole or request.is_batched
         self._kind = type(self._stream).__qualname__
         self._can_start_again = not isinstance(self._stream, Iterator)
         self._memory = self._memories.of(self._stream)
@@ -333,18 +334,14 @@ class StreamSource(Source):
                     "over, which a generator object does not"
                 )
 
-    def _item(self, loaded: Loaded, note: Note) -> Item:
-        batches, forms = self._received(loaded.batches, loaded.pulled.forms)
-        return Item(batches, self._wants_whole or self._request.is_batched, note._replace(forms=forms))
-
     def _read_split(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:
         if is_checked:
             self._require_the_same_everywhere(opened)
         while (loaded := opened.take()) is not None:
             share = self._division.share_of(loaded.pulled.samples)
-            yield self._item(
-                loaded, Note([], share.first, share.has_empty_shares, share.is_uneven, epoch, opened.position)
-            )
+            batches, forms = self._received(loaded.batches, loaded.pulled.forms)
+            note = Note(forms, share.first, share.has_empty_shares, share.is_uneven, epoch, opened.position)
+            yield Item(batches, self._is_whole, note)
 
     def _read_own(self, opened: OpenStream, epoch: int, is_checked: bool) -> Iterator[Item]:
         """Go on until every rank has run out. Meanwhile, a rank that has run out gets batches with no rows."""
@@ -362,13 +359,14 @@ class StreamSource(Source):
             if ranks_without and empty is None:
                 empty = self._empty_batches(opened)
             loaded = opened.take()
-            outlook = self._outlook(max(opened.ahead.pulled.samples, 1) if opened.ahead else 0)
-            note = Note([], first, bool(ranks_without), is_uneven, epoch, opened.position, outlook)
             if loaded is not None:
-                yield self._item(loaded, note)
+                batches, forms = self._received(loaded.batches, loaded.pulled.forms)
             else:
-                forms = [Form(0, is_by_sample=False) for _ in empty or ()]
-                yield Item(list(empty or ()), self._wants_whole, note._replace(forms=forms))
+                batches = list(empty or ())
+                forms = [Form(0, is_by_sample=False)] * len(batches)
+            outlook = self._outlook(opened.next_samples)
+            note = Note(forms, first, bool(ranks_without), is_uneven, epoch, opened.position, outlook)
+            yield Item(batches, self._is_whole if loaded else self._wants_whole, note)
             if not agreed:
                 agreed += [outlook.sums] if outlook.sums else self._agree_on_next(opened, _BATCHES_AHEAD)
 
@@ -378,7 +376,7 @@ class StreamSource(Source):
     def _agree_on_next(self, opened: OpenStream, batches: int) -> list[Sequence[float]]:
         """With no step to ride on, one exchange serves as many batches as every rank can read in a moment."""
         if self._strategy.plan.world_size == 1:
-            return [self._outlook(opened.look_ahead(1, seconds=0)[0]).numbers()]
+            return [self._outlook(opened.next_samples).numbers()]
         known = [self._outlook(samples).numbers() for samples in opened.look_ahead(batches, _SECONDS_AHEAD)]
         unknown = [[0.0] * Outlook.SIZE] * (batches - len(known))
         sums = sum_groups(self._strategy.sum_over_ranks, *known, *unknown)

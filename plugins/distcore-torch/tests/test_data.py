@@ -147,3 +147,22 @@ def test_numpys_generator_is_put_back_with_any_spare_normal_number(normal_draws)
         return numpy.random.randn(701).tolist()
 
     assert draws(is_disturbed=True) == draws(is_disturbed=False)
+
+
+def test_a_batch_that_is_taken_in_bulk_is_the_one_that_collating_gives():
+    import torch
+    from torch.utils.data import Subset, TensorDataset, default_collate
+
+    from distcore_torch.data.loaders import TorchLoaders
+
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return 2 * self.tensors[0][index]
+
+    images = torch.rand(9, 3, 2, 2).to(memory_format=torch.channels_last)
+    whole = TensorDataset(images, torch.arange(9), torch.rand(4, 9).T)
+    indices = [2, 0, 2]
+    for dataset in (whole, Subset(whole, torch.tensor([7, 1, 4]))):
+        expected = default_collate([dataset[index] for index in indices])
+        torch.testing.assert_close(TorchLoaders().collate_in_bulk(dataset, indices), expected, check_stride=True)
+    assert TorchLoaders().collate_in_bulk(Doubled(images), indices) is None
