@@ -2,6 +2,8 @@
 
 import collections
 import math
+import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 
 import distcore
 from distcore.testing import weight_difference
+from distcore.training.data.counters import _script_variables
 from distcore.training.data.order import Permutation
 from distcore.training.updates import UpdateLog
 
@@ -61,3 +64,22 @@ def test_the_comparison_cannot_pass_by_accident(actual, expected, words):
 
 def test_the_comparison_gives_the_largest_difference():
     assert weight_difference({"a": [[1.0, 2.5]], "b": 3}, {"a": [[1.25, 2.0]], "b": 3}) == 0.5
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a tracer keeps the variables itself")
+def test_reading_a_scripts_variables_keeps_nothing_alive_and_leaves_its_locals_alone():
+    def deletes_its_model():
+        model = {"weights"}
+        reference = weakref.ref(model)
+        epoch = 1
+        assert _script_variables()["deletes_its_model.epoch"] == epoch
+        del model
+        return reference()
+
+    def keeps_its_settings(rate):
+        settings = locals()
+        _script_variables()
+        return settings
+
+    assert deletes_its_model() is None
+    assert keeps_its_settings(0.1) == {"rate": 0.1}

@@ -10,7 +10,9 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import sys
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any
 
 from distcore.errors import DistcoreError
@@ -75,10 +77,23 @@ def _script_variables() -> dict[str, int]:
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith("distcore"):
             arguments = inspect.getargs(frame.f_code).args
-            for name, value in list(frame.f_locals.items()):
+            for name, value in _locals_of(frame).items():
                 if name not in arguments and _is_whole_number(value):
                     variables[f"{frame.f_code.co_name}.{name}"] = int(value)
         frame = frame.f_back
+    return variables
+
+
+def _locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy. Before Python 3.13, reading a function's variables fills the dict that its ``locals()`` returns."""
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if "locals" in frame.f_code.co_names:  # the function may have kept that dict
+        return {}
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if frame.f_trace is None:  # a debugger writes it back
+        snapshot.clear()  # or it would keep alive what the function deletes, such as a model
     return variables
 
 
