@@ -72,14 +72,14 @@ def test_reading_a_scripts_variables_keeps_nothing_alive_and_leaves_its_locals_a
         model = {"weights"}
         reference = weakref.ref(model)
         epoch = 1
-        assert _script_variables()["deletes_its_model.epoch"] == epoch
+        seen = _script_variables()["deletes_its_model.epoch"]
         del model
-        return reference()
+        return {"saw_epoch": seen == epoch, "model": reference()}
 
     def keeps_its_settings(rate):
         settings = locals()
         _script_variables()
         return settings
 
-    assert deletes_its_model() is None
+    assert deletes_its_model() == {"saw_epoch": True, "model": None}
     assert keeps_its_settings(0.1) == {"rate": 0.1}
