@@ -39,6 +39,8 @@ class _Result:
     native: object
     findings: list[Finding]
     ok: bool
+    #: Why ``strategy.engine`` would refuse the plan, which a loop of the script's own can apply.
+    engine_limits: Sequence[Finding] = ()
 
     def to_json(self) -> dict[str, object]:
         plan = self.plan
@@ -58,13 +60,16 @@ class _Result:
 @config_flags
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--ignore", metavar="CODE", multiple=True, help="Leave out the findings with this code.")
+@click.option("--engine", "for_engine", is_flag=True, help="Fail on a layout that strategy.engine() would refuse.")
 @json_flag
 @click.argument("files", nargs=-1, metavar="[FILE]...")
-def command(files: Sequence[str], strict: bool, ignore: Sequence[str], as_json: bool, **flags: Any) -> None:
+def command(
+    files: Sequence[str], strict: bool, ignore: Sequence[str], for_engine: bool, as_json: bool, **flags: Any
+) -> None:
     """Show each file's plan and every finding. It needs no framework, and does not look at this machine."""
     ignored = {code for group in ignore for code in group.split(",")}
     with contextlib.redirect_stdout(sys.stderr):  # a plugin that prints must not spoil the JSON
-        results = [_check_file(file, flags, strict, ignored) for file in files or (None,)]
+        results = [_check_file(file, flags, strict, ignored, for_engine) for file in files or (None,)]
     ok = all(result.ok for result in results)
     if as_json:
         reports = [result.to_json() for result in results]
@@ -74,7 +79,7 @@ def command(files: Sequence[str], strict: bool, ignore: Sequence[str], as_json: 
     sys.exit(0 if ok else 1)
 
 
-def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[str]) -> _Result:
+def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: set[str], for_engine: bool) -> _Result:
     try:
         result = examine([] if file is None else [file], config_from_flags(flags))
     except ConfigError as error:
@@ -82,14 +87,18 @@ def _check_file(file: str | None, flags: dict[str, Any], strict: bool, ignored: 
     backend = result.backend
     plan = result.plan
     native = None
+    engine_limits: list[Finding] = []
     if backend and plan and not errors_in(result.findings):
         with result.guarding(f"the backend {backend.name!r}"):
             native = backend(plan, Local.detect({})).describe()
+            engine_limits = list(backend.engine_limits(plan))
+    if for_engine:
+        result.findings += engine_limits
     findings = [finding for finding in result.findings if finding.code not in ignored]
     findings.sort(key=lambda finding: (finding.severity != "error", finding.line or 0))
     ok = not (findings if strict else errors_in(findings))
     file = next((finding.file for finding in findings if finding.code == "unreadable-file"), file)  # may be masked
-    return _Result(file, result.config.backend, plan, native, findings, ok)
+    return _Result(file, result.config.backend, plan, native, findings, ok, engine_limits)
 
 
 def _report(results: list[_Result]) -> None:
@@ -98,7 +107,8 @@ def _report(results: list[_Result]) -> None:
         echo("")
     elif results[0].plan:
         plan = results[0].plan
-        print_table(_summary_rows(plan))
+        limits = [("engine", f"{limit.message}; {limit.hint}") for limit in results[0].engine_limits]
+        print_table([*_summary_rows(plan), *limits])
         if results[0].native is not None:
             echo("native     " + json.dumps(results[0].native, indent=2, default=str).replace("\n", "\n" + " " * 11))
         echo("".join(f"\n{line}" for line in picture(plan)) + "\n")

@@ -144,6 +144,11 @@ class Strategy(ABC):
         return []
 
     @classmethod
+    def engine_limits(cls, plan: Plan) -> Iterable[Finding]:
+        """The errors that ``engine()`` raises for a plan that only a loop of the script's own can apply."""
+        return []
+
+    @classmethod
     def spare_ports(cls, options: Any, workers: int) -> int:
         """How many free ports ``processes`` needs on a node with that many workers."""
         return 0

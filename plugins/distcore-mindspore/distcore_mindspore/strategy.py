@@ -61,6 +61,10 @@ class MindSporeStrategy(distcore.Strategy):
         return rules.check(plan)
 
     @classmethod
+    def engine_limits(cls, plan: distcore.Plan[MindSporeOptions]) -> Iterable[distcore.Finding]:
+        return rules.engine_limits(plan)
+
+    @classmethod
     def framework(cls) -> distcore.Framework:
         from distcore_mindspore.framework import MindSpore
 

@@ -88,6 +88,18 @@ class PaddleStrategy(distcore.Strategy):
             yield from settings.check_no_server_options(plan)
 
     @classmethod
+    def engine_limits(cls, plan: PaddlePlan) -> Iterator[distcore.Finding]:
+        if _uses_servers(plan):
+            message = f"the parameter-server mode {plan.strategy} has no Engine"
+            hint = "use strategy.minimize(), or the strategy collective"
+            yield distcore.Finding.error("no-engine", "strategy", message, hint)
+            return
+        for key in keys_beyond_the_engine(plan):
+            message = "Paddle's Engine has data parallelism, zero_stage 1 and pipelines, and not this layout"
+            hint = "use one of those, or strategy.prepare() and strategy.train_step()"
+            yield distcore.Finding.error("no-engine", key, message, hint)
+
+    @classmethod
     def framework(cls) -> distcore.Framework:
         from distcore_paddle.framework import Paddle
 
@@ -263,14 +275,9 @@ class PaddleStrategy(distcore.Strategy):
             make_optimizer: Takes the model, and returns an optimizer or ``(optimizer, scheduler)``.
             loss_fn: Takes the model and a batch's parts, and returns a mean or ``(sum, weight)``.
         """
-        if _uses_servers(self.plan):
-            message = f"the parameter-server mode {self.plan.strategy} has no Engine"
-            hint = "use strategy.minimize(), or the strategy collective"
-            raise distcore.ConfigError.of("strategy", message, hint, code="no-engine")
-        for key in keys_beyond_the_engine(self.plan):
-            message = "Paddle's Engine has data parallelism, zero_stage 1 and pipelines, and not this layout"
-            hint = "use one of those, or strategy.prepare() and strategy.train_step()"
-            raise distcore.ConfigError.of(key, message, hint, code="no-engine")
+        refusals = list(self.engine_limits(self.plan))
+        if refusals:
+            raise distcore.ConfigError(refusals)
         for keyword in keywords:
             message = "the paddle backend's engine() takes no such argument"
             raise distcore.ConfigError.of(keyword, message, "remove it", code="unsupported-setting")

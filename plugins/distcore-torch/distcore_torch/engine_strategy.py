@@ -52,8 +52,7 @@ class EngineStrategy(ProcessGroupStrategy):
         return [replace(process, env={**variables, **process.env}) for process in processes]
 
     @classmethod
-    def _engine_refusals(cls, plan: distcore.Plan) -> list[distcore.Finding]:
-        """Errors for the settings that a loop of the script's own could apply, but this backend's Engine cannot."""
+    def engine_limits(cls, plan: distcore.Plan) -> list[distcore.Finding]:
         hint = "use backend: torch, or write the loop on strategy.native"
         return [
             distcore.Finding.error(
@@ -66,7 +65,7 @@ class EngineStrategy(ProcessGroupStrategy):
     @classmethod
     def check_engine_script(cls, plan: distcore.Plan, script: str) -> list[distcore.Finding]:
         """The errors that ``engine`` would raise for the layout, if the file ``script`` makes an Engine."""
-        refusals = cls._engine_refusals(plan)
+        refusals = cls.engine_limits(plan)
         if refusals and Path(script).is_file() and _MAKES_ENGINE.search(Path(script).read_text(errors="replace")):
             return refusals
         return []
@@ -105,7 +104,7 @@ class EngineStrategy(ProcessGroupStrategy):
                 model; by default, on the torch backend, the ``pp_plan`` of a Transformers model.
         """
         self.require_setup("an engine")
-        refusals = self._engine_refusals(self.plan)
+        refusals = self.engine_limits(self.plan)
         if refusals:
             raise distcore.ConfigError(refusals)
         from distcore_torch.layout.parts import Parts
