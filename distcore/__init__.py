@@ -63,6 +63,8 @@ if TYPE_CHECKING:
     from distcore.training.micro_batches import MicroBatch
     from distcore.training.pickles import DataUnpickler
     from distcore.training.randomness import RandomGenerator
+    from distcore.training.reductions.graph import GradientGraph
+    from distcore.training.reductions.inspector import LossInspector
     from distcore.training.sums import sum_groups
     from distcore.training.updates import UpdateLog
     from distcore.training.workers import Workers
@@ -90,6 +92,8 @@ else:
         Metrics="training.metrics",
         MicroBatch="training.micro_batches",
         RandomGenerator="training.randomness",
+        GradientGraph="training.reductions.graph",
+        LossInspector="training.reductions.inspector",
         Loaders="training.batching.loaders",
         StreamStandIn="training.batching.loaders",
         Step="training.loop",
@@ -123,12 +127,14 @@ __all__ = [
     "Finding",
     "Format",
     "Framework",
+    "GradientGraph",
     "Job",
     "JobReference",
     "JobStatus",
     "LaunchError",
     "Layout",
     "Loaders",
+    "LossInspector",
     "LossScale",
     "Mean",
     "Metrics",

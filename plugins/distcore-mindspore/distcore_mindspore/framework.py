@@ -10,13 +10,12 @@ import distcore
 if TYPE_CHECKING:
     import mindspore
 
-_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "_inner_dropout")
 
 
 class MindSpore(distcore.Framework):
     module = "mindspore"
     slow_modules = ("mindspore.dataset",)
-    can_repeat_dropout = False  # nn.Dropout keeps its random state inside its kernel
 
     def seed(self, seed: int) -> None:
         """The initialisers and older operators follow one seed, and ``mint`` another."""
@@ -47,6 +46,7 @@ class MindSpore(distcore.Framework):
     def disable_dropout(self) -> None:
         import mindspore
         from mindspore.nn.layer import basic
+        from mindspore.ops.function import nn_func
 
         def unchanged(input: mindspore.Tensor, *arguments: object, **keywords: object) -> mindspore.Tensor:
             return input
@@ -54,7 +54,7 @@ class MindSpore(distcore.Framework):
         def construct(self: mindspore.nn.Cell, x: mindspore.Tensor) -> mindspore.Tensor:
             return x
 
-        for module in (mindspore.ops, mindspore.mint.nn.functional):
+        for module in (mindspore.ops, mindspore.mint.nn.functional, nn_func):
             vars(module).update({name: unchanged for name in _DROPOUTS if hasattr(module, name)})
         for name, cell in vars(basic).items():
             if name.startswith("Dropout"):

@@ -85,18 +85,6 @@ def test_training_in_eval_mode_is_warned_of_once(make_engine, samples):
     assert len(caught) == 1
 
 
-def test_a_mean_over_padded_labels_is_refused_where_the_batch_is_split(ms, make_engine):
-    def loss_fn(model, inputs, labels):
-        return ms.ops.cross_entropy(model(inputs), labels)
-
-    batch = ms.ops.ones((4, 2)), ms.Tensor([0, -100, 1, 1], ms.int32)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", distcore.DistcoreWarning)
-        make_engine(ms.nn.Dense(2, 2), loss_fn=loss_fn).step(*batch)
-    with pytest.raises(distcore.DistcoreError, match=r"return \(sum of the losses"):
-        make_engine(ms.nn.Dense(2, 2), loss_fn=loss_fn, **{"batch.accumulation": 2}).step(*batch)
-
-
 @pytest.mark.parametrize("name", ["folder", "weights.ckpt", "weights.safetensors"])
 def test_an_export_loads_in_plain_mindspore(ms, make_engine, samples, tmp_path, name):
     engine = make_engine()

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import mindspore
 from mindspore import Parameter, Tensor, nn, ops
@@ -17,7 +17,8 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 import distcore
 from distcore_mindspore.cluster import collectives
-from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, schedulers, update, values
+from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, reductions, schedulers, update, values
+from distcore_mindspore.engine.dropout import SeededDropout
 from distcore_mindspore.engine.execution import Execution
 from distcore_mindspore.engine.surprises import batch_norm_warning, is_batch_norm
 from distcore_mindspore.runtime.tensors import StableMemory
@@ -62,6 +63,9 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         state = checkpoint.tensors_by_part(self.model, self.optimizer)
         self._memory = StableMemory(tensor for part in state.values() for tensor in part.values())
         self.losses.scale = distcore.LossScale(is_dynamic=self.strategy.plan.precision == "fp16")
+        self._dropout = SeededDropout(self.model) if self.strategy.plan.batch.reseed else None
+        self._inspector = distcore.LossInspector(reductions.Graph())
+        self._watching = reductions.watching(self._inspector)
         self._gradients: list[Tensor] = []
         self._reducer: nn.DistributedGradReducer | None = None
 
@@ -109,7 +113,8 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             self.warn_once(warning)
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
-        with self._execution.running(), self._memory.restored():
+        seeded_dropout = self._dropout.applied() if self._dropout else nullcontext()
+        with seeded_dropout, self._execution.running(), self._memory.restored(), self._watching.applied():
             # A rank with no samples still takes part in the average, for which it needs no pass.
             for micro in micro_batches:
                 if not micro.is_filler:
@@ -120,16 +125,35 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         if not is_training:
             forward()
             return
+        self._has_no_labels = False
         gradients = mindspore.grad(forward, None, self._trained_parameters())()
+        if self._has_no_labels:  # its mean is NaN, and so are its gradients
+            return
         if self._gradients:
             gradients = [total + more for total, more in zip(self._gradients, gradients, strict=True)]
         self._gradients = list(gradients)
 
+    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
+        def call(*arguments: object) -> object:
+            if self._dropout:
+                self._dropout.begin_pass()
+            return function(*arguments)
+
+        self._inspector.forget()
+        return super().call_function(call, model, micro)
+
     def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
-        labels = [
-            tensor for tensor in self.tensors_in(micro.values) if tensor.dtype in (mindspore.int32, mindspore.int64)
-        ]
-        return distcore.Mean(other_count=sum(int((tensor.asnumpy() == _IGNORED_LABEL).sum()) for tensor in labels))
+        def count_padding() -> int:
+            tensors = self.tensors_in(micro.values)
+            labels = [tensor for tensor in tensors if tensor.dtype in (mindspore.int32, mindspore.int64)]
+            return sum(int((tensor.asnumpy() == _IGNORED_LABEL).sum()) for tensor in labels)
+
+        mean = self._inspector.inspect_mean(loss, micro.rows, self.strategy.plan.batch.micro_size, count_padding)
+        self._has_no_labels = mean.divisor == 0
+        return mean
+
+    def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None:
+        return self._inspector.reduction_of(loss)
 
     def add_gradients(self, loss: Tensor) -> None:
         raise distcore.DistcoreError(

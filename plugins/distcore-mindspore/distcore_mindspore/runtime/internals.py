@@ -7,7 +7,8 @@ changes a setting raises.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore
@@ -16,6 +17,9 @@ import distcore
 
 VERSION = tuple(int(part) for part in mindspore.__version__.split(".")[:2])
 _ABSENT = (ImportError, AttributeError)
+_INHERITED = object()
+#: A function of the same name hides this module.
+_seeds = importlib.import_module("mindspore.common.seed")
 
 
 def parallel_optimizer_config() -> dict[str, Any]:
@@ -78,3 +82,64 @@ def set_default_device(index: int) -> None:
             f"distcore cannot give a forked rank its device in MindSpore {mindspore.__version__} ({error}); "
             "run without --preload"
         ) from error
+
+
+def operator_seeds() -> tuple[int | None, dict[Any, int]]:
+    """What ``set_seed`` was given, and a copy of the counter from which each kind of operator takes its next seed."""
+    require(_seeds, "_KERNEL_SEED")
+    return mindspore.get_seed(), dict(_seeds._KERNEL_SEED)
+
+
+def set_operator_seeds(seed: int | None, counters: dict[Any, int]) -> None:
+    require(_seeds, "_GLOBAL_SEED")
+    vars(_seeds).update(_GLOBAL_SEED=seed, _KERNEL_SEED=dict(counters))
+
+
+def advance_default_generator() -> list[int]:
+    """The default generator's seed and offset, as ``mint``'s operators take them. It then moves on."""
+    seed, offset = mindspore.default_generator._step(mindspore.Tensor(1, mindspore.int64))
+    return [seed.item(), offset.item()]
+
+
+def gradient_node(tensor: mindspore.Tensor) -> Any:
+    """The node that computes the tensor's gradient, inside ``mindspore.grad``; otherwise None."""
+    return tensor._grad_node
+
+
+def node_number(node: Any) -> int:
+    return int(node._unique_id())
+
+
+def has_float_result(node: Any) -> bool:
+    return any("Float" in str(result.dtype) for result in node._input_metadata)
+
+
+class Patches:
+    """Replacements for attributes of MindSpore's classes and modules, which hold only inside ``applied``."""
+
+    def __init__(self) -> None:
+        self._patches: list[tuple[object, str, object]] = []
+
+    def add(self, owner: object, name: str, replace: Callable[[Any], object]) -> None:
+        """``replace`` makes the new value from MindSpore's own."""
+        require(owner, name)
+        self._patches.append((owner, name, replace(getattr(owner, name))))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        earlier = [vars(owner).get(name, _INHERITED) for owner, name, _ in self._patches]
+        for owner, name, value in self._patches:
+            setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            for (owner, name, _), value in zip(self._patches, earlier, strict=True):
+                if value is _INHERITED:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, value)
+
+
+def require(owner: object, name: str) -> None:
+    if not hasattr(owner, name):
+        raise distcore.PluginError(f"MindSpore {mindspore.__version__} has no {name}, which distcore needs; use 2.10")

@@ -26,3 +26,7 @@ def make_dataset(inputs, targets):
 
 def read_weights(state):
     return {name: state[own] for name, own in NAMES.items()}
+
+
+def dropout(inputs):
+    return nn.Dropout(p=0.25).set_train()(inputs)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import paddle
 from paddle import Tensor, nn
@@ -14,7 +14,7 @@ from paddle.optimizer import Optimizer
 import distcore
 from distcore_paddle.collective import group, layout, loaders, randomness
 from distcore_paddle.collective.data_parallel import DataParallelGroups
-from distcore_paddle.collective.workarounds import pipeline
+from distcore_paddle.collective.workarounds import pipeline, reductions
 
 #: The label that Paddle's cross entropy ignores by default.
 _IGNORED_LABEL = -100
@@ -32,6 +32,12 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     _runs_fillers = False
     #: The scaler of ``strategy.train_step`` in fp16. ``strategy.engine()`` uses ``losses.scale`` instead.
     _scaler: paddle.amp.GradScaler | None = None
+
+    def __init__(self, strategy: distcore.Strategy, loss_fn: Callable[..., object] | None) -> None:
+        super().__init__(strategy, loss_fn)
+        self._inspector = reductions.inspector()
+        #: Whether the last loss was a mean over nothing, whose gradient is NaN.
+        self._has_no_labels = False
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
@@ -55,9 +61,22 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
+    def call_function(self, function: Callable[..., object], model: object, micro: distcore.MicroBatch) -> object:
+        self._inspector.forget()
+        return super().call_function(function, model, micro)
+
     def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
-        labels = [tensor for tensor in self.tensors_in(micro.values) if tensor.dtype in (paddle.int32, paddle.int64)]
-        return distcore.Mean(other_count=sum(paddle.count_nonzero(tensor == _IGNORED_LABEL) for tensor in labels))
+        def count_padding() -> int:
+            tensors = self.tensors_in(micro.values)
+            labels = [tensor for tensor in tensors if tensor.dtype in (paddle.int32, paddle.int64)]
+            return sum(int(paddle.count_nonzero(tensor == _IGNORED_LABEL)) for tensor in labels)
+
+        mean = self._inspector.inspect_mean(loss, micro.rows, self.strategy.plan.batch.micro_size, count_padding)
+        self._has_no_labels = mean.divisor == 0
+        return mean
+
+    def reduction_of(self, loss: Tensor) -> Literal["mean", "sum"] | None:
+        return self._inspector.reduction_of(loss)
 
     def is_in_eval_mode(self) -> bool:
         layers = self.model.named_sublayers(include_self=True)
@@ -86,7 +105,10 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
                 )
 
     def add_gradients(self, loss: Tensor) -> None:
-        if not loss.stop_gradient:  # on this rank, the batch may have passed through frozen layers only
+        is_left_out = self._has_no_labels and not self._runs_fillers
+        self._has_no_labels = False
+        self._inspector.forget()
+        if not (loss.stop_gradient or is_left_out):  # a batch may have passed through frozen layers only
             loss.backward()
 
     def sum_over_ranks(self, values: Sequence[float]) -> Sequence[float]:

@@ -135,6 +135,10 @@ class PreparedBackend(PaddleBackend):
     def _adopt_parameters(self) -> None:
         pass
 
+    def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
+        """As under fleet's own wrappers, the loss of ``train_step`` is always a mean."""
+        return super().inspect_mean(loss, micro)._replace(is_sum=False, has_sum=False)
+
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()  # prepare() has put it into the model's forward
 

@@ -302,10 +302,13 @@ def suspicious_habits_warn(strategy):
     messages = [str(warning.message) for warning in caught if warning.category is distcore.DistcoreWarning]
     if strategy.is_main:
         assert sum("eval mode" in message for message in messages) == 1
-    if strategy.plan.layout.size("data") * strategy.plan.micro_batches_per_step > 1:
-        labels = [0, -100, 1, 1] if strategy.data_rank == 0 else [0, 0, 1, 1]
-        with pytest.raises(distcore.DistcoreError, match=r"return \(sum of the losses"):
-            engine.step(pair(BATCHES[0][:4])[0], paddle.to_tensor(labels))
+
+
+def class_weights_give_the_whole_batchs_gradient(strategy):
+    def loss_fn(model, inputs, targets):
+        return functional.cross_entropy(model(inputs), targets.argmax(-1), paddle.to_tensor([1.0, 9.0]))
+
+    Script(loss_fn=loss_fn)(strategy)
 
 
 def the_usual_save_on_rank_0_is_refused(strategy):
@@ -373,6 +376,7 @@ CASES = (
     inference_only,
     dropout_and_a_changed_rate_resume,
     suspicious_habits_warn,
+    class_weights_give_the_whole_batchs_gradient,
     the_usual_save_on_rank_0_is_refused,
     train_step_has_the_engines_guards,
     what_accelerators_use,
