@@ -95,7 +95,9 @@ class Saving:
         if before is None:
             if non_finite:
                 self._backend.warn_once(f"{min(non_finite)} holds NaN or infinity, and is saved as it is")
-        elif new := non_finite.difference(before):
+            return
+        new = non_finite.difference(before)
+        if new:
             raise DistcoreError(
                 f"cannot {self._action}: {min(new)} is no longer finite, so this save would push out a good one; "
                 "resume from the last save, or save to another folder to look into it"

@@ -136,6 +136,8 @@ class Location(ABC):
 
 @dataclass(frozen=True)
 class LocalLocation(Location):
+    """A place on a file system. ``path`` is absolute, and ``shown`` is as the script gave it."""
+
     path: Path
     shown: Path = field(compare=False)
 
