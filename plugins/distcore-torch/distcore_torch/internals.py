@@ -6,6 +6,7 @@ Each is looked up by name, so a version without it degrades as described.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -70,3 +71,8 @@ def after_collective(value: object) -> object:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, have ``callback`` called at its end. DDP and FSDP2 rely on the same function."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def copy_shard(tensor: Any) -> None:
+    """Give a DTensor a copy of its shard, in place of one that it shares with another."""
+    tensor._local_tensor = tensor._local_tensor.clone()

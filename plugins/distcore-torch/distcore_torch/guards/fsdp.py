@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.guards import call_order, fsdp_collectives
+from distcore_torch.guards import assignments, call_order, fsdp_collectives
 from distcore_torch.guards.agreement import CHECKSUM_MODULUS, are_all_equal, checksum_of
 from distcore_torch.guards.step_tape import NO_DEPARTURE, StepTape
 from distcore_torch.strategy import shared_groups
@@ -74,6 +74,7 @@ class FullySharded:
         autocast: Callable[[], AbstractContextManager[object]] | None = None,
         tensors_in: Callable[[object], list[torch.Tensor]] = _tensors_in,
     ) -> None:
+        assignments.keep_assignments()
         self._strategy = strategy
         self._log = log
         self._autocast = autocast

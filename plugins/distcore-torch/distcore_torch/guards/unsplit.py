@@ -17,7 +17,7 @@ from torch import nn
 
 import distcore
 from distcore_torch.dtensors import is_dtensor, local
-from distcore_torch.guards import gradients
+from distcore_torch.guards import assignments, gradients
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -38,6 +38,7 @@ class UnsplitParameters:
     def __init__(
         self, model: nn.Module, strategy: ProcessGroupStrategy, mesh: DeviceMesh, stage: nn.Module | None = None
     ) -> None:
+        assignments.keep_assignments()
         self._strategy = strategy
         self._group = mesh.get_group()
         self._names = [name for name, _ in model.named_parameters()]
