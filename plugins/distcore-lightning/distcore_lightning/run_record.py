@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import distcore
 
@@ -31,7 +31,12 @@ class RankPosition(TypedDict):
     loaders: list[Bookmark | None]
 
 
-class Position(TypedDict):
+class _OptionalPosition(TypedDict, total=False):
+    #: In mid-epoch, the first thing that still had to follow the last update. Those schedulers wait for a metric.
+    still_due: Literal["validation", "schedulers"]
+
+
+class Position(_OptionalPosition):
     """Where a Trainer was in its data."""
 
     #: How many of the epoch's batches each rank had trained on at the last update.

@@ -48,7 +48,7 @@ def under_distcore_run(job):
 
 @pytest.fixture(scope="session")
 def programs(job):
-    """Each rank's results for the cases of programs.py, with those of stored.py and resumed.py."""
+    """Each rank's results for the cases of programs.py, with those of stored.py, resumed.py and sequels.py."""
     ranks = job("programs", *ON_TWO_RANKS)
     assert len(ranks) == 2
     return ranks

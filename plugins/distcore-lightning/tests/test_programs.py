@@ -75,3 +75,23 @@ def test_lr_find_sets_the_same_rate_when_sharded_and_leaves_no_other_trace(progr
 def test_a_plateau_is_judged_by_the_mean_of_the_ranks(program):
     for result in program("plateau"):
         assert result["lr"] == 0.01
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "script",
+    ["early stopping", "plateau", "plateau saved after its validation", "combined loaders", "teacher", "stages"],
+)
+def test_a_script_that_is_resumed_or_fits_again_ends_as_under_lightnings_own_ddp(programs, by_case, script, preset):
+    for result in by_case(programs, f"sequel {script} {preset}"):
+        assert result["difference"] < EXACT
+
+
+def test_a_step_that_reads_its_own_batches_is_not_resumed_at_a_guess(programs, by_case):
+    by_case(programs, "sequel dataloader_iter", error="had read from dataloader_iter")
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_uneven_prediction_is_refused_only_where_it_would_hang(programs, by_case, preset):
+    error = "1 to 2 batches to predict" if preset in ("fsdp2", "deepspeed_stage_3") else None
+    by_case(programs, f"sequel uneven prediction {preset}", error)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 import distcore
 from distcore_deepspeed.guard.edits import WeightEditTracker
 from distcore_deepspeed.guard.joined import JoinedOptimizer
 from distcore_deepspeed.guard.state import WEIGHTS, FlatOptimizerState, Group, ParameterState, State
-from distcore_deepspeed.internals import updates
+from distcore_deepspeed.internals import lifecycle, updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
 from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require, require_tested_release
@@ -25,6 +26,8 @@ from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors,
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy, require_same_update
 
+#: The attribute under which an engine keeps its guard.
+_GUARD = "distcore_guard"
 _REDUCTIONS: dict[int, type[Reduction]] = {0: StepReduction, 1: StepReduction, 2: Stage2Reduction, 3: Stage3Reduction}
 
 
@@ -53,6 +56,9 @@ class ZeroGuard:
     ) -> None:
         require_tested_release()
         self._engine = engine
+        vars(engine)[_GUARD] = self
+        self._is_attached = True
+        self._hook: RemovableHandle | None = None
         self._strategy = strategy
         self.is_on_nvme = is_on_nvme(engine)
         masters = find_masters(engine)
@@ -142,16 +148,60 @@ class ZeroGuard:
 
     def detach(self) -> None:
         """Remove what is attached to the model and the optimizer, which another engine is to take over."""
+        self._is_attached = False
+        if self._hook is not None:
+            self._hook.remove()
         self.reduction.detach()
         self.state.remove_hooks()
         for optimizer, name in self._mode_methods:
             delattr(optimizer, name)
+
+    @staticmethod
+    def retire(engines: Sequence[deepspeed.DeepSpeedEngine]) -> None:
+        """Take engines, and the guards of those that have one, off a model that another engine is to take over."""
+        for engine in engines:
+            guard = vars(engine).get(_GUARD)
+            if guard is not None:
+                guard.keep_edits()
+                guard.detach()
+                if guard.shards:
+                    guard.shards.hide()
+        lifecycle.destroy(*engines)
+
+    def show_shards(self) -> None:
+        """At stage 3, let the script edit this rank's shard of each large parameter. It is a collective."""
+        shards = self.shards
+        if shards:
+            shards.show()
+            # A lambda, since copy.deepcopy(model) would copy the engine along with a bound method.
+            keep = torch.compiler.disable(lambda *_: shards.keep_assignments())
+            self._hook = self._engine.module.register_forward_pre_hook(keep, prepend=True)
+
+    @contextmanager
+    def checkpointing(self, keeps_edits: bool = True) -> Iterator[None]:
+        """The context for DeepSpeed's own ``save_checkpoint`` and ``load_checkpoint``. It is a collective.
+
+        Args:
+            keeps_edits: False where the script may have swapped in other weights, and is about to swap them out.
+        """
+        if not self._is_attached:
+            yield
+            return
+        if keeps_edits:
+            self.keep_edits()
+        if self.shards:
+            self.shards.hide()
+        yield
+        if self.shards:
+            self.shards.show()
+            self.shards.note_new_weights()
 
     def keep_edits(self) -> None:
         """Copy edits of the weights to the master weights, as each update does. At stage 3 it frees the parameters."""
         if self.shards:
             self.shards.refuse_lost_edits()
             self.shards.release()
+            self.shards.settle_assignments()
         self._edits.keep()
 
     def require_no_new_parameters(self) -> None:

@@ -32,13 +32,16 @@ def initialize(
     return engine
 
 
-def destroy(engine: deepspeed.DeepSpeedEngine) -> None:
-    """Detach an engine from its model, so that another can take it over."""
-    engine.destroy()
-    if engine.zero_optimization_stage() == 3:
-        for name in ("pre_bwd_fn", "post_bwd_fn"):  # the next engine would reuse these, which call this one
-            require(engine.module, name)
-            for module in engine.module.modules():
+def destroy(*engines: deepspeed.DeepSpeedEngine) -> None:
+    """Detach engines from their models, so that another can take those over."""
+    for engine in engines:
+        engine.destroy()
+    sharded = [engine.module for engine in engines if engine.zero_optimization_stage() == 3]
+    for name in ("pre_bwd_fn", "post_bwd_fn"):  # the next engine would reuse these, which call an earlier one
+        for model in sharded:
+            require(model, name)
+        for model in sharded:
+            for module in model.modules():
                 vars(module).pop(name, None)
 
 

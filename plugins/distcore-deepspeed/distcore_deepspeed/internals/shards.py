@@ -35,6 +35,8 @@ class Shards:
         _watch_freeing()
         self._offload = parameter_offload(engine)
         self._names = {parameter: name for name, parameter in engine.module.named_parameters()}
+        #: The real shards of the parameters that the script has assigned to.
+        self._displaced: dict[nn.Parameter, torch.Tensor] = {}
         self._is_on_nvme = is_on_nvme(engine) or self._offload.offload_device == "nvme"
         for parameter in self._names:
             is_plain = not self._is_on_nvme and parameter.ds_tensor.dtype == parameter.dtype  # and so not quantised
@@ -72,15 +74,32 @@ class Shards:
             small[0].all_gather(small)
 
     def keep_assignments(self) -> None:
-        """Where the script has assigned to a shard's ``.data``, copy that into the real shard."""
+        """Where the script has assigned to a shard's ``.data``, have DeepSpeed gather those values.
+
+        The real shard is left as it is until ``settle_assignments``. A script that swaps in averaged weights for an
+        evaluation holds on to it, and assigns it back.
+        """
         for parameter in self._names:
-            if parameter.distcore_shows_shard and parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
-                piece = parameter.distcore_slice
-                if piece.size and parameter.data_ptr() != parameter.ds_tensor.data_ptr():
-                    values = parameter.data.reshape(-1)
-                    if len(values) == parameter.ds_numel:
-                        values = values.narrow(0, piece.start, piece.size)
-                    parameter.data = piece.of(parameter.ds_tensor).copy_(values)
+            is_shown = parameter.distcore_shows_shard and parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE
+            piece = parameter.distcore_slice
+            if not is_shown or not piece.size or parameter.data_ptr() == parameter.ds_tensor.data_ptr():
+                continue
+            real = self._displaced.setdefault(parameter, parameter.ds_tensor.data)
+            if parameter.data_ptr() == real.data_ptr():
+                parameter.ds_tensor.data = self._displaced.pop(parameter)
+                continue
+            values = parameter.data.reshape(-1)
+            if len(values) == parameter.ds_numel:
+                values = values.narrow(0, piece.start, piece.size)
+            parameter.ds_tensor.data = torch.zeros_like(real)
+            parameter.data = piece.of(parameter.ds_tensor).copy_(values)
+
+    def settle_assignments(self) -> None:
+        """Copy the assigned values into the real shards. Call it after ``release``."""
+        while self._displaced:
+            parameter, real = self._displaced.popitem()
+            parameter.ds_tensor.data = real.copy_(parameter.ds_tensor.data)
+            parameter.data = parameter.distcore_slice.of(real)
 
     def release(self) -> None:
         """Free every whole copy, and keep the edits to it."""

@@ -78,6 +78,31 @@ def has_run_out(trainer: Trainer) -> bool:
     return is_short and batches_processed(trainer) > 0
 
 
+def is_ending_a_batch(trainer: Trainer) -> bool:
+    """Whether a batch has been trained on, and the hooks at its end are running."""
+    batches = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(batches.completed < batches.processed)  # type: ignore[attr-defined]
+
+
+def is_last_validation_batch(trainer: Trainer) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch)
+
+
+def is_read_by_script(fetcher: object) -> bool:
+    """Whether ``training_step`` takes ``dataloader_iter``, from which it may read any number of batches."""
+    return hasattr(fetcher, "iterator_wrapper")
+
+
+def finish_batch(trainer: Trainer, fetcher: Any, validates: bool) -> None:
+    """Do what follows a batch: validate if that is due, and step the schedulers that wait for a metric."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    logged_step = epoch_loop._batches_that_stepped
+    replace(epoch_loop, "_batches_that_stepped", logged_step - 1)  # Lightning counts the batch only afterwards
+    replace(epoch_loop, "_skip_next_val", not validates)
+    epoch_loop.on_advance_end(fetcher)
+    replace(epoch_loop, "_batches_that_stepped", logged_step)
+
+
 def stop_restarting(trainer: Trainer, is_ending: bool) -> None:
     """Have a resumed loop run like any other. Call it when training starts."""
     fit_loop = trainer.fit_loop

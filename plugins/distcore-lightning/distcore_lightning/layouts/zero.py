@@ -7,7 +7,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -178,12 +178,12 @@ class Zero(Layout, Distributed):
         (native,) = made
         guard = distcore_deepspeed.ZeroGuard(native, self.job, members)
         guard.set_master_weights(exact)
-        if guard.shards:
-            guard.shards.gather_small()  # every step does this too; it keeps an edit made before the first step
+        guard.show_shards()
         engine = ZeroEngine(native, guard, group_members)
         self.engines[native.optimizer] = engine
         if optimizer is not None:
             _refuse_reading_the_loss(optimizer)
+            vars(native.optimizer).setdefault("defaults", optimizer.defaults)  # for LearningRateMonitor
         if native.optimizer is not None and not hasattr(native.optimizer, "add_param_group"):
             native.optimizer.add_param_group = _refuse_new_group
         if native.zero_optimization_stage() > 1:
@@ -209,6 +209,28 @@ class Zero(Layout, Distributed):
     def require_no_new_parameters(self) -> None:
         for engine in self.engines.values():
             engine.guard.require_no_new_parameters()
+
+    @property
+    def is_validating(self) -> bool:
+        """Whether a validation is known to be running, for which a script may swap in averaged weights."""
+        return False
+
+    @contextmanager
+    def _checkpointing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for engine in self.engines.values():
+                stack.enter_context(engine.guard.checkpointing(keeps_edits=not self.is_validating))
+            yield
+
+    @overrides
+    def save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
+        with self._checkpointing():
+            super().save_checkpoint(*arguments, **keywords)
+
+    @overrides
+    def load_checkpoint(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        with self._checkpointing():
+            return super().load_checkpoint(*arguments, **keywords)
 
     def step_counts(self) -> dict[str, object]:
         """The entry to add to a checkpoint. It is a collective."""

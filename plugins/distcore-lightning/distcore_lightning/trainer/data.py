@@ -123,7 +123,9 @@ class TrainingData:
         fit_loop.continue_epoch(trainer, fetcher, self._first_batch)
         if not batches:
             return
-        if position is None or (len(position["ranks"]) < position["world_size"] and not is_same_split):
+        if fit_loop.is_read_by_script(fetcher):
+            self._refuse("it is not known how many batches training_step had read from dataloader_iter")
+        elif position is None or (len(position["ranks"]) < position["world_size"] and not is_same_split):
             self._warn_unless_order_is_fixed()
         elif not is_same_split and not all(isinstance(loader, IndexedLoader) for loader in self.loaders):
             self._refuse("only an indexed dataset can be divided among other ranks or into other batches")

@@ -12,6 +12,7 @@ from distcore_lightning.internals import do_nothing, overrides
 from distcore_lightning.layouts.ddp import Replicas
 from distcore_lightning.layouts.devices import OneDevice
 from distcore_lightning.layouts.fsdp import Sharding, saved_keys
+from distcore_lightning.layouts.sharding import units_of
 from distcore_lightning.trainer.loop import NEEDS_WHOLE_MODEL, TrainerLoop
 
 if TYPE_CHECKING:
@@ -51,6 +52,11 @@ class TrainerSharding(Sharding, TrainerLoop):
 
     def unsuited_callbacks(self) -> dict[str, str]:
         return {"StochasticWeightAveraging": NEEDS_WHOLE_MODEL, "WeightAveraging": NEEDS_WHOLE_MODEL}
+
+    @property
+    def gathers_weights(self) -> bool:
+        """The model's own unit stays gathered after the first batch."""
+        return any(unit is not self.lightning_module for unit in units_of(self.lightning_module))
 
     def lay_out(self, trainer: Trainer) -> None:
         model = self.lightning_module

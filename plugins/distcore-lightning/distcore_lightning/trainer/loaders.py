@@ -78,7 +78,8 @@ class TrackedLoader(LoaderProxy):
 
     def bookmark(self, batches: int) -> Bookmark | None:
         """The place after so many of the epoch's batches, unless it has been forgotten."""
-        point = self._history.get(batches)
+        has_ended_earlier = batches > self._count  # as the short loaders of a CombinedLoader do in the mode max_size
+        point = self._point if has_ended_earlier else self._history.get(batches)
         if point is None:
             return None
         generators = [as_text(states) for states in point.generators]

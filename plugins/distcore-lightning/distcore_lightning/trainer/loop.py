@@ -220,7 +220,24 @@ class TrainerLoop(Layout):
                     copy_from_main(module.buffers(recurse=False), self.root_device)
 
     on_test_start = on_validation_start
-    on_predict_start = on_validation_start
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether a forward pass needs every rank."""
+        return False
+
+    @overrides
+    def on_predict_start(self) -> None:
+        """For ``predict()`` alone, Lightning does not pad the ranks' shares of the data to one length."""
+        if self.gathers_weights:
+            counts = self.job.all_gather(sum(self.lightning_module.trainer.num_predict_batches))
+            if min(counts) != max(counts):
+                raise distcore.DistcoreError(
+                    f"the ranks have {min(counts)} to {max(counts)} batches to predict, but under "
+                    f"{presets.name_of(self.plan)} each batch needs every rank; give the loader a "
+                    "DistributedSampler(dataset, shuffle=False), which repeats a few samples, or use the preset ddp"
+                )
+        self.on_validation_start()
 
     @overrides
     def teardown(self) -> None:

@@ -10,6 +10,8 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
+
 from distcore_lightning import run_record
 from distcore_lightning.internals import QuickCallback, fit_loop, overrides, replace
 from distcore_lightning.job import LightningJob
@@ -118,6 +120,11 @@ class Resuming(QuickCallback):
                     trainer, fetcher, progress.batches, loaded.record or current, current, progress.loader_states
                 )
         self._at_update = (fit_loop.batches_processed(trainer), self.data.generators.capture())
+        position = loaded.record.get("position") if loaded and loaded.record else None
+        if position is not None and "still_due" in position:
+            metrics = {name: torch.tensor(value) for name, value in position["metrics"].items()}
+            trainer.callback_metrics.update(metrics)
+            fit_loop.finish_batch(trainer, fetcher, validates=position["still_due"] == "validation")
 
     @overrides
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *details: Any) -> None:
@@ -185,7 +192,7 @@ class Resuming(QuickCallback):
             everyones = self._job.all_gather(own)
             if trainer.is_global_zero:  # at ZeRO stage 3 each rank writes a record, and reads that one
                 ranks = dict(enumerate(map(_interned, everyones)))
-        record["position"] = Position(
+        position = Position(
             batches=batches,
             is_data_exhausted=is_exhausted,
             metrics=self._plateau_metrics(trainer),
@@ -193,16 +200,22 @@ class Resuming(QuickCallback):
             model_parallel=self._job.plan.parallel.model_parallel,
             ranks=ranks,
         )
+        if batches == processed and not is_all_trained:
+            if fit_loop.is_ending_a_batch(trainer) or (trainer.validating and trainer.interrupted):
+                position["still_due"] = "validation"
+            elif trainer.validating:
+                position["still_due"] = "schedulers"
+        record["position"] = position
         return record
 
     def _plateau_metrics(self, trainer: Trainer) -> dict[str, float]:
-        """The means over the ranks of the metrics that a ``ReduceLROnPlateau`` waits for at the end of the epoch."""
+        """The means over the ranks of the metrics that a ``ReduceLROnPlateau`` waits for."""
         names = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
-        names = [name for name in names if name in trainer.callback_metrics]
-        if not names or trainer.interrupted:
-            return {}
-        totals = self._job.sum_over_ranks([float(trainer.callback_metrics[str(name)]) for name in names])
-        return {str(name): total / trainer.world_size for name, total in zip(names, totals, strict=True)}
+        own = {str(name): float(trainer.callback_metrics[name]) for name in names if name in trainer.callback_metrics}
+        if not own or trainer.interrupted:
+            return own
+        totals = self._job.sum_over_ranks(list(own.values()))
+        return {name: total / trainer.world_size for name, total in zip(own, totals, strict=True)}
 
 
 def _step_plateau_schedulers(trainer: Trainer, epochs: int, metrics: dict[str, float]) -> None:

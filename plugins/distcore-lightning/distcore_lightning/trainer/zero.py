@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -12,16 +13,19 @@ from torch.optim import Optimizer
 
 import distcore
 from distcore_lightning import folders
-from distcore_lightning.internals import overrides, replace
+from distcore_lightning.internals import fit_loop, overrides, replace
 from distcore_lightning.internals.strategies import set_deepspeed_clipping
 from distcore_lightning.layouts.zero import MANAGED_ACCUMULATION, Zero
 from distcore_lightning.trainer.loop import NEEDS_WHOLE_MODEL, TrainerLoop
 
 if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
     from pytorch_lightning import LightningModule
 
 #: Where WeightAveraging keeps the model's own weights, once it has made the average the checkpoint's.
 _UNAVERAGED_WEIGHTS = "current_model_state"
+#: The engines that are attached to a model. Another Trainer may take over that model, or a part of it.
+_attached_engines: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 
 
 class TrainerZero(Zero, TrainerLoop):
@@ -54,13 +58,22 @@ class TrainerZero(Zero, TrainerLoop):
         super().connect(model)
         # Without this key DeepSpeed clips at 1.0, and with it Lightning ignores the Trainer's value.
         self.config["gradient_clipping"] = model.trainer.gradient_clip_val or 0.0
+        # It serves only DeepSpeed's log. Lightning would make the loader to ask it, and fails on most but a plain one.
+        self.config.setdefault("train_micro_batch_size_per_gpu", 1)
         replace(self.precision_plugin, "clip_gradients", self._clip_gradients)
         if not model.automatic_optimization:
             self.let_script_accumulate()
 
     @overrides
+    def init_deepspeed(self) -> None:
+        if self.is_fitting:
+            self.engines.clear()
+            _retire_engines_of(self.lightning_module)
+        super().init_deepspeed()
+        _attached_engines.add(self.model)
+
+    @overrides
     def _setup_model_and_optimizer(self, model: nn.Module, optimizer: Optimizer | None, *others: Any) -> Any:
-        self.engines.clear()
         with self.guarding(model, optimizer) as made:
             result = super()._setup_model_and_optimizer(model, optimizer, *others)
             made.append(result[0])
@@ -100,7 +113,35 @@ class TrainerZero(Zero, TrainerLoop):
             self.refuse_accumulation()
         engine.has_gradients = True
         with engine.guard.explaining_errors():
-            return super().backward(*arguments, scale_wrt_gas=False, **keywords)
+            loss = super().backward(*arguments, scale_wrt_gas=False, **keywords)
+        if self._is_accumulating:
+            self._release_large_parameters()
+        return loss
+
+    @property
+    def is_validating(self) -> bool:
+        return bool(self.lightning_module.trainer.validating)
+
+    @overrides
+    def validation_step(self, *arguments: Any, **keywords: Any) -> object:
+        result = super().validation_step(*arguments, **keywords)
+        if self.is_fitting and fit_loop.is_last_validation_batch(self.lightning_module.trainer):
+            self._release_large_parameters()
+        return result
+
+    @overrides
+    def on_train_end(self) -> None:
+        self._release_large_parameters()  # it also keeps the last edits, for an engine that evaluates
+
+    def _release_large_parameters(self) -> None:
+        """The script's hooks may now edit the weights, and must find a shard in each large parameter."""
+        for engine in self.engines.values():
+            if engine.guard.shards:
+                engine.guard.shards.release_large()
+
+    @property
+    def gathers_weights(self) -> bool:
+        return not all(getattr(parameter, "ds_persist", True) for parameter in self.lightning_module.parameters())
 
     @overrides
     def optimizer_step(self, optimizer: Optimizer, *arguments: Any, **keywords: Any) -> object:
@@ -110,10 +151,18 @@ class TrainerZero(Zero, TrainerLoop):
 
     @overrides
     def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **keywords: Any) -> None:
+        if self.zero_stage_3 and not self.engines:
+            raise distcore.DistcoreError("at ZeRO stage 3 only the Trainer that has run fit() can save a checkpoint")
         checkpoint = checkpoint | self.step_counts()
         if _UNAVERAGED_WEIGHTS in checkpoint:  # Lightning drops "state_dict", and has DeepSpeed save the model
             checkpoint[folders.REPLACED_WEIGHTS] = checkpoint["state_dict"]
         super().save_checkpoint(checkpoint, *arguments, **keywords)
+
+    @property
+    @overrides
+    def deepspeed_engine(self) -> DeepSpeedEngine:
+        """The engine that saves and loads. One that evaluates has no optimizer's state, and at stage 3 cannot save."""
+        return next((engine.native for engine in self.engines.values()), self.model)
 
     @overrides
     def load_checkpoint(self, path: Any, *arguments: Any, **keywords: Any) -> dict[str, Any]:
@@ -141,6 +190,16 @@ class TrainerZero(Zero, TrainerLoop):
         if not self.is_fitting:  # otherwise DeepSpeed has loaded it
             with self.job.activity("loading"):
                 _load_weights(self.lightning_module, checkpoint["state_dict"], strict, self.is_global_zero)
+
+
+def _retire_engines_of(model: nn.Module) -> None:
+    """Each ``fit()``, ``test()`` and so on has a new engine. An earlier one's hooks would take this one's gradients."""
+    import distcore_deepspeed
+
+    parameters = set(model.parameters())
+    earlier = [engine for engine in _attached_engines if not parameters.isdisjoint(engine.module.parameters())]
+    _attached_engines.difference_update(earlier)
+    distcore_deepspeed.ZeroGuard.retire(earlier)
 
 
 def _load_weights(model: nn.Module, saved: Mapping[str, Any], strict: bool, is_main: bool) -> None:

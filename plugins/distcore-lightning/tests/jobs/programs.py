@@ -7,6 +7,7 @@ import cases
 import lightning_fabric
 import pytorch_lightning as pl
 import resumed
+import sequels
 import stored
 import torch
 import torchmetrics
@@ -331,4 +332,4 @@ def all_cases():
 
 
 if __name__ == "__main__":
-    toy.run_cases(stored.all_cases() | resumed.on_two_ranks() | all_cases())
+    toy.run_cases(stored.all_cases() | resumed.on_two_ranks() | sequels.all_cases() | all_cases())
