@@ -39,11 +39,12 @@ def test_every_rank_ends_with_one_processs_weights(program, name):
     ("name", "words"),
     [
         *((f"lbfgs {preset}", "use the preset ddp") for preset in ("fsdp2", *ZERO)),
-        *((f"polyak {preset}", "this optimizer reads the loss") for preset in ZERO),
+        *((f"polyak {preset}", "use the preset ddp") for preset in ZERO),
+        ("polyak without a trial", "this optimizer reads the loss"),
         *((f"lr_find {preset}", "run lr_find() with the preset ddp or fsdp2") for preset in ZERO),
         *((f"averaging {preset}", "use the preset ddp") for preset in ("fsdp2", "deepspeed_stage_3")),
         ("penalty deepspeed_stage_3", "use the optimizer's weight_decay, or use zero_stage 2"),
-        ("adafactor", "its rule is not element-wise"),
+        ("adafactor", "Adafactor makes another update"),
         ("accumulated lbfgs", "set the accumulation to 1"),
     ],
 )

@@ -163,7 +163,7 @@ class Zero(Layout, Distributed):
 
         refuse_lbfgs(optimizer, "DeepSpeed")
         if optimizer is not None and self.zero_stage > 0:
-            distcore_deepspeed.ZeroGuard.require_elementwise(optimizer, self.job)
+            self._require_elementwise(optimizer)
         if self.zero_stage_3:
             _refuse_compiled_modules(model)
         members = parameters_of([optimizer]) if optimizer else list(model.parameters())
@@ -188,6 +188,16 @@ class Zero(Layout, Distributed):
             native.optimizer.add_param_group = _refuse_new_group
         if native.zero_optimization_stage() > 1:
             call_before_zero_grad(native.optimizer, engine.refuse_to_discard_gradients)
+
+    def _require_elementwise(self, optimizer: Optimizer) -> None:
+        import distcore_deepspeed
+
+        try:
+            distcore_deepspeed.ZeroGuard.require_elementwise(optimizer, self.job)
+        except distcore.ConfigError as error:  # it is worded for an Engine
+            (finding,) = error.findings
+            hint = f"use the preset ddp; or {finding.hint}"
+            raise distcore.ConfigError.of("strategy", finding.message, hint, code=finding.code) from None
 
     def group_members(self, optimizer: Optimizer) -> list[list[str]]:
         return self.engines[optimizer].group_members if optimizer in self.engines else []

@@ -1,7 +1,9 @@
 """What runs on Lightning's own strategies, on two ranks and beside one process of plain PyTorch."""
 
 import copy
+import os
 from functools import partial
+from unittest import mock
 
 import cases
 import lightning_fabric
@@ -114,6 +116,11 @@ def train(preset, count=48, micro_size=2, accumulation=2, **script):
     module = Module(**script)
     trainer_for(preset, accumulation, limit_val_batches=1).fit(module, loader(count, micro_size), loader())
     return difference(module.layers, plain_steps(count, 2 * micro_size * accumulation, **script)[-1])
+
+
+@mock.patch.dict(os.environ, DISTCORE_ALLOW_UNTRIED_OPTIMIZER="1")
+def polyak_without_a_trial():
+    return train("deepspeed_stage_2", make_optimizer=Polyak)
 
 
 def penalty_with_manual_optimization():
@@ -313,6 +320,7 @@ def all_cases():
         "program penalty manual": penalty_with_manual_optimization,
         "program penalty fabric": partial(under_fabric, "fsdp2", penalty_after_forward),
         "program polyak fabric": partial(under_fabric, "ddp", make_optimizer=Polyak),
+        "program polyak without a trial": polyak_without_a_trial,
         "program adafactor": partial(train, "deepspeed_stage_2", make_optimizer=torch.optim.Adafactor),
         "program accumulated lbfgs": partial(train, "ddp", make_optimizer=lbfgs),
     }
