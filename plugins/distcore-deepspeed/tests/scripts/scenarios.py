@@ -82,6 +82,14 @@ def batch(number, signs=None):
     return x, y
 
 
+def give_adagrad_its_new_parameters(optimizer):
+    """In torch 2.11, plain Adagrad has no state for a group that was added later."""
+    if isinstance(optimizer, torch.optim.Adagrad):
+        new = [weight for group in optimizer.param_groups for weight in group["params"] if not optimizer.state[weight]]
+        if new:
+            optimizer.state.update(torch.optim.Adagrad(new, **optimizer.defaults).state)
+
+
 class Plain:
     def __init__(self, optimizer, clipping, as_modules=False):
         self.model = make_model(as_modules=as_modules)
@@ -95,6 +103,7 @@ class Plain:
         loss_fn(self.model, x, y).backward()
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         if nn.utils.clip_grad_norm_(parameters, self.clipping or math.inf).isfinite():
+            give_adagrad_its_new_parameters(self.optimizer)
             self.optimizer.step()
             self.scheduler.step()
 
