@@ -67,8 +67,6 @@ class Framework(ABC):
     slow_modules: ClassVar[Sequence[str]] = ()
     #: Its functions that open files in native code.
     file_functions: ClassVar[Sequence[FileFunction]] = ()
-    #: Whether a seed fixes dropout's masks, and a checkpoint their place. If not, ``verify`` always runs without it.
-    can_repeat_dropout: ClassVar[bool] = True
 
     def caches(self) -> Mapping[str, str]:
         """The framework's folders of downloads and compiled code, which are not diverted, by their variables.

@@ -69,7 +69,8 @@ class _Verification:
         self._repeated: Trace | None = None
 
     def check(self) -> None:
-        reference = self._report.reference = self._run_reference()
+        reference = self._run_reference()
+        self._report.reference = reference
         self._runs.preload(reference.backend)
         layout = self._runs.run(self._request)
         other_steps = causes.other_steps(reference, layout, self._ranks, "layout-differs")
@@ -169,7 +170,7 @@ class _Verification:
         summary = f"{len(layout.steps)} steps {self._ranks} agree with one process"
         if self._request.batches:
             summary += " that is given their batches"
-        if without_dropout or not reference.can_repeat_dropout:
+        if without_dropout:
             summary += ", without dropout"
         if self._request.world_size == 1:
             summary += "; pass -n 2 to check a layout"

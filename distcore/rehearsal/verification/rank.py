@@ -61,7 +61,7 @@ def main(folder: Path) -> None:
 
 def _prepare(framework: Framework, seed: int, has_dropout: bool, module: ModuleType) -> None:
     framework.seed(seed)
-    if not (has_dropout and framework.can_repeat_dropout):
+    if not has_dropout:
         framework.disable_dropout()
 
 

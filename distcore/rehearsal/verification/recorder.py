@@ -61,10 +61,10 @@ class Recorder(EngineObserver):
         if framework is None:
             message = f"the backend {strategy.name} cannot be verified"
             raise ConfigError(Finding.error("no-rehearsal", "backend", message, "its Strategy needs a framework()"))
-        watched = self._watched[engine] = _Watched(engine, self._engine_count, framework, strategy)
+        watched = _Watched(engine, self._engine_count, framework, strategy)
+        self._watched[engine] = watched
         self._engine_count += 1
         self._trace.backend = strategy.name
-        self._trace.can_repeat_dropout = framework.can_repeat_dropout
         self._trace.data_rank = strategy.data_rank
         if strategy.plan.precision != "fp32":
             self._trace.precision = strategy.plan.precision

@@ -98,7 +98,6 @@ class Trace:
 
     backend: str | None = None
     precision: str = "fp32"
-    can_repeat_dropout: bool = True
     data_rank: int = 0
     #: Whether the Engine has run every pass, with the random numbers of its micro-batch.
     is_reseeded: bool = True

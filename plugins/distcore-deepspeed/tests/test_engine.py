@@ -173,7 +173,7 @@ def test_four_ranks_train_as_one_process(four, name):
 
 
 def test_state_is_really_sharded(two, four):
-    assert [rank["moments"] for rank in two["stage 0"]] == [PARAMETERS] * 2
+    assert all(rank["moments"] == PARAMETERS for rank in two["stage 0"])
     for name in ("stage 1", "stage 2", "stage 3"):
         assert [rank["moments"] for rank in two[name]] == pytest.approx([PARAMETERS / 2] * 2, abs=8)
     matrix = 11 * 8  # of the first block

@@ -230,7 +230,8 @@ class ZeroGuard:
                 deepspeed.utils.safe_set_local_fp32_param(
                     parameter, padded.chunk(dist.get_world_size())[dist.get_rank()]
                 )
-            elif master := self._master_of.get(parameter):
+            elif parameter in self._master_of:
+                master = self._master_of[parameter]
                 self.state.restore_tensors(master, parameter, ParameterState({0: {WEIGHTS: whole.view(-1)}}))
         values.clear()
 

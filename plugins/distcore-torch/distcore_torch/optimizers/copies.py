@@ -57,7 +57,8 @@ class _Copier:
         return isinstance(value, torch.Tensor) and value in self._parameters and value not in self._replacements
 
     def _copy_dict(self, original: dict[Any, Any]) -> dict[Any, Any]:
-        copied = self._copies[id(original)] = copy.copy(original)
+        copied = copy.copy(original)
+        self._copies[id(original)] = copied
         copied.clear()
         for key, value in original.items():
             if self._is_left_out(key) or self._is_left_out(value):
@@ -77,7 +78,8 @@ class _Copier:
         kind = type(original)
         if hasattr(kind, "__del__"):  # it would free what the original still uses, such as a kernel's state
             kind = type(kind.__name__, (kind,), {"__del__": lambda self: None})
-        copied = self._copies[id(original)] = object.__new__(kind)
+        copied = object.__new__(kind)
+        self._copies[id(original)] = copied
         for name, value in vars(original).items():
             if name.endswith("_hooks") and isinstance(value, dict):  # the script's own must not hear of a trial
                 vars(copied)[name] = type(value)()
