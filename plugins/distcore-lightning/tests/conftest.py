@@ -25,7 +25,10 @@ def job(tmp_path_factory):
             processes = [subprocess.Popen(command, env=environ | env, cwd=out, stdout=log, stderr=log) for env in envs]
         try:
             deadline = time.monotonic() + seconds
-            while (codes := {process.poll() for process in processes}) in ({None}, {None, code}):
+            while True:
+                codes = {process.poll() for process in processes}
+                if codes not in ({None}, {None, code}):
+                    break
                 assert time.monotonic() < deadline, (out / "log").read_text()
                 time.sleep(0.1)
         finally:

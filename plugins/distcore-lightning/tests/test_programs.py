@@ -81,7 +81,15 @@ def test_a_plateau_is_judged_by_the_mean_of_the_ranks(program):
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize(
     "script",
-    ["early stopping", "plateau", "plateau saved after its validation", "combined loaders", "teacher", "stages"],
+    [
+        "early stopping",
+        "plateau",
+        "plateau saved after its validation",
+        "combined loaders",
+        "teacher",
+        "preempted",
+        "stages",
+    ],
 )
 def test_a_script_that_is_resumed_or_fits_again_ends_as_under_lightnings_own_ddp(programs, by_case, script, preset):
     for result in by_case(programs, f"sequel {script} {preset}"):

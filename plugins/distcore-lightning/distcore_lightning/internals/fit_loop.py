@@ -96,9 +96,11 @@ def is_read_by_script(fetcher: object) -> bool:
 def finish_batch(trainer: Trainer, fetcher: Any, validates: bool) -> None:
     """Do what follows a batch: validate if that is due, and step the schedulers that wait for a metric."""
     epoch_loop = trainer.fit_loop.epoch_loop
+    if not validates:
+        epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+        return
     logged_step = epoch_loop._batches_that_stepped
     replace(epoch_loop, "_batches_that_stepped", logged_step - 1)  # Lightning counts the batch only afterwards
-    replace(epoch_loop, "_skip_next_val", not validates)
     epoch_loop.on_advance_end(fetcher)
     replace(epoch_loop, "_batches_that_stepped", logged_step)
 

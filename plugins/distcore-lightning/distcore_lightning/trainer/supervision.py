@@ -73,8 +73,10 @@ class Supervision(QuickCallback):
         # validation and hooks, so that batch counts only if the epoch has no other update.
         can_resume = details[-1] < trainer.accumulate_grad_batches if is_last else has_updated
         is_left_to_script = self._job.script_polls > self._script_polls_before_fit
-        if self._is_polling and not is_left_to_script and can_resume and self._job.may_stop():
-            self._stop_if_signalled(trainer)
+        may_stop = self._is_polling and not is_left_to_script and can_resume and self._job.may_stop()
+        if may_stop and self._job.poll_stop_signals():
+            module.on_train_batch_end(*details)  # Lightning would call it next, and it may update weights or a schedule
+            self._stop(trainer)
 
     @overrides
     def on_validation_start(self, *_: object) -> None:
@@ -110,9 +112,7 @@ class Supervision(QuickCallback):
         children.note_exception(exception)
         self.teardown()
 
-    def _stop_if_signalled(self, trainer: Trainer) -> None:
-        if not self._job.poll_stop_signals():
-            return
+    def _stop(self, trainer: Trainer) -> None:
         self._is_polling = False  # a second signal must not end the process while it exits
         self.begin_activity("saving")
         path = self._save(trainer)

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import os
+import signal
 from functools import cache, partial
 
 import cases
@@ -120,6 +122,29 @@ def resumed(preset, make_module, data=loader, patience=100, saves_after_validati
     return fit(ckpt_path=folder / "last.ckpt")
 
 
+def preempted(preset):
+    """A signal stops it after step 2. The module's own hook at the end of that batch must still count."""
+
+    class Decaying(Module):
+        def on_train_batch_end(self, *_):
+            self.optimizers().param_groups[0]["lr"] *= 0.5
+
+    def send_signal(trainer, *_):
+        if trainer.global_step == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    folder = toy.OUT / f"sequel preempted {preset}"
+    if preset is not None:
+        trainer = trainer_for(
+            preset, default_root_dir=folder, callbacks=[LambdaCallback(on_train_batch_start=send_signal)]
+        )
+        with contextlib.suppress(SystemExit):
+            trainer.fit(Decaying(), loader())
+    module = Decaying()
+    trainer_for(preset).fit(module, loader(), ckpt_path=preset and folder / "last.ckpt")
+    return module
+
+
 def refused_resume():
     path = toy.OUT / "two reads.ckpt"
     trainer = trainer_for("ddp", max_steps=1)
@@ -154,6 +179,7 @@ SCRIPTS = {
         resumed, make_module=TwoSources, data=lambda: CombinedLoader([loader(), loader(16)], "max_size")
     ),
     "teacher": partial(resumed, make_module=Distilled),
+    "preempted": preempted,
     "stages": in_stages,
 }
 
