@@ -228,6 +228,8 @@ class _Loop:
         if self.engine.steps == self.last_step:
             return
         self._save(wait=True)
+        if self._progress is not None:
+            self._progress.close()  # or the message would follow the bar on its line
         if self._strategy.is_main:
             where = os.fspath(checkpoints)
             print(

@@ -13,7 +13,8 @@ from distcore.training.randomness import Seeds
 #: For each of some samples, the digest of each field.
 Digests = Sequence[Sequence[int]]
 _SAMPLES = 8
-_REPEATS = 3
+#: Enough loads of each to see an augmentation that fires one time in ten.
+_REPEATS = 8
 
 
 class Fingerprint:
@@ -29,7 +30,7 @@ class Fingerprint:
         return {"size": size, "digests": self._digests(size, repeats=1)}
 
     def are_alike(self, own: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-        """Whether two identities are of the same data. A few samples may differ, as by rounding or a repair."""
+        """Whether two identities are of the same data. Other data differs in most samples, and noise in few."""
         if own["size"] != other["size"]:
             return False
         if _mostly_agree(own["digests"], other["digests"], ignored=set()):
@@ -57,4 +58,4 @@ def _differing_fields(first: Sequence[int], second: Sequence[int]) -> set[int]:
 
 def _mostly_agree(first: Digests, second: Digests, ignored: set[int]) -> bool:
     differing = [fields for fields in map(_differing_fields, first, second) if fields - ignored]
-    return len(differing) <= len(first) // 4
+    return len(differing) <= len(first) // 2

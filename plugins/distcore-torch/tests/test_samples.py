@@ -72,6 +72,10 @@ def test_other_data_of_the_same_length_starts_at_its_beginning(results):
     assert results["two_datasets_in_turn"] == [[*range(8), *range(100, 104)], list(range(104, 108))]
 
 
+def test_a_rare_augmentation_that_cannot_be_seeded_is_not_taken_for_other_data(results):
+    assert set(results["rarely flipped"]) == {16}
+
+
 def test_another_stream_starts_at_its_beginning(results):
     assert sorted(results["other_streams"]["after the end"]) == list(range(100, 112))
     assert sorted(results["other_streams"]["in the middle"]) == list(range(2000, 2012))

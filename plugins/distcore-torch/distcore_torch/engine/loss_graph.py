@@ -41,6 +41,8 @@ class Terms:
     #: The sums, as against the sums over one parameter.
     sums: list[Sum] = field(default_factory=list)
     penalties: int = 0
+    #: The length of each stack of losses that has been taken for so many terms.
+    stacks: list[int] = field(default_factory=list)
     unknown: int = 0
 
 
@@ -59,10 +61,12 @@ class Sum:
     is_masked: bool = False
     #: Whether its values have been averaged over their first dimension, or scaled by a tensor of one number.
     is_averaged: bool = False
+    #: That tensor, if dividing by it was the last thing to be done to them.
+    count: torch.Tensor | None = None
 
 
-def terms_of(loss: torch.Tensor) -> Terms:
-    """Walk back from the loss to its reductions."""
+def terms_of(loss: torch.Tensor, samples: int | None = None) -> Terms:
+    """Walk back from the loss to its reductions. A stack of as many losses as ``samples`` has one for each."""
     terms = Terms()
     seen: set[Node] = set()
     #: Each node comes with the products and quotients between it and the loss, innermost first.
@@ -77,11 +81,17 @@ def terms_of(loss: torch.Tensor) -> Terms:
         if reduction == _MEAN and hasattr(node, "_saved_total_weight"):
             terms.divisors.append(node._saved_total_weight)
             terms.sizes.append(math.prod(_reduced_shape(node)))
+        elif name in ("Mean", "Sum") and (losses := _losses_reduced_by(node)):
+            is_averaged = name == "Mean" or any(_operation(scaling) == "Div" for scaling in scalings)
+            if is_averaged and len(losses) == samples and _reduced_shape(node):
+                terms.plain_means += 1
+                continue
+            terms.stacks.append(len(losses))
+            inner = (node, *scalings) if name == "Mean" and len(losses) > 1 else scalings
+            waiting += [(source, inner) for source in losses]
         elif reduction == _MEAN or name == "Mean":
             terms.plain_means += 1
             terms.selections += _selected_rows(node)
-        elif name == "Sum" and (stack := _stack_of_losses(node)) is not None:
-            waiting += [(source, scalings) for source in _inputs(stack)]
         elif reduction == _SUM or name == "Sum":
             _add_sum(terms, node, scalings)
         elif name in _LINEAR:
@@ -131,6 +141,8 @@ def _note_operand(found: Sum, scaling: Node, operand: torch.Tensor | float | Non
         (found.divisors if is_division else found.factors).append(operand)
     elif operand is not None and operand.ndim == 0:
         found.is_averaged = True
+        if is_division and len(found.shapes) == 2:
+            found.count = operand
     elif operand is not None and not is_division:
         found.weights.append(operand)
 
@@ -146,10 +158,16 @@ def _operand_of(scaling: Node) -> torch.Tensor | float | None:
     return None if operand.requires_grad else operand
 
 
-def _stack_of_losses(total: Node) -> Node | None:
-    if len(_reduced_shape(total)) != 1:
-        return None
-    return next((source for source in _elementwise_sources_of(total) if _operation(source) == "Stack"), None)
+def _losses_reduced_by(reduction: Node) -> list[Node]:
+    """What it reduces, if that is one number or a stack of them, as in ``outputs.loss.mean()``."""
+    shape = _reduced_shape(reduction)
+    if not shape:
+        return _inputs(reduction)
+    if len(shape) == 1:
+        for source in _elementwise_sources_of(reduction):
+            if _operation(source) in ("Stack", "Unsqueeze"):
+                return _inputs(source)
+    return []
 
 
 def _elementwise_sources_of(total: Node) -> Iterator[Node]:

@@ -46,6 +46,8 @@ def _has_padding(batch: Sequence[torch.Tensor]) -> bool:
 def _describe_sums(terms: loss_graph.Terms, samples: Collection[int], is_own_pass: bool) -> distcore.Mean | None:
     """Describe a loss whose terms are all sums of one kind. Otherwise, move the sums that are means among the means."""
     are_alone = not (terms.plain_means or terms.divisors or terms.unknown)
+    if are_alone and len(terms.sums) == 1 and terms.sums[0].count is not None:
+        return distcore.Mean(terms.sums[0].count)
     counts = {math.prod(total.divisors) for total in terms.sums}
     # Where some values are left out, a Python number is taken for their count, as in ``mask.sum().item()``.
     is_counted = [bool(total.divisors and (total.is_masked or total.weights)) for total in terms.sums]
@@ -124,7 +126,7 @@ class DivisorWatcher(TorchFunctionMode):
             call = _LABEL_LOSSES[func].bind(*args, **(kwargs or {}))
             call.apply_defaults()
             self._note_label_loss(result, call.arguments)
-        elif func in _SUMS or (kwargs and kwargs.get("reduction") == "sum"):
+        elif (func in _SUMS and args and args[0].ndim) or (kwargs and kwargs.get("reduction") == "sum"):
             self._sums[id(result)] = result
             self._sums_samples |= bool(args) and args[0].shape[:1] == (self._samples,)
         elif func in _DIVISIONS and len(args) == 2 and id(args[0]) in self._sums:
@@ -178,6 +180,8 @@ class Means:
         #: The number of labels in a sample, where a batch without padding need not be watched to know it.
         self._labels_per_sample = 0
         self._evaluates_sum = False
+        #: The lengths of the stacks of losses that are not one for each sample, though a short batch may be as long.
+        self._stacks: set[int] = set()
         self._evaluated: distcore.Mean | None = None
 
     def evaluate(self, call: Callable[[], object], micro: distcore.MicroBatch) -> object:
@@ -201,7 +205,8 @@ class Means:
         self._evaluated = None
         if evaluated is not None and loss.grad_fn is None:
             return evaluated
-        terms = loss_graph.terms_of(loss)
+        terms = loss_graph.terms_of(loss, None if micro.rows in self._stacks else micro.rows)
+        self._stacks.update(terms.stacks)
         if not terms.sums:
             return self._weigh(terms, micro)
         # A script may divide even a short batch's sum by the usual size. Of its own pass, the size is not known.

@@ -72,6 +72,12 @@ EXACT = {
     "weights that add up to 1": lambda model, x, labels: (
         model(x).square().sum(1) * torch.full([len(x)], 1 / len(x))
     ).sum(),
+    "sum of one mean": lambda model, x, labels: model(x).square().mean().sum(),
+    "mean of one padded mean": lambda model, x, labels: functional.cross_entropy(model(x), labels).mean(),
+    "mean of padded means": lambda model, x, labels: torch.stack(
+        [functional.cross_entropy(scale * model(x), labels) for scale in (1, 2, 3)]
+    ).mean(),
+    "a sum for each sample": lambda model, x, labels: torch.stack([row.square().sum() for row in model(x)]).mean(),
     "halved": lambda model, x, labels: model(x).square().sum() / (2 * len(x)),
     "times the inverse": lambda model, x, labels: model(x).square().sum() * (1 / len(x)),
     "sum over the size": lambda model, x, labels: model(x).square().sum(1).sum() / x.numel(),

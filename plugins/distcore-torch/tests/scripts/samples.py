@@ -126,6 +126,30 @@ class Unseedable:
         return torch.tensor([float(index)]), torch.tensor(random.SystemRandom().random())
 
 
+class RarelyFlipped:
+    """Its augmentation has a generator of its own, which is another in each rank and each run."""
+
+    seeds = itertools.count(RANK, 2)
+
+    def __init__(self):
+        self.generator = random.Random(next(self.seeds))
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return torch.tensor([float(index)]), torch.tensor(index if self.generator.random() > 0.1 else -1)
+
+
+def rarely_flipped():
+    """How many samples each of many jobs trains on, over a stop and a resume."""
+
+    def script(stop):
+        return reading(RarelyFlipped, stop, wrap=lambda batches: (pair[:1] for pair in batches))
+
+    return [sum(map(len, runs(script(3), script(None)))) for _ in range(12)]
+
+
 def other_streams():
     def own(start, stop):
         return partial(Stream, lambda: range(start + RANK, stop, 2))
@@ -427,6 +451,7 @@ OTHERS = {
     "counted twice": partial(counting_epochs, passes_epoch=False, goes_on=True),
     "counted from the steps": partial(counting_from_steps, goes_on=True),
     "counted from the steps, from 1": partial(counting_from_steps, goes_on=True, first_epoch=1, stop=2),
+    "rarely flipped": rarely_flipped,
     "noise after a shuffle": noise_after_a_shuffle,
     "changed on the way": partial(whole_and_resumed, SMALL, wrap=partial(prefetch, change=lambda rows: rows + 100)),
     "skipped": lambda: runs(reading(SMALL, 2, skipping, shuffle=False), reading(SMALL, shuffle=False)),
