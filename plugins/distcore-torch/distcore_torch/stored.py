@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from distcore_torch.dtensors import Region
+from distcore_torch.intercepting import Function, Interceptor
 
 #: Takes a region of a tensor, and yields blocks of its values, each with its position within that region.
 Reader = Callable[[Region], Iterator[tuple[Region, torch.Tensor]]]
@@ -57,7 +57,7 @@ class StoredTensor:
         return out
 
 
-class DeferredReads(TorchFunctionMode):
+class DeferredReads(Interceptor):
     """Watches what a factory does with the tensors that it has not read."""
 
     def __init__(self, is_split: bool = True) -> None:
@@ -105,14 +105,7 @@ class DeferredReads(TorchFunctionMode):
         for storage in list(self._unread):
             self._fill(storage)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
+    def intercept(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         name = getattr(func, "__name__", "")
         if not self._unread or name in _NEED_NO_VALUES:
             return func(*args, **kwargs)

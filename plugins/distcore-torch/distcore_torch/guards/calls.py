@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
+
+from distcore_torch.intercepting import Function, Interceptor
 
 if TYPE_CHECKING:
     from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -129,7 +130,7 @@ class CallWatcher:
             self._hooks.pop().remove()
 
 
-class SumWatcher(TorchFunctionMode):
+class SumWatcher(Interceptor):
     """Reports the function's own sums over all ranks, with the zeros that a rank without data is to add."""
 
     def __init__(self, calls: CallWatcher, before: Callable[[torch.Tensor], None]) -> None:
@@ -137,14 +138,7 @@ class SumWatcher(TorchFunctionMode):
         self._calls = calls
         self._before = before
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        kwargs = kwargs or {}
+    def intercept(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         if func is dist.all_reduce and self._calls.is_watching:
             is_sum = kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM
             if is_sum and kwargs.get("group") in (None, dist.group.WORLD):

@@ -5,11 +5,13 @@ torchmetrics moves its sums there, and a recurrent layer packs its weights for c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+
+from distcore_torch.intercepting import Function, Interceptor
 
 
 def to_device(model: nn.Module, device: torch.device, *, with_parameters: bool) -> None:
@@ -28,15 +30,9 @@ def pack_recurrent_weights(model: nn.Module) -> None:
             module.flatten_parameters()
 
 
-class _LeavingParameters(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+class _LeavingParameters(Interceptor):
+    def intercept(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
         moved = args[0] if func is torch.Tensor.to else None
         if isinstance(moved, nn.Parameter) or (isinstance(moved, torch.Tensor) and moved.is_meta):
             return moved
-        return func(*args, **kwargs or {})
+        return func(*args, **kwargs)

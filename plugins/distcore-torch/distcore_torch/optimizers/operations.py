@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+
+from distcore_torch.intercepting import Function, Interceptor
 
 #: These pick elements out, or make a tensor of another size, and combine nothing.
 _SELECTIONS = ("__getitem__", "masked_select", "new")
 
 
-class Operations(TorchFunctionMode):
+class Operations(Interceptor):
     """A context that records what kinds of operation run in it."""
 
     def __init__(self) -> None:
@@ -23,14 +25,8 @@ class Operations(TorchFunctionMode):
         #: The first function of ``torch.distributed``.
         self.collective: str | None = None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        result = func(*args, **kwargs or {})
+    def intercept(self, func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> object:
+        result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         outputs = _dense_tensors_in(result)
         if any(output.is_floating_point() and output.itemsize < 4 for output in outputs):
