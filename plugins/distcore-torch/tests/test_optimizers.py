@@ -88,7 +88,7 @@ def test_muon_on_one_row_trains_or_names_the_matrix(cases):
 def test_only_element_wise_rules_take_flat_slices(cases):
     for rank in cases["flat"]:
         refused = {name for name, refusal in rank.items() if refusal}
-        assert refused == {"adafactor", "muon", "prodigy", "layer-wise", "projecting", "counting"}
+        assert refused == {"adafactor", "muon", "prodigy", "layer-wise", "projecting", "waiting", "counting"}
 
 
 def test_a_trial_leaves_no_trace(cases):

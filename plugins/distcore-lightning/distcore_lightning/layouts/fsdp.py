@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -253,6 +254,7 @@ class Sharding(Layout, Distributed):
         self.end_forward()
         # torch's own optimizers are written for DTensors, and need not pay for the check.
         self._may_read_shards = not type(optimizer).__module__.startswith("torch.optim.")
+        self._optimizer_name = type(optimizer).__name__
         with ExitStack() as self._until_updated, super().updating(optimizer, step, closure) as checked:
             yield checked
 
@@ -260,6 +262,7 @@ class Sharding(Layout, Distributed):
         return [position for model in self.guarded for position in model.take_unused(parameters)]
 
     def before_optimizer_runs(self) -> None:
+        self._until_updated.enter_context(_explaining_failure_on_shards(self._optimizer_name))
         # A foreach optimizer otherwise refuses a list of sharded and whole parameters.
         self._until_updated.enter_context(implicit_replication())
         if self._may_read_shards:
@@ -299,6 +302,22 @@ def saved_keys(checkpoint: Path) -> list[tuple[Any, ...]]:
     if not (checkpoint / ".metadata").is_file():
         return []
     return list((FileSystemReader(checkpoint).read_metadata().planner_data or {}).values())
+
+
+@contextmanager
+def _explaining_failure_on_shards(optimizer_name: str) -> Iterator[None]:
+    """The context for an optimizer's update, which may use an operation that DTensor does not have."""
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_from_dtensor = any(module.startswith("torch.distributed.tensor.") for module in modules)
+        if not is_from_dtensor or isinstance(error, torch.OutOfMemoryError | dist.DistError):
+            raise
+        raise distcore.DistcoreError(
+            f"{optimizer_name} cannot update the shards of a parameter, which is what a rank has under fsdp2; "
+            f"use the preset ddp, or an element-wise optimizer such as AdamW ({error!r})"
+        ) from error
 
 
 def _explain_mixed_tensors(error: BaseException) -> None:

@@ -40,6 +40,24 @@ class Polyak(torch.optim.Optimizer):
         return loss
 
 
+@torch.library.custom_op("programs::halve", mutates_args=())
+def halve(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+class OwnKernel(torch.optim.SGD):
+    """It uses an operation that DTensor does not have."""
+
+    def step(self, closure):
+        closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = halve(parameter.grad)
+        super().step()
+
+
 def lbfgs(parameters):
     return torch.optim.LBFGS(parameters, max_iter=2, history_size=1, line_search_fn="strong_wolfe")
 
@@ -322,6 +340,7 @@ def all_cases():
         "program polyak fabric": partial(under_fabric, "ddp", make_optimizer=Polyak),
         "program polyak without a trial": polyak_without_a_trial,
         "program adafactor": partial(train, "deepspeed_stage_2", make_optimizer=torch.optim.Adafactor),
+        "program own kernel": partial(train, "fsdp2", make_optimizer=OwnKernel),
         "program accumulated lbfgs": partial(train, "ddp", make_optimizer=lbfgs),
     }
     result |= {f"program adversaries {preset}": partial(adversaries, preset) for preset in ("ddp", "fsdp2")}

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 #: The size of each step's gradients. A rule may act only while they grow, or only once they shrink.
 _GRADIENT_SIZES = (1.0, 2.0, 4.0, 8.0, 0.5, 0.1)
-_STEPS = len(_GRADIENT_SIZES)
+#: How often those gradients are given to an optimizer that only gathers statistics in its first steps.
+_ROUNDS_AFTER_A_WAIT = 3
 #: Small weights and a rate of at least this keep the updates far above the weights' rounding.
 _WEIGHT_SIZE = 1e-2
 _LEAST_RATE = 1e-2
@@ -127,8 +128,10 @@ class _Trial:
             self._start, *self._gradients = _draw(chosen, device)
             self._is_sparse = is_sparse
             try:
-                with Operations() as self._operations:
-                    self._expected = self._run(dict, _step_all)
+                self._run_whole()
+                if all(weight.equal(self._start[key]) for key, weight in self._expected.weights.items()):
+                    self._gradients *= _ROUNDS_AFTER_A_WAIT
+                    self._run_whole()
                 self._repeated = self._run(dict, _step_all)  # it differs where the optimizer adds noise
             except Exception as error:
                 self.obstacle = self.obstacle or _summary(error)
@@ -136,6 +139,10 @@ class _Trial:
                 self.obstacle = None
                 self._tolerance = _HALF_PRECISION_TOLERANCE if self._operations.has_rounding else _TOLERANCE
                 return
+
+    def _run_whole(self) -> None:
+        with Operations() as self._operations:
+            self._expected = self._run(dict, _step_all)
 
     def fault_under(self, division: Division) -> str | None:
         """What goes wrong on this rank, as the end of a sentence about the optimizer."""
@@ -167,7 +174,7 @@ class _Trial:
             wanted = local(expected[parameter])
             update = _distance(wanted, start[parameter])
             noise = _distance(wanted, repeated[parameter])
-            rounding = _STEPS * torch.finfo(wanted.dtype).eps * float(wanted.norm())
+            rounding = len(self._gradients) * torch.finfo(wanted.dtype).eps * float(wanted.norm())
             if _distance(wanted, weight) > self._tolerance * update + 4 * noise + rounding:
                 return True
         return False
@@ -258,7 +265,7 @@ def _draw(chosen: Sequence[StandIn], device: torch.device) -> list[Tensors]:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    drawn: list[Tensors] = [{} for _ in range(1 + _STEPS)]
+    drawn: list[Tensors] = [{} for _ in range(1 + len(_GRADIENT_SIZES))]
     for number, stand_in in enumerate(chosen):
         shape = stand_in.shape
         rows = [size if dimension == 0 else 1 for dimension, size in enumerate(shape)]

@@ -92,6 +92,17 @@ class Projecting(torch.optim.SGD):
         super().step()
 
 
+class Waiting(Layerwise):
+    """Like AdaShift, it moves nothing in its first ten steps."""
+
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        if self.steps > 10:
+            super().step()
+
+
 class Sharing(torch.optim.SGD):
     """Like the first distributed Muon, it takes every rank to hold every parameter."""
 
@@ -254,6 +265,7 @@ def on_flat_slices():
         "prodigy": alone(Prodigy),
         "layer-wise": alone(Layerwise, is_adaptive=True),
         "projecting": alone(Projecting),
+        "waiting": alone(Waiting, is_adaptive=True),
         "counting": alone(Counting),
     }
     with strategy_for({}) as strategy:
