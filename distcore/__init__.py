@@ -55,6 +55,8 @@ if TYPE_CHECKING:
     from distcore.training.batching.loaders import Loaders, StreamStandIn
     from distcore.training.checkpoint.exporting import Export
     from distcore.training.checkpoint.files import NewSave, OpenSave
+    from distcore.training.checkpoint.side_channel import SideChannel
+    from distcore.training.checkpoint.tensor_files import LazyTensor, TensorFile
     from distcore.training.engine import Engine
     from distcore.training.loop import Step
     from distcore.training.loss_scale import LossScale
@@ -84,6 +86,9 @@ else:
         Export="training.checkpoint.exporting",
         NewSave="training.checkpoint.files",
         OpenSave="training.checkpoint.files",
+        SideChannel="training.checkpoint.side_channel",
+        LazyTensor="training.checkpoint.tensor_files",
+        TensorFile="training.checkpoint.tensor_files",
         LossScale="training.loss_scale",
         sum_groups="training.sums",
         Workers="training.workers",
@@ -133,6 +138,7 @@ __all__ = [
     "JobStatus",
     "LaunchError",
     "Layout",
+    "LazyTensor",
     "Loaders",
     "LossInspector",
     "LossScale",
@@ -154,6 +160,7 @@ __all__ = [
     "Route",
     "ScriptWatcher",
     "Secret",
+    "SideChannel",
     "Snapshot",
     "Step",
     "Strategy",
@@ -161,6 +168,7 @@ __all__ = [
     "SubmitError",
     "SubmittedJob",
     "Target",
+    "TensorFile",
     "Translation",
     "UpdateLog",
     "Variables",

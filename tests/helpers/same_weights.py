@@ -68,7 +68,7 @@ def check(cli, backend, adapter, folder, configs):
     for ranks in (4, 2, 1):
         flags = ("-n", ranks, "--backend", backend, "--preload", backend)
         texts = [json.dumps({"backend": backend, **config}) for config in configs]
-        cli("run", *flags, __file__, adapter, folder, *texts, timeout=500)
+        cli("run", *flags, __file__, adapter, folder, *texts, cwd=folder, timeout=500)
     for number, config in enumerate(configs):
         on_4, on_2, on_1 = (json.loads((folder / f"{number}-on-{ranks}.json").read_text()) for ranks in (4, 2, 1))
         expected = on_1["unbroken"]

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from distcore.errors import ConfigError
 from distcore.training.checkpoint import owners
-from distcore.training.checkpoint.storage import EagerFile, LocalLocation, Location
+from distcore.training.checkpoint.storage import EagerFile, LocalLocation, Location, PathOrUrl, locate
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}
@@ -45,6 +45,15 @@ class Export:
         self.path = Path(destination.name or "export")
         #: Whether ``put`` renames a file, as against uploading or copying it.
         self.is_local = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def to(cls, destination: PathOrUrl) -> Iterator[Export]:
+        """For a process that exports by itself: what the block writes at ``path`` is put in place as it ends."""
+        export = cls(locate(destination), None)
+        with export._staging():
+            yield export
+            export._finish(export.path)
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[None]:

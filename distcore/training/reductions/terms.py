@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Literal
 
 from distcore.training.losses import Mean
-from distcore.training.reductions.watching import Note, Watcher
+from distcore.training.reductions.watching import Note, Watcher, number_in
 
 #: How far back from a sum to look for its factors, and for the parameter of a penalty.
 _DEPTH = 6
@@ -31,6 +31,7 @@ class LossTerms:
         self._graph = watcher.graph
         self._notes = {note.node: note for note in (*watcher.factors, *watcher.results)}
         self._samples = samples
+        self._results = sum(note.kind != "sum" for note in watcher.results) + 1
         #: What each mean over labels was divided by.
         self._divisors: list[float] = []
         self._plain_means = 0
@@ -64,14 +65,15 @@ class LossTerms:
 
     def _match(self, loss: Any, results: Collection[Note]) -> None:
         """An evaluation has no graph. Its loss is the result that equals it, or else follows the first that counts."""
-        notes = [note for note in results if (note.kind == "mean" and note.shape) or note.labels is not None]
+        means = [note for note in results if note.kind == "mean" and note.shape and not self._is_few_numbers(note)]
+        notes = [note for note in results if note in means or note.labels is not None]
         counted = [note for note in notes if note.labels is not None]
         self._is_scaled = True
         if not notes:
             self._unknown += 1
         elif counted:
-            value = float(loss)
-            labels = next((note for note in reversed(notes) if float(note.value) == value), counted[0]).labels
+            value = number_in(loss)
+            labels = next((note for note in reversed(notes) if number_in(note.value) == value), counted[0]).labels
             self._divisors = [] if labels is None else [labels]
 
     def _walk(self, root: Any) -> None:
@@ -87,8 +89,7 @@ class LossTerms:
             seen.add(key)
             name = node.name()
             note = self._notes.get(key)
-            is_of_one_number = note is not None and not note.shape and note.labels is None
-            if name in graph.linear or (name in graph.means | graph.sums and is_of_one_number):
+            if name in graph.linear or name in graph.stacks or self._combines_losses(node, note):
                 waiting += [(source, scalings) for source in graph.inputs_of(node)]
             elif name in graph.products and not (note and note.kind == "quotient" and note.operand is None):
                 waiting += [(source, (note, *scalings)) for source in graph.inputs_of(node)]
@@ -98,6 +99,17 @@ class LossTerms:
                 self._add_sum(node, note, scalings)
             else:
                 self._unknown += 1
+
+    def _combines_losses(self, node: Any, note: Note | None) -> bool:
+        """Whether it is a sum or a mean of one number, or of a stack of several heads' losses."""
+        if note is None or note.kind not in ("sum", "mean") or note.labels is not None:
+            return False
+        is_of_stack = any(source.name() in self._graph.stacks for source in self._graph.inputs_of(node))
+        return not note.shape or (is_of_stack and self._is_few_numbers(note))
+
+    def _is_few_numbers(self, note: Note) -> bool:
+        """Whether what it reduces could be results that have been noted, and is no value for each sample."""
+        return len(note.shape) == 1 and note.shape[0] not in self._samples and note.shape[0] < self._results
 
     def _kind_of(self, node: Any) -> str | None:
         note = self._notes.get(self._graph.key_of(node))
@@ -111,7 +123,7 @@ class LossTerms:
         if labels is not None:
             self._divisors.append(labels)
         elif any(source.name() in self._graph.stacks for source in self._graph.inputs_of(node)):
-            self._unknown += 1  # of a loss for each sample, or for each of several heads
+            self._unknown += 1  # each of those losses has been reduced in a way of its own
         else:
             self._plain_means += 1
 
@@ -131,7 +143,7 @@ class LossTerms:
         is_masked = has_weights or bool(names & graph.maskings)
         for scaling in scalings:
             if scaling.kind == "quotient" and (is_masked or not _is_by_number(scaling)):
-                self._divisors.append(float(scaling.operand) if scaling.labels is None else scaling.labels)
+                self._divisors.append(number_in(scaling.operand) if scaling.labels is None else scaling.labels)
                 return
         if note is None or None in (*inner, *outer) or names & graph.stacks:
             self._unknown += 1
@@ -160,8 +172,8 @@ class LossTerms:
         operand = scaling.operand
         if not _is_by_number(scaling) and math.prod(operand.shape) > 1:
             weights = operand.astype("float32")
-            return abs(float(weights.sum()) - 1) < 1e-3 and float(weights.max()) < 1
-        number = abs(float(operand))
+            return abs(number_in(weights.sum()) - 1) < 1e-3 and number_in(weights.max()) < 1
+        number = abs(number_in(operand))
         divisor = 1 / number if scaling.kind == "product" and number else number
         doubled = [2 * count for count in self._samples] if scaling.kind == "quotient" else []  # half a squared error
         sizes = (*self._samples, *doubled, *itertools.accumulate(shape, operator.mul))

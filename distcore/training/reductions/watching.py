@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from distcore.training.reductions.graph import GradientGraph
 
 Operation = Callable[..., Any]
+Kind = Literal["sum", "mean", "product", "quotient"]
 #: A model may run any number of operations, and only the last few matter.
 _MOST_RESULTS = 256
 _MOST_FACTORS = 32
@@ -22,7 +23,7 @@ _MOST_FACTORS = 32
 class Note:
     """One operation."""
 
-    kind: Literal["sum", "mean", "product", "quotient"]
+    kind: Kind
     #: The key of its node in the graph, if it has one.
     node: Hashable
     #: Its result, if that is one number.
@@ -31,10 +32,36 @@ class Note:
     shape: tuple[int, ...] = ()
     #: The factor or divisor: a number or a tensor. It is None where that has a gradient.
     operand: Any = None
-    #: The labels that a mean is over, where they are not its samples; or the value of a divisor that is a tensor.
-    labels: float | None = None
-    #: Whether the divisor is itself a mean, as in ``(losses * mask).mean() / mask.mean()``.
-    is_by_mean: bool = False
+    #: For a mean over labels, their number or total weight, perhaps as a tensor.
+    count: Any = None
+    #: For a quotient of one number, the two results before it, which are often its operands.
+    earlier: tuple[Note, ...] = ()
+
+    # Nothing is read from the device until a loss is inspected.
+
+    @functools.cached_property
+    def labels(self) -> float | None:
+        """What the result is a mean over, where that is not its samples."""
+        if self.count is not None:
+            return number_in(self.count)
+        if self.kind != "quotient" or self.value is None or self.operand is None:
+            return None
+        divisor = number_in(self.operand)
+        if _is_number(self.operand):  # such as ``int(mask.sum())``
+            follows_two_sums = [note.kind for note in self.earlier] == ["sum", "sum"]
+            return divisor if follows_two_sums and number_in(self.earlier[-1].value) == divisor else None
+        if self.is_by_mean:
+            return divisor * math.prod(self.earlier[-1].shape)
+        if divisor == 1 and len(self.earlier) == 2 and not any(number_in(note.value) for note in self.earlier):
+            return 0.0  # a count of no labels is often raised to 1, to avoid a NaN
+        return divisor
+
+    @property
+    def is_by_mean(self) -> bool:
+        """Whether the divisor is itself a mean, as in ``(losses * mask).mean() / mask.mean()``."""
+        if not self.earlier or self.earlier[-1].kind != "mean" or self.operand is None or _is_number(self.operand):
+            return False
+        return number_in(self.earlier[-1].value) == number_in(self.operand)
 
 
 class _Fractions(NamedTuple):
@@ -91,9 +118,9 @@ class Watcher:
         """A loss has been computed for each of so many labels."""
         self._label_counts.append(count)
 
-    def note_fused_mean(self, result: Any, labels: float) -> None:
-        """One operation has computed losses and divided their sum by ``labels``."""
-        self._add("mean", result).labels = labels
+    def note_fused_mean(self, result: Any, count: Any) -> None:
+        """One operation has computed losses and divided their sum by the tensor ``count``."""
+        self._add("mean", result).count = count
 
     def _watch(self, operation: Operation, note: Callable[..., None]) -> Operation:
         tensor_class = self.graph.tensor_class
@@ -108,7 +135,7 @@ class Watcher:
 
         return watched
 
-    def _add(self, kind: Any, result: Any) -> Note:
+    def _add(self, kind: Kind, result: Any) -> Note:
         node = self.graph.node_of(result)
         note = Note(kind, None if node is None else self.graph.key_of(node))
         if _is_one_number(result):
@@ -123,7 +150,7 @@ class Watcher:
             note = self._add("sum", result)
             note.shape = _shape_of(source)
             if self._fractions and self._fractions.identity == id(source):
-                note.labels = float(self._fractions.divisor)
+                note.count = self._fractions.divisor
         self._fractions = None
 
     def _note_mean(self, result: Any, source: Any = None, *_: object) -> None:
@@ -132,7 +159,7 @@ class Watcher:
             note = self._add("mean", result)
             note.shape = _shape_of(source)
             sizes = (note.shape[0], math.prod(note.shape)) if note.shape else ()
-            note.labels = next((size for size in sizes if size in self._label_counts), None)
+            note.count = next((size for size in sizes if size in self._label_counts), None)
 
     def _note_product(self, result: Any, *factors: Any) -> None:
         if self.graph.node_of(result) is not None:
@@ -140,29 +167,21 @@ class Watcher:
             self._add("product", result).operand = constants[0] if constants else None
 
     def _note_quotient(self, result: Any, dividend: Any = None, divisor: Any = None, *_: object) -> None:
-        earlier = [self.results[place] for place in range(-min(len(self.results), 2), 0)]
+        last_two = [self.results[place] for place in range(-min(len(self.results), 2), 0)]
         note = self._add("quotient", result)
+        if note.value is not None:
+            note.earlier = tuple(Note(last.kind, last.node, last.value, last.shape) for last in last_two)
         if _is_number(divisor):
             note.operand = divisor
-            follows_two_sums = [other.kind for other in earlier] == ["sum", "sum"]
-            if note.value is not None and follows_two_sums and float(earlier[-1].value) == divisor:
-                note.labels = divisor
         elif divisor is not None and _is_one_number(divisor) and not self.graph.has_gradient(divisor):
             note.operand = self.graph.detach(divisor)
-            if note.value is None:  # it is read only if the loss turns out to be the sum of these
+            if note.value is None:
                 self._fractions = _Fractions(id(result), note.operand)
-            else:
-                _count_labels(note, earlier)
 
 
-def _count_labels(quotient: Note, earlier: list[Note]) -> None:
-    """Read a divisor. ``earlier`` are the last two results before it, which are often its two operands."""
-    quotient.labels = float(quotient.operand)
-    if earlier and earlier[-1].kind == "mean" and float(earlier[-1].value) == quotient.labels:
-        quotient.is_by_mean = True
-        quotient.labels *= math.prod(earlier[-1].shape)
-    elif quotient.labels == 1 and len(earlier) == 2 and not any(float(note.value) for note in earlier):
-        quotient.labels = 0.0  # a count of no labels is often raised to 1, to avoid a NaN
+def number_in(value: Any) -> float:
+    """A number, or the only element of a tensor."""
+    return float(value if _is_number(value) else value.item())
 
 
 def _is_number(value: object) -> bool:

@@ -121,9 +121,9 @@ class MindSporeStrategy(distcore.Strategy):
 
     @classmethod
     def export_save(cls, save: distcore.OpenSave, export: distcore.Export) -> Path:
-        from distcore_mindspore.engine import checkpoint
+        from distcore_mindspore.engine import exporting
 
-        return checkpoint.export_save(save, export)
+        return exporting.write_from_save(save, export)
 
     def broadcast(self, value: T, source: int = 0) -> T:
         if self.plan.world_size == 1 or os.environ.get(SIMULATION):

@@ -4,6 +4,7 @@ import contextlib
 import math
 import warnings
 
+import bounded_export
 import pytest
 
 import distcore
@@ -254,3 +255,15 @@ def test_fp16_scales_the_loss_and_skips_an_overflow(ms, make_engine, monkeypatch
     resumed.load(tmp_path)
     resumed.step(inputs)
     assert resumed.grad_norm == pytest.approx(math.sqrt(2))
+
+
+@pytest.mark.parametrize("suffix", [".ckpt", ".safetensors"])
+def test_a_save_is_exported_in_bounded_memory_as_the_script_would(ms, make_engine, tmp_path, suffix):
+    layers = [ms.nn.Dense(1024, 1024, "normal") for _ in range(20)]
+    model = ms.nn.WithLossCell(ms.nn.SequentialCell(layers), ms.nn.MSELoss())  # whose names are not its paths
+    engine = make_engine(model, make_optimizer=None)
+    engine.save(tmp_path / "run")
+    file = bounded_export.export(tmp_path / "run", tmp_path / f"by-command{suffix}", most_bytes=40 * 2**20)
+    assert file.read_bytes() == engine.export(tmp_path / f"by-script{suffix}").read_bytes()
+    loaded = ms.load_checkpoint(str(file), format=suffix[1:])
+    assert all((loaded[weight.name].asnumpy() == weight.asnumpy()).all() for weight in model.get_parameters())

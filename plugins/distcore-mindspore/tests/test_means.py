@@ -45,6 +45,8 @@ def losses():
         "a count that is a number": lambda out, y: (errors(out) * kept(y)).sum() / int(kept(y).sum()),
         "a sum": lambda out, y: 0.1 * errors(out).sum(),
         "a masked sum": lambda out, y: (errors(out) * kept(y)).sum(),
+        "a stack of heads": lambda out, y: ops.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
+        "the sum of a mean": lambda out, y: errors(out).mean().sum(),
         "a mean of means": lambda out, y: out.square().mean(0).mean(),
         "a sum over the samples' number": lambda out, y: errors(out).sum() / len(y),
     }

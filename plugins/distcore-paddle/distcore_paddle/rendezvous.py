@@ -39,8 +39,19 @@ def not_joined_message(ranks: Sequence[int], seconds: float) -> str:
 
 
 def listening_address(endpoint: Endpoint) -> Endpoint:
-    """Loopback for a job on loopback; otherwise every interface, since the address may only be forwarded here."""
-    return endpoint if endpoint[0].startswith("127.") else ("", endpoint[1])
+    """The endpoint's own address where this host has it, and otherwise every interface. Paddle has only IPv4."""
+    host, port = endpoint
+    address = distcore.listening_address(host)
+    return ("" if ":" in address else address), port
+
+
+def says(connection: socket.socket, message: bytes) -> bool:
+    """Whether that is what the other end sends next."""
+    connection.settimeout(_HANDSHAKE_SECONDS)
+    try:
+        return connection.recv(len(message), socket.MSG_WAITALL) == message
+    except OSError:
+        return False
 
 
 def wait_for(endpoints: Iterable[Endpoint], role: str, seconds: float) -> None:

@@ -56,6 +56,9 @@ def losses():
         "a count that is a number": lambda out, y: (errors(out) * kept(y)).sum() / int(kept(y).sum()),
         "a sum": lambda out, y: 0.1 * errors(out).sum(),
         "a masked sum": lambda out, y: (errors(out) * kept(y)).sum(),
+        "a stack of heads": lambda out, y: paddle.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
+        "the sum of a mean": lambda out, y: errors(out).mean().sum(),
+        "a count of the shape [1]": lambda out, y: (errors(out) * kept(y)).sum() / kept(y).sum(0, keepdim=True),
         "a mean of means": lambda out, y: out.square().mean(0).mean(),
         "a sum over the samples' number": lambda out, y: errors(out).sum() / len(y),
         "beside a metric": beside_a_metric,
@@ -90,8 +93,8 @@ def assert_trains_as_a_whole(name, loss_fn, step):
     sgd(plain).step()
     with distcore.get_strategy("paddle", CONFIG) as strategy:
         engine = strategy.engine(make_model, sgd, loss_fn)
-        assert step(engine, inputs, labels) == pytest.approx(float(expected), rel=1e-5), name
-        after = float(loss_fn(plain, inputs, labels))
+        assert step(engine, inputs, labels) == pytest.approx(expected.item(), rel=1e-5), name
+        after = loss_fn(plain, inputs, labels).item()
         assert engine.evaluate([(inputs, labels)]) == pytest.approx(after, rel=1e-5), name
     assert engine.model.weight.numpy() == pytest.approx(plain.weight.numpy(), abs=1e-6), name
 

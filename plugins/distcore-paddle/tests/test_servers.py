@@ -122,8 +122,7 @@ def test_sgd_moves_each_row_by_the_rate_times_its_gradient(launch, scripts, mode
     result = json.loads(re.search(r"result (.*)", output)[1])
     rate = 4.0
     share_of_batch = np.array([[0.75], [0.75], [0.75], [0.25]]).repeat(4, axis=1)
-    if mode == "async":  # a heter worker holds its dense gradients back until it has more than a dozen
-        assert result["moved"]["dense"] == pytest.approx(rate, rel=1e-4)
+    assert result["moved"]["dense"] == pytest.approx(rate, rel=1e-4)
     assert np.array(result["moved"]["bounded"]) == pytest.approx(rate * share_of_batch, rel=1e-4)
     assert np.array(result["moved"]["unbounded"]) == pytest.approx(rate * share_of_batch, rel=1e-4)
     assert np.array(result["moved"]["shared"]) == pytest.approx(rate, rel=1e-4)

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,7 +18,17 @@ from mindspore.nn.learning_rate_schedule import LearningRateSchedule
 
 import distcore
 from distcore_mindspore.cluster import collectives
-from distcore_mindspore.engine import checkpoint, loaders, precision, randomness, reductions, schedulers, update, values
+from distcore_mindspore.engine import (
+    checkpoint,
+    exporting,
+    loaders,
+    precision,
+    randomness,
+    reductions,
+    schedulers,
+    update,
+    values,
+)
 from distcore_mindspore.engine.dropout import SeededDropout
 from distcore_mindspore.engine.execution import Execution
 from distcore_mindspore.engine.surprises import batch_norm_warning, is_batch_norm
@@ -35,9 +46,10 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
     strategy: distcore.Strategy
     train_mode_method = "set_train"
     checks_itself = True
+    steps_several_optimizers = True
     _statistics: Mapping[str, Tensor] | None = None
     unpickler = checkpoint.Unpickler
-    export_suffixes = checkpoint.EXPORT_SUFFIXES
+    export_suffixes = exporting.SUFFIXES
 
     loaders = loaders.MindSporeLoaders()
 
@@ -60,7 +72,7 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         collectives.copy_from_main(self.strategy, tensors)
         # The compiler takes the precision from the cell itself, and not from the function that calls it.
         self._execution = Execution(precision.in_precision(self.model, self.strategy.plan.precision))
-        state = checkpoint.tensors_by_part(self.model, self.optimizer)
+        state = checkpoint.tensors_by_part(self.model, self.optimizers)
         self._memory = StableMemory(tensor for part in state.values() for tensor in part.values())
         self.losses.scale = distcore.LossScale(is_dynamic=self.strategy.plan.precision == "fp16")
         self._dropout = SeededDropout(self.model) if self.strategy.plan.batch.reseed else None
@@ -75,9 +87,19 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             hint = "pass it to the optimizer as its learning_rate, and return only the optimizer"
             raise distcore.ConfigError.of("make_optimizer", "a LearningRateSchedule has no step()", hint)
         self.set_optimizers(made, lambda part: isinstance(part, nn.Cell) and hasattr(part, "parameters"))
+        seen: set[int] = set()
+        for parameter in self._trained_parameters():
+            if id(parameter) in seen:
+                raise distcore.ConfigError.of("make_optimizer", f"{parameter.name} is in two optimizers", "leave one")
+            seen.add(id(parameter))
+        for scheduler in self.schedulers:
+            scheduled = getattr(scheduler, "optimizer", None)
+            if isinstance(scheduled, nn.Cell) and not any(scheduled is optimizer for optimizer in self.optimizers):
+                message = f"it returned {type(scheduler).__name__}, but not the optimizer that it drives"
+                raise distcore.ConfigError.of("make_optimizer", message, "return every optimizer with the schedulers")
 
     def _trained_parameters(self) -> tuple[Parameter, ...]:
-        return () if self.optimizer is None else tuple(self.optimizer.parameters)
+        return tuple(parameter for optimizer in self.optimizers for parameter in optimizer.parameters)
 
     # Tensors
 
@@ -162,7 +184,6 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         )
 
     def apply_gradients(self, scale: float) -> float:
-        assert self.optimizer is not None
         gradients = self._gradients
         self._gradients = []
         with self._execution.eager(), self._memory.restored():
@@ -170,15 +191,20 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
             norm = scale * update.global_norm_as_float(averaged)
             if self.note_gradient and math.isfinite(norm):
                 self._note_gradients(averaged, scale, norm)
-            update.apply_update(self.optimizer, averaged, scale, norm, self.strategy.plan.gradient_clipping)
+            update.apply_update(self._step_optimizers, averaged, scale, norm, self.strategy.plan.gradient_clipping)
         return norm
+
+    def _step_optimizers(self, gradients: update.Gradients) -> None:
+        remaining = iter(gradients)
+        for optimizer in self.optimizers:
+            optimizer(tuple(itertools.islice(remaining, len(optimizer.parameters))))
 
     def _note_gradients(self, gradients: Sequence[Tensor], scale: float, norm: float) -> None:
         assert self.note_gradient is not None
         limit = self.strategy.plan.gradient_clipping
         if limit is not None and norm > limit:
             scale *= limit / norm
-        rates = values.rates_of(self.optimizer)
+        rates = [rate for optimizer in self.optimizers for rate in values.rates_of(optimizer)]
         for (name, _, parameter), gradient, rate in zip(self.weight_parts(), gradients, rates, strict=True):
             self.note_gradient(name, parameter, ops.mul(gradient, scale), rate)
 
@@ -211,7 +237,8 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     def step_scheduler(self) -> None:
         with self._execution.eager():
-            schedulers.step(self.scheduler)
+            for scheduler in self.schedulers:
+                schedulers.step(scheduler)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -237,18 +264,21 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
 
     # Checkpoints
 
+    def background_ranks(self) -> distcore.SideChannel | None:
+        has_only_pretended_peers = self.strategy.plan.world_size > 1 and not collectives.has_peers(self.strategy)
+        return None if has_only_pretended_peers else distcore.SideChannel.of(self.strategy)
+
     def save_state(self, save: distcore.NewSave) -> None:
         with self.together("save the state"):
             if self.strategy.is_main:
-                checkpoint.write(save, self.model, self.optimizer, self.losses.scale)
+                checkpoint.write(save, self.model, self.optimizers, self.losses.scale)
 
     def load_state(self, save: distcore.OpenSave) -> None:
         with self.together(f"load {save}"):
-            checkpoint.read(save, self.model, self.optimizer, self.losses.scale)
+            checkpoint.read(save, self.model, self.optimizers, self.losses.scale)
 
     def optimizer_settings(self) -> Mapping[str, object]:
-        assert self.optimizer is not None
-        return checkpoint.optimizer_settings(self.model, self.optimizer)
+        return checkpoint.optimizer_settings(self.model, self.optimizers)
 
     def non_finite_weights(self) -> list[str]:
         return checkpoint.non_finite({parameter.name: parameter for parameter in self._trained_parameters()})
@@ -265,14 +295,17 @@ class MindSporeBackend(distcore.Backend[nn.Cell, nn.Cell, Tensor]):
         written = export.path
         with self.together(f"export {export.destination}"):
             if self.strategy.is_main:
-                written = checkpoint.export_model(self.model, export)
+                written = exporting.write_model(self.model, export)
         return written
 
     def scheduler_state(self) -> object:
-        return schedulers.state_of(self.scheduler)
+        states = [schedulers.state_of(scheduler) for scheduler in self.schedulers]
+        return states if len(states) > 1 else states[0]
 
     def restore_scheduler(self, state: Any) -> None:
-        schedulers.restore(self.scheduler, state)
+        states = state if len(self.schedulers) > 1 else [state]
+        for scheduler, saved in zip(self.schedulers, states, strict=True):
+            schedulers.restore(scheduler, saved)
 
     def random_generators(self) -> Mapping[str, distcore.RandomGenerator]:
         return {**super().random_generators(), **randomness.generators()}

@@ -1,27 +1,32 @@
-"""The model's and the optimizer's state, in MindSpore's own format. Every rank has all of it, so rank 0 writes it.
+"""The model's and the optimizers' state. Every rank has all of it, so rank 0 writes it.
 
 ::
 
-    model.ckpt       the tensors of the model's ``state_dict()``
-    optimizer.ckpt   the optimizer's tensors, named after the parameters that they belong to
-    other.pickle     this layout's version, the loss scale, and what the model's ``get_extra_state`` returned
+    model.safetensors      the tensors of the model's ``state_dict()``, with the names that an export gives them
+    optimizer.safetensors  the optimizer's tensors, named after the parameters that they belong to
+    optimizer-2.safetensors and so on, for further optimizers
+    other.pickle           this layout's version, the loss scale, and what the model's ``get_extra_state`` returned
+
+In version 1 the tensors were in MindSpore's own format, in model.ckpt and optimizer.ckpt.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import mindspore
 import numpy
 from mindspore import Parameter, Tensor, nn
 
 import distcore
+from distcore_mindspore.engine import arrays
 from distcore_mindspore.runtime.tensors import overwrite
 
-_VERSION = 1
+_VERSION = 2
 _RATE = "learning_rate."
-EXPORT_SUFFIXES = (".ckpt", ".safetensors")
+_EXPORT_NAMES = "export_names"
 
 
 class Unpickler(distcore.DataUnpickler):
@@ -61,58 +66,92 @@ def _optimizer_tensors(optimizer: nn.Cell, model: nn.Cell) -> dict[str, Tensor]:
     return tensors | {name: param for name, param in optimizer.parameters_and_names() if id(param) not in skipped}
 
 
-def tensors_by_part(model: nn.Cell, optimizer: nn.Cell | None) -> dict[str, dict[str, Tensor]]:
-    """All of the state, under "model" and "optimizer"."""
+def tensors_by_part(model: nn.Cell, optimizers: Sequence[nn.Cell]) -> dict[str, dict[str, Tensor]]:
+    """All of the state, under "model", "optimizer", "optimizer-2" and so on."""
     parts = {"model": model_tensors(model)}
-    return parts if optimizer is None else parts | {"optimizer": _optimizer_tensors(optimizer, model)}
+    for number, optimizer in enumerate(optimizers, 1):
+        parts["optimizer" if number == 1 else f"optimizer-{number}"] = _optimizer_tensors(optimizer, model)
+    return parts
 
 
-def optimizer_settings(model: nn.Cell, optimizer: nn.Cell) -> dict[str, list[float]]:
+def optimizer_settings(model: nn.Cell, optimizers: Sequence[nn.Cell]) -> dict[str, list[float]]:
     """The settings that loading would overwrite. Weight decay and schedules are the script's own."""
-    tensors = _optimizer_tensors(optimizer, model)
-    rates = {id(tensor): tensor for name, tensor in tensors.items() if name.startswith(_RATE)}
-    settings = {"learning rate": sorted({float(rate) for rate in rates.values()})}
-    if "momentum" in tensors:
-        settings["momentum"] = [float(tensors["momentum"])]
+    settings = {}
+    for number, optimizer in enumerate(optimizers, 1):
+        suffix = "" if number == 1 else f" of optimizer {number}"
+        tensors = _optimizer_tensors(optimizer, model)
+        rates = {id(tensor): tensor for name, tensor in tensors.items() if name.startswith(_RATE)}
+        settings[f"learning rate{suffix}"] = sorted({float(rate) for rate in rates.values()})
+        if "momentum" in tensors:
+            settings[f"momentum{suffix}"] = [float(tensors["momentum"])]
     return settings
+
+
+def export_names(model: nn.Cell) -> dict[str, str]:
+    """For each tensor that an export has, the name under which ``load_param_into_net`` looks for it."""
+    by_identity = {id(tensor): (key, tensor) for key, tensor in reversed(model_tensors(model).items())}
+    return {key: getattr(tensor, "name", key) for key, tensor in reversed(by_identity.values())}
 
 
 def non_finite(parameters: Mapping[str, Tensor]) -> list[str]:
     return [name for name, value in parameters.items() if not numpy.isfinite(value.float().asnumpy()).all()]
 
 
-def write(save: distcore.NewSave, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: distcore.LossScale) -> None:
-    for part, tensors in tensors_by_part(model, optimizer).items():
-        if tensors:
-            _save_tensors(tensors, save.local_file(f"{part}.ckpt"))
+def write(save: distcore.NewSave, model: nn.Cell, optimizers: Sequence[nn.Cell], scale: distcore.LossScale) -> None:
+    for part, tensors in tensors_by_part(model, optimizers).items():
+        stored = {name: arrays.lazy(tensor) for name, tensor in tensors.items()}
+        if save.in_background:
+            stored = {name: tensor.copied() for name, tensor in stored.items()}
+        metadata = {_EXPORT_NAMES: json.dumps(export_names(model))} if part == "model" else {}
+        save.add_file(f"{part}.safetensors", distcore.TensorFile(stored, metadata).parts())
     other = {
         "version": _VERSION,
-        "loss_scale": loss_scale.state(),
+        "loss_scale": scale.state(),
         "extra_state": {name: value for name, value in model.state_dict().items() if not isinstance(value, Tensor)},
     }
     save.add_file("other.pickle", [save.pickle(other)])
 
 
-def read(save: distcore.OpenSave, model: nn.Cell, optimizer: nn.Cell | None, loss_scale: distcore.LossScale) -> None:
+def read(save: distcore.OpenSave, model: nn.Cell, optimizers: Sequence[nn.Cell], scale: distcore.LossScale) -> None:
     """Nothing is changed until all of the state is known to fit."""
     with save.open("other.pickle") as file:
         other = save.unpickle(file.read())
     if other["version"] > _VERSION:
         raise distcore.DistcoreError(f"its state has version {other['version']}; upgrade distcore-mindspore")
-    updates: list[tuple[Tensor, Tensor]] = []
-    for part, tensors in tensors_by_part(model, None if save.only_model else optimizer).items():
-        saved = _load_tensors(save, part)
-        _require_same_tensors(part, saved, tensors)
-        updates += [(tensor, saved[name]) for name, tensor in tensors.items()]
-    for tensor, value in updates:
-        overwrite(tensor, value)
+    updates: list[tuple[Tensor, distcore.LazyTensor]] = []
+    with ExitStack() as stack:
+        for part, tensors in tensors_by_part(model, () if save.only_model else optimizers).items():
+            saved = stack.enter_context(_open_part(save, part)).tensors
+            _require_same_tensors(part, saved, tensors)
+            updates += [(tensor, saved[name]) for name, tensor in tensors.items()]
+        for tensor, stored in updates:
+            overwrite(tensor, arrays.read_tensor(stored))
     if other["extra_state"]:
         model.load_state_dict(other["extra_state"], strict=False)
     if not save.only_model:
-        loss_scale.restore(other["loss_scale"])
+        scale.restore(other["loss_scale"])
 
 
-def _require_same_tensors(part: str, saved: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> None:
+@contextmanager
+def saved_weights(save: distcore.OpenSave) -> Iterator[Mapping[str, distcore.LazyTensor]]:
+    """The model's tensors, under the names for an export."""
+    with _open_part(save, "model") as file:
+        names = json.loads(file.metadata.get(_EXPORT_NAMES, "{}")) or {name: name for name in file.tensors}
+        yield {name: file.tensors[key] for key, name in names.items()}
+
+
+@contextmanager
+def _open_part(save: distcore.OpenSave, part: str) -> Iterator[distcore.TensorFile]:
+    if save.has(f"{part}.safetensors"):
+        with save.open(f"{part}.safetensors") as file:
+            yield distcore.TensorFile.open(file)
+    else:
+        name = f"{part}.ckpt"
+        tensors = mindspore.load_checkpoint(str(save.local_file(name))) if save.has(name) else {}
+        yield distcore.TensorFile({name: arrays.lazy(tensor) for name, tensor in tensors.items()})
+
+
+def _require_same_tensors(part: str, saved: Mapping[str, distcore.LazyTensor], own: Mapping[str, Tensor]) -> None:
     fix = f'build the {part} as the saving job did, or take just the weights with only="model"'
     for name in sorted(saved.keys() ^ own.keys()):
         holder = "the save" if name in saved else "this job"
@@ -124,52 +163,5 @@ def _require_same_tensors(part: str, saved: Mapping[str, Tensor], own: Mapping[s
                 f"the {part}'s {name} has the shape {saved[name].shape} in the save and {tensor.shape} here; {fix}"
             )
         first = first_names.setdefault(id(tensor), name)
-        if first != name and saved[first].asnumpy().tobytes() != saved[name].asnumpy().tobytes():
+        if first != name and saved[first].read() != saved[name].read():
             raise distcore.DistcoreError(f"the {part}'s {first} and {name} differ in the save and are one here; {fix}")
-
-
-def export_model(model: nn.Cell, export: distcore.Export) -> Path:
-    file = _export_file(export)
-    _save(model, file)
-    if export.dtype is not None:
-        _save_tensors(mindspore.load_checkpoint(str(file), format=_format_of(file)), file, export.dtype)
-    return file
-
-
-def export_save(save: distcore.OpenSave, export: distcore.Export) -> Path:
-    file = _export_file(export)
-    _save_tensors(_load_tensors(save, "model"), file, export.dtype)
-    return file
-
-
-def _export_file(export: distcore.Export) -> Path:
-    """The destination itself if it ends in .ckpt or .safetensors, or else model.ckpt in that folder."""
-    file = export.path if export.path.suffix in EXPORT_SUFFIXES else export.path / "model.ckpt"
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
-
-
-def _load_tensors(save: distcore.OpenSave, part: str) -> Mapping[str, Tensor]:
-    name = f"{part}.ckpt"
-    return mindspore.load_checkpoint(str(save.local_file(name))) if save.has(name) else {}
-
-
-def _save_tensors(tensors: Mapping[str, Tensor], file: Path, dtype: str | None = None) -> None:
-    entries = []
-    for name, tensor in tensors.items():
-        if dtype is not None and tensor.is_floating_point():
-            tensor = tensor.astype(getattr(mindspore, dtype))
-        entries.append({"name": name, "data": tensor})
-    _save(entries, file)
-
-
-def _save(content: object, file: Path) -> None:
-    """MindSpore makes its file readable by the owner alone. Give it the permissions of any other new file."""
-    file.touch()
-    permissions = file.stat().st_mode
-    mindspore.save_checkpoint(content, str(file), format=_format_of(file))
-    file.chmod(permissions)
-
-
-def _format_of(file: Path) -> str:
-    return file.suffix.removeprefix(".")

@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import mindspore
 import numpy
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 Gradients = tuple[Tensor, ...]
 
@@ -39,7 +40,11 @@ def global_norm_as_float(gradients: Gradients) -> float:
 
 
 def apply_update(
-    optimizer: nn.Cell, gradients: Gradients, scale: Tensor | float, norm: Tensor | float, max_norm: float | None
+    optimizer: Callable[[Gradients], object],
+    gradients: Gradients,
+    scale: Tensor | float,
+    norm: Tensor | float,
+    max_norm: float | None,
 ) -> None:
     """Apply ``gradients`` times ``scale``. ``norm`` is that product's; without clipping, it need only be finite."""
     if norm < math.inf:

@@ -82,6 +82,11 @@ def reordered_with_a_scheduler(model, is_resumed):
     return optimizer, optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
 
 
+def two_with_schedulers(model, is_resumed):
+    slow, fast = (optim.SGD([group], lr=0.1, momentum=0.9) for group in groups(model, False))
+    return slow, fast, optim.lr_scheduler.StepLR(slow, 2, 0.5), optim.lr_scheduler.ExponentialLR(fast, 0.8)
+
+
 def clamp(model, step):
     model.head.weight.set_data(ops.clamp(model.head.weight, -0.3, 0.3))
 
@@ -128,6 +133,7 @@ def cases(first_seed, count):
         "reordered groups": Case(make_optimizer=reordered_sgd, before_step=clamp),
         "a longer schedule": Case(make_optimizer=adam_with_a_schedule),
         "a scheduler": Case(make_optimizer=reordered_with_a_scheduler, before_step=thaw),
+        "two optimizers": Case(make_optimizer=two_with_schedulers, clipping=0.5),
         "thawing in a graph": Case("graph", loss_fn=masked_loss, before_step=thaw, accumulation=1),
         "clamping in a graph": Case("graph", loss_fn=branching_loss, before_step=clamp, accumulation=6),
     } | {f"seed {seed}": drawn(seed) for seed in range(first_seed, first_seed + count)}
@@ -145,7 +151,9 @@ def weights(model):
 def train_plainly(case):
     model = Network(0)
     made = case.make_optimizer(model, False)
-    optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
+    parts = made if isinstance(made, tuple) else (made,)
+    optimizers = [part for part in parts if isinstance(part, nn.Cell)]
+    parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters]
 
     def forward(*batch):
         loss = case.loss_fn(model, *batch)
@@ -154,11 +162,14 @@ def train_plainly(case):
     losses = []
     for step in range(len(SIZES)):
         (clamp_in_place if case.before_step is clamp else case.before_step)(model, step)
-        loss, gradients = mindspore.value_and_grad(forward, None, optimizer.parameters)(*map(Tensor, samples(step)))
+        loss, gradients = mindspore.value_and_grad(forward, None, parameters)(*map(Tensor, samples(step)))
         norm = np.sqrt(sum(np.square(gradient.asnumpy()).sum() for gradient in gradients))
-        optimizer(tuple(gradient * min(1.0, float((case.clipping or np.inf) / norm)) for gradient in gradients))
+        factor = min(1.0, float((case.clipping or np.inf) / norm))
+        clipped = {id(parameter): gradient * factor for parameter, gradient in zip(parameters, gradients, strict=True)}
+        for optimizer in optimizers:
+            optimizer(tuple(clipped[id(parameter)] for parameter in optimizer.parameters))
         losses.append(float(loss))
-        if scheduler:
+        for scheduler in parts[len(optimizers) :]:
             scheduler.step()
     return {"weights": weights(model), "losses": losses, "initial": weights(Network(0))}
 
@@ -179,7 +190,10 @@ def train(case, checkpoint):
         losses = []
         for step in range(len(SIZES)):
             if step == RESUMED_AT:
-                engine.save(checkpoint)
+                engine.save(checkpoint, wait=False)
+                for batch in engine.batches(list(zip(*samples(step), strict=True))):  # which must not reach the save
+                    engine.step(*batch)
+                engine.load(checkpoint)  # it waits
                 engine = make_engine(True)
                 engine.load(checkpoint)
             case.before_step(engine.model, step)

@@ -84,10 +84,11 @@ def a_skipped_step_leaves_the_statistics():
         assert [name for name, array in state_of(engine.model).items() if (array != before[name]).any()] == []
 
 
-def several_optimizers_are_refused():
-    refusal = pytest.raises(distcore.ConfigError, match=r"2 optimizers \(SGD and SGD\)")
-    with refusal, new_engine(lambda model: [sgd(model[0]), sgd(model[1])]):
-        pass
+def a_second_optimizer_is_checked_too():
+    with new_engine(lambda model: [sgd(model[0]), sgd(model[1])]) as engine:
+        engine.optimizers[1].construct = lambda gradients: None
+        with pytest.raises(distcore.DistcoreError, match=r"1\.(gamma|beta) has not moved"):
+            train(engine, 6)
 
 
 warnings.simplefilter("ignore", distcore.DistcoreWarning)
@@ -96,5 +97,5 @@ updates_that_miss_a_weight()
 an_edit_on_one_rank_is_not_saved()
 a_warm_up_may_move_nothing()
 a_skipped_step_leaves_the_statistics()
-several_optimizers_are_refused()
+a_second_optimizer_is_checked_too()
 print("all cases passed")

@@ -2,29 +2,28 @@
 
 ::
 
-    index.json      the format's version, and for each tensor its file and shape
-    rank-N.pdstate  a pickle of NumPy arrays: that rank's stage's weights, and its shard of the optimizer's state
+    index.json          the format's version, and for each tensor its file and shape
+    rank-N.safetensors  that rank's stage's weights, and its shard of the optimizers' state, each as NAME/SLOT
+    optimizer.pdstate   a pickle of each optimizer's learning rate or schedule, and of the loss scale
 
-The Engine adds optimizer.pdstate, with the learning rate or its schedule and the loss scale.
+In version 1, a rank's file was rank-N.pdstate, a pickle of NumPy arrays by name and slot.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
-import pickle
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import paddle
-from numpy.typing import NDArray
 from paddle import Tensor
 
 import distcore
+from distcore_paddle.collective import arrays
 from distcore_paddle.collective.workarounds.tensors import has_values
 
-_VERSION = 1
+_VERSION = 2
 _INDEX = "index.json"
 #: The prefix for the name of a parameter that is in the optimizer but not the model, such as a temperature.
 OUTSIDE = "(outside the model) "
@@ -43,16 +42,23 @@ class Unpickler(distcore.DataUnpickler):
     }
 
 
-def write(strategy: distcore.Strategy, save: distcore.NewSave, state: State, trained: list[str]) -> None:
+def write(backend: distcore.Backend[Any, Any, Any], save: distcore.NewSave, state: State, trained: list[str]) -> None:
     """Add this rank's part. ``trained`` names its parameters that have had a gradient."""
-    file = f"rank-{strategy.environment.global_rank}.pdstate"
+    strategy = backend.strategy
+    file = f"rank-{strategy.environment.global_rank}.safetensors"
     entries = {
         name: {slot: {"file": file, "shape": list(tensor.shape)} for slot, tensor in slots.items()}
         for name, slots in state.items()
     }
     everyones = strategy.all_gather((entries, trained))
-    if any(state.values()):
-        save.add_file(file, _pickled(state))
+    with backend.together("save the state"):  # a copy may run out of memory
+        own = {
+            f"{name}/{slot}": arrays.lazy(tensor, is_copied=save.in_background)
+            for name, slots in state.items()
+            for slot, tensor in slots.items()
+        }
+    if own:
+        save.add_file(file, distcore.TensorFile(own).parts())
     if strategy.is_main:
         tensors: dict[str, dict[str, object]] = defaultdict(dict)
         for ranks_entries, _ in everyones:
@@ -62,12 +68,6 @@ def write(strategy: distcore.Strategy, save: distcore.NewSave, state: State, tra
         save.add_file(_INDEX, [json.dumps({"version": _VERSION, "tensors": tensors, "trained": all_trained}).encode()])
 
 
-def _pickled(state: State) -> Iterator[bytes]:
-    """It runs while the file is written, where a failure such as a lack of memory is raised on every rank."""
-    arrays = {name: {slot: tensor.numpy() for slot, tensor in slots.items()} for name, slots in state.items()}
-    yield pickle.dumps(arrays, protocol=4)
-
-
 def read_pickle(save: distcore.OpenSave, name: str) -> Any:
     """What ``paddle.load`` would give, without running any code that the file names."""
     with save.open(name) as file:
@@ -75,14 +75,16 @@ def read_pickle(save: distcore.OpenSave, name: str) -> Any:
 
 
 class SavedState:
-    """The state in a save. It reads only the files that hold what a rank asks for."""
+    """The state in a save. It reads only the tensors that a rank asks for."""
 
     def __init__(self, save: distcore.OpenSave) -> None:
         with save.open(_INDEX) as file:
             index = json.load(file)
-        if index["version"] != _VERSION:
+        if index["version"] > _VERSION:
             raise distcore.DistcoreError(f"its state has format version {index['version']}; upgrade distcore-paddle")
         self._save = save
+        self._files: dict[str, Mapping[str, distcore.LazyTensor]] = {}
+        self._open_files = contextlib.ExitStack()
         #: For each name and slot, the ``file`` and the ``shape``. A buffer that had no values has no slot.
         self.tensors: dict[str, dict[str, Any]] = index["tensors"]
         #: The names of the parameters that have had a gradient.
@@ -100,39 +102,21 @@ class SavedState:
                     f"its {name} has the shape {shape}, not {list(tensor.shape)}; build the model that was saved"
                 )
 
-    def read(self, wanted: set[tuple[str, str]]) -> Iterator[tuple[str, str, NDArray[np.generic]]]:
-        """The name, slot and value of each wanted tensor, with one file in memory at a time."""
-        by_file = defaultdict(list)
-        for name, slot in wanted:
-            by_file[self.tensors[name][slot]["file"]].append((name, slot))
-        for file, keys in by_file.items():
-            arrays = read_pickle(self._save, file)
-            yield from ((name, slot, arrays[name][slot]) for name, slot in keys)
+    def get(self, name: str, slot: str) -> distcore.LazyTensor:
+        """A tensor, which can be read until ``close``."""
+        file = self.tensors[name][slot]["file"]
+        if file not in self._files:
+            self._files[file] = self._open(file)
+        return self._files[file][f"{name}/{slot}"]
 
+    def _open(self, file: str) -> Mapping[str, distcore.LazyTensor]:
+        if file.endswith(".safetensors"):
+            return distcore.TensorFile.open(self._open_files.enter_context(self._save.open(file))).tensors
+        return {
+            f"{name}/{slot}": arrays.lazy_array(array)
+            for name, slots in read_pickle(self._save, file).items()
+            for slot, array in slots.items()
+        }
 
-def gather_stages(strategy: distcore.Strategy, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of every stage's tensors on the main rank's CPU. They are sent one at a time."""
-    whole = {name: _copy_to_cpu(tensor) for name, tensor in state.items()} if strategy.is_main else {}
-    stages = strategy.plan.layout.groups("pipeline")[0]
-    if len(stages) == 1:
-        return whole
-    types = strategy.all_gather({name: _shape_and_type(tensor) for name, tensor in state.items()})
-    pipeline = paddle.distributed.fleet.get_hybrid_communicate_group().get_pipe_parallel_group()
-    for rank in stages[1:]:
-        for name, (shape, dtype) in types[rank].items():
-            if strategy.is_main:
-                received = paddle.empty(shape, dtype)
-                paddle.distributed.recv(received, rank, pipeline)
-                whole[name] = _copy_to_cpu(received)
-            elif strategy.environment.global_rank == rank:
-                paddle.distributed.send(state[name].detach().contiguous(), 0, pipeline)
-        strategy.barrier()
-    return whole
-
-
-def _shape_and_type(tensor: Tensor) -> tuple[list[int], Any]:
-    return list(tensor.shape), str(tensor.dtype).removeprefix("paddle.")
-
-
-def _copy_to_cpu(tensor: Tensor) -> Tensor:
-    return paddle.to_tensor(tensor.numpy(), place=paddle.CPUPlace())
+    def close(self) -> None:
+        self._open_files.close()

@@ -12,10 +12,18 @@ from typing import Any, SupportsFloat
 import paddle
 from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
-from paddle.optimizer.lr import ReduceOnPlateau
 
 import distcore
-from distcore_paddle.collective import checkpoint, exporting, group, layout, script_checks, statistics
+from distcore_paddle.collective import (
+    arrays,
+    checkpoint,
+    exporting,
+    group,
+    layout,
+    optimizer_checks,
+    script_checks,
+    statistics,
+)
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.passes import BackendBase
 from distcore_paddle.collective.update import Updater
@@ -33,6 +41,9 @@ class PaddleBackend(BackendBase):
     unpickler = checkpoint.Unpickler
     export_suffixes = exporting.SUFFIXES
     checks_itself = True
+    steps_several_optimizers = True
+    #: Whether any rank has had a parameter's first gradient in this step.
+    _has_news = True
     _steps_begun = 0
     _statistics: Mapping[str, Tensor] | None = None
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
@@ -67,30 +78,24 @@ class PaddleBackend(BackendBase):
     def _build_optimizer(self, made: Any) -> None:
         plan = self.strategy.plan
         self.set_optimizers(made, lambda part: isinstance(part, Optimizer) or hasattr(part, "inner_optimizer"))
-        (optimizer,) = self.optimizers
-        if hasattr(optimizer, "inner_optimizer"):
-            message = f"expected one of paddle.optimizer's classes, got {type(optimizer).__name__}"
-            raise distcore.ConfigError.of("make_optimizer", message, "return an optimizer that is not wrapped")
-        if self.scheduler is not None and self.scheduler is not optimizers.scheduler_of(optimizer):
-            raise distcore.ConfigError.of(
-                "make_optimizer", "the optimizer does not use the scheduler", "pass it as learning_rate"
-            )
-        if isinstance(self.scheduler, ReduceOnPlateau):
-            raise distcore.ConfigError.of(
-                "make_optimizer", "ReduceOnPlateau needs a metric", "return only the optimizer, and step it yourself"
-            )
+        optimizer_checks.require_steppable(self.optimizers, self.schedulers)
         names = tensors.use_dense_gradients(self.model) if self._groups.size > 1 else []
-        if names and optimizers.is_lazy(optimizer):
+        if names and any(map(optimizers.is_lazy, self.optimizers)):
             message = f"lazy_mode needs the sparse gradient of {names[0] or 'the model'}, which Paddle cannot average"
             raise distcore.ConfigError.of("make_optimizer", message, "remove lazy_mode, or train on parameter servers")
-        if paddle.get_device() == "cpu":
-            sparse.densify_gradients(optimizer)
         is_split = self._groups.shard_size > 1 or self._pipeline is not None
+        max_norm = optimizers.take_over_clipping(self.optimizers, plan.gradient_clipping, is_split)
+        for optimizer in self.optimizers:
+            if is_split:
+                optimizer_checks.require_divisible(optimizer, self.warn_once)
+            if paddle.get_device() == "cpu":
+                sparse.densify_gradients(optimizer)
         self._updater = Updater(
-            optimizer,
+            self.optimizers,
             self._groups,
-            max_norm=optimizers.take_over_clipping(optimizer, plan.gradient_clipping, is_split),
+            max_norm=max_norm,
             counted_elsewhere=pipeline.copies_of_shared_weights(self.model),
+            is_pipeline=self._pipeline is not None,
         )
         self._adopt_parameters()
         self.losses.scale = distcore.LossScale(is_dynamic=plan.precision == "fp16")
@@ -113,17 +118,28 @@ class PaddleBackend(BackendBase):
             script_checks.check_scheduler(self)
         self._steps_begun += 1
 
+    def sum_step(self, values: Sequence[float]) -> Sequence[float]:
+        sums, (news,) = distcore.sum_groups(self.sum_over_ranks, values, [float(self._has_new_gradients())])
+        self._has_news = bool(news)
+        return sums
+
+    def _has_new_gradients(self) -> bool:
+        return self._updater.has_new_gradients()
+
     def apply_gradients(self, scale: float) -> float:
-        return self._updater.apply(scale, self._note_gradients if self.note_gradient else None)
+        return self._updater.apply(scale, self._has_news, self._note_gradients if self.note_gradient else None)
 
     def _note_gradients(self, own: Sequence[Tensor]) -> None:
-        assert self.optimizer is not None
         assert self.note_gradient is not None
         names = {id(tensor): name for name, tensor in self._weights().items()}
+        optimizer_of = self._optimizers_by_parameter()
         for parameter in own:
             if parameter.grad is not None and not parameter.grad.is_selected_rows():
-                rate = optimizers.rate_of(self.optimizer, parameter)
+                rate = optimizers.rate_of(optimizer_of[id(parameter)], parameter)
                 self.note_gradient(names[id(parameter)], parameter, parameter.grad, rate)
+
+    def _optimizers_by_parameter(self) -> dict[int, Optimizer]:
+        return {id(param): optimizer for optimizer in self.optimizers for param in optimizers.parameters_of(optimizer)}
 
     def weight_parts(self) -> Iterator[tuple[str, str, Tensor]]:
         own_rank = self.strategy.environment.global_rank
@@ -169,82 +185,90 @@ class PaddleBackend(BackendBase):
         outside = [param for param in self._updater.parameters() if id(param) not in known] if self.optimizer else []
         return weights | {f"{checkpoint.OUTSIDE}{number}": parameter for number, parameter in enumerate(outside)}
 
+    def background_ranks(self) -> distcore.SideChannel | None:
+        return distcore.SideChannel.of(self.strategy)
+
     def save_state(self, save: distcore.NewSave) -> None:
         weights = self._weights()
+        optimizer_of = self._optimizers_by_parameter()
         state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in weights.items():
             if self.strategy.data_rank == 0:
                 state[name] = {checkpoint.WEIGHT: tensor} if tensors.has_values(tensor) else {}
-            if self.optimizer and self._groups.is_first_replica and self._updater.owns(tensor):
-                state[name].update(optimizers.state_of(self.optimizer, tensor))
-        trained = [name for name, param in weights.items() if self.optimizer and self._updater.has_been_used(param)]
-        checkpoint.write(self.strategy, save, state, trained)
-        if self.optimizer and self.strategy.is_main:
-            scheduler = optimizers.scheduler_of(self.optimizer)
-            scale = self.losses.scale
-            settings = {
-                "learning_rate": scheduler.state_dict() if scheduler else self.optimizer.get_lr(),
-                "loss_scale": {"value": scale.value, "good_steps": scale.good_steps} if scale.is_dynamic else None,
-            }
-            save.add_file(_SETTINGS, [save.pickle(settings)])
+            if id(tensor) in optimizer_of and self._groups.is_first_replica and self._updater.owns(tensor):
+                state[name].update(optimizers.state_of(optimizer_of[id(tensor)], tensor))
+        trained = [name for name, param in weights.items() if self.optimizers and self._updater.has_been_used(param)]
+        checkpoint.write(self, save, state, trained)
+        if self.optimizers and self.strategy.is_main:
+            save.add_file(_SETTINGS, [save.pickle(self._settings())])
+
+    def _settings(self) -> dict[str, Any]:
+        def settings_of(optimizer: Optimizer) -> dict[str, Any]:
+            scheduler = optimizers.scheduler_of(optimizer)
+            rate = scheduler.state_dict() if scheduler else optimizer.get_lr()
+            return {"learning_rate": rate, "own_state": optimizers.own_state(optimizer)}
+
+        first, *others = map(settings_of, self.optimizers)
+        scale = self.losses.scale
+        loss_scale = {"value": scale.value, "good_steps": scale.good_steps} if scale.is_dynamic else None
+        return first | {"other_optimizers": others, "loss_scale": loss_scale}
 
     def load_state(self, save: distcore.OpenSave) -> None:
-        optimizer = None if save.only_model else self.optimizer
-        weights = self._weights() if optimizer else self._model_state()
+        resumes = bool(self.optimizers) and not save.only_model
+        weights = self._weights() if resumes else self._model_state()
         action = f"load {save}"
         names = {name for part in self.strategy.all_gather(list(weights)) for name in part}
         with self.together(action):  # before any rank changes anything
             saved = checkpoint.SavedState(save)
             saved.require_shapes(weights)
-            settings = checkpoint.read_pickle(save, _SETTINGS) if optimizer else {}
+            settings = checkpoint.read_pickle(save, _SETTINGS) if resumes else {}
             for name in sorted(saved.tensors.keys() - names):
-                if optimizer or not name.startswith(checkpoint.OUTSIDE):
+                if resumes or not name.startswith(checkpoint.OUTSIDE):
                     raise distcore.DistcoreError(
                         f"it has {name}, and this job does not; build the model that was saved"
                     )
-        trained = {}
-        if optimizer:
-            trained = {name: tensor for name, tensor in weights.items() if name in saved.trained}
-            self._updater.restart(list({id(tensor): tensor for tensor in trained.values()}.values()))
-        wanted = {(name, checkpoint.WEIGHT) for name in weights if saved.tensors[name]}
-        wanted |= {
-            (name, slot) for name in trained if self._updater.owns(trained[name]) for slot in saved.tensors[name]
-        }
-        accumulators: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        with self.together(action), paddle.no_grad():
-            for name, slot, array in saved.read(wanted):
-                value = paddle.to_tensor(array)
-                if slot == checkpoint.WEIGHT and not tensors.has_values(weights[name]):
-                    paddle.assign(value, weights[name])
-                elif slot == checkpoint.WEIGHT:
-                    if weights[name].dtype in tensors.HALF_PRECISION and value.dtype == paddle.float32:
-                        tensors.cast_to_fp32(weights[name])
-                    weights[name].set_value(value.astype(weights[name].dtype))
-                else:
-                    accumulators[id(weights[name])][slot] = value
-            if optimizer:
-                for tensor in weights.values():
-                    optimizers.set_state(optimizer, tensor, accumulators[id(tensor)])
-                self._restore_settings(optimizer, settings)
+        with self.together(action), contextlib.closing(saved), paddle.no_grad():
+            for name, tensor in weights.items():
+                if saved.tensors[name]:
+                    tensors.overwrite(tensor, arrays.read_array(saved.get(name, checkpoint.WEIGHT)))
+            if resumes:
+                self._restore_settings(settings)
+                self._restore_accumulators(saved, weights)
 
-    def _restore_settings(self, optimizer: Optimizer, settings: Mapping[str, Any]) -> None:
-        rate = settings["learning_rate"]
-        scheduler = optimizers.scheduler_of(optimizer)
-        if isinstance(rate, dict) != (scheduler is not None):
-            self.warn_once(
-                "only one of the checkpoint and this job has a learning rate schedule; this job's rate is used"
-            )
-        elif scheduler is not None:
-            scheduler.set_state_dict(rate)
-        else:
-            optimizer.set_lr(rate)
+    def _restore_accumulators(self, saved: checkpoint.SavedState, weights: Mapping[str, Tensor]) -> None:
+        trained = {id(tensor): tensor for name, tensor in weights.items() if name in saved.trained}
+        self._updater.restart(list(trained.values()))
+        optimizer_of = self._optimizers_by_parameter()
+        for name, tensor in weights.items():
+            if id(tensor) not in optimizer_of:
+                continue
+            is_own = id(tensor) in trained and self._updater.owns(tensor)
+            slots = saved.tensors[name].keys() - {checkpoint.WEIGHT} if is_own else set()
+            state = {slot: paddle.to_tensor(arrays.read_array(saved.get(name, slot))) for slot in slots}
+            optimizers.set_state(optimizer_of[id(tensor)], tensor, state)
+
+    def _restore_settings(self, settings: Mapping[str, Any]) -> None:
+        for optimizer, own in zip(self.optimizers, [settings, *settings.get("other_optimizers", ())], strict=True):
+            optimizers.set_own_state(optimizer, own.get("own_state", {}))
+            rate = own["learning_rate"]
+            scheduler = optimizers.scheduler_of(optimizer)
+            if isinstance(rate, dict) != (scheduler is not None):
+                self.warn_once(
+                    "only one of the checkpoint and this job has a learning rate schedule; this job's rate is used"
+                )
+            elif scheduler is not None:
+                scheduler.set_state_dict(rate)
+            else:
+                optimizer.set_lr(rate)
         scale = settings["loss_scale"]
         if scale:
             self.losses.scale.restore((scale["value"], scale["good_steps"]))
 
     def optimizer_settings(self) -> Mapping[str, object]:
-        assert self.optimizer is not None
-        return optimizers.settings_of(self.optimizer)
+        settings = optimizers.settings_of(self.optimizers[0])
+        for number, optimizer in enumerate(self.optimizers[1:], 2):
+            settings |= {f"{key} of optimizer {number}": own for key, own in optimizers.settings_of(optimizer).items()}
+        return settings
 
     def non_finite_weights(self) -> list[str]:
         parameters = {name: value for name, value in self._weights().items() if not value.stop_gradient}
@@ -256,14 +280,15 @@ class PaddleBackend(BackendBase):
     def restore_scheduler(self, state: None) -> None:
         pass
 
-    def full_state(self) -> dict[str, Tensor]:
+    def _whole_model(self) -> contextlib.AbstractContextManager[exporting.Weights]:
         filled = {name: tensor for name, tensor in self._model_state().items() if tensors.has_values(tensor)}
-        return checkpoint.gather_stages(self.strategy, filled)
+        return exporting.whole_model(self.strategy, filled)
+
+    def full_state(self) -> dict[str, Tensor]:
+        with self._whole_model() as weights:
+            cpu = paddle.CPUPlace()
+            return {name: paddle.to_tensor(arrays.read_array(stored), place=cpu) for name, stored in weights.items()}
 
     def export_weights(self, export: distcore.Export) -> Path:
-        state = self.full_state()
-        written = export.path
-        with self.together(f"export {export.destination}"):
-            if self.strategy.is_main:
-                written = exporting.write(state, export)
-        return written
+        with self.together(f"export {export.destination}"), self._whole_model() as weights:
+            return exporting.write(weights, export) if self.strategy.is_main else export.path

@@ -117,13 +117,14 @@ class PreparedBackend(PaddleBackend):
     def build(self, model: object, make_optimizer: object) -> None:
         self._set_model(wrappers.inner_model(self._wrapped_model))
         self._pipeline = self._wrapped_model if isinstance(self._wrapped_model, PipelineParallel) else None
-        self.optimizer = optimizer = wrappers.inner_optimizer(self._wrapped_optimizer)
+        self.optimizer = wrappers.inner_optimizer(self._wrapped_optimizer)
         self._updater = Updater(
-            optimizer,
+            self.optimizers,
             self._groups,
             max_norm=self.strategy.plan.gradient_clipping,
             shards=wrappers.shards_of(self._wrapped_optimizer),
             counted_elsewhere=pipeline.copies_of_shared_weights(self.model),
+            is_pipeline=self._pipeline is not None,
         )
 
     def apply_gradients(self, scale: float) -> float:
@@ -158,7 +159,7 @@ class PreparedBackend(PaddleBackend):
         own = 2 * (self.strategy.data_rank or 0)
         shares = [0.0] * 2 * self._groups.size
         shares[own : own + 2] = values[:2]
-        sums, share_sums = distcore.sum_groups(self.sum_over_ranks, values, shares)
+        sums, share_sums = distcore.sum_groups(super().sum_step, values, shares)
         self.share_loss = share_sums[own] / share_sums[own + 1]
         return sums
 
@@ -175,6 +176,9 @@ class FleetSteppedBackend(PreparedBackend):
 
     def begin_step(self) -> None:
         pass
+
+    def _has_new_gradients(self) -> bool:
+        return False
 
     def run_micro_batches(self, micro_batches: Sequence[distcore.MicroBatch], is_training: bool) -> None:
         # The wrappers' gradients cannot be rescaled afterwards, so the global batch's size is found first.

@@ -30,9 +30,9 @@ def check_batch_norm(backend: PaddleBackend) -> None:
 
 
 def check_scheduler(backend: PaddleBackend) -> None:
-    scheduler = optimizers.scheduler_of(backend.optimizer) if backend.optimizer else None
-    if backend.scheduler is None and scheduler is not None and scheduler.last_epoch <= 0:
-        backend.warn_once(
-            f"the optimizer's {type(scheduler).__name__} has not been stepped in {SCHEDULER_CHECK_STEP} steps; "
-            "to have the engine step it, return (optimizer, scheduler) from make_optimizer"
-        )
+    for scheduler in map(optimizers.scheduler_of, backend.optimizers):
+        if scheduler is not None and scheduler not in backend.schedulers and scheduler.last_epoch <= 0:
+            backend.warn_once(
+                f"the optimizer's {type(scheduler).__name__} has not been stepped in {SCHEDULER_CHECK_STEP} steps; "
+                "to have the engine step it, return (optimizer, scheduler) from make_optimizer"
+            )

@@ -6,6 +6,7 @@ under sharding refuse parameter groups. So the gradients are summed here, once a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -27,15 +28,18 @@ class Updater:
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        all_optimizers: Sequence[Optimizer],
         groups: DataParallelGroups,
         *,
         max_norm: float | None = None,
         shards: Mapping[int, Sequence[Tensor]] | None = None,
         counted_elsewhere: Iterable[Tensor] = (),
+        is_pipeline: bool = False,
     ) -> None:
         """``shards`` is fleet's assignment of parameters to sharding ranks, if it has made one."""
-        self._optimizer = optimizer
+        self._optimizers = all_optimizers
+        #: Whether each rank has only some of the summed gradients.
+        self.is_split = is_pipeline or groups.shard_size > 1
         self._groups = groups
         self._max_norm = max_norm
         self._fleet_parameters = [param for share in shards.values() for param in share] if shards else None
@@ -49,7 +53,16 @@ class Updater:
         self._sparse: set[int] = set()
 
     def parameters(self) -> list[Tensor]:
-        return self._fleet_parameters or optimizers.parameters_of(self._optimizer)
+        if self._fleet_parameters:
+            return self._fleet_parameters
+        return [parameter for optimizer in self._optimizers for parameter in optimizers.parameters_of(optimizer)]
+
+    def has_new_gradients(self) -> bool:
+        """Whether a parameter has its first gradient, of which the other data ranks must then be told."""
+        return any(id(param) not in self._used and param.grad is not None for param in self._trainable())
+
+    def _trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters() if not parameter.stop_gradient]
 
     def has_been_used(self, parameter: Tensor) -> bool:
         return id(parameter) in self._used
@@ -74,13 +87,14 @@ class Updater:
             if parameter.grad is not None:
                 parameter.clear_gradient(False)
 
-    def apply(self, scale: float, before_step: Callable[[Sequence[Tensor]], None] | None = None) -> float:
+    def apply(self, scale: float, has_news: bool, before_step: Callable[[Sequence[Tensor]], None] | None) -> float:
         """Step on the data ranks' mean gradient times ``scale``, unless its norm is not finite. Return the norm.
 
-        ``before_step`` gets the parameters that this rank updates, once their gradients are clipped.
+        ``has_news`` says whether any rank ``has_new_gradients``. ``before_step`` gets the parameters that this rank
+        updates, once their gradients are clipped.
         """
         with paddle.no_grad():
-            owned = self._sum_gradients()
+            owned = self._sum_gradients(has_news)
             own = [parameter for parameter, owner in owned if owner == self._groups.shard_rank]
             scale /= self._groups.size
             norm = self._norm(own) * scale
@@ -92,19 +106,22 @@ class Updater:
                         tensors.scale_gradient(parameter, total)
                 if before_step:
                     before_step(own)
-                optimizers.step(self._optimizer)
+                for optimizer in self._optimizers:
+                    optimizers.step(optimizer)
                 self._groups.share_updates(owned)
             self._used.update(id(parameter) for parameter, _ in owned)
         self.clear_gradients()
         return norm
 
-    def _sum_gradients(self) -> list[tuple[Tensor, int]]:
+    def _sum_gradients(self, has_news: bool) -> list[tuple[Tensor, int]]:
         """Return each parameter that this step updates, with its owner. A rank that did not use one adds zeros."""
-        trainable = [parameter for parameter in self.parameters() if not parameter.stop_gradient]
-        has_gradient = self._groups.on_any_rank([parameter.grad is not None for parameter in trainable])
-        updated = [
-            param for param, flag in zip(trainable, has_gradient, strict=True) if flag or self.has_been_used(param)
-        ]
+        trainable = self._trainable()
+        is_updated = [self.has_been_used(parameter) for parameter in trainable]
+        if has_news:
+            is_updated = self._groups.on_any_rank(
+                [self.has_been_used(parameter) or parameter.grad is not None for parameter in trainable]
+            )
+        updated = list(itertools.compress(trainable, is_updated))
         self._assign_owners(updated)
         for parameter in updated:
             if parameter.grad is None:
@@ -122,12 +139,14 @@ class Updater:
 
     def _norm(self, own: Sequence[Tensor]) -> float:
         """The norm over all shards and stages. A parameter with ``need_clip=False`` counts only if it is not finite."""
-        squares = [
-            tensors.squared_norm(tensors.gradient_of(parameter)) * float(_is_clipped(parameter))
-            for parameter in own
-            if self._groups.is_first_replica and id(parameter) not in self._counted_elsewhere
-        ]
-        (total,) = group.sum_over_ranks([float(paddle.stack(squares).sum()) if squares else 0.0])
+        counted = [parameter for parameter in own if id(parameter) not in self._counted_elsewhere]
+        if self.is_split and not self._groups.is_first_replica:
+            counted = []
+        gradients = [tensors.gradient_of(parameter) for parameter in counted]
+        squares = tensors.squared_norms(gradients)
+        total = sum(square * float(_is_clipped(param)) for param, square in zip(counted, squares, strict=True))
+        if self.is_split:
+            (total,) = group.sum_over_ranks([total])
         return math.sqrt(total)
 
 

@@ -28,13 +28,9 @@ def require_local(folder: str) -> None:
 def write_arrays(folder: str, arrays: Mapping[str, NDArray[Any]]) -> None:
     require_local(folder)
     os.makedirs(folder, exist_ok=True)
-    path = os.path.join(folder, _FILE)
-    with open(f"{path}.partial", "wb") as file:
-        entries: dict[str, Any] = {**arrays, _VERSION_KEY: _VERSION}
-        np.savez(file, **entries)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(f"{path}.partial", path)
+    entries: dict[str, Any] = {**arrays, _VERSION_KEY: _VERSION}
+    with distcore.Export.to(os.path.join(folder, _FILE)) as export:
+        np.savez(export.path, **entries)
 
 
 def read_arrays(folder: str, like: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 import json
 import sys
+import threading
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import drawn
 import numpy as np
@@ -311,6 +313,120 @@ def class_weights_give_the_whole_batchs_gradient(strategy):
     Script(loss_fn=loss_fn)(strategy)
 
 
+class Slowing(paddle.optimizer.SGD):
+    """It keeps a count of its own, which only its ``state_dict`` has."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        self.set_lr(0.1 / self.count)
+        super().step()
+
+    def state_dict(self):
+        return {**super().state_dict(), "count": self.count}
+
+    def set_state_dict(self, state):
+        self.count = state["count"]
+
+
+def several_optimizers(layout):
+    def make_optimizers(model):
+        matrices, biases = ([param for param in model.parameters() if param.ndim == ndim] for ndim in (2, 1))
+        schedule = paddle.optimizer.lr.StepDecay(0.02, step_size=2, gamma=0.5)
+        return Slowing(0.1, matrices), paddle.optimizer.Lamb(schedule, parameters=biases, epsilon=1e-2), schedule
+
+    script = Script(make_optimizer=make_optimizers)
+    folder = FOLDER / f"several-{next(FOLDER_NUMBERS)}"
+    with distcore.get_strategy("paddle", {**layout, "gradient_clipping": 0.3}) as strategy:
+        engine, model = script.start(strategy)
+        script.train(engine, model, until=3)
+        engine.save(folder)
+    with distcore.get_strategy("paddle", {**LAYOUTS[0], "gradient_clipping": 0.3}) as strategy:
+        engine, model = script.start(strategy, seed=9)
+        engine.load(folder)
+        script.train(engine, model)
+        script.compare(engine)
+
+
+class Normalised(paddle.optimizer.SGD):
+    """Its step size comes from all of its gradients."""
+
+    def step(self):
+        gradients = [parameter.grad for parameter in self._parameter_list if parameter.grad is not None]
+        self.set_lr(0.1 / sum(float(gradient.square().sum()) for gradient in gradients) ** 0.5)
+        super().step()
+
+
+def optimizers_are_right_or_refused(strategy):
+    script = Script(make_optimizer=lambda model: Normalised(0.1, model.parameters()))
+    if strategy.plan.layout.size("shard") > 1 or strategy.plan.parallel.pipeline_stage > 1:
+        with pytest.raises(distcore.ConfigError, match="Normalised combines its parameters"):
+            script.start(strategy)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", distcore.DistcoreWarning)
+            for name in ("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSProp", "Rprop"):
+                kind = getattr(paddle.optimizer, name)
+                strategy.engine(network, lambda model, kind=kind: kind(0.01, parameters=model.parameters()))
+    else:
+        script(strategy)
+    with pytest.raises(distcore.ConfigError, match="needs a closure"):
+        strategy.engine(network, lambda model: paddle.optimizer.LBFGS(parameters=model.parameters()))
+    with pytest.raises(distcore.ConfigError, match="is in both SGD and Momentum"):
+        strategy.engine(network, lambda model: (sgd(model), momentum(model)))
+
+
+def a_step_makes_one_exchange_or_two(layout):
+    """Whatever moves no gradient or weight counts: it is of float64, of integers, or of objects."""
+
+    def counting(function):
+        def call(value, *arguments, **options):
+            if getattr(value, "dtype", None) != paddle.float32:
+                calls.append(function.__name__)
+            return function(value, *arguments, **options)
+
+        return call
+
+    rows = [(row[:4], row[4:]) for row in np.concatenate(BATCHES * 3)]
+    with distcore.get_strategy("paddle", {**layout, "batch": {"global_size": 16, "accumulation": 2}}) as strategy:
+        engine, _ = Script().start(strategy)
+        calls = []
+        names = ("all_reduce", "all_gather_object", "broadcast_object_list")
+        counts = []
+        with mock.patch.multiple(paddle.distributed, **{n: counting(getattr(paddle.distributed, n)) for n in names}):
+            for batch in engine.batches(rows):
+                engine.step(*batch)
+                strategy.should_stop()
+                counts.append(len(calls))
+                calls.clear()
+        is_split = strategy.plan.layout.size("shard") > 1 or strategy.plan.parallel.pipeline_stage > 1
+        expected = 2 if is_split else 1
+        if strategy.is_distributed:
+            assert counts[-5:-1] == [expected] * 4, counts
+
+
+def a_save_goes_on_in_the_background(strategy):
+    script = Script(make_optimizer=momentum)
+    folder = FOLDER / f"background-{next(FOLDER_NUMBERS)}"
+    engine, model = script.start(strategy)
+    script.train(engine, model, until=2)
+    has_trained_on = threading.Event()
+    parts = distcore.TensorFile.parts
+
+    def late_parts(file):
+        assert has_trained_on.wait(100), "save() has waited for its files"
+        yield from parts(file)
+
+    with mock.patch.object(distcore.TensorFile, "parts", late_parts):
+        engine.save(folder, wait=False)
+    script.train(engine, model)
+    has_trained_on.set()
+    engine.load(folder)
+    assert engine.steps == 2
+    script.train(engine, model)
+    script.compare(engine)
+
+
 def the_usual_save_on_rank_0_is_refused(strategy):
     if strategy.plan.layout.size("shard") == strategy.plan.world_size > 1:
         model = network()
@@ -377,6 +493,8 @@ CASES = (
     dropout_and_a_changed_rate_resume,
     suspicious_habits_warn,
     class_weights_give_the_whole_batchs_gradient,
+    optimizers_are_right_or_refused,
+    a_save_goes_on_in_the_background,
     the_usual_save_on_rank_0_is_refused,
     train_step_has_the_engines_guards,
     what_accelerators_use,
@@ -391,5 +509,7 @@ if __name__ == "__main__":
                 case(strategy)
         resuming_in_every_layout(layout)
         loaders(layout)
+        several_optimizers(layout)
+        a_step_makes_one_exchange_or_two(layout)
         results["passed"].append(layout)
     (FOLDER / f"{distcore.get_environment().global_rank}.json").write_text(json.dumps(results))

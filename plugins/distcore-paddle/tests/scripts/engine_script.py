@@ -60,9 +60,10 @@ class Script:
             model.to(dtype="float32")
         first = arrays(model.state_dict())
         made = self.make_optimizer(model)
-        optimizer, scheduler = made if isinstance(made, tuple) else (made, None)
+        parts = made if isinstance(made, tuple) else (made,)
+        optimizers = [part for part in parts if isinstance(part, paddle.optimizer.Optimizer)]
         for step, batch in enumerate(self.batches):
-            self.before_step(step, model, optimizer)
+            self.before_step(step, model, optimizers[0])
             loss = self.loss_fn(model, *pair(batch))
             (loss[0] / loss[1] if isinstance(loss, tuple) else loss).backward()
             gradients = [
@@ -76,10 +77,10 @@ class Script:
                     with paddle.no_grad():
                         for gradient in gradients:
                             gradient.scale_(min(1.0, clipping / norm))
-                optimizer.step()
-                if scheduler is not None:
-                    scheduler.step()
-            optimizer.clear_grad()
+                for part in sorted(parts, key=lambda part: part not in optimizers):
+                    part.step()
+            for optimizer in optimizers:
+                optimizer.clear_grad()
         return arrays(model.state_dict()), first
 
     def start(self, strategy, seed=None):

@@ -77,10 +77,13 @@ def a_skipped_step_leaves_the_statistics():
         assert [name for name, array in arrays(model.state_dict()).items() if (array != before[name]).any()] == []
 
 
-def several_optimizers_are_refused():
-    script = Script(make_optimizer=lambda model: [sgd(model.first), sgd(model.last)])
-    with strategy_for() as strategy, pytest.raises(distcore.ConfigError, match=r"2 optimizers \(SGD and SGD\)"):
-        script.start(strategy)
+def a_second_optimizer_is_checked_too():
+    script = Script(make_optimizer=lambda model: [sgd(model.first), sgd(nn.Sequential(model.middle, model.last))])
+    with strategy_for() as strategy:
+        engine, model = script.start(strategy)
+        engine.optimizers[1].step = lambda: None
+        with pytest.raises(distcore.DistcoreError, match=r"(middle|last)\.\w+ has not moved"):
+            script.train(engine, model)
 
 
 broken_patches()
@@ -88,5 +91,5 @@ an_edit_on_one_rank_is_not_saved()
 stages_must_get_one_batch()
 a_group_may_have_no_learning_rate()
 a_skipped_step_leaves_the_statistics()
-several_optimizers_are_refused()
+a_second_optimizer_is_checked_too()
 print("all cases passed")

@@ -7,7 +7,7 @@ many layers the process has made before. They differ between pipeline stages, an
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -113,24 +113,49 @@ def clipping_suspended(optimizer: Optimizer) -> Iterator[None]:
         _set_clip(optimizer, clip)
 
 
-def take_over_clipping(optimizer: Optimizer, norm: float | None, is_split: bool) -> float | None:
+def take_over_clipping(optimizers: Sequence[Optimizer], norm: float | None, is_split: bool) -> float | None:
     """Return the global norm that the caller must clip to, and stop the optimizer from doing so as well.
 
     ``is_split`` says that each rank updates only some parameters, so that the optimizer's own norm would be wrong.
     """
     if norm is not None:
-        _refuse_another_clip(optimizer, norm)
+        for optimizer in optimizers:
+            _refuse_another_clip(optimizer, norm)
     else:
-        clips = [clip for clip in _own_clips(optimizer) if isinstance(clip, paddle.nn.ClipGradByGlobalNorm)]
+        clips = [clip for optimizer in optimizers for clip in _own_clips(optimizer)]
+        clips = [clip for clip in clips if isinstance(clip, paddle.nn.ClipGradByGlobalNorm)]
         if not (clips and is_split):
             return None
-        if len(_groups(optimizer)) > 1:
+        if len(optimizers) > 1 or len(_groups(optimizers[0])) > 1:
             message = "ClipGradByGlobalNorm clips each group of parameters by itself, and the ranks split those groups"
             hint = "remove grad_clip, and set gradient_clipping in the config"
             raise distcore.ConfigError.of("make_optimizer", message, hint, code="unsupported-model")
         norm = clips[0].clip_norm
-    _set_clip(optimizer, None)
+    for optimizer in optimizers:
+        _set_clip(optimizer, None)
     return norm
+
+
+def stand_in(parameter: Tensor, values: object) -> Tensor:
+    """A parameter with other values, to which an optimizer gives the same settings."""
+    small = paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values), name=parameter.name)
+    vars(small).update(vars(parameter))
+    small.stop_gradient = False
+    return small
+
+
+def own_state(optimizer: Optimizer) -> dict[str, Any]:
+    """What a subclass adds to Paddle's ``state_dict``."""
+    if type(optimizer).state_dict is Optimizer.state_dict:
+        return {}
+    standard = Optimizer.state_dict(optimizer)
+    return {key: value for key, value in optimizer.state_dict().items() if key not in standard}
+
+
+def set_own_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+    if state:
+        optimizer.set_state_dict({**optimizer.state_dict(), **state})
+        replace(optimizer, "_accumulators_holder", {})  # or each new accumulator would be looked for in it
 
 
 def state_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:

@@ -64,7 +64,7 @@ class _Inspector(distcore.LossInspector):
         def watched(*arguments: Any) -> Any:
             loss, total_weight = nll_loss(*arguments)
             if arguments[-1] == "mean" and isinstance(loss, Tensor):
-                self.note_fused_mean(loss, float(total_weight))
+                self.note_fused_mean(loss, total_weight.detach())
             return loss, total_weight
 
         return watched

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from distcore_paddle.workarounds import replace
@@ -40,13 +44,20 @@ def make_gradient_contiguous(parameter: Tensor) -> None:
     gradient_of(parameter).contiguous()  # unlike torch's, it changes the tensor itself
 
 
-def squared_norm(gradient: Tensor) -> Tensor:
+def squared_norms(gradients: Sequence[Tensor]) -> list[float]:
+    """They come to the host in one copy."""
+    if not gradients:
+        return []
+    return [float(square) for square in paddle.stack([_squared_norm(gradient) for gradient in gradients]).numpy().flat]
+
+
+def _squared_norm(gradient: Tensor) -> Tensor:
     if gradient.is_selected_rows():
         gradient = paddle.nn.clip.merge_selected_rows(gradient)._get_tensor_from_selected_rows()
     if gradient.dtype != paddle.float32:
         gradient = gradient.astype("float32")
-    squared: Tensor = paddle.nn.clip._squared_l2_norm(gradient)
-    return squared.reshape([])
+    squared: Tensor = paddle._C_ops.squared_l2_norm(gradient)
+    return squared
 
 
 def scale_gradient(parameter: Tensor, factor: float) -> None:
@@ -55,3 +66,14 @@ def scale_gradient(parameter: Tensor, factor: float) -> None:
         parameter.grad = paddle.scale(gradient, factor)
     else:
         gradient.scale_(factor)
+
+
+def overwrite(tensor: Tensor, array: NDArray[Any]) -> None:
+    """Give a parameter or a buffer stored values. It keeps its type, unless that would round an fp32 weight."""
+    value = paddle.to_tensor(array)
+    if not has_values(tensor):
+        paddle.assign(value, tensor)
+        return
+    if tensor.dtype in HALF_PRECISION and value.dtype == paddle.float32:
+        cast_to_fp32(tensor)
+    tensor.set_value(value.astype(tensor.dtype))

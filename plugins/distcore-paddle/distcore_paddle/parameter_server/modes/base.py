@@ -175,6 +175,10 @@ class AsyncMode(Mode):
         fleet.load_model(folder, mode=0)
         self._pull_dense()
 
+    def _flush(self) -> None:
+        """Wait until the servers have the gradients of this trainer's batches."""
+        self.client.flush()
+
     def _pull_dense(self) -> None:
         self.client.pull_dense()
 
@@ -182,13 +186,13 @@ class AsyncMode(Mode):
         self._pull_dense()  # only Paddle's Dataset trainer pulls dense weights by itself
 
     def evaluate(self, batch: Batch, variable: Variable | str) -> NDArray[Any]:
-        self.client.flush()
+        self._flush()
         self._pull_dense()
         return super().evaluate(batch, variable)
 
     def save(self, folder: str) -> None:
         saved.require_plain_name(folder)
-        self.client.flush()
+        self._flush()
         fleet.save_persistables(self.executor, folder)
         saved.require_tables(folder, self.client.files_by_table())
 

@@ -1,12 +1,13 @@
 """The heter mode on Paddle 3.0: trainers look up the embeddings, and heter workers run the dense layers.
 
 The wheel has the trainer for it, but the Python passes that split the program crash, throw their result away and
-lose the push of sparse gradients. Nothing refreshes a heter worker's weights, and nothing ends it.
+lose the push of sparse gradients. Nothing refreshes a heter worker's weights, flushes its gradients or ends it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -24,7 +25,7 @@ from paddle.static import Program, Variable
 import distcore
 from distcore_paddle import rendezvous
 from distcore_paddle.environment import HETER_WORKERS, endpoints
-from distcore_paddle.parameter_server import datasets, runtime, saved
+from distcore_paddle.parameter_server import datasets, flushing, runtime, saved
 from distcore_paddle.parameter_server.datasets import Batch
 from distcore_paddle.parameter_server.modes.base import AsyncMode
 from distcore_paddle.workarounds import require
@@ -93,6 +94,17 @@ def _repaired_passes() -> Iterator[dict[str, Any]]:
         yield programs
 
 
+def _push_before_answering(section: Program) -> None:
+    """Paddle ends a batch for its trainer first, and only then queues the batch's dense gradients."""
+    for block in section.blocks:
+        types = [op.type for op in block.ops]
+        if "send" in types and "send_and_recv" in types:
+            answer = max(index for index, kind in enumerate(types) if kind == "send_and_recv")
+            block.desc.append_op().copy_from(block.ops[answer].desc)
+            block._sync_with_cpp()
+            block._remove_op(answer)
+
+
 class HeterMode(AsyncMode):
     """A pipeline from the trainers, which look up the embeddings, to the heter workers."""
 
@@ -108,6 +120,8 @@ class HeterMode(AsyncMode):
         for op in (op for block in programs["section"].blocks for op in block.ops):
             if op.type == "distributed_push_sparse":  # copying an operator loses this attribute
                 op._set_attr("slots", [0] * len(op.input("Ids")))
+        if self.context.environment.role == "heter_worker":
+            _push_before_answering(programs["section"])
         self._whole = programs["whole"]
         require(program, "_heter_pipeline_opt")
         program._heter_pipeline_opt = {
@@ -154,6 +168,8 @@ class HeterMode(AsyncMode):
     def start(self, resume_from: str | None) -> None:
         self._initialise(resume_from)
         self._connect()
+        if self.context.environment.role == "worker":
+            self._workers = flushing.HeterWorkers(endpoints(os.environ, HETER_WORKERS), self.context.join_timeout)
         if resume_from is not None:
             tables = {
                 table: files for table, files in self.client.files_by_table().items() if table not in self.client.dense
@@ -162,12 +178,18 @@ class HeterMode(AsyncMode):
             for table in tables:
                 fleet.load_one_table(table, resume_from, 0)
 
+    def _flush(self) -> None:
+        self._workers.flush()
+        super()._flush()
+
     def save(self, folder: str) -> None:
         """Save the tables, and the dense weights in a file of trainer 0's.
 
         Each dense parameter has a table of its own here, and a server crashes on loading a table of one number.
         """
         saved.require_local(folder)
+        self._flush()
+        self.context.all_gather(None)
         super().save(folder)
         if self.context.environment.global_rank == 0:
             self._pull_dense()
@@ -207,7 +229,7 @@ class HeterMode(AsyncMode):
         self._train_uncounted(dataset)
 
     def stop(self) -> None:
-        self.client.flush()
+        self._flush()
         self.context.all_gather(None)
         self.executor.close()  # which ends the thread that listens for gradients
         super().stop()
@@ -218,6 +240,10 @@ class HeterMode(AsyncMode):
         Paddle's loop never returns, so the process exits here, once server 0 has ended.
         """
         self.start(None)
+        environment = self.context.environment
+        own = endpoints(os.environ, HETER_WORKERS)[environment.role_rank or 0]
+        trainers = flushing.accept_trainers(own, environment.world_size, self.context.join_timeout)
+        answer = functools.partial(flushing.answer_trainers, trainers, self.client.flush)
         errors: list[BaseException] = []
         ended = threading.Event()
 
@@ -228,7 +254,7 @@ class HeterMode(AsyncMode):
                 errors.append(error)
             ended.set()
 
-        for work in (self._work, self._keep_refreshing, self._wait_for_server_exit):
+        for work in (self._work, self._keep_refreshing, answer, self._wait_for_server_exit):
             threading.Thread(target=run, args=(work,), daemon=True).start()
         ended.wait()
         if errors:
