@@ -16,7 +16,7 @@ import distcore
 RANKS = 2
 ROWS = 16
 CLIP = 1.0
-BATCHES = 20
+BATCHES = 4
 
 
 def make_model(width: int, layers: int) -> nn.Cell:
@@ -80,8 +80,8 @@ def compare(strategy: distcore.Strategy, name: str, width: int, layers: int, wor
 def measure() -> list[list[str]]:
     with distcore.get_strategy("mindspore", {"batch.global_size": ROWS * RANKS, "gradient_clipping": CLIP}) as strategy:
         return [
-            compare(strategy, "Small step", 64, 3, "step", 40),
-            compare(strategy, f"{BATCHES} small batches evaluated", 64, 3, "evaluate", 10),
+            compare(strategy, "Small step", 64, 3, "step", 12),
+            compare(strategy, f"{BATCHES} small batches evaluated", 64, 3, "evaluate", 6),
             compare(strategy, f"An epoch of {BATCHES} small steps by train()", 64, 3, "train", 3),
         ]
 

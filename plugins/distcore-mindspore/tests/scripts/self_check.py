@@ -87,7 +87,7 @@ def a_skipped_step_leaves_the_statistics():
 def a_second_optimizer_is_checked_too():
     with new_engine(lambda model: [sgd(model[0]), sgd(model[1])]) as engine:
         engine.optimizers[1].construct = lambda gradients: None
-        with pytest.raises(distcore.DistcoreError, match=r"1\.(gamma|beta) has not moved"):
+        with pytest.raises(distcore.DistcoreError, match=r"1.gamma \(and 1 more\) has not moved"):
             train(engine, 6)
 
 

@@ -82,7 +82,7 @@ def a_second_optimizer_is_checked_too():
     with strategy_for() as strategy:
         engine, model = script.start(strategy)
         engine.optimizers[1].step = lambda: None
-        with pytest.raises(distcore.DistcoreError, match=r"(middle|last)\.\w+ has not moved"):
+        with pytest.raises(distcore.DistcoreError, match=r"middle.weight \(and 3 more\) has not moved"):
             script.train(engine, model)
 
 
