@@ -6,7 +6,8 @@ the batch in hand, and an error in the dataset stalls the loop. So those batches
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,14 @@ class _Stream(distcore.StreamStandIn, IterableDataset[Any]):
 
 def _loader(dataset: Any, options: dict[str, Any], **batching: Any) -> DataLoader:
     """``pin_memory`` is accepted for scripts that run on several backends. Paddle pins its workers' batches anyway."""
-    return DataLoader(dataset, **batching, **{name: value for name, value in options.items() if name != "pin_memory"})
+    accepted = {name: value for name, value in options.items() if name != "pin_memory"}
+    accepted["collate_fn"] = partial(_with_a_spare_array, options["collate_fn"])
+    return DataLoader(dataset, **batching, **accepted)
+
+
+def _with_a_spare_array(collate: Callable[[Any], object], loaded: object) -> list[object]:
+    """Paddle takes a worker's batch that has no array for the end of the data."""
+    return [collate(loaded), np.zeros(1, "float32")]
 
 
 def _start_workers(loader: DataLoader, seed: int) -> Iterator[object]:
@@ -53,7 +61,7 @@ def _start_workers(loader: DataLoader, seed: int) -> Iterator[object]:
     state = np.random.get_state()
     np.random.seed(seed)
     try:
-        return iter(loader)
+        return (batch for batch, _ in iter(loader))
     finally:
         np.random.set_state(state)
 

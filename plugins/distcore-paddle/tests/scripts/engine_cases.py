@@ -281,6 +281,10 @@ def loaders(layout):
         assert (np.random.get_state()[1].tolist(), np.random.get_state()[2]) == before
         length = 5 + 6 * strategy.data_rank
         whole, _ = run(Counter(length))
+        assert run(Counter(length), num_workers=1)[0] == whole
+        _, engine = run(rows, num_workers=1)
+        (entry,) = engine._data.state().values()
+        assert entry["identity"]["digests"], "with a worker, the dataset is known only by its length"
         engine, _ = Script().start(strategy)
         for batch in engine.batches(Counter(length)):
             engine.step(*batch)
