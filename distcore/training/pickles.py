@@ -11,6 +11,11 @@ from distcore.errors import DistcoreError
 
 _BUILTINS = "bool bytearray bytes complex dict float frozenset int list range set slice str tuple".split()  # noqa: SIM905
 _NUMPY = ("multiarray._reconstruct", "multiarray.scalar", "numeric._frombuffer")
+_NUMPY_RANDOM = (
+    *("_pickle.__generator_ctor", "_pickle.__randomstate_ctor", "_pickle.__bit_generator_ctor"),
+    *("_mt19937.MT19937", "_pcg64.PCG64", "_pcg64.PCG64DXSM", "_philox.Philox", "_sfc64.SFC64"),
+    *("bit_generator.SeedSequence", "bit_generator.__pyx_unpickle_SeedSequence"),
+)
 #: Where distcore's own values are defined. Plugins subclass them.
 _VALUE_MODULES = (
     "distcore.config",
@@ -51,6 +56,7 @@ class DataUnpickler(pickle.Unpickler):
             *("argparse.Namespace", "types.SimpleNamespace", "decimal.Decimal", "fractions.Fraction"),
             *("random.Random", "uuid.UUID", "numpy.dtype", "numpy.ndarray"),
             *(f"numpy.{core}.{name}" for core in ("core", "_core") for name in _NUMPY),
+            *(f"numpy.random.{name}" for name in _NUMPY_RANDOM),
         }
     )
 

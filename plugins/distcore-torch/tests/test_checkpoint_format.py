@@ -66,6 +66,12 @@ def test_no_file_can_make_a_load_run_code(cases):
         assert rank["extra"] == ["array", "number", "plan", "tensor"]
 
 
+def test_random_generators_in_extra_go_on_and_need_no_trust(cases):
+    for rank in cases["generators_in_extra"]:
+        for name, draws in rank.items():
+            assert draws["loaded"] == draws["saved"], name
+
+
 def test_a_nan_in_one_ranks_shard_is_refused_on_every_rank(cases):
     assert all("2.weight is no longer finite" in refusal for refusal in cases["one_shard_not_finite"])
 

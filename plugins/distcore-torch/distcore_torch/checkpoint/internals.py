@@ -38,7 +38,7 @@ class TensorUnpickler(distcore.DataUnpickler):
         *(f"torch.{name}" for name, value in vars(torch).items() if isinstance(value, torch.dtype | torch.qscheme)),
         *("torch.Size", "torch.device", "torch.Tensor", "torch.nn.parameter.Parameter"),
         *("torch._tensor._rebuild_from_type_v2", "torch.serialization._get_layout", "torch.storage.UntypedStorage"),
-        "torch.torch_version.TorchVersion",
+        *("torch.torch_version.TorchVersion", "torch._C.Generator"),
         *(f"torch.distributed.checkpoint.metadata.{name}" for name in _METADATA_CLASSES),
         "torch.distributed.checkpoint.filesystem._StorageInfo",
     }

@@ -265,6 +265,26 @@ def stored_code():
         return {"refusals": refusals, "has_run": (ROOT / "ran").exists(), "extra": sorted(engine.load(ROOT / "code"))}
 
 
+def generators_in_extra():
+    """For each generator, its next number after a load, and the next that the saved one gives."""
+    kinds = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+    generators = {kind: numpy.random.Generator(getattr(numpy.random, kind)(3)) for kind in kinds}
+    generators |= {"legacy": numpy.random.RandomState(3), "torch": torch.Generator().manual_seed(3)}
+
+    def draw(generator):
+        if isinstance(generator, torch.Generator):
+            return torch.rand((), generator=generator).item()
+        return generator.random()
+
+    for generator in generators.values():
+        draw(generator)
+    with strategy_in("ddp") as strategy:
+        engine = strategy.engine(make_model, adamw, loss_fn)
+        engine.save(ROOT / "generators", generators)
+        loaded = engine.load(ROOT / "generators")
+    return {name: {"loaded": draw(loaded[name]), "saved": draw(generators[name])} for name in generators}
+
+
 def one_shard_not_finite():
     with strategy_in("fsdp") as strategy:
         engine = strategy.engine(make_model, adamw, loss_fn)
@@ -352,6 +372,6 @@ toy.report(
         **{name: partial(resumed, name, *arguments) for name, arguments in RESUMPTIONS.items()},
         **{f"inference mode, {layout}": partial(in_inference_mode, layout) for layout in ("ddp", "fsdp")},
         **{f"odd tensors, wait={wait}": partial(odd_tensors, wait) for wait in (True, False)},
-        **{case.__name__: case for case in (*CASES, two_engines_in_one_folder, pipeline_state)},
+        **{case.__name__: case for case in (*CASES, generators_in_extra, two_engines_in_one_folder, pipeline_state)},
     }
 )
