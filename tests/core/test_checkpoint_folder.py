@@ -100,7 +100,7 @@ def test_loading_one_save_gives_no_right_to_later_ones(tmp_path):
     run_of(tmp_path, 3, keep=3)
     engine = Toy()
     engine.load(next(tmp_path.glob("save-2-*")))
-    with pytest.raises(distcore.DistcoreError, match="it holds save-3-"):
+    with pytest.raises(distcore.DistcoreError, match=r"it holds save-3-\w+, which is later than the save that"):
         engine.save(tmp_path, 3)
     engine.load(next(tmp_path.glob("save-3-*")))
     engine.save(tmp_path, 4)
@@ -124,8 +124,8 @@ def test_runs_that_branch_from_one_save_do_not_replace_each_other_or_its_success
     for branch in (first, second):
         branch.load(tmp_path / "copy")
     first.save(tmp_path / "tuned", 5)
-    for folder in ("tuned", "trunk"):
-        with pytest.raises(distcore.DistcoreError, match="another run's"):
+    for folder, cause in (("tuned", "another run's"), ("trunk", "later than the save")):
+        with pytest.raises(distcore.DistcoreError, match=cause):
             second.save(tmp_path / folder, 5)
 
 

@@ -56,6 +56,11 @@ class History:
         writer = save.manifest.get("lineage", [None])[-1]
         return writer in self.lineage[:-1] and save.manifest.get("series") not in self.resumed_series
 
+    def has_gone_back_from(self, rival: Save) -> bool:
+        """Whether a save that is not this run's own follows one that it resumed from."""
+        series = rival.manifest.get("series")
+        return series is not None and series in self.resumed_series
+
 
 def _new_name() -> str:
     return uuid.uuid4().hex[:8]
@@ -158,10 +163,13 @@ class Commit:
     def _refusal(self) -> DistcoreError:
         self._end()
         rival = self._rivals[0].folder.name if self._rivals else "a save"
+        if self._rivals and self._history.has_gone_back_from(self._rivals[0]):
+            problem = "is later than the save that this run resumed from; save in another folder"
+        else:
+            problem = "is another run's or another Engine's; give each its own folder, resume with load()"
         return DistcoreError(
-            f"it holds {rival}, which is another run's or another Engine's; give each its own folder, resume with "
-            f"load(), or pass overwrite=True to replace those saves. Nothing is lost: this save is in {self.folder}, "
-            "which load() takes as a path"
+            f"it holds {rival}, which {problem}, or pass overwrite=True to replace those saves. Nothing is lost: "
+            f"this save is in {self.folder}, which load() takes as a path"
         )
 
     def _end(self) -> None:
