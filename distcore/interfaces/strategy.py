@@ -73,7 +73,8 @@ class Strategy(ABC):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     #: The framework's own names that this backend refuses, each with a hint.
     unsupported_presets: ClassVar[Mapping[str, str]] = {}
-    #: The keys of ``parallel`` and ``batch``, and the top-level settings, that it applies. Any other is refused.
+    #: The keys of ``parallel`` and ``batch``, and the top-level settings, that it applies. Any other is refused
+    #: unless it has its default. ``"batch"`` stands for that whole section. The core applies ``data_parallel`` itself.
     supports: ClassVar[Collection[str]] = ()
     #: Other plugins' sections that it reads from ``plan.sections``.
     extra_sections: ClassVar[Collection[str]] = ()
