@@ -31,7 +31,8 @@ def summarise(batch: object, is_tensor: Callable[[object], bool], to_numpy: Call
         if isinstance(leaf, str):
             summary += Samples(checksum=zlib.crc32(leaf.encode(errors="replace")))
         else:
-            summary += _of_array(numpy.atleast_1d(to_numpy(leaf) if is_tensor(leaf) else leaf))
+            values: Any = to_numpy(leaf) if is_tensor(leaf) else leaf
+            summary += _of_array(numpy.atleast_1d(values))
     return summary
 
 

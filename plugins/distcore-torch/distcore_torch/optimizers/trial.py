@@ -125,8 +125,10 @@ class _Trial:
         self.has_failed = False
         # An optimizer may have kernels only for the host, or take only sparse gradients.
         for device, is_sparse in (strategy.device, False), (torch.device("cpu"), False), (strategy.device, True):
-            self._start, *self._gradients = _draw(chosen, device)
-            self._is_sparse = is_sparse
+            start, *gradients = _draw(chosen, device)
+            self._start: Tensors = start
+            self._gradients: list[Tensors] = gradients
+            self._is_sparse: bool = is_sparse
             try:
                 self._run_whole()
                 if all(weight.equal(self._start[key]) for key, weight in self._expected.weights.items()):
