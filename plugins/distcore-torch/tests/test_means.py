@@ -86,6 +86,11 @@ def test_the_function_is_called_once_for_each_micro_batch(cases, name):
         assert sizes == two_micro_batches + two_micro_batches
 
 
+def test_reading_the_graph_recomputes_nothing(cases):
+    forward_and_backward = 2
+    assert set(cases["recomputations"]) == {forward_and_backward}
+
+
 @pytest.mark.parametrize("layout", ["ddp", "pipeline"])
 def test_logged_values_are_averaged_over_the_samples_of_all_ranks(cases, layout):
     for rank in cases[f"logged, {layout}"]:

@@ -24,7 +24,7 @@ _PROBES = {
 #: How far back from a reduction to look for what it reduces.
 _DEPTH = 8
 #: Where the model ends, and so the search for what scales a sum.
-_LAYERS = ("Addmm", "Convolution", "Embedding")
+_LAYERS = ("Addmm", "Mm", "Convolution", "Embedding")
 _MASKINGS = ("Index", "MaskedSelect", "MaskedFill", "Where")
 
 
@@ -129,7 +129,7 @@ def _add_sum(terms: Terms, node: Node, scalings: Sequence[Node]) -> None:
         found.shapes.append(_result_shape(source))
         found.is_masked |= name in _MASKINGS
         found.is_averaged |= name == "Mean" and 0 in getattr(source, "_saved_dim", (0,))
-        if name in ("Mul", "Div"):
+        if name in ("Mul", "Div") and not _is_recomputed(source):
             _note_operand(found, source, _operand_of(source))
     if all(found.factors):  # a sum times zero only keeps parameters in the graph
         terms.sums.append(found)
@@ -185,7 +185,15 @@ def _selected_rows(mean: Node) -> list[int]:
     return []
 
 
+def _is_recomputed(node: Node) -> bool:
+    """Whether reading what it has saved may run a part of the forward pass again."""
+    saved = (getattr(node, "_raw_saved_self", None), getattr(node, "_raw_saved_other", None))
+    return any(getattr(value, "unpack_hook", None) for value in (*saved, *getattr(node, "_raw_saved_indices", ())))
+
+
 def _has_mask(indexing: Node) -> bool:
+    if _is_recomputed(indexing):
+        return False
     return any(index is not None and index.dtype == torch.bool for index in getattr(indexing, "_saved_indices", ()))
 
 
@@ -205,8 +213,10 @@ def _result_shape(node: Node) -> tuple[int, ...]:
 
 
 def _reduced_shape(reduction: Node) -> tuple[int, ...]:
-    target = getattr(reduction, "_saved_target", None)
-    return tuple(getattr(reduction, "_saved_self_sym_sizes", ()) if target is None else target.shape)
+    """The shape of its values; for a loss over classes, that of its labels."""
+    inputs = _inputs(reduction)
+    shape = _result_shape(inputs[0]) if inputs else ()
+    return shape[:1] + shape[2:] if hasattr(reduction, "_saved_ignore_index") else shape
 
 
 def _was_python_number(tensor: torch.Tensor) -> bool:

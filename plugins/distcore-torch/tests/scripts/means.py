@@ -6,6 +6,7 @@ import torch
 import toy
 from small import PLAN, against, descend, mlp, rows, sgd, share, strategy_in
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 9.0, 3.0])
 #: The first rank's first micro-batch has no label that counts.
@@ -157,6 +158,23 @@ def calls(loss_fn):
     return counts
 
 
+def recomputations():
+    """How often each of two checkpointed parts of a loss runs in a step of one micro-batch."""
+
+    def part(outputs, labels):
+        runs.append(len(outputs))
+        return functional.cross_entropy(3 * outputs[labels >= 0], labels[labels >= 0], reduction="sum")
+
+    def loss_fn(model, x, labels):
+        parts = zip(model(x).chunk(2), labels.chunk(2), strict=True)
+        return torch.stack([checkpoint(part, *values, use_reentrant=False) for values in parts]).sum()
+
+    runs = []
+    with strategy_in("ddp", **UNFIXED) as strategy:
+        strategy.engine(mlp, sgd, loss_fn).step(share(strategy, rows(0)), share(strategy, LABELS))
+    return len(runs) / 2
+
+
 def logged(layout):
     """The mean of a column over a short batch, and a value that only one rank logs."""
 
@@ -188,6 +206,7 @@ toy.report(
         "a mean and a sum, fixed": partial(refused, mean_and_sum),
         **{f"calls, {name}": partial(calls, EXACT[name]) for name in ("sum", "sum over a constant", "padded")},
         "calls, compiled": partial(calls, torch.compile(EXACT["sum"], backend="aot_eager")),
+        "recomputations": recomputations,
         "padded, by hand": partial(exact, EXACT["padded"], by_hand=True),
         **{name: partial(refused, loss_fn) for name, loss_fn in REFUSED.items()},
         **{f"logged, {layout}": partial(logged, layout) for layout in ("ddp", "pipeline")},
