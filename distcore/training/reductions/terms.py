@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 import operator
 from collections.abc import Callable, Collection
 from typing import Any, Literal
@@ -71,6 +70,8 @@ class LossTerms:
         self._is_scaled = True
         if not notes:
             self._unknown += 1
+        elif len(notes) == 1 and counted:
+            self._divisors = [counted[0].labels or 0.0]
         elif counted:
             value = number_in(loss)
             labels = next((note for note in reversed(notes) if number_in(note.value) == value), counted[0]).labels
@@ -182,4 +183,4 @@ class LossTerms:
 
 
 def _is_by_number(scaling: Note) -> bool:
-    return isinstance(scaling.operand, numbers.Real)
+    return isinstance(scaling.operand, int | float)

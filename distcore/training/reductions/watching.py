@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ Kind = Literal["sum", "mean", "product", "quotient"]
 #: A model may run any number of operations, and only the last few matter.
 _MOST_RESULTS = 256
 _MOST_FACTORS = 32
+_NUMBERS = (int, float)
 
 
 @dataclass(eq=False)
@@ -185,7 +185,7 @@ def number_in(value: Any) -> float:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real)
+    return isinstance(value, _NUMBERS)
 
 
 def _is_one_number(tensor: object) -> bool:

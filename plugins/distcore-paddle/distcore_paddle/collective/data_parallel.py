@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import paddle
 from paddle import Tensor
 from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients_with_group
 
+from distcore_paddle.collective.buckets import Bucket, buckets_of
 from distcore_paddle.collective.workarounds.tensors import gradient_of, has_values, make_gradient_contiguous
 from distcore_paddle.options import PaddlePlan
-
-#: A gradient of this many elements is summed in place. Copying it into a bucket would cost more than a collective.
-_LARGE = 2**18
 
 
 class DataParallelGroups:
@@ -51,24 +47,29 @@ class DataParallelGroups:
             paddle.distributed.all_reduce(counts, group=group)
         return [bool(count) for count in counts.numpy()]
 
-    def sum_gradients(self, owned: Sequence[tuple[Tensor, int]]) -> None:
-        """Add up each parameter's gradient on the sharding rank that owns it, and free it on the others."""
-        if not self._groups:
-            return
-        for parameter, _ in owned:
-            make_gradient_contiguous(parameter)
+    def sum_gradients(self, owned: Sequence[tuple[Tensor, int]], kept_apart: Container[int]) -> list[Bucket]:
+        """Add up each parameter's gradient on the sharding rank that owns it. Return this rank's, and free the rest.
+
+        The parameters whose ids are ``kept_apart`` each get a bucket of their own.
+        """
+        if self._groups:
+            for parameter, _ in owned:
+                make_gradient_contiguous(parameter)
         if self._shards:
             for parameter, owner in owned:
                 paddle.distributed.reduce(gradient_of(parameter), self._shards.ranks[owner], group=self._shards)
                 if owner != self.shard_rank:
                     parameter.clear_gradient(False)
-        if self._replicas:
-            own = [parameter for parameter, owner in owned if owner == self.shard_rank]
-            small = [parameter for parameter in own if math.prod(parameter.shape) < _LARGE]
-            for parameter in own:
-                if math.prod(parameter.shape) >= _LARGE:
-                    paddle.distributed.all_reduce(gradient_of(parameter), group=self._replicas)
-            fused_allreduce_gradients_with_group(small, self._replicas, scale=1.0)
+        own = [parameter for parameter, owner in owned if owner == self.shard_rank]
+        if not self._replicas:
+            return [Bucket([parameter]) for parameter in own]
+        buckets = buckets_of(own, kept_apart)
+        for bucket in buckets:
+            self.sum_over_replicas(bucket.gradient)
+        return buckets
+
+    def sum_over_replicas(self, gradient: Tensor) -> None:
+        paddle.distributed.all_reduce(gradient, group=self._replicas)
 
     def share_updates(self, owned: Sequence[tuple[Tensor, int]]) -> None:
         if self._shards:

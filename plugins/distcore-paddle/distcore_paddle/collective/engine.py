@@ -45,7 +45,7 @@ class PaddleBackend(BackendBase):
     #: Whether any rank has had a parameter's first gradient in this step.
     _has_news = True
     _steps_begun = 0
-    _statistics: Mapping[str, Tensor] | None = None
+    _statistics: Mapping[statistics.Place, Tensor] | None = None
     #: For a Sequential that became a pipeline, the name that it had for the layer at each position.
     _layer_names: dict[str, str]
 

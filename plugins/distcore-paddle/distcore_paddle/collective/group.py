@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
 import paddle
 from paddle.distributed import fleet
 
@@ -86,7 +87,7 @@ def sum_over_ranks(values: Sequence[float]) -> list[float]:
     if paddle.distributed.get_world_size() == 1:
         return list(values)
     has_float64 = paddle.get_device().startswith(("cpu", "gpu"))
-    sums = paddle.to_tensor([float(value) for value in values], "float64" if has_float64 else "float32")
+    sums = paddle.Tensor(np.array(values, np.float64 if has_float64 else np.float32))
     paddle.distributed.all_reduce(sums)
     return [float(total) for total in sums.numpy()]
 

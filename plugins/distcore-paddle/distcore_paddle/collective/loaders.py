@@ -71,4 +71,4 @@ def _with_tensors(value: object) -> object:
 
 
 def _as_tensor(value: object) -> object:
-    return paddle.to_tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
+    return paddle.Tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value

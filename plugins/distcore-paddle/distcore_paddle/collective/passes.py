@@ -12,9 +12,9 @@ from paddle.distributed.fleet.meta_parallel import PipelineParallel
 from paddle.optimizer import Optimizer
 
 import distcore
-from distcore_paddle.collective import group, layout, loaders, randomness
+from distcore_paddle.collective import group, layout, loaders, randomness, statistics
 from distcore_paddle.collective.data_parallel import DataParallelGroups
-from distcore_paddle.collective.workarounds import pipeline, reductions
+from distcore_paddle.collective.workarounds import pipeline, reductions, tensors
 
 #: The label that Paddle's cross entropy ignores by default.
 _IGNORED_LABEL = -100
@@ -35,6 +35,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
 
     def __init__(self, strategy: distcore.Strategy, loss_fn: Callable[..., object] | None) -> None:
         super().__init__(strategy, loss_fn)
+        self._device = paddle.get_device()
         self._inspector = reductions.inspector()
         #: Whether the last loss was a mean over nothing, whose gradient is NaN.
         self._has_no_labels = False
@@ -52,11 +53,10 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
         return tensor.detach()
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        device = paddle.get_device()
-        return tensor if device == "cpu" else tensor.to(device)
+        return tensor if self._device == "cpu" else tensor.to(self._device)
 
     def object_to_device(self, value: Any) -> object:
-        return value if isinstance(value, nn.Layer) else value.to(paddle.get_device())
+        return value if isinstance(value, nn.Layer) else value.to(self._device)
 
     def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
@@ -67,8 +67,8 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
 
     def inspect_mean(self, loss: Tensor, micro: distcore.MicroBatch) -> distcore.Mean:
         def count_padding() -> int:
-            tensors = self.tensors_in(micro.values)
-            labels = [tensor for tensor in tensors if tensor.dtype in (paddle.int32, paddle.int64)]
+            batch = self.tensors_in(micro.values)
+            labels = [tensor for tensor in batch if tensor.dtype in (paddle.int32, paddle.int64)]
             return sum(int(paddle.count_nonzero(tensor == _IGNORED_LABEL)) for tensor in labels)
 
         mean = self._inspector.inspect_mean(loss, micro.rows, self.strategy.plan.batch.micro_size, count_padding)
@@ -79,8 +79,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
         return self._inspector.reduction_of(loss)
 
     def is_in_eval_mode(self) -> bool:
-        layers = self.model.named_sublayers(include_self=True)
-        return not any(layer.training and layer.parameters(include_sublayers=False) for _, layer in layers)
+        return not any(layer.training and tensors.own_tensors(layer)[0] for layer in tensors.all_layers(self.model))
 
     @property
     def needs_fillers(self) -> bool:
@@ -117,10 +116,11 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        if self._groups.size > 1:  # evaluate the model that is saved and exported, which is the first data rank's
+        # Evaluate the model that is saved and exported, which is the first data rank's. Every stage must wait, or none.
+        if self._groups.size > 1 and (self._pipeline is not None or statistics.has_statistics(self.model)):
             group.wait_for_slow_ranks()
             self._groups.broadcast(layout.running_statistics(self.model))
-        modes = [(layer, layer.training) for layer in self.model.sublayers(include_self=True)]
+        modes = [(layer, layer.training) for layer in tensors.all_layers(self.model)]
         self.model.eval()
         try:
             with paddle.no_grad():
@@ -129,7 +129,8 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
             if modes[0][1]:
                 self.model.train()  # which also sets a global flag that some operators read
             for layer, was_training in modes:
-                layer.training = was_training
+                if layer.training != was_training:
+                    layer.training = was_training
 
     def peak_memory(self) -> int:
         if paddle.get_device().startswith("gpu"):

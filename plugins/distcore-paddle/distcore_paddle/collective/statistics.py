@@ -9,22 +9,38 @@ from paddle import Tensor, nn
 
 from distcore_paddle.collective.workarounds import tensors
 
+#: A tensor's layer, and its name in that layer.
+Place = tuple[int, str]
 
-def _statistics_of(model: nn.Layer) -> dict[str, Tensor]:
+
+def _statistics_of(model: nn.Layer) -> dict[Place, Tensor]:
     """Its buffers. Batch and spectral normalisation keep theirs as vectors that are frozen parameters."""
-    frozen = {name: param for name, param in model.named_parameters() if param.stop_gradient and param.ndim < 2}
-    statistics = dict(model.named_buffers()) | frozen
-    return {name: tensor for name, tensor in statistics.items() if tensors.has_values(tensor) and tensor.is_dense()}
+    found = {}
+    for layer in tensors.all_layers(model):
+        parameters, buffers = tensors.own_tensors(layer)
+        for name, parameter in parameters.items():
+            if parameter is not None and parameter.stop_gradient and parameter.ndim < 2:
+                found[id(layer), name] = parameter
+        for name, buffer in buffers.items():
+            if buffer is not None:
+                found[id(layer), name] = buffer
+    return {place: tensor for place, tensor in found.items() if tensors.has_values(tensor) and tensor.is_dense()}
 
 
-def copy_statistics(model: nn.Layer) -> dict[str, Tensor]:
-    with paddle.no_grad():
-        return {name: tensor.clone() for name, tensor in _statistics_of(model).items()}
+def has_statistics(model: nn.Layer) -> bool:
+    """Whether it has a place for any, whatever has been put there on this rank."""
+    return any(
+        buffers or "_mean" in parameters for parameters, buffers in map(tensors.own_tensors, tensors.all_layers(model))
+    )
 
 
-def restore_statistics(model: nn.Layer, copies: Mapping[str, Tensor]) -> None:
+def copy_statistics(model: nn.Layer) -> dict[Place, Tensor]:
+    return {place: tensor.detach().clone() for place, tensor in _statistics_of(model).items()}
+
+
+def restore_statistics(model: nn.Layer, copies: Mapping[Place, Tensor]) -> None:
     """A buffer that has changed its shape is a cache, and stays as it is."""
     with paddle.no_grad():
-        for name, tensor in _statistics_of(model).items():
-            if name in copies and copies[name].shape == tensor.shape:
-                paddle.assign(copies[name], tensor)
+        for place, tensor in _statistics_of(model).items():
+            if place in copies and copies[place].shape == tensor.shape:
+                paddle.assign(copies[place], tensor)

@@ -16,6 +16,7 @@ from paddle.optimizer import Optimizer
 
 import distcore
 from distcore_paddle.collective import group
+from distcore_paddle.collective.buckets import Bucket
 from distcore_paddle.collective.data_parallel import DataParallelGroups
 from distcore_paddle.collective.workarounds import optimizers, tensors
 
@@ -39,7 +40,7 @@ class Updater:
         """``shards`` is fleet's assignment of parameters to sharding ranks, if it has made one."""
         self._optimizers = all_optimizers
         #: Whether each rank has only some of the summed gradients.
-        self.is_split = is_pipeline or groups.shard_size > 1
+        self._is_split = is_pipeline or groups.shard_size > 1
         self._groups = groups
         self._max_norm = max_norm
         self._fleet_parameters = [param for share in shards.values() for param in share] if shards else None
@@ -94,18 +95,18 @@ class Updater:
         updates, once their gradients are clipped.
         """
         with paddle.no_grad():
-            owned = self._sum_gradients(has_news)
-            own = [parameter for parameter, owner in owned if owner == self._groups.shard_rank]
+            owned = self._prepare_gradients(has_news)
+            buckets = self._groups.sum_gradients(owned, kept_apart=self._counted_elsewhere)
             scale /= self._groups.size
-            norm = self._norm(own) * scale
+            norm = self._norm(buckets) * scale
             if math.isfinite(norm):
                 factor = self._max_norm / norm if self._max_norm is not None and norm > self._max_norm else 1.0
-                for parameter in own:
-                    total = scale * factor if _is_clipped(parameter) else scale
+                for bucket in buckets:
+                    total = scale * factor if bucket.is_clipped else scale
                     if total != 1.0:
-                        tensors.scale_gradient(parameter, total)
+                        bucket.scale(total)
                 if before_step:
-                    before_step(own)
+                    before_step([parameter for parameter, owner in owned if owner == self._groups.shard_rank])
                 for optimizer in self._optimizers:
                     optimizers.step(optimizer)
                 self._groups.share_updates(owned)
@@ -113,7 +114,7 @@ class Updater:
         self.clear_gradients()
         return norm
 
-    def _sum_gradients(self, has_news: bool) -> list[tuple[Tensor, int]]:
+    def _prepare_gradients(self, has_news: bool) -> list[tuple[Tensor, int]]:
         """Return each parameter that this step updates, with its owner. A rank that did not use one adds zeros."""
         trainable = self._trainable()
         is_updated = [self.has_been_used(parameter) for parameter in trainable]
@@ -133,22 +134,15 @@ class Updater:
                         f"{parameter.name} has a sparse gradient, which Paddle cannot average; pass sparse=False"
                     )
                 self._sparse.add(id(parameter))
-        owned = [(parameter, self._owners[id(parameter)]) for parameter in updated if parameter.grad is not None]
-        self._groups.sum_gradients(owned)
-        return owned
+        return [(parameter, self._owners[id(parameter)]) for parameter in updated if parameter.grad is not None]
 
-    def _norm(self, own: Sequence[Tensor]) -> float:
+    def _norm(self, buckets: Sequence[Bucket]) -> float:
         """The norm over all shards and stages. A parameter with ``need_clip=False`` counts only if it is not finite."""
-        counted = [parameter for parameter in own if id(parameter) not in self._counted_elsewhere]
-        if self.is_split and not self._groups.is_first_replica:
+        counted = [bucket for bucket in buckets if id(bucket.first) not in self._counted_elsewhere]
+        if self._is_split and not self._groups.is_first_replica:
             counted = []
-        gradients = [tensors.gradient_of(parameter) for parameter in counted]
-        squares = tensors.squared_norms(gradients)
-        total = sum(square * float(_is_clipped(param)) for param, square in zip(counted, squares, strict=True))
-        if self.is_split:
+        squares = tensors.squared_norms([bucket.gradient for bucket in counted])
+        total = sum(square * float(bucket.is_clipped) for bucket, square in zip(counted, squares, strict=True))
+        if self._is_split:
             (total,) = group.sum_over_ranks([total])
         return math.sqrt(total)
-
-
-def _is_clipped(parameter: Tensor) -> bool:
-    return bool(getattr(parameter, "need_clip", True))

@@ -26,7 +26,12 @@ def densify_gradients(optimizer: Optimizer, remote: Collection[str] = ()) -> Non
     def update(self: Optimizer, block: object, given: Any) -> Any:
         group = given if isinstance(given, dict) else {"params": given}  # a group's settings come with the pair
         parameter, gradient = group["params"]
-        if parameter.name not in remote and not group.get("lazy_mode", getattr(self, "_lazy_mode", False)):
+        is_sparse = gradient.type == paddle.base.core.VarDesc.VarType.SELECTED_ROWS
+        if (
+            is_sparse
+            and parameter.name not in remote
+            and not group.get("lazy_mode", getattr(self, "_lazy_mode", False))
+        ):
             pair = parameter, _dense(gradient, parameter)
             given = {**group, "params": pair} if group is given else pair
         return type(self)._append_optimize_op(self, block, given)
@@ -40,8 +45,6 @@ def _dense(gradient: Any, parameter: Any) -> Any:
 
     The arguments are Tensors in a dynamic graph, and Variables in a program.
     """
-    if gradient.type != paddle.base.core.VarDesc.VarType.SELECTED_ROWS:
-        return gradient
     # In a program these count as backward operators, since fleet expects a "Param" of each optimizing one.
     with contextlib.nullcontext() if paddle.in_dynamic_mode() else gradient.block.program._backward_role_guard():
         return paddle.add_n([paddle.zeros(parameter.shape, gradient.dtype), gradient])

@@ -186,8 +186,8 @@ CROWDS = [
 ]
 #: The function that is replaced by one that does nothing, to break each part on purpose.
 FAULTS = {
-    "loss scale": "distcore_paddle.collective.workarounds.tensors.scale_gradient",
-    "gradient average": "distcore_paddle.collective.data_parallel.DataParallelGroups.sum_gradients",
+    "loss scale": "distcore_paddle.collective.buckets.Bucket.scale",
+    "gradient average": "distcore_paddle.collective.data_parallel.DataParallelGroups.sum_over_replicas",
     "resume": "distcore_paddle.collective.workarounds.optimizers.set_state",
 }
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import os
 import socket
 import stat
@@ -21,6 +22,8 @@ from distcore_paddle import rendezvous
 from distcore_paddle.workarounds import original, replace
 
 _ARRIVALS = "distcore/arrivals"
+#: Reading the time limit from the environment takes longer than most waits.
+_SOON_SECONDS = 0.1
 _barrier_numbers = itertools.count(1)
 
 
@@ -87,12 +90,12 @@ def send_store_requests_at_once(port: int) -> None:
 def wait_for_slow_ranks() -> None:
     """Wait at the store, for PADDLE_PG_TIMEOUT. Paddle's gloo gives up after 30 seconds, whatever that is set to."""
     store = paddle.base.core.create_or_get_global_tcp_store()
-    seconds = paddle.distributed.ParallelEnv().pg_timeout / 1000
     wanted = next(_barrier_numbers) * paddle.distributed.get_world_size()
     started = time.monotonic()
     arrivals = store.add(_ARRIVALS, 1)
     while arrivals < wanted:
         waited = time.monotonic() - started
+        seconds = paddle.distributed.ParallelEnv().pg_timeout / 1000 if waited > _SOON_SECONDS else math.inf
         if waited > seconds:
             message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
             raise distcore.LaunchError(f"{message}; see their output, or raise collective_timeout")

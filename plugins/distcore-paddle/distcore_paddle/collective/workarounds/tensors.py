@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -48,7 +49,9 @@ def squared_norms(gradients: Sequence[Tensor]) -> list[float]:
     """They come to the host in one copy."""
     if not gradients:
         return []
-    return [float(square) for square in paddle.stack([_squared_norm(gradient) for gradient in gradients]).numpy().flat]
+    squares = [_squared_norm(gradient) for gradient in gradients]
+    joined = paddle.stack(squares) if len(squares) > 1 else squares[0]
+    return [float(square) for square in joined.numpy().flat]
 
 
 def _squared_norm(gradient: Tensor) -> Tensor:
@@ -60,12 +63,35 @@ def _squared_norm(gradient: Tensor) -> Tensor:
     return squared
 
 
-def scale_gradient(parameter: Tensor, factor: float) -> None:
-    gradient = gradient_of(parameter)
-    if gradient.is_selected_rows():  # a sparse gradient cannot be scaled in place
-        parameter.grad = paddle.scale(gradient, factor)
-    else:
-        gradient.scale_(factor)
+def join_gradients(parameters: Sequence[Tensor]) -> Tensor:
+    """Copy the gradients into one vector, and make each a view of its part, as fleet's fused buffers do."""
+    joined: Tensor = paddle._C_ops.concat([paddle._C_ops.reshape(parameter.grad, [-1]) for parameter in parameters], 0)
+    start = 0
+    for parameter in parameters:
+        shape = parameter.shape
+        stop = start + math.prod(shape)
+        part = joined._slice(start, stop)
+        part.get_tensor()._set_dims(shape)
+        parameter._copy_gradient_from(part)
+        start = stop
+    return joined
+
+
+def all_layers(model: nn.Layer) -> list[nn.Layer]:
+    """The model and its layers. It is several times quicker than ``sublayers``."""
+    layers = [model]
+    seen = {id(model)}
+    for layer in layers:
+        for inner in layer._sub_layers.values():
+            if inner is not None and id(inner) not in seen:
+                seen.add(id(inner))
+                layers.append(inner)
+    return layers
+
+
+def own_tensors(layer: nn.Layer) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """A layer's parameters and buffers by name, without those of the layers in it. Some may be None."""
+    return layer._parameters, layer._buffers
 
 
 def overwrite(tensor: Tensor, array: NDArray[Any]) -> None:
