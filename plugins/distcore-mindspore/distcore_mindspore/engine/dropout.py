@@ -115,16 +115,16 @@ def _compiled_patches(key: Parameter) -> internals.Patches:
     def dropout3d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         return drop(input, 1 - p, 3, training)
 
-    def construct(self: nn.Dropout, x: Tensor) -> Tensor:
+    def construct(self: nn.Cell, x: Tensor) -> Tensor:
         return drop(x, self.keep_prob if self.p is None else 1 - self.p, 0, self.training)
 
-    def construct1d(self: nn.Dropout1d, x: Tensor) -> Tensor:
+    def construct1d(self: nn.Cell, x: Tensor) -> Tensor:
         return drop(x, 1 - self.p, 1, self.training)
 
-    def construct2d(self: nn.Dropout2d, x: Tensor) -> Tensor:
+    def construct2d(self: nn.Cell, x: Tensor) -> Tensor:
         return drop(x, self.keep_prob, 2, self.training)
 
-    def construct3d(self: nn.Dropout3d, x: Tensor) -> Tensor:
+    def construct3d(self: nn.Cell, x: Tensor) -> Tensor:
         return drop(x, self.keep_prob, 3, self.training)
 
     replacements: list[tuple[object, str, object]] = [

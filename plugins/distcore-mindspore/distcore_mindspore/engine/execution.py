@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import mindspore
 from mindspore import nn
+from mindspore.nn.layer.container import CellDict, CellList
 
 from distcore_mindspore.runtime import device, internals
 
@@ -43,7 +44,7 @@ class Execution:
 def _cells_beside_losses(cell: nn.Cell) -> Iterator[nn.Cell]:
     """The largest parts of a cell that can be called, and hold no loss cell."""
     has_loss = any(isinstance(inner, nn.LossBase) for _, inner in cell.cells_and_names())
-    if has_loss or isinstance(cell, nn.CellList | nn.CellDict):
+    if has_loss or isinstance(cell, CellList | CellDict):
         for child in cell.cells():
             yield from _cells_beside_losses(child)
     else:

@@ -26,7 +26,7 @@ def generators() -> dict[str, distcore.RandomGenerator]:
 
 def _get_ops_state() -> bytes:
     seed, counters = internals.operator_seeds()
-    state = {"seed": seed, "counters": list(counters.items())}
+    state: dict[str, object] = {"seed": seed, "counters": list(counters.items())}
     if seed is None:  # runs that have not called set_seed must not all have one seed
         state["entropy"] = list(_get_state())
     return json.dumps(state).encode()

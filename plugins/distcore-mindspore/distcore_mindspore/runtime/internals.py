@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mindspore
+from mindspore.common.generator import default_generator
 
 import distcore
 
@@ -97,7 +98,7 @@ def set_operator_seeds(seed: int | None, counters: dict[Any, int]) -> None:
 
 def advance_default_generator() -> list[int]:
     """The default generator's seed and offset, as ``mint``'s operators take them. It then moves on."""
-    seed, offset = mindspore.default_generator._step(mindspore.Tensor(1, mindspore.int64))
+    seed, offset = default_generator._step(mindspore.Tensor(1, mindspore.int64))
     return [seed.item(), offset.item()]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
@@ -122,8 +123,8 @@ def take_over_clipping(optimizers: Sequence[Optimizer], norm: float | None, is_s
         for optimizer in optimizers:
             _refuse_another_clip(optimizer, norm)
     else:
-        clips = [clip for optimizer in optimizers for clip in _own_clips(optimizer)]
-        clips = [clip for clip in clips if isinstance(clip, paddle.nn.ClipGradByGlobalNorm)]
+        own = [clip for optimizer in optimizers for clip in _own_clips(optimizer)]
+        clips = [clip for clip in own if isinstance(clip, paddle.nn.ClipGradByGlobalNorm)]
         if not (clips and is_split):
             return None
         if len(optimizers) > 1 or len(_groups(optimizers[0])) > 1:
@@ -136,9 +137,9 @@ def take_over_clipping(optimizers: Sequence[Optimizer], norm: float | None, is_s
     return norm
 
 
-def stand_in(parameter: Tensor, values: object) -> Tensor:
+def stand_in(parameter: Tensor, values: NDArray[Any]) -> Tensor:
     """A parameter with other values, to which an optimizer gives the same settings."""
-    small = paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values), name=parameter.name)
+    small: Tensor = paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values), name=parameter.name)
     vars(small).update(vars(parameter))
     small.stop_gradient = False
     return small

@@ -65,7 +65,8 @@ def _squared_norm(gradient: Tensor) -> Tensor:
 
 def join_gradients(parameters: Sequence[Tensor]) -> Tensor:
     """Copy the gradients into one vector, and make each a view of its part, as fleet's fused buffers do."""
-    joined: Tensor = paddle._C_ops.concat([paddle._C_ops.reshape(parameter.grad, [-1]) for parameter in parameters], 0)
+    vectors = [paddle._C_ops.reshape(gradient_of(parameter), [-1]) for parameter in parameters]
+    joined: Tensor = paddle._C_ops.concat(vectors, 0)
     start = 0
     for parameter in parameters:
         shape = parameter.shape
