@@ -1,4 +1,4 @@
-"""Models that recompute re-entrantly, or that have a ``to`` of their own."""
+"""Models that recompute re-entrantly, edit their own weights, or have a ``to`` of their own."""
 
 import pytest
 
@@ -50,3 +50,14 @@ def test_ddp_names_a_parameter_that_two_reentrant_passes_reach(cases):
     for rank in cases["two calls, ddp"]:
         assert rank["refusal"].startswith(("4.weight ", "4.bias "))
         assert "use_reentrant=False" in rank["refusal"]
+
+
+@pytest.mark.parametrize("case", ["Clamped, ddp", "Reassigned, ddp", "NeverClamped, fsdp"])
+def test_a_forward_pass_may_edit_a_weight(cases, case):
+    assert cases[case][0]["distance"] < 1e-6
+
+
+@pytest.mark.parametrize("case", ["Clamped, fsdp", "Reassigned, fsdp"])
+def test_an_edit_that_fsdp2_would_lose_is_refused(cases, case):
+    for rank in cases[case]:
+        assert "the forward pass changes 2.weight" in rank["refusal"]

@@ -21,6 +21,7 @@ from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards import assignments, call_order, fsdp_collectives
 from distcore_torch.guards.agreement import CHECKSUM_MODULUS, are_all_equal, checksum_of
+from distcore_torch.guards.forward_edits import ForwardEdits
 from distcore_torch.guards.step_tape import NO_DEPARTURE, StepTape
 from distcore_torch.strategy import shared_groups
 
@@ -119,6 +120,9 @@ class FullySharded:
         for index, unit in enumerate(self._units):
             yield unit.module.register_forward_pre_hook(untraced(partial(self._before_gather, index)), prepend=True)
             yield unit.module.register_forward_pre_hook(untraced(partial(self._after_gather, index)))
+            edits = ForwardEdits(partial(self._parameters_in, index))
+            yield unit.module.register_forward_pre_hook(untraced(edits.before_forward))
+            yield unit.module.register_forward_hook(untraced(edits.after_forward), prepend=True)
             yield unit.module.register_forward_hook(untraced(partial(self._after_unit, index)))
         yield self._root.register_forward_hook(untraced(self._after_model), always_call=True)
 
@@ -128,6 +132,9 @@ class FullySharded:
 
     def _sharded_modules(self) -> list[FSDPModule]:
         return [cast("FSDPModule", unit.module) for unit in self._units]
+
+    def _parameters_in(self, index: int) -> dict[str, torch.Tensor]:
+        return {self._names[slot.index]: slot.present for slot in self._slots[index]}
 
     def _before_gather(self, index: int, unit: nn.Module, _: object) -> None:
         self._called.add(index)

@@ -1,4 +1,4 @@
-"""Models that recompute re-entrantly, or that have a ``to`` of their own."""
+"""Models that recompute re-entrantly, edit their own weights, or have a ``to`` of their own."""
 
 from functools import partial
 
@@ -19,6 +19,26 @@ class Recomputed(nn.Linear):
 class Recurrent(nn.LSTM):
     def forward(self, x):
         return super().forward(x[None])[0][0]
+
+
+class Clamped(nn.Linear):
+    limit = 0.1
+
+    def forward(self, x):
+        self.weight.data.clamp_(-self.limit, self.limit)
+        return super().forward(x)
+
+
+class NeverClamped(Clamped):
+    limit = 100
+
+
+class Reassigned(nn.Linear):
+    """The values stay as they are."""
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 100)
+        return super().forward(x)
 
 
 class Moved(nn.Sequential):
@@ -73,5 +93,10 @@ toy.report(
         **{f"recurrent, {layout}": partial(trained, layout, Recurrent) for layout in LAYOUTS},
         **{f"one call, {layout}": partial(trained, layout, Recomputed) for layout in LAYOUTS},
         **{f"two calls, {name}": partial(trained, name, Recomputed, two_calls) for name in ("fsdp", "tensor", "ddp")},
+        **{
+            f"{middle.__name__}, {layout}": partial(trained, layout, middle)
+            for middle in (Clamped, NeverClamped, Reassigned)
+            for layout in ("ddp", "fsdp")
+        },
     }
 )
