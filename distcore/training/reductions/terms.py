@@ -96,7 +96,7 @@ class LossTerms:
                 waiting += [(source, (note, *scalings)) for source in graph.inputs_of(node)]
             elif name in graph.means or (note and note.kind == "mean"):
                 self._add_mean(node, note, scalings)
-            elif name in graph.sums:
+            elif name in graph.sums or (note and note.kind == "sum"):
                 self._add_sum(node, note, scalings)
             else:
                 self._unknown += 1
@@ -140,11 +140,18 @@ class LossTerms:
         if sources and not graph.inputs_of(sources[-1]) and not has_weights:
             self._penalties += 1
             return
+        if note and note.labels is not None:
+            self._divisors.append(note.labels)
+            return
         # A Python number stands for a count, such as ``int(mask.sum())``, only where some values may be left out.
         is_masked = has_weights or bool(names & graph.maskings)
-        for scaling in scalings:
+        for scaling in sorted(scalings, key=lambda scaling: scaling.kind != "quotient"):
             if scaling.kind == "quotient" and (is_masked or not _is_by_number(scaling)):
                 self._divisors.append(number_in(scaling.operand) if scaling.labels is None else scaling.labels)
+                return
+            if scaling in outer and not _is_by_number(scaling):  # such as ``1 / mask.sum()``
+                factor = number_in(scaling.operand)
+                self._divisors.append(1 / abs(factor) if factor else 0.0)
                 return
         if note is None or None in (*inner, *outer) or names & graph.stacks:
             self._unknown += 1

@@ -65,9 +65,9 @@ class Note:
 
 
 class _Fractions(NamedTuple):
-    """Values that have just been divided by a tensor of one number, so that their sum would be a mean."""
+    """The last values that were divided by a tensor of one number, or a product of those. Their sum is a mean."""
 
-    identity: int
+    values: Any
     divisor: Any
 
 
@@ -101,6 +101,10 @@ class Watcher:
     def watch_quotient(self, operation: Operation) -> Operation:
         return self._watch(operation, self._note_quotient)
 
+    def watch_reciprocal(self, operation: Operation) -> Operation:
+        """For ``__rtruediv__``, whose first operand is the divisor."""
+        return self._watch(operation, lambda result, divisor, *_: self._note_quotient(result, None, divisor))
+
     def watch_selection(self, operation: Operation) -> Operation:
         """For indexing and the like, where the last argument may be a mask."""
 
@@ -121,6 +125,10 @@ class Watcher:
     def note_fused_mean(self, result: Any, count: Any) -> None:
         """One operation has computed losses and divided their sum by the tensor ``count``."""
         self._add("mean", result).count = count
+
+    def note_fused_sum(self, result: Any, source: Any) -> None:
+        """One operation has computed a loss for each value of ``source``, and added them up."""
+        self._note_sum(result, source)
 
     def _watch(self, operation: Operation, note: Callable[..., None]) -> Operation:
         tensor_class = self.graph.tensor_class
@@ -149,9 +157,8 @@ class Watcher:
         if _is_one_number(result):
             note = self._add("sum", result)
             note.shape = _shape_of(source)
-            if self._fractions and self._fractions.identity == id(source):
+            if self._fractions and self._fractions.values is source:
                 note.count = self._fractions.divisor
-        self._fractions = None
 
     def _note_mean(self, result: Any, source: Any = None, *_: object) -> None:
         """A mean is over labels if it has as many values as a mask has picked, or as a loss had labels."""
@@ -162,6 +169,9 @@ class Watcher:
             note.count = next((size for size in sizes if size in self._label_counts), None)
 
     def _note_product(self, result: Any, *factors: Any) -> None:
+        fractions = self._fractions
+        if fractions and any(factor is fractions.values for factor in factors):
+            self._fractions = _Fractions(result, fractions.divisor)
         if self.graph.node_of(result) is not None:
             constants = [factor for factor in factors if _is_number(factor) or not self.graph.has_gradient(factor)]
             self._add("product", result).operand = constants[0] if constants else None
@@ -176,7 +186,7 @@ class Watcher:
         elif divisor is not None and _is_one_number(divisor) and not self.graph.has_gradient(divisor):
             note.operand = self.graph.detach(divisor)
             if note.value is None:
-                self._fractions = _Fractions(id(result), note.operand)
+                self._fractions = _Fractions(result, note.operand)
 
 
 def number_in(value: Any) -> float:

@@ -12,7 +12,7 @@ CONFIG = {"batch": {"global_size": 12, "micro_size": 4}}
 
 
 def losses():
-    from mindspore import Tensor, nn, ops
+    from mindspore import Tensor, mint, nn, ops
 
     def errors(outputs):
         return (outputs - 1).square().sum(-1)
@@ -47,6 +47,11 @@ def losses():
         "a masked sum": lambda out, y: (errors(out) * kept(y)).sum(),
         "a stack of heads": lambda out, y: ops.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
         "the sum of a mean": lambda out, y: errors(out).mean().sum(),
+        "a reciprocal": lambda out, y: (errors(out) * kept(y)).sum() * (1 / kept(y).sum()),
+        "normalised weights": lambda out, y: (errors(out) * (kept(y) / kept(y).sum())).sum(),
+        "mint": lambda out, y: mint.div(mint.sum(mint.mul(errors(out), kept(y))), mint.sum(kept(y))),
+        "a fused mean": lambda out, y: mint.nn.functional.nll_loss(ops.log_softmax(out), y, Tensor([1.0, 9.0, 3.0])),
+        "a fused sum": lambda out, y: nn.BCEWithLogitsLoss("sum")(out, ops.one_hot(y, 3, 1.0, 0.0)),
         "a mean of means": lambda out, y: out.square().mean(0).mean(),
         "a sum over the samples' number": lambda out, y: errors(out).sum() / len(y),
     }

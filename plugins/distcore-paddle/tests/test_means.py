@@ -59,6 +59,8 @@ def losses():
         "a stack of heads": lambda out, y: paddle.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
         "the sum of a mean": lambda out, y: errors(out).mean().sum(),
         "a count of the shape [1]": lambda out, y: (errors(out) * kept(y)).sum() / kept(y).sum(0, keepdim=True),
+        "a reciprocal": lambda out, y: (errors(out) * kept(y)).sum() * (1 / kept(y).sum()),
+        "normalised weights": lambda out, y: (errors(out) * (kept(y) / kept(y).sum())).sum(),
         "a mean of means": lambda out, y: out.square().mean(0).mean(),
         "a sum over the samples' number": lambda out, y: errors(out).sum() / len(y),
         "beside a metric": beside_a_metric,

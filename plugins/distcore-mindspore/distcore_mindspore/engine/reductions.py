@@ -5,11 +5,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import mindspore
-from mindspore import Tensor, ops
+from mindspore import Tensor, mint, ops
 from mindspore.ops import auto_generate
+from mindspore.ops.auto_generate import pyboost_inner_prim
 
 import distcore
 from distcore_mindspore.runtime import internals
@@ -62,12 +65,13 @@ class Graph(distcore.GradientGraph):
 
 
 def watching(inspector: distcore.LossInspector) -> internals.Patches:
-    """Only methods and primitives are wrapped. The compiler would try to follow a wrapper around a function."""
+    """The compiler runs none of these wrappers."""
     watchers = {
         inspector.watch_sum: (["sum"], [ops.ReduceSum, auto_generate.SumExt]),
         inspector.watch_mean: (["mean"], [ops.ReduceMean, auto_generate.MeanExt]),
         inspector.watch_product: (["__mul__", "__rmul__"], [ops.Mul]),
         inspector.watch_quotient: (["__truediv__", "__itruediv__", "div"], [ops.Div, ops.RealDiv]),
+        inspector.watch_reciprocal: (["__rtruediv__"], []),
         inspector.watch_selection: (["__getitem__", "masked_select"], [ops.MaskedSelect]),
     }
     patches = internals.Patches()
@@ -76,4 +80,27 @@ def watching(inspector: distcore.LossInspector) -> internals.Patches:
             patches.add(Tensor, method, watcher)
         for primitive in primitives:
             patches.add(primitive, "__call__", watcher)
+    patches.add(mint, "div", inspector.watch_quotient)
+    patches.add(mint, "mul", inspector.watch_product)
+    fused = (ops.BCEWithLogitsLoss, ops.BinaryCrossEntropy, ops.KLDivLoss, ops.SmoothL1Loss, ops.NLLLoss)
+    for primitive in (*fused, auto_generate.NLLLoss2d, type(pyboost_inner_prim.nllloss_impl)):
+        patches.add(primitive, "__call__", functools.partial(_watch_fused_loss, inspector))
     return patches
+
+
+def _watch_fused_loss(inspector: distcore.LossInspector, call: Callable[..., Any]) -> Callable[..., Any]:
+    """Its reduction is an argument or an attribute. A loss over labels also returns their total weight."""
+    names = {ops.NLLLoss(name).reduction: name for name in ("mean", "sum")}
+
+    def watched(primitive: object, source: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        result = call(primitive, source, *arguments, **keywords)
+        given = next((value for value in arguments if isinstance(value, str)), getattr(primitive, "reduction", None))
+        reduction = names.get(given, given)
+        loss, total_weight = result if isinstance(result, tuple) else (result, None)
+        if reduction == "sum":
+            inspector.note_fused_sum(loss, source)
+        elif reduction == "mean" and total_weight is not None:
+            inspector.note_fused_mean(loss, total_weight)
+        return result
+
+    return watched

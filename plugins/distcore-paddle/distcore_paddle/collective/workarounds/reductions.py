@@ -65,6 +65,8 @@ class _Inspector(distcore.LossInspector):
             loss, total_weight = nll_loss(*arguments)
             if arguments[-1] == "mean" and isinstance(loss, Tensor):
                 self.note_fused_mean(loss, total_weight.detach())
+            elif arguments[-1] == "sum" and isinstance(loss, Tensor):
+                self.note_fused_sum(loss, arguments[0])
             return loss, total_weight
 
         return watched
@@ -79,6 +81,7 @@ def inspector() -> distcore.LossInspector:
         own.watch_mean: [(_C_ops, "mean"), (_C_ops, "mean_all")],
         own.watch_product: [(Tensor, "__mul__"), (Tensor, "__rmul__")],
         own.watch_quotient: [(_C_ops, "divide"), (Tensor, "__truediv__")],
+        own.watch_reciprocal: [(Tensor, "__rtruediv__")],
         own.watch_selection: [(_C_ops, "masked_select"), (Tensor, "__getitem__")],
         own.watch_cross_entropy: [(_C_ops, "cross_entropy_with_softmax")],
         own.watch_nll_loss: [(_C_ops, "nll_loss")],
