@@ -124,6 +124,8 @@ def results(launch, tmp_path_factory):
         cases[f"modules {steps}"] = ["refusal", {"action": "expert_modules", "config": LAYOUTS[name], "warm_up": steps}]
     for kind in REPARAMETRIZED:
         cases[kind] = ["reparametrized", {"config": layout(3), "kind": kind}]
+    for name in ("stage 3", "stage 3, all whole"):
+        cases[f"clamped, {name}"] = ["clamped_in_forward", {"config": LAYOUTS[name]}]
     for name in SCHEDULE_FREE:
         cases[f"schedule-free, {name}"] = ["schedule_free", {"config": LAYOUTS[name]} | path()]
     for name, config in BF16.items():
@@ -262,6 +264,12 @@ def test_parameters_that_would_not_be_trained_are_refused(results):
 @pytest.mark.parametrize("kind", REPARAMETRIZED)
 def test_stage_3_trains_a_layer_that_computes_with_its_own_weights(results, kind):
     assert results[kind][0] < 1e-6
+
+
+def test_stage_3_keeps_or_refuses_an_edit_in_a_forward_pass(results):
+    assert results["clamped, stage 3, all whole"][0] < 1e-6
+    for message in results["clamped, stage 3"]:
+        assert "the forward pass changes 0.weight" in message
 
 
 @pytest.mark.parametrize("name", SCHEDULE_FREE)

@@ -22,7 +22,7 @@ from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Sta
 from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
-from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
+from distcore_deepspeed.internals.shards import EditsInForward, Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy, require_same_update
 
@@ -72,6 +72,7 @@ class ZeroGuard:
         stage = engine.zero_optimization_stage()
         self.reduction = _REDUCTIONS[stage](engine, strategy, list(self._names))
         self.shards = Shards(engine) if stage == 3 else None
+        self._edits_in_forward = EditsInForward(engine) if stage == 3 else None
         self._calls = check_module_calls(engine, strategy)
         self.state = FlatOptimizerState(self.masters, stepped={master.optimizer for master in masters})
         self._edits = WeightEditTracker([] if self.is_on_nvme else self.masters, is_sharded=self.shards is not None)
@@ -151,6 +152,8 @@ class ZeroGuard:
         self._is_attached = False
         if self._hook is not None:
             self._hook.remove()
+        if self._edits_in_forward is not None:
+            self._edits_in_forward.remove_hooks()
         self.reduction.detach()
         self.state.remove_hooks()
         for optimizer, name in self._mode_methods:

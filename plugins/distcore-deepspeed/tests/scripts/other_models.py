@@ -238,6 +238,23 @@ def reparametrized(config, kind):
     return distance_after_training(config, make)
 
 
+def clamped_in_forward(config):
+    """Gives the distance from plain PyTorch, or the refusal."""
+
+    def clamp(layer, _):
+        layer.weight.data.clamp_(-0.1, 0.1)
+
+    def make():
+        model = small_model(0, 4, 2)
+        model[0].register_forward_pre_hook(clamp)
+        return model
+
+    try:
+        return distance_after_training(config, make)
+    except distcore.DistcoreError as error:
+        return str(error)
+
+
 def schedule_free(config, path):
     """Gives the distances from plain PyTorch in eval mode, and after training on from a save made in that mode."""
 
