@@ -51,7 +51,7 @@ def losses():
         "normalised weights": lambda out, y: (errors(out) * (kept(y) / kept(y).sum())).sum(),
         "mint": lambda out, y: mint.div(mint.sum(mint.mul(errors(out), kept(y))), mint.sum(kept(y))),
         "a fused mean": lambda out, y: mint.nn.functional.nll_loss(ops.log_softmax(out), y, Tensor([1.0, 9.0, 3.0])),
-        "a fused sum": lambda out, y: nn.BCEWithLogitsLoss("sum")(out, ops.one_hot(y, 3, 1.0, 0.0)),
+        "a fused sum": lambda out, y: nn.BCELoss(reduction="sum")(out.sigmoid(), ops.one_hot(y, 3, 1.0, 0.0)),
         "a mean of means": lambda out, y: out.square().mean(0).mean(),
         "a sum over the samples' number": lambda out, y: errors(out).sum() / len(y),
     }
@@ -96,6 +96,23 @@ def test_a_split_mean_has_the_whole_batchs_gradient(mode):
             after = float(loss_fn(engine.model, inputs, labels))
             assert engine.evaluate([(inputs, labels)]) == pytest.approx(after, rel=1e-5), name
         assert engine.model.weight.asnumpy() == pytest.approx((plain.weight - 0.1 * gradient).asnumpy(), abs=1e-6), name
+
+
+def test_bce_with_logits_follows_the_size_of_each_micro_batch():
+    """Plain MindSpore 2.10 keeps the first size, so the answer is worked out by hand."""
+    import numpy as np
+    from mindspore import nn, ops
+
+    def loss_fn(model, inputs, labels):
+        return nn.BCEWithLogitsLoss()(model(inputs), ops.one_hot(labels, 3, 1.0, 0.0))
+
+    inputs = make_batch()[0].asnumpy()
+    weight = make_model().weight.asnumpy().copy()
+    errors = 1 / (1 + np.exp(-inputs @ weight.T)) - np.eye(3)[LABELS]
+    with distcore.get_strategy("mindspore", CONFIG) as strategy:
+        engine = strategy.engine(make_model, sgd, loss_fn)
+        engine.step(*make_batch())
+    assert engine.model.weight.asnumpy() == pytest.approx(weight - 0.1 * errors.T @ inputs / errors.size, abs=1e-6)
 
 
 def test_terms_that_need_different_weights_are_refused():

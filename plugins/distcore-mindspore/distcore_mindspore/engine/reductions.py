@@ -82,10 +82,24 @@ def watching(inspector: distcore.LossInspector) -> internals.Patches:
             patches.add(primitive, "__call__", watcher)
     patches.add(mint, "div", inspector.watch_quotient)
     patches.add(mint, "mul", inspector.watch_product)
-    fused = (ops.BCEWithLogitsLoss, ops.BinaryCrossEntropy, ops.KLDivLoss, ops.SmoothL1Loss, ops.NLLLoss)
+    patches.add(ops.BCEWithLogitsLoss, "__call__", _reduce_apart)
+    fused = (ops.BinaryCrossEntropy, ops.KLDivLoss, ops.SmoothL1Loss, ops.NLLLoss)
     for primitive in (*fused, auto_generate.NLLLoss2d, type(pyboost_inner_prim.nllloss_impl)):
         patches.add(primitive, "__call__", functools.partial(_watch_fused_loss, inspector))
     return patches
+
+
+def _reduce_apart(call: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The backward pass of BCEWithLogitsLoss's own mean goes on dividing by the size of the first batch that it saw."""
+    unreduced = ops.BCEWithLogitsLoss("none")
+    methods = {ops.BCEWithLogitsLoss(name).reduction: name for name in ("mean", "sum")}
+
+    def reduced(primitive: Any, *arguments: Any, **keywords: Any) -> Tensor:
+        losses = call(unreduced, *arguments, **keywords)
+        method = methods.get(primitive.reduction)
+        return getattr(losses, method)() if method else losses
+
+    return reduced
 
 
 def _watch_fused_loss(inspector: distcore.LossInspector, call: Callable[..., Any]) -> Callable[..., Any]:
