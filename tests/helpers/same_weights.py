@@ -13,8 +13,6 @@ import sys
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 import distcore
 
 BATCH = {"global_size": 16, "micro_size": 4}
@@ -25,12 +23,16 @@ STOPPED_AT = 2
 
 class Augmented:
     def __init__(self):
+        import numpy as np  # the tests are also collected where it is not installed
+
         self.rows = np.random.default_rng(0).normal(size=(SAMPLES, 6)).astype("float32")
 
     def __len__(self):
         return SAMPLES
 
     def __getitem__(self, index):
+        import numpy as np
+
         row = self.rows[index]
         return row[:4] * random.uniform(0.5, 1.5) + np.random.normal(size=4).astype("float32") / 10, row[4:]
 

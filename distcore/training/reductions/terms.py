@@ -28,9 +28,10 @@ class LossTerms:
 
     def __init__(self, watcher: Watcher, loss: Any, samples: Collection[int] = ()) -> None:
         self._graph = watcher.graph
-        self._notes = {note.node: note for note in (*watcher.factors, *watcher.results)}
+        results = tuple(watcher.results)  # a loader's thread may be adding to them
+        self._notes = {note.node: note for note in (*watcher.factors, *results)}
         self._samples = samples
-        self._results = sum(note.kind != "sum" for note in watcher.results) + 1
+        self._most_losses = len([note for note in results if note.kind != "sum"])
         #: What each mean over labels was divided by.
         self._divisors: list[float] = []
         self._plain_means = 0
@@ -40,7 +41,7 @@ class LossTerms:
         self._is_scaled = False
         root = self._graph.node_of(loss)
         if root is None:
-            self._match(loss, watcher.results)
+            self._match(loss, results)
         else:
             self._walk(root)
 
@@ -110,7 +111,7 @@ class LossTerms:
 
     def _is_few_numbers(self, note: Note) -> bool:
         """Whether what it reduces could be results that have been noted, and is no value for each sample."""
-        return len(note.shape) == 1 and note.shape[0] not in self._samples and note.shape[0] < self._results
+        return len(note.shape) == 1 and note.shape[0] not in self._samples and note.shape[0] <= self._most_losses
 
     def _kind_of(self, node: Any) -> str | None:
         note = self._notes.get(self._graph.key_of(node))

@@ -64,16 +64,17 @@ def test_a_recomputed_layer_draws_the_same_mask_again(mode):
     import mindspore
     from mindspore import nn, ops
 
+    def loss_fn(model, inputs):
+        outputs = model(inputs)
+        seen.append(outputs.asnumpy())
+        return outputs.mean()
+
+    seen = []
     block = nn.SequentialCell(nn.Dense(1, 64, "ones", has_bias=False), nn.Dropout(p=0.5), nn.ReLU())
     with distcore.get_strategy("mindspore", {"mindspore.mode": mode}) as strategy:
         block.recompute()
         mindspore.set_seed(0)
-        engine = strategy.engine(
-            nn.SequentialCell([block]),
-            lambda model: nn.SGD(model.trainable_params(), 0.1),
-            lambda model, inputs: (outputs := model(inputs), seen.append(outputs.asnumpy()))[0].mean(),
-        )
-        seen = []
+        engine = strategy.engine(nn.SequentialCell([block]), lambda model: nn.SGD(model.trainable_params()), loss_fn)
         engine.step(ops.ones((1, 1)))
     has_moved = block[0].weight.asnumpy().ravel() != 1
     assert has_moved.tolist() == (seen[0].ravel() != 0).tolist()

@@ -99,8 +99,8 @@ def _collect_endpoints(main: Endpoint, world_size: int, own: Endpoint, seconds: 
     with contextlib.ExitStack() as stack:
         peers = []
         with listener:  # closed before any reply, or a fast rank would mistake it for Paddle's store
-            while len(found) < world_size and (left := deadline - time.monotonic()) > 0:
-                listener.settimeout(left)
+            while len(found) < world_size and time.monotonic() < deadline:
+                listener.settimeout(max(deadline - time.monotonic(), _POLL_SECONDS))
                 with contextlib.suppress(OSError, ValueError, TypeError):  # a timeout, or another program
                     peer = stack.enter_context(listener.accept()[0])
                     peer.settimeout(_HANDSHAKE_SECONDS)

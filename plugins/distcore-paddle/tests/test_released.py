@@ -1,29 +1,21 @@
 """What release 0.1 stored opens whole, and trains on. The files in released/ are never written again.
 
-``engine`` is from scripts/stored_run.py on two ranks. The servers' folders are from ten steps of scripts/clicks.py.
+``engine`` is from stored_run.py on two ranks. The servers' folders are from ten steps of scripts/clicks.py.
 """
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
-
-from distcore.testing import weight_difference
+import stored_run
 
 RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.mark.framework
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_an_engines_checkpoint_goes_on_as_the_run_that_wrote_it_did(launch, scripts, tmp_path, ranks):
-    shutil.copytree(RELEASED / "engine", tmp_path / "engine")
-    launch(ranks, {}, scripts / "stored_run.py", "resume", "engine", "resumed.json", cwd=tmp_path)
-    resumed = json.loads((tmp_path / "resumed.json").read_text())
-    unbroken = json.loads((RELEASED / "engine.json").read_text())
-    assert resumed["extra"] == {"best": 0.25, "backend": "paddle", "world": 2}
-    assert resumed["losses"] == pytest.approx(unbroken["losses"], abs=1e-6)
-    assert weight_difference(resumed["weights"], unbroken["weights"]) < 1e-6
+def test_an_engines_checkpoint_goes_on_as_the_run_that_wrote_it_did(cli, tmp_path, ranks):
+    stored_run.check_resumes(cli, "paddle", ranks, RELEASED.parent, tmp_path)
 
 
 @pytest.mark.parameter_server

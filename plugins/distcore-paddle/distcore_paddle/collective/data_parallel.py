@@ -42,7 +42,7 @@ class DataParallelGroups:
     def on_any_rank(self, flags: Sequence[bool]) -> list[bool]:
         if not (self._groups and flags):
             return list(flags)
-        counts = paddle.to_tensor([int(flag) for flag in flags], "int32")
+        counts = paddle.to_tensor([1 if flag else 0 for flag in flags], "int32")
         for group in self._groups:
             paddle.distributed.all_reduce(counts, group=group)
         return [bool(count) for count in counts.numpy()]

@@ -119,8 +119,9 @@ class PaddleBackend(BackendBase):
         self._steps_begun += 1
 
     def sum_step(self, values: Sequence[float]) -> Sequence[float]:
-        sums, (news,) = distcore.sum_groups(self.sum_over_ranks, values, [float(self._has_new_gradients())])
-        self._has_news = bool(news)
+        vote = 1.0 if self._has_new_gradients() else 0.0
+        sums, (votes,) = distcore.sum_groups(self.sum_over_ranks, values, [vote])
+        self._has_news = votes > 0
         return sums
 
     def _has_new_gradients(self) -> bool:

@@ -142,7 +142,10 @@ class Updater:
         if self._is_split and not self._groups.is_first_replica:
             counted = []
         squares = tensors.squared_norms([bucket.gradient for bucket in counted])
-        total = sum(square * float(bucket.is_clipped) for bucket, square in zip(counted, squares, strict=True))
+        total = 0.0
+        for bucket, square in zip(counted, squares, strict=True):
+            if bucket.is_clipped or not math.isfinite(square):
+                total += square
         if self._is_split:
             (total,) = group.sum_over_ranks([total])
         return math.sqrt(total)
