@@ -1,5 +1,7 @@
 """``causal_lm_loss`` on packed rows, against the same documents one at a time."""
 
+from importlib.metadata import version
+
 import pytest
 
 pytestmark = pytest.mark.framework
@@ -82,7 +84,10 @@ def test_every_model_keeps_documents_apart_despite_a_mask(kind, rows):
     documents, keys = packed(rows)
     batch = {key: keys[key] for key in ("input_ids", "position_ids", "attention_mask")}
     shape = assert_same_as_one_at_a_time(make(kind), batch, documents)
-    assert shape[0] == (len(rows) if kind in STAY_PACKED else len(documents))
+    stays_packed = kind in STAY_PACKED
+    if kind == "opt" and version("transformers").startswith("5.17."):  # there, its mask ignores the positions
+        stays_packed = False
+    assert shape[0] == (len(rows) if stays_packed else len(documents))
 
 
 @pytest.mark.parametrize(
