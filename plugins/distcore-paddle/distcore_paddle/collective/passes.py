@@ -14,7 +14,8 @@ from paddle.optimizer import Optimizer
 import distcore
 from distcore_paddle.collective import group, layout, loaders, randomness, statistics
 from distcore_paddle.collective.data_parallel import DataParallelGroups
-from distcore_paddle.collective.workarounds import pipeline, reductions, tensors
+from distcore_paddle.collective.workarounds import pipeline, reductions
+from distcore_paddle.collective.workarounds.layer_internals import all_layers, own_tensors
 
 #: The label that Paddle's cross entropy ignores by default.
 _IGNORED_LABEL = -100
@@ -79,7 +80,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
         return self._inspector.reduction_of(loss)
 
     def is_in_eval_mode(self) -> bool:
-        return not any(layer.training and tensors.own_tensors(layer)[0] for layer in tensors.all_layers(self.model))
+        return not any(layer.training and own_tensors(layer)[0] for layer in all_layers(self.model))
 
     @property
     def needs_fillers(self) -> bool:
@@ -120,7 +121,7 @@ class BackendBase(distcore.Backend[nn.Layer, Optimizer, Tensor]):
         if self._groups.size > 1 and (self._pipeline is not None or statistics.has_statistics(self.model)):
             group.wait_for_slow_ranks()
             self._groups.broadcast(layout.running_statistics(self.model))
-        modes = [(layer, layer.training) for layer in tensors.all_layers(self.model)]
+        modes = [(layer, layer.training) for layer in all_layers(self.model)]
         self.model.eval()
         try:
             with paddle.no_grad():

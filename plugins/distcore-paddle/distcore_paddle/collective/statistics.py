@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from distcore_paddle.collective.workarounds import tensors
+from distcore_paddle.collective.workarounds.layer_internals import all_layers, own_tensors
 
 #: A tensor's layer, and its name in that layer.
 Place = tuple[int, str]
@@ -16,8 +17,8 @@ Place = tuple[int, str]
 def _statistics_of(model: nn.Layer) -> dict[Place, Tensor]:
     """Its buffers. Batch and spectral normalisation keep theirs as vectors that are frozen parameters."""
     found = {}
-    for layer in tensors.all_layers(model):
-        parameters, buffers = tensors.own_tensors(layer)
+    for layer in all_layers(model):
+        parameters, buffers = own_tensors(layer)
         for name, parameter in parameters.items():
             if parameter is not None and parameter.stop_gradient and parameter.ndim < 2:
                 found[id(layer), name] = parameter
@@ -29,9 +30,7 @@ def _statistics_of(model: nn.Layer) -> dict[Place, Tensor]:
 
 def has_statistics(model: nn.Layer) -> bool:
     """Whether it has a place for any, whatever has been put there on this rank."""
-    return any(
-        buffers or "_mean" in parameters for parameters, buffers in map(tensors.own_tensors, tensors.all_layers(model))
-    )
+    return any(buffers or "_mean" in parameters for parameters, buffers in map(own_tensors, all_layers(model)))
 
 
 def copy_statistics(model: nn.Layer) -> dict[Place, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -76,23 +76,6 @@ def join_gradients(parameters: Sequence[Tensor]) -> Tensor:
         parameter._copy_gradient_from(part)
         start = stop
     return joined
-
-
-def all_layers(model: nn.Layer) -> list[nn.Layer]:
-    """The model and its layers. It is several times quicker than ``sublayers``."""
-    layers = [model]
-    seen = {id(model)}
-    for layer in layers:
-        for inner in layer._sub_layers.values():
-            if inner is not None and id(inner) not in seen:
-                seen.add(id(inner))
-                layers.append(inner)
-    return layers
-
-
-def own_tensors(layer: nn.Layer) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """A layer's parameters and buffers by name, without those of the layers in it. Some may be None."""
-    return layer._parameters, layer._buffers
 
 
 def overwrite(tensor: Tensor, array: NDArray[Any]) -> None:
