@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -58,6 +59,8 @@ def test_a_trainer_gets_the_same_weights_through_a_hang_a_restart_and_a_preempti
 
     from distcore_torch.huggingface import last_checkpoint
 
+    if version("transformers").startswith("5.17."):
+        pytest.skip("this Trainer cannot load its own checkpoint on several CPU ranks")
     run = (
         "run",
         "-n",
