@@ -6,7 +6,7 @@ Each is looked up by name, so a version without it degrades as described.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,6 +29,24 @@ def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the operations that have changed the tensor in place."""
     return tensor._version
+
+
+class GradientHooks(NamedTuple):
+    """The tables behind a parameter's ``register_hook`` and ``register_post_accumulate_grad_hook``."""
+
+    before: dict[int, Callable[[torch.Tensor], Any]] | None
+    after: dict[int, Callable[[torch.Tensor], Any]] | None
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> GradientHooks:
+    return GradientHooks(tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+
+
+def set_gradient_hooks(tensor: torch.Tensor, hooks: GradientHooks) -> None:
+    """The tables themselves are attached, so the handles that the script holds still remove its hooks."""
+    tensor._backward_hooks = hooks.before
+    if hooks.after is not None:
+        tensor._post_accumulate_grad_hooks = hooks.after
 
 
 def without_wrapper_names(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Models that recompute re-entrantly, edit their own weights, or have a ``to`` of their own."""
+"""Models that recompute re-entrantly, do things to their own weights, or have a ``to`` of their own."""
 
 import pytest
 
@@ -61,3 +61,14 @@ def test_a_forward_pass_may_edit_a_weight(cases, case):
 def test_an_edit_that_fsdp2_would_lose_is_refused(cases, case):
     for rank in cases[case]:
         assert "the forward pass changes 2.weight" in rank["refusal"]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
+@pytest.mark.parametrize("layer", ["Masked", "Marked", "RandomFeatures"])
+def test_hooks_attributes_and_random_constants_survive_the_layout(cases, layer, layout):
+    assert cases[f"{layer}, {layout}"][0]["distance"] < 1e-6
+
+
+def test_a_reference_to_a_parameter_that_sharding_has_replaced_is_refused(cases):
+    for rank in cases["Listed, fsdp"]:
+        assert "the loss uses 4.weight through a reference from before" in rank["refusal"]

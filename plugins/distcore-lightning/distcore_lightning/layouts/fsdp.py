@@ -33,6 +33,7 @@ from distcore_torch.guards import (
     WholeOnUse,
     copy_from_main,
     finish_pending_sums,
+    replacing_parameters,
     set_timeout,
 )
 
@@ -143,7 +144,9 @@ class Sharding(Layout, Distributed):
         outlines = self.job.all_gather([(tensor.shape, tensor.is_meta) for tensor in whole])
         if all(outline == outlines[0] for outline in outlines):
             copy_from_main([tensor for tensor in whole if not tensor.is_meta], self.root_device)
-        names = sharding.shard_remaining_parameters(model, self.device_mesh)
+        del whole  # so that each is freed as soon as it is sharded
+        with replacing_parameters(lambda: dict(model.named_parameters(remove_duplicate=False))):
+            names = sharding.shard_remaining_parameters(model, self.device_mesh)
         vars(model)[_SHARDED_HERE] = [*vars(model).get(_SHARDED_HERE, ()), *names]
 
     def watch(self, model: nn.Module, is_trained: bool = True) -> None:

@@ -19,6 +19,7 @@ __all__ = [
     "copy_from_main",
     "finish_pending_sums",
     "is_half",
+    "replacing_parameters",
     "set_timeout",
     "widen_thawed",
     "widen_weights",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from distcore_torch.guards.fsdp import FullySharded
     from distcore_torch.guards.gradients import average_gradients, finish_pending_sums
     from distcore_torch.guards.precision import is_half, widen_thawed, widen_weights
+    from distcore_torch.guards.replacing import replacing_parameters
     from distcore_torch.guards.unsplit import UnsplitParameters
     from distcore_torch.guards.usage import GradientLog
     from distcore_torch.guards.weights import copy_from_main
@@ -48,6 +50,7 @@ else:
         copy_from_main="guards.weights",
         finish_pending_sums="guards.gradients",
         is_half="guards.precision",
+        replacing_parameters="guards.replacing",
         set_timeout="strategy.internals",
         widen_thawed="guards.precision",
         widen_weights="guards.precision",

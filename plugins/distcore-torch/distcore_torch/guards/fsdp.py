@@ -22,11 +22,12 @@ from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards import assignments, call_order, fsdp_collectives
 from distcore_torch.guards.agreement import CHECKSUM_MODULUS, are_all_equal, checksum_of
 from distcore_torch.guards.forward_edits import ForwardEdits
+from distcore_torch.guards.replacing import pass_through_hooks
 from distcore_torch.guards.step_tape import NO_DEPARTURE, StepTape
+from distcore_torch.guards.usage import GradientLog, thawed
 from distcore_torch.strategy import shared_groups
 
 if TYPE_CHECKING:
-    from distcore_torch.guards.usage import GradientLog
     from distcore_torch.strategy.group import ProcessGroupStrategy
 
 
@@ -153,6 +154,7 @@ class FullySharded:
             if slot.present is not self._parameters[slot.index]:
                 self._unwatched_units.discard(index)
                 slot.gathered = slot.present
+                _stand_in(slot.gathered, self._parameters[slot.index])
                 self._log.watch(slot.index, slot.gathered)
                 self.watched.add(slot.index)
 
@@ -295,6 +297,14 @@ class FullySharded:
         for stage, theirs in self._strategy.all_gather((self._stage_number, names)):
             by_stage[stage].append(theirs)
         return {name for sets in by_stage.values() for name in set.union(*sets) - set.intersection(*sets)}
+
+
+def _stand_in(gathered: torch.Tensor, sharded: torch.Tensor) -> None:
+    """Give a gathered copy the attributes and the gradient hooks that the script has put on the parameter."""
+    vars(gathered).update({name: value for name, value in vars(sharded).items() if not hasattr(gathered, name)})
+    if gathered.is_floating_point():
+        with thawed([gathered]):
+            gathered.register_hook(partial(pass_through_hooks, sharded))
 
 
 def _is_unit(module: object) -> bool:

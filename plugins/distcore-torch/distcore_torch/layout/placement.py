@@ -15,6 +15,7 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor
+from distcore_torch.guards.replacing import replacing_parameters
 from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
@@ -72,7 +73,8 @@ class Placement:
         self.root = stages[self.stage]
         self._slots = sharding.Slots(self.model, stages)
         holdings = [self._slots.within(stage) for stage in stages]
-        self._split(parts, holdings[self.stage], has_values)
+        with replacing_parameters(self._slots.parameters):
+            self._split(parts, holdings[self.stage], has_values)
         by_name = self._slots.parameters()
         if values is not None:
             shard_device = torch.device("cpu") if parallel.offload == "cpu" else device

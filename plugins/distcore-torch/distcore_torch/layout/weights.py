@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import distcore
+from distcore_torch import internals
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
 from distcore_torch.guards.weights import bytes_of
@@ -24,7 +25,9 @@ def _swap(parameter: nn.Parameter, data: torch.Tensor) -> None:
     """Swap in ``data``. It raises RuntimeError where a graph holds the parameter, as under weight_norm."""
     new = nn.Parameter(data, requires_grad=parameter.requires_grad)
     vars(new).update(vars(parameter) | vars(new))
+    hooks = internals.gradient_hooks_of(parameter)
     torch.utils.swap_tensors(parameter, new)
+    internals.set_gradient_hooks(parameter, hooks)  # autograd knew them as the old data's
 
 
 def replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
@@ -51,8 +54,15 @@ def build_on_meta_device(
     if defers_reads:
         factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
+    constants = _checksums_of_constants(model)
+    main_before, main_after, main_constants = strategy.broadcast(
+        (before, randomness.capture(strategy.device), constants)
+    )
+    # A rank that draws no weights gets other numbers for whatever the factory draws after them.
+    if any(main_constants.get(name, checksum) != checksum for name, checksum in constants.items()):
+        randomness.restore(before, strategy.device)
+        model = factory()
     # Ranks that were seeded alike must stay alike, although only one of them has drawn the weights.
-    main_before, main_after = strategy.broadcast((before, randomness.capture(strategy.device)))
     alike = {name: main_after[name] for name, state in main_before.items() if before.get(name) == state}
     randomness.restore(alike, strategy.device)
     require_same(strategy, model)
@@ -65,6 +75,18 @@ def build_on_meta_device(
         move_to_meta_device(parameter)
     reads.read_remaining()
     return model, values
+
+
+def _checksums_of_constants(model: nn.Module) -> dict[str, int]:
+    """Of the tensors that modules hold as plain attributes, or in lists. Unlike buffers, they are sent to no rank."""
+    checksums = {}
+    for prefix, module in model.named_modules():
+        for name, held in vars(module).items():
+            for place, value in enumerate(held if isinstance(held, list | tuple) else [held]):
+                if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta:
+                    memory = bytes_of(value.detach().cpu().contiguous())
+                    checksums[f"{prefix}.{name}.{place}"] = zlib.crc32(memory.numpy().data)
+    return checksums
 
 
 def build_whole(factory: Callable[[], nn.Module]) -> nn.Module:

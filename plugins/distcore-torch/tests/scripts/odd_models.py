@@ -1,4 +1,4 @@
-"""Models that recompute re-entrantly, edit their own weights, or have a ``to`` of their own."""
+"""Models that recompute re-entrantly, do things to their own weights, or have a ``to`` of their own."""
 
 from functools import partial
 
@@ -41,6 +41,49 @@ class Reassigned(nn.Linear):
         return super().forward(x)
 
 
+class Masked(nn.Linear):
+    """Trains half of its rows."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight.register_hook(lambda gradient: gradient * torch.tensor([[0.0], [1.0], [0.0], [1.0]]))
+        self.bias.register_post_accumulate_grad_hook(self.drop_gradient)
+
+    @staticmethod
+    def drop_gradient(parameter):
+        parameter.grad.zero_()
+
+
+class Marked(nn.Linear):
+    """Its weight has an attribute for the optimizer, and one for the forward pass."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight.rate = 0.5
+        self.weight.gain = 2
+
+    def forward(self, x):
+        return super().forward(x) * getattr(self.weight, "gain", 1)
+
+
+class RandomFeatures(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.features = torch.randn(4, 4)
+
+    def forward(self, x):
+        return super().forward((x @ self.features.to(x.device)).sin())
+
+
+class Listed(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weights = [self.weight]
+
+    def forward(self, x):
+        return x @ self.weights[0]
+
+
 class Moved(nn.Sequential):
     """Notes where it is sent, as a model does that holds tensors of its own."""
 
@@ -57,7 +100,7 @@ def make_model(middle):
 
 
 def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.1)
+    return torch.optim.SGD([{"params": [weight], "lr": getattr(weight, "rate", 0.1)} for weight in model.parameters()])
 
 
 def one_call(model, x):
@@ -68,11 +111,12 @@ def two_calls(model, x):
     return (model(x) - model(-x)).sigmoid().mean()
 
 
-def trained(layout, middle, loss_fn=one_call):
+def trained(layout, middle, loss_fn=one_call, is_made=False):
     x = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
     plain = make_model(middle)
     with toy.strategy_for(LAYOUTS[layout], gradient_clipping=None) as strategy:
-        engine = strategy.engine(partial(make_model, middle), sgd, loss_fn, tensor_plan=PLAN)
+        source = make_model(middle) if is_made else partial(make_model, middle)
+        engine = strategy.engine(source, sgd, loss_fn, tensor_plan=PLAN)
         for _ in range(2):
             share = x[strategy.data_rank :: strategy.plan.parallel.data_parallel]
             refusal = toy.refusal(partial(engine.step, share))
@@ -95,8 +139,9 @@ toy.report(
         **{f"two calls, {name}": partial(trained, name, Recomputed, two_calls) for name in ("fsdp", "tensor", "ddp")},
         **{
             f"{middle.__name__}, {layout}": partial(trained, layout, middle)
-            for middle in (Clamped, NeverClamped, Reassigned)
-            for layout in ("ddp", "fsdp")
+            for middle in (Clamped, NeverClamped, Reassigned, Masked, Marked, RandomFeatures)
+            for layout in ("ddp", "fsdp", "pipeline")
         },
+        "Listed, fsdp": partial(trained, "fsdp", Listed, is_made=True),
     }
 )
