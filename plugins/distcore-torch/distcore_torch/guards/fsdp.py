@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.guards import assignments, call_order, fsdp_collectives
+from distcore_torch.guards import assignments, call_order, fsdp_collectives, fsdp_reset
 from distcore_torch.guards.agreement import CHECKSUM_MODULUS, are_all_equal, checksum_of
 from distcore_torch.guards.forward_edits import ForwardEdits
 from distcore_torch.guards.replacing import pass_through_hooks
@@ -192,9 +192,8 @@ class FullySharded:
         except Exception:
             self._forget_calls()
             self._orders.clear()
-            reset = getattr(self._root, "reset_iter_state", None)  # older versions lack the method
-            if reset is not None and self.watched:
-                reset()
+            if self.watched:
+                fsdp_reset.forget_pass(self._root)
             self.reshard()
             raise
         finally:
