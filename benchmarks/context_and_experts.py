@@ -12,7 +12,7 @@ from pathlib import Path
 
 from measure import DISTCORE, difference, print_table
 
-ROUNDS = 20
+ROUNDS = 40
 WARM_UP_ROUNDS = 4
 TOKENS = 512
 SIZES = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2, "vocab_size": 1000, "use_cache": False}

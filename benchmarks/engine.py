@@ -201,7 +201,7 @@ def on_ranks(measure: Callable[..., Any], layout: str, *arguments: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument("--rounds", type=int, default=80)
     parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
     arguments = parser.parse_args()
     clock = time.process_time if arguments.cpu_time else time.perf_counter

@@ -35,7 +35,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "large": Size(layers=6, width=1024, rows=512, pairs=200),
+    "large": Size(layers=6, width=1024, rows=512, pairs=50),
     "small": Size(layers=4, width=32, rows=32, pairs=60),
     "600 tensors": Size(layers=300, width=16, rows=32, pairs=10),
 }

@@ -25,7 +25,7 @@ WIDTH = 1024
 ROWS = 512
 ACCUMULATION = 2
 CLIPPING = 0.01
-ROUNDS = 150
+ROUNDS = 60
 #: Without clipping, the check for gradients that are not finite has to measure their norm itself.
 CASES = {
     "DDP": ("ddp", CLIPPING),

@@ -23,7 +23,7 @@ LAYERS = 6
 WIDTH = 1024
 ROWS = 512
 CLIPPING = 0.01
-ROUNDS = 120
+ROUNDS = 50
 
 
 def make_model(is_pipeline: bool) -> nn.Layer:

@@ -47,12 +47,12 @@ def main(script: str, preload: str, measure: Callable[[], Mapping[str, Times]]) 
 
 def print_times(layouts: Mapping[str, Times]) -> None:
     baseline, *others = next(iter(layouts.values()))
-    rows = [[layout, f"{times[baseline][0] * 1000:.0f}"] for layout, times in layouts.items()]
+    rows = [[layout, f"{times[baseline][0] * 1000:.1f}"] for layout, times in layouts.items()]
     header = ["layout", f"{baseline} ms"]
     for name in others:
         header += [f"{name} ms", "target +2%"]
         for row, times in zip(rows, layouts.values(), strict=True):
-            row += [f"{times[name][0] * 1000:.0f}", times[name][1]]
+            row += [f"{times[name][0] * 1000:.1f}", times[name][1]]
     print_table(header, rows)
 
 
