@@ -125,7 +125,8 @@ def results(launch, tmp_path_factory):
     for kind in REPARAMETRIZED:
         cases[kind] = ["reparametrized", {"config": layout(3), "kind": kind}]
     for name in ("stage 3", "stage 3, all whole"):
-        cases[f"clamped, {name}"] = ["clamped_in_forward", {"config": LAYOUTS[name]}]
+        for layer in (0, 2):
+            cases[f"clamped {layer}, {name}"] = ["clamped_in_forward", {"config": LAYOUTS[name], "layer": layer}]
     for name in SCHEDULE_FREE:
         cases[f"schedule-free, {name}"] = ["schedule_free", {"config": LAYOUTS[name]} | path()]
     for name, config in BF16.items():
@@ -266,10 +267,11 @@ def test_stage_3_trains_a_layer_that_computes_with_its_own_weights(results, kind
     assert results[kind][0] < 1e-6
 
 
-def test_stage_3_keeps_or_refuses_an_edit_in_a_forward_pass(results):
-    assert results["clamped, stage 3, all whole"][0] < 1e-6
-    for message in results["clamped, stage 3"]:
-        assert "the forward pass changes 0.weight" in message
+@pytest.mark.parametrize("layer", [0, 2])
+def test_stage_3_keeps_or_refuses_an_edit_in_a_forward_pass(results, layer):
+    assert results[f"clamped {layer}, stage 3, all whole"][0] < 1e-6
+    for message in results[f"clamped {layer}, stage 3"]:
+        assert f"the forward pass changes {layer}.weight" in message
 
 
 @pytest.mark.parametrize("name", SCHEDULE_FREE)

@@ -19,10 +19,11 @@ from distcore_deepspeed.guard.joined import JoinedOptimizer
 from distcore_deepspeed.guard.state import WEIGHTS, FlatOptimizerState, Group, ParameterState, State
 from distcore_deepspeed.internals import lifecycle, updates
 from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Stage3Reduction
+from distcore_deepspeed.internals.forward_edits import EditsInForward
 from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require, require_tested_release
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
-from distcore_deepspeed.internals.shards import EditsInForward, Shards, explaining_shape_errors, showing_shapes
+from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
 from distcore_torch import ProcessGroupStrategy, require_same_update
 

@@ -27,8 +27,6 @@ from distcore_deepspeed.internals.module_calls import parameter_offload
 from distcore_deepspeed.internals.patching import overriding, replace, require
 from distcore_deepspeed.internals.slices import Slice, is_on_nvme, shard_slices
 
-_CALLS_BETWEEN_COMPARISONS = 100
-
 
 class Shards:
     """The parameters of one engine at stage 3, with or without an optimizer."""
@@ -68,10 +66,10 @@ class Shards:
 
     def is_kept_whole(self, parameter: nn.Parameter) -> bool:
         """Whether it is small, and every rank has all of it now."""
-        return bool(parameter.ds_persist) and _is_whole(parameter)
+        return bool(parameter.ds_persist) and is_whole(parameter)
 
     def gather_small(self) -> None:
-        small = [parameter for parameter in self._offload.persistent_parameters if not _is_whole(parameter)]
+        small = [parameter for parameter in self._offload.persistent_parameters if not is_whole(parameter)]
         if small:
             small[0].all_gather(small)
 
@@ -143,60 +141,6 @@ class Shards:
             raise distcore.DistcoreError(f"{self._names[parameter]} was changed in place at ZeRO stage 3, but {fix}")
 
 
-class EditsInForward:
-    """Refuses a forward pass that changes a large parameter, whose whole copy DeepSpeed drops afterwards.
-
-    Comparing values makes the host wait, so it is done in the model's first call and in every hundredth from then on.
-    """
-
-    def __init__(self, engine: deepspeed.DeepSpeedEngine) -> None:
-        is_gathered_exactly = not require(engine, "zero_quantized_weights")()
-        named = engine.module.named_parameters()
-        self._names = {parameter: name for name, parameter in named if is_gathered_exactly and not parameter.ds_persist}
-        self._calls = 0
-        self._is_comparing = False
-        # Lambdas, since copy.deepcopy(model) would copy this object along with a bound method.
-        self._hooks = [
-            engine.module.register_forward_pre_hook(torch.compiler.disable(lambda *_: self._begin())),
-            engine.module.register_forward_hook(torch.compiler.disable(lambda *_: self._end()), always_call=True),
-        ]
-
-    def _begin(self) -> None:
-        self._is_comparing = self._calls % _CALLS_BETWEEN_COMPARISONS == 0
-        self._calls += 1
-        if self._is_comparing:
-            for parameter, name in self._names.items():
-                parameter.distcore_compared_as = name
-
-    def _end(self) -> None:
-        if not self._is_comparing:
-            return
-        try:
-            for parameter in self._names:  # DeepSpeed keeps some whole for the backward pass
-                _refuse_edit_of_copy(parameter)
-        finally:
-            for parameter in self._names:
-                parameter.distcore_compared_as = None
-
-    def remove_hooks(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-
-def _refuse_edit_of_copy(parameter: nn.Parameter) -> None:
-    name = getattr(parameter, "distcore_compared_as", None)
-    shard = own_shard(parameter) if name and _is_whole(parameter) else None
-    if shard is None:
-        return
-    start, values = shard
-    copy = parameter.data.reshape(-1).narrow(0, start, len(values))
-    if not torch.allclose(copy, values.to(copy.device), rtol=0, atol=0, equal_nan=True):
-        raise distcore.DistcoreError(
-            f"the forward pass changes {name}, but at ZeRO stage 3 it has only a temporary copy, so the change would "
-            "be lost; make the change between steps, or use zero_stage 2"
-        )
-
-
 def own_shard(parameter: nn.Parameter) -> tuple[int, torch.Tensor] | None:
     """Where this rank's shard starts in the parameter, and its values; None if they are quantised or on NVMe."""
     piece = getattr(parameter, "distcore_slice", None)
@@ -223,13 +167,13 @@ def slice_of(parameter: nn.Parameter) -> Slice:
     return next(shard_slices([parameter.ds_numel], dist.get_rank(group), dist.get_world_size(group)))
 
 
-def _is_whole(parameter: nn.Parameter) -> bool:
+def is_whole(parameter: nn.Parameter) -> bool:
     return bool(parameter.ds_status == ZeroParamStatus.AVAILABLE)
 
 
 def _write_back(parameter: nn.Parameter) -> None:
     shard = own_shard(parameter)
-    if shard and _is_whole(parameter):
+    if shard and is_whole(parameter):
         start, values = shard
         values.data.copy_(parameter.data.reshape(-1).narrow(0, start, len(values)))
 
@@ -239,7 +183,9 @@ def _watch_freeing() -> None:
     def write_back_and_free(parameter: nn.Parameter) -> None:
         if parameter.ds_persist:
             _write_back(parameter)
-        _refuse_edit_of_copy(parameter)
+        watcher = getattr(parameter, "distcore_before_freeing", None)
+        if watcher is not None:
+            watcher(parameter)
         free(parameter)
         if getattr(parameter, "distcore_shows_shard", False):
             parameter.data = parameter.distcore_slice.of(parameter.ds_tensor)

@@ -238,13 +238,13 @@ def reparametrized(config, kind):
     return distance_after_training(config, make)
 
 
-def clamped_in_forward(config):
-    """Gives the distance from plain PyTorch, or the refusal."""
-
-    def clamp(layer, _):
-        layer.weight.data.clamp_(-0.1, 0.1)
+def clamped_in_forward(config, layer):
+    """The first layer's call clamps a layer's weight. Gives the distance from plain PyTorch, or the refusal."""
 
     def make():
+        def clamp(*_):
+            model[layer].weight.data.clamp_(-0.01, 0.01)
+
         model = small_model(0, 4, 2)
         model[0].register_forward_pre_hook(clamp)
         return model
