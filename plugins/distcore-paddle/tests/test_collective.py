@@ -140,6 +140,19 @@ def test_a_collective_waits_for_as_long_as_collective_timeout_says(launch, tmp_p
     assert "1 rank(s) did not reach this collective within 0.5 s" in done.stderr
 
 
+def test_signals_do_not_break_a_collective(launch, tmp_path):
+    (tmp_path / "signalled.py").write_text(
+        "import distcore, signal\n"
+        "with distcore.get_strategy() as strategy:\n"
+        "    signal.signal(signal.SIGALRM, lambda *_: None)\n"
+        "    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)\n"
+        "    total = sum(strategy.all_reduce(1.0, 'sum') for _ in range(500))\n"
+        "    signal.setitimer(signal.ITIMER_REAL, 0)\n"
+        "    print('total', total)\n"
+    )
+    assert launch(2, {}, tmp_path / "signalled.py").stdout.count("total 1000.0") == 2
+
+
 def test_a_script_that_knows_only_paddle_runs(cli, tmp_path):
     (tmp_path / "plain.py").write_text(
         "import paddle\n"

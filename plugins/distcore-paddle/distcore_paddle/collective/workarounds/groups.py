@@ -8,9 +8,11 @@ import functools
 import itertools
 import math
 import os
+import signal
 import socket
 import stat
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -25,6 +27,18 @@ _ARRIVALS = "distcore/arrivals"
 #: Reading the time limit from the environment takes longer than most waits.
 _SOON_SECONDS = 0.1
 _barrier_numbers = itertools.count(1)
+#: The signals that a script, its loader's workers or the cluster send, and that Python may have a handler for.
+_HANDLED_SIGNALS = [getattr(signal, f"SIG{name}") for name in "CHLD TERM INT HUP USR1 USR2 ALRM PROF WINCH".split()]
+
+
+@contextlib.contextmanager
+def _holding_signals() -> Iterator[None]:
+    """Paddle's store fails for good if a signal interrupts a read. A thread that starts in here never gets one."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def init(native: fleet.DistributedStrategy, is_on_cpu: bool) -> None:
@@ -36,7 +50,8 @@ def init(native: fleet.DistributedStrategy, is_on_cpu: bool) -> None:
         strategy.pipeline_configs = {"enable_partial_send_recv": False}
     # Otherwise fleet keeps the groups of an earlier init(), whatever degrees it is given now.
     replace(topology, "_HYBRID_PARALLEL_GROUP", None)
-    fleet.init(is_collective=True, strategy=strategy)
+    with _holding_signals():
+        fleet.init(is_collective=True, strategy=strategy)
 
 
 def reread_variables() -> None:
@@ -89,10 +104,9 @@ def send_store_requests_at_once(port: int) -> None:
 
 def wait_for_slow_ranks() -> None:
     """Wait at the store, for PADDLE_PG_TIMEOUT. Paddle's gloo gives up after 30 seconds, whatever that is set to."""
-    store = paddle.base.core.create_or_get_global_tcp_store()
     wanted = next(_barrier_numbers) * paddle.distributed.get_world_size()
     started = time.monotonic()
-    arrivals = store.add(_ARRIVALS, 1)
+    arrivals = _add_arrivals(1)
     while arrivals < wanted:
         waited = time.monotonic() - started
         seconds = paddle.distributed.ParallelEnv().pg_timeout / 1000 if waited > _SOON_SECONDS else math.inf
@@ -100,10 +114,16 @@ def wait_for_slow_ranks() -> None:
             message = f"{wanted - arrivals} rank(s) did not reach this collective within {seconds:g} s"
             raise distcore.LaunchError(f"{message}; see their output, or raise collective_timeout")
         time.sleep(min(waited / 30, 0.1))
-        arrivals = store.add(_ARRIVALS, 0)
+        arrivals = _add_arrivals(0)
 
 
 def release_waiting_ranks() -> None:
     """Let the other ranks go on into gloo, which notices that this rank has failed."""
     with contextlib.suppress(RuntimeError, ValueError, OSError):  # rank 0, and its store, may have gone first
-        paddle.base.core.create_or_get_global_tcp_store().add(_ARRIVALS, 2**40)
+        _add_arrivals(2**40)
+
+
+def _add_arrivals(count: int) -> int:
+    """Return the arrivals at all barriers so far."""
+    with _holding_signals():
+        return int(paddle.base.core.create_or_get_global_tcp_store().add(_ARRIVALS, count))
