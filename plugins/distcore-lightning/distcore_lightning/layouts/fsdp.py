@@ -145,7 +145,7 @@ class Sharding(Layout, Distributed):
         if all(outline == outlines[0] for outline in outlines):
             copy_from_main([tensor for tensor in whole if not tensor.is_meta], self.root_device)
         del whole  # so that each is freed as soon as it is sharded
-        with replacing_parameters(lambda: dict(model.named_parameters(remove_duplicate=False))):
+        with replacing_parameters(lambda: dict(model.named_parameters())):
             names = sharding.shard_remaining_parameters(model, self.device_mesh)
         vars(model)[_SHARDED_HERE] = [*vars(model).get(_SHARDED_HERE, ()), *names]
 

@@ -21,11 +21,13 @@ def replacing_parameters(by_name: Callable[[], Mapping[str, nn.Parameter]]) -> I
     """After this block, each parameter has the attributes and the gradient hooks of the one that it has replaced.
 
     A replaced one raises if a gradient reaches it. None is held meanwhile, so each is freed as soon as it is sharded.
+    ``by_name`` gives a tied parameter once.
     """
     belongings = {name: _take_belongings(name, parameter) for name, parameter in by_name().items()}
     yield
-    for name, parameter in by_name().items():
-        attributes, hooks = belongings[name]
+    replacements = by_name()
+    for name, (attributes, hooks) in belongings.items():
+        parameter = replacements[name]
         vars(parameter).update(attributes | vars(parameter))
         internals.set_gradient_hooks(parameter, hooks)
 
