@@ -22,6 +22,7 @@ from typing import ClassVar, Protocol
 
 from distcore.supervision import progress
 from distcore.supervision.progress import PROGRESS, SAMPLES, Event, RankFiles
+from distcore.supervision.stacks import exception_being_handled, frames_of, module_of
 from distcore.supervision.stop_signals import only_distcore_handles
 
 _SAMPLE_INTERVAL = 0.1
@@ -155,7 +156,7 @@ class Monitor:
         if self._collective(frames):
             self._waiting += 1
             self._recent_lines.append((0, 0))
-            self.announce_exception(_exception_being_handled(self._training_thread))
+            self.announce_exception(exception_being_handled(self._training_thread))
         elif frames:
             self._recent_lines.append((id(frames[0].f_code), frames[0].f_lasti))
             # A backend with no record of its collectives may be waiting whenever the rank is inside the framework.
@@ -217,26 +218,6 @@ class Monitor:
         data = SAMPLES.pack(*ids, self._taken, self._waiting, *times, self._is_handling_exception)
         with contextlib.suppress(OSError):
             os.pwrite(self._record, data, PROGRESS.size)
-
-
-def frames_of(thread: int | None) -> list[FrameType]:
-    """A thread's stack, from the innermost frame outwards."""
-    frames = []
-    frame = sys._current_frames().get(thread or 0)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-def module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _exception_being_handled(thread: int) -> BaseException | None:
-    found: object = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
-    return error if isinstance(error, BaseException) else None
 
 
 def _replace_file(path: str, text: str) -> None:

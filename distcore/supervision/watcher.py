@@ -12,8 +12,8 @@ from types import FrameType
 from typing import ClassVar
 
 from distcore.supervision import rank
-from distcore.supervision.monitor import frames_of, module_of
 from distcore.supervision.reporter import Reporter
+from distcore.supervision.stacks import frames_of, module_of
 
 #: The seconds between looks at the script: while it takes steps, and while it does not.
 _INTERVAL = 0.5
