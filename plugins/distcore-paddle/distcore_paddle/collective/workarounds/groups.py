@@ -28,7 +28,9 @@ _ARRIVALS = "distcore/arrivals"
 _SOON_SECONDS = 0.1
 _barrier_numbers = itertools.count(1)
 #: The signals that a script, its loader's workers or the cluster send, and that Python may have a handler for.
-_HANDLED_SIGNALS = [getattr(signal, f"SIG{name}") for name in "CHLD TERM INT HUP USR1 USR2 ALRM PROF WINCH".split()]
+_HANDLED_SIGNALS = [
+    signal.Signals[f"SIG{name}"] for name in ("CHLD", "TERM", "INT", "HUP", "USR1", "USR2", "ALRM", "PROF", "WINCH")
+]
 
 
 @contextlib.contextmanager
