@@ -70,6 +70,8 @@ SEVERAL = {
     "stage 3": (layout(3), layout(0)),
     "pipeline": (layout(1, pipeline=2), layout(2)),
 }
+HOOKED = ("stage 0", "stage 1", "stage 2", "stage 3", "stage 3, cpu, small buckets", "stage 3, all whole")
+INITIALISERS = ("zeros", "scale", "assign")
 LEAF = layout(3, leaf_module={"classes": ["scenarios.Experts"]})
 
 
@@ -127,6 +129,17 @@ def results(launch, tmp_path_factory):
     for name in ("stage 3", "stage 3, all whole"):
         for layer in (0, 2):
             cases[f"clamped {layer}, {name}"] = ["clamped_in_forward", {"config": LAYOUTS[name], "layer": layer}]
+    for name in HOOKED:
+        cases[f"hook, {name}"] = ["shrunk_by_a_hook", {"config": LAYOUTS[name], "through": "model"}]
+    cases["hook on groups"] = ["refusal", {"action": "shrunk_by_a_hook", "config": layout(2), "through": "groups"}]
+    for edit in INITIALISERS:
+        cases[f"{edit} 2"] = ["initialised_late", {"config": layout(2), "edit": edit}]
+        cases[f"{edit} 3"] = [
+            "refusal",
+            {"action": "initialised_late", "config": layout(3), "edit": edit},
+        ]
+    for stage in (0, 3):
+        cases[f"memory {stage}"] = ["refusal", {"action": "tied_by_memory", "config": layout(stage)}]
     for name in SCHEDULE_FREE:
         cases[f"schedule-free, {name}"] = ["schedule_free", {"config": LAYOUTS[name]} | path()]
     for name, config in BF16.items():
@@ -272,6 +285,28 @@ def test_stage_3_keeps_or_refuses_an_edit_in_a_forward_pass(results, layer):
     assert results[f"clamped {layer}, stage 3, all whole"][0] < 1e-6
     for message in results[f"clamped {layer}, stage 3"]:
         assert f"the forward pass changes {layer}.weight" in message
+
+
+@pytest.mark.parametrize("name", HOOKED)
+def test_a_hook_after_the_optimizers_step_may_edit_the_weights(results, name):
+    assert results[f"hook, {name}"][0] < 1e-6
+
+
+def test_a_hook_that_would_edit_zeros_slices_is_refused(results):
+    assert all("use model.parameters()" in message for message in results["hook on groups"])
+
+
+@pytest.mark.parametrize("edit", INITIALISERS)
+def test_an_edit_in_make_optimizer_is_kept_or_refused(results, edit):
+    assert results[f"{edit} 2"][0] < 1e-6
+    for message in results[f"{edit} 3"]:
+        assert "it changes 2.weight" in message
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_parameters_that_share_memory_are_refused(results, stage):
+    for message in results[f"memory {stage}"]:
+        assert "0.weight and 2.weight are two parameters in the same memory" in message
 
 
 @pytest.mark.parametrize("name", SCHEDULE_FREE)

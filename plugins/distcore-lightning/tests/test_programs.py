@@ -44,6 +44,7 @@ def test_every_rank_ends_with_one_processs_weights(program, name):
         *((f"lr_find {preset}", "run lr_find() with the preset ddp or fsdp2") for preset in ZERO),
         *((f"averaging {preset}", "use the preset ddp") for preset in ("fsdp2", "deepspeed_stage_3")),
         ("penalty deepspeed_stage_3", "use the optimizer's weight_decay, or use zero_stage 2"),
+        *((f"memory {preset}", "are two parameters in the same memory") for preset in ("fsdp2", *ZERO)),
         ("adafactor", "Adafactor makes another update"),
         ("own kernel", "OwnKernel cannot update the shards of a parameter"),
         ("accumulated lbfgs", "set the accumulation to 1"),

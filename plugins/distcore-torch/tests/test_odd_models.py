@@ -72,3 +72,20 @@ def test_hooks_attributes_and_random_constants_survive_the_layout(cases, layer, 
 def test_a_reference_to_a_parameter_that_sharding_has_replaced_is_refused(cases):
     for rank in cases["Listed, fsdp"]:
         assert "the loss uses 4.weight through a reference from before" in rank["refusal"]
+
+
+@pytest.mark.parametrize(
+    "case", ["Mirrored, fsdp", "Mirrored and made, fsdp", "Mirrored, tensor", "Mirrored, pipeline"]
+)
+def test_parameters_that_share_memory_are_refused_where_the_layout_would_part_them(cases, case):
+    for rank in cases[case]:
+        assert "2.weight and 2.back are two parameters in the same memory" in rank["refusal"]
+
+
+@pytest.mark.parametrize("case", ["Mirrored, ddp", "Halves, fsdp"])
+def test_other_views_train(cases, case):
+    assert cases[case][0]["distance"] < 1e-6
+
+
+def test_sharded_modules_keep_their_class_names(cases):
+    assert cases["classes"][0] == ["Moved", "Linear", "Linear", "Marked", "Linear", "Marked"]

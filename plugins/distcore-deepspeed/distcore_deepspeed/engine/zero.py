@@ -24,7 +24,13 @@ from distcore_deepspeed.guard.guard import ZeroGuard
 from distcore_deepspeed.internals import lifecycle, passes, updates
 from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require_tested_release
-from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, own_shard, showing_shapes
+from distcore_deepspeed.internals.shards import (
+    Shards,
+    explaining_shape_errors,
+    own_shard,
+    refusing_edits,
+    showing_shapes,
+)
 from distcore_deepspeed.internals.slices import Master
 from distcore_torch.checkpoint import BackgroundRanks, full_state, non_finite
 
@@ -60,7 +66,7 @@ class DeepSpeedBackend(distcore_torch.Backend):
         unrounded = weights.unrounded_weights(self.strategy, self.model, self._dtype, unread)
         self._module = self._place()
         weights.read_shards(unread)
-        with showing_shapes(self.model.parameters()):
+        with showing_shapes(self.model.parameters()) as shown, refusing_edits(shown, self._names):
             self.create_optimizer(self.model)
         if not self.optimizers:
             self.native = lifecycle.initialize(self._module, None, inference_config(self._config))

@@ -22,6 +22,7 @@ from distcore_deepspeed.internals.backward_reduction import Stage2Reduction, Sta
 from distcore_deepspeed.internals.forward_edits import EditsInForward
 from distcore_deepspeed.internals.module_calls import check_module_calls
 from distcore_deepspeed.internals.patching import require, require_tested_release
+from distcore_deepspeed.internals.post_hooks import LatePostHooks
 from distcore_deepspeed.internals.reduction import Reduction, StepReduction
 from distcore_deepspeed.internals.shards import Shards, explaining_shape_errors, showing_shapes
 from distcore_deepspeed.internals.slices import Master, find_masters, is_on_nvme, is_partitioned, shape_of
@@ -83,9 +84,12 @@ class ZeroGuard:
         self._next_scale = 1.0
         self._take_step = updates.replace_update(engine, self._step)
         self._given_groups = given_groups or (lambda: self._optimizer.param_groups)
+        optimizers = list(dict.fromkeys(master.optimizer for master in self.masters))
+        is_flat = any(master.is_flat for master in self.masters)
+        self._post_hooks = LatePostHooks(optimizers if is_flat else [], self.state.owns_hook)
         self._mode_methods = [
             (optimizer, name)
-            for optimizer in {master.optimizer for master in self.masters}
+            for optimizer in optimizers
             for name in ("train", "eval")
             if callable(getattr(optimizer, name, None))
         ]
@@ -116,12 +120,14 @@ class ZeroGuard:
         scale = self._next_scale
         self._next_scale = 1.0
         freed = updates.already_freed(self._engine) if self.shards else nullcontext()
-        with freed, updates.gradients_scaled(self._engine, scale):
+        with freed, updates.gradients_scaled(self._engine, scale), self._post_hooks.held_back():
             self._take_step(*arguments, **keywords)
         self._edits.note_weights()
         if self.shards:
             self.shards.gather_small()  # DeepSpeed leaves this out after a skipped step
             self.shards.note_versions()
+        if not updates.was_skipped(self._engine):
+            self._post_hooks.call()
 
     def _switch_mode(self, method: Callable[..., object], *arguments: object, **keywords: object) -> object:
         """Call ``train`` or ``eval``, by which a schedule-free optimizer swaps in other weights. It is a collective."""

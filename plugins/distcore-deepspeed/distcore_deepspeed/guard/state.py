@@ -89,6 +89,9 @@ class FlatOptimizerState:
         for hook in self._hooks:
             hook.remove()
 
+    def owns_hook(self, key: int) -> bool:
+        return any(hook.id == key for hook in self._hooks)
+
     def begin_update(self, unused: Collection[nn.Parameter]) -> None:
         self._unused = unused
         self._groups_before = {}

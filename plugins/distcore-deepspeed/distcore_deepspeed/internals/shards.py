@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import deepspeed
@@ -194,7 +194,7 @@ def _watch_freeing() -> None:
 
 
 @contextmanager
-def showing_shapes(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+def showing_shapes(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
     """Give each empty parameter its shape, but no memory, so that ``make_optimizer`` can group by ``ndim``."""
     emptied = {
         parameter: parameter.data
@@ -204,10 +204,32 @@ def showing_shapes(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
     for parameter, data in emptied.items():
         parameter.data = data.new_zeros(()).expand(parameter.ds_shape)
     try:
-        yield
+        yield list(emptied)
     finally:
         for parameter, data in emptied.items():
             parameter.data = data
+
+
+@contextmanager
+def refusing_edits(shown: Iterable[nn.Parameter], names: Mapping[nn.Parameter, str]) -> Iterator[None]:
+    """For ``make_optimizer``, in which an edit of what ``showing_shapes`` has ``shown`` would be lost."""
+    marks = {parameter: parameter.data for parameter in shown if parameter.is_floating_point() and parameter.numel()}
+    for data in marks.values():
+        data.fill_(torch.finfo(data.dtype).tiny)  # as good as zero, but no initialiser gives it
+    try:
+        yield
+    except RuntimeError as error:
+        if marks and "refers to a single memory location" in str(error):
+            raise _edit_error("a weight") from error
+        raise
+    for parameter, data in marks.items():
+        if parameter.data_ptr() != data.data_ptr() or data[(0,) * data.ndim] != torch.finfo(data.dtype).tiny:
+            raise _edit_error(names[parameter])
+
+
+def _edit_error(name: str) -> distcore.ConfigError:
+    message = f"it changes {name}, which has no values there at ZeRO stage 3"
+    return distcore.ConfigError.of("make_optimizer", message, "change it where the model is made")
 
 
 @contextmanager

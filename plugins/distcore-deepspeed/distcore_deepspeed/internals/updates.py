@@ -68,6 +68,10 @@ def replace_update(engine: deepspeed.DeepSpeedEngine, update: Callable[..., None
     return original
 
 
+def was_skipped(engine: deepspeed.DeepSpeedEngine) -> bool:
+    return bool(getattr(engine.optimizer, "overflow", False))
+
+
 def mark_skipped(engine: deepspeed.DeepSpeedEngine, is_skipped: bool) -> None:
     """DeepSpeed reads this to decide whether to step the config's scheduler, from the script's optimizer too."""
     if engine.optimizer is engine.basic_optimizer:

@@ -27,16 +27,17 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
-def distance_after_training(config, make, loss=loss_fn):
+def distance_after_training(config, make, loss=loss_fn, make_optimizer=sgd):
     """Gives the distance from plain PyTorch after a few steps of SGD."""
     plain = make()
+    optimizer = make_optimizer(plain)
     with distcore.get_strategy("deepspeed", config) as strategy:
-        engine = strategy.engine(make, sgd, loss)
+        engine = strategy.engine(make, make_optimizer, loss)
         for x, y in map(batch, range(4)):
             engine.step(share(engine, x), share(engine, y))
             plain.zero_grad()
             loss(plain, x, y).backward()
-            sgd(plain).step()
+            optimizer.step()
         return distance(engine, plain.state_dict())
 
 
@@ -253,6 +254,44 @@ def clamped_in_forward(config, layer):
         return distance_after_training(config, make)
     except distcore.DistcoreError as error:
         return str(error)
+
+
+def shrunk_by_a_hook(config, through):
+    """A hook shrinks the weights after each step. It reaches them through the model or the optimizer's groups."""
+
+    def make_optimizer(model):
+        def shrink(optimizer, *_):
+            for parameter in model.parameters() if through == "model" else optimizer.param_groups[0]["params"]:
+                parameter.data.mul_(0.9)
+
+        optimizer = sgd(model)
+        optimizer.register_step_post_hook(shrink)
+        return optimizer
+
+    return distance_after_training(config, lambda: small_model(0, 4, 2), make_optimizer=make_optimizer)
+
+
+def initialised_late(config, edit):
+    def make_optimizer(model):
+        if edit == "zeros":
+            nn.init.zeros_(model[2].weight)
+        elif edit == "scale":
+            model[2].weight.data.mul_(0.5)
+        else:
+            model[2].weight.data = torch.ones(2, WIDTH)
+        return sgd(model)
+
+    return distance_after_training(config, lambda: small_model(0, 4, 2), make_optimizer=make_optimizer)
+
+
+def tied_by_memory(config):
+    def make():
+        model = small_model(0, 2, 2)
+        model[2].weight = nn.Parameter(model[0].weight.T)
+        return model
+
+    with distcore.get_strategy("deepspeed", config) as strategy:
+        strategy.engine(make, sgd, loss_fn)
 
 
 def schedule_free(config, path):

@@ -34,6 +34,7 @@ from distcore_torch.guards import (
     copy_from_main,
     finish_pending_sums,
     replacing_parameters,
+    require_separate_memory,
     set_timeout,
 )
 
@@ -140,6 +141,7 @@ class Sharding(Layout, Distributed):
 
     def shard(self, model: nn.Module) -> None:
         """Copy rank 0's weights to every rank, as DDP does, and shard the parameters that the script has not."""
+        require_separate_memory(self.job, model)
         whole = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, DTensor)]
         outlines = self.job.all_gather([(tensor.shape, tensor.is_meta) for tensor in whole])
         if all(outline == outlines[0] for outline in outlines):

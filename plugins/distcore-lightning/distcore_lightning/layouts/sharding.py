@@ -12,11 +12,12 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 import distcore
 from distcore_lightning.layouts.blocks import callable_modules, repeated_blocks
+from distcore_torch.guards import shard_module
 
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
@@ -55,8 +56,8 @@ def shard_remaining_parameters(model: nn.Module, mesh: DeviceMesh) -> list[str]:
         _shard_for_manual_optimization(model, blocks or filter(can_shard, callable_modules(model.children())), data)
         return plain
     for block in blocks:
-        fully_shard(block, mesh=data)
-    fully_shard(model, mesh=data)
+        shard_module(block, mesh=data)
+    shard_module(model, mesh=data)
     for name in _STEP_METHODS:  # a step uses the parameters without going through forward()
         if hasattr(model, name):
             register_fsdp_forward_method(model, name)
@@ -70,8 +71,8 @@ def _shard_for_manual_optimization(model: nn.Module, blocks: Iterable[nn.Module]
     """
     for block in blocks:
         if list(block.parameters()):
-            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+            shard_module(block, mesh=mesh, reshard_after_forward=True)
     for module in model.modules():
         split = [parameter for parameter in module.parameters(recurse=False) if isinstance(parameter, DTensor)]
         if not all(is_on_axis(parameter, "data_parallel") for parameter in split):
-            fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            shard_module(module, mesh=mesh, reshard_after_forward=True)

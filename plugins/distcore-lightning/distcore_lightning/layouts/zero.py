@@ -26,6 +26,7 @@ from distcore_lightning.internals.strategies import call_before_zero_grad, takes
 from distcore_lightning.layouts.base import Closure, Layout, refuse_lbfgs
 from distcore_lightning.layouts.clipping import parameters_of
 from distcore_lightning.layouts.devices import Distributed
+from distcore_torch.guards import require_separate_memory
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -164,6 +165,7 @@ class Zero(Layout, Distributed):
         refuse_lbfgs(optimizer, "DeepSpeed")
         if optimizer is not None and self.zero_stage > 0:
             self._require_elementwise(optimizer)
+            require_separate_memory(self.job, model)
         if self.zero_stage_3:
             _refuse_compiled_modules(model)
         members = parameters_of([optimizer]) if optimizer else list(model.parameters())

@@ -183,6 +183,12 @@ def penalty_on_partitioned_weights():
     toy.trainer_for(pl, **strategy.trainer_kwargs()).fit(Module(penalty_after_forward), loader())
 
 
+def tied_by_memory(preset):
+    module = Module()
+    module.mirror = torch.nn.Parameter(next(module.parameters()).T)
+    toy.trainer_for(pl, **cases.strategy_for(preset).trainer_kwargs()).fit(module, loader())
+
+
 def plateau_on_each_ranks_own_loss():
     """Only rank 1's loss gets worse, and by less than rank 0's improves."""
 
@@ -344,6 +350,7 @@ def all_cases():
         "program accumulated lbfgs": partial(train, "ddp", make_optimizer=lbfgs),
     }
     result |= {f"program adversaries {preset}": partial(adversaries, preset) for preset in ("ddp", "fsdp2")}
+    result |= {f"program memory {preset}": partial(tied_by_memory, preset) for preset in SHARDED}
     result |= {f"program tied {preset}": partial(loaded_in_bf16, preset) for preset in SHARDED}
     for preset in ("ddp", *SHARDED):
         result |= {

@@ -27,6 +27,7 @@ from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
 from distcore_torch.guards.own_collectives import refusing_own_collectives
+from distcore_torch.guards.replacing import require_separate_memory
 from distcore_torch.guards.turns import Turns
 from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts
@@ -183,8 +184,9 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         return weights.build_on_meta_device(self.strategy, factory, defers_reads)
 
     def require_same_model(self, model: nn.Module) -> None:
-        """Refuse, on every rank, a model whose tensors are not those of rank 0's in name, shape and type."""
+        """Refuse, on every rank, a model whose tensors differ from rank 0's in name, shape or type, or overlap."""
         weights.require_same(self.strategy, model)
+        require_separate_memory(self.strategy, model)
 
     @staticmethod
     def replace_data(parameter: nn.Parameter, data: torch.Tensor) -> None:
@@ -287,7 +289,7 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
         return dict(torch_load(file, unpickler))
 
     def model_name(self) -> str:
-        return type(self.model).__name__.removeprefix("FSDP")
+        return type(self.model).__name__
 
     def non_finite_weights(self) -> Collection[str]:
         return non_finite(self.model.named_parameters())

@@ -20,7 +20,9 @@ __all__ = [
     "finish_pending_sums",
     "is_half",
     "replacing_parameters",
+    "require_separate_memory",
     "set_timeout",
+    "shard_module",
     "widen_thawed",
     "widen_weights",
 ]
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from distcore_torch.guards.fsdp import FullySharded
     from distcore_torch.guards.gradients import average_gradients, finish_pending_sums
     from distcore_torch.guards.precision import is_half, widen_thawed, widen_weights
-    from distcore_torch.guards.replacing import replacing_parameters
+    from distcore_torch.guards.replacing import replacing_parameters, require_separate_memory, shard_module
     from distcore_torch.guards.unsplit import UnsplitParameters
     from distcore_torch.guards.usage import GradientLog
     from distcore_torch.guards.weights import copy_from_main
@@ -51,7 +53,9 @@ else:
         finish_pending_sums="guards.gradients",
         is_half="guards.precision",
         replacing_parameters="guards.replacing",
+        require_separate_memory="guards.replacing",
         set_timeout="strategy.internals",
+        shard_module="guards.replacing",
         widen_thawed="guards.precision",
         widen_weights="guards.precision",
     )

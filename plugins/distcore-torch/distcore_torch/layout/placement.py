@@ -15,7 +15,7 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.guards.replacing import replacing_parameters
+from distcore_torch.guards.replacing import replacing_parameters, require_separate_memory
 from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer
@@ -118,6 +118,8 @@ class Placement:
         else:
             model = source if isinstance(source, nn.Module) else weights.build_whole(source)
             weights.require_same(self.strategy, model)
+            if self.is_split or self.strategy.plan.parallel.zero_stage:
+                require_separate_memory(self.strategy, model)
             copy_from_main(model.parameters(), self.strategy.device)
         copy_from_main(model.buffers(), self.strategy.device)
         return model, values

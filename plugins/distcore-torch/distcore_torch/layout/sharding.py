@@ -14,6 +14,7 @@ import distcore
 from distcore_torch import internals
 from distcore_torch.dtensors import is_dtensor
 from distcore_torch.guards import precision
+from distcore_torch.guards.replacing import shard_module
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -109,7 +110,7 @@ def shard(
     casts: bool,
 ) -> None:
     """Apply FSDP2 to the experts and units inside ``root``, then to the rest. ``casts`` gathers in half precision."""
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
     for parameter in root.parameters():
         if not parameter.is_contiguous():  # as in channels_last, which FSDP2 cannot split
@@ -135,12 +136,12 @@ def shard(
         own_settings.update(mesh=_data_axes(experts.mesh), shard_placement_fn=experts.shard_placement)
         for module in experts.modules:
             if module in inside:
-                fully_shard(module, reshard_after_forward=reshards, **own_settings)
+                shard_module(module, reshard_after_forward=reshards, **own_settings)
     for unit in units:
         own = set(unit.modules())
         if unit in inside - split_experts and not any(holders & own and holders - own for holders in ties):
-            fully_shard(unit, reshard_after_forward=reshards, **settings)
-    fully_shard(root, reshard_after_forward=None if reshards else False, **settings)
+            shard_module(unit, reshard_after_forward=reshards, **settings)
+    shard_module(root, reshard_after_forward=None if reshards else False, **settings)
     slots.tie(root)
 
 

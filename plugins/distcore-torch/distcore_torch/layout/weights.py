@@ -13,6 +13,7 @@ import distcore
 from distcore_torch import internals
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
+from distcore_torch.guards.replacing import require_separate_memory
 from distcore_torch.guards.weights import bytes_of
 from distcore_torch.stored import DeferredReads, StoredTensor
 from distcore_torch.strategy.group import ProcessGroupStrategy
@@ -66,6 +67,7 @@ def build_on_meta_device(
     alike = {name: main_after[name] for name, state in main_before.items() if before.get(name) == state}
     randomness.restore(alike, strategy.device)
     require_same(strategy, model)
+    require_separate_memory(strategy, model)
     values: Values = {}
     if strategy.is_main:
         values.update({name: parameter.detach() for name, parameter in model.named_parameters()})

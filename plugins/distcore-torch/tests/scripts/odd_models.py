@@ -7,6 +7,8 @@ import toy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import distcore
+
 LAYOUTS = {"ddp": {}, "fsdp": {"zero_stage": 3}, "tensor": {"model_parallel": 2}, "pipeline": {"pipeline_stage": 2}}
 PLAN = {"0": "colwise", "1": "rowwise"}
 
@@ -84,6 +86,28 @@ class Listed(nn.Linear):
         return x @ self.weights[0]
 
 
+class Mirrored(nn.Linear):
+    """Two parameters in one piece of memory, as some autoencoders have."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.back = nn.Parameter(self.weight.T)
+
+    def forward(self, x):
+        return nn.functional.linear(super().forward(x).tanh(), self.back)
+
+
+class Halves(nn.Linear):
+    """Two parameters that interleave in one piece of memory, and share no element."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.weight, self.back = map(nn.Parameter, torch.randn(4, 8).chunk(2, dim=1))
+
+    def forward(self, x):
+        return nn.functional.linear(super().forward(x).tanh(), self.back)
+
+
 class Moved(nn.Sequential):
     """Notes where it is sent, as a model does that holds tensors of its own."""
 
@@ -103,6 +127,12 @@ def sgd(model):
     return torch.optim.SGD([{"params": [weight], "lr": getattr(weight, "rate", 0.1)} for weight in model.parameters()])
 
 
+def classes_under_fsdp():
+    with toy.strategy_for(LAYOUTS["fsdp"]) as strategy:
+        engine = strategy.engine(partial(make_model, Marked), sgd, one_call, units=[Marked])
+        return [type(module).__name__ for module in engine.model.modules()]
+
+
 def one_call(model, x):
     return model(x).square().mean()
 
@@ -116,7 +146,10 @@ def trained(layout, middle, loss_fn=one_call, is_made=False):
     plain = make_model(middle)
     with toy.strategy_for(LAYOUTS[layout], gradient_clipping=None) as strategy:
         source = make_model(middle) if is_made else partial(make_model, middle)
-        engine = strategy.engine(source, sgd, loss_fn, tensor_plan=PLAN)
+        try:
+            engine = strategy.engine(source, sgd, loss_fn, tensor_plan=PLAN)
+        except distcore.ConfigError as error:
+            return {"refusal": str(error)}
         for _ in range(2):
             share = x[strategy.data_rank :: strategy.plan.parallel.data_parallel]
             refusal = toy.refusal(partial(engine.step, share))
@@ -142,6 +175,10 @@ toy.report(
             for middle in (Clamped, NeverClamped, Reassigned, Masked, Marked, RandomFeatures)
             for layout in ("ddp", "fsdp", "pipeline")
         },
+        **{f"Mirrored, {layout}": partial(trained, layout, Mirrored) for layout in LAYOUTS},
+        "Mirrored and made, fsdp": partial(trained, "fsdp", Mirrored, is_made=True),
+        "Halves, fsdp": partial(trained, "fsdp", Halves),
+        "classes": classes_under_fsdp,
         "Listed, fsdp": partial(trained, "fsdp", Listed, is_made=True),
     }
 )
