@@ -32,7 +32,7 @@ class RankPosition(TypedDict):
 
 
 class _OptionalPosition(TypedDict, total=False):
-    #: In mid-epoch, the first thing that still had to follow the last update. Those schedulers wait for a metric.
+    #: The first thing that still had to follow the last update. Those schedulers wait for a metric.
     still_due: Literal["validation", "schedulers"]
 
 

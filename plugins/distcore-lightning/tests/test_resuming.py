@@ -12,6 +12,8 @@ FIRST_BATCH = {
     "should_stop": "1 2",
     "max_steps": "0 6",
     "saved by ModelCheckpoint": "2 0",
+    "saved before the last validation": "2 0",
+    "saved before and after the last validation": "2 0",
 }
 
 
@@ -35,7 +37,9 @@ def test_one_device_ends_where_lightnings_own_trainer_does_without_a_stop(on_one
     assert result["first batch"] == FIRST_BATCH[way]
 
 
-@pytest.mark.parametrize("way", ["saved by ModelCheckpoint", "saved after the last batch", "should_stop"])
+@pytest.mark.parametrize(
+    "way", ["saved after the last batch", "should_stop", *(way for way in FIRST_BATCH if FIRST_BATCH[way] == "2 0")]
+)
 def test_a_scheduler_that_waits_for_validation_misses_no_epoch(on_one_device, way):
     assert_as_if_never_stopped(on_one_device(f"resumed plateau, {way}"))
 
@@ -56,6 +60,7 @@ def test_the_trainers_other_options_do_not_move_the_place(on_one_device, name):
             for loader in ("weighted", "stream")
         ),
         "ddp stateful stream",
+        "fsdp2 shuffled",
         "deepspeed_stage_3 shuffled",
     ],
 )

@@ -21,9 +21,10 @@ class SavedProgress:
     Args:
         checkpoint: The checkpoint, which is changed in place.
         is_data_exhausted: Whether the epoch's data had run out, which Lightning misses if a length was too large.
+        is_validation_due: Whether the last batch's validation, if it has one, had yet to run.
     """
 
-    def __init__(self, checkpoint: Mapping[str, Any], is_data_exhausted: bool = False) -> None:
+    def __init__(self, checkpoint: Mapping[str, Any], is_data_exhausted: bool, is_validation_due: bool) -> None:
         loop = checkpoint["loops"]["fit_loop"]
         self._epochs = loop["epoch_progress"]
         self._batches = loop["epoch_loop.batch_progress"]
@@ -35,10 +36,15 @@ class SavedProgress:
         is_cut_short = not is_open and not is_all_read and batches["processed"] > 0
         #: Whether some of the epoch's batches are still to come.
         self.is_mid_epoch: bool = is_cut_short or (is_open and not is_all_read)
-        #: Whether the epoch was trained and validated, and only the hooks at its end are still to come.
-        self.is_ending: bool = is_open and is_all_read and batches["completed"] == batches["processed"]
+        is_batch_over = batches["completed"] == batches["processed"]
+        #: Whether the epoch was trained, and the hooks at its end are still to come.
+        self.is_ending: bool = is_open and is_all_read and (is_batch_over or is_validation_due)
+        #: Whether such an epoch was validated too.
+        self.is_validated: bool = self.is_ending and not is_validation_due
+        #: The batches of an ending epoch that is yet to be validated. Lightning tells by them whether that is due.
+        self.unvalidated_batches: int = batches["processed"] if self.is_ending and is_validation_due else 0
         #: Whether the epoch was validated, but the schedulers that wait for the result have not been stepped.
-        self.owes_plateau_step: bool = self.is_ending or (
+        self.owes_plateau_step: bool = self.is_validated or (
             not is_open and is_all_read and epochs["completed"] < epochs["processed"]
         )
         #: The epoch whose data is read next.
@@ -105,11 +111,11 @@ def finish_batch(trainer: Trainer, fetcher: Any, validates: bool) -> None:
     replace(epoch_loop, "_batches_that_stepped", logged_step)
 
 
-def stop_restarting(trainer: Trainer, is_ending: bool) -> None:
+def stop_restarting(trainer: Trainer, is_validated: bool) -> None:
     """Have a resumed loop run like any other. Call it when training starts."""
     fit_loop = trainer.fit_loop
     epoch_loop = fit_loop.epoch_loop
-    replace(fit_loop, "_restarting", is_ending)  # if set, it keeps the loop from looking for the validation's result
+    replace(fit_loop, "_restarting", is_validated)  # if set, the loop does not look for the validation's result
     replace(epoch_loop, "_restarting", False)
     replace(epoch_loop.val_loop, "_restarting", False)
     is_automatic = trainer.lightning_module.automatic_optimization

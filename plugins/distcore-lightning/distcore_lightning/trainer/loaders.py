@@ -236,13 +236,17 @@ class StatefulLoader(TrackedLoader):
         self._is_needed_later = is_needed_later
         self._states: dict[int, Any] = {}
         self._may_be_spent = False
+        #: The state that it was resumed with at an epoch's end, until the next epoch begins.
+        self._at_end: object = None
 
     def forget_before(self, batches: int) -> None:
         super().forget_before(batches)
         self._states = {count: state for count, state in self._states.items() if count >= batches}
 
     def bookmark(self, batches: int) -> Bookmark | None:
-        if batches in self._states:
+        if self._at_end is not None:
+            state = self._at_end
+        elif batches in self._states:
             state = self._states[batches]
         elif batches == self._count:
             state = self.loader.state_dict()
@@ -255,6 +259,7 @@ class StatefulLoader(TrackedLoader):
 
     def load_finished_epoch(self, state: object) -> None:
         """Take the state from an epoch's end, which some loaders carry into the next epoch, such as their shuffling."""
+        self._at_end = copy.deepcopy(state)
         self.loader.load_state_dict(state)
         iter(self.loader)
         self._may_be_spent = True  # one that takes its state up only at the first next() will then have nothing left
@@ -262,6 +267,7 @@ class StatefulLoader(TrackedLoader):
     def _restart_history(self, batches: int) -> None:
         super()._restart_history(batches)
         self._states = {}
+        self._at_end = None
 
     def _begin(self) -> Iterator[Any]:
         return self._iterate()

@@ -56,7 +56,11 @@ class Resuming(QuickCallback):
             return
         record = run_record.read(checkpoint)
         position = record.get("position") if record else None
-        progress = fit_loop.SavedProgress(checkpoint, bool(position and position["is_data_exhausted"]))
+        progress = fit_loop.SavedProgress(
+            checkpoint,
+            is_data_exhausted=bool(position and position["is_data_exhausted"]),
+            is_validation_due=bool(position and position.get("still_due") == "validation"),
+        )
         accumulation = record["accumulation"] if record else trainer.accumulate_grad_batches
         if not progress.is_mid_epoch:
             progress.go_back_to(0)
@@ -83,7 +87,7 @@ class Resuming(QuickCallback):
             return
         progress = self._loaded.progress
         saved = self._loaded.record
-        fit_loop.stop_restarting(trainer, progress.is_ending)
+        fit_loop.stop_restarting(trainer, progress.is_validated)
         if saved is not None:
             has_scheduler = any(hasattr(callback, "get_accumulate_grad_batches") for callback in _callbacks(trainer))
             if has_scheduler and progress.is_mid_epoch:  # it sets the accumulation only when an epoch starts
@@ -111,7 +115,7 @@ class Resuming(QuickCallback):
         if loaded is None or not (loaded.progress.is_mid_epoch or loaded.progress.is_ending):
             self.data.start_epoch(trainer, fetcher, is_resumed=loaded is not None)
         elif loaded.progress.is_ending:
-            fit_loop.continue_epoch(trainer, fetcher, 0, is_ending=True)
+            fit_loop.continue_epoch(trainer, fetcher, loaded.progress.unvalidated_batches, is_ending=True)
         else:
             current = self._record_of(trainer)
             progress = loaded.progress
@@ -200,10 +204,10 @@ class Resuming(QuickCallback):
             model_parallel=self._job.plan.parallel.model_parallel,
             ranks=ranks,
         )
-        if batches == processed and not is_all_trained:
+        if batches == processed:
             if fit_loop.is_ending_a_batch(trainer) or (trainer.validating and trainer.interrupted):
                 position["still_due"] = "validation"
-            elif trainer.validating:
+            elif trainer.validating and not is_all_trained:
                 position["still_due"] = "schedulers"
         record["position"] = position
         return record

@@ -66,6 +66,7 @@ LOADERS = {
     "two loaders": lambda size: [DataLoader(SAMPLES, size, shuffle=True), DataLoader(SAMPLES[:10], size, shuffle=True)],
     "unrepeatable": lambda size: DataLoader(Stream(random.SystemRandom()), size),
 }
+AT_AN_EPOCHS_END = ("saved before the last validation", "saved before and after the last validation")
 
 
 class Module(pl.LightningModule):
@@ -125,6 +126,14 @@ def after_batch(epoch, index, action):
     return pl.callbacks.LambdaCallback(on_train_batch_end=call)
 
 
+def after_last_batch(epoch, action):
+    def call(trainer, *_):
+        if trainer.current_epoch == epoch and trainer.is_last_batch:
+            action(trainer)
+
+    return pl.callbacks.LambdaCallback(on_train_batch_end=call)
+
+
 def stop_and_save(way, run, path):
     """Each way leaves a checkpoint at ``path``, and returns the Trainer."""
     if way == "saved inside a window":
@@ -132,6 +141,13 @@ def stop_and_save(way, run, path):
     if way == "saved after the last batch":
         save = pl.callbacks.LambdaCallback(on_validation_end=lambda trainer, _: trainer.save_checkpoint(path))
         return run(callbacks=[save], max_epochs=2, num_sanity_val_steps=0)
+    if way == "saved before the last validation":
+        return run(callbacks=[after_last_batch(1, lambda trainer: trainer.save_checkpoint(path))])
+    if way == "saved before and after the last validation":
+        first = path.with_suffix(".first")
+        trainer = stop_and_save("saved before the last validation", run, first)
+        stop_and_save("saved after the last batch", partial(run, ckpt_path=first, seed=3), path)
+        return trainer
     if way == "saved by ModelCheckpoint":
         callback = pl.callbacks.ModelCheckpoint(path.parent, path.stem, enable_version_counter=False)
         return run(callbacks=[callback], enable_checkpointing=True, max_epochs=2)
@@ -232,9 +248,9 @@ def on_one_device():
     cases = {
         f"resumed {loader}, {way}": partial(resume, "auto", loader, way)
         for loader in LOADERS
-        for way in ("saved inside a window", "should_stop", "max_steps", "saved by ModelCheckpoint")
+        for way in ("saved inside a window", "should_stop", "max_steps", "saved by ModelCheckpoint", *AT_AN_EPOCHS_END)
     }
-    for way in ("saved by ModelCheckpoint", "saved after the last batch", "should_stop"):
+    for way in ("saved by ModelCheckpoint", "saved after the last batch", "should_stop", *AT_AN_EPOCHS_END):
         cases[f"resumed plateau, {way}"] = partial(resume, "auto", "shuffled", way, interval="plateau", accumulation=1)
     shuffled = partial(resume, "auto", "shuffled")
     return cases | {
@@ -264,5 +280,6 @@ def on_two_ranks():
     }
     return cases | {
         "resumed ddp stateful stream": partial(resume, "ddp", "stateful stream", "saved inside a window"),
+        "resumed fsdp2 shuffled": partial(resume, "fsdp2", "shuffled", AT_AN_EPOCHS_END[0], interval="plateau"),
         "resumed deepspeed_stage_3 shuffled": partial(resume, "deepspeed_stage_3", "shuffled", "should_stop"),
     }
