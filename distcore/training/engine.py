@@ -291,7 +291,8 @@ class Engine(Generic[Model, Optimizer, Tensor]):
             readings.outlook_numbers(self._handouts),
             self._logged.numbers(own_logged),
         )
-        sums = LossSums(*(number / backend.ranks_per_loss for number in loss_numbers))
+        copies = backend.ranks_per_loss
+        sums = LossSums(*(number / copies for number in loss_numbers))
         sums.require_exact()
         self.strategy._stop_vote.record(votes[0])
         self._save_vote.result = bool(votes[1])
