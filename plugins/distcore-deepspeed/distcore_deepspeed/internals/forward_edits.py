@@ -3,6 +3,9 @@
 An edit of the whole copy is dropped with that copy. An edit of the shard may come after DeepSpeed has prefetched it.
 """
 
+# DeepSpeed attaches its state to parameters at run time, where mypy cannot see it.
+# mypy: disable-error-code="attr-defined"
+
 from __future__ import annotations
 
 from typing import NoReturn
