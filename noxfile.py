@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import logging
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,6 +90,12 @@ def pytest(session: nox.Session, marks: str, *paths: str, backends: Sequence[str
     session.run("pytest", temporary, "--durations=5", "-m", marks, *paths, *session.posargs, env=env)
 
 
+def collect_garbage_rarely(session: nox.Session) -> None:
+    (site_packages,) = Path(session.virtualenv.location).glob("lib/*/site-packages")
+    shutil.copy("tests/helpers/quick_gc.pth", site_packages)
+    session.env["DISTCORE_TEST_QUICK_GC"] = "1"
+
+
 @task
 @nox.parametrize("name", [nox.param(name, id=name) for name in BACKENDS])
 def backend(session: nox.Session, name: str) -> None:
@@ -96,6 +103,7 @@ def backend(session: nox.Session, name: str) -> None:
     plugin, _, variant = name.partition("-")
     tests = f"plugins/distcore-{plugin}/tests"
     install(session, *TEST_TOOLS, "-r", f"{tests}/requirements{'-' + variant if variant else ''}.txt")
+    collect_garbage_rarely(session)
     pytest(session, "parameter_server" if variant else "framework", tests)
 
 
@@ -170,6 +178,7 @@ def releases(session: nox.Session, age: str) -> None:
     folders = [f"plugins/distcore-{plugin}/tests" for plugin in ("torch", "deepspeed", "lightning")]
     install(session, *TEST_TOOLS, *unpinned(folders), pins=f"tests/releases/{age}.txt")
     session.run("python", "tests/releases/show.py")
+    collect_garbage_rarely(session)
     for folder in folders:
         pytest(session, "framework", folder)
 
