@@ -299,8 +299,9 @@ def test_a_hook_that_would_edit_zeros_slices_is_refused(results):
 @pytest.mark.parametrize("edit", INITIALISERS)
 def test_an_edit_in_make_optimizer_is_kept_or_refused(results, edit):
     assert results[f"{edit} 2"][0] < 1e-6
+    named = "a weight" if edit == "scale" else "2.weight"  # torch stops that edit, and does not say of which tensor
     for message in results[f"{edit} 3"]:
-        assert "it changes 2.weight" in message
+        assert f"it changes {named}, which has no values there" in message
 
 
 @pytest.mark.parametrize("stage", [0, 3])
