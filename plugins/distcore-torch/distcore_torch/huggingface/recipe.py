@@ -28,7 +28,7 @@ def describe(model: nn.Module) -> dict[str, Any] | None:
         if getattr(transformer, "generation_config", None) is not None:
             configs["generation_config.json"] = transformer.generation_config.to_json_string()
         return {
-            "class": type(transformer).__name__.removeprefix("FSDP"),
+            "class": type(transformer).__name__,
             "name": str(transformer.config.name_or_path),
             "base": os.path.realpath(transformer.config.name_or_path) if transformer.config.name_or_path else "",
             "configs": configs,
