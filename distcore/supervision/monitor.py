@@ -22,7 +22,7 @@ from typing import ClassVar, Protocol
 
 from distcore.supervision import progress
 from distcore.supervision.progress import PROGRESS, SAMPLES, Event, RankFiles
-from distcore.supervision.stacks import exception_being_handled, frames_of, module_of
+from distcore.supervision.stacks import UntilExit, exception_being_handled, frames_of, module_of
 from distcore.supervision.stop_signals import only_distcore_handles
 
 _SAMPLE_INTERVAL = 0.1
@@ -77,6 +77,7 @@ class Monitor:
         if signal.getsignal(progress.DUMP_SIGNAL) == signal.SIG_DFL:
             dump = os.open(files.stack_dump, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.register(progress.DUMP_SIGNAL, file=dump, all_threads=True)
+        self._until_exit = UntilExit()
         self._thread = threading.Thread(target=self._run, name="distcore-monitor", daemon=True)
         self._thread.start()
         atexit.register(setattr, self, "_backend", None)  # a framework must not be called while Python shuts down
@@ -135,11 +136,11 @@ class Monitor:
         while True:
             has_request = requests.poll(1000 * interval * jitter.uniform(0.5, 1.5))
             cpu_before = time.thread_time()
-            with contextlib.suppress(Exception):  # such as a backend that is being torn down
-                if has_request:
+            if has_request:  # also from a launcher that waits for this rank to exit
+                with contextlib.suppress(Exception):
                     self._answer(os.read(self._requests, 64))
-                self._check_for_blocked_exit()
-                self._sample()
+            self._until_exit.run(self._check_for_blocked_exit)
+            self._until_exit.run(self._sample)
             interval = min(max(_SAMPLE_INTERVAL, (time.thread_time() - cpu_before) / _SAMPLING_BUDGET), 1)
 
     def _sample(self) -> None:

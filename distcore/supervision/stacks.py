@@ -2,11 +2,42 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
+
+_LAST_LOOK_TIMEOUT = 30.0
+
+
+class UntilExit:
+    """Runs a daemon thread's looks at the script until the script ends, and makes Python's exit wait for the last.
+
+    A look may be left with the only reference to a frame, and so free its tensors. A framework gives up the GIL for
+    that, and a thread that takes it back while Python shuts down aborts the process.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._has_ended = False
+        self._process = os.getpid()
+        atexit.register(self._end)
+
+    def run(self, look: Callable[[], None]) -> None:
+        """Call ``look`` unless the script has ended. It may fail, as when the job's group is being destroyed."""
+        with self._lock, suppress(Exception):
+            if not self._has_ended:
+                look()
+
+    def _end(self) -> None:
+        self._has_ended = True
+        is_forked = os.getpid() != self._process  # and so has the lock, but not the thread
+        if not is_forked and self._lock.acquire(timeout=_LAST_LOOK_TIMEOUT):
+            self._lock.release()
 
 
 def frames_of(thread: int | None) -> list[FrameType]:

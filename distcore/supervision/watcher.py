@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -13,7 +14,7 @@ from typing import ClassVar
 
 from distcore.supervision import rank
 from distcore.supervision.reporter import Reporter
-from distcore.supervision.stacks import frames_of, module_of
+from distcore.supervision.stacks import UntilExit, frames_of, module_of
 
 #: The seconds between looks at the script: while it takes steps, and while it does not.
 _INTERVAL = 0.5
@@ -80,7 +81,7 @@ class ScriptWatcher(ABC):
         """Begin to watch this process."""
         self.install()
         atexit.register(self._at_exit)
-        threading.Thread(target=self._run, name="distcore-watcher", daemon=True).start()
+        threading.Thread(target=self._run, args=(UntilExit(),), name="distcore-watcher", daemon=True).start()
 
     def report_step(self, step: int, *, counts_earlier_attempts: bool) -> None:
         """Report an update.
@@ -133,12 +134,11 @@ class ScriptWatcher(ABC):
         if reason:
             rank.notify("invalid", reason)
 
-    def _run(self) -> None:
+    def _run(self, until_exit: UntilExit) -> None:
         with self._activity_context:
             while self.is_active:
                 is_between_steps = time.monotonic() - self._last_step_at > _INTERVAL
-                with contextlib.suppress(Exception):  # such as a group that is being destroyed
-                    self._look(is_between_steps)
+                until_exit.run(functools.partial(self._look, is_between_steps))
                 looks_often = self._reporter is not None and (is_between_steps or self._activity is not None)
                 time.sleep(_INTERVAL_BETWEEN_STEPS if looks_often else _INTERVAL)
 

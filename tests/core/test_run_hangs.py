@@ -229,3 +229,57 @@ def test_a_watcher_starts_with_the_framework_and_leaves_no_other_trace(cli, scri
     done = cli("run", *flags, script(body), code=124)
     assert done.stdout == f"{os.environ['PYTHONPATH']} None\n" * 3  # steps that start again from 1 forbid no restart
     assert "after step 2: rank 0 on" in done.stderr
+
+
+LAST_LOOK = """
+from toy_plugin import ToyStrategy
+ToyStrategy.frameworks = ["framework"]
+ToyStrategy.script_watcher = f"{__name__}:Watcher"
+
+class Watcher(distcore.ScriptWatcher):
+    def install(self):
+        import framework
+        self.framework = framework
+
+    def has_joined(self):
+        self.framework.linger("distcore-watcher")
+        return True
+
+    def pending_collective(self):
+        self.framework.linger("distcore-monitor")
+"""
+LINGERING_FRAMEWORK = """
+import sys, threading, time
+is_ending = threading.Event()
+is_seen = threading.Event()
+seen_ending = set()
+
+def linger(name):
+    if name == sys.argv[1] and is_ending.is_set():
+        if name in seen_ending:  # so this look began after the script's last function did
+            is_seen.set()
+            time.sleep(1)
+        seen_ending.add(name)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("thread", ["distcore-watcher", "distcore-monitor"])
+def test_no_thread_holds_the_scripts_values_while_python_shuts_down(cli, script, install, tmp_path, thread):
+    install("watcher", LAST_LOOK)
+    (tmp_path / "site/framework.py").write_text(LINGERING_FRAMEWORK)
+    body = """
+        import framework
+
+        class Tensor:
+            def __del__(self):
+                print("freed; shutting down:", sys.is_finalizing())
+
+        def save():
+            weights = Tensor()
+            framework.is_ending.set()
+            assert framework.is_seen.wait(60)
+
+        save()
+    """
+    assert cli("run", "--backend=toy", script(body), thread).stdout == "freed; shutting down: False\n"

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import weakref
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import distcore
 from distcore_torch.accelerate.lone_ranks import why_ranks_are_separate
-from distcore_torch.strategy.group import ProcessGroupStrategy
+from distcore_torch.strategy.group import ProcessGroupStrategy, let_gloo_finish
 
 if TYPE_CHECKING:
     from distcore_torch.strategy.internals import FlightRecorder
@@ -60,6 +61,7 @@ class TorchWatcher(distcore.ScriptWatcher):
 
     def install(self) -> None:
         register_optimizer_step_post_hook(self._after_step)
+        atexit.register(self._before_exit)
 
     def has_joined(self) -> bool:
         has_group = dist.is_available() and dist.is_initialized()
@@ -74,6 +76,10 @@ class TorchWatcher(distcore.ScriptWatcher):
 
     def reason_to_fail(self) -> str | None:
         return why_ranks_are_separate(has_own_group=self.has_joined() or self._had_group)
+
+    def _before_exit(self) -> None:
+        if self.has_joined():  # many scripts never destroy their group
+            let_gloo_finish()
 
     def _flight_recorder(self) -> FlightRecorder:
         if self._recorder is None:

@@ -9,6 +9,7 @@ the others in a collective, and a thread of its own then tells them so. That end
 
 from __future__ import annotations
 
+import atexit
 import threading
 import time
 import uuid
@@ -26,6 +27,7 @@ from distcore_torch.strategy.group import ProcessGroupStrategy
 
 #: A rank that has made no call for this many seconds says how far it has got.
 _STALL = 2.0
+_EXIT_TIMEOUT = 10.0
 _LONGEST_POLL = 0.05
 _DEFAULT_TIMEOUT = 1800.0
 #: The latest call, and then ever more of what tells one occurrence of it from another.
@@ -55,7 +57,7 @@ class ExpectedCalls:
         self._meetings = 0
         #: The number of calls so far.
         self.position = 0
-        threading.Thread(target=_report_stalls, args=(weakref.ref(self),), name="call order", daemon=True).start()
+        _start_reporting_stalls(self)
 
     def begin_model_call(self) -> None:
         self.add("another call of the model")
@@ -127,8 +129,21 @@ class ExpectedCalls:
         return dist.PrefixStore(self._prefix, dist.group.WORLD.get_group_store())
 
 
-def _report_stalls(reference: weakref.ref[ExpectedCalls]) -> None:
-    """Runs in a thread, until the model or the process group is gone."""
+def _start_reporting_stalls(order: ExpectedCalls) -> None:
+    is_exiting = threading.Event()
+    arguments = (weakref.ref(order), is_exiting)
+    thread = threading.Thread(target=_report_stalls, args=arguments, name="call order", daemon=True)
+    thread.start()
+
+    @atexit.register
+    def stop() -> None:
+        """A thread that returns from the store while Python shuts down aborts the process."""
+        is_exiting.set()
+        thread.join(_EXIT_TIMEOUT)
+
+
+def _report_stalls(reference: weakref.ref[ExpectedCalls], is_exiting: threading.Event) -> None:
+    """Runs in a thread, until the script has ended or the model or the process group is gone."""
     previous = 0
     reported = 0
     while (order := reference()) and dist.is_initialized():
@@ -138,4 +153,5 @@ def _report_stalls(reference: weakref.ref[ExpectedCalls]) -> None:
             reported = previous
         previous = order.position
         del order
-        time.sleep(_STALL)
+        if is_exiting.wait(_STALL):
+            return

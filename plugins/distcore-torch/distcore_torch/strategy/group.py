@@ -114,8 +114,8 @@ class ProcessGroupStrategy(distcore.Strategy):
         environment = self.environment
         device = self.device
         if environment.world_size > 1:
-            atexit.unregister(_let_gloo_finish)
-            atexit.register(_let_gloo_finish)
+            atexit.unregister(let_gloo_finish)
+            atexit.register(let_gloo_finish)
             self._flight_recorder = FlightRecorder()
             descriptors.raise_limit(environment.world_size)
         if device.type != "cpu":
@@ -267,7 +267,7 @@ def _require_supported(version: str) -> None:
         )
 
 
-def _let_gloo_finish() -> None:
+def let_gloo_finish() -> None:
     """Keep a rank that has done its work from aborting as it exits (pytorch/pytorch#190489).
 
     gloo's threads take the GIL to drop a collective's tensors after the call has returned, and abort the process if
