@@ -64,7 +64,7 @@ def test_an_edit_that_fsdp2_would_lose_is_refused(cases, case):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "pipeline"])
-@pytest.mark.parametrize("layer", ["Masked", "Marked", "RandomFeatures"])
+@pytest.mark.parametrize("layer", ["Masked", "Marked", "RandomFeatures", "RandomClosure", "RandomOrder"])
 def test_hooks_attributes_and_random_constants_survive_the_layout(cases, layer, layout):
     assert cases[f"{layer}, {layout}"][0]["distance"] < 1e-6
 

@@ -15,6 +15,7 @@ from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
 from distcore_torch.guards.replacing import require_separate_memory
 from distcore_torch.guards.weights import bytes_of
+from distcore_torch.layout.constants import checksums_of_constants
 from distcore_torch.stored import DeferredReads, StoredTensor
 from distcore_torch.strategy.group import ProcessGroupStrategy
 
@@ -55,12 +56,11 @@ def build_on_meta_device(
     if defers_reads:
         factory = reads.watching()(factory)
     model = factory() if strategy.is_main else _build_without_values(factory, before, strategy.device)
-    constants = _checksums_of_constants(model)
-    main_before, main_after, main_constants = strategy.broadcast(
-        (before, randomness.capture(strategy.device), constants)
-    )
+    after = randomness.capture(strategy.device)
+    constants = checksums_of_constants(model) if after != before else set()
+    main_before, main_after, main_constants = strategy.broadcast((before, after, constants))
     # A rank that draws no weights gets other numbers for whatever the factory draws after them.
-    if any(main_constants.get(name, checksum) != checksum for name, checksum in constants.items()):
+    if not constants <= main_constants:
         randomness.restore(before, strategy.device)
         model = factory()
     # Ranks that were seeded alike must stay alike, although only one of them has drawn the weights.
@@ -77,18 +77,6 @@ def build_on_meta_device(
         move_to_meta_device(parameter)
     reads.read_remaining()
     return model, values
-
-
-def _checksums_of_constants(model: nn.Module) -> dict[str, int]:
-    """Of the tensors that modules hold as plain attributes, or in lists. Unlike buffers, they are sent to no rank."""
-    checksums = {}
-    for prefix, module in model.named_modules():
-        for name, held in vars(module).items():
-            for place, value in enumerate(held if isinstance(held, list | tuple) else [held]):
-                if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta:
-                    memory = bytes_of(value.detach().cpu().contiguous())
-                    checksums[f"{prefix}.{name}.{place}"] = zlib.crc32(memory.numpy().data)
-    return checksums
 
 
 def build_whole(factory: Callable[[], nn.Module]) -> nn.Module:

@@ -77,6 +77,25 @@ class RandomFeatures(nn.Linear):
         return super().forward((x @ self.features.to(x.device)).sin())
 
 
+class RandomClosure(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        features = {"matrix": torch.randn(4, 4)}
+        self.register_forward_pre_hook(lambda _, inputs: inputs[0] @ features["matrix"].to(inputs[0].device))
+
+
+class RandomOrder(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.order = torch.randperm(4).tolist()
+
+    def forward(self, x):
+        return super().forward(x[:, self.order])
+
+
+WITH_RANDOM_CONSTANTS = (RandomFeatures, RandomClosure, RandomOrder)
+
+
 class Listed(nn.Linear):
     def __init__(self, *sizes):
         super().__init__(*sizes)
@@ -172,7 +191,7 @@ toy.report(
         **{f"two calls, {name}": partial(trained, name, Recomputed, two_calls) for name in ("fsdp", "tensor", "ddp")},
         **{
             f"{middle.__name__}, {layout}": partial(trained, layout, middle)
-            for middle in (Clamped, NeverClamped, Reassigned, Masked, Marked, RandomFeatures)
+            for middle in (Clamped, NeverClamped, Reassigned, Masked, Marked, *WITH_RANDOM_CONSTANTS)
             for layout in ("ddp", "fsdp", "pipeline")
         },
         **{f"Mirrored, {layout}": partial(trained, layout, Mirrored) for layout in LAYOUTS},
