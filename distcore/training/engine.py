@@ -294,6 +294,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         copies = backend.ranks_per_loss
         sums = LossSums(*(number / copies for number in loss_numbers))
         sums.require_exact()
+        losses.checks_divisors = False
         self.strategy._stop_vote.record(votes[0])
         self._save_vote.result = bool(votes[1])
         self._logged.add_means(self.strategy, own_logged, logged_numbers)
@@ -457,6 +458,7 @@ class Engine(Generic[Model, Optimizer, Tensor]):
         self._note_new_weights()
         self._updates.restart(record["grad_norm"])
         self._backend.losses.expected = record["weight"]
+        self._backend.losses.checks_divisors = False
         unpickler = pickle.Unpickler if trusted else self._backend.unpickler
         self._data.restore(
             record.get("data", {}), save.manifest["parallel"]["data_parallel"], record["extra"], unpickler

@@ -33,8 +33,11 @@ class Mean(NamedTuple):
     other_count: SupportsFloat = 0
     #: Whether it is no mean, but a sum over the samples. The micro-batches' losses are then added up.
     is_sum: bool = False
-    #: Whether it is such a sum plus a mean or a penalty, so that it has a meaning only for a given size of batch.
+    #: Whether it has such a sum, but cannot be added up, as beside a mean. It then needs a given size of batch.
     has_sum: bool = False
+    #: For a divisor that is a Python number: tells whether it may be a constant, and no count of labels. It may wait
+    #: for the device, so it is called only in an Engine's first step.
+    may_be_constant: Callable[[], bool] | None = None
 
 
 class LossBackend(Protocol[Tensor]):
@@ -98,6 +101,10 @@ class Losses(Generic[Tensor]):
         self.scale = LossScale()
         #: The micro-batch on which the function is running.
         self.running: MicroBatch | None = None
+        #: Whether to look for a constant that would be taken for a count. The Engine does so in its first step alone,
+        #: since in some later one the counts would be equal by chance.
+        self.checks_divisors = not self._is_split_fixed
+        self._doubtful_divisors: list[float] = []
         self._terms: dict[object, _Term] = {}
         self._logged: dict[tuple[object, str], tuple[SupportsFloat, int]] = {}
         self._readings: list[_Reading] = []
@@ -156,6 +163,8 @@ class Losses(Generic[Tensor]):
         elif share:
             mean = backend.inspect_mean(value, micro or MicroBatch((), share))
             kind = self._kind_of(mean, share)
+            if self.checks_divisors and not self._is_evaluating and mean.may_be_constant and mean.may_be_constant():
+                self._doubtful_divisors.append(mean.divisor)
             weight = mean.divisor if kind == "mean over labels" else share
             factor = 1.0 if kind == "sum over samples" else weight
             self._terms[key] = _Term(backend.detach(number), weight, mean.other_count, kind, share, samples)
@@ -214,6 +223,8 @@ class Losses(Generic[Tensor]):
                 logged[name].total += value * rows
                 logged[name].samples += rows
         self._refuse_fractions(weights_of_pairs)
+        into.add_doubtful_divisors(self._doubtful_divisors)
+        self._doubtful_divisors = []
         return logged
 
     def discard(self) -> None:
@@ -221,6 +232,7 @@ class Losses(Generic[Tensor]):
         self._terms = {}
         self._logged = {}
         self._readings = []
+        self._doubtful_divisors = []
 
     def takes(self, count: int) -> bool:
         """Whether the function can be called with a model and ``count`` more arguments."""
@@ -248,8 +260,8 @@ class Losses(Generic[Tensor]):
         """An evaluation has no graph, and a short batch's size may equal any constant, so both follow the full ones."""
         if mean.has_sum and not (self._is_split_fixed or self._is_evaluating):
             raise DistcoreError(
-                "the loss adds a sum over the samples to a mean or a penalty, so the result would depend on the number "
-                "of ranks; divide that sum by the number of samples, or set batch.micro_size"
+                "the loss has a sum over the samples beside a mean or a penalty, or in compiled code, so the result "
+                "would depend on the number of ranks; divide that sum by the number of samples, or set batch.micro_size"
             )
         if not self._is_evaluating and share >= self._full_share:
             self._full_share = share

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -37,6 +38,16 @@ class LossSums:
     #: The micro-batches whose loss is a sum over their samples, and the others whose loss is not zero.
     summed_losses: float = 0.0
     averaged_losses: float = 0.0
+    #: Of the divisors that may be a constant: how many there are, their sum, and that of their squares.
+    doubts: float = 0.0
+    doubtful_divisors: float = 0.0
+    doubtful_squares: float = 0.0
+
+    def add_doubtful_divisors(self, divisors: Sequence[float]) -> None:
+        for divisor in divisors:
+            self.doubts += 1
+            self.doubtful_divisors += divisor
+            self.doubtful_squares += divisor**2
 
     def numbers(self) -> list[float]:
         return list(vars(self).values())
@@ -61,6 +72,11 @@ class LossSums:
             raise DistcoreError(
                 "loss_fn returns a mean, but its micro-batches have different shares of padded or weighted labels, "
                 f"so the result would depend on how the batch is split; {_FIX}"
+            )
+        if self.doubts > 1 and math.isclose(self.doubtful_squares * self.doubts, self.doubtful_divisors**2):
+            raise DistcoreError(
+                f"loss_fn divides a masked sum by {self.doubtful_divisors / self.doubts:g} in every micro-batch. If "
+                f"that is a constant, the result would depend on the number of ranks; set batch.micro_size, or {_FIX}"
             )
         if self.weight_in_samples and self.weight_beyond_samples:
             raise DistcoreError(

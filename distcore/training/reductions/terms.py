@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any, Literal
 
 from distcore.training.losses import Mean
@@ -29,6 +30,7 @@ class LossTerms:
     def __init__(self, watcher: Watcher, loss: Any, samples: Collection[int] = ()) -> None:
         self._graph = watcher.graph
         results = tuple(watcher.results)  # a loader's thread may be adding to them
+        self._results = results
         self._notes = {note.node: note for note in (*watcher.factors, *results)}
         self._samples = samples
         self._most_losses = len([note for note in results if note.kind != "sum"])
@@ -39,6 +41,8 @@ class LossTerms:
         self._penalties = 0
         self._unknown = 0
         self._is_scaled = False
+        #: Whether some divisor is a Python number that nothing has shown to be a count.
+        self._may_be_constant = False
         root = self._graph.node_of(loss)
         if root is None:
             self._match(loss, results)
@@ -55,7 +59,8 @@ class LossTerms:
         counts = self._divisors + [float(samples)] * self._plain_means
         # One weight serves every term only if their counts stay in proportion, and only then does this too.
         mixture = sum(math.sqrt(place) * (count - counts[0]) for place, count in enumerate(counts))
-        return Mean(sum(counts) / len(counts), mixture, has_sum=has_sum)
+        divisor = sum(counts) / len(counts)
+        return Mean(divisor, mixture, has_sum=has_sum, may_be_constant=lambda: self._may_be_constant)
 
     def reduction(self) -> Literal["mean", "sum"] | None:
         has_means = bool(self._divisors or self._plain_means)
@@ -124,10 +129,17 @@ class LossTerms:
                 labels = scaling.labels
         if labels is not None:
             self._divisors.append(labels)
+        elif note and self._leaves_a_sum(note):
+            (source,) = self._graph.inputs_of(node)
+            self._add_sum(source, replace(note, shape=note.summed_shape), scalings)
         elif any(source.name() in self._graph.stacks for source in self._graph.inputs_of(node)):
             self._unknown += 1  # each of those losses has been reduced in a way of its own
         else:
             self._plain_means += 1
+
+    def _leaves_a_sum(self, mean: Note) -> bool:
+        """Whether it is a mean over other dimensions of a sum over the samples, as in ``losses.sum(0).mean()``."""
+        return any(count in mean.summed_shape and count not in mean.shape for count in self._samples)
 
     def _add_sum(self, node: Any, note: Note | None, outer: _Scalings) -> None:
         """It is a sum over samples only if every factor has been seen, and none makes a mean of it."""
@@ -149,6 +161,8 @@ class LossTerms:
         for scaling in sorted(scalings, key=lambda scaling: scaling.kind != "quotient"):
             if scaling.kind == "quotient" and (is_masked or not _is_by_number(scaling)):
                 self._divisors.append(number_in(scaling.operand) if scaling.labels is None else scaling.labels)
+                if scaling.labels is None and _is_by_number(scaling) and note:
+                    self._may_be_constant |= not (self._normalises(scaling, note.shape) or self._is_noted(scaling))
                 return
             if scaling in outer and not _is_by_number(scaling):  # such as ``1 / mask.sum()``
                 factor = number_in(scaling.operand)
@@ -162,6 +176,11 @@ class LossTerms:
             self._plain_means += 1
         elif not any(_is_by_number(scaling) and scaling.operand == 0 for scaling in scalings):
             self._sums += 1
+
+    def _is_noted(self, scaling: Note) -> bool:
+        """Whether some sum has given its operand, as ``mask.sum()`` has in ``int(mask.sum())``."""
+        counts = [max(number_in(note.value), 1) for note in self._results if note.kind == "sum" and note.node is None]
+        return any(math.isclose(scaling.operand, count, abs_tol=1e-2) for count in counts)
 
     def _sources_of(self, node: Any) -> list[Any]:
         """The last operations on each element of what the node reduces, and the one before them."""

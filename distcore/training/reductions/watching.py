@@ -30,6 +30,8 @@ class Note:
     value: Any = None
     #: The shape of what a sum or a mean has reduced.
     shape: tuple[int, ...] = ()
+    #: For a mean of sums, the shape of what those have reduced.
+    summed_shape: tuple[int, ...] = ()
     #: The factor or divisor: a number or a tensor. It is None where that has a gradient.
     operand: Any = None
     #: For a mean over labels, their number or total weight, perhaps as a tensor.
@@ -81,6 +83,8 @@ class Watcher:
         self.factors: deque[Note] = deque(maxlen=_MOST_FACTORS)
         self._label_counts: deque[int] = deque(maxlen=_MOST_FACTORS)
         self._fractions: _Fractions | None = None
+        #: The last sum over some dimensions, and the shape of what it has reduced.
+        self._partial_sum: tuple[Any, tuple[int, ...]] | None = None
 
     def forget(self) -> None:
         """Begin another loss."""
@@ -88,6 +92,7 @@ class Watcher:
         self.factors.clear()
         self._label_counts.clear()
         self._fractions = None
+        self._partial_sum = None
 
     def watch_sum(self, operation: Operation) -> Operation:
         return self._watch(operation, self._note_sum)
@@ -159,12 +164,16 @@ class Watcher:
             note.shape = _shape_of(source)
             if self._fractions and self._fractions.values is source:
                 note.count = self._fractions.divisor
+        else:
+            self._partial_sum = result, _shape_of(source)
 
     def _note_mean(self, result: Any, source: Any = None, *_: object) -> None:
         """A mean is over labels if it has as many values as a mask has picked, or as a loss had labels."""
         if _is_one_number(result):
             note = self._add("mean", result)
             note.shape = _shape_of(source)
+            if self._partial_sum and self._partial_sum[0] is source:
+                note.summed_shape = self._partial_sum[1]
             sizes = (note.shape[0], math.prod(note.shape)) if note.shape else ()
             note.count = next((size for size in sizes if size in self._label_counts), None)
 

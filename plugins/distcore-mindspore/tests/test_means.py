@@ -44,6 +44,7 @@ def losses():
         "a sum of means": lambda out, y: out.square().mean(0).sum(),
         "a count that is a number": lambda out, y: (errors(out) * kept(y)).sum() / int(kept(y).sum()),
         "a sum": lambda out, y: 0.1 * errors(out).sum(),
+        "a mean of sums over the samples": lambda out, y: 0.1 * out.square().sum(0).mean(),
         "a masked sum": lambda out, y: (errors(out) * kept(y)).sum(),
         "a stack of heads": lambda out, y: ops.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
         "the sum of a mean": lambda out, y: errors(out).mean().sum(),
@@ -145,3 +146,23 @@ def test_graph_mode_sees_a_loss_cell_inside_the_model():
     with distcore.get_strategy("mindspore", {**CONFIG, "mindspore.mode": "graph"}) as strategy:
         engine = strategy.engine(model, sgd, lambda model, *batch: model(*batch))
         assert engine.step(*make_batch()) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("is_count", [False, True])
+def test_a_masked_sum_over_a_constant_is_told_from_one_over_equal_counts(is_count):
+    def loss_fn(model, inputs, labels):
+        mask = (labels != 1).astype("float32")
+        count = int(mask.sum())
+        return (model(inputs).square().sum(-1) * mask).sum() / (count if is_count else 50)
+
+    inputs, labels = make_batch()
+    batch = inputs[:8], labels[1:5].tile((2,))
+    with distcore.get_strategy("mindspore", CONFIG) as strategy:
+        engine = strategy.engine(make_model, sgd, loss_fn)
+        engine._backend.losses.checks_divisors = True  # as on several ranks with no micro_size
+        if is_count:
+            engine.step(*batch)
+        else:
+            with pytest.raises(distcore.DistcoreError, match="divides a masked sum by 50"):
+                engine.step(*batch)
+    assert engine.steps == is_count

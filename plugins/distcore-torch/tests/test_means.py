@@ -39,6 +39,15 @@ def cases(launch):
         "mean of one padded mean",
         "mean of padded means",
         "a sum for each sample",
+        "mean of sums over the samples",
+        "mean of sums over time",
+        "compiled, class weights",
+        "compiled, padded",
+        "compiled, masked",
+        "compiled, two heads",
+        "compiled, sum over the samples",
+        "compiled, sum of a mean",
+        "compiled, any split",
         "halved",
         "times the inverse",
         "sum over the size",
@@ -66,6 +75,9 @@ def test_a_mean_or_a_sum_gives_the_whole_batchs_gradient_and_loss(cases, name):
         ("two kinds of mean", "return (sum of the losses"),
         ("unknown mean", "return (sum of the losses"),
         ("a mean and a sum", "set batch.micro_size"),
+        ("a compiled sum", "set batch.micro_size"),
+        ("a compiled reduction", "set batch.micro_size"),
+        ("a masked sum over a constant", "set batch.micro_size"),
     ],
 )
 def test_a_result_that_cannot_be_weighed_is_refused_before_the_update(cases, name, fix):
@@ -76,6 +88,18 @@ def test_a_result_that_cannot_be_weighed_is_refused_before_the_update(cases, nam
 
 def test_micro_batches_of_a_set_size_may_have_any_loss(cases):
     for rank in cases["a mean and a sum, fixed"]:
+        assert rank == {"message": None, "steps": 1}
+
+
+@pytest.mark.parametrize("name", ["compiled root", "compiled ratio"])
+def test_a_division_in_a_derivative_is_not_taken_for_a_count(cases, name):
+    for distance in cases[name]:
+        assert distance < 1e-6
+
+
+@pytest.mark.parametrize("name", ["a count of something else", "equal counts"])
+def test_a_count_is_not_taken_for_a_constant(cases, name):
+    for rank in cases[name]:
         assert rank == {"message": None, "steps": 1}
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.autograd.graph import Node
 
+from distcore_torch.engine import compiled_loss
+
 _MEAN = 1
 _SUM = 2
 #: The nodes through which a term reaches the loss with at most a constant factor.
@@ -41,6 +43,8 @@ class Terms:
     #: The sums, as against the sums over one parameter.
     sums: list[Sum] = field(default_factory=list)
     penalties: int = 0
+    #: The terms of compiled code that no tensor divides.
+    compiled_sums: list[Sum] = field(default_factory=list)
     #: The length of each stack of losses that has been taken for so many terms.
     stacks: list[int] = field(default_factory=list)
     unknown: int = 0
@@ -63,6 +67,8 @@ class Sum:
     is_averaged: bool = False
     #: That tensor, if dividing by it was the last thing to be done to them.
     count: torch.Tensor | None = None
+    #: For a cross entropy, the total weight of its labels.
+    labels: torch.Tensor | None = None
 
 
 def terms_of(loss: torch.Tensor, samples: int | None = None) -> Terms:
@@ -90,15 +96,16 @@ def terms_of(loss: torch.Tensor, samples: int | None = None) -> Terms:
             inner = (node, *scalings) if name == "Mean" and len(losses) > 1 else scalings
             waiting += [(source, inner) for source in losses]
         elif reduction == _MEAN or name == "Mean":
-            terms.plain_means += 1
-            terms.selections += _selected_rows(node)
+            _add_mean(terms, node, scalings, samples)
         elif reduction == _SUM or name == "Sum":
             _add_sum(terms, node, scalings)
         elif name in _LINEAR:
             inner = (node, *scalings) if name in ("Mul", "Div") else scalings
             waiting += [(source, inner) for source in _inputs(node)]
         else:
-            terms.unknown += 1
+            outputs = {output for user in seen for source, output in user.next_functions if source is node}
+            for output in outputs or {loss.output_nr}:
+                _add_opaque(terms, node, output, scalings, samples)
     return terms
 
 
@@ -107,23 +114,56 @@ def is_product(loss: torch.Tensor) -> bool:
     return loss.grad_fn is not None and _operation(loss.grad_fn) == "Mul"
 
 
-def _add_sum(terms: Terms, node: Node, scalings: Sequence[Node]) -> None:
-    """A sum over a tensor such as ``mask.sum()`` is a mean over labels."""
-    shape = _reduced_shape(node)
-    if any(hasattr(source, "variable") for source in _elementwise_sources_of(node)):
-        terms.penalties += 1
+def _add_mean(terms: Terms, node: Node, scalings: Sequence[Node], samples: int | None) -> None:
+    """A mean over other dimensions, as in ``losses.sum(0).mean()``, leaves a sum over the samples what it is."""
+    source = next(_sources_of(node), node)
+    if _operation(source) == "Sum" and samples in _reduced_shape(source) and samples not in _reduced_shape(node):
+        _add_sum(terms, source, scalings)
         return
-    found = Sum([shape], is_masked=hasattr(node, "_saved_ignore_index"))
+    terms.plain_means += 1
+    terms.selections += _selected_rows(node)
+
+
+def _add_opaque(terms: Terms, node: Node, output: int, scalings: Sequence[Node], samples: int | None) -> None:
+    compiled = compiled_loss.find(node, output)
+    if compiled is None:
+        terms.unknown += 1
+        return
+    for term in compiled.terms:
+        count, *sizes = compiled.values_in(node, [term.count, *term.sizes])
+        found = Sum([tuple(sizes) or (samples or 0,)], [*term.divisors], [*term.factors], is_averaged=term.is_averaged)
+        if count is None:
+            if _apply_scalings(terms, found, scalings):
+                terms.compiled_sums.append(found)
+        elif count.numel() > 1 or (sizes and (term.is_averaged or math.prod(sizes) in term.divisors)):
+            terms.unknown += 1  # a function of a mean, such as its root
+        else:
+            terms.divisors.append(count.reshape(()).clone())  # the backward pass may reuse its memory
+
+
+def _apply_scalings(terms: Terms, found: Sum, scalings: Sequence[Node]) -> bool:
+    """Note what follows a sum, and return whether it stays one. Over a tensor such as ``mask.sum()``, it is a mean."""
     for scaling in scalings:
         operand = _operand_of(scaling)
         if isinstance(operand, torch.Tensor) and _operation(scaling) == "Div":
             terms.divisors.append(operand.reshape(()))
-            terms.sizes.append(math.prod(shape))
-            return
+            terms.sizes.append(math.prod(found.shapes[0]))
+            return False
         if not isinstance(operand, int | float):
             terms.unknown += 1
-            return
+            return False
         _note_operand(found, scaling, operand)
+    return True
+
+
+def _add_sum(terms: Terms, node: Node, scalings: Sequence[Node]) -> None:
+    if any(hasattr(source, "variable") for source in _elementwise_sources_of(node)):
+        terms.penalties += 1
+        return
+    found = Sum([_reduced_shape(node)], is_masked=hasattr(node, "_saved_ignore_index"))
+    found.labels = getattr(node, "_saved_total_weight", None) if not _is_recomputed(node) else None
+    if not _apply_scalings(terms, found, scalings):
+        return
     for source in itertools.takewhile(lambda source: _operation(source) not in _LAYERS, _sources_of(node)):
         name = _operation(source)
         found.shapes.append(_result_shape(source))

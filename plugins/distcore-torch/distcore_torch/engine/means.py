@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Literal
 
 import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 import distcore
 from distcore_torch.engine import loss_graph
-
-#: The label that torch's cross entropy ignores by default, with which collators pad.
-IGNORED_LABEL = -100
-_LABEL_LOSSES = {function: inspect.signature(function) for function in (functional.cross_entropy, functional.nll_loss)}
-_DIVISIONS = (torch.Tensor.div, torch.Tensor.__truediv__, torch.div)
-_SUMS = (torch.Tensor.sum, torch.sum)
-_SELECTIONS = (torch.Tensor.__getitem__, torch.Tensor.masked_select, torch.masked_select)
+from distcore_torch.engine.divisors import IGNORED_LABEL, DivisorWatcher, stacked
 
 
 def reduction_of(loss: torch.Tensor) -> Literal["mean", "sum"] | None:
     terms = loss_graph.terms_of(loss)
     is_scaled = any(total.divisors or total.is_averaged for total in terms.sums)
-    if terms.unknown or is_scaled or loss_graph.is_product(loss):
+    if terms.unknown or terms.compiled_sums or is_scaled or loss_graph.is_product(loss):
         return None
     has_means = bool(terms.divisors or terms.plain_means)
     if has_means == bool(terms.sums):
@@ -52,7 +44,9 @@ def _describe_sums(terms: loss_graph.Terms, samples: Collection[int], is_own_pas
     # Where some values are left out, a Python number is taken for their count, as in ``mask.sum().item()``.
     is_counted = [bool(total.divisors and (total.is_masked or total.weights)) for total in terms.sums]
     if are_alone and all(is_counted) and len(counts) == 1:
-        return distcore.Mean(abs(counts.pop()))
+        count = abs(counts.pop())
+        is_known = any(_is_averaged(total, samples) for total in terms.sums)
+        return distcore.Mean(count, may_be_constant=None if is_known else partial(_counts_nothing, count, terms.sums))
     true_sums = [
         total
         for total, is_mean in zip(terms.sums, is_counted, strict=True)
@@ -61,6 +55,17 @@ def _describe_sums(terms: loss_graph.Terms, samples: Collection[int], is_own_pas
     terms.plain_means += len(terms.sums) - len(true_sums)
     terms.sums = true_sums
     return distcore.Mean(is_sum=True) if are_alone and not (terms.plain_means or terms.penalties) else None
+
+
+def _counts_nothing(divisor: float, sums: Sequence[loss_graph.Sum]) -> bool:
+    """Whether a number is other than what the masks or the labels add up to, also over the values of each row."""
+    for total in sums:
+        for mask in (*total.weights, *([] if total.labels is None else [total.labels])):
+            count = max(float(mask.sum()), 1.0)
+            values_in_row = math.prod(total.shapes[0]) / mask.numel() if mask.ndim else 1
+            if any(math.isclose(divisor, count * times, abs_tol=1e-2) for times in (1, values_in_row)):
+                return False
+    return True
 
 
 def _is_averaged(total: loss_graph.Sum, samples: Collection[int]) -> bool:
@@ -81,92 +86,11 @@ def _are_fractions_of_one(weights: torch.Tensor) -> bool:
 def _mean_over(divisors: Sequence[torch.Tensor]) -> distcore.Mean:
     if len(divisors) == 1:
         return distcore.Mean(divisors[0].detach())
-    counts = _stacked(divisors)
+    counts = stacked(divisors)
     total = counts.sum()
     # This is zero where the divisors are equal, and follows the total wherever they keep their proportions.
     spread = counts.norm() * math.sqrt(len(divisors)) - total
     return distcore.Mean(total.float(), spread)
-
-
-def _stacked(divisors: Sequence[torch.Tensor]) -> torch.Tensor:
-    device = max((divisor.device for divisor in divisors), key=lambda device: device.type != "cpu")
-    return torch.stack([divisor.detach().to(device, torch.float64) for divisor in divisors])
-
-
-class DivisorWatcher(TorchFunctionMode):
-    """An evaluation records no graph, so this sees the divisors in the calls that the loss function makes."""
-
-    def __init__(self, samples: int) -> None:
-        super().__init__()
-        self._samples = samples
-        #: The number of rows that a mask has last selected.
-        self._selected: int | None = None
-        self.label_counts: list[torch.Tensor] = []
-        #: The sums and the means with a divisor of their own, and what has been computed from those, by their ids.
-        self._sums: dict[int, torch.Tensor] = {}
-        self._quotients: dict[int, tuple[torch.Tensor, torch.Tensor | float]] = {}
-        self._sums_samples = False
-        #: Whether some divisor may be other than the number of samples even in a batch with no padding.
-        self.is_needed = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> object:
-        result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not isinstance(result, torch.Tensor):
-            return result
-        if result.ndim:
-            if func in _SELECTIONS and len(args) == 2 and getattr(args[1], "dtype", None) == torch.bool:
-                self._selected = len(result)
-        elif func in _LABEL_LOSSES:
-            call = _LABEL_LOSSES[func].bind(*args, **(kwargs or {}))
-            call.apply_defaults()
-            self._note_label_loss(result, call.arguments)
-        elif (func in _SUMS and args and args[0].ndim) or (kwargs and kwargs.get("reduction") == "sum"):
-            self._sums[id(result)] = result
-            self._sums_samples |= bool(args) and args[0].shape[:1] == (self._samples,)
-        elif func in _DIVISIONS and len(args) == 2 and id(args[0]) in self._sums:
-            self._quotients[id(result)] = result, args[1]
-        else:
-            self._note_other(result, [value for value in args if isinstance(value, torch.Tensor)])
-        return result
-
-    def _note_other(self, result: torch.Tensor, inputs: Sequence[torch.Tensor]) -> None:
-        if not inputs:
-            return
-        if all(id(tensor) in self._sums for tensor in inputs):
-            self._sums[id(result)] = result
-        elif len(inputs) == 1 and id(inputs[0]) in self._quotients:
-            self._quotients[id(result)] = result, self._quotients[id(inputs[0])][1]
-        elif self._selected is not None and inputs[0].shape[:1] == (self._selected,):
-            self._quotients[id(result)] = result, self._selected
-
-    def _note_label_loss(self, result: torch.Tensor, call: Mapping[str, Any]) -> None:
-        target = call["target"]
-        if call["reduction"] == "sum":
-            self._sums[id(result)] = result
-            self._sums_samples = True
-        if call["reduction"] != "mean" or target.is_floating_point():
-            return
-        counts = target != call["ignore_index"]
-        if call["weight"] is not None:
-            counts = call["weight"][(target * counts).long()] * counts
-        self.label_counts.append(counts.sum())
-        is_usual = call["weight"] is None and call["ignore_index"] == IGNORED_LABEL
-        self.is_needed |= not is_usual or target.numel() != self._samples
-
-    def mean(self, loss: object) -> distcore.Mean:
-        """Describe what the function has returned."""
-        if id(loss) in self._quotients:
-            self.is_needed = True
-            return distcore.Mean(self._quotients[id(loss)][1])
-        if self.label_counts:
-            return distcore.Mean(_stacked(self.label_counts).sum().float())
-        return distcore.Mean(is_sum=self._sums_samples and id(loss) in self._sums)
 
 
 class Means:
@@ -207,19 +131,24 @@ class Means:
             return evaluated
         terms = loss_graph.terms_of(loss, None if micro.rows in self._stacks else micro.rows)
         self._stacks.update(terms.stacks)
-        if not terms.sums:
+        if not (terms.sums or terms.compiled_sums):
             return self._weigh(terms, micro)
         # A script may divide even a short batch's sum by the usual size. Of its own pass, the size is not known.
-        mean = _describe_sums(terms, (micro.rows, self._micro_size or micro.rows), is_own_pass=not micro.values)
+        samples = (micro.rows, self._micro_size or micro.rows)
+        compiled_sums = [total for total in terms.compiled_sums if not _is_averaged(total, samples)]
+        terms.plain_means += len(terms.compiled_sums) - len(compiled_sums)
+        # Compiled code hides the weights in a sum, which may add up to 1. So it cannot be added up as others are.
+        terms.unknown += len(compiled_sums)
+        mean = _describe_sums(terms, samples, is_own_pass=not micro.values) if terms.sums else None
         if mean is not None:
             return mean
-        has_sum = any(total.shapes[0][:1] == (micro.rows,) for total in terms.sums)
+        has_sum = any(total.shapes[0][:1] == (micro.rows,) for total in (*terms.sums, *compiled_sums))
         return self._weigh(terms, micro)._replace(has_sum=has_sum)
 
     def _weigh(self, terms: loss_graph.Terms, micro: distcore.MicroBatch) -> distcore.Mean:
         if terms.divisors and terms.plain_means:
             # The terms need different weights, unless every micro-batch is padded alike.
-            return distcore.Mean(other_count=sum(terms.sizes) - _stacked(terms.divisors).sum())
+            return distcore.Mean(other_count=sum(terms.sizes) - stacked(terms.divisors).sum())
         if terms.divisors:
             return _mean_over(terms.divisors)
         if terms.unknown:  # as in a compiled or fused loss

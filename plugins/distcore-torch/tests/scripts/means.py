@@ -54,6 +54,11 @@ def counted_on_the_host(model, x, labels):
     return (model(x).square() * mask[:, None]).sum() / (mask.sum().item() + 1e-9)
 
 
+def equal_counts(model, x, labels):
+    mask = torch.arange(len(x)) > 0
+    return (model(x).square() * mask[:, None]).sum() / int(mask.sum())
+
+
 def mean_and_sum(model, x, labels):
     return model(x).square().mean() + model(x).abs().sum()
 
@@ -79,6 +84,8 @@ EXACT = {
         [functional.cross_entropy(scale * model(x), labels) for scale in (1, 2, 3)]
     ).mean(),
     "a sum for each sample": lambda model, x, labels: torch.stack([row.square().sum() for row in model(x)]).mean(),
+    "mean of sums over the samples": lambda model, x, labels: 0.1 * model(x)[:, :3].square().sum(0).mean(),
+    "mean of sums over time": lambda model, x, labels: model(x).T.square().sum(0).mean(),
     "halved": lambda model, x, labels: model(x).square().sum() / (2 * len(x)),
     "times the inverse": lambda model, x, labels: model(x).square().sum() * (1 / len(x)),
     "sum over the size": lambda model, x, labels: model(x).square().sum(1).sum() / x.numel(),
@@ -95,6 +102,7 @@ EXACT = {
     "one sample at a time": one_sample_at_a_time,
     "sum over the samples": lambda model, x, labels: model(x).square().sum() / len(x),
 }
+COMPILED = ("class weights", "padded", "masked", "two heads", "sum over the samples", "sum of a mean")
 REFUSED = {
     "accuracy": lambda model, x, labels: (model(x).square().mean(), torch.tensor(0.25)),
     "hits": lambda model, x, labels: (model(x).square().mean(), (labels > 0).sum()),
@@ -107,6 +115,16 @@ BATCH = {"batch": {"global_size": 8, "micro_size": 2}}
 
 
 UNFIXED = {"batch": {"global_size": 8}}
+
+
+def compiled(loss_fn):
+    """The Engine's first step is on fixed shapes, and its second on symbolic ones."""
+    torch.compiler.reset()
+    return torch.compile(loss_fn, backend="aot_eager")
+
+
+def masked_over(divisor_of):
+    return lambda model, x, labels: (model(x).square() * (labels >= 0)[:, None]).sum() / divisor_of(labels)
 
 
 def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
@@ -133,6 +151,22 @@ def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
         losses.append(engine.evaluate([(share(strategy, rows(5)), share(strategy, LABELS))]))
         expected_losses.append(loss_fn(expected, rows(5), LABELS).item())
         return {"distance": against(engine, expected, mlp()), "losses": losses, "expected": expected_losses}
+
+
+def as_eager(loss_fn):
+    """The distance between a compiled loss's step and the same loss's own, for one that no weights make exact."""
+    weights = []
+    for function in (loss_fn, compiled(loss_fn)):
+        with strategy_in("ddp", **BATCH) as strategy:
+            engine = strategy.engine(mlp, sgd, function)
+            engine.step(share(strategy, rows(0)), share(strategy, rows(1)))
+            weights.append(engine.model[0].weight)
+    return torch.dist(*weights).item()
+
+
+def dice(model, x, y):
+    scores = model(x).sigmoid()
+    return 1 - (scores * (y > 0)).sum() / (scores.sum() + (y > 0).sum())
 
 
 def refused(loss_fn, batch=BATCH):
@@ -206,6 +240,15 @@ toy.report(
         "a mean and a sum, fixed": partial(refused, mean_and_sum),
         **{f"calls, {name}": partial(calls, EXACT[name]) for name in ("sum", "sum over a constant", "padded")},
         "calls, compiled": partial(calls, torch.compile(EXACT["sum"], backend="aot_eager")),
+        **{f"compiled, {name}": lambda name=name: exact(compiled(EXACT[name])) for name in COMPILED},
+        "compiled, any split": lambda: exact(compiled(EXACT["sum of a mean"]), batch=UNFIXED),
+        "compiled root": partial(as_eager, lambda model, x, y: (model(x) - y).square().mean().sqrt()),
+        "compiled ratio": partial(as_eager, dice),
+        "a compiled sum": lambda: refused(compiled(EXACT["sum"]), UNFIXED),
+        "a compiled reduction": lambda: refused(compiled(EXACT["reduction"]), UNFIXED),
+        "a masked sum over a constant": partial(refused, masked_over(lambda labels: 50), UNFIXED),
+        "a count of something else": partial(refused, masked_over(lambda labels: int((labels > 1).sum())), UNFIXED),
+        "equal counts": partial(refused, equal_counts, UNFIXED),
         "recomputations": recomputations,
         "padded, by hand": partial(exact, EXACT["padded"], by_hand=True),
         **{name: partial(refused, loss_fn) for name, loss_fn in REFUSED.items()},
