@@ -5,6 +5,7 @@ Each is looked up by name, so a version without it degrades as described.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,13 @@ def inside_compiled(module: nn.Module) -> tuple[nn.Module, Compiler] | None:
 def buffers_of(module: nn.Module) -> Mapping[str, torch.Tensor | None]:
     """A module's own buffers, as the mapping that it keeps up to date. ``named_buffers`` is slow for every step."""
     return module._buffers
+
+
+def has_scripts_forward_hook(module: nn.Module) -> bool:
+    """Whether a forward hook of the module comes from other code than ours and FSDP2's."""
+    hooks = [inspect.unwrap(hook) for hook in module._forward_hooks.values()]
+    origins = [getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks]  # within a partial
+    return not all(origin.startswith(("distcore_torch.", "torch.distributed.fsdp.")) for origin in origins)
 
 
 def version_of(tensor: torch.Tensor) -> int:

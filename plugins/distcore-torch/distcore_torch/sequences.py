@@ -132,19 +132,27 @@ class TokenSplit:
                 return self.own_heads(argument, 1)
             return argument
 
-        inputs = [self._to_heads(tensor) for tensor in (query, key, value)]
+        inputs = self._to_heads(query, key, value)
         output = attention(*inputs, *map(cut, arguments), **{name: cut(given) for name, given in keywords.items()})
         return self._to_tokens(output)
 
-    def _to_heads(self, tensor: torch.Tensor) -> torch.Tensor:
-        """From all heads of this rank's tokens, to this rank's heads of all tokens."""
+    def _to_heads(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        """From all heads of this rank's tokens, to this rank's heads of all tokens, in one exchange if possible."""
+        if len({(tensor.dtype, tensor.shape[0], tensor.shape[3]) for tensor in tensors}) > 1:
+            return [self._to_heads(tensor)[0] for tensor in tensors]
+        parts = [self._by_receiver(tensor) for tensor in tensors]
+        received: torch.Tensor = _AllToAll.apply(torch.cat(parts, 3), self.group)
+        whole = received.flatten(0, 1)[: self.length]
+        return [part.permute(1, 2, 0, 3) for part in whole.split([part.shape[3] for part in parts], 2)]
+
+    def _by_receiver(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of the shape (rank, token, batch, head, feature)."""
         ranks = self.group.size()
         repeats = ranks // math.gcd(tensor.shape[1], ranks)
         if repeats > 1:  # grouped queries on several ranks need the same key
             tensor = tensor.repeat_interleave(repeats, 1)
-        sent = tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4)  # rank, token, batch, head, feature
-        received: torch.Tensor = _AllToAll.apply(sent, self.group)
-        return received.flatten(0, 1)[: self.length].permute(1, 2, 0, 3)
+        by_rank: torch.Tensor = tensor.unflatten(1, (ranks, -1))
+        return by_rank.permute(1, 3, 0, 2, 4)
 
     def _to_tokens(self, tensor: torch.Tensor) -> torch.Tensor:
         ranks = self.group.size()
@@ -167,8 +175,9 @@ def require_shared_heads(heads: int, ranks: int) -> None:
 
 def sum_over(group: dist.ProcessGroup, number: torch.Tensor) -> torch.Tensor:
     """The sum of the ranks' numbers, with its gradient."""
-    numbers: torch.Tensor = _AllToAll.apply(number.expand(group.size()), group)
-    return numbers.sum()
+    numbers: torch.Tensor = _AllToAll.apply(number.detach().expand(group.size()), group)
+    # Every rank's loss has the same gradient for the sum, so there is no need to exchange those.
+    return numbers.sum() + group.size() * (number - number.detach())
 
 
 class _JoinTokens(torch.autograd.Function):

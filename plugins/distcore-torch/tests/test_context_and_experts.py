@@ -17,6 +17,8 @@ ON_TWO = {
     "context, one key head": {"model": "one key head", "parallel": CONTEXT | {"zero_stage": 1}, "config": CLIPPED},
     "context, eager": {"model": "gemma2", "parallel": CONTEXT, "keywords": {"attn_implementation": "eager"}},
     "context, learned positions": {"model": "gpt2", "parallel": CONTEXT, "loss": "own"},
+    "context, states reshaped": {"model": "gpt2", "parallel": CONTEXT},
+    "context, states hooked": {"model": "llama", "parallel": CONTEXT, "loss": "hooked"},
     "context, LoRA": {"model": "qwen3", "parallel": CONTEXT | FSDP, "change": "lora", "recompute": "Qwen3Attention"},
     "context, two calls": {"model": "llama", "parallel": CONTEXT, "change": "checkpointing", "loss": "two calls"},
     "context, compiled": {"model": "llama", "parallel": CONTEXT | FSDP, "config": COMPILED},

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import weakref
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -27,8 +26,6 @@ from distcore_torch.sequences import TokenSplit
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-#: For each model whose tokens are split, the ranks that share them.
-GROUPS: weakref.WeakKeyDictionary[nn.Module, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 _FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
 #: The mark on a key-value cache that the layers were not allowed to fill.
 _LEFT_EMPTY = "_is_left_empty_by_context_parallelism"
@@ -48,7 +45,6 @@ def prepare(transformer: PreTrainedModel, group: dist.ProcessGroup, tensor_ranks
         _refuse(transformer, "has no attention heads to exchange for tokens")
     sequences.require_shared_heads(heads // tensor_ranks, group.size())
     parallel_internals.wrap_attention_functions(_for_split_tokens)
-    GROUPS[transformer] = group
     return decoder
 
 

@@ -23,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import distcore
 from distcore_torch import sequences
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.huggingface.context import GROUPS
+from distcore_torch.huggingface import last_states
 from distcore_torch.huggingface.models import outermost_transformer, replaced
 from distcore_torch.huggingface.packing import IGNORED, separate_documents
 
@@ -79,9 +79,16 @@ def _targets(batch: Mapping[str, Any]) -> torch.Tensor:
     return functional.pad(labels[:, 1:], (0, 1), value=IGNORED).long()
 
 
-def _aligned(targets: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
-    """One target for each of the model's outputs. Prompt tuning puts positions of its own before the batch's."""
-    return functional.pad(targets, (outputs.shape[1] - targets.shape[1], 0), value=IGNORED).flatten()
+def _aligned(targets: torch.Tensor, length: int) -> torch.Tensor:
+    """One target for each of a row's outputs. Prompt tuning puts positions of its own before the batch's."""
+    return functional.pad(targets, (length - targets.shape[1], 0), value=IGNORED)
+
+
+def _own_targets(targets: torch.Tensor, split: sequences.TokenSplit) -> torch.Tensor:
+    """Those of this rank's tokens. The copies with which the last ranks fill up have none."""
+    ranks = split.group.size()
+    filled = functional.pad(_aligned(targets, split.length), (0, ranks * split.share - split.length), value=IGNORED)
+    return filled.chunk(ranks, 1)[split.group.rank()]
 
 
 def _chunk_size(tokens: int, width: int) -> int:
@@ -92,7 +99,8 @@ def _chunk_size(tokens: int, width: int) -> int:
 def _loss_of_whole_logits(transformer: PreTrainedModel, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Only the fp32 copy of the logits is made in chunks."""
     size = _chunk_size(targets.numel(), 0)
-    chunks = zip(logits.flatten(0, 1).split(size), _aligned(targets, logits).split(size), strict=True)
+    targets = _aligned(targets, logits.shape[1]).flatten()
+    chunks = zip(logits.flatten(0, 1).split(size), targets.split(size), strict=True)
     return torch.stack([checkpoint(_summed_loss, transformer, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
@@ -125,6 +133,7 @@ class _ChunkedHead:
     def __init__(self, transformer: PreTrainedModel, targets: torch.Tensor) -> None:
         self._transformer = transformer
         self._targets = targets
+        self._last_states = last_states.OF_MODEL.get(transformer)
         self._decoded: tuple[nn.Module, Any] | None = None
         self._total: torch.Tensor | None = None
 
@@ -132,6 +141,8 @@ class _ChunkedHead:
         """Return the summed loss, and the model's output."""
         transformer = self._transformer
         with ExitStack() as hooks:
+            if self._last_states:
+                hooks.enter_context(self._last_states.for_loss())
             for decoder in {transformer.base_model, transformer.get_decoder()} - {transformer}:
                 hooks.enter_context(decoder.register_forward_hook(self._after_decoder))
             head = transformer.get_output_embeddings()
@@ -158,15 +169,17 @@ class _ChunkedHead:
         output = self._decoded[1]
         states = output[0]
         rows = states.flatten(0, 1)
-        targets = _aligned(self._targets, states)
-        size = _chunk_size(*rows.shape)
-        group = GROUPS.get(self._transformer)
-        if group is None or len(rows) < group.size():
+        split = self._last_states.split_of(states) if self._last_states else None
+        length = split.length if split else states.shape[1]
+        size = _chunk_size(len(states) * length, rows.shape[1])
+        targets = (_own_targets(self._targets, split) if split else _aligned(self._targets, length)).flatten()
+        group = self._last_states.group if self._last_states else None
+        if group is None or (split is None and len(rows) < group.size()):
             self._total = self._sum_in_chunks(head, rows, targets, size)
             return
-        # The context ranks all have these rows, and each takes a share.
-        rows = rows.tensor_split(group.size())[group.rank()]
-        targets = targets.tensor_split(group.size())[group.rank()]
+        if split is None:  # the context ranks all have these rows, and each takes a share
+            rows = rows.tensor_split(group.size())[group.rank()]
+            targets = targets.tensor_split(group.size())[group.rank()]
         own_total = self._sum_in_chunks(head, rows, targets, math.ceil(size / group.size()))
         self._total = sequences.sum_over(group, own_total)
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import distcore
 from distcore_torch import internals, sequences
-from distcore_torch.huggingface import context
+from distcore_torch.huggingface import context, last_states
 from distcore_torch.huggingface.models import outermost_transformer, refuse
 from distcore_torch.layout import token_trial
 from distcore_torch.sequences import TokenSplit
@@ -66,6 +66,10 @@ def split_tokens(
     layers = [layer for layer in decoder.layers if layer in held]
     norm = context.final_norm(decoder)
     stack = _DecoderStack(model, layers, group, has_values, last=norm if norm in held else None)
+    states = last_states.LastStates(group, [decoder.module] if norm is None else [decoder.module, norm])
+    last_states.OF_MODEL[transformer] = states
+    if norm in held:
+        stack.join_tokens = states.join
     decoder.module.register_forward_pre_hook(torch.compiler.disable(stack.before_decoder), with_kwargs=True)
     decoder.module.register_forward_hook(torch.compiler.disable(stack.after_decoder))
 
@@ -103,6 +107,8 @@ class _LayerStack:
         last: nn.Module | None = None,
     ) -> None:
         self._group = group
+        #: Gives what the model goes on with, after the layers.
+        self.join_tokens: Callable[[torch.Tensor, TokenSplit], torch.Tensor] = lambda own, split: split.all_tokens(own)
         self._is_wanted = True
         #: How the tokens of the current pass are divided; None where they are not.
         self._split: TokenSplit | None = None
@@ -176,7 +182,7 @@ class _LayerStack:
         states = _states_in(output)
         if split is None or states.shape[1] != split.share:
             return None
-        whole = split.all_tokens(states)
+        whole = self.join_tokens(states, split)
         return whole if output is states else (whole, *output[1:])
 
     def _resume_in_backward(self, tensor: torch.Tensor, split: TokenSplit) -> None:

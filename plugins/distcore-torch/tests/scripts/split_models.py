@@ -84,7 +84,16 @@ def two_calls(model, batch):
     return total + states[1].square().sum() / 10, count
 
 
-LOSSES = {"chunked": causal_lm_loss, "own": models_own_loss, "two calls": two_calls}
+def hooked(model, batch, loss_fn=causal_lm_loss):
+    """A penalty on whole rows of the last states, which a hook takes from the decoder."""
+    outputs = []
+    with model.model.register_forward_hook(lambda _, __, output: outputs.append(output[0])):
+        total, count = loss_fn(model, batch)
+    return total + outputs[0].mean(1).square().sum(), count
+
+
+LOSSES = {"chunked": causal_lm_loss, "hooked": hooked, "own": models_own_loss, "two calls": two_calls}
+PLAIN_LOSSES = {"hooked": functools.partial(hooked, loss_fn=models_own_loss), "two calls": two_calls}
 COLLATORS = {"padded": padded, "packed": transformers.DataCollatorWithFlattening()}
 
 
@@ -230,9 +239,7 @@ def train(label, model, parallel, config=(), change=None, loss="chunked", form="
 
     reference = factory()
     initial = {name: value.clone() for name, value in reference.state_dict().items()}
-    result["expected"] = plain(
-        reference, two_calls if loss == "two calls" else models_own_loss, strategy.plan.gradient_clipping
-    )
+    result["expected"] = plain(reference, PLAIN_LOSSES.get(loss, models_own_loss), strategy.plan.gradient_clipping)
     if options.get("generates"):
         result["expected generated"] = generated(reference)
     if model != "own" and change != "lora":
