@@ -18,10 +18,11 @@ from distcore.training.lockstep import Passes
 from distcore.training.losses import Predictions
 from distcore.training.micro_batches import MicroBatch
 from distcore.training.randomness import PassSeeds, Seeds
-from distcore.training.sums import LossSums
+from distcore.training.sums import LossSums, sum_groups
 
 #: Reading the losses makes the host wait for the device.
 _PASSES_BETWEEN_READS = 100
+_BATCHES_IN_EXCHANGE = 64
 
 
 class Evaluation:
@@ -118,16 +119,20 @@ class Evaluation:
             return
         strategy = self._backend.strategy
         ranks = strategy.plan.world_size
-        for parts in itertools.chain(split_batches, itertools.repeat(None)):
-            count = len(parts or ())
-            own = [float(parts is None), float(count == 0), count, count**2]
-            ended, empty, total, squares = strategy.sum_over_ranks(own)
-            if ended == ranks:
-                return
-            most = count
-            if total**2 != ranks * squares:  # the counts differ
-                most = int(strategy.all_reduce(float(count), "max"))
-            yield self._passes.with_fillers(parts or [], empty > 0, most) if most else []
+        # Reading ahead could change what a loader or a generator gives. A list is there already.
+        own_window = _BATCHES_IN_EXCHANGE if isinstance(batches, list | tuple) else 1
+        window = int(strategy.all_reduce(float(own_window), "min"))
+        split_or_ended = itertools.chain(split_batches, itertools.repeat(None))
+        while True:
+            coming = list(itertools.islice(split_or_ended, window))
+            sums = sum_groups(strategy.sum_over_ranks, *map(_counts_of, coming))
+            for parts, (ended, empty, total, squares) in zip(coming, sums, strict=True):
+                if ended == ranks:
+                    return
+                is_even = total**2 == ranks * squares
+                count = len(parts or ())
+                most = count if is_even else int(strategy.all_reduce(float(count), "max"))
+                yield self._passes.with_fillers(parts or [], empty > 0, most, is_even) if most else []
 
     def _split(self, batch: object, splits_any: bool) -> list[MicroBatch]:
         readings = self._backend.strategy._readings
@@ -164,6 +169,12 @@ class Evaluation:
         shares = strategy.all_gather(backend.map_tensors(backend.to_host, placed) if is_speaker else [])
         ordered = [(place[0], number, entry) for number, share in enumerate(shares) for place, entry in share]
         return [((batch, number), entry) for batch, number, entry in sorted(ordered, key=lambda found: found[:2])]
+
+
+def _counts_of(parts: list[MicroBatch] | None) -> list[float]:
+    """A rank's numbers for a batch: whether it has ended, whether it is empty, and its passes."""
+    count = len(parts or ())
+    return [parts is None, count == 0, count, count**2]
 
 
 def _model_output(model: Callable[..., object], *batch: object) -> object:

@@ -87,8 +87,13 @@ class Passes:
             self._takes[count] = self._backend.losses.takes(count)
         return self._takes[count]
 
-    def with_fillers(self, parts: list[MicroBatch], has_empty_shares: bool, count: int = 0) -> list[MicroBatch]:
-        """Pad to ``count``, by default a full step's number, where passes hold collectives."""
+    def with_fillers(
+        self, parts: list[MicroBatch], has_empty_shares: bool, count: int = 0, is_even: bool = False
+    ) -> list[MicroBatch]:
+        """Pad to ``count``, by default a full step's number, where passes hold collectives.
+
+        ``is_even`` says that every rank is known to have as many parts.
+        """
         if not has_empty_shares:
             self._stand_in = None
         elif self._stand_in is None:
@@ -101,4 +106,7 @@ class Passes:
         if self._backend.needs_fillers:
             per_schedule = self._backend.strategy.plan.parallel.micro_batch_num
             passes = math.ceil((count or self._division.passes) / per_schedule) * per_schedule
+            is_only_pass = passes == 1 and self._backend.limits_share
+            if (is_even or is_only_pass) and not has_empty_shares and passes == len(parts):
+                return [replace(micro, is_matched=True) for micro in parts]
         return parts + [last.filler()] * (passes - len(parts)) if passes > len(parts) else parts

@@ -28,6 +28,8 @@ class MicroBatch:
     number: int = 0
     #: Whether it is known that some data rank has another number of real micro-batches than this one.
     is_unmatched: bool = False
+    #: Whether it is known that no rank runs a filler in its place, or in another of the same step or batch.
+    is_matched: bool = False
 
     def filler(self) -> MicroBatch:
         """The same values, for a pass that does not count."""

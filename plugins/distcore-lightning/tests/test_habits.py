@@ -144,11 +144,21 @@ def test_a_trainer_warns_of_another_global_batch(case):
         ("compiled layer", "network.left is wrapped by torch.compile()"),
         ("returns none", "returning None in distributed training is not supported"),
         ("different units", "the ranks differ in their calls of network.heads.0"),
+        ("different units later", "the ranks differ in their calls of network.heads.0"),
         ("split ranks with their own batches", "tensor-parallel group have different losses"),
     ],
 )
 def test_what_cannot_give_the_same_answer_is_refused(case, name, words):
     case(name, error=words)
+
+
+def test_the_ranks_may_change_their_units_together(case):
+    assert_exact(case("other units later"))
+
+
+@pytest.mark.parametrize(("preset", "count"), [("ddp", 1), ("fsdp2", 2)])
+def test_an_updates_exchanges_do_not_grow_with_its_accumulation(case, preset, count):
+    assert set(case(f"exchanges {preset}")) == {count}
 
 
 @pytest.mark.parametrize("preset", ["ddp", "fsdp2"])

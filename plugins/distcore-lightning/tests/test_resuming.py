@@ -104,3 +104,7 @@ def test_one_rank_continues_what_two_began(on_one_device, preset):
 )
 def test_an_optimizer_state_that_does_not_fit_is_refused(on_one_device, name, words):
     assert "load_from_checkpoint()" in on_one_device(f"one rank {name}", error=words)["error"]
+
+
+def test_a_trainer_on_two_ranks_can_be_pickled_while_it_trains(programs, by_case):
+    assert by_case(programs, "pickled on two ranks") == [{"pickles": 2}] * 2

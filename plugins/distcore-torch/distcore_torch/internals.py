@@ -68,9 +68,21 @@ def refresh_gradient_types(sharded_modules: Iterable[nn.Module]) -> None:
     Where this does nothing, thawing a wholly frozen unit that is gathered in bf16 ends in torch's own type error.
     """
     for module in sharded_modules:
-        state = getattr(module, "_get_fsdp_state", lambda: None)()
-        for group in getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]:
+        for group in _parameter_groups_of(module):
             getattr(group, "_init_mp_dtypes", lambda: None)()
+
+
+def collectives_of(sharded_module: object) -> list[object]:
+    """The objects that make a unit's all-gathers and reduce-scatters, which a script may have chosen."""
+    names = ("_all_gather_comm", "_reduce_scatter_comm")
+    return [
+        getattr(group, name) for group in _parameter_groups_of(sharded_module) for name in names if hasattr(group, name)
+    ]
+
+
+def _parameter_groups_of(sharded_module: object) -> list[Any]:
+    state = getattr(sharded_module, "_get_fsdp_state", lambda: None)()
+    return getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
 
 
 def make_root(model: nn.Module) -> bool:

@@ -42,6 +42,10 @@ class Reduction:
     def _note_forward(self, *_: object) -> None:
         self.is_prepared |= torch.is_grad_enabled() and self.wrapper.require_backward_grad_sync
 
+    def average_few_gradients_quickly(self) -> None:
+        if self.wrapper.process_group is dist.group.WORLD:
+            self._guard.average_few_gradients_by(self._job, self.wrapper)
+
     def finish(self, reached: set[int]) -> None:
         parameters = self._guard.parameters
         if self.filled_in:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ from distcore_lightning.trainer.loop import NEEDS_WHOLE_MODEL, TrainerLoop
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+    from distcore_torch.guards import FullySharded
+
 #: The key in a sharded checkpoint for the optimizers whose state is made up.
 _UNSTEPPED = "distcore_unstepped_optimizers"
 
@@ -31,6 +34,14 @@ class TrainerReplicas(Replicas, TrainerLoop):
     def configure_ddp(self) -> None:
         super().configure_ddp()
         self.watch(self.model)  # now, since configure_optimizers() comes next and may freeze or thaw parameters
+
+    @overrides
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        # Only now, since a script's own hook for the gradients comes first.
+        if self.world_size > 1 and self.job.computes_on_gloo:
+            for reduction in self.reductions:
+                reduction.average_few_gradients_quickly()
 
     @overrides
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
@@ -49,6 +60,9 @@ class TrainerSharding(Sharding, TrainerLoop):
     loads_folders = True
     #: Within a ``training_step``, how many backward passes and updates it has made; otherwise None.
     _interruptions: int | None = None
+    #: Where batches are accumulated, the guard that compares the ranks' calls once for all of an update's batches.
+    _window_guard: FullySharded | None = None
+    _is_in_window = False
 
     def unsuited_callbacks(self) -> dict[str, str]:
         return {"StochasticWeightAveraging": NEEDS_WHOLE_MODEL, "WeightAveraging": NEEDS_WHOLE_MODEL}
@@ -69,19 +83,40 @@ class TrainerSharding(Sharding, TrainerLoop):
         finally:
             del model.configure_model
         self.watch(model, is_trained=self.is_fitting)
+        self._window_guard = None
+        self._is_in_window = False
+        if self._unit_guards and trainer.accumulate_grad_batches > 1:
+            self._window_guard = self._unit_guards[0]
+            self._window_guard.compare_once_a_step(replicas=None)
+
+    def _checking_window(self) -> AbstractContextManager[None]:
+        guard = self._window_guard
+        if guard is None:
+            return nullcontext()
+        if not self._is_in_window:
+            self._is_in_window = True
+            guard.begin_step(self.lightning_module.trainer.accumulate_grad_batches)
+        return guard.checking_step()
+
+    def complete_gradients(self, optimizer: Optimizer) -> None:
+        if self._window_guard is not None and self._is_in_window:  # before clipping makes a collective of its own
+            self._is_in_window = False
+            self._window_guard.sum_step((), reached=())
+        super().complete_gradients(optimizer)
 
     @overrides
     def training_step(self, *arguments: Any, **keywords: Any) -> object:
         self._interruptions = 0
         try:
-            with self.running_forward(self._interruptions):
+            with self._checking_window(), self.running_forward(self._interruptions):
                 return super().training_step(*arguments, **keywords)
         finally:
             self._interruptions = None
 
     @overrides
     def backward(self, *arguments: Any, **keywords: Any) -> Any:
-        loss = super().backward(*arguments, **keywords)
+        with self._checking_window():
+            loss = super().backward(*arguments, **keywords)
         self._continue_step()
         return loss
 

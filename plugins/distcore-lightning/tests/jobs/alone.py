@@ -116,23 +116,6 @@ def pickled():
     return {"has_same_class": type(copy.strategy) is type(trainer.strategy), "world": copy.world_size}
 
 
-def pickled_in_mid_epoch(preset):
-    """As when a worker is spawned for a dataset that refers to its data module, and so to the Trainer."""
-    sizes = []
-    module = resumed.Module()
-    trainer = toy.trainer_for(pl, **cases.strategy_for(preset).trainer_kwargs(), callbacks=[Pickler(sizes)])
-    trainer.fit(module, resumed.LOADERS["shuffled"](8))
-    return {"pickles": len(sizes)}
-
-
-class Pickler(pl.Callback):
-    def __init__(self, sizes):
-        self.sizes = sizes
-
-    def on_train_batch_end(self, trainer, *_):
-        self.sizes.append(len(pickle.dumps(trainer)))
-
-
 def on_gpus(visible, **rank):
     """No GPU is touched: Lightning only counts them until it runs."""
 
@@ -185,7 +168,7 @@ toy.run_cases(
         "notebook without preset": partial(in_notebook, partial(forked, None)),
         "notebook with ddp": partial(in_notebook, cases.strategy_for("ddp", **TWO).setup),
         "deepspeed_stage_3_offload": partial(in_notebook, partial(fit, "deepspeed_stage_3_offload")),
-        **{f"pickled under {preset}": partial(pickled_in_mid_epoch, preset) for preset in ("auto", "ddp")},
+        **{f"pickled under {preset}": partial(resumed.pickled_in_mid_epoch, preset) for preset in ("auto", "ddp")},
         **resumed.on_another_world_size(),
         "still alone": lambda: distcore.get_environment().name,
         "SIGTERM": partial(cases.stop, "SIGTERM"),

@@ -14,7 +14,6 @@ import toy
 import train
 from scripts import (
     AddedGroup,
-    DifferentHeads,
     Habit,
     Module,
     Network,
@@ -25,6 +24,7 @@ from scripts import (
     with_warnings,
 )
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 HABITS = ("DifferentHeads", "UnusedHead", "Thawed", "AddedGroup", "Frozen", "Clamped", "NotFinite", "HalfCheckpoint")
 
@@ -189,18 +189,36 @@ def compiled_layer_at_stage_3():
     trainer_for("deepspeed_stage_3").fit(module)
 
 
-def different_units():
-    class Branches(Network):
-        def __init__(self):
-            super().__init__()
-            self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+class Branches(Network):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
 
-        def forward(self, inputs, heads):
-            return self.heads[1 if heads == ("right",) else 0](self.body(inputs))
+    def forward(self, inputs, heads):
+        return self.heads[1 if heads == ("right",) else 0](self.body(inputs))
 
-    habit = DifferentHeads()
+
+def branching(from_step, ranks):
+    """From a step on, some ranks call another unit."""
+    habit = Habit()
     habit.model = Branches
-    trainer_for("fsdp2").fit(Module(habit))
+    habit.heads = lambda step, rank: ("right",) if step >= from_step and rank in ranks else ("left",)
+    module = Module(habit)
+    trainer_for("fsdp2", config={"gradient_clipping": 0.5}).fit(module)
+    return compare(module.network, habit, clipping=0.5)
+
+
+def exchanges(preset, accumulation):
+    """Count the exchanges on the host between the fourth update and the fifth."""
+    counts = {}
+    module = Module(Habit())
+    module.on_before_zero_grad = lambda _: counts.setdefault(module.global_step, reductions.call_count)
+    module.train_dataloader = lambda: DataLoader(TensorDataset(torch.randn(128, 8), torch.randn(128, 4)), 2)
+    trainer = trainer_for(preset, batch={"accumulation": accumulation})
+    job = trainer.strategy.job
+    with mock.patch.object(job, "_reduce", wraps=job._reduce) as reductions:
+        trainer.fit(module)
+    return counts[5] - counts[4]
 
 
 def norm_between_split_layers():
@@ -280,7 +298,10 @@ def all_cases():
         "keeps meeting nan": keeps_meeting_nan,
         "returns none": partial(returns_none, "deepspeed_stage_2"),
         "compiled layer": compiled_layer_at_stage_3,
-        "different units": different_units,
+        "different units": partial(branching, 0, ranks=[1]),
+        "different units later": partial(branching, 4, ranks=[1]),
+        "other units later": partial(branching, 4, ranks=[0, 1]),
+        **{f"exchanges {preset}": partial(exchanges, preset, 4) for preset in ("ddp", "fsdp2")},
         "norm between split layers": norm_between_split_layers,
         "split ranks with their own batches": split_ranks_with_their_own_batches,
         **{f"compiled {preset}": partial(compiled, preset) for preset in ("ddp", "fsdp2")},

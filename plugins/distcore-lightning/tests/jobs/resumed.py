@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import random
 import signal
 import sys
@@ -12,6 +13,7 @@ import pytorch_lightning as pl
 import stored
 import torch
 import toy
+from cases import strategy_for
 from scripts import with_warnings
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
@@ -267,6 +269,23 @@ def on_one_device():
     }
 
 
+def pickled_in_mid_epoch(preset):
+    """As when a worker is spawned for a dataset that refers to its data module, and so to the Trainer."""
+    sizes = []
+    module = Module()
+    trainer = toy.trainer_for(pl, **strategy_for(preset).trainer_kwargs(), callbacks=[Pickler(sizes)])
+    trainer.fit(module, LOADERS["shuffled"](8))
+    return {"pickles": len(sizes)}
+
+
+class Pickler(pl.Callback):
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def on_train_batch_end(self, trainer, *_):
+        self.sizes.append(len(pickle.dumps(trainer)))
+
+
 def on_another_world_size():
     cases = {f"one rank {preset}": partial(stored_on_one_rank, preset) for preset in stored.PRESETS}
     return cases | {"one rank ddp from fsdp2": partial(stored_on_one_rank, "ddp", "fsdp2")}
@@ -279,6 +298,7 @@ def on_two_ranks():
         for loader, way in (("weighted", "should_stop"), ("stream", "max_steps"))
     }
     return cases | {
+        "pickled on two ranks": partial(pickled_in_mid_epoch, "ddp"),
         "resumed ddp stateful stream": partial(resume, "ddp", "stateful stream", "saved inside a window"),
         "resumed fsdp2 shuffled": partial(resume, "fsdp2", "shuffled", AT_AN_EPOCHS_END[0], interval="plateau"),
         "resumed deepspeed_stage_3 shuffled": partial(resume, "deepspeed_stage_3", "shuffled", "should_stop"),

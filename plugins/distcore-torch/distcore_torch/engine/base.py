@@ -209,7 +209,8 @@ class Backend(distcore.Backend[nn.Module, torch.optim.Optimizer, torch.Tensor]):
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         device = self.strategy.device
-        tensor = tensor.to(device, non_blocking=device.type != "cpu")
+        if tensor.device != device:
+            tensor = tensor.to(device, non_blocking=device.type != "cpu")
         return precision.widened(tensor) if self._widens_inputs else tensor
 
     def object_to_device(self, value: Any) -> object:

@@ -84,7 +84,7 @@ class TorchBackend(Backend):
         if not placement.is_split and plan.world_size > 1 and any(self._trainable):
             self._ddp = Replicated(self.model, self._log)
             if self.has_values and self.strategy.computes_on_gloo:
-                self._ddp.average_few_gradients_by(self.strategy.exchange())
+                self._ddp.leave_few_gradients()
 
     @property
     def ranks_per_loss(self) -> int:
@@ -130,6 +130,8 @@ class TorchBackend(Backend):
     def begin_step(self) -> None:
         self._clear_gradients()
         self._log.take()
+        if self._ddp:
+            self._ddp.left.clear()
         trainable = [parameter.requires_grad for parameter in self._placement.parameters]
         if trainable != self._trainable:
             self._trainable = trainable
@@ -144,7 +146,9 @@ class TorchBackend(Backend):
             parameter.grad = None
 
     def _train(self, micro_batches: Sequence[MicroBatch]) -> None:
-        with self._fsdp.checking_step(len(micro_batches)) if self._fsdp else nullcontext():
+        if self._fsdp:
+            self._fsdp.begin_step(len(micro_batches))
+        with self._fsdp.checking_step() if self._fsdp else nullcontext():
             for number, micro in enumerate(micro_batches, 1):
                 self._train_on(micro, is_last=number == len(micro_batches))
 
@@ -188,7 +192,11 @@ class TorchBackend(Backend):
         self._used = used
         if self.strategy.plan.world_size == 1:
             return values
-        add_up = partial(self._fsdp.sum_step, reached=used) if self._fsdp else self.sum_over_ranks
+        add_up: Callable[[Sequence[float]], Sequence[float]] = self.sum_over_ranks
+        if self._fsdp:
+            add_up = partial(self._fsdp.sum_step, reached=used)
+        elif self._ddp and self._ddp.left:
+            add_up = partial(self._ddp.sum_with_gradients, self.strategy.exchange())
         flags = [index in used for index in range(len(placement.names))]
         sums, counts = distcore.sum_groups(add_up, values, flags)
         self._used = {index for index, count in enumerate(counts) if count}

@@ -66,7 +66,7 @@ class Fillers:
         own_count = sum(not micro.is_filler for micro in micro_batches)
         self._partners = {}
         ranks = self._strategy.plan.world_size
-        self.are_present = not all_have(self._strategy, own_count)
+        self.are_present = not (micro_batches[0].is_matched or all_have(self._strategy, own_count))
         if not self.are_present:
             return list(micro_batches[:own_count])
         counts = [0.0] * len(self.data_group)

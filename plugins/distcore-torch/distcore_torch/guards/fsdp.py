@@ -208,17 +208,20 @@ class FullySharded:
         self._checksum = 0
 
     def compare_once_a_step(self, replicas: dist.ProcessGroup | None) -> None:
-        """Prepare for ``checking_step``. Under hybrid sharding, the ``replicas`` are the ranks that hold one shard."""
+        """Prepare for ``begin_step``. Under hybrid sharding, the ``replicas`` are the ranks that hold one shard."""
         if self._is_pipeline or self._strategy.plan.layout.size("data") == 1:
             return
         if fsdp_collectives.report_collectives(self._sharded_modules(), replicas, self._checks.report_collective):
             self._tape = StepTape(self._strategy, self._strategy.device)
 
-    @contextmanager
-    def checking_step(self, passes: int) -> Iterator[None]:
-        """The context for all the passes of a step, of which every rank runs as many. ``sum_step`` must follow."""
+    def begin_step(self, passes: int) -> None:
+        """Every rank runs that many passes in ``checking_step``, and then calls ``sum_step``."""
         if self._tape is not None:
             self._tape.begin(passes)
+
+    @contextmanager
+    def checking_step(self) -> Iterator[None]:
+        """The context for some of a step's forward and backward passes."""
         self._checks.tape = self._tape
         try:
             yield

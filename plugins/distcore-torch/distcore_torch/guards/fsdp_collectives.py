@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, _fully_shard
 
+from distcore_torch import internals
 from distcore_torch.guards.step_tape import Collective
 
 Report = Callable[[Collective], None]
@@ -31,7 +32,7 @@ class _Reporting:
 
 
 def report_collectives(units: Sequence[FSDPModule], replicas: dist.ProcessGroup | None, report: Report) -> bool:
-    """Have the units report their collectives, and return whether this version of torch lets them.
+    """Have the units report their collectives, and return whether torch and the script's own choices let them.
 
     ``replicas`` is the group over which hybrid sharding adds up the shards' gradients.
     """
@@ -39,6 +40,9 @@ def report_collectives(units: Sequence[FSDPModule], replicas: dist.ProcessGroup 
     all_gather = getattr(defaults, "DefaultAllGather", None)
     reduce_scatter = getattr(defaults, "DefaultReduceScatter", None)
     if all_gather is None or reduce_scatter is None:
+        return False
+    in_use = {type(collective) for unit in units for collective in internals.collectives_of(unit)}
+    if not in_use <= {all_gather, reduce_scatter, _Reporting}:
         return False
 
     def report_all_reduce(gradient: torch.Tensor) -> None:

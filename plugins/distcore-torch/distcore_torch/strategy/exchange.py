@@ -36,11 +36,17 @@ class Exchange:
         """A description of the exchange that this rank is in. torch's flight recorder sees no send of gloo's."""
         return f"gloo:all_reduce (exchange {self._count} of the hosts)" if self._is_waiting else None
 
-    def reduce(self, values: Sequence[float], op: str) -> list[float]:
-        """The ``sum``, ``min`` or ``max`` of each number over the ranks."""
+    def reduce(self, values: Sequence[float], op: str, alongside: Sequence[torch.Tensor] = ()) -> list[float]:
+        """The ``sum``, ``min`` or ``max`` of each number over the ranks. Vectors ``alongside`` are reduced in place."""
         numbers = array("d", values)
-        if numbers:
-            self.reduce_in_place(torch.frombuffer(numbers, dtype=torch.float64), op)
+        if not numbers:
+            return []
+        parts = [torch.frombuffer(numbers, dtype=torch.float64), *alongside]
+        vector = torch.cat(parts) if alongside else parts[0]
+        self.reduce_in_place(vector, op)
+        if alongside:
+            for part, result in zip(parts, vector.split([len(part) for part in parts]), strict=True):
+                part.copy_(result)
         return numbers.tolist()
 
     def reduce_in_place(self, vector: torch.Tensor, op: str) -> None:

@@ -48,6 +48,10 @@ class ProcessGroupStrategy(distcore.Strategy):
     _exchange: Exchange | None = None
     _flight_recorder: FlightRecorder | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A Trainer may be pickled while it trains, as for a spawned loader worker, and a process group cannot be."""
+        return vars(self) | {"_cpu_group": None, "_exchange": None}
+
     @property
     def models(self) -> JobModels:
         """The models of this job's Engines, which several strategies may have made."""

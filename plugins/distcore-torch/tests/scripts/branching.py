@@ -58,9 +58,10 @@ def exchanges(parallel, accumulation):
     with distcore.get_strategy("torch", config) as strategy:
         engine = strategy.engine(toy.seeded, sgd, toy.loss_fn, **toy.KEYWORDS)
         batch = toy.share(strategy, toy.global_batch(0))
+        exchange = strategy.exchange()
         for _ in range(5):
             with (
-                mock.patch.object(strategy, "_reduce", wraps=strategy._reduce) as reductions,
+                mock.patch.object(exchange, "reduce", wraps=exchange.reduce) as reductions,
                 mock.patch.object(strategy, "all_gather", wraps=strategy.all_gather) as gathers,
             ):
                 engine.step(batch)

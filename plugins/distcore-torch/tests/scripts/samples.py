@@ -395,7 +395,7 @@ def exchanges_of_a_stream():
         with ExitStack() as stack:
             calls = [
                 stack.enter_context(patch.object(run.strategy, name, wraps=getattr(run.strategy, name)))
-                for name in ("sum_over_ranks", "all_reduce", "all_gather", "broadcast", "barrier")
+                for name in ("exchange", "all_reduce", "all_gather", "broadcast")
             ]
             for (rows,) in run.engine.batches(dataset):
                 run.engine.step(rows)
