@@ -14,7 +14,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 
 import distcore
 
@@ -108,8 +113,8 @@ def export(strategy, folder):
     engine = strategy.engine(lambda: transformers.LlamaForCausalLM(config))
     whole = transformers.LlamaForCausalLM(config)
 
-    def save_and_flush():
-        whole.save_pretrained(folder / "theirs")
+    def save_and_flush(state=None):
+        whole.save_pretrained(folder / "theirs", state_dict=state)
         if strategy.is_main:
             for file in (folder / "theirs").iterdir():
                 with open(file, "rb") as stream:
@@ -117,6 +122,11 @@ def export(strategy, folder):
 
     sides = {"distcore": lambda: engine.export(folder / "ours"), "save_pretrained": save_and_flush}
     report(strategy, "export a Llama of 108 MB", medians(strategy, sides), "at most 1.25 in one process")
+    if strategy.is_distributed:
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        del sides["save_pretrained"]
+        sides["gathered, save_pretrained"] = lambda: save_and_flush(get_model_state_dict(engine.model, options=options))
+        report(strategy, "the same, beside a peer that gathers", medians(strategy, sides), "at most 1.25")
 
 
 def main():
