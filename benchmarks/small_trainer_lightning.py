@@ -105,7 +105,7 @@ def measure(name: str, config: dict[str, Any], rounds: int, clock: Callable[[], 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--cpu-time", action="store_true", help="measure CPU time, for a busy machine")
     arguments = parser.parse_args()
     if "RANK" not in os.environ:
