@@ -75,7 +75,7 @@ def test_a_reference_to_a_parameter_that_sharding_has_replaced_is_refused(cases)
 
 
 @pytest.mark.parametrize(
-    "case", ["Mirrored, fsdp", "Mirrored and made, fsdp", "Mirrored, tensor", "Mirrored, pipeline"]
+    "case", ["Mirrored, fsdp", "Mirrored and made, fsdp", "Mirrored, tensor", "Mirrored, pipeline", "Windows, fsdp"]
 )
 def test_parameters_that_share_memory_are_refused_where_the_layout_would_part_them(cases, case):
     for rank in cases[case]:

@@ -26,8 +26,8 @@ from distcore_torch.engine.buffers import BufferCopies
 from distcore_torch.guards import precision
 from distcore_torch.guards.buffers import preserved_buffers
 from distcore_torch.guards.fillers import Fillers, zero_loss
+from distcore_torch.guards.memory import require_separate_memory
 from distcore_torch.guards.own_collectives import refusing_own_collectives
-from distcore_torch.guards.replacing import require_separate_memory
 from distcore_torch.guards.turns import Turns
 from distcore_torch.layout import compiling, weights
 from distcore_torch.layout.parts import ModelSource, Parts

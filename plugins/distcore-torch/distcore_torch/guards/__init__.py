@@ -32,8 +32,9 @@ if TYPE_CHECKING:
     from distcore_torch.guards.expected_calls import ExpectedCalls
     from distcore_torch.guards.fsdp import FullySharded
     from distcore_torch.guards.gradients import average_gradients, finish_pending_sums
+    from distcore_torch.guards.memory import require_separate_memory
     from distcore_torch.guards.precision import is_half, widen_thawed, widen_weights
-    from distcore_torch.guards.replacing import replacing_parameters, require_separate_memory, shard_module
+    from distcore_torch.guards.replacing import replacing_parameters, shard_module
     from distcore_torch.guards.unsplit import UnsplitParameters
     from distcore_torch.guards.usage import GradientLog
     from distcore_torch.guards.weights import copy_from_main
@@ -53,7 +54,7 @@ else:
         finish_pending_sums="guards.gradients",
         is_half="guards.precision",
         replacing_parameters="guards.replacing",
-        require_separate_memory="guards.replacing",
+        require_separate_memory="guards.memory",
         set_timeout="strategy.internals",
         shard_module="guards.replacing",
         widen_thawed="guards.precision",

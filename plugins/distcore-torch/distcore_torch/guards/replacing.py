@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -40,36 +39,6 @@ def shard_module(module: nn.Module, **settings: Any) -> None:
     name = type(module).__name__
     fully_shard(module, **settings)
     type(module).__name__ = name
-
-
-def require_separate_memory(strategy: distcore.Strategy, model: nn.Module) -> None:
-    """Refuse two parameters that are tied only by their memory, since each will get its own. It is a collective."""
-    names = strategy.broadcast(_find_overlap(model))
-    if names:
-        raise distcore.ConfigError.of(
-            "model",
-            f"{names[0]} and {names[1]} are two parameters in the same memory, which this layout would train apart",
-            "use one nn.Parameter in both places, and transpose or slice it in forward(); or clone one to untie them",
-        )
-
-
-def _find_overlap(model: nn.Module) -> tuple[str, str] | None:
-    dense = [(name, parameter) for name, parameter in model.named_parameters() if _fills_its_memory(parameter)]
-    dense.sort(key=lambda entry: entry[1].data_ptr())
-    overlaps = [
-        (name, next_name)
-        for (name, first), (next_name, second) in pairwise(dense)
-        if second.data_ptr() < first.data_ptr() + first.nbytes and (first.requires_grad or second.requires_grad)
-    ]
-    return min(overlaps, default=None)
-
-
-def _fills_its_memory(parameter: nn.Parameter) -> bool:
-    """Whether it has real elements with no gap between them, in any order of its dimensions."""
-    if type(parameter) is not nn.Parameter or parameter.is_meta or parameter.layout != torch.strided:
-        return False
-    last = sum((size - 1) * stride for size, stride in zip(parameter.shape, parameter.stride(), strict=True))
-    return 0 <= last == parameter.numel() - 1
 
 
 def _take_belongings(name: str, parameter: nn.Parameter) -> tuple[dict[str, Any], GradientHooks]:

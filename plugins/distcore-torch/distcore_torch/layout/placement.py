@@ -15,7 +15,8 @@ from torch import nn
 import distcore
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor
-from distcore_torch.guards.replacing import replacing_parameters, require_separate_memory
+from distcore_torch.guards.memory import require_separate_memory
+from distcore_torch.guards.replacing import replacing_parameters
 from distcore_torch.guards.weights import copy_from_main
 from distcore_torch.huggingface import stages as model_stages
 from distcore_torch.huggingface.models import find_transformer

@@ -13,7 +13,7 @@ import distcore
 from distcore_torch import internals
 from distcore_torch.data import randomness
 from distcore_torch.dtensors import is_dtensor, region_of
-from distcore_torch.guards.replacing import require_separate_memory
+from distcore_torch.guards.memory import require_separate_memory
 from distcore_torch.guards.weights import bytes_of
 from distcore_torch.layout.constants import checksums_of_constants
 from distcore_torch.stored import DeferredReads, StoredTensor

@@ -127,6 +127,15 @@ class Halves(nn.Linear):
         return nn.functional.linear(super().forward(x).tanh(), self.back)
 
 
+class Windows(Halves):
+    """The same, but they share a column."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        whole = torch.randn(4, 7)
+        self.weight, self.back = nn.Parameter(whole[:, :4]), nn.Parameter(whole[:, 3:])
+
+
 class Moved(nn.Sequential):
     """Notes where it is sent, as a model does that holds tensors of its own."""
 
@@ -196,6 +205,7 @@ toy.report(
         },
         **{f"Mirrored, {layout}": partial(trained, layout, Mirrored) for layout in LAYOUTS},
         "Mirrored and made, fsdp": partial(trained, "fsdp", Mirrored, is_made=True),
+        "Windows, fsdp": partial(trained, "fsdp", Windows),
         "Halves, fsdp": partial(trained, "fsdp", Halves),
         "classes": classes_under_fsdp,
         "Listed, fsdp": partial(trained, "fsdp", Listed, is_made=True),
