@@ -145,6 +145,7 @@ def test_a_trainer_warns_of_another_global_batch(case):
         ("returns none", "returning None in distributed training is not supported"),
         ("different units", "the ranks differ in their calls of network.heads.0"),
         ("different units later", "the ranks differ in their calls of network.heads.0"),
+        ("gradient norms", "get_total_norm(gradients).full_tensor()"),
         ("split ranks with their own batches", "tensor-parallel group have different losses"),
     ],
 )

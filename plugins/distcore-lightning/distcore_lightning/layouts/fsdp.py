@@ -260,8 +260,12 @@ class Sharding(Layout, Distributed):
         # torch's own optimizers are written for DTensors, and need not pay for the check.
         self._may_read_shards = not type(optimizer).__module__.startswith("torch.optim.")
         self._optimizer_name = type(optimizer).__name__
-        with ExitStack() as self._until_updated, super().updating(optimizer, step, closure) as checked:
-            yield checked
+        try:
+            with ExitStack() as self._until_updated, super().updating(optimizer, step, closure) as checked:
+                yield checked
+        except RuntimeError as error:
+            _explain_list_of_shards(error)
+            raise
 
     def take_unused(self, parameters: list[nn.Parameter]) -> list[int]:
         return [position for model in self.guarded for position in model.take_unused(parameters)]
@@ -330,4 +334,13 @@ def _explain_mixed_tensors(error: BaseException) -> None:
         raise distcore.DistcoreError(
             "this step computes with a shard, such as a parameter's .data, a copy of a parameter, or a parameter that "
             f"the script itself has sharded or split; call .full_tensor() on it first, or use the preset ddp ({error})"
+        ) from error
+
+
+def _explain_list_of_shards(error: RuntimeError) -> None:
+    """``torch.tensor()`` cannot take DTensors, and says so in terms of its storage."""
+    if "its data is not allocated yet" in str(error):
+        raise distcore.DistcoreError(
+            "a hook makes a tensor of sharded values, as Lightning's grad_norm() does; on every rank, call "
+            "torch.nn.utils.get_total_norm(gradients).full_tensor() instead, or use the preset ddp"
         ) from error

@@ -208,6 +208,12 @@ def branching(from_step, ranks):
     return compare(module.network, habit, clipping=0.5)
 
 
+def logs_gradient_norms():
+    module = Module(Habit())
+    module.on_before_optimizer_step = lambda _: module.log_dict(pl.utilities.grad_norm(module, 2))
+    trainer_for("fsdp2").fit(module)
+
+
 def exchanges(preset, accumulation):
     """Count the exchanges on the host between the fourth update and the fifth."""
     counts = {}
@@ -300,6 +306,7 @@ def all_cases():
         "compiled layer": compiled_layer_at_stage_3,
         "different units": partial(branching, 0, ranks=[1]),
         "different units later": partial(branching, 4, ranks=[1]),
+        "gradient norms": logs_gradient_norms,
         "other units later": partial(branching, 4, ranks=[0, 1]),
         **{f"exchanges {preset}": partial(exchanges, preset, 4) for preset in ("ddp", "fsdp2")},
         "norm between split layers": norm_between_split_layers,
