@@ -139,7 +139,7 @@ class LossTerms:
 
     def _leaves_a_sum(self, mean: Note) -> bool:
         """Whether it is a mean over other dimensions of a sum over the samples, as in ``losses.sum(0).mean()``."""
-        return any(count in mean.summed_shape and count not in mean.shape for count in self._samples)
+        return any(mean.summed_shape[:1] == (count,) and count not in mean.shape for count in self._samples)
 
     def _add_sum(self, node: Any, note: Note | None, outer: _Scalings) -> None:
         """It is a sum over samples only if every factor has been seen, and none makes a mean of it."""

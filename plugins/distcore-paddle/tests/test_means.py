@@ -56,6 +56,7 @@ def losses():
         "a count that is a number": lambda out, y: (errors(out) * kept(y)).sum() / int(kept(y).sum()),
         "a sum": lambda out, y: 0.1 * errors(out).sum(),
         "a mean of sums over the samples": lambda out, y: 0.1 * out.square().sum(0).mean(),
+        "as many classes as samples": lambda out, y: out.tile((1, 4)).reshape((-1, 4)).square().sum(1).mean(),
         "a masked sum": lambda out, y: (errors(out) * kept(y)).sum(),
         "a stack of heads": lambda out, y: paddle.stack([masked(out, y) for out in (out, out.tanh(), -out)]).mean(),
         "the sum of a mean": lambda out, y: errors(out).mean().sum(),

@@ -41,6 +41,7 @@ def cases(launch):
         "a sum for each sample",
         "mean of sums over the samples",
         "mean of sums over time",
+        "as many classes as samples",
         "compiled, class weights",
         "compiled, padded",
         "compiled, masked",
@@ -75,6 +76,7 @@ def test_a_mean_or_a_sum_gives_the_whole_batchs_gradient_and_loss(cases, name):
         ("two kinds of mean", "return (sum of the losses"),
         ("unknown mean", "return (sum of the losses"),
         ("a mean and a sum", "set batch.micro_size"),
+        ("a compiled count", "return (sum of the losses"),
         ("a compiled sum", "set batch.micro_size"),
         ("a compiled reduction", "set batch.micro_size"),
         ("a masked sum over a constant", "set batch.micro_size"),
@@ -91,14 +93,14 @@ def test_micro_batches_of_a_set_size_may_have_any_loss(cases):
         assert rank == {"message": None, "steps": 1}
 
 
-@pytest.mark.parametrize("name", ["compiled root", "compiled ratio"])
+@pytest.mark.parametrize("name", ["compiled root", "compiled root of labels", "compiled ratio"])
 def test_a_division_in_a_derivative_is_not_taken_for_a_count(cases, name):
     for distance in cases[name]:
         assert distance < 1e-6
 
 
-@pytest.mark.parametrize("name", ["a count of something else", "equal counts"])
-def test_a_count_is_not_taken_for_a_constant(cases, name):
+@pytest.mark.parametrize("name", ["a count of something else", "equal counts", "compiled limit"])
+def test_a_mean_that_resembles_a_sum_is_not_refused(cases, name):
     for rank in cases[name]:
         assert rank == {"message": None, "steps": 1}
 

@@ -33,10 +33,9 @@ class Term:
     sizes: list[fx.Node | int] = field(default_factory=list)
     #: The tensor that it is divided by, such as the number of its labels.
     count: fx.Node | None = None
-    divisors: list[float] = field(default_factory=list)
-    factors: list[float] = field(default_factory=list)
-    #: Whether it is also scaled by a symbolic size.
-    is_averaged: bool = False
+    #: The numbers that it is divided and multiplied by, which may be symbolic too.
+    divisors: list[fx.Node | float] = field(default_factory=list)
+    factors: list[fx.Node | float] = field(default_factory=list)
 
 
 class _UnclearError(Exception):
@@ -51,7 +50,7 @@ class CompiledLoss:
             backward = function._lazy_backward_info
             graph = (backward.bw_module if hasattr(backward, "bw_module") else backward.bw_module_fn()).graph
             self._inputs: list[fx.Node] = graph.find_nodes(op="placeholder")
-            self._sizes = self._inputs[: function.num_symints_saved_for_bw]
+            self._numbers = self._inputs[: function.num_symints_saved_for_bw]
             self.terms = list(self._terms_from(self._gradient_of(output, function.metadata), []))
         except (AttributeError, _UnclearError):
             self.terms = []
@@ -59,7 +58,7 @@ class CompiledLoss:
     def values_in(self, call: Any, wanted: list[Any]) -> list[Any]:
         """What some of the graph's nodes are in one call. ``call`` is its node in autograd's graph."""
         if not any(isinstance(value, fx.Node) for value in wanted):
-            return wanted
+            return list(wanted)
         saved = dict(zip(self._inputs, (*call.symints, *call.saved_tensors), strict=False))
 
         def value_of(node: fx.Node) -> Any:
@@ -84,7 +83,7 @@ class CompiledLoss:
             operation = _operation(user)
             is_divided = operation == "div" and user.args[0] is gradient
             operands = [node for node in user.all_input_nodes if node is not gradient]
-            if is_divided or (operation in _SCALINGS and all(map(self._is_constant, operands))):
+            if is_divided or (operation in _SCALINGS and all(map(self._is_number, operands))):
                 yield from self._terms_from(user, [*scalings, user])
             elif operation in _SPREADINGS:
                 yield self._term(user, scalings)
@@ -100,21 +99,22 @@ class CompiledLoss:
         for node in (*scalings, *_later_operations(spreading)):
             is_division = _operation(node) == "div"
             operand = node.args[1] if is_division or _operation(node) == "mul" else None
-            if isinstance(operand, int | float):
+            if isinstance(operand, int | float) or (isinstance(operand, fx.Node) and self._is_number(operand)):
                 (term.divisors if is_division else term.factors).append(operand)
-            elif isinstance(operand, fx.Node) and self._is_constant(operand):
-                term.is_averaged = True
             elif is_division and isinstance(operand, fx.Node) and node in scalings and term.count is None:
                 term.count = operand
-            elif is_division and term.count is None:
+            elif is_division and (node in scalings or term.count is None):
                 raise _UnclearError
+        if term.divisors and not (term.sizes or term.count):  # nothing tells what they count
+            raise _UnclearError
         return term
 
-    def _is_constant(self, node: fx.Node) -> bool:
-        """Whether it follows from numbers and sizes alone."""
+    def _is_number(self, node: fx.Node) -> bool:
+        """Whether it is a symbolic number, as against a tensor."""
         if node.op == "placeholder":
-            return node in self._sizes
-        return all(map(self._is_constant, node.all_input_nodes))
+            return node in self._numbers
+        is_arithmetic = getattr(node.target, "__module__", None) == "_operator"
+        return is_arithmetic and all(map(self._is_number, node.all_input_nodes))
 
 
 def find(call: Any, output: int) -> CompiledLoss | None:

@@ -117,7 +117,8 @@ def is_product(loss: torch.Tensor) -> bool:
 def _add_mean(terms: Terms, node: Node, scalings: Sequence[Node], samples: int | None) -> None:
     """A mean over other dimensions, as in ``losses.sum(0).mean()``, leaves a sum over the samples what it is."""
     source = next(_sources_of(node), node)
-    if _operation(source) == "Sum" and samples in _reduced_shape(source) and samples not in _reduced_shape(node):
+    is_of_samples = _operation(source) == "Sum" and _reduced_shape(source)[:1] == (samples,)
+    if is_of_samples and samples not in _reduced_shape(node):
         _add_sum(terms, source, scalings)
         return
     terms.plain_means += 1
@@ -131,11 +132,12 @@ def _add_opaque(terms: Terms, node: Node, output: int, scalings: Sequence[Node],
         return
     for term in compiled.terms:
         count, *sizes = compiled.values_in(node, [term.count, *term.sizes])
-        found = Sum([tuple(sizes) or (samples or 0,)], [*term.divisors], [*term.factors], is_averaged=term.is_averaged)
+        divisors = compiled.values_in(node, term.divisors)
+        found = Sum([tuple(sizes) or (samples or 0,)], divisors, compiled.values_in(node, term.factors))
         if count is None:
             if _apply_scalings(terms, found, scalings):
                 terms.compiled_sums.append(found)
-        elif count.numel() > 1 or (sizes and (term.is_averaged or math.prod(sizes) in term.divisors)):
+        elif count.numel() > 1 or (sizes and math.prod(sizes) in divisors):
             terms.unknown += 1  # a function of a mean, such as its root
         else:
             terms.divisors.append(count.reshape(()).clone())  # the backward pass may reuse its memory

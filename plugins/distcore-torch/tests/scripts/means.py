@@ -85,6 +85,7 @@ EXACT = {
     ).mean(),
     "a sum for each sample": lambda model, x, labels: torch.stack([row.square().sum() for row in model(x)]).mean(),
     "mean of sums over the samples": lambda model, x, labels: 0.1 * model(x)[:, :3].square().sum(0).mean(),
+    "as many classes as samples": lambda model, x, labels: model(x).reshape(-1, 2).square().sum(1).mean(),
     "mean of sums over time": lambda model, x, labels: model(x).T.square().sum(0).mean(),
     "halved": lambda model, x, labels: model(x).square().sum() / (2 * len(x)),
     "times the inverse": lambda model, x, labels: model(x).square().sum() * (1 / len(x)),
@@ -127,6 +128,14 @@ def masked_over(divisor_of):
     return lambda model, x, labels: (model(x).square() * (labels >= 0)[:, None]).sum() / divisor_of(labels)
 
 
+def masked_over_count(outputs, labels, count):
+    return (outputs.square().sum(1) * (labels >= 0)).sum() / count
+
+
+def counted_outside(function):
+    return lambda model, x, labels: function(model(x), labels, int((labels >= 0).sum()) + 5)
+
+
 def exact(loss_fn, layout="ddp", by_hand=False, batch=BATCH):
     expected = mlp()
     with strategy_in(layout, **batch) as strategy:
@@ -164,15 +173,23 @@ def as_eager(loss_fn):
     return torch.dist(*weights).item()
 
 
+def root_of_labels(model, x, y):
+    return functional.cross_entropy(model(x), y.argmax(1)).sqrt()
+
+
+def limited(model, x, labels):
+    return model(x).square().mean().clamp(max=9)
+
+
 def dice(model, x, y):
     scores = model(x).sigmoid()
     return 1 - (scores * (y > 0)).sum() / (scores.sum() + (y > 0).sum())
 
 
-def refused(loss_fn, batch=BATCH):
+def refused(loss_fn, batch=BATCH, labels=LABELS):
     with strategy_in("ddp", **batch) as strategy:
         engine = strategy.engine(mlp, sgd, loss_fn)
-        message = toy.refusal(partial(engine.step, share(strategy, rows(0)), share(strategy, LABELS)))
+        message = toy.refusal(partial(engine.step, share(strategy, rows(0)), share(strategy, labels)))
         return {"message": message, "steps": engine.steps}
 
 
@@ -243,7 +260,10 @@ toy.report(
         **{f"compiled, {name}": lambda name=name: exact(compiled(EXACT[name])) for name in COMPILED},
         "compiled, any split": lambda: exact(compiled(EXACT["sum of a mean"]), batch=UNFIXED),
         "compiled root": partial(as_eager, lambda model, x, y: (model(x) - y).square().mean().sqrt()),
+        "compiled root of labels": partial(as_eager, root_of_labels),
+        "compiled limit": lambda: refused(compiled(limited), UNFIXED, LABELS.abs()),
         "compiled ratio": partial(as_eager, dice),
+        "a compiled count": lambda: refused(counted_outside(compiled(masked_over_count))),
         "a compiled sum": lambda: refused(compiled(EXACT["sum"]), UNFIXED),
         "a compiled reduction": lambda: refused(compiled(EXACT["reduction"]), UNFIXED),
         "a masked sum over a constant": partial(refused, masked_over(lambda labels: 50), UNFIXED),
