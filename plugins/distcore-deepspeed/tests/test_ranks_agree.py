@@ -7,7 +7,7 @@ pytestmark = pytest.mark.framework
 
 #: Buckets so small that every layer fills one, as in a large model.
 SMALL = {"reduce_bucket_size": 100}
-EXCHANGES = {0: 1, 1: 1, 2: 1, 3: 2}
+STAGES = (0, 1, 2, 3)
 SIZES = {
     "small": {"depth": 2, "accumulation": 1},
     "large": {"depth": 12, "accumulation": 4, "model_calls": 2},
@@ -32,7 +32,7 @@ VARIANTS = {"plain": {}, "re-entrant": {"is_reentrant": True}, "own engine": {"i
 def results(launch):
     cases = {"metric": ["with_a_metric", {"config": layout(3)}]}
     cases["alone"] = ["one_rank_looks_alone", {"config": layout(3, stage3_param_persistence_threshold=1000)}]
-    for stage in EXCHANGES:
+    for stage in STAGES:
         for size, keywords in SIZES.items():
             cases[f"exchanges {stage}, {size}"] = ["exchanges", {"config": layout(stage, **SMALL), **keywords}]
     for name, keywords in ROUTES.items():
@@ -42,8 +42,10 @@ def results(launch):
 
 
 @pytest.mark.parametrize("size", SIZES)
-@pytest.mark.parametrize(("stage", "count"), EXCHANGES.items())
-def test_a_steps_exchanges_do_not_grow_with_the_model_or_the_accumulation(results, stage, count, size):
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_steps_exchanges_do_not_grow_with_the_model_or_the_accumulation(results, stage, size):
+    """With sharded weights and several passes, the ranks first compare their numbers of micro-batches."""
+    count = 2 if stage == 3 and SIZES[size]["accumulation"] > 1 else 1
     for rank in results[f"exchanges {stage}, {size}"]:
         assert rank == {"steady": count, "after an evaluation": count}
 
