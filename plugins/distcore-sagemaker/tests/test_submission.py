@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -179,6 +180,11 @@ def test_without_a_region_it_says_so(submit, monkeypatch):
     assert "sagemaker.region" in str(submit("--set=sagemaker.region=null").exception)
 
 
+def replace_sleep(monkeypatch, sleep):
+    """For the client alone. On a busy machine, subprocess also sleeps while it waits for git."""
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
+
+
 @pytest.mark.parametrize(
     ("end", "code"),
     [
@@ -207,7 +213,7 @@ def test_wait_prints_each_line_once_and_gives_the_jobs_code(end, code, submit, m
     monkeypatch.setattr(
         SageMakerResponse, "describe_training_job", lambda self: json.dumps(states.pop(0) if states else end)
     )
-    monkeypatch.setattr(client.time, "sleep", between_polls)
+    replace_sleep(monkeypatch, between_polls)
     result = submit("--wait")
     assert result.exit_code == code
     assert re.findall(r"\[algo-1\] (\d) left", result.output)[:4] == ["3", "2", "1", "0"]  # the last one comes late
@@ -230,6 +236,6 @@ def test_a_poll_of_many_hosts_reads_each_once_and_within_the_quota(aws, monkeypa
         logs.create_log_stream(**stream)
         logs.put_log_events(**stream, logEvents=[{"timestamp": int(time.time() * 1000), "message": "step 1"}])
     pauses = []
-    monkeypatch.setattr(client.time, "sleep", pauses.append)
+    replace_sleep(monkeypatch, pauses.append)
     assert len(list(client.Client({"region": "us-east-1"}).logs("job", to_the_end=False))) == 20
     assert len(pauses) == 20  # one before each request
