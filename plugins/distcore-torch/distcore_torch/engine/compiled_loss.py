@@ -85,7 +85,7 @@ class CompiledLoss:
             operands = [node for node in user.all_input_nodes if node is not gradient]
             if is_divided or (operation in _SCALINGS and all(map(self._is_number, operands))):
                 yield from self._terms_from(user, [*scalings, user])
-            elif operation in _SPREADINGS:
+            elif operation in _SPREADINGS or _applies_class_weights(user):
                 yield self._term(user, scalings)
             else:  # as in mse_loss, where the gradient meets a saved tensor that already holds any division
                 raise _UnclearError
@@ -105,7 +105,8 @@ class CompiledLoss:
                 term.count = operand
             elif is_division and (node in scalings or term.count is None):
                 raise _UnclearError
-        if term.divisors and not (term.sizes or term.count):  # nothing tells what they count
+        may_be_mean = bool(term.divisors) or _operation(spreading) == "mul"
+        if may_be_mean and not (term.sizes or term.count):  # and nothing tells what it would be a mean of
             raise _UnclearError
         return term
 
@@ -129,6 +130,11 @@ def find(call: Any, output: int) -> CompiledLoss | None:
 
 
 _read_once = functools.lru_cache(maxsize=64)(CompiledLoss)
+
+
+def _applies_class_weights(node: fx.Node) -> bool:
+    """A cross entropy does that before it leaves out the ignored labels."""
+    return _operation(node) == "mul" and list(map(_operation, node.users)) == ["where"]
 
 
 def _later_operations(node: fx.Node) -> Iterator[fx.Node]:

@@ -95,12 +95,14 @@ class DivisorWatcher(TorchFunctionMode):
     ) -> None:
         """The compiler traces this, and makes each count an output of its graph. Tensors have no ids there."""
         count = None
-        if func in _LABEL_LOSSES:
-            count = _label_count(_named_arguments(func, args, kwargs))
-        elif func in _SUMS or kwargs.get("reduction") == "sum":
+        are_sums = [any(value is total for total in self._compiled_sums) for value in args if torch.is_tensor(value)]
+        call = _named_arguments(func, args, kwargs) if func in _LABEL_LOSSES else kwargs
+        if func in _DIVISIONS and len(are_sums) == 2 and are_sums[0]:
+            count = args[1]
+        elif func in _SUMS or call.get("reduction") == "sum" or (are_sums and all(are_sums)):
             self._compiled_sums.append(result)
-        elif func in _DIVISIONS and len(args) == 2 and any(args[0] is total for total in self._compiled_sums):
-            count = args[1] if isinstance(args[1], torch.Tensor) else None
+        elif func in _LABEL_LOSSES:
+            count = _label_count(call)
         if count is not None:
             self.label_counts.append(count)
             self.is_needed = True

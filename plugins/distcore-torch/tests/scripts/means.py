@@ -103,7 +103,7 @@ EXACT = {
     "one sample at a time": one_sample_at_a_time,
     "sum over the samples": lambda model, x, labels: model(x).square().sum() / len(x),
 }
-COMPILED = ("class weights", "padded", "masked", "two heads", "sum over the samples", "sum of a mean")
+COMPILED = ("class weights", "padded", "masked", "two heads", "two sums, one count", "sum over the samples")
 REFUSED = {
     "accuracy": lambda model, x, labels: (model(x).square().mean(), torch.tensor(0.25)),
     "hits": lambda model, x, labels: (model(x).square().mean(), (labels > 0).sum()),
@@ -118,10 +118,10 @@ BATCH = {"batch": {"global_size": 8, "micro_size": 2}}
 UNFIXED = {"batch": {"global_size": 8}}
 
 
-def compiled(loss_fn):
-    """The Engine's first step is on fixed shapes, and its second on symbolic ones."""
+def compiled(loss_fn, backend="aot_eager_decomp_partition"):
+    """That backend has inductor's graphs, without its kernels. A second size of batch makes the shapes symbolic."""
     torch.compiler.reset()
-    return torch.compile(loss_fn, backend="aot_eager")
+    return torch.compile(loss_fn, backend=backend)
 
 
 def masked_over(divisor_of):
@@ -258,6 +258,7 @@ toy.report(
         **{f"calls, {name}": partial(calls, EXACT[name]) for name in ("sum", "sum over a constant", "padded")},
         "calls, compiled": partial(calls, torch.compile(EXACT["sum"], backend="aot_eager")),
         **{f"compiled, {name}": lambda name=name: exact(compiled(EXACT[name])) for name in COMPILED},
+        "compiled, losses left whole": lambda: exact(compiled(EXACT["class weights"], "aot_eager")),
         "compiled, any split": lambda: exact(compiled(EXACT["sum of a mean"]), batch=UNFIXED),
         "compiled root": partial(as_eager, lambda model, x, y: (model(x) - y).square().mean().sqrt()),
         "compiled root of labels": partial(as_eager, root_of_labels),
