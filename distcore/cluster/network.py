@@ -118,9 +118,10 @@ def _read_table(path: str) -> list[list[str]]:
         return []
 
 
-def port_is_free(port: int) -> bool:
+def port_is_free(port: int, may_linger: bool = True) -> bool:
+    """With ``may_linger``, closed connections may still hold it, which only a server with SO_REUSEADDR accepts."""
     with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, may_linger)
         try:
             probe.bind((LOOPBACK, port))
         except OSError:
@@ -142,6 +143,6 @@ def reserve_port() -> tuple[int, int]:
         port = _PORTS[int.from_bytes(os.urandom(4), "big") % len(_PORTS)]
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as reservation, contextlib.suppress(OSError):
             reservation.bind((LOOPBACK, port))
-            if port_is_free(port):
+            if port_is_free(port, may_linger=False):
                 return port, reservation.detach()
     raise LaunchError(f"found no free port from {_PORTS.start} to {_PORTS.stop - 1}; is loopback up?")

@@ -10,6 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+import distcore
+from distcore.cluster import network
+
 FAMILY = """
 worker = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); print(flush=True); time.sleep(600)"
 for name, detached in (("worker", False), ("daemon", True)):
@@ -230,7 +233,7 @@ def test_restarts_get_a_fresh_port_and_a_raised_count(cli, script, mode, restart
 
 
 @pytest.mark.slow
-def test_twenty_jobs_at_once_do_not_collide(start, script, ready):
+def test_twenty_jobs_at_once_do_not_collide(start, script, until):
     body = """
         import socket
         server = socket.socket()
@@ -239,9 +242,22 @@ def test_twenty_jobs_at_once_do_not_collide(start, script, ready):
         wait_for("go")
     """
     jobs = [start(script_name) for script_name in [script(body)] * 20]
-    ready(20)
+    until(lambda: len(list(Path().glob("ready-*"))) == 20 or any(job.poll() for job in jobs), seconds=300)
     Path("go").touch()
-    assert [job.wait(60) for job in jobs] == [0] * 20
+    errors = [job.communicate(timeout=60)[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [0] * 20, "".join(errors)
+
+
+def test_a_port_whose_last_connection_lingers_is_not_given_out(monkeypatch):
+    """A script that binds it without SO_REUSEADDR would fail for a minute."""
+    port, reservation = network.reserve_port()
+    with socket.create_server(("127.0.0.1", port)) as server, socket.create_connection(("127.0.0.1", port)):
+        server.accept()[0].close()
+    os.close(reservation)
+    assert network.port_is_free(port)
+    monkeypatch.setattr(network, "_PORTS", range(port, port + 1))
+    with pytest.raises(distcore.LaunchError, match="no free port"):
+        network.free_port()
 
 
 @pytest.mark.slow
