@@ -123,10 +123,12 @@ def find(call: Any, output: int) -> CompiledLoss | None:
     function = getattr(call, "_forward_cls", None)
     if not hasattr(function, "_lazy_backward_info"):
         return None
+    loss = _read_once(function, output)
+    if not loss.terms:
+        return None
     # Under checkpointing, reading what it has saved would run the function again.
     is_recomputed = any(getattr(saved, "unpack_hook", None) for saved in call._raw_saved_tensors)
-    loss = _read_once(function, output)
-    return loss if loss.terms and not is_recomputed else None
+    return None if is_recomputed else loss
 
 
 _read_once = functools.lru_cache(maxsize=64)(CompiledLoss)
